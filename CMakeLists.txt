@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+project(gloam VERSION 0.1.0 LANGUAGES C)
+
+option(GLOAM_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GLOAM_TESTS "Build the tests" OFF)
+option(GLOAM_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2") # asserts stay on
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Without contraction, a result's bits do not depend on how the compiler inlined its code.
+set(c_flags -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes -ffp-contract=off)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
+add_compile_definitions(_GNU_SOURCE GLOAM_VERSION="${PROJECT_VERSION}")
+if(GLOAM_WERROR)
+  add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
+endif()
+if(GLOAM_SANITIZE)
+  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8)
+
+# The library: every folder of src/ below the command line.
+set(folders base quant format text backend model engine check api)
+list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
+add_library(gloam_core STATIC ${library_sources})
+target_include_directories(gloam_core PUBLIC include src)
+target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads m)
+
+if(GLOAM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

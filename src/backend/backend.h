@@ -1,0 +1,85 @@
+/* A back end owns memory and runs lists of operations. One thread uses it at a time. */
+#ifndef GLOAM_BACKEND_BACKEND_H
+#define GLOAM_BACKEND_BACKEND_H
+
+#include "backend/ops.h"
+#include "base/error.h"
+
+typedef struct backend backend;
+
+enum { SERVES_DECODE = 1 << PASS_DECODE, SERVES_PREFILL = 1 << PASS_PREFILL, SERVES_BOTH = 3 };
+
+/* One way to run one kind of operation. A back end's table of these, best first, drives dispatch,
+ * `gloam check` and `gloam info` alike. */
+typedef struct variant {
+    op_kind kind;
+    const char *name;
+    unsigned serves;
+    /* Why it cannot run this operation on this machine, or NULL. It follows no pointer in the
+     * operation, and in decode it looks at neither n_rows nor max_length. NULL: runs everything. */
+    const char *(*objection)(const backend *, const op *);
+    /* Scratch memory that `run` needs; it never shrinks as n_rows or max_length grow. NULL: 0. */
+    size_t (*scratch_bytes)(const backend *, const op *);
+    void (*run)(backend *, const op *);
+} variant;
+
+typedef struct {
+    op *ops;
+    size_t n_ops, capacity;
+    bool replayed;   /* it will run many times unchanged, so recording it pays */
+    void *recording; /* the back end's, until backend.forget */
+} program;
+
+/* The limits that a roofline is drawn from, as measured. */
+typedef struct {
+    double bytes_per_s, flops_per_s;
+} peak_rates;
+
+struct backend {
+    const char *name; /* "ref", "cpu", "cuda" */
+    char device[128]; /* "NVIDIA H100 80GB HBM3"; "8 threads, AVX2" */
+    bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
+    int32_t prefill_rows; /* the chunk size that suits it */
+    const variant *variants;
+    size_t n_variants;
+
+    void (*close)(backend *); /* also frees what `upload` and `reserve` hold */
+    size_t (*free_bytes)(backend *);
+
+    /* Aligned to 64 bytes or more, and not cleared. */
+    gloam_status (*allocate)(backend *, void **address, size_t bytes, gloam_error *);
+    void (*release)(backend *, void *address);
+
+    /* Puts a host matrix in the back end's memory and layout; `discard` frees it early. The host's
+     * bytes must outlive a back end with host_memory. */
+    gloam_status (*upload)(backend *, matrix *uploaded, const matrix *host, gloam_error *);
+    void (*discard)(backend *, matrix *uploaded);
+    size_t (*upload_bytes)(const backend *, const matrix *host); /* what `upload` would take */
+
+    /* Makes the scratch memory at least this large, so that no run allocates. */
+    gloam_status (*reserve)(backend *, size_t scratch_bytes, gloam_error *);
+
+    /* These take effect in order, and may return before they have; `from` is free on return. A
+     * failure among them is reported by the next `read` or `finish`, both of which wait. */
+    void (*write)(backend *, void *address, const void *from, size_t bytes);
+    void (*copy)(backend *, void *to, const void *from, size_t bytes);
+    /* Every operation has its variant, and scratch is reserved. With `seconds`, [n_ops], it waits
+     * and reports each operation's time. */
+    void (*run)(backend *, program *, double *seconds);
+    gloam_status (*read)(backend *, void *to, const void *address, size_t bytes, gloam_error *);
+    gloam_status (*finish)(backend *, gloam_error *);
+
+    void (*forget)(backend *, program *); /* drops its recording */
+    gloam_status (*measure_peak)(backend *, peak_rates *, gloam_error *);
+};
+
+typedef struct {
+    int n_threads; /* 0: one per usable core */
+} backend_options;
+
+gloam_status ref_open(backend **, const backend_options *, gloam_error *);
+gloam_status cpu_open(backend **, const backend_options *, gloam_error *);
+/* Exists only when GLOAM_CUDA is defined. Fails, with the reason, without a driver or a card. */
+gloam_status cuda_open(backend **, const backend_options *, gloam_error *);
+
+#endif

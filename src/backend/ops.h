@@ -1,0 +1,220 @@
+/* The seam between the model and the back ends: a forward pass is a flat list of these operations.
+ *
+ * Every pointer is an address in the back end's memory. Activations are F32, row-major and dense
+ * unless a stride is given, and start on a 16-byte boundary. An operation's inputs and outputs do
+ * not overlap, except where it says so. `ref/` is the definition of each one.
+ *
+ * In a decode pass, a row's result has the same bits whatever the other rows are, and whatever
+ * `max_length` is. A prefill pass repeats exactly for the same rows.
+ */
+#ifndef GLOAM_BACKEND_OPS_H
+#define GLOAM_BACKEND_OPS_H
+
+#include "quant/quant.h"
+#include "text/sampling.h"
+
+enum {
+    PAGE_ROWS = 64,       /* positions in a page of the cache */
+    MAX_DECODE_ROWS = 32, /* in one decode pass */
+    MAX_PROJECTIONS = 4,  /* matrices that share an input */
+    MAX_EXPERTS = 1024,
+    MAX_EXPERTS_USED = 16,
+    NO_EXPERT = -1
+};
+
+typedef enum {
+    PASS_DECODE, /* rows of any sequences; those of one sequence are consecutive and in order */
+    PASS_PREFILL /* consecutive positions of one sequence */
+} pass_kind;
+
+/* `n_planes` matrices (experts, or heads) with y[r] = dot(row r, x). In host memory the rows are
+ * GGUF blocks and planes lie `plane_bytes` apart; after backend.upload the layout is the back
+ * end's own. An absent matrix has no data. */
+typedef struct {
+    const void *data;
+    tensor_type type;
+    int32_t n_in, n_out, n_planes;
+    size_t plane_bytes;
+} matrix;
+
+/* x / sqrt(mean(x^2) + eps) * weight. Without a weight, the input is used as it is. */
+typedef struct {
+    const float *weight;
+    float eps;
+} rms_norm;
+
+/* Pair i, dimensions (2i, 2i + 1), turns by the F32 product position * frequencies[i]. */
+typedef struct {
+    const float *frequencies; /* [n_dims / 2] */
+    int32_t n_dims;
+} rope;
+
+/* Where a pass's rows stand. Position p of row r is cache row
+ * pages[tables[r] + p / PAGE_ROWS] * PAGE_ROWS + p % PAGE_ROWS. */
+typedef struct {
+    const int32_t *positions; /* [n_rows] */
+    const int32_t *tables;    /* [n_rows] */
+    const int32_t *pages;
+    int32_t max_length; /* above every position; in prefill, exactly the last position + 1 */
+} row_places;
+
+/* One layer's rows of a paged cache, `width` values each, encoded as GGUF blocks. Rows that were
+ * never stored may hold anything, NaN included. */
+typedef struct {
+    void *data;
+    tensor_type type;
+    int32_t width;
+    size_t row_bytes;
+} cache_rows;
+
+/* The positions that each row attends to, in ascending order. */
+typedef struct {
+    int32_t *positions; /* [n_rows, top_k] */
+    int32_t *counts;    /* [n_rows], each from 1 to top_k */
+    int32_t top_k;
+} selection;
+
+/* Each row's experts, best first. A slot that is switched off holds NO_EXPERT and weight 0. */
+typedef struct {
+    int32_t *experts; /* [n_rows, n_slots] */
+    float *weights;   /* [n_rows, n_slots] */
+    int32_t n_slots;
+} routing;
+
+/* down (silu(gate x) * (up x)). The three may differ in type. */
+typedef struct {
+    matrix gate, up, down;
+} ffn;
+
+/* out[r] = row tokens[r] of the table. A negative token reads row 0. */
+typedef struct {
+    matrix table;
+    const int32_t *tokens; /* [n_rows] */
+    float *out;            /* [n_rows, table.n_in] */
+} embed_op;
+
+/* out[r] = norm(in[sources ? sources[r] : r]): with no weight, a gather. */
+typedef struct {
+    const float *in;
+    const int32_t *sources; /* [n_rows], or NULL */
+    rms_norm norm;
+    int32_t width;
+    float *out;
+    int32_t out_stride;
+} normalize_op;
+
+/* outs[i] = matrices[i] norm(in), or += with `accumulate`. */
+typedef struct {
+    const float *in; /* [n_rows, n_in] */
+    rms_norm norm;
+    int32_t n_matrices;
+    matrix matrices[MAX_PROJECTIONS];
+    float *outs[MAX_PROJECTIONS]; /* [n_rows, n_out] */
+    bool accumulate;
+} project_op;
+
+/* The lightning indexer. First every row's key is stored: rope(layernorm(key)), the rope turning
+ * the first dimensions. Then each row at position p scores the keys 0..p,
+ *     score[t] = sum over heads of head_weight * max(0, rope(query) . key[t]),
+ * and selects the min(top_k, p + 1) best, the lower position among equals. Only the order of the
+ * scores matters, so the model's positive constant factor is left out. */
+typedef struct {
+    row_places places;
+    rope rope;
+    cache_rows cache; /* `width` is the size of a head */
+    bool hadamard;    /* after the rope, turn each 32 values of keys and queries by H32/sqrt(32) */
+    const float *keys;                  /* [n_rows, width] */
+    const float *key_weight, *key_bias; /* [width] */
+    float key_eps;
+    int32_t n_heads;
+    const float *queries;      /* [n_rows, n_heads, width]; NULL: only store the keys */
+    const float *head_weights; /* [n_rows, n_heads] */
+    selection selected;
+} index_op;
+
+/* Latent attention. With R = key_up.n_out, dn = key_up.n_in and dr = rope.n_dims, every row's
+ * [norm(latent[0:R]) ; rope(latent[R:R+dr])] is stored first. Then, for each head,
+ *     q   = [key_up query[0:dn] ; rope(query[dn:dn+dr])]
+ *     out = value_up (sum over t of softmax(scale * q . cache[t]) * cache[t][0:R])
+ * where t runs over the row's selection or, without one, over 0..p. */
+typedef struct {
+    row_places places;
+    rope rope;
+    cache_rows cache;     /* `width` is R + dr */
+    const float *latents; /* [n_rows, R + dr]; NULL: store nothing */
+    rms_norm latent_norm;
+    const float *queries;    /* [n_rows, n_heads, dn + dr]; NULL: only store */
+    matrix key_up, value_up; /* a plane per head */
+    float scale;
+    selection selected; /* no positions: dense */
+    float *out;         /* [n_rows, n_heads, value_up.n_out] */
+} attend_op;
+
+/* s = sigmoid(router norm(in)), all in F32. The n_slots experts with the highest s + bias are
+ * chosen, the lower index among equals. share = s / (sum of the chosen s + 1e-20), and a slot's
+ * weight is scale * (normalize ? share : s). A slot whose share is below min_share is switched off;
+ * the other weights stay as they are. */
+typedef struct {
+    const float *in; /* [n_rows, width] */
+    rms_norm norm;
+    int32_t width, n_experts;
+    const float *router; /* [n_experts, width] */
+    const float *bias;   /* [n_experts], or NULL */
+    bool normalize;
+    float scale, min_share;
+    routing routes;
+} route_op;
+
+/* With n = norm(x): x += (sum over slots, in order, of weight * routed[expert](n)) + shared(n).
+ * A dense layer has no slots and only `shared`; `shared` may also be absent. The weights of experts
+ * that no slot names are not read. */
+typedef struct {
+    float *x; /* [n_rows, width], updated in place */
+    rms_norm norm;
+    int32_t width;
+    routing routes;
+    ffn routed; /* a plane per expert */
+    ffn shared;
+} experts_op;
+
+/* tokens[r] = sampling_choose(logits[r], n_candidates, &how[r], positions[r]). */
+typedef struct {
+    const float *logits; /* [n_rows, stride] */
+    int32_t stride, n_candidates;
+    const sampling *how;      /* [n_rows] */
+    const int32_t *positions; /* [n_rows]: where the chosen token will stand */
+    int32_t *tokens;          /* [n_rows] */
+} sample_op;
+
+typedef enum {
+    OP_EMBED,
+    OP_NORMALIZE,
+    OP_PROJECT,
+    OP_INDEX,
+    OP_ATTEND,
+    OP_ROUTE,
+    OP_EXPERTS,
+    OP_SAMPLE,
+    OP_KIND_COUNT
+} op_kind;
+
+typedef struct {
+    op_kind kind;
+    pass_kind pass;
+    int32_t n_rows;
+    int32_t layer;     /* for reports; -1 outside the layers */
+    const char *label; /* for reports: "attention output" */
+    const struct variant *variant;
+    union {
+        embed_op embed;
+        normalize_op normalize;
+        project_op project;
+        index_op index;
+        attend_op attend;
+        route_op route;
+        experts_op experts;
+        sample_op sample;
+    };
+} op;
+
+#endif

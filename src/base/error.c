@@ -1,0 +1,25 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void error_format(gloam_error *error, const char *format, ...) {
+    if (!error)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+}
+
+void error_prefix(gloam_error *error, const char *format, ...) {
+    if (!error)
+        return;
+    const gloam_error cause = *error;
+    gloam_error context;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(context.message, sizeof context.message, format, arguments);
+    va_end(arguments);
+    error_format(error, "%s: %s", context.message, cause.message);
+}

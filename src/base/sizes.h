@@ -1,0 +1,23 @@
+/* Arithmetic on counts and sizes. */
+#ifndef GLOAM_BASE_SIZES_H
+#define GLOAM_BASE_SIZES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* For sizes that come from outside: false on overflow. */
+static inline bool size_multiply(size_t *product, size_t a, size_t b) {
+    return !__builtin_mul_overflow(a, b, product);
+}
+
+static inline bool size_add(size_t *sum, size_t a, size_t b) {
+    return !__builtin_add_overflow(a, b, sum);
+}
+
+#endif

@@ -1,0 +1,15 @@
+#include "support/test.h"
+
+#include <string.h>
+
+void assert_ok(gloam_status status, const gloam_error *error) {
+    if (status != GLOAM_OK)
+        fail_msg("unexpected error: %s", error->message);
+}
+
+void assert_fails_with(gloam_status status, const gloam_error *error, const char *words) {
+    if (status == GLOAM_OK)
+        fail_msg("expected an error about \"%s\"", words);
+    if (!strstr(error->message, words))
+        fail_msg("expected \"%s\" in: %s", words, error->message);
+}
