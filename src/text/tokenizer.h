@@ -1,0 +1,53 @@
+/* Byte-level BPE. A tokenizer never changes once open, so threads may share it. */
+#ifndef GLOAM_TEXT_TOKENIZER_H
+#define GLOAM_TEXT_TOKENIZER_H
+
+#include "base/error.h"
+#include "format/gguf.h"
+
+typedef struct tokenizer tokenizer;
+
+/* Starts as {0}. */
+typedef struct {
+    int32_t *ids;
+    size_t count, capacity;
+} token_list;
+
+gloam_status token_list_append(token_list *, const int32_t *ids, size_t count, gloam_error *);
+void token_list_free(token_list *);
+
+/* Bytes that someone else owns. They need not end in NUL, and may hold one. */
+typedef struct {
+    const char *bytes;
+    size_t length;
+} text_view;
+
+/* The bytes start..end-1 of a text. */
+typedef struct {
+    size_t start, end;
+} text_span;
+
+enum { NO_TOKEN = -1 };
+
+/* Copies what it needs: the file may be closed afterwards. */
+gloam_status tokenizer_open(tokenizer **, const gguf *, gloam_error *);
+void tokenizer_close(tokenizer *); /* accepts NULL */
+
+int32_t tokenizer_size(const tokenizer *);
+/* How many ids precede the trailing unused fillers, which should never be sampled. */
+int32_t tokenizer_n_candidates(const tokenizer *);
+/* Whether the token ends the model's turn. */
+bool tokenizer_is_stop(const tokenizer *, int32_t id);
+/* The id of a control or user-defined token, such as "</think>", or NO_TOKEN. */
+int32_t tokenizer_find_added(const tokenizer *, const char *text);
+/* The bytes of a token, which may end inside a character. A filler has none. */
+text_view tokenizer_text(const tokenizer *, int32_t id);
+
+/* Appends the tokens of any bytes, valid UTF-8 or not, and adds none of its own. Added tokens are
+ * matched only within the `markup` spans, which are in order and apart. */
+gloam_status tokenizer_encode_marked(token_list *, const tokenizer *, text_view,
+                                     const text_span *markup, size_t n_markup, gloam_error *);
+/* The same, with added tokens matched everywhere. */
+gloam_status tokenizer_encode(token_list *, const tokenizer *, text_view, gloam_error *);
+
+#endif
