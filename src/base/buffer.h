@@ -1,0 +1,31 @@
+/* A growable run of bytes. Start from {0}. */
+#ifndef GLOAM_BASE_BUFFER_H
+#define GLOAM_BASE_BUFFER_H
+
+#include "base/error.h"
+
+/* Once memory has run out, `failed` is set and appends do nothing, so one check at the end serves
+ * any number of them. */
+typedef struct {
+    char *data; /* NULL before the first append; after it, a NUL follows the last byte */
+    size_t length, capacity;
+    bool failed;
+} buffer;
+
+void buffer_append(buffer *out, const void *bytes, size_t length);
+void buffer_append_text(buffer *out, const char *text);
+void buffer_format(buffer *out, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Keeps at most the first `length` bytes. */
+void buffer_truncate(buffer *out, size_t length);
+
+/* The contents as a C string, never NULL. */
+const char *buffer_text(const buffer *from);
+
+/* GLOAM_ERROR_MEMORY if an append was lost. */
+gloam_status buffer_status(const buffer *from, gloam_error *error);
+
+/* Leaves the buffer empty and ready for use. */
+void buffer_free(buffer *out);
+
+#endif

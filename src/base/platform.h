@@ -1,0 +1,24 @@
+/* Files and memory: the only place for calls that differ between Linux and macOS. */
+#ifndef GLOAM_BASE_PLATFORM_H
+#define GLOAM_BASE_PLATFORM_H
+
+#include "base/error.h"
+
+typedef struct {
+    const uint8_t *bytes; /* NULL for an empty file */
+    size_t size;
+} mapped_file;
+
+/* Maps a regular file, read-only, and keeps no descriptor open. Errors name the path. */
+gloam_status platform_map_file(mapped_file *file, const char *path, gloam_error *error);
+void platform_unmap_file(mapped_file *file);
+
+/* Zeroed, page-aligned memory that costs nothing until it is touched. NULL on failure. */
+void *platform_allocate_pages(size_t bytes);
+void platform_release_pages(void *pages, size_t bytes);
+
+/* What this process can still use without swapping, within its control group's limit. The cache of
+ * files counts as free. */
+size_t platform_free_bytes(void);
+
+#endif

@@ -1,0 +1,120 @@
+/* A model as its files describe it: checked in full, free of dialects, and in host memory. Once
+ * open it never changes, so any number of threads and engines may share it. */
+#ifndef GLOAM_MODEL_MODEL_H
+#define GLOAM_MODEL_MODEL_H
+
+#include "backend/ops.h"
+#include "base/error.h"
+#include "format/gguf.h"
+
+enum { MAX_LAYERS = 512, MAX_MODEL_WARNINGS = 8 };
+
+#define INDEX_KEY_EPS 1e-6F /* of the indexer's LayerNorm; no file states it */
+
+typedef enum {
+    INDEXER_NONE,  /* dense attention */
+    INDEXER_FULL,  /* selects positions with its own indexer and key cache */
+    INDEXER_SHARED /* uses the selection of the nearest Full layer below */
+} indexer_role;
+
+typedef struct {
+    const char *architecture; /* as the file spells it: "deepseek2", "glm-dsa" */
+    int32_t n_layers;         /* of the trunk */
+    int32_t n_dense_layers;   /* the first ones, which have no routed experts */
+    bool has_mtp;             /* layer n_layers is the MTP block */
+    int32_t width, n_vocabulary;
+    int32_t context; /* the trained one */
+    float rms_eps, rope_base;
+
+    int32_t n_heads, query_rank, latent_rank;
+    int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
+
+    /* Widths of the feed-forward networks; 0 for one that the model lacks. */
+    int32_t dense_width, expert_width, shared_width;
+    int32_t n_experts, n_experts_used; /* gating is always by sigmoid */
+    float expert_scale;
+    bool normalize_experts;
+
+    int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
+    indexer_role indexers[MAX_LAYERS + 1];          /* by layer, the MTP block included */
+    bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
+
+    sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
+} model_config;
+
+/* Matrices are n_in -> n_out, and their data is aligned to 4 bytes or more. Vectors and routers are
+ * finite and aligned to 16. What a layer does not use is zeroed. */
+
+typedef struct {
+    const float *norm;        /* [width] */
+    matrix query_down;        /* width -> query_rank */
+    const float *query_norm;  /* [query_rank] */
+    matrix query_up;          /* query_rank -> n_heads * (nope_dims + rope_dims) */
+    matrix latent_down;       /* width -> latent_rank + rope_dims */
+    const float *latent_norm; /* [latent_rank] */
+    matrix key_up;            /* nope_dims -> latent_rank, a plane per head */
+    matrix value_up;          /* latent_rank -> value_dims, a plane per head */
+    matrix output;            /* n_heads * value_dims -> width */
+} attention_weights;
+
+typedef struct {
+    matrix query;                       /* query_rank -> n_index_heads * index_dims */
+    matrix key;                         /* width -> index_dims */
+    matrix head_weights;                /* width -> n_index_heads */
+    const float *key_weight, *key_bias; /* [index_dims] */
+} indexer_weights;
+
+typedef struct {
+    attention_weights attention;
+    indexer_weights indexer;  /* in Full layers */
+    const float *ffn_norm;    /* [width] */
+    const float *router;      /* [n_experts, width]; NULL in a dense layer */
+    const float *router_bias; /* [n_experts], or NULL */
+    ffn routed;               /* a plane per expert */
+    ffn shared;               /* the shared expert, if any, or a dense layer's network */
+} layer_weights;
+
+/* What surrounds the MTP block, which reads the trunk's embedding and output matrices. */
+typedef struct {
+    const float *embedding_norm, *hidden_norm; /* [width] */
+    matrix projection;                         /* [embedding ; hidden] -> width */
+    const float *output_norm;                  /* [width] */
+} mtp_weights;
+
+typedef struct {
+    matrix embedding; /* a row per token: n_in is the width */
+    const float *output_norm;
+    matrix output;                 /* the same data as `embedding` where the two are tied */
+    const float *rope_frequencies; /* [rope_dims / 2], for attention and indexer alike */
+    layer_weights *layers;         /* [n_layers + has_mtp] */
+    mtp_weights mtp;
+} model_weights;
+
+typedef struct gloam_model gloam_model;
+
+struct gloam_model {
+    char name[128]; /* general.name, or the architecture */
+    model_config config;
+    model_weights weights;
+
+    /* What is odd about the files but does not stop them running, for the caller to print. */
+    char warnings[MAX_MODEL_WARNINGS][256];
+    int n_warnings;
+
+    gguf *file;
+    gguf *draft_file;          /* or NULL */
+    struct model_copy *copies; /* the weights that could not be used where they lie */
+};
+
+/* `draft_path`, or NULL, names a file whose MTP block is used in place of any that the model has.
+ */
+gloam_status model_open(gloam_model **model, const char *path, const char *draft_path,
+                        gloam_error *error);
+
+/* The same from the bytes of a whole file, which must outlive the model. */
+gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t size,
+                               const char *draft_path, gloam_error *error);
+
+void model_close(gloam_model *model); /* accepts NULL */
+
+#endif
