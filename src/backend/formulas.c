@@ -1,0 +1,148 @@
+#include "backend/formulas.h"
+
+#include <string.h>
+
+void rms_apply(float *out, const float *in, int32_t n, rms_norm norm) {
+    if (!norm.weight) {
+        memmove(out, in, n * sizeof *out);
+        return;
+    }
+    float squares = 0;
+    for (int32_t i = 0; i < n; i++)
+        squares += in[i] * in[i];
+    const float scale = 1 / sqrtf(squares / (float)n + norm.eps);
+    for (int32_t i = 0; i < n; i++)
+        out[i] = in[i] * scale * norm.weight[i];
+}
+
+void rope_apply(float *values, rope turn, int32_t position) {
+    for (int32_t i = 0; i < turn.n_dims; i += 2) {
+        const float angle = (float)position * turn.frequencies[i / 2];
+        const float cosine = cosf(angle), sine = sinf(angle);
+        const float u = values[i], v = values[i + 1];
+        values[i] = u * cosine - v * sine;
+        values[i + 1] = u * sine + v * cosine;
+    }
+}
+
+void hadamard_apply(float *values, int32_t n) {
+    for (int32_t stride = 1; stride < HADAMARD_SIZE; stride *= 2)
+        for (int32_t i = 0; i < n; i++)
+            if (!(i & stride)) {
+                const float u = values[i], v = values[i + stride];
+                values[i] = u + v;
+                values[i + stride] = u - v;
+            }
+    for (int32_t i = 0; i < n; i++)
+        values[i] *= 1 / sqrtf(HADAMARD_SIZE);
+}
+
+/* An integer that sorts as the score does. */
+static uint32_t rank_of(float score) {
+    if (isnan(score))
+        return 0;
+    score += 0.0F; /* -0 becomes +0 */
+    uint32_t bits;
+    memcpy(&bits, &score, sizeof bits);
+    return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+
+int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k) {
+    /* Finds the lowest rank that is taken, a byte at a time, and how many of that rank. */
+    uint32_t lowest = 0, known = 0;
+    int32_t n_lowest = k;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        int32_t counts[256] = {0};
+        for (int32_t i = 0; i < n; i++) {
+            const uint32_t rank = rank_of(scores[i]);
+            if ((rank & known) == lowest)
+                counts[rank >> shift & 255]++;
+        }
+        uint32_t digit = 255;
+        while (digit > 0 && counts[digit] < n_lowest)
+            n_lowest -= counts[digit--];
+        lowest |= digit << shift;
+        known |= 255U << shift;
+    }
+    int32_t count = 0;
+    for (int32_t i = 0; i < n; i++) {
+        const uint32_t rank = rank_of(scores[i]);
+        if (rank > lowest || (rank == lowest && n_lowest-- > 0))
+            indices[count++] = i;
+    }
+    return count;
+}
+
+static float sigmoid(float z) {
+    return 1 / (1 + expf(-z));
+}
+
+void route_choose(const route_op *route, int32_t row, const float *products) {
+    const int32_t n_slots = route->routes.n_slots;
+    int32_t *experts = route->routes.experts + (size_t)row * n_slots;
+    float *weights = route->routes.weights + (size_t)row * n_slots;
+    int64_t ranks[MAX_EXPERTS] = {0}; /* -1 once taken */
+    for (int32_t e = 0; e < route->n_experts; e++)
+        ranks[e] = rank_of(sigmoid(products[e]) + (route->bias ? route->bias[e] : 0));
+
+    float total = 0;
+    for (int32_t slot = 0; slot < n_slots; slot++) {
+        int32_t best = 0;
+        for (int32_t e = 1; e < route->n_experts; e++)
+            if (ranks[e] > ranks[best])
+                best = e;
+        ranks[best] = -1;
+        experts[slot] = best;
+        weights[slot] = sigmoid(products[best]);
+        total += weights[slot];
+    }
+    for (int32_t slot = 0; slot < n_slots; slot++) {
+        const float share = weights[slot] / (total + 1e-20F);
+        weights[slot] = route->scale * (route->normalize ? share : weights[slot]);
+        if (share < route->min_share) {
+            experts[slot] = NO_EXPERT;
+            weights[slot] = 0;
+        }
+    }
+}
+
+static void index_turn(float *values, const index_op *index, int32_t row) {
+    rope_apply(values, index->rope, index->places.positions[row]);
+    if (index->hadamard)
+        hadamard_apply(values, index->cache.width);
+}
+
+void index_key(float *key, const index_op *index, int32_t row) {
+    const int32_t width = index->cache.width;
+    const float *in = index->keys + (size_t)row * width;
+    float total = 0;
+    for (int32_t i = 0; i < width; i++)
+        total += in[i];
+    for (int32_t i = 0; i < width; i++)
+        key[i] = in[i] - total / (float)width;
+    rms_apply(key, key, width, (rms_norm){index->key_weight, index->key_eps});
+    for (int32_t i = 0; i < width; i++)
+        key[i] += index->key_bias[i];
+    index_turn(key, index, row);
+}
+
+void index_query(float *query, const index_op *index, int32_t row, int32_t head) {
+    const size_t width = index->cache.width;
+    memcpy(query, index->queries + ((size_t)row * index->n_heads + head) * width,
+           width * sizeof *query);
+    index_turn(query, index, row);
+}
+
+void attend_latent(float *latent, const attend_op *attend, int32_t row) {
+    const size_t width = attend->cache.width;
+    const int32_t rank = attend->cache.width - attend->rope.n_dims;
+    memcpy(latent, attend->latents + row * width, width * sizeof *latent);
+    rms_apply(latent, latent, rank, attend->latent_norm);
+    rope_apply(latent + rank, attend->rope, attend->places.positions[row]);
+}
+
+void cache_store(const cache_rows *cache, const row_places *places, int32_t row,
+                 const float *values) {
+    void *stored = cache_row(cache, places, row, places->positions[row]);
+    quant_format_of(cache->type)->encode(stored, values, cache->width);
+}

@@ -1,0 +1,46 @@
+/* The small formulas of ops.h on one row in host memory, in scalar F32. */
+#ifndef GLOAM_BACKEND_FORMULAS_H
+#define GLOAM_BACKEND_FORMULAS_H
+
+#include "backend/ops.h"
+
+enum { HADAMARD_SIZE = 32 };
+
+/* `out` may be `in`. Without a weight it copies. */
+void rms_apply(float *out, const float *in, int32_t n, rms_norm);
+
+/* Turns the first n_dims values in place. */
+void rope_apply(float *values, rope, int32_t position);
+
+/* In place; `n` is a multiple of HADAMARD_SIZE. */
+void hadamard_apply(float *values, int32_t n);
+
+static inline float silu(float z) {
+    return z / (1 + expf(-z));
+}
+
+/* The indices of the min(k, n) highest scores in ascending order, the lower index among equals.
+ * Returns how many. It takes linear time, and NaN counts as the lowest score. */
+int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k);
+
+/* Fills the slots of `row` from its router products, [n_experts]. */
+void route_choose(const route_op *, int32_t row, const float *products);
+
+/* What is stored for `row`, before encoding: [cache.width]. */
+void index_key(float *key, const index_op *, int32_t row);
+void attend_latent(float *latent, const attend_op *, int32_t row);
+
+/* One head's query as it meets the keys: [cache.width]. */
+void index_query(float *query, const index_op *, int32_t row, int32_t head);
+
+/* Where `position` of the sequence of `row` is. */
+static inline void *cache_row(const cache_rows *cache, const row_places *places, int32_t row,
+                              int32_t position) {
+    const size_t page = (size_t)places->pages[places->tables[row] + position / PAGE_ROWS];
+    return (char *)cache->data + (page * PAGE_ROWS + position % PAGE_ROWS) * cache->row_bytes;
+}
+
+/* Encodes `values` at the position of `row`. */
+void cache_store(const cache_rows *, const row_places *, int32_t row, const float *values);
+
+#endif

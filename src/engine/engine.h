@@ -1,0 +1,151 @@
+/* A model on a back end: its weights, a paged cache of sequences, and steps that extend them.
+ * One thread uses an engine and its sequences at a time. Generating text is in generation.h. */
+#ifndef GLOAM_ENGINE_ENGINE_H
+#define GLOAM_ENGINE_ENGINE_H
+
+#include "backend/cost.h"
+#include "backend/selector.h"
+
+struct gloam_model;
+typedef struct engine engine;
+typedef struct sequence sequence;
+
+enum { DRAFT_AUTO = -1, MAX_DRAFTS = 15 };
+
+/* Zero, or NULL, is the default of every field. Strings are used only during engine_create. */
+typedef struct {
+    const char *backend; /* "auto", "ref", "cpu" or "cuda" */
+    int n_threads;
+    int32_t context;     /* positions of one sequence; 0: the model's, cut to what fits */
+    int32_t n_sequences; /* that exist at once; 0: one */
+    int32_t chunk_rows;  /* of a prefill pass; 0: what suits the back end */
+    const char *cache_type, *index_cache_type; /* "Q8_0"; F32 on ref, else F16 */
+    int32_t max_experts;
+    float min_expert_weight;
+    const char *const *kernels; /* "OP=VARIANT" */
+    size_t n_kernels;
+    int32_t draft; /* 0: off; N MTP drafts a round; or DRAFT_AUTO */
+    /* Called as bytes of weights are uploaded. Returning false cancels the load. */
+    bool (*progress)(void *user, size_t done, size_t total);
+    void *user;
+} engine_options;
+
+/* What engine_create settled. Bytes are the back end's memory, so mapped weights count nothing. */
+typedef struct {
+    gloam_error
+        passed_over; /* why "auto" did not take the GPU; empty if it did, or was not asked */
+    int32_t context, n_sequences, chunk_rows;
+    int32_t n_experts_used;
+    tensor_type cache_type, index_cache_type;
+    bool mtp; /* an MTP block is loaded, and drafts */
+    size_t free_bytes;
+    size_t weight_bytes, cache_bytes, activation_bytes, scratch_bytes;
+    size_t cache_bytes_per_token;
+} engine_plan;
+
+/* Opens the back end, chooses the kernels and plans the memory, but uploads and allocates nothing
+ * there. What does not fit is refused here. The model must outlive the engine. */
+gloam_status engine_create(engine **, const struct gloam_model *, const engine_options *,
+                           gloam_error *);
+
+/* Carries out the plan. Sequences and steps need it. */
+gloam_status engine_load(engine *, gloam_error *);
+
+/* engine_create, then engine_load. */
+gloam_status engine_open(engine **, const struct gloam_model *, const engine_options *,
+                         gloam_error *);
+
+/* Also ends its sequences. Accepts NULL. */
+void engine_close(engine *);
+
+const engine_plan *engine_plan_of(const engine *);
+backend *engine_backend(const engine *);
+const selector *engine_selector(const engine *);
+
+/* The operations of a pass over n_rows rows that reaches `length` positions, with their variants,
+ * to list or to cost; it needs no engine_load. They last until the engine's next call. */
+gloam_status engine_describe(const op **ops, size_t *n_ops, engine *, pass_kind, int32_t n_rows,
+                             int32_t length, gloam_error *);
+
+/* ---- Sequences ---- */
+
+/* An empty one. Fails when n_sequences exist. */
+gloam_status sequence_create(sequence **, engine *, gloam_error *);
+void sequence_free(sequence *); /* accepts NULL */
+
+/* The tokens whose rows are in the cache. */
+int32_t sequence_length(const sequence *);
+const int32_t *sequence_tokens(const sequence *);
+
+/* How many of `tokens`, from the first, it already holds. */
+int32_t sequence_common_prefix(const sequence *, const int32_t *tokens, int32_t n_tokens);
+
+/* Keeps the first `length` tokens, which is at most what it has. */
+void sequence_truncate(sequence *, int32_t length);
+
+/* `to` becomes the first `length` tokens of `from`. They share pages until one of them writes. */
+void sequence_fork(sequence *to, const sequence *from, int32_t length);
+
+/* For benchmarks: replaces the contents with `length` random tokens and random cache rows. */
+gloam_status sequence_fill(sequence *, int32_t length, uint64_t seed, gloam_error *);
+
+/* ---- Steps ---- */
+
+typedef enum { OUTPUT_NONE, OUTPUT_LAST, OUTPUT_ALL } span_outputs;
+
+/* Tokens to append to a sequence. An output is the prediction of the token after its row. */
+typedef struct {
+    sequence *sequence;
+    const int32_t *tokens;
+    int32_t n_tokens; /* at least one */
+    pass_kind pass;
+    span_outputs outputs;
+    sampling how;    /* all zero is greedy */
+    int32_t *chosen; /* [outputs], or NULL */
+    float *logits;   /* [outputs, vocabulary], or NULL */
+} span;
+
+/* Runs spans of different sequences and waits for them: the decode spans together, then each
+ * prefill span chunk by chunk. Bad tokens and overflow are refused before anything changes; after
+ * another failure each sequence holds a prefix of what was asked for. */
+gloam_status engine_step(engine *, const span *, size_t n_spans, gloam_error *);
+
+/* One sequence's part in a round of MTP drafts. */
+typedef struct {
+    sequence *sequence; /* sequence_can_draft */
+    int32_t token;      /* the next token, which the drafts follow */
+    sampling how;
+    const int32_t *given; /* [n_drafts] to use in place of the drafts, in all parts or in none */
+    int32_t n_accepted;   /* out: drafts that the model confirmed */
+    int32_t chosen[MAX_DRAFTS + 1]; /* out: those drafts, and the model's token after them */
+} draft_span;
+
+/* Whether there is an MTP block, and a step has run since the sequence was filled or cut back. */
+bool sequence_can_draft(const sequence *);
+
+/* Drafts n_drafts tokens for each sequence, checks them, and appends `token` and the accepted
+ * drafts. n_spans * (n_drafts + 1) is at most MAX_DECODE_ROWS. With `short_head`, drafts come from
+ * the first SHORT_HEAD_TOKENS of the vocabulary, which are the frequent ones. */
+enum { SHORT_HEAD_TOKENS = 32768 };
+gloam_status engine_draft(engine *, draft_span *, size_t n_spans, int32_t n_drafts, bool short_head,
+                          gloam_error *);
+
+/* ---- Watching ---- */
+
+/* Any callback may be NULL. With `before` or `after`, passes run one operation at a time, and the
+ * callbacks may read and write the back end's memory. `timed` is told each operation's time and
+ * cost; it makes passes wait, and keeps them from being replayed. */
+typedef struct {
+    void (*before)(void *user, backend *, const op *);
+    void (*after)(void *user, backend *, const op *);
+    void (*timed)(void *user, const op *, double seconds, op_cost);
+    void *user;
+} observer;
+
+/* NULL stops it. */
+void engine_observe(engine *, const observer *);
+
+/* The host's form of a matrix that an operation names. */
+matrix engine_host_matrix(const engine *, const matrix *uploaded);
+
+#endif
