@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "format/gguf.h"
+#include "text/view.h"
 
 typedef struct tokenizer tokenizer;
 
@@ -16,18 +17,7 @@ typedef struct {
 gloam_status token_list_append(token_list *, const int32_t *ids, size_t count, gloam_error *);
 void token_list_free(token_list *);
 
-/* Bytes that someone else owns. They need not end in NUL, and may hold one. */
-typedef struct {
-    const char *bytes;
-    size_t length;
-} text_view;
-
-/* The bytes start..end-1 of a text. */
-typedef struct {
-    size_t start, end;
-} text_span;
-
-enum { NO_TOKEN = -1 };
+enum { NO_TOKEN = -1, MAX_TEXT_BYTES = 1 << 28 };
 
 /* Copies what it needs: the file may be closed afterwards. */
 gloam_status tokenizer_open(tokenizer **, const gguf *, gloam_error *);

@@ -1,0 +1,329 @@
+#include "text/chat.h"
+
+#include "text/json.h"
+#include "text/utf8.h"
+
+#define NO_THINK "/nothink"
+
+/* How the formats differ. */
+typedef struct {
+    const char *name;
+    const char *newline;       /* between tags */
+    const char *open_thinking; /* after the last <|assistant|> */
+    const char *no_reasoning;  /* in place of a turn's reasoning */
+    const char *efforts[3];    /* by reasoning_effort; none: the format has no effort line */
+    bool always_clears;        /* clear_thinking cannot be turned off */
+    bool always_thinks;
+    bool keeps_by_default; /* clear_thinking is off unless asked for */
+    bool says_no_think;    /* users' messages end with /nothink when thinking is off */
+    bool strips_reasoning; /* and takes empty reasoning for none */
+    bool fills_reasoning;  /* gives an empty one to some messages that have none */
+    bool bare_tools;       /* prints a tool's function alone, and can defer it */
+} format_rules;
+
+static const format_rules formats[CHAT_FORMAT_COUNT] = {
+    [CHAT_GLM_4_5] = {"glm-4.5", "\n", "", "\n<think></think>", .always_clears = true,
+                      .says_no_think = true, .strips_reasoning = true},
+    [CHAT_GLM_4_7] = {"glm-4.7", "", "<think>", "</think>", .strips_reasoning = true},
+    [CHAT_GLM_5_1] = {"glm-5.1", "", "<think>", "</think>", .fills_reasoning = true,
+                      .bare_tools = true},
+    [CHAT_GLM_5_2] =
+        {"glm-5.2", "", "<think>", "<think></think>", {"Max", "High", "High"}, .bare_tools = true},
+    [CHAT_GLM_5_3] = {"glm-5.3",
+                      "",
+                      "<think>",
+                      "<think></think>",
+                      {"Max", "High", "Low"},
+                      .always_thinks = true,
+                      .keeps_by_default = true,
+                      .bare_tools = true},
+};
+
+const char *chat_format_name(chat_format format) {
+    return formats[format].name;
+}
+
+gloam_status chat_format_named(chat_format *format, const char *name, gloam_error *error) {
+    for (*format = 0; *format < CHAT_FORMAT_COUNT; ++*format)
+        if (strcmp(name, formats[*format].name) == 0)
+            return GLOAM_OK;
+    return FAIL(error, GLOAM_ERROR_INPUT,
+                "unknown chat format \"%s\": use glm-4.5 (also for 4.6), glm-4.7, glm-5.1, glm-5.2 "
+                "or glm-5.3",
+                name);
+}
+
+static text_view string_or_nothing(const gguf *file, const char *key) {
+    gguf_string string = gguf_string_of("");
+    (void)gguf_get_string(&string, file, key, NULL);
+    return (text_view){string.data, string.length};
+}
+
+chat_format chat_format_of(const gguf *file) {
+    const text_view template = string_or_nothing(file, "tokenizer.chat_template");
+    if (view_contains(template, "Reasoning Effort"))
+        return view_contains(template, "'low'") ? CHAT_GLM_5_3 : CHAT_GLM_5_2;
+    if (view_contains(template, "tool_to_json"))
+        return CHAT_GLM_5_1;
+    if (view_contains(template, NO_THINK))
+        return CHAT_GLM_4_5;
+    if (view_contains(template, "<arg_key>"))
+        return CHAT_GLM_4_7;
+    const text_view architecture = string_or_nothing(file, "general.architecture");
+    if (view_equals(architecture, view_of("glm4moe")))
+        return CHAT_GLM_4_5;
+    return view_equals(architecture, view_of("glm-dsa")) ? CHAT_GLM_5_2 : CHAT_GLM_4_7;
+}
+
+void conversation_free(conversation *talk) {
+    json_decref(talk->messages);
+    json_decref(talk->tools);
+    *talk = (conversation){0};
+}
+
+typedef struct {
+    chat_prompt *prompt;
+    const format_rules *rules;
+    const conversation *talk;
+    bool thinking, clear_thinking;
+    size_t last_turn; /* the index after the last user message */
+    bool turn_has_reasoning;
+} rendering;
+
+static void put_markup(rendering *r, const char *markup) {
+    text_span span = {.start = r->prompt->text.length};
+    buffer_append_text(&r->prompt->text, markup);
+    span.end = r->prompt->text.length;
+    buffer_append(&r->prompt->markup, &span, sizeof span);
+}
+
+static void put_text(rendering *r, text_view text) {
+    buffer_append(&r->prompt->text, text.bytes, text.length);
+}
+
+static void put_newline(rendering *r) {
+    put_text(r, view_of(r->rules->newline));
+}
+
+static void put_line(rendering *r, const char *markup) {
+    put_markup(r, markup);
+    put_newline(r);
+}
+
+/* The one added token that people may type is /nothink. */
+static void put_typed_text(rendering *r, text_view text) {
+    for (size_t at; (at = view_find(text, NO_THINK)) < text.length;) {
+        put_text(r, (text_view){text.bytes, at});
+        put_markup(r, NO_THINK);
+        text = view_from(text, at + strlen(NO_THINK));
+    }
+    put_text(r, text);
+}
+
+static json_t *function_of(json_t *tool) {
+    json_t *function = json_object_get(tool, "function");
+    return function ? function : tool;
+}
+
+static void put_tool(rendering *r, json_t *tool) {
+    json_t *shown = r->rules->bare_tools ? json_copy(function_of(tool)) : json_incref(tool);
+    if (!shown) {
+        r->prompt->text.failed = true;
+        return;
+    }
+    if (r->rules->bare_tools) {
+        json_object_del(shown, "strict");
+        json_object_del(shown, "defer_loading");
+    }
+    python_json_write(&r->prompt->text, shown);
+    put_text(r, view_of("\n"));
+    json_decref(shown);
+}
+
+static void put_tools(rendering *r) {
+    put_markup(r, "<|system|>\n# Tools\n\n"
+                  "You may call one or more functions to assist with the user query.\n\n"
+                  "You are provided with function signatures within <tools></tools> XML tags:\n"
+                  "<tools>\n");
+    for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
+        json_t *tool = json_array_get(r->talk->tools, i);
+        if (!r->rules->bare_tools ||
+            !json_is_true(json_object_get(function_of(tool), "defer_loading")))
+            put_tool(r, tool);
+    }
+    put_markup(r, "</tools>\n\nFor each function call, output the function name and arguments "
+                  "within the following XML format:\n");
+    put_line(r, "<tool_call>{function-name}");
+    put_line(r, "<arg_key>{arg-key-1}</arg_key>");
+    put_line(r, "<arg_value>{arg-value-1}</arg_value>");
+    put_line(r, "<arg_key>{arg-key-2}</arg_key>");
+    put_line(r, "<arg_value>{arg-value-2}</arg_value>");
+    put_line(r, "...");
+    put_markup(r, "</tool_call>");
+}
+
+static void put_call(rendering *r, const json_t *call) {
+    put_newline(r);
+    put_markup(r, "<tool_call>");
+    put_text(r, view_of_json(json_object_get(call, "name")));
+    put_newline(r);
+    const char *key;
+    json_t *value, *arguments = json_object_get(call, "arguments");
+    json_object_foreach(arguments, key, value) {
+        put_markup(r, "<arg_key>");
+        put_text(r, view_of(key));
+        put_line(r, "</arg_key>");
+        put_markup(r, "<arg_value>");
+        if (python_json_is_text(value))
+            put_text(r, view_of_json(value));
+        else
+            python_json_write(&r->prompt->text, value);
+        put_line(r, "</arg_value>");
+    }
+    put_markup(r, "</tool_call>");
+}
+
+/* What follows the last `tag`; all of the text if it has none. */
+static text_view after_last(text_view text, const char *tag) {
+    for (size_t at; (at = view_find(text, tag)) < text.length;)
+        text = view_from(text, at + strlen(tag));
+    return text;
+}
+
+/* Takes the message's reasoning from its own field, or else out of its text. False if it has none.
+ */
+static bool take_reasoning(text_view *reasoning, text_view *text, const format_rules *rules,
+                           const json_t *message) {
+    const json_t *given = json_object_get(message, "reasoning_content");
+    *reasoning = view_of_json(given);
+    if (given)
+        return reasoning->length > 0 || !rules->strips_reasoning;
+    const size_t end = view_find(*text, "</think>");
+    if (end == text->length)
+        return false;
+    *reasoning = after_last((text_view){text->bytes, end}, "<think>");
+    *text = after_last(*text, "</think>");
+    return !rules->strips_reasoning || strspn(reasoning->bytes, "\n") < reasoning->length;
+}
+
+static void put_assistant(rendering *r, const json_t *message, text_view text, bool in_last_turn) {
+    text_view reasoning;
+    bool has_reasoning = take_reasoning(&reasoning, &text, r->rules, message);
+    if (r->rules->fills_reasoning)
+        has_reasoning |= in_last_turn ? r->thinking : r->turn_has_reasoning;
+
+    put_markup(r, "<|assistant|>");
+    if (has_reasoning && (in_last_turn || !r->clear_thinking)) {
+        put_newline(r);
+        put_markup(r, "<think>");
+        put_text(r, r->rules->strips_reasoning ? utf8_strip(reasoning) : reasoning);
+        put_markup(r, "</think>");
+    } else {
+        put_markup(r, r->rules->no_reasoning);
+    }
+    text = utf8_strip(text);
+    if (text.length > 0)
+        put_newline(r);
+    put_text(r, text);
+    const json_t *calls = json_object_get(message, "tool_calls");
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        put_call(r, json_array_get(calls, i));
+}
+
+static void put_revealed_tools(rendering *r, const json_t *names) {
+    put_markup(r, "<tools>\n");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        for (size_t j = 0; j < json_array_size(r->talk->tools); j++) {
+            json_t *tool = json_array_get(r->talk->tools, j);
+            if (json_equal(json_object_get(function_of(tool), "name"), json_array_get(names, i)))
+                put_tool(r, tool);
+        }
+    put_markup(r, "</tools>");
+}
+
+static void put_tool_result(rendering *r, const json_t *message, text_view text, bool is_first) {
+    const json_t *revealed = json_object_get(message, "tool_references");
+    if (is_first)
+        put_markup(r, "<|observation|>");
+    put_newline(r);
+    put_line(r, "<tool_response>");
+    if (revealed && r->rules->bare_tools)
+        put_revealed_tools(r, revealed);
+    else
+        put_text(r, text);
+    put_newline(r);
+    put_markup(r, "</tool_response>");
+}
+
+static bool has_role(const rendering *r, size_t index, const char *role) {
+    return member_is(json_array_get(r->talk->messages, index), "role", role);
+}
+
+/* Whether a message from `first` up to the next user's has a field for its reasoning. */
+static bool turn_has_reasoning(const rendering *r, size_t first) {
+    for (size_t i = first; i < json_array_size(r->talk->messages) && !has_role(r, i, "user"); i++)
+        if (json_object_get(json_array_get(r->talk->messages, i), "reasoning_content"))
+            return true;
+    return false;
+}
+
+static void put_message(rendering *r, size_t index) {
+    const json_t *message = json_array_get(r->talk->messages, index);
+    const text_view text = view_of_json(json_object_get(message, "content"));
+    if (has_role(r, index, "user")) {
+        put_line(r, "<|user|>");
+        put_typed_text(r, text);
+        if (r->rules->says_no_think && !r->thinking && !view_ends_with(text, view_of(NO_THINK)))
+            put_markup(r, NO_THINK);
+        r->turn_has_reasoning = turn_has_reasoning(r, index + 1);
+    } else if (has_role(r, index, "assistant")) {
+        put_assistant(r, message, text, index >= r->last_turn);
+    } else if (has_role(r, index, "tool")) {
+        put_tool_result(r, message, text, index == 0 || !has_role(r, index - 1, "tool"));
+    } else {
+        put_line(r, "<|system|>");
+        put_typed_text(r, text);
+    }
+}
+
+gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversation *talk,
+                         gloam_error *error) {
+    const format_rules *rules = &formats[format];
+    const size_t n_messages = json_array_size(talk->messages);
+    rendering r = {prompt, rules, talk, .last_turn = n_messages};
+    r.thinking = rules->always_thinks || talk->thinking != CHOICE_OFF;
+    r.clear_thinking = rules->always_clears || talk->clear_thinking == CHOICE_ON ||
+                       (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default);
+    while (r.last_turn > 0 && !has_role(&r, r.last_turn - 1, "user"))
+        r.last_turn--;
+
+    put_markup(&r, "[gMASK]<sop>");
+    if (r.thinking && rules->efforts[talk->effort]) {
+        put_markup(&r, "<|system|>Reasoning Effort: ");
+        put_markup(&r, rules->efforts[talk->effort]);
+    }
+    if (json_array_size(talk->tools) > 0)
+        put_tools(&r);
+    for (size_t i = 0; i < n_messages; i++)
+        put_message(&r, i);
+    if (n_messages == 0 || !has_role(&r, n_messages - 1, "assistant")) {
+        put_markup(&r, "<|assistant|>");
+        put_markup(&r, r.thinking ? rules->open_thinking : rules->no_reasoning);
+        prompt->in_reasoning = r.thinking && rules->open_thinking[0];
+    }
+    TRY(buffer_status(&prompt->text, error));
+    return buffer_status(&prompt->markup, error);
+}
+
+gloam_status chat_encode(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
+                         gloam_error *error) {
+    return tokenizer_encode_marked(tokens, t, view_of_buffer(&prompt->text),
+                                   (const text_span *)(const void *)prompt->markup.data,
+                                   prompt->markup.length / sizeof(text_span), error);
+}
+
+void chat_prompt_free(chat_prompt *prompt) {
+    buffer_free(&prompt->text);
+    buffer_free(&prompt->markup);
+    prompt->in_reasoning = false;
+}

@@ -1,0 +1,147 @@
+#include "text/json.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* U+FDD0, a noncharacter that Unicode sets aside for such use. */
+#define BIG_INTEGER_MARK "\xEF\xB7\x90"
+
+text_view view_of_json(const json_t *string) {
+    if (!json_is_string(string))
+        return view_of("");
+    return (text_view){json_string_value(string), json_string_length(string)};
+}
+
+bool member_is(const json_t *object, const char *key, const char *text) {
+    return view_equals(view_of_json(json_object_get(object, key)), view_of(text));
+}
+
+static bool is_big_integer(const char *text, size_t length) {
+    char *end;
+    errno = 0;
+    (void)strtoll(text, &end, 10);
+    return errno == ERANGE && end == text + length;
+}
+
+bool python_json_is_text(const json_t *value) {
+    const text_view text = view_of_json(value), mark = view_of(BIG_INTEGER_MARK);
+    return json_is_string(value) &&
+           !(view_starts_with(text, mark) &&
+             is_big_integer(text.bytes + mark.length, text.length - mark.length));
+}
+
+/* The length of the string, the number or else the one byte that the text starts with. */
+static size_t lexeme_length(text_view text) {
+    if (text.bytes[0] != '"') {
+        const size_t number = strspn(text.bytes, "+-.0123456789Ee");
+        return number > 0 ? number : 1;
+    }
+    for (size_t at = 1; at < text.length; at += text.bytes[at] == '\\' ? 2 : 1)
+        if (text.bytes[at] == '"')
+            return at + 1;
+    return text.length;
+}
+
+static void quote_big_integers(buffer *quoted, text_view text) {
+    buffer terminated = {0};
+    buffer_append(&terminated, text.bytes, text.length);
+    for (text = view_of_buffer(&terminated); text.length > 0;) {
+        const size_t length = lexeme_length(text);
+        const bool is_big = !isspace((uint8_t)text.bytes[0]) && is_big_integer(text.bytes, length);
+        buffer_append_text(quoted, is_big ? "\"" BIG_INTEGER_MARK : "");
+        buffer_append(quoted, text.bytes, length);
+        buffer_append_text(quoted, is_big ? "\"" : "");
+        text = view_from(text, length);
+    }
+    buffer_free(&terminated);
+}
+
+gloam_status python_json_read(json_t **value, text_view text, gloam_error *error) {
+    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+    json_error_t fault;
+    *value = json_loadb(text.bytes, text.length, flags, &fault);
+    if (!*value && json_error_code(&fault) == json_error_numeric_overflow) {
+        buffer quoted = {0};
+        quote_big_integers(&quoted, text);
+        *value = json_loadb(buffer_text(&quoted), quoted.length, flags, &fault);
+        buffer_free(&quoted);
+    }
+    if (!*value)
+        return FAIL(error, GLOAM_ERROR_INPUT, "invalid JSON on line %d: %s", fault.line,
+                    fault.text);
+    return GLOAM_OK;
+}
+
+static void write_string(buffer *out, text_view text) {
+    static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    buffer_append_text(out, "\"");
+    for (size_t i = 0; i < text.length; i++) {
+        const char *found = memchr(escaped, text.bytes[i], sizeof escaped - 1);
+        if (found)
+            buffer_format(out, "\\%c", letters[found - escaped]);
+        else if ((uint8_t)text.bytes[i] < 0x20)
+            buffer_format(out, "\\u%04x", text.bytes[i]);
+        else
+            buffer_append(out, &text.bytes[i], 1);
+    }
+    buffer_append_text(out, "\"");
+}
+
+/* The fewest digits that read back as `real`, in positional form from 1e-4 up to 1e16. */
+static void write_real(buffer *out, double real) {
+    char scientific[32];
+    int decimals = -1;
+    do
+        snprintf(scientific, sizeof scientific, "%.*e", ++decimals, real);
+    while (strtod(scientific, NULL) != real);
+    const int exponent = (int)strtol(strchr(scientific, 'e') + 1, NULL, 10);
+    if (exponent < -4 || exponent >= 16)
+        buffer_append_text(out, scientific);
+    else
+        buffer_format(out, "%.*f", decimals > exponent ? decimals - exponent : 1, real);
+}
+
+static void write_array(buffer *out, json_t *array) {
+    buffer_append_text(out, "[");
+    for (size_t i = 0; i < json_array_size(array); i++) {
+        buffer_append_text(out, i > 0 ? ", " : "");
+        python_json_write(out, json_array_get(array, i));
+    }
+    buffer_append_text(out, "]");
+}
+
+static void write_object(buffer *out, json_t *object) {
+    const char *key, *separator = "";
+    json_t *member;
+    buffer_append_text(out, "{");
+    json_object_foreach(object, key, member) {
+        buffer_append_text(out, separator);
+        write_string(out, view_of(key));
+        buffer_append_text(out, ": ");
+        python_json_write(out, member);
+        separator = ", ";
+    }
+    buffer_append_text(out, "}");
+}
+
+void python_json_write(buffer *out, json_t *value) {
+    switch (json_typeof(value)) {
+    case JSON_OBJECT: write_object(out, value); break;
+    case JSON_ARRAY: write_array(out, value); break;
+    case JSON_STRING:
+        if (python_json_is_text(value))
+            write_string(out, view_of_json(value));
+        else
+            buffer_append_text(out, json_string_value(value) + strlen(BIG_INTEGER_MARK));
+        break;
+    case JSON_INTEGER:
+        buffer_format(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
+        break;
+    case JSON_REAL: write_real(out, json_real_value(value)); break;
+    case JSON_TRUE: buffer_append_text(out, "true"); break;
+    case JSON_FALSE: buffer_append_text(out, "false"); break;
+    case JSON_NULL: buffer_append_text(out, "null"); break;
+    }
+}

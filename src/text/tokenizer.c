@@ -1,0 +1,197 @@
+#include "text/tokenizer.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/sizes.h"
+#include "text/splitter.h"
+#include "text/vocabulary.h"
+
+/* The model ends its turn by starting the next one. Files often declare only some of these. */
+static const struct {
+    const char *text, *key;
+} stop_kinds[] = {
+    {"<|endoftext|>", "tokenizer.ggml.eos_token_id"},
+    {"<|user|>", "tokenizer.ggml.eot_token_id"},
+    {"<|observation|>", "tokenizer.ggml.eom_token_id"},
+};
+
+struct tokenizer {
+    vocabulary vocabulary;
+    splitter splitter;
+    bool starts_added[256]; /* whether some added token starts with the byte */
+    int32_t stops[2 * COUNT_OF(stop_kinds)];
+};
+
+gloam_status token_list_append(token_list *list, const int32_t *ids, size_t count,
+                               gloam_error *error) {
+    if (count > list->capacity - list->count) {
+        const size_t capacity = MAX(2 * list->capacity, list->count + count);
+        int32_t *grown = realloc(list->ids, capacity * sizeof *grown);
+        if (!grown)
+            return FAIL_MEMORY(error);
+        list->ids = grown;
+        list->capacity = capacity;
+    }
+    for (size_t i = 0; i < count; i++)
+        list->ids[list->count++] = ids[i];
+    return GLOAM_OK;
+}
+
+void token_list_free(token_list *list) {
+    free(list->ids);
+    *list = (token_list){0};
+}
+
+static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *error) {
+    gguf_string algorithm = gguf_string_of("none"), pre_tokenizer = gguf_string_of("none");
+    TRY(gguf_get_string(&algorithm, file, "tokenizer.ggml.model", error));
+    TRY(gguf_get_string(&pre_tokenizer, file, "tokenizer.ggml.pre", error));
+    if (!gguf_string_is(algorithm, "gpt2"))
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
+                    "the tokenizer \"%.*s\" is not supported: tokenizer.ggml.model must be gpt2",
+                    GGUF_PRINTED(algorithm));
+    TRY(splitter_open(&t->splitter, pre_tokenizer, error));
+    TRY(vocabulary_read(&t->vocabulary, file, error));
+
+    const token_list *added = &t->vocabulary.added;
+    for (size_t i = 0; i < added->count; i++)
+        t->starts_added[(uint8_t)tokenizer_text(t, added->ids[i]).bytes[0]] = true;
+    for (size_t i = 0; i < COUNT_OF(stop_kinds); i++) {
+        int64_t declared = NO_TOKEN;
+        TRY(gguf_get_integer(&declared, file, stop_kinds[i].key, 0, t->vocabulary.size - 1, error));
+        t->stops[2 * i] = (int32_t)declared;
+        t->stops[2 * i + 1] = tokenizer_find_added(t, stop_kinds[i].text);
+    }
+    return GLOAM_OK;
+}
+
+gloam_status tokenizer_open(tokenizer **opened, const gguf *file, gloam_error *error) {
+    *opened = calloc(1, sizeof **opened);
+    if (!*opened)
+        return FAIL_MEMORY(error);
+    const gloam_status status = read_tokenizer(*opened, file, error);
+    if (status != GLOAM_OK) {
+        tokenizer_close(*opened);
+        *opened = NULL;
+    }
+    return status;
+}
+
+void tokenizer_close(tokenizer *t) {
+    if (!t)
+        return;
+    vocabulary_free(&t->vocabulary);
+    splitter_close(&t->splitter);
+    free(t);
+}
+
+int32_t tokenizer_size(const tokenizer *t) {
+    return t->vocabulary.size;
+}
+
+int32_t tokenizer_n_candidates(const tokenizer *t) {
+    return t->vocabulary.n_candidates;
+}
+
+bool tokenizer_is_stop(const tokenizer *t, int32_t id) {
+    for (size_t i = 0; i < COUNT_OF(t->stops); i++)
+        if (t->stops[i] == id)
+            return id != NO_TOKEN;
+    return false;
+}
+
+text_view tokenizer_text(const tokenizer *t, int32_t id) {
+    assert(id >= 0);
+    return id < t->vocabulary.size ? vocabulary_text(&t->vocabulary, id) : view_of("");
+}
+
+/* The longest added token that the text starts with, or NO_TOKEN. */
+static int32_t added_token_at(const tokenizer *t, text_view text) {
+    const token_list *added = &t->vocabulary.added;
+    int32_t longest = NO_TOKEN;
+    size_t longest_length = 0;
+    for (size_t i = 0; i < added->count; i++) {
+        const text_view candidate = tokenizer_text(t, added->ids[i]);
+        if (candidate.length > longest_length && view_starts_with(text, candidate)) {
+            longest = added->ids[i];
+            longest_length = candidate.length;
+        }
+    }
+    return longest;
+}
+
+int32_t tokenizer_find_added(const tokenizer *t, const char *text) {
+    const int32_t id = added_token_at(t, view_of(text));
+    return id != NO_TOKEN && tokenizer_text(t, id).length == strlen(text) ? id : NO_TOKEN;
+}
+
+typedef struct {
+    token_list *tokens;
+    const tokenizer *tokenizer;
+    text_view text;
+    splitting splitting;
+    size_t done; /* bytes of the text */
+} encoding;
+
+static gloam_status encode_piece(token_list *tokens, const tokenizer *t, text_view piece,
+                                 gloam_error *error) {
+    const vocabulary *v = &t->vocabulary;
+    const int32_t whole = t->splitter.ignore_merges ? vocabulary_find_normal(v, piece) : NO_TOKEN;
+    if (whole != NO_TOKEN)
+        return token_list_append(tokens, &whole, 1, error);
+    const size_t first = tokens->count;
+    for (size_t i = 0; i < piece.length; i++)
+        TRY(token_list_append(tokens, &v->of_byte[(uint8_t)piece.bytes[i]], 1, error));
+    size_t count = piece.length;
+    TRY(merge_tokens(tokens->ids + first, &count, &v->merges, error));
+    tokens->count = first + count;
+    return GLOAM_OK;
+}
+
+/* Encodes what lies before `end` as ordinary text. */
+static gloam_status encode_stretch(encoding *e, size_t end, gloam_error *error) {
+    while (e->done < end) {
+        text_view piece = view_from(e->text, e->done);
+        TRY(splitting_next(&piece.length, &e->splitting, (text_span){e->done, end}, error));
+        TRY(encode_piece(e->tokens, e->tokenizer, piece, error));
+        e->done += piece.length;
+    }
+    return GLOAM_OK;
+}
+
+/* Encodes up to the last added token in the span. */
+static gloam_status encode_markup(encoding *e, text_span span, gloam_error *error) {
+    for (size_t at = span.start; at < span.end; at = MAX(at + 1, e->done)) {
+        const text_view rest = {e->text.bytes + at, span.end - at};
+        if (!e->tokenizer->starts_added[(uint8_t)rest.bytes[0]])
+            continue;
+        const int32_t id = added_token_at(e->tokenizer, rest);
+        if (id == NO_TOKEN)
+            continue;
+        TRY(encode_stretch(e, at, error));
+        TRY(token_list_append(e->tokens, &id, 1, error));
+        e->done += tokenizer_text(e->tokenizer, id).length;
+    }
+    return GLOAM_OK;
+}
+
+gloam_status tokenizer_encode_marked(token_list *tokens, const tokenizer *t, text_view text,
+                                     const text_span *markup, size_t n_markup, gloam_error *error) {
+    if (text.length > MAX_TEXT_BYTES)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the text has %zu bytes, and the limit is %d",
+                    text.length, MAX_TEXT_BYTES);
+    encoding e = {.tokens = tokens, .tokenizer = t, .text = text};
+    gloam_status status = splitting_begin(&e.splitting, &t->splitter, text, error);
+    for (size_t i = 0; i < n_markup && status == GLOAM_OK; i++)
+        status = encode_markup(&e, markup[i], error);
+    if (status == GLOAM_OK)
+        status = encode_stretch(&e, text.length, error);
+    splitting_end(&e.splitting);
+    return status;
+}
+
+gloam_status tokenizer_encode(token_list *tokens, const tokenizer *t, text_view text,
+                              gloam_error *error) {
+    return tokenizer_encode_marked(tokens, t, text, &(text_span){0, text.length}, 1, error);
+}

@@ -1,0 +1,28 @@
+/* A tokenizer's tokens and merges, as bytes. */
+#ifndef GLOAM_TEXT_VOCABULARY_H
+#define GLOAM_TEXT_VOCABULARY_H
+
+#include "text/merges.h"
+#include "text/tokenizer.h"
+
+typedef struct {
+    int32_t size, n_candidates;
+    buffer bytes;   /* of every token, one after another */
+    size_t *starts; /* [size + 1], into `bytes` */
+
+    int32_t *normal; /* a hash table of the normal tokens, by their bytes */
+    size_t normal_mask;
+    int32_t of_byte[256];
+    merge_table merges;
+
+    token_list added; /* control and user-defined tokens */
+} vocabulary;
+
+/* Fills a zeroed vocabulary, which must be freed after a failure too. */
+gloam_status vocabulary_read(vocabulary *, const gguf *, gloam_error *);
+void vocabulary_free(vocabulary *);
+
+text_view vocabulary_text(const vocabulary *, int32_t id);
+int32_t vocabulary_find_normal(const vocabulary *, text_view); /* or NO_TOKEN */
+
+#endif
