@@ -44,7 +44,7 @@ typedef struct {
 } rms_norm;
 
 /* Pair i, dimensions (2i, 2i + 1), turns by the F32 product position * frequencies[i]. */
-typedef struct {
+typedef struct rope {
     const float *frequencies; /* [n_dims / 2] */
     int32_t n_dims;
 } rope;
@@ -120,7 +120,7 @@ typedef struct {
  * scores matters, so the model's positive constant factor is left out. */
 typedef struct {
     row_places places;
-    rope rope;
+    struct rope rope;
     cache_rows cache; /* `width` is the size of a head */
     bool hadamard;    /* after the rope, turn each 32 values of keys and queries by H32/sqrt(32) */
     const float *keys;                  /* [n_rows, width] */
@@ -139,7 +139,7 @@ typedef struct {
  * where t runs over the row's selection or, without one, over 0..p. */
 typedef struct {
     row_places places;
-    rope rope;
+    struct rope rope;
     cache_rows cache;     /* `width` is R + dr */
     const float *latents; /* [n_rows, R + dr]; NULL: store nothing */
     rms_norm latent_norm;
