@@ -7,7 +7,11 @@
 #include "base/platform.h"
 #include "quant/quant.h"
 
-enum { GGUF_MAX_DIMS = 4, GGUF_DEFAULT_ALIGNMENT = 32 };
+enum {
+    GGUF_MAX_DIMS = 4,
+    GGUF_DEFAULT_ALIGNMENT = 32,
+    GGUF_MAX_ENTRIES = 1 << 20 /* keys, or tensors */
+};
 
 /* The values are the file's. */
 typedef enum {
@@ -92,6 +96,11 @@ bool gguf_integer_at(int64_t *integer, const gguf_value *value, size_t index);
 
 /* Walks an array of strings: start `cursor` at the value's data, and call this `count` times. */
 gguf_string gguf_next_string(const void **cursor);
+
+size_t gguf_type_bytes(gguf_type type); /* 0 for a string */
+
+/* The alignment of a file whose general.alignment is `stated`, or NULL. */
+gloam_status gguf_alignment(size_t *alignment, const gguf_value *stated, gloam_error *error);
 
 gguf_string gguf_string_of(const char *text);
 bool gguf_string_is(gguf_string string, const char *text);

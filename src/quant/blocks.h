@@ -11,6 +11,8 @@
 
 enum { SMALL_BLOCK = 32, SUPER_BLOCK = 256 }; /* weights */
 
+typedef uint16_t block_f16, block_bf16; /* one weight */
+
 /* SMALL_BLOCK weights. A byte of 4-bit weights holds numbers i and i + 16. */
 
 typedef struct {

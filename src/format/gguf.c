@@ -1,0 +1,182 @@
+/* Opening a GGUF file, and joining the parts of a split one. */
+#include "format/gguf.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "format/gguf_parse.h"
+
+typedef struct {
+    int64_t index, count; /* of parts; the index counts from 0 */
+    int64_t n_tensors;    /* of all parts; -1 if it is not stated */
+} split_keys;
+
+void gguf_close(gguf *file) {
+    if (!file)
+        return;
+    for (size_t i = 0; i < file->n_parts; i++)
+        platform_unmap_file(&file->parts[i]);
+    free(file->parts);
+    free(file->values);
+    free(file->tensors);
+    free(file->sorted_keys);
+    free(file->sorted_names);
+    free(file);
+}
+
+static gloam_status parse_part(gguf *part, split_keys *split, const uint8_t *bytes, size_t size,
+                               gloam_error *error) {
+    *split = (split_keys){0, 1, -1};
+    TRY(gguf_parse(part, bytes, size, error));
+    TRY(gguf_get_integer(&split->index, part, "split.no", 0, UINT16_MAX, error));
+    TRY(gguf_get_integer(&split->count, part, "split.count", 0, UINT16_MAX, error));
+    return gguf_get_integer(&split->n_tensors, part, "split.tensors.count", 0, GGUF_MAX_ENTRIES,
+                            error);
+}
+
+/* Close `*part` after a failure too. */
+static gloam_status open_part(gguf **part, split_keys *split, const char *path,
+                              gloam_error *error) {
+    gguf *file = *part = calloc(1, sizeof *file);
+    if (!file)
+        return FAIL_MEMORY(error);
+    file->parts = calloc(1, sizeof *file->parts);
+    if (!file->parts)
+        return FAIL_MEMORY(error);
+    file->n_parts = 1;
+    TRY(platform_map_file(file->parts, path, error));
+    const gloam_status status =
+        parse_part(file, split, file->parts->bytes, file->parts->size, error);
+    if (status == GLOAM_OK)
+        return status;
+    if (fnmatch("*.part[0-9]*of[0-9]*", path, 0) == 0)
+        error_format(error, "this is one piece of a file that was cut in several; join them in "
+                            "order, as in `cat NAME.gguf.part* > NAME.gguf`");
+    error_prefix(error, "%s", path);
+    return status;
+}
+
+/* The parts of a split file, as they are opened. */
+typedef struct {
+    const char *given; /* the path of any part */
+    int prefix_length; /* of what the parts' paths share */
+    int n_parts;
+    buffer path, tensors, mappings;
+} split_set;
+
+#define PART_SUFFIX "-%05d-of-%05d.gguf"
+
+static gloam_status find_prefix(split_set *set, const split_keys *split, gloam_error *error) {
+    char suffix[32];
+    const int length =
+        snprintf(suffix, sizeof suffix, PART_SUFFIX, (int)split->index + 1, set->n_parts);
+    set->prefix_length = (int)strlen(set->given) - length;
+    if (set->prefix_length < 0 || strcmp(set->given + set->prefix_length, suffix) != 0)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "%s is part %d of %d of a split file, so its name must end in %s", set->given,
+                    (int)split->index + 1, set->n_parts, suffix);
+    return GLOAM_OK;
+}
+
+/* Opens a part, and moves its mapping and a copy of its tensors into the set. */
+static gloam_status add_part(gguf **part, split_keys *split, split_set *set, int index,
+                             gloam_error *error) {
+    buffer_truncate(&set->path, 0);
+    buffer_format(&set->path, "%.*s" PART_SUFFIX, set->prefix_length, set->given, index + 1,
+                  set->n_parts);
+    TRY(buffer_status(&set->path, error));
+    const gloam_status status = open_part(part, split, set->path.data, error);
+    if (status != GLOAM_OK) {
+        error_prefix(error, "part %d of %d", index + 1, set->n_parts);
+        return status;
+    }
+    if (split->index != index || split->count != set->n_parts)
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s says that it is part %d of %d", set->path.data,
+                    (int)split->index + 1, (int)split->count);
+    if (set->tensors.length / sizeof(gguf_tensor) + (*part)->n_tensors > GGUF_MAX_ENTRIES)
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s: more than %d tensors", set->given,
+                    GGUF_MAX_ENTRIES);
+    buffer_append(&set->tensors, (*part)->tensors, (*part)->n_tensors * sizeof(gguf_tensor));
+    buffer_append(&set->mappings, (*part)->parts, sizeof(mapped_file));
+    TRY(buffer_status(&set->mappings, error));
+    (*part)->n_parts = 0;
+    return buffer_status(&set->tensors, error);
+}
+
+/* Makes the first part stand for the whole set. */
+static void hand_over(gguf *first, split_set *set) {
+    free(first->parts);
+    free(first->tensors);
+    first->parts = (mapped_file *)set->mappings.data;
+    first->n_parts = set->mappings.length / sizeof(mapped_file);
+    first->tensors = (gguf_tensor *)set->tensors.data;
+    first->n_tensors = set->tensors.length / sizeof(gguf_tensor);
+    first->bytes = 0;
+    for (size_t i = 0; i < first->n_parts; i++)
+        first->bytes += first->parts[i].size;
+}
+
+static gloam_status check_whole(gguf *file, int64_t n_tensors, const char *path,
+                                gloam_error *error) {
+    gloam_status status = gguf_index_tensors(file, error);
+    if (status == GLOAM_OK && n_tensors >= 0 && (size_t)n_tensors != file->n_tensors)
+        status = FAIL(error, GLOAM_ERROR_INPUT,
+                      "they hold %zu tensors, but split.tensors.count is %" PRId64, file->n_tensors,
+                      n_tensors);
+    if (status != GLOAM_OK)
+        error_prefix(error, "the parts of %s do not belong together", path);
+    return status;
+}
+
+/* Close `*file` after a failure too. */
+static gloam_status open_split(gguf **file, const char *path, split_keys split,
+                               gloam_error *error) {
+    split_set set = {.given = path, .n_parts = (int)split.count};
+    TRY(find_prefix(&set, &split, error));
+    gloam_status status = add_part(file, &split, &set, 0, error);
+    for (int i = 1; status == GLOAM_OK && i < set.n_parts; i++) {
+        gguf *part = NULL;
+        status = add_part(&part, &(split_keys){0}, &set, i, error);
+        gguf_close(part);
+    }
+    if (set.mappings.data)
+        hand_over(*file, &set);
+    else
+        buffer_free(&set.tensors);
+    buffer_free(&set.path);
+    return status == GLOAM_OK ? check_whole(*file, split.n_tensors, path, error) : status;
+}
+
+static gloam_status close_on_failure(gloam_status status, gguf **file) {
+    if (status != GLOAM_OK) {
+        gguf_close(*file);
+        *file = NULL;
+    }
+    return status;
+}
+
+gloam_status gguf_open(gguf **file, const char *path, gloam_error *error) {
+    split_keys split;
+    gloam_status status = open_part(file, &split, path, error);
+    if (status == GLOAM_OK && split.count > 1) {
+        gguf_close(*file);
+        *file = NULL;
+        status = open_split(file, path, split, error);
+    }
+    return close_on_failure(status, file);
+}
+
+gloam_status gguf_open_memory(gguf **file, const void *bytes, size_t size, gloam_error *error) {
+    *file = calloc(1, sizeof **file);
+    if (!*file)
+        return FAIL_MEMORY(error);
+    split_keys split;
+    gloam_status status = parse_part(*file, &split, bytes, size, error);
+    if (status == GLOAM_OK && split.count > 1)
+        status = FAIL(error, GLOAM_ERROR_INPUT, "a split file can only be opened by its path");
+    return close_on_failure(status, file);
+}
