@@ -1,0 +1,87 @@
+/* Synthetic operations: their shapes, the catalogue of them, and their seeded contents. */
+#ifndef GLOAM_CHECK_CASES_H
+#define GLOAM_CHECK_CASES_H
+
+#include "check/mirror.h"
+
+enum { CASE_NAME_BYTES = 320 };
+
+/* How a case's contents differ from plain random ones. */
+typedef enum {
+    TRAIT_LARGE = 1 << 0,           /* left out of the small tier */
+    TRAIT_NAN = 1 << 1,             /* in the last row's input */
+    TRAIT_HUGE = 1 << 2,            /* inputs beyond F16's range */
+    TRAIT_HUGE_PRODUCTS = 1 << 3,   /* inputs within it, SwiGLU products beyond it */
+    TRAIT_SUM_131072 = 1 << 4,      /* weights of 16, inputs of 32 */
+    TRAIT_TIES = 1 << 5,            /* keys, router rows or logits repeat exactly */
+    TRAIT_SKEWED = 1 << 6,          /* one expert has every row, and one has none */
+    TRAIT_SLOTS_OFF = 1 << 7,       /* some slots are switched off */
+    TRAIT_FEW_SELECTED = 1 << 8,    /* selections are shorter than they could be */
+    TRAIT_CLOSE_BIASES = 1 << 9,    /* equal logits, biases 7, 7.0005, ... */
+    TRAIT_FALLING_LOGITS = 1 << 10, /* router logits 2, 1, 0, ... */
+    TRAIT_GREEDY = 1 << 11
+} case_trait;
+
+/* The rows are dealt evenly to the sequences. The first starts at `depth`, the others below it. */
+typedef struct {
+    pass_kind pass;
+    int32_t n_rows, n_sequences, depth;
+} case_rows;
+
+/* In `shape`, a buffer or matrix that is present points to CASE_PRESENT. */
+typedef struct {
+    op shape;
+    int32_t n_sequences, depth;
+    unsigned traits;
+} check_case;
+
+extern const char case_present;
+#define CASE_PRESENT ((void *)&case_present)
+
+typedef struct {
+    int32_t n_heads, rank, n_plain, n_rotated, n_values;
+} attention_shape;
+
+typedef struct {
+    int32_t width, n_rotated, n_heads, top_k;
+} indexer_shape;
+
+matrix shape_matrix(tensor_type, int32_t n_in, int32_t n_out, int32_t n_planes);
+ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width, int32_t hidden,
+              int32_t n_planes);
+
+/* Each has every optional input, a norm included, and is dense where that is a choice. */
+check_case shape_embed(case_rows, matrix table);
+check_case shape_normalize(case_rows, int32_t width);
+check_case shape_project(case_rows, int32_t n_matrices, const matrix *);
+check_case shape_index(case_rows, indexer_shape, tensor_type cache);
+check_case shape_attend(case_rows, attention_shape, tensor_type cache, tensor_type weights);
+check_case shape_route(case_rows, int32_t width, int32_t n_experts, int32_t n_slots);
+check_case shape_experts(case_rows, ffn routed, int32_t n_slots, ffn shared);
+check_case shape_sample(case_rows, int32_t n_candidates);
+selection shape_selection(int32_t top_k);
+
+void op_describe(char name[CASE_NAME_BYTES], const op *);
+void case_describe(char name[CASE_NAME_BYTES], const check_case *);
+
+typedef struct {
+    check_case *at;
+    size_t count, capacity;
+    bool out_of_memory;
+} case_list;
+
+/* Every case of the suite. The caller frees `at`. */
+gloam_status case_catalogue(case_list *, gloam_error *);
+
+/* A case with contents, on the host. Outputs, and whatever must not be read, hold NaN. */
+typedef struct {
+    mirror start;
+    void *weights[MAX_MATRICES];
+    int32_t longest; /* the largest max_length that its page tables cover */
+} case_data;
+
+/* The caller frees the data, after a failure too. */
+gloam_status case_fill(case_data *, const check_case *, uint64_t seed, gloam_error *);
+void case_free(case_data *);
+
+#endif

@@ -1,0 +1,329 @@
+/* Seeded contents for a case. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/formulas.h"
+#include "base/random.h"
+#include "base/sizes.h"
+#include "check/cases.h"
+#include "quant/synthetic.h"
+
+enum {
+    NAN_BYTE = 0xFF,     /* NaN as F32, F16 and BF16, and so as any block's scale */
+    UNSET_BYTE = 0xEE,   /* an integer that no result is */
+    LONGER_BY = 2500,    /* max_length can be raised this much: past the real top_k */
+    N_SOURCE_ROWS = 5,   /* that a gather chooses from */
+    N_DISTINCT_TIED = 3, /* values that tied keys and router rows take */
+    UNUSED_PAGE = 0      /* no sequence has it; entries past a sequence's end name it */
+};
+
+typedef struct {
+    const check_case *recipe;
+    op *op;
+    uint64_t rng;
+} filler;
+
+static bool has(const filler *f, case_trait trait) {
+    return f->recipe->traits & trait;
+}
+
+static int32_t below(filler *f, int32_t bound) {
+    return (int32_t)(random_next(&f->rng) % (uint64_t)bound);
+}
+
+static void set_all(const float *values, size_t n, float value) {
+    for (size_t i = 0; i < n; i++)
+        ((float *)values)[i] = value;
+}
+
+static void scale_all(const float *values, size_t n, float factor) {
+    for (size_t i = 0; i < n; i++)
+        ((float *)values)[i] *= factor;
+}
+
+/* Inputs have variance 1. */
+static void fill_buffer(filler *f, const op_buffer *buffer) {
+    const bool floats = buffer->properties & BUFFER_FLOATS;
+    memset(buffer_row(f->op, buffer, 0), floats ? NAN_BYTE : UNSET_BYTE, buffer_bytes(buffer));
+    for (size_t r = 0; floats && buffer->properties & BUFFER_READ && r < buffer->n_rows; r++) {
+        float *row = buffer_row(f->op, buffer, r);
+        for (size_t i = 0; i < buffer->row_bytes / sizeof *row; i++)
+            row[i] = sqrtf(3) * random_signed(&f->rng);
+    }
+}
+
+static void shape_input(filler *f, const float *in, size_t width) {
+    const size_t n_rows = f->op->n_rows;
+    const float size = has(f, TRAIT_HUGE) ? 4e5F : has(f, TRAIT_HUGE_PRODUCTS) ? 2e3F : 1;
+    /* Rows differ in size, so that one row's norm or scale used for another shows. */
+    for (size_t r = 0; r < n_rows; r++)
+        scale_all(in + r * width, width, size * (0.5F + 0.4F * (float)(r % 5)));
+    if (has(f, TRAIT_SUM_131072))
+        set_all(in, n_rows * width, 32);
+    if (has(f, TRAIT_NAN))
+        set_all(in + (n_rows - 1) * width + width / 3, 1, NAN);
+}
+
+static int32_t first_row(const check_case *c, int32_t sequence) {
+    return sequence * c->shape.n_rows / c->n_sequences;
+}
+
+/* The second sequence is new, and the others end anywhere in a page. */
+static int32_t first_position(const check_case *c, int32_t sequence) {
+    if (sequence < 2)
+        return sequence ? 0 : c->depth;
+    return (int32_t)(random_at((uint64_t)c->depth, (uint64_t)sequence) % (c->depth + 1U));
+}
+
+static int32_t end_position(const check_case *c, int32_t sequence) {
+    return first_position(c, sequence) + first_row(c, sequence + 1) - first_row(c, sequence);
+}
+
+static int32_t table_entries(const check_case *c) {
+    return CEIL_DIV(c->depth + c->shape.n_rows + LONGER_BY, PAGE_ROWS);
+}
+
+static op_reach reach_of(const check_case *c) {
+    size_t n_pages = 1;
+    for (int32_t s = 0; s < c->n_sequences; s++)
+        n_pages += CEIL_DIV(end_position(c, s), PAGE_ROWS);
+    return (op_reach){.n_page_entries = (size_t)c->n_sequences * table_entries(c),
+                      .n_cache_rows = n_pages * PAGE_ROWS,
+                      .n_source_rows = N_SOURCE_ROWS};
+}
+
+static void shuffle_pages(filler *f, int32_t *pages, int32_t n_entries) {
+    for (int32_t i = 0; i < n_entries; i++) {
+        if (pages[i] == UNUSED_PAGE)
+            continue;
+        int32_t other = below(f, n_entries);
+        while (pages[other] == UNUSED_PAGE)
+            other = below(f, n_entries);
+        const int32_t page = pages[i];
+        pages[i] = pages[other];
+        pages[other] = page;
+    }
+}
+
+static void fill_places(filler *f, row_places *places, const rope *turn) {
+    const check_case *c = f->recipe;
+    int32_t *pages = (int32_t *)places->pages, next_page = UNUSED_PAGE + 1;
+    for (int32_t s = 0; s < c->n_sequences; s++) {
+        const int32_t table = s * table_entries(c), end = end_position(c, s);
+        for (int32_t i = 0; i < table_entries(c); i++)
+            pages[table + i] = i * PAGE_ROWS < end ? next_page++ : UNUSED_PAGE;
+        for (int32_t r = first_row(c, s), p = first_position(c, s); p < end; r++, p++) {
+            ((int32_t *)places->positions)[r] = p;
+            ((int32_t *)places->tables)[r] = table;
+        }
+        places->max_length = MAX(places->max_length, end);
+    }
+    shuffle_pages(f, pages, c->n_sequences * table_entries(c));
+    for (int32_t i = 0; i < turn->n_dims / 2; i++)
+        ((float *)turn->frequencies)[i] = powf(1e6F, -2.0F * (float)i / (float)turn->n_dims);
+}
+
+static void fill_cache_row(filler *f, int32_t row, int32_t position) {
+    const cache_rows *cache = op_cache(f->op);
+    unsigned char *blocks = cache_row(cache, op_places(f->op), row, position);
+    uint64_t tied = (uint64_t)below(f, N_DISTINCT_TIED);
+    if (blocks[0] == NAN_BYTE) /* else another row's selection has it too */
+        quant_fill_random(blocks, cache->type, cache->width, 1,
+                          has(f, TRAIT_TIES) ? &tied : &f->rng);
+}
+
+/* Only rows that the operation may read, and does not store itself, get values. */
+static void fill_history(filler *f, bool stores, const selection *selected) {
+    const check_case *c = f->recipe;
+    for (int32_t s = 0; s < c->n_sequences; s++) {
+        const int32_t end = stores ? first_position(c, s) : end_position(c, s);
+        for (int32_t p = 0; !selected && p < end; p++)
+            fill_cache_row(f, first_row(c, s), p);
+        for (int32_t r = first_row(c, s); selected && r < first_row(c, s + 1); r++) {
+            const int32_t *positions = selected->positions + (size_t)r * selected->top_k;
+            for (int32_t i = 0; i < selected->counts[r] && positions[i] < end; i++)
+                fill_cache_row(f, r, positions[i]);
+        }
+    }
+}
+
+static void fill_selection(filler *f, const selection *selected, const int32_t *positions) {
+    for (int32_t r = 0; r < f->op->n_rows; r++) {
+        const int32_t n_keys = positions[r] + 1, most = MIN(selected->top_k, n_keys);
+        const int32_t count = has(f, TRAIT_FEW_SELECTED) ? 1 + below(f, most) : most;
+        int32_t *chosen = selected->positions + (size_t)r * selected->top_k;
+        for (int32_t p = 0, n = 0; n < count; p++)
+            if (below(f, n_keys - p) < count - n)
+                chosen[n++] = p;
+        selected->counts[r] = count;
+    }
+}
+
+static void fill_attend(filler *f, attend_op *o) {
+    fill_places(f, &o->places, &o->rope);
+    if (!o->queries)
+        return;
+    shape_input(f, o->queries, (size_t)o->key_up.n_planes * (o->key_up.n_in + o->rope.n_dims));
+    if (o->selected.positions)
+        fill_selection(f, &o->selected, o->places.positions);
+    fill_history(f, o->latents, o->selected.positions ? &o->selected : NULL);
+}
+
+static void fill_index(filler *f, index_op *o) {
+    fill_places(f, &o->places, &o->rope);
+    if (!o->queries)
+        return;
+    shape_input(f, o->queries, (size_t)o->n_heads * o->cache.width);
+    /* With these weights, all of the last row's scores are 0. */
+    if (has(f, TRAIT_TIES) && f->op->n_rows > 1)
+        set_all(o->head_weights + (size_t)(f->op->n_rows - 1) * o->n_heads, o->n_heads, 0);
+    fill_history(f, true, NULL);
+}
+
+static void fill_route(filler *f, const route_op *o) {
+    const size_t width = o->width;
+    float *router = (float *)o->router, *bias = (float *)o->bias;
+    shape_input(f, o->in, width);
+    scale_all(router, o->n_experts * width, 1 / sqrtf((float)width));
+    for (int32_t e = 0; e < o->n_experts; e++) {
+        if (has(f, TRAIT_TIES) && e >= N_DISTINCT_TIED)
+            memcpy(router + e * width, router + e % N_DISTINCT_TIED * width, width * sizeof(float));
+        if (has(f, TRAIT_CLOSE_BIASES))
+            set_all(router + e * width, width, 0);
+        if (has(f, TRAIT_FALLING_LOGITS))
+            set_all(router + e * width, width, (float)(2 - e) / (float)width);
+        if (bias)
+            bias[e] = 7 + (has(f, TRAIT_CLOSE_BIASES) ? 0.0005F * (float)e : 0.05F * bias[e]);
+    }
+    if (has(f, TRAIT_FALLING_LOGITS))
+        set_all(o->in, f->op->n_rows * width, 1);
+}
+
+static bool names(const int32_t *experts, size_t n, int32_t expert) {
+    for (size_t i = 0; i < n; i++)
+        if (experts[i] == expert)
+            return true;
+    return false;
+}
+
+static void fill_routes(filler *f, const routing *routes, int32_t n_experts) {
+    const bool skewed = has(f, TRAIT_SKEWED);
+    for (size_t r = 0; routes->n_slots && r < (size_t)f->op->n_rows; r++) {
+        int32_t *experts = routes->experts + r * routes->n_slots;
+        float *weights = routes->weights + r * routes->n_slots;
+        for (int32_t slot = 0; slot < routes->n_slots; slot++) {
+            /* When skewed, expert 0 has no row, and expert 1 has all. */
+            int32_t expert = skewed ? 1 : below(f, n_experts);
+            while (names(experts, slot, expert) || (skewed && expert == 0))
+                expert = below(f, n_experts);
+            const bool off = has(f, TRAIT_SLOTS_OFF) && (r == 1 || below(f, 3) == 0);
+            experts[slot] = off ? NO_EXPERT : expert;
+            weights[slot] = off ? 0 : 0.7F + 0.25F * weights[slot];
+        }
+    }
+}
+
+static void fill_sample(filler *f, const sample_op *o) {
+    static const sampling ways[] = {
+        {0, 1, 0.95F, 0, 0}, {0, 0, 1, 0, 0},          {0, 1, 1, 0, 0},      {0, 0.7F, 1, 0, 40},
+        {0, 1, 1, 0.05F, 0}, {0, 2, 0.5F, 0.01F, 500}, {0, 5, 1, 0, 3},      {0, 3, 0.02F, 0, 0},
+        {0, 4, 1, 0.9F, 0},  {0, 1, 1, 0, 1},          {0, 1, 1, 0, 1 << 20}};
+    for (int32_t r = 0; r < f->op->n_rows; r++) {
+        float *logits = (float *)o->logits + (size_t)r * o->stride;
+        for (int32_t i = 0; i < o->n_candidates; i++) {
+            const float logit = logits[i] * logits[i] * logits[i];
+            logits[i] = has(f, TRAIT_TIES) ? roundf(logit) : i % 7 == 5 ? -INFINITY : logit;
+        }
+        /* Of four rows, one has a NaN, one an infinity, one no finite logit, and one is sound. */
+        if (has(f, TRAIT_NAN) && r % 4 < 2)
+            logits[below(f, o->n_candidates)] = r % 4 ? INFINITY : NAN;
+        if (has(f, TRAIT_NAN) && r % 4 == 2)
+            set_all(logits, o->n_candidates, -INFINITY);
+        sampling *how = (sampling *)&o->how[r];
+        *how = ways[has(f, TRAIT_GREEDY) ? 1 : r % COUNT_OF(ways)];
+        how->seed = random_next(&f->rng);
+        ((int32_t *)o->positions)[r] = below(f, 1 << 20);
+    }
+}
+
+static void fill_indices(filler *f, const int32_t *indices, int32_t lowest, int32_t bound) {
+    for (int32_t r = 0; indices && r < f->op->n_rows; r++)
+        ((int32_t *)indices)[r] = r == 0 ? bound - 1 : r == 1 ? lowest : below(f, bound);
+}
+
+static void fill_inputs(filler *f, op *o) {
+    switch (o->kind) {
+    case OP_EMBED: fill_indices(f, o->embed.tokens, -1, o->embed.table.n_out); break;
+    case OP_NORMALIZE:
+        fill_indices(f, o->normalize.sources, 0, N_SOURCE_ROWS);
+        if (!o->normalize.sources)
+            shape_input(f, o->normalize.in, o->normalize.width);
+        break;
+    case OP_PROJECT: shape_input(f, o->project.in, o->project.matrices[0].n_in); break;
+    case OP_INDEX: fill_index(f, &o->index); break;
+    case OP_ATTEND: fill_attend(f, &o->attend); break;
+    case OP_ROUTE: fill_route(f, &o->route); break;
+    case OP_EXPERTS:
+        shape_input(f, o->experts.x, o->experts.width);
+        fill_routes(f, &o->experts.routes, o->experts.routed.gate.n_planes);
+        break;
+    case OP_SAMPLE: fill_sample(f, &o->sample); break;
+    case OP_KIND_COUNT: break;
+    }
+}
+
+static void fill_plane(filler *f, char *plane, const matrix *m) {
+    const size_t n = (size_t)m->n_in * m->n_out;
+    if (!has(f, TRAIT_SUM_131072)) {
+        quant_fill_random(plane, m->type, n, 1 / sqrtf((float)m->n_in), &f->rng);
+        return;
+    }
+    float sixteens[256];
+    set_all(sixteens, COUNT_OF(sixteens), 16);
+    for (size_t i = 0; i < n; i += COUNT_OF(sixteens))
+        quant_format_of(m->type)->encode(plane + quant_row_bytes(m->type, i), sixteens,
+                                         COUNT_OF(sixteens));
+}
+
+static gloam_status fill_weights(case_data *data, filler *f, gloam_error *error) {
+    matrix *matrices[MAX_MATRICES];
+    const size_t count = op_matrices(matrices, f->op);
+    const routing *routes = f->op->kind == OP_EXPERTS ? &f->op->experts.routes : NULL;
+    for (size_t i = 0; i < count; i++) {
+        matrix *m = matrices[i];
+        char *planes = malloc(m->plane_bytes * m->n_planes);
+        if (!planes)
+            return FAIL_MEMORY(error);
+        m->data = data->weights[i] = planes;
+        const bool routed = routes && routes->n_slots && i < 3;
+        for (int32_t p = 0; p < m->n_planes; p++) {
+            if (!routed || names(routes->experts, (size_t)f->op->n_rows * routes->n_slots, p))
+                fill_plane(f, planes + p * m->plane_bytes, m);
+            else
+                memset(planes + p * m->plane_bytes, NAN_BYTE, m->plane_bytes);
+        }
+    }
+    return GLOAM_OK;
+}
+
+gloam_status case_fill(case_data *data, const check_case *c, uint64_t seed, gloam_error *error) {
+    *data = (case_data){.longest = table_entries(c) * PAGE_ROWS};
+    const mirror shape = {.op = c->shape, .reach = reach_of(c)};
+    TRY(mirror_open(&data->start, NULL, &shape, BUFFER_ANY, error));
+    filler f = {.recipe = c, .op = &data->start.op, .rng = seed};
+    const buffer_list buffers = mirror_buffers(&data->start, BUFFER_ANY);
+    for (size_t i = 0; i < buffers.count; i++)
+        fill_buffer(&f, &buffers.at[i]);
+    const cache_rows *cache = op_cache(f.op);
+    if (cache)
+        memset(cache->data, NAN_BYTE, shape.reach.n_cache_rows * cache->row_bytes);
+    fill_inputs(&f, f.op);
+    return fill_weights(data, &f, error);
+}
+
+void case_free(case_data *data) {
+    mirror_close(&data->start);
+    for (size_t i = 0; i < MAX_MATRICES; i++)
+        free(data->weights[i]);
+}

@@ -1,0 +1,38 @@
+/* Whether one result of an operation agrees with another. Every mirror here is on the host. */
+#ifndef GLOAM_CHECK_JUDGE_H
+#define GLOAM_CHECK_JUDGE_H
+
+#include "check/mirror.h"
+
+typedef struct {
+    const mirror *start, *expected, *actual;
+    int32_t row_stride; /* rows that `row_is_sampled` leaves out need only be finite */
+    double tolerance;   /* of a row's relative L2 error */
+} comparison;
+
+typedef struct {
+    double worst_error;
+    size_t n_near_ties;
+    char fault[512]; /* empty if they agree */
+} verdict;
+
+static inline bool row_is_sampled(const op *o, int32_t row_stride, int32_t row) {
+    return row % row_stride == 0 || row == o->n_rows - 1;
+}
+
+/* For a back end against the reference. */
+double judge_tolerance(op_kind);
+
+gloam_status judge_results(verdict *, const comparison *, gloam_error *);
+
+/* The two must have the same bits. */
+verdict judge_bits(const mirror *expected, const mirror *actual);
+
+/* Records a fault, unless there is one already. */
+void verdict_fail(verdict *, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* The parts of judge_results for outputs that are choices, which may differ at near ties. */
+gloam_status judge_selections(verdict *, const comparison *, gloam_error *);
+gloam_status judge_routes(verdict *, const comparison *, gloam_error *);
+
+#endif

@@ -1,0 +1,121 @@
+#include "check/mirror.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sizes.h"
+
+static void point(op *o, const op_buffer *buffer, void *address) {
+    memcpy((char *)o + buffer->field, &address, sizeof address);
+}
+
+/* One more than the largest of `n` integers in a back end. */
+static gloam_status read_bound(size_t *bound, backend *home, const int32_t *address, size_t n,
+                               gloam_error *error) {
+    int32_t *values = malloc(n * sizeof *values);
+    if (!values)
+        return FAIL_MEMORY(error);
+    const gloam_status status = home->read(home, values, address, n * sizeof *values, error);
+    int32_t largest = 0;
+    for (size_t i = 0; status == GLOAM_OK && i < n; i++)
+        largest = MAX(largest, values[i]);
+    *bound = (size_t)largest + 1;
+    free(values);
+    return status;
+}
+
+static gloam_status reach_row(mirror *view, const row_places *places, int32_t row,
+                              gloam_error *error) {
+    backend *home = view->home;
+    int32_t position, table;
+    TRY(home->read(home, &position, places->positions + row, sizeof position, error));
+    TRY(home->read(home, &table, places->tables + row, sizeof table, error));
+    const size_t n_entries = (size_t)position / PAGE_ROWS + 1;
+    size_t n_pages;
+    TRY(read_bound(&n_pages, home, places->pages + table, n_entries, error));
+    view->reach.n_page_entries = MAX(view->reach.n_page_entries, table + n_entries);
+    view->reach.n_cache_rows = MAX(view->reach.n_cache_rows, n_pages * PAGE_ROWS);
+    return GLOAM_OK;
+}
+
+gloam_status mirror_view(mirror *view, backend *home, const op *o, gloam_error *error) {
+    *view = (mirror){.op = *o, .home = home};
+    if (o->kind == OP_NORMALIZE && o->normalize.sources)
+        return read_bound(&view->reach.n_source_rows, home, o->normalize.sources, o->n_rows, error);
+    const row_places *places = op_places(&view->op);
+    /* The last row of a prefill reaches every page that the others do. */
+    for (int32_t r = o->pass == PASS_PREFILL ? o->n_rows - 1 : 0; places && r < o->n_rows; r++)
+        TRY(reach_row(view, places, r, error));
+    return GLOAM_OK;
+}
+
+mirror mirror_row(const mirror *whole, int32_t row) {
+    mirror view = {.op = whole->op, .reach = whole->reach};
+    const buffer_list buffers = mirror_buffers(whole, BUFFER_PER_ROW);
+    for (size_t i = 0; i < buffers.count; i++)
+        point(&view.op, &buffers.at[i], buffer_row(&whole->op, &buffers.at[i], row));
+    view.op.n_rows = 1;
+    row_places *places = op_places(&view.op);
+    if (places)
+        places->max_length = places->positions[0] + 1;
+    return view;
+}
+
+gloam_status mirror_open(mirror *m, backend *home, const mirror *like, unsigned filter,
+                         gloam_error *error) {
+    *m = (mirror){.op = like->op, .reach = like->reach, .home = home};
+    const buffer_list buffers = mirror_buffers(like, filter);
+    for (size_t i = 0; i < buffers.count; i++) {
+        const size_t bytes = buffer_bytes(&buffers.at[i]);
+        if (home)
+            TRY(home->allocate(home, &m->blocks[i], bytes, error));
+        else if (!(m->blocks[i] = malloc(bytes)))
+            return FAIL_MEMORY(error);
+        point(&m->op, &buffers.at[i], m->blocks[i]);
+    }
+    return GLOAM_OK;
+}
+
+void mirror_close(mirror *m) {
+    for (size_t i = 0; i < MAX_BUFFERS && m->blocks[i]; i++) {
+        if (m->home)
+            m->home->release(m->home, m->blocks[i]);
+        else
+            free(m->blocks[i]);
+    }
+    for (size_t i = 0; i < MAX_MATRICES && m->home && m->uploads[i].data; i++)
+        m->home->discard(m->home, &m->uploads[i]);
+    *m = (mirror){0};
+}
+
+gloam_status mirror_copy(mirror *to, const mirror *from, unsigned filter, gloam_error *error) {
+    const buffer_list buffers = mirror_buffers(from, filter);
+    for (const op_buffer *b = buffers.at; b < buffers.at + buffers.count; b++) {
+        void *target = buffer_row(&to->op, b, 0);
+        const void *source = buffer_row(&from->op, b, 0);
+        if (to->home)
+            to->home->write(to->home, target, source, buffer_bytes(b));
+        else if (from->home)
+            TRY(from->home->read(from->home, target, source, buffer_bytes(b), error));
+        else
+            memcpy(target, source, buffer_bytes(b));
+    }
+    return GLOAM_OK;
+}
+
+gloam_status mirror_clone(mirror *m, backend *home, const mirror *from, unsigned filter,
+                          gloam_error *error) {
+    TRY(mirror_open(m, home, from, filter, error));
+    return mirror_copy(m, from, filter, error);
+}
+
+gloam_status mirror_upload(mirror *m, gloam_error *error) {
+    matrix *matrices[MAX_MATRICES];
+    const size_t count = op_matrices(matrices, &m->op);
+    for (size_t i = 0; i < count; i++) {
+        matrix uploaded;
+        TRY(m->home->upload(m->home, &uploaded, matrices[i], error));
+        *matrices[i] = m->uploads[i] = uploaded;
+    }
+    return GLOAM_OK;
+}

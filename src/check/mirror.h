@@ -1,0 +1,78 @@
+/* Copies of one operation's memory, on the host or in a back end, made through the seam alone. */
+#ifndef GLOAM_CHECK_MIRROR_H
+#define GLOAM_CHECK_MIRROR_H
+
+#include "backend/backend.h"
+
+enum { MAX_BUFFERS = 16, MAX_MATRICES = 6 };
+
+/* A buffer's properties, and filters that ask for all of theirs. */
+enum {
+    BUFFER_ANY = 0,
+    BUFFER_READ = 1,
+    BUFFER_WRITTEN = 2,
+    BUFFER_PER_ROW = 4, /* its rows are the operation's */
+    BUFFER_FLOATS = 8
+};
+
+typedef struct {
+    const char *name;
+    size_t field; /* where its pointer is in an `op` */
+    unsigned properties;
+    size_t n_rows, row_bytes, stride_bytes;
+} op_buffer;
+
+typedef struct {
+    op_buffer at[MAX_BUFFERS];
+    size_t count;
+} buffer_list;
+
+/* The sizes that an operation does not state. */
+typedef struct {
+    size_t n_page_entries, n_cache_rows, n_source_rows;
+} op_reach;
+
+/* With only its first three fields set, a mirror is a view, and owns nothing. */
+typedef struct {
+    op op;
+    op_reach reach;
+    backend *home; /* NULL: the host */
+    void *blocks[MAX_BUFFERS];
+    matrix uploads[MAX_MATRICES];
+} mirror;
+
+/* The buffers that are present and pass the filter. */
+buffer_list mirror_buffers(const mirror *, unsigned filter);
+size_t buffer_bytes(const op_buffer *);
+void *buffer_row(const op *, const op_buffer *, size_t row);
+
+/* The matrices that are present; returns their number. */
+size_t op_matrices(matrix *found[MAX_MATRICES], op *);
+
+/* NULL for an operation without a cache. */
+row_places *op_places(const op *);
+const cache_rows *op_cache(const op *);
+
+/* A view of an operation in a back end, whose reach is read from its tables. */
+gloam_status mirror_view(mirror *, backend *, const op *, gloam_error *);
+
+/* A view of one row of a host operation. */
+mirror mirror_row(const mirror *, int32_t row);
+
+/* Gives the buffers that pass the filter new, unset memory at `home`, and shares the rest with
+ * `like`. The caller closes the mirror, after a failure too. */
+gloam_status mirror_open(mirror *, backend *home, const mirror *like, unsigned filter,
+                         gloam_error *);
+void mirror_close(mirror *);
+
+/* Copies the buffers that pass the filter. One side at least is the host. */
+gloam_status mirror_copy(mirror *to, const mirror *from, unsigned filter, gloam_error *);
+
+/* Opens and copies. */
+gloam_status mirror_clone(mirror *, backend *home, const mirror *from, unsigned filter,
+                          gloam_error *);
+
+/* Replaces the host matrices of a mirror in a back end by uploaded ones. */
+gloam_status mirror_upload(mirror *, gloam_error *);
+
+#endif

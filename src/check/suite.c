@@ -1,0 +1,330 @@
+/* The conformance suite: every variant of a back end on every case of the catalogue. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/selector.h"
+#include "base/pool.h"
+#include "base/random.h"
+#include "base/sizes.h"
+#include "check/cases.h"
+#include "check/check.h"
+#include "check/judge.h"
+#include "check/trial.h"
+
+enum { WAVE_CASES = 8, MAX_REASONS = 4 };
+
+static const double REFERENCE_FLOPS = 4e8; /* a case; keeps the suite within seconds */
+/* The two forms multiply the same numbers, and differ only in where they round. */
+static const double UNFUSED_TOLERANCE = 3e-3;
+
+typedef struct {
+    size_t n_passed, n_failed, n_near_ties;
+    double worst_error;
+    struct {
+        char text[160];
+        size_t n_cases;
+    } reasons[MAX_REASONS];
+} variant_tally;
+
+/* A case with the reference's results. */
+typedef struct {
+    const check_case *recipe;
+    char name[CASE_NAME_BYTES];
+    case_data data;
+    mirror expected;
+    int32_t row_stride;
+    gloam_status status;
+    gloam_error error;
+} solved_case;
+
+typedef struct {
+    backend *device;
+    const check_filter *filter;
+    check_report *report;
+    variant_tally *tallies; /* [n_variants] */
+    mirror *results;        /* [n_variants], of the current case */
+    solved_case wave[WAVE_CASES];
+    size_t n_wave;
+} suite;
+
+/* From the name, so that a case's contents stay the same when others are added. */
+static uint64_t seed_of(const char *name) {
+    uint64_t seed = 0;
+    for (; *name; name++)
+        seed = random_at(seed, (unsigned char)*name);
+    return seed;
+}
+
+static void solve(void *context, size_t index, int thread) {
+    (void)thread;
+    solved_case *c = &((suite *)context)->wave[index];
+    c->status = case_fill(&c->data, c->recipe, seed_of(c->name), &c->error);
+    if (c->status == GLOAM_OK)
+        c->status = trial_reference(&c->expected, &c->row_stride, &c->data.start, REFERENCE_FLOPS,
+                                    &c->error);
+}
+
+/* Runs `placed` from the state `start`, and opens `result` on the host. */
+static gloam_status run_from(mirror *result, mirror *placed, const mirror *start, const variant *v,
+                             bool replayed, gloam_error *error) {
+    TRY(mirror_copy(placed, start, BUFFER_WRITTEN, error));
+    TRY(trial_run(placed, v, replayed, error));
+    TRY(mirror_open(result, NULL, start, BUFFER_WRITTEN, error));
+    return mirror_copy(result, placed, BUFFER_WRITTEN, error);
+}
+
+/* A second run has the same bits. In decode it is recorded, and has another max_length. */
+static gloam_status check_repeat(verdict *found, const solved_case *c, const mirror *placed,
+                                 const mirror *result, const variant *v, gloam_error *error) {
+    mirror longer = *placed, again = {0};
+    const bool decode = placed->op.pass == PASS_DECODE;
+    row_places *places = decode ? op_places(&longer.op) : NULL;
+    if (places)
+        places->max_length = c->data.longest;
+    const gloam_status status = run_from(&again, &longer, &c->data.start, v, decode, error);
+    const verdict bits = status == GLOAM_OK ? judge_bits(result, &again) : (verdict){0};
+    if (bits.fault[0])
+        verdict_fail(found, "run again%s, %s", places ? " with a larger max_length" : "",
+                     bits.fault);
+    mirror_close(&again);
+    return status;
+}
+
+/* The cache stays as the batch left it, since a row sees the rows before it. */
+static gloam_status run_alone(mirror *result, mirror *alone, const mirror *placed,
+                              const mirror *row, const variant *v, gloam_error *error) {
+    mirror like = *placed;
+    like.op.n_rows = 1;
+    if (op_places(&like.op))
+        op_places(&like.op)->max_length = op_places(&row->op)->max_length;
+    TRY(mirror_open(alone, placed->home, &like, BUFFER_PER_ROW, error));
+    TRY(mirror_copy(alone, row, BUFFER_PER_ROW, error));
+    TRY(trial_run(alone, v, false, error));
+    TRY(mirror_open(result, NULL, row, BUFFER_WRITTEN, error));
+    return mirror_copy(result, alone, BUFFER_WRITTEN, error);
+}
+
+static gloam_status check_alone(verdict *found, const solved_case *c, const mirror *placed,
+                                const mirror *result, int32_t r, const variant *v,
+                                gloam_error *error) {
+    const mirror row = mirror_row(&c->data.start, r), in_batch = mirror_row(result, r);
+    mirror alone = {0}, again = {0};
+    const gloam_status status = run_alone(&again, &alone, placed, &row, v, error);
+    const verdict bits = status == GLOAM_OK ? judge_bits(&in_batch, &again) : (verdict){0};
+    if (bits.fault[0])
+        verdict_fail(found, "row %d run alone: %s", r, bits.fault);
+    mirror_close(&again);
+    mirror_close(&alone);
+    return status;
+}
+
+static gloam_status check_variant(verdict *found, suite *s, const solved_case *c, mirror *placed,
+                                  size_t index, gloam_error *error) {
+    const variant *v = &s->device->variants[index];
+    const op *o = &placed->op;
+    mirror *result = &s->results[index];
+    TRY(run_from(result, placed, &c->data.start, v, false, error));
+    const comparison against_reference = {&c->data.start, &c->expected, result, c->row_stride,
+                                          judge_tolerance(o->kind)};
+    TRY(judge_results(found, &against_reference, error));
+    const bool decode = o->pass == PASS_DECODE;
+    if (!found->fault[0] && (decode || !s->filter->small))
+        TRY(check_repeat(found, c, placed, result, v, error));
+    const int32_t first = s->filter->small ? o->n_rows - 1 : 0;
+    for (int32_t r = first; decode && o->n_rows > 1 && r < o->n_rows && !found->fault[0]; r++)
+        TRY(check_alone(found, c, placed, result, r, v, error));
+    return GLOAM_OK;
+}
+
+static void record(suite *s, const solved_case *c, size_t index, const verdict *found) {
+    variant_tally *tally = &s->tallies[index];
+    if (found->fault[0]) {
+        tally->n_failed++;
+        s->report->n_failed++;
+        report_line(s->report, "FAIL [%s] %s\n     %s", s->device->variants[index].name, c->name,
+                    found->fault);
+        return;
+    }
+    tally->n_passed++;
+    s->report->n_passed++;
+    tally->n_near_ties += found->n_near_ties;
+    tally->worst_error = MAX(tally->worst_error, found->worst_error);
+}
+
+static void record_skip(suite *s, size_t index, const char *reason) {
+    variant_tally *tally = &s->tallies[index];
+    size_t i = 0;
+    while (i < MAX_REASONS - 1 && tally->reasons[i].n_cases &&
+           strncmp(tally->reasons[i].text, reason, sizeof tally->reasons[i].text - 1) != 0)
+        i++;
+    const bool mixed = tally->reasons[i].n_cases && i == MAX_REASONS - 1 &&
+                       strcmp(tally->reasons[i].text, reason) != 0;
+    snprintf(tally->reasons[i].text, sizeof tally->reasons[i].text, "%s",
+             mixed ? "other reasons" : reason);
+    tally->reasons[i].n_cases++;
+    s->report->n_skipped++;
+}
+
+static bool is_unfused_form(const char *name, const char *of) {
+    const size_t length = strlen(of);
+    return (strcmp(of, "fused") == 0 && strcmp(name, "unfused") == 0) ||
+           (strncmp(name, of, length) == 0 && strcmp(name + length, "-unfused") == 0);
+}
+
+/* Compares a variant's result with that of its fused or unfused twin, if that has one by now. */
+static gloam_status check_twin(verdict *found, const suite *s, const solved_case *c, size_t index,
+                               gloam_error *error) {
+    const variant *variants = s->device->variants;
+    for (size_t i = 0; i < index; i++) {
+        if (!s->results[i].op.n_rows || !(is_unfused_form(variants[i].name, variants[index].name) ||
+                                          is_unfused_form(variants[index].name, variants[i].name)))
+            continue;
+        const comparison twins = {&c->data.start, &s->results[i], &s->results[index], 1,
+                                  UNFUSED_TOLERANCE};
+        verdict between;
+        TRY(judge_results(&between, &twins, error));
+        if (between.fault[0])
+            verdict_fail(found, "against %s, %s", variants[i].name, between.fault);
+    }
+    return GLOAM_OK;
+}
+
+static bool applies(const suite *s, const variant *v, const op *o) {
+    return v->kind == o->kind && v->serves >> o->pass & 1 && filter_passes_variant(s->filter, v);
+}
+
+static gloam_status try_variant(suite *s, const solved_case *c, mirror *placed, size_t index,
+                                gloam_error *error) {
+    const variant *v = &s->device->variants[index];
+    if (s->report->verbose)
+        report_line(s->report, "run  [%s] %s", v->name, c->name);
+    verdict found = {0};
+    gloam_status status = check_variant(&found, s, c, placed, index, error);
+    if (status == GLOAM_OK)
+        status = check_twin(&found, s, c, index, error);
+    if (status != GLOAM_OK)
+        verdict_fail(&found, "%s", error ? error->message : "the run failed");
+    record(s, c, index, &found);
+    if (found.fault[0])
+        mirror_close(&s->results[index]);
+    /* Only a device that stays broken ends the suite. */
+    return status == GLOAM_OK ? GLOAM_OK : s->device->finish(s->device, error);
+}
+
+static gloam_status try_variants(suite *s, const solved_case *c, mirror *placed,
+                                 gloam_error *error) {
+    for (size_t i = 0; i < s->device->n_variants; i++) {
+        const variant *v = &s->device->variants[i];
+        const op *o = &c->data.start.op;
+        if (!applies(s, v, o))
+            continue;
+        const char *objection = variant_objection(v, s->device, o);
+        if (objection) {
+            record_skip(s, i, objection);
+            continue;
+        }
+        if (!placed->home) {
+            TRY(mirror_clone(placed, s->device, &c->data.start, BUFFER_ANY, error));
+            TRY(mirror_upload(placed, error));
+        }
+        TRY(try_variant(s, c, placed, i, error));
+    }
+    return GLOAM_OK;
+}
+
+static gloam_status run_case(suite *s, const solved_case *c, gloam_error *error) {
+    mirror placed = {0};
+    const gloam_status status = c->status == GLOAM_OK
+                                    ? try_variants(s, c, &placed, error)
+                                    : FAIL(error, c->status, "%s", c->error.message);
+    if (status != GLOAM_OK)
+        error_prefix(error, "%s", c->name);
+    mirror_close(&placed);
+    for (size_t i = 0; i < s->device->n_variants; i++)
+        mirror_close(&s->results[i]);
+    return status;
+}
+
+/* The reference works on several cases at once; the back end then takes them in order. */
+static gloam_status run_wave(suite *s, thread_pool *pool, gloam_error *error) {
+    pool_for(pool, s->n_wave, solve, s);
+    gloam_status status = GLOAM_OK;
+    for (size_t i = 0; i < s->n_wave; i++) {
+        if (status == GLOAM_OK)
+            status = run_case(s, &s->wave[i], error);
+        mirror_close(&s->wave[i].expected);
+        case_free(&s->wave[i].data);
+    }
+    s->n_wave = 0;
+    return status;
+}
+
+static bool wanted(const suite *s, const solved_case *c) {
+    const op *shape = &c->recipe->shape;
+    if ((s->filter->small && c->recipe->traits & TRAIT_LARGE) ||
+        !filter_passes_case(s->filter, shape->kind, c->name))
+        return false;
+    for (size_t i = 0; i < s->device->n_variants; i++)
+        if (applies(s, &s->device->variants[i], shape))
+            return true;
+    return false;
+}
+
+static gloam_status run_cases(suite *s, const case_list *cases, thread_pool *pool,
+                              gloam_error *error) {
+    size_t n_wanted = 0;
+    for (size_t i = 0; i < cases->count; i++) {
+        solved_case *c = &s->wave[s->n_wave];
+        *c = (solved_case){.recipe = &cases->at[i]};
+        case_describe(c->name, c->recipe);
+        if (!wanted(s, c))
+            continue;
+        n_wanted++;
+        if (++s->n_wave == WAVE_CASES)
+            TRY(run_wave(s, pool, error));
+    }
+    if (!n_wanted)
+        return FAIL(error, GLOAM_ERROR_INPUT, "no case and variant of %s match the filter",
+                    s->device->name);
+    return run_wave(s, pool, error);
+}
+
+static void summarize(const suite *s) {
+    for (size_t i = 0; i < s->device->n_variants; i++) {
+        const variant *v = &s->device->variants[i];
+        const variant_tally *tally = &s->tallies[i];
+        if (!tally->n_passed && !tally->n_failed && !tally->reasons[0].n_cases)
+            continue;
+        report_line(s->report,
+                    "%-9s %-20s %4zu passed %4zu failed   worst error %.1e, %zu near ties",
+                    op_kind_name(v->kind), v->name, tally->n_passed, tally->n_failed,
+                    tally->worst_error, tally->n_near_ties);
+        for (size_t r = 0; r < MAX_REASONS && tally->reasons[r].n_cases; r++)
+            report_line(s->report, "%30s %4zu skipped: %s", "", tally->reasons[r].n_cases,
+                        tally->reasons[r].text);
+    }
+}
+
+gloam_status check_kernels(check_report *report, backend *device, const check_filter *filter,
+                           gloam_error *error) {
+    suite s = {.device = device,
+               .filter = filter,
+               .report = report,
+               .tallies = calloc(device->n_variants, sizeof *s.tallies),
+               .results = calloc(device->n_variants, sizeof *s.results)};
+    case_list cases = {0};
+    thread_pool *pool = NULL;
+    gloam_status status = s.tallies && s.results ? pool_open(&pool, 0, error) : FAIL_MEMORY(error);
+    if (status == GLOAM_OK)
+        status = case_catalogue(&cases, error);
+    if (status == GLOAM_OK) {
+        status = run_cases(&s, &cases, pool, error);
+        summarize(&s);
+    }
+    free(cases.at);
+    pool_close(pool);
+    free(s.results);
+    free(s.tallies);
+    return status;
+}
