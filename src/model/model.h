@@ -6,8 +6,15 @@
 #include "backend/ops.h"
 #include "base/error.h"
 #include "format/gguf.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
 
-enum { MAX_LAYERS = 512, MAX_MODEL_WARNINGS = 8 };
+enum {
+    MAX_LAYERS = 512,
+    MAX_DIMENSION = 1 << 20, /* of any tensor */
+    MAX_MODEL_CONTEXT = 1 << 24,
+    MAX_MODEL_WARNINGS = 8
+};
 
 #define INDEX_KEY_EPS 1e-6F /* of the indexer's LayerNorm; no file states it */
 
@@ -42,7 +49,7 @@ typedef struct {
     sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
 } model_config;
 
-/* Matrices are n_in -> n_out, and their data is aligned to 4 bytes or more. Vectors and routers are
+/* Matrices are n_in -> n_out, and their blocks are aligned as in blocks.h. Vectors and routers are
  * finite and aligned to 16. What a layer does not use is zeroed. */
 
 typedef struct {
@@ -96,6 +103,8 @@ struct gloam_model {
     char name[128]; /* general.name, or the architecture */
     model_config config;
     model_weights weights;
+    tokenizer *tokenizer;
+    chat_format chat_format;
 
     /* What is odd about the files but does not stop them running, for the caller to print. */
     char warnings[MAX_MODEL_WARNINGS][256];

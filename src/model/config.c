@@ -1,0 +1,270 @@
+/* A model's configuration. Writers disagree about what some keys mean, so dimensions are measured
+ * from the tensors, and only the keys that all writers agree on must match them. */
+#include <float.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "model/loading.h"
+
+enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 };
+
+#define SPARSE_ARCHITECTURE "glm-dsa"
+#define DEEPSEEK_ARCHITECTURE "deepseek2"
+
+static gloam_status read_architecture(const loading *load) {
+    static const char *const known[] = {DEEPSEEK_ARCHITECTURE, "glm4-moe-lite", "glm4moelite",
+                                        SPARSE_ARCHITECTURE};
+    gguf_string kind = gguf_string_of("model"), name = {0};
+    TRY(gguf_get_string(&kind, load->file, "general.type", load->error));
+    TRY(gguf_get_string(&name, load->file, "general.architecture", load->error));
+    if (!gguf_string_is(kind, "model"))
+        return FAIL(load->error, GLOAM_ERROR_INPUT, "not a model: general.type is \"%.*s\"",
+                    GGUF_PRINTED(kind));
+    if (!name.data)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "not a model: key general.architecture is missing");
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (gguf_string_is(name, known[i])) {
+            load->model->config.architecture = known[i];
+            return GLOAM_OK;
+        }
+    }
+    return FAIL(
+        load->error, GLOAM_ERROR_UNSUPPORTED,
+        "architecture \"%.*s\" is not supported; gloam runs the GLM models with latent attention: "
+        "GLM-4.7-Flash (deepseek2) and GLM-5.x (glm-dsa)",
+        GGUF_PRINTED(name));
+}
+
+static gloam_status require_integer(int32_t *integer, const loading *load, const char *name,
+                                    int32_t max) {
+    TRY(loading_require_key(load, name));
+    return loading_integer(integer, load, name, 1, max);
+}
+
+static gloam_status require_real(float *real, const loading *load, const char *name, float min,
+                                 float max) {
+    TRY(loading_require_key(load, name));
+    return loading_real(real, load, name, min, max);
+}
+
+/* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
+static gloam_status measure(int32_t *size, const loading *load, const char *name, int axis,
+                            const char *key) {
+    const gguf_tensor *tensor;
+    TRY(loading_require(&tensor, load, name));
+    if (tensor->ne[axis] < 1 || tensor->ne[axis] > MAX_DIMENSION)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "tensor %.*s has a dimension of %" PRId64 ", but it must be from 1 to %d",
+                    GGUF_PRINTED(tensor->name), tensor->ne[axis], MAX_DIMENSION);
+    int32_t stated = *size = (int32_t)tensor->ne[axis];
+    if (key)
+        TRY(loading_integer(&stated, load, key, 0, INT32_MAX));
+    if (stated != *size)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "%s is %d, but the shape of tensor %.*s says %d", loading_key(load, key).text,
+                    stated, GGUF_PRINTED(tensor->name), *size);
+    return GLOAM_OK;
+}
+
+/* Each kind of block is told by either of two tensors, so that the loss of one is reported. */
+
+static bool is_mtp_block(const loading *load, int32_t layer) {
+    const loading block = loading_at(load, layer);
+    return loading_find(&block, "nextn.eh_proj.weight") ||
+           loading_find(&block, "nextn.enorm.weight");
+}
+
+static bool is_trunk_layer(const loading *load, int32_t layer) {
+    const loading block = loading_at(load, layer);
+    return !is_mtp_block(load, layer) &&
+           (loading_find(&block, "attn_norm.weight") || loading_find(&block, "attn_output.weight"));
+}
+
+static bool is_routed(const loading *load, int32_t layer) {
+    const loading block = loading_at(load, layer);
+    return loading_find(&block, "ffn_gate_inp.weight") ||
+           loading_find(&block, "ffn_down_exps.weight");
+}
+
+/* An MTP block may be counted or not, and present or not. */
+static gloam_status count_layers(const loading *load) {
+    int32_t n_blocks = 0, n_declared = 0, n = 0;
+    TRY(require_integer(&n_blocks, load, "block_count", MAX_LAYERS));
+    TRY(loading_integer(&n_declared, load, "nextn_predict_layers", 0, n_blocks - 1));
+    while (is_trunk_layer(load, n))
+        n++;
+    if (n == 0 && is_mtp_block(load, n_blocks - 1))
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "this file holds only an MTP block; give it as the draft model of a whole one");
+    const int32_t n_extra = MAX(n_declared, is_mtp_block(load, n));
+    if (n == 0 || (n != n_blocks && n != n_blocks - n_extra))
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "%s is %d, but the tensors of %d layers are present: layer %d is %s",
+                    loading_key(load, "block_count").text, n_blocks, n, MIN(n, n_blocks),
+                    n < n_blocks ? "missing" : "one too many");
+    if (n == n_blocks && n_declared > 0 && !is_mtp_block(load, n))
+        loading_warn(
+            load,
+            "an MTP block is declared but none is marked as one, so all %d blocks run as layers",
+            n);
+    load->model->config.n_layers = n;
+    return GLOAM_OK;
+}
+
+static gloam_status count_dense_layers(const loading *load) {
+    model_config *config = &load->model->config;
+    while (config->n_dense_layers < config->n_layers && !is_routed(load, config->n_dense_layers))
+        config->n_dense_layers++;
+    int32_t stated = config->n_dense_layers;
+    TRY(loading_integer(&stated, load, "leading_dense_block_count", 0, MAX_LAYERS));
+    if (MIN(stated, config->n_layers) != config->n_dense_layers)
+        return FAIL(load->error, GLOAM_ERROR_INPUT, "%s is %d, but %d layers have no experts",
+                    loading_key(load, "leading_dense_block_count").text, stated,
+                    config->n_dense_layers);
+    if (config->n_dense_layers == 0)
+        return GLOAM_OK;
+    const loading first = loading_at(load, 0);
+    return measure(&config->dense_width, &first, "ffn_down.weight", 0, "feed_forward_length");
+}
+
+static gloam_status read_rope(const loading *load) {
+    model_config *config = &load->model->config;
+    gguf_string scaling = gguf_string_of("none");
+    TRY(gguf_get_string(&scaling, load->file, loading_key(load, "rope.scaling.type").text,
+                        load->error));
+    if (!gguf_string_is(scaling, "none"))
+        return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                    "RoPE scaling is not supported, and %s is \"%.*s\"",
+                    loading_key(load, "rope.scaling.type").text, GGUF_PRINTED(scaling));
+    TRY(require_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
+    return require_integer(&config->context, load, "context_length", MAX_MODEL_CONTEXT);
+}
+
+static gloam_status measure_attention(const loading *load) {
+    model_config *config = &load->model->config;
+    const loading first = loading_at(load, 0);
+    int32_t cache_width, all_queries, all_values;
+    TRY(require_integer(&config->n_heads, load, "attention.head_count", MAX_DIMENSION));
+    TRY(measure(&config->query_rank, &first, "attn_q_a_norm.weight", 0, "attention.q_lora_rank"));
+    TRY(measure(&config->latent_rank, &first, "attn_kv_a_norm.weight", 0,
+                "attention.kv_lora_rank"));
+    TRY(measure(&cache_width, &first, "attn_kv_a_mqa.weight", 1, NULL));
+    TRY(measure(&all_queries, &first, "attn_q_b.weight", 1, NULL));
+    TRY(measure(&all_values, &first, "attn_output.weight", 0, NULL));
+
+    config->rope_dims = cache_width - config->latent_rank;
+    config->nope_dims = all_queries / config->n_heads - config->rope_dims;
+    config->value_dims = all_values / config->n_heads;
+    if (config->rope_dims < 2 || config->rope_dims % 2 != 0)
+        return FAIL(
+            load->error, GLOAM_ERROR_INPUT,
+            "tensor blk.0.attn_kv_a_mqa.weight leaves %d dimensions to RoPE, which turns pairs",
+            config->rope_dims);
+    if (all_queries % config->n_heads != 0 || all_values % config->n_heads != 0 ||
+        config->nope_dims < 1)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "%s is %d, which does not fit the %d rows of blk.0.attn_q_b.weight and the %d "
+                    "columns of blk.0.attn_output.weight",
+                    loading_key(load, "attention.head_count").text, config->n_heads, all_queries,
+                    all_values);
+    return loading_integer(&(int32_t){0}, load, "rope.dimension_count", config->rope_dims,
+                           config->rope_dims);
+}
+
+/* GLM-4.7-Flash shares its architecture's name with DeepSeek, whose default is softmax. */
+static gloam_status check_gating(const loading *load) {
+    gguf_string splitter = {0};
+    TRY(gguf_get_string(&splitter, load->file, "tokenizer.ggml.pre", load->error));
+    const bool is_glm = gguf_string_is(splitter, "glm4") ||
+                        strcmp(load->model->config.architecture, DEEPSEEK_ARCHITECTURE) != 0;
+    int32_t gating = 0, n_groups = 1, n_groups_used = 1;
+    TRY(loading_integer(&gating, load, "expert_gating_func", 0, GATING_SIGMOID));
+    if (!is_glm && gating != GATING_SIGMOID)
+        return FAIL(
+            load->error, GLOAM_ERROR_UNSUPPORTED,
+            "not a GLM (tokenizer.ggml.pre is not glm4), and its softmax routing is not supported");
+    if (gating == GATING_SOFTMAX)
+        loading_warn(load,
+                     "the file asks for softmax routing, which no GLM uses; routing by sigmoid");
+
+    TRY(loading_integer(&n_groups, load, "expert_group_count", 0, MAX_EXPERTS));
+    TRY(loading_integer(&n_groups_used, load, "expert_group_used_count", 0, MAX_EXPERTS));
+    if (n_groups > 1 && n_groups_used < n_groups)
+        return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                    "routing by expert groups is not supported, and %s is %d",
+                    loading_key(load, "expert_group_count").text, n_groups);
+    return GLOAM_OK;
+}
+
+static gloam_status read_experts(const loading *load) {
+    model_config *config = &load->model->config;
+    const loading first = loading_at(load, config->n_dense_layers);
+    if (!is_routed(load, first.layer))
+        return GLOAM_OK;
+    TRY(measure(&config->n_experts, &first, "ffn_gate_inp.weight", 1, "expert_count"));
+    if (config->n_experts > MAX_EXPERTS)
+        return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                    "the model has %d experts, and the limit is %d", config->n_experts,
+                    MAX_EXPERTS);
+    TRY(require_integer(&config->n_experts_used, load, "expert_used_count",
+                        MIN(config->n_experts, MAX_EXPERTS_USED)));
+    TRY(measure(&config->expert_width, &first, "ffn_down_exps.weight", 0,
+                "expert_feed_forward_length"));
+
+    int32_t n_shared = 0, normalize = 0;
+    TRY(loading_integer(&n_shared, load, "expert_shared_count", 0, MAX_EXPERTS));
+    if (n_shared > 0 || loading_find(&first, "ffn_down_shexp.weight"))
+        TRY(measure(&config->shared_width, &first, "ffn_down_shexp.weight", 0, NULL));
+
+    TRY(loading_integer(&normalize, load, "expert_weights_norm", 0, 1));
+    TRY(loading_real(&config->expert_scale, load, "expert_weights_scale", 0, 1e4F));
+    config->normalize_experts = normalize;
+    if (config->expert_scale == 0)
+        config->expert_scale = 1;
+    return GLOAM_OK;
+}
+
+static gloam_status read_indexer(const loading *load) {
+    model_config *config = &load->model->config;
+    const loading first = loading_at(load, 0);
+    TRY(schedule_read(load));
+    TRY(require_integer(&config->index_top_k, load, "attention.indexer.top_k", MAX_DIMENSION));
+    TRY(measure(&config->n_index_heads, &first, "indexer.proj.weight", 1,
+                "attention.indexer.head_count"));
+    TRY(measure(&config->index_dims, &first, "indexer.attn_k.weight", 1,
+                "attention.indexer.key_length"));
+    if (config->index_dims < config->rope_dims)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "the indexer's heads have %d dimensions, fewer than RoPE's %d",
+                    config->index_dims, config->rope_dims);
+    return GLOAM_OK;
+}
+
+static gloam_status read_sampling(sampling *how, const gguf *file, gloam_error *error) {
+    *how = (sampling){.temperature = 1, .top_p = 0.95F};
+    int64_t top_k = 0; /* some writers spell "off" as -1 */
+    TRY(gguf_get_integer(&top_k, file, "general.sampling.top_k", -1, INT32_MAX, error));
+    how->top_k = (int32_t)MAX(top_k, 0);
+    TRY(gguf_get_real(&how->temperature, file, "general.sampling.temp", 0, 100, error));
+    TRY(gguf_get_real(&how->top_p, file, "general.sampling.top_p", FLT_MIN, 1, error));
+    return gguf_get_real(&how->min_p, file, "general.sampling.min_p", 0, 1, error);
+}
+
+gloam_status config_read(const loading *load) {
+    model_config *config = &load->model->config;
+    TRY(read_architecture(load));
+    TRY(check_gating(load));
+    TRY(read_rope(load));
+    TRY(count_layers(load));
+    TRY(measure(&config->width, load, "token_embd.weight", 0, "embedding_length"));
+    TRY(measure(&config->n_vocabulary, load, "token_embd.weight", 1, NULL));
+    TRY(require_real(&config->rms_eps, load, "attention.layer_norm_rms_epsilon", 0, 1));
+    TRY(measure_attention(load));
+    TRY(count_dense_layers(load));
+    TRY(read_experts(load));
+    if (strcmp(config->architecture, SPARSE_ARCHITECTURE) == 0)
+        TRY(read_indexer(load));
+    return read_sampling(&config->suggested, load->file, load->error);
+}

@@ -1,0 +1,71 @@
+#include "model/loading.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+loading loading_at(const loading *from, int32_t layer) {
+    return (loading){from->model, from->file, layer, from->error};
+}
+
+void loading_warn(const loading *load, const char *format, ...) {
+    gloam_model *model = load->model;
+    if (model->n_warnings == MAX_MODEL_WARNINGS)
+        return;
+    char *warning = model->warnings[model->n_warnings];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(warning, sizeof model->warnings[0], format, arguments);
+    va_end(arguments);
+    for (int i = 0; i < model->n_warnings; i++)
+        if (strcmp(model->warnings[i], warning) == 0)
+            return;
+    model->n_warnings++;
+}
+
+static full_name tensor_name(const loading *load, const char *name) {
+    full_name full;
+    if (load->layer == NO_LAYER)
+        snprintf(full.text, sizeof full.text, "%s", name);
+    else
+        snprintf(full.text, sizeof full.text, "blk.%d.%s", load->layer, name);
+    return full;
+}
+
+const gguf_tensor *loading_find(const loading *load, const char *name) {
+    return gguf_find_tensor(load->file, tensor_name(load, name).text);
+}
+
+gloam_status loading_require(const gguf_tensor **tensor, const loading *load, const char *name) {
+    *tensor = loading_find(load, name);
+    if (!*tensor)
+        return FAIL(load->error, GLOAM_ERROR_INPUT, "tensor %s is missing",
+                    tensor_name(load, name).text);
+    return GLOAM_OK;
+}
+
+full_name loading_key(const loading *load, const char *name) {
+    full_name key;
+    snprintf(key.text, sizeof key.text, "%s.%s", load->model->config.architecture, name);
+    return key;
+}
+
+gloam_status loading_require_key(const loading *load, const char *name) {
+    const full_name key = loading_key(load, name);
+    if (!gguf_find(load->file, key.text))
+        return FAIL(load->error, GLOAM_ERROR_INPUT, "key %s is missing", key.text);
+    return GLOAM_OK;
+}
+
+gloam_status loading_integer(int32_t *integer, const loading *load, const char *name, int32_t min,
+                             int32_t max) {
+    int64_t wide = *integer;
+    TRY(gguf_get_integer(&wide, load->file, loading_key(load, name).text, min, max, load->error));
+    *integer = (int32_t)wide;
+    return GLOAM_OK;
+}
+
+gloam_status loading_real(float *real, const loading *load, const char *name, float min,
+                          float max) {
+    return gguf_get_real(real, load->file, loading_key(load, name).text, min, max, load->error);
+}

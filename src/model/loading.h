@@ -1,0 +1,45 @@
+/* The steps of model_open. */
+#ifndef GLOAM_MODEL_LOADING_H
+#define GLOAM_MODEL_LOADING_H
+
+#include "model/model.h"
+
+enum { NO_LAYER = -1 };
+
+/* Where a step looks for keys and tensors, and where it reports. */
+typedef struct {
+    gloam_model *model;
+    const gguf *file;
+    int32_t layer; /* tensors' names follow "blk.<layer>.", unless it is NO_LAYER */
+    gloam_error *error;
+} loading;
+
+typedef struct {
+    char text[128];
+} full_name;
+
+loading loading_at(const loading *from, int32_t layer);
+void loading_warn(const loading *, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+const gguf_tensor *loading_find(const loading *, const char *name); /* NULL if absent */
+gloam_status loading_require(const gguf_tensor **tensor, const loading *, const char *name);
+
+/* "<architecture>.<name>", the key that the functions below read. */
+full_name loading_key(const loading *, const char *name);
+gloam_status loading_require_key(const loading *, const char *name);
+/* These leave the output as it is if the key is absent. */
+gloam_status loading_integer(int32_t *integer, const loading *, const char *name, int32_t min,
+                             int32_t max);
+gloam_status loading_real(float *real, const loading *, const char *name, float min, float max);
+
+/* In this order. Each fills its part of the model. */
+gloam_status config_read(const loading *);
+gloam_status weights_bind_trunk(const loading *);
+gloam_status weights_bind_mtp(const loading *); /* does nothing if the file has no such block */
+
+/* The part of config_read that fills `indexers`, once the layers and the context are known. */
+gloam_status schedule_read(const loading *);
+
+void weights_free(gloam_model *);
+
+#endif

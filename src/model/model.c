@@ -1,0 +1,106 @@
+#include "model/model.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "model/loading.h"
+
+void model_close(gloam_model *model) {
+    if (!model)
+        return;
+    weights_free(model);
+    tokenizer_close(model->tokenizer);
+    gguf_close(model->draft_file);
+    gguf_close(model->file);
+    free(model);
+}
+
+/* The name goes to terminals and into JSON. */
+static bool is_plain_text(gguf_string text) {
+    for (size_t i = 0; i < text.length; i++)
+        if (iscntrl((unsigned char)text.data[i]))
+            return false;
+    json_t *utf8 = json_stringn(text.data, text.length);
+    const bool is_valid = utf8 != NULL;
+    json_decref(utf8);
+    return is_valid;
+}
+
+static gloam_status read_name(gloam_model *model, gloam_error *error) {
+    gguf_string name = {0};
+    TRY(gguf_get_string(&name, model->file, "general.name", error));
+    if (name.length == 0 || name.length >= sizeof model->name || !is_plain_text(name))
+        name = gguf_string_of(model->config.architecture);
+    snprintf(model->name, sizeof model->name, "%.*s", (int)name.length, name.data);
+    return GLOAM_OK;
+}
+
+static gloam_status read_text_side(gloam_model *model, gloam_error *error) {
+    TRY(tokenizer_open(&model->tokenizer, model->file, error));
+    if (tokenizer_size(model->tokenizer) != model->config.n_vocabulary)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "the vocabulary has %d tokens, but tensor token_embd.weight has %d rows",
+                    tokenizer_size(model->tokenizer), model->config.n_vocabulary);
+    model->chat_format = chat_format_of(model->file);
+    return read_name(model, error);
+}
+
+static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_error *error) {
+    const loading load = {model, model->file, NO_LAYER, error};
+    TRY(config_read(&load));
+    TRY(weights_bind_trunk(&load));
+    if (with_own_mtp)
+        TRY(weights_bind_mtp(&load));
+    return read_text_side(model, error);
+}
+
+static gloam_status attach_draft(gloam_model *model, const char *path, gloam_error *error) {
+    TRY(gguf_open(&model->draft_file, path, error));
+    gloam_status status = weights_bind_mtp(&(loading){model, model->draft_file, NO_LAYER, error});
+    if (status == GLOAM_OK && !model->config.has_mtp)
+        status = FAIL(
+            error, GLOAM_ERROR_INPUT,
+            "it has no MTP block for a model of %d layers (tensor blk.%d.nextn.eh_proj.weight)",
+            model->config.n_layers, model->config.n_layers);
+    if (status != GLOAM_OK)
+        error_prefix(error, "%s cannot draft for this model", path);
+    return status;
+}
+
+/* Takes over `file`, which errors call `label`. */
+static gloam_status open_from(gloam_model **opened, gguf *file, const char *label,
+                              const char *draft_path, gloam_error *error) {
+    gloam_model *model = calloc(1, sizeof *model);
+    if (!model) {
+        gguf_close(file);
+        return FAIL_MEMORY(error);
+    }
+    model->file = file;
+    gloam_status status = read_model(model, !draft_path, error);
+    if (status != GLOAM_OK)
+        error_prefix(error, "%s", label);
+    else if (draft_path)
+        status = attach_draft(model, draft_path, error);
+    if (status == GLOAM_OK)
+        *opened = model;
+    else
+        model_close(model);
+    return status;
+}
+
+gloam_status model_open(gloam_model **model, const char *path, const char *draft_path,
+                        gloam_error *error) {
+    gguf *file;
+    *model = NULL;
+    TRY(gguf_open(&file, path, error));
+    return open_from(model, file, path, draft_path, error);
+}
+
+gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t size,
+                               const char *draft_path, gloam_error *error) {
+    gguf *file;
+    *model = NULL;
+    TRY(gguf_open_memory(&file, bytes, size, error));
+    return open_from(model, file, "the model in memory", draft_path, error);
+}

@@ -1,0 +1,107 @@
+/* Which layers run an indexer of their own. Files say so in four ways, or leave it to be known. */
+#include "base/sizes.h"
+#include "model/loading.h"
+
+/* GLM-5.2, whose context is all that tells some of its files from GLM-5.1's. */
+enum { GLM_5_2_CONTEXT = 1 << 20, GLM_5_2_FREQUENCY = 4, GLM_5_2_OFFSET = 3 };
+
+enum { DEFAULT_OFFSET = 2 };
+
+static const char *const indexer_tensors[] = {"indexer.attn_q_b.weight", "indexer.attn_k.weight",
+                                              "indexer.k_norm.weight", "indexer.k_norm.bias",
+                                              "indexer.proj.weight"};
+
+/* INDEXER_NONE for an entry that is neither. */
+static indexer_role next_role(const gguf_value *list, const void **cursor, int32_t layer) {
+    int64_t flag = -1;
+    if (list->type == GGUF_STRING) {
+        const gguf_string word = gguf_next_string(cursor);
+        if (gguf_string_is(word, "full") || gguf_string_is(word, "shared"))
+            flag = gguf_string_is(word, "full");
+    } else if (!gguf_integer_at(&flag, list, layer)) {
+        return INDEXER_NONE;
+    }
+    return flag == 1 ? INDEXER_FULL : flag == 0 ? INDEXER_SHARED : INDEXER_NONE;
+}
+
+static gloam_status follow_list(model_config *config, const gguf_value *list, gloam_error *error) {
+    const size_t count = list->is_array ? list->count : 0, n_layers = config->n_layers;
+    if (count != n_layers)
+        return FAIL(
+            error, GLOAM_ERROR_INPUT,
+            "the indexer schedule %.*s lists %zu layers, but the model has %zu: layer %zu %s",
+            GGUF_PRINTED(list->key), count, n_layers, MIN(count, n_layers),
+            count < n_layers ? "has no entry" : "is not in the trunk");
+    const void *cursor = list->data;
+    for (int32_t layer = 0; layer < config->n_layers; layer++) {
+        config->indexers[layer] = next_role(list, &cursor, layer);
+        if (config->indexers[layer] == INDEXER_NONE)
+            return FAIL(error, GLOAM_ERROR_INPUT,
+                        "the indexer schedule %.*s makes layer %d neither Full nor Shared",
+                        GGUF_PRINTED(list->key), layer);
+    }
+    return GLOAM_OK;
+}
+
+static void follow_formula(model_config *config, int32_t frequency, int32_t offset) {
+    for (int32_t layer = 0; layer < config->n_layers; layer++)
+        config->indexers[layer] =
+            MAX(layer - offset + 1, 0) % frequency == 0 ? INDEXER_FULL : INDEXER_SHARED;
+}
+
+/* Layers without any indexer tensor are Shared. Returns whether there is one. */
+static bool follow_tensors(const loading *load) {
+    model_config *config = &load->model->config;
+    bool any_shared = false;
+    for (int32_t layer = 0; layer < config->n_layers; layer++) {
+        const loading block = loading_at(load, layer);
+        config->indexers[layer] = INDEXER_SHARED;
+        for (size_t i = 0; i < COUNT_OF(indexer_tensors); i++)
+            if (loading_find(&block, indexer_tensors[i]))
+                config->indexers[layer] = INDEXER_FULL;
+        any_shared |= config->indexers[layer] == INDEXER_SHARED;
+    }
+    return any_shared;
+}
+
+static gloam_status find_schedule(const loading *load) {
+    model_config *config = &load->model->config;
+    const gguf_value *list =
+        gguf_find(load->file, loading_key(load, "attention.indexer.types").text);
+    if (list)
+        return follow_list(config, list, load->error);
+    int32_t frequency = 0, offset = DEFAULT_OFFSET;
+    TRY(loading_integer(&frequency, load, "attention.indexer.top_k_frequency", 1, MAX_LAYERS));
+    TRY(loading_integer(&offset, load, "attention.indexer.skip_top_k_offset", 0, MAX_LAYERS));
+    if (frequency > 0)
+        follow_formula(config, frequency, offset);
+    else if (!follow_tensors(load) && config->context >= GLM_5_2_CONTEXT)
+        follow_formula(config, GLM_5_2_FREQUENCY, GLM_5_2_OFFSET);
+    return GLOAM_OK;
+}
+
+static gloam_status check_full_layer(const loading *block) {
+    for (size_t i = 0; i < COUNT_OF(indexer_tensors); i++)
+        if (!loading_find(block, indexer_tensors[i]))
+            return FAIL(block->error, GLOAM_ERROR_INPUT,
+                        "the indexer schedule makes layer %d Full, but tensor blk.%d.%s is missing",
+                        block->layer, block->layer, indexer_tensors[i]);
+    return GLOAM_OK;
+}
+
+gloam_status schedule_read(const loading *load) {
+    model_config *config = &load->model->config;
+    TRY(find_schedule(load));
+    if (config->indexers[0] != INDEXER_FULL)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "the indexer schedule makes layer 0 Shared, but no layer below it has a "
+                    "selection to share");
+    for (int32_t layer = 0; layer < config->n_layers; layer++) {
+        const loading block = loading_at(load, layer);
+        if (config->indexers[layer] == INDEXER_FULL)
+            TRY(check_full_layer(&block));
+        else
+            config->mtp_shares_selection = true; /* no file states it; the two came together */
+    }
+    return GLOAM_OK;
+}
