@@ -4,6 +4,7 @@
 #define GLOAM_ENGINE_GENERATION_H
 
 #include "engine/engine.h"
+#include "engine/policy.h"
 
 typedef struct {
     const int32_t *prompt; /* all of the text so far; it must last until it has been read */
@@ -33,6 +34,7 @@ typedef struct {
     stop_reason stop;
     generation_stats stats;
     int32_t next; /* the newest token, which is not in the sequence yet */
+    draft_record mtp_record, lookup_records[2]; /* the second is of long matches */
 } generation;
 
 /* Cuts the sequence back to what it shares with the prompt. Computes nothing. */

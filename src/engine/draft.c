@@ -1,0 +1,140 @@
+/* The MTP block's slots, and rounds of drafts.
+ *
+ * Slot t needs the trunk's stream at t and the token at t + 1. A sequence keeps the stream of its
+ * last positions, and their slots are filled together when a round needs them or the room runs out,
+ * so a step without drafts pays for little more than a copy. */
+#include <assert.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "engine/state.h"
+
+bool sequence_can_draft(const sequence *text) {
+    return text->engine->plan.mtp && text->n_slots < text->length;
+}
+
+/* Fills the next n_slots slots from the rows of `x`. */
+static gloam_status fill_slots(sequence *text, const float *x, int32_t n_slots,
+                               gloam_error *error) {
+    if (n_slots == 0)
+        return GLOAM_OK;
+    const int32_t end = text->n_slots + n_slots;
+    sequence_own_pages(text, text->n_slots, end);
+    chunk_inputs_write(text, text->n_slots, n_slots, 1);
+    const job work = {.kind = JOB_SLOTS, .n_rows = n_slots, .length = end, .stream = x};
+    TRY(passes_run(text->engine, work, 0, error));
+    text->n_slots = end;
+    return GLOAM_OK;
+}
+
+/* Copies the stream of the last n_rows positions to its place among the kept rows. */
+static void keep_rows(const sequence *text, const float *x, int32_t n_rows) {
+    backend *device = text->engine->backend;
+    const size_t width = text->engine->model->config.width;
+    device->copy(device, sequence_kept(text) + (text->length - n_rows - text->n_slots) * width, x,
+                 n_rows * width * sizeof *x);
+}
+
+gloam_status draft_keep(sequence *text, const float *x, int32_t n_rows, gloam_error *error) {
+    if (text->length - text->n_slots > KEPT_ROWS)
+        TRY(fill_slots(text, sequence_kept(text), text->length - n_rows - text->n_slots, error));
+    if (n_rows > KEPT_ROWS) {
+        TRY(fill_slots(text, x, n_rows - 1, error));
+        x += (size_t)(n_rows - 1) * text->engine->model->config.width;
+        n_rows = 1;
+    }
+    keep_rows(text, x, n_rows);
+    return GLOAM_OK;
+}
+
+/* Leaves only the last position's slot unfilled, since a round starts with that one. */
+static gloam_status catch_up(sequence *text, gloam_error *error) {
+    const int32_t n_behind = text->length - 1 - text->n_slots;
+    const float *kept = sequence_kept(text);
+    TRY(fill_slots(text, kept, n_behind, error));
+    if (n_behind > 0)
+        keep_rows(text, kept + (size_t)n_behind * text->engine->model->config.width, 1);
+    return GLOAM_OK;
+}
+
+/* Draft rows go step by step, and the rows that check them sequence by sequence. */
+static void set_round_inputs(step_io *io, const draft_span *part, int32_t place, const job *round) {
+    const sequence *text = part->sequence;
+    const int32_t n = round->n_rows, n_drafts = round->n_drafts;
+    const int32_t first_check = place * (n_drafts + 1);
+    io->tokens[place] = part->token;
+    io->drafts.stream_sources[place] = text->first_kept;
+    for (int32_t i = 0; i <= n_drafts; i++) {
+        row_inputs_set(&io->trunk, first_check + i, text, text->length + i, 1, &part->how);
+        io->trunk.token_sources[first_check + i] = i * n + place;
+    }
+    for (int32_t i = 0; i < n_drafts; i++) {
+        const int32_t draft = i * n + place, slot = place * n_drafts + i;
+        row_inputs_set(&io->drafts, draft, text, text->length - 1 + i, 2, &part->how);
+        row_inputs_set(&io->slots, slot, text, text->length + i, 2, &part->how);
+        io->slots.token_sources[slot] = draft;
+        io->slots.stream_sources[slot] = first_check + i;
+        if (part->given)
+            io->tokens[draft + n] = part->given[i];
+    }
+}
+
+static gloam_status accept(draft_span *part, int32_t place, const job *round, const step_io *io,
+                           gloam_error *error) {
+    sequence *text = part->sequence;
+    const engine *self = text->engine;
+    const int32_t first_check = place * (round->n_drafts + 1);
+    const int32_t *chosen = io->chosen + first_check;
+    int32_t n = 0;
+    while (n < round->n_drafts && chosen[n] == io->tokens[(n + 1) * round->n_rows + place])
+        n++;
+    TRY(chosen_check(chosen, n + 1, error));
+    part->n_accepted = n;
+    memcpy(part->chosen, chosen, (n + 1) * sizeof *chosen);
+
+    text->tokens[text->length] = part->token;
+    memcpy(text->tokens + text->length + 1, chosen, n * sizeof *chosen);
+    text->length += n + 1;
+    text->n_slots = text->length - 1;
+    keep_rows(text, self->network.buffers.x + (size_t)(first_check + n) * self->model->config.width,
+              1);
+    return GLOAM_OK;
+}
+
+static gloam_status check_part(const engine *self, const draft_span *part, int32_t n_drafts,
+                               gloam_error *error) {
+    assert(part->sequence->engine == self && sequence_can_draft(part->sequence));
+    TRY(engine_check_tokens(self, part->sequence->length + n_drafts, &part->token, 1, error));
+    return engine_check_tokens(self, 0, part->given, n_drafts, error);
+}
+
+gloam_status engine_draft(engine *self, draft_span *spans, size_t n_spans, int32_t n_drafts,
+                          bool short_head, gloam_error *error) {
+    assert(n_spans > 0 && n_drafts > 0 && n_drafts <= MAX_DRAFTS &&
+           n_spans * (n_drafts + 1) <= MAX_DECODE_ROWS);
+    for (size_t i = 0; i < n_spans; i++)
+        TRY(check_part(self, &spans[i], n_drafts, error));
+    job round = {.kind = JOB_ROUND,
+                 .n_rows = (int32_t)n_spans,
+                 .n_drafts = n_drafts,
+                 .short_head = short_head,
+                 .drafts_given = spans[0].given != NULL};
+    step_io io = {0};
+    double total_length = 0;
+    for (int32_t place = 0; place < round.n_rows; place++) {
+        sequence *text = spans[place].sequence;
+        const int32_t end = text->length + n_drafts + 1;
+        TRY(catch_up(text, error));
+        sequence_own_pages(text, text->length - 1, end);
+        set_round_inputs(&io, &spans[place], place, &round);
+        round.length = MAX(round.length, end);
+        total_length += end;
+    }
+    backend *device = self->backend;
+    device->write(device, self->io, &io, offsetof(step_io, ignored));
+    TRY(passes_run(self, round, total_length / round.n_rows, error));
+    TRY(device->read(device, &io, self->io, offsetof(step_io, trunk), error));
+    for (int32_t place = 0; place < round.n_rows; place++)
+        TRY(accept(&spans[place], place, &round, &io, error));
+    return GLOAM_OK;
+}

@@ -1,0 +1,110 @@
+/* An engine's life: created, loaded and closed. */
+#include <assert.h>
+#include <stdlib.h>
+
+#include "backend/open.h"
+#include "base/sizes.h"
+#include "engine/state.h"
+
+static gloam_status prepare(engine *self, const engine_options *options, gloam_error *error) {
+    const gloam_model *model = self->model;
+    const backend_options device_options = {.n_threads = options->n_threads};
+    backend *device;
+    TRY(backend_open(&device, &self->plan.passed_over, options->backend, &device_options, error));
+    self->backend = device;
+    self->selector.backend = device;
+    for (size_t i = 0; i < options->n_kernels; i++)
+        TRY(selector_force(&self->selector, options->kernels[i], error));
+
+    self->draft = options->draft;
+    self->progress = options->progress;
+    self->progress_user = options->user;
+    self->plan.mtp = options->draft != 0 && model->config.has_mtp;
+    TRY(resident_create(&self->resident, model, self->plan.mtp, error));
+    self->network.config = &model->config;
+    self->network.weights = &self->resident.weights;
+    self->network.n_candidates = tokenizer_n_candidates(model->tokenizer);
+    self->network.min_expert_share = options->min_expert_weight;
+    return plan_make(self, options, error);
+}
+
+gloam_status engine_create(engine **created, const gloam_model *model,
+                           const engine_options *options, gloam_error *error) {
+    engine *self = calloc(1, sizeof *self);
+    *created = NULL;
+    if (!self)
+        return FAIL_MEMORY(error);
+    self->model = model;
+    const gloam_status status = prepare(self, options, error);
+    if (status == GLOAM_OK)
+        *created = self;
+    else
+        engine_close(self);
+    return status;
+}
+
+gloam_status engine_load(engine *self, gloam_error *error) {
+    assert(!self->activation_memory);
+    backend *device = self->backend;
+    const engine_plan *plan = &self->plan;
+    TRY(device->allocate(device, &self->activation_memory, plan->activation_bytes, error));
+    TRY(device->allocate(device, &self->cache_memory, plan->cache_bytes, error));
+    plan_lay_out(self, self->activation_memory, self->cache_memory);
+    TRY(passes_reserve(self, plan->scratch_bytes, error));
+    TRY(resident_upload(&self->resident, device, self->progress, self->progress_user, error));
+    self->staged_chunk = calloc(MAX(plan->chunk_rows, MAX_DECODE_ROWS), 3 * sizeof(int32_t));
+    if (!self->staged_chunk)
+        return FAIL_MEMORY(error);
+    TRY(sequences_create(self, error));
+    return device->finish(device, error);
+}
+
+gloam_status engine_open(engine **opened, const gloam_model *model, const engine_options *options,
+                         gloam_error *error) {
+    TRY(engine_create(opened, model, options, error));
+    const gloam_status status = engine_load(*opened, error);
+    if (status != GLOAM_OK) {
+        engine_close(*opened);
+        *opened = NULL;
+    }
+    return status;
+}
+
+void engine_close(engine *self) {
+    if (!self)
+        return;
+    backend *device = self->backend;
+    if (device) {
+        device->finish(device, NULL);
+        sequences_free(self);
+        passes_free(self);
+        resident_free(&self->resident, device);
+        if (self->activation_memory)
+            device->release(device, self->activation_memory);
+        if (self->cache_memory)
+            device->release(device, self->cache_memory);
+        device->close(device);
+    }
+    free(self->staged_chunk);
+    free(self);
+}
+
+const engine_plan *engine_plan_of(const engine *self) {
+    return &self->plan;
+}
+
+backend *engine_backend(const engine *self) {
+    return self->backend;
+}
+
+const selector *engine_selector(const engine *self) {
+    return &self->selector;
+}
+
+void engine_observe(engine *self, const observer *watcher) {
+    self->observer = watcher ? *watcher : (observer){0};
+}
+
+matrix engine_host_matrix(const engine *self, const matrix *uploaded) {
+    return resident_host_matrix(&self->resident, uploaded);
+}

@@ -1,0 +1,230 @@
+#include "engine/generation.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "engine/state.h"
+
+enum { LONG_MATCH = 8 };
+
+/* One generation's part in a round. */
+typedef struct {
+    generation *generation;
+    int32_t inputs[MAX_DRAFTS + 1]; /* its next token, then the drafts that look-up found */
+    draft_record *lookup_record;    /* of that kind of match; NULL without one */
+    int32_t n_drafts, n_accepted;
+    int32_t chosen[MAX_DRAFTS + 1];
+} member;
+
+typedef struct {
+    member members[MAX_DECODE_ROWS];
+    draft_offer offers[MAX_DECODE_ROWS];
+    int32_t n_members;
+} group;
+
+gloam_status generation_start(generation *started, sequence *text,
+                              const generation_request *request, gloam_error *error) {
+    TRY(engine_check_tokens(text->engine, 0, request->prompt, request->n_prompt, error));
+    /* The last token is always computed, for its logits. */
+    const int32_t n_reused = sequence_common_prefix(text, request->prompt, request->n_prompt - 1);
+    sequence_truncate(text, n_reused);
+    *started = (generation){.sequence = text, .request = *request, .stats.n_reused = n_reused};
+    return GLOAM_OK;
+}
+
+bool generation_in_prompt(const generation *self) {
+    return self->stop == STOP_NONE && self->stats.n_generated == 0;
+}
+
+static stop_reason stop_after(const generation *self, int32_t token) {
+    const generation_request *request = &self->request;
+    for (size_t i = 0; i < request->n_stop_tokens; i++)
+        if (token == request->stop_tokens[i])
+            return STOP_TOKEN;
+    if (self->stats.n_generated == request->max_tokens)
+        return STOP_LIMIT;
+    const bool full =
+        request->n_prompt + self->stats.n_generated >= self->sequence->engine->plan.context;
+    return full ? STOP_CONTEXT : STOP_NONE;
+}
+
+/* Takes tokens up to a stop, and leaves in the sequence all that it took but the newest. */
+static void take_tokens(generation *self, const int32_t *tokens, int32_t n_tokens) {
+    for (int32_t i = 0; i < n_tokens && self->stop == STOP_NONE; i++) {
+        self->next = self->tokens[self->n_tokens++] = tokens[i];
+        self->stats.n_generated++;
+        self->stop = stop_after(self, tokens[i]);
+    }
+    sequence_truncate(self->sequence, self->request.n_prompt + self->stats.n_generated - 1);
+}
+
+static gloam_status read_chunk(engine *owner, generation *self, gloam_error *error) {
+    const generation_request *request = &self->request;
+    const int32_t n_read = self->sequence->length, n_left = request->n_prompt - n_read;
+    const bool last = n_left <= owner->plan.chunk_rows;
+    int32_t first_token = 0;
+    const span chunk = {.sequence = self->sequence,
+                        .tokens = request->prompt + n_read,
+                        .n_tokens = MIN(n_left, owner->plan.chunk_rows),
+                        .pass = PASS_PREFILL,
+                        .outputs = last ? OUTPUT_LAST : OUTPUT_NONE,
+                        .how = request->how,
+                        .chosen = &first_token};
+    const double start = clock_seconds();
+    TRY(engine_step(owner, &chunk, 1, error));
+    self->stats.prefill_seconds += clock_seconds() - start;
+    if (last && request->max_tokens == 0)
+        self->stop = STOP_LIMIT;
+    else if (last)
+        take_tokens(self, &first_token, 1);
+    return GLOAM_OK;
+}
+
+/* Lists a generation for the round, with the drafts that it could have. */
+static void join(group *round, generation *self) {
+    sequence *text = self->sequence;
+    member *part = &round->members[round->n_members];
+    draft_offer *offer = &round->offers[round->n_members++];
+    const int32_t n_most = MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
+    *part = (member){.generation = self, .inputs = {self->next}};
+    *offer = (draft_offer){.n_most[SOURCE_MTP] = sequence_can_draft(text) ? n_most : 0,
+                           .chance[SOURCE_MTP] = record_chance(&self->mtp_record, 0.7F)};
+    if (text->engine->draft != DRAFT_AUTO)
+        return;
+    text->tokens[text->length] = self->next;
+    const int32_t n_matched =
+        lookup_draft(part->inputs + 1, n_most, &text->lookup, text->tokens, text->length + 1);
+    if (n_matched == 0)
+        return;
+    part->lookup_record = &self->lookup_records[n_matched >= LONG_MATCH];
+    offer->n_most[SOURCE_LOOKUP] = n_most;
+    offer->chance[SOURCE_LOOKUP] =
+        record_chance(part->lookup_record, n_matched >= LONG_MATCH ? 0.85F : 0.4F);
+}
+
+static round_choice choose_round(engine *owner, const group *round) {
+    int32_t n_most = MAX_DECODE_ROWS / round->n_members - 1, length = 0;
+    bool trial = true;
+    for (int32_t i = 0; i < round->n_members; i++) {
+        const generation *self = round->members[i].generation;
+        n_most = MIN(n_most, round->offers[i].n_most[SOURCE_MTP]);
+        length = MAX(length, self->sequence->length);
+        trial = trial && record_wants_trial(&self->mtp_record);
+    }
+    if (owner->draft != DRAFT_AUTO) {
+        const int32_t n_drafts = MIN(owner->draft, n_most);
+        return (round_choice){n_drafts ? SOURCE_MTP : SOURCE_LOOKUP, n_drafts};
+    }
+    costs_adapt(&owner->costs, round->n_members, length);
+    const round_choice best = policy_choose(&owner->costs, round->offers);
+    return best.n_drafts == 0 && trial && n_most > 0 ? (round_choice){SOURCE_MTP, 1} : best;
+}
+
+/* Whether the short head would have lacked few of the recent tokens. In Chinese, say, it lacks
+ * most.
+ */
+static bool suits_short_head(const group *round) {
+    enum { N_RECENT = 64 };
+    int32_t n_seen = 0, n_lacking = 0;
+    for (int32_t i = 0; i < round->n_members; i++) {
+        const sequence *text = round->members[i].generation->sequence;
+        for (int32_t t = MAX(text->length - N_RECENT, 0); t < text->length; t++, n_seen++)
+            n_lacking += text->tokens[t] >= SHORT_HEAD_TOKENS;
+    }
+    return 5 * n_lacking <= n_seen;
+}
+
+static gloam_status run_mtp(engine *owner, group *round, int32_t n_drafts, gloam_error *error) {
+    draft_span spans[MAX_DECODE_ROWS];
+    for (int32_t i = 0; i < round->n_members; i++) {
+        const generation *self = round->members[i].generation;
+        spans[i] =
+            (draft_span){.sequence = self->sequence, .token = self->next, .how = self->request.how};
+    }
+    TRY(engine_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round), error));
+    for (int32_t i = 0; i < round->n_members; i++) {
+        member *part = &round->members[i];
+        part->n_drafts = n_drafts;
+        part->n_accepted = spans[i].n_accepted;
+        memcpy(part->chosen, spans[i].chosen, sizeof part->chosen);
+    }
+    return GLOAM_OK;
+}
+
+/* With no drafts, this is a plain step. */
+static gloam_status run_lookup(engine *owner, group *round, int32_t n_drafts, gloam_error *error) {
+    span spans[MAX_DECODE_ROWS];
+    for (int32_t i = 0; i < round->n_members; i++) {
+        member *part = &round->members[i];
+        part->n_drafts = MIN(n_drafts, round->offers[i].n_most[SOURCE_LOOKUP]);
+        spans[i] = (span){.sequence = part->generation->sequence,
+                          .tokens = part->inputs,
+                          .n_tokens = part->n_drafts + 1,
+                          .pass = PASS_DECODE,
+                          .outputs = OUTPUT_ALL,
+                          .how = part->generation->request.how,
+                          .chosen = part->chosen};
+    }
+    TRY(engine_step(owner, spans, round->n_members, error));
+    for (member *part = round->members; part < round->members + round->n_members; part++)
+        while (part->n_accepted < part->n_drafts &&
+               part->chosen[part->n_accepted] == part->inputs[part->n_accepted + 1])
+            part->n_accepted++;
+    return GLOAM_OK;
+}
+
+static void settle(const member *part, draft_source source, double seconds) {
+    generation *self = part->generation;
+    record_round(&self->mtp_record, source == SOURCE_MTP ? part->n_drafts : 0, part->n_accepted);
+    if (part->lookup_record) { /* these drafts can be judged whether or not they were used */
+        int32_t n_right = 0;
+        while (n_right < MIN(part->n_accepted + 1, MAX_DRAFTS) &&
+               part->inputs[n_right + 1] == part->chosen[n_right])
+            n_right++;
+        record_round(part->lookup_record, part->n_accepted + 1, n_right);
+    }
+    take_tokens(self, part->chosen, part->n_accepted + 1);
+    self->stats.n_rounds++;
+    self->stats.n_proposed += part->n_drafts;
+    self->stats.n_accepted += MIN(part->n_accepted, self->n_tokens);
+    self->stats.decode_seconds += seconds;
+}
+
+static gloam_status run_round(engine *owner, group *round, gloam_error *error) {
+    const double start = clock_seconds();
+    const uint64_t n_built = owner->programs.n_built;
+    const round_choice picked = choose_round(owner, round);
+    TRY((picked.source == SOURCE_MTP ? run_mtp : run_lookup)(owner, round, picked.n_drafts, error));
+    const double seconds = clock_seconds() - start;
+    int32_t n_all_drafts = 0;
+    for (int32_t i = 0; i < round->n_members; i++) {
+        settle(&round->members[i], picked.source, seconds);
+        n_all_drafts += round->members[i].n_drafts;
+    }
+    if (owner->programs.n_built == n_built) /* a program's first run is not typical */
+        costs_record(&owner->costs, picked.source, n_all_drafts, seconds);
+    round->n_members = 0;
+    return GLOAM_OK;
+}
+
+gloam_status generation_advance(engine *owner, generation *const *generations, size_t n_generations,
+                                gloam_error *error) {
+    group round;
+    round.n_members = 0;
+    generation *reader = NULL;
+    for (size_t i = 0; i < n_generations; i++)
+        generations[i]->n_tokens = 0;
+    for (size_t i = 0; i < n_generations; i++) {
+        generation *self = generations[i];
+        if (generation_in_prompt(self))
+            reader = reader ? reader : self;
+        else if (self->stop == STOP_NONE)
+            join(&round, self);
+        if (round.n_members == MAX_DECODE_ROWS)
+            TRY(run_round(owner, &round, error));
+    }
+    if (round.n_members > 0)
+        TRY(run_round(owner, &round, error));
+    return reader ? read_chunk(owner, reader, error) : GLOAM_OK;
+}

@@ -1,0 +1,104 @@
+#include "engine/policy.h"
+
+#include <stdlib.h>
+
+#include "base/sizes.h"
+
+/* Each shape of round is a program to record, so not every count is offered. */
+static const int32_t draft_counts[] = {1, 2, 3, 4, 5, 7, 11, 15};
+
+/* Until it is measured, one more draft for every sequence is taken to cost this much of a step. */
+static const double guessed_draft_cost[SOURCE_COUNT] = {[SOURCE_LOOKUP] = 0.2, [SOURCE_MTP] = 0.3};
+
+void costs_adapt(round_costs *costs, int32_t n_sequences, int32_t length) {
+    enum { SHORT_LENGTH = 1024 }; /* below it, length hardly changes the time */
+    length = MAX(length, SHORT_LENGTH);
+    if (n_sequences != costs->n_sequences || length > 2 * costs->length ||
+        costs->length > 2 * length)
+        *costs = (round_costs){.n_sequences = n_sequences, .length = length};
+}
+
+/* A busy machine makes rounds slower and never faster, so times fall at once and rise slowly. */
+void costs_record(round_costs *costs, draft_source source, int32_t n_all_drafts, double seconds) {
+    double *known = &costs->seconds[source][n_all_drafts];
+    if (*known == 0 || seconds < *known)
+        *known = seconds;
+    else
+        *known += (MIN(seconds, 1.5 * *known) - *known) / 8;
+}
+
+static double guessed_cost(const round_costs *costs, draft_source source, int32_t n_all_drafts) {
+    return 1 + guessed_draft_cost[source] * n_all_drafts / costs->n_sequences;
+}
+
+/* The measured time, or else a guess scaled from the most similar round that has one. */
+static double expected_cost(const round_costs *costs, draft_source source, int32_t n_all_drafts) {
+    double scale = 1;
+    int32_t least_distance = INT32_MAX;
+    for (draft_source other = 0; other < SOURCE_COUNT; other++)
+        for (int32_t n = 0; n < MAX_DECODE_ROWS; n++) {
+            const int32_t distance = abs(n - n_all_drafts) + (other != source) * MAX_DECODE_ROWS;
+            if (costs->seconds[other][n] > 0 && distance < least_distance) {
+                least_distance = distance;
+                scale = costs->seconds[other][n] / guessed_cost(costs, other, n);
+            }
+        }
+    return scale * guessed_cost(costs, source, n_all_drafts);
+}
+
+/* Tokens per unit of time, or 0 for a round that cannot be run. */
+static double expected_rate(const round_costs *costs, const draft_offer *offers,
+                            round_choice picked) {
+    double n_tokens = 0;
+    int32_t n_all_drafts = 0;
+    for (int32_t i = 0; i < costs->n_sequences; i++) {
+        const int32_t n_drafts = MIN(picked.n_drafts, offers[i].n_most[picked.source]);
+        if (picked.source == SOURCE_MTP && n_drafts < picked.n_drafts)
+            return 0;
+        n_all_drafts += n_drafts;
+        double chance = 1;
+        for (int32_t d = 0; d <= n_drafts; d++) {
+            n_tokens += chance;
+            chance *= offers[i].chance[picked.source];
+        }
+    }
+    if (costs->n_sequences + n_all_drafts > MAX_DECODE_ROWS)
+        return 0;
+    return n_tokens / expected_cost(costs, picked.source, n_all_drafts);
+}
+
+round_choice policy_choose(const round_costs *costs, const draft_offer *offers) {
+    round_choice best = {SOURCE_LOOKUP, 0};
+    double best_rate = expected_rate(costs, offers, best);
+    for (draft_source source = 0; source < SOURCE_COUNT; source++)
+        for (size_t i = 0; i < COUNT_OF(draft_counts); i++) {
+            const round_choice picked = {source, draft_counts[i]};
+            const double rate = expected_rate(costs, offers, picked);
+            if (rate > best_rate) {
+                best = picked;
+                best_rate = rate;
+            }
+        }
+    return best;
+}
+
+void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
+    if (n_drafts == 0) {
+        record->n_idle++;
+        return;
+    }
+    const float memory = 0.9F;
+    record->n_right = memory * record->n_right + (float)n_accepted;
+    record->n_judged = memory * record->n_judged + (float)MIN(n_accepted + 1, n_drafts);
+    record->n_failures = n_accepted ? 0 : record->n_failures + 1;
+    record->n_idle = 0;
+}
+
+float record_chance(const draft_record *record, float expected) {
+    const float weight = 2; /* of `expected`, in drafts */
+    return (record->n_right + weight * expected) / (record->n_judged + weight);
+}
+
+bool record_wants_trial(const draft_record *record) {
+    return record->n_idle >= 4 << MIN(record->n_failures, 6);
+}

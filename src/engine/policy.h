@@ -1,0 +1,49 @@
+/* How many drafts a round should have, and from where: what promises the most tokens a second. */
+#ifndef GLOAM_ENGINE_POLICY_H
+#define GLOAM_ENGINE_POLICY_H
+
+#include "backend/ops.h"
+
+typedef enum { SOURCE_LOOKUP, SOURCE_MTP, SOURCE_COUNT } draft_source;
+
+/* No drafts at all is {SOURCE_LOOKUP, 0}. */
+typedef struct {
+    draft_source source;
+    int32_t n_drafts; /* of each sequence that has any */
+} round_choice;
+
+/* What one sequence can bring to a round. */
+typedef struct {
+    int32_t n_most[SOURCE_COUNT]; /* drafts */
+    float chance[SOURCE_COUNT];   /* that a draft is right if those before it were */
+} draft_offer;
+
+/* Measured times of rounds, by their source and their drafts in all. Starts as {0}. */
+typedef struct {
+    int32_t n_sequences, length;                   /* that they were measured with */
+    double seconds[SOURCE_COUNT][MAX_DECODE_ROWS]; /* 0: not measured */
+} round_costs;
+
+/* Forgets the times if they were measured on another batch, or at a very different length. */
+void costs_adapt(round_costs *, int32_t n_sequences, int32_t length);
+void costs_record(round_costs *, draft_source, int32_t n_all_drafts, double seconds);
+
+/* `offers` has one for each of the costs' sequences. */
+round_choice policy_choose(const round_costs *, const draft_offer *offers);
+
+/* How a kind of draft has fared of late. Starts as {0}. */
+typedef struct {
+    float n_right, n_judged; /* older drafts count less */
+    int32_t n_idle;          /* rounds that have passed it over */
+    int32_t n_failures;      /* rounds in a row whose first draft was wrong */
+} draft_record;
+
+void record_round(draft_record *, int32_t n_drafts, int32_t n_accepted);
+
+/* `expected` is the chance to assume while little is known. */
+float record_chance(const draft_record *, float expected);
+
+/* Whether to try a draft although none promises a gain; ever more rarely, while they fail. */
+bool record_wants_trial(const draft_record *);
+
+#endif

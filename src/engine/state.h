@@ -1,0 +1,98 @@
+/* The inside of an engine, shared by the files of this folder and by no others. */
+#ifndef GLOAM_ENGINE_STATE_H
+#define GLOAM_ENGINE_STATE_H
+
+#include "engine/engine.h"
+#include "engine/lookup.h"
+#include "engine/passes.h"
+#include "engine/policy.h"
+#include "model/forward.h"
+#include "model/resident.h"
+
+/* Rows of the trunk's stream that a sequence can hold while their MTP slots wait to be filled. */
+enum { KEPT_ROWS = MAX_DECODE_ROWS };
+
+struct sequence {
+    engine *engine; /* NULL while the place is free */
+    int32_t length;
+    int32_t *tokens; /* [context] */
+    int32_t *pages;  /* the host's copy of its page table */
+    int32_t n_pages;
+    int32_t table; /* where that table starts in the back end's */
+    /* MTP slots below n_slots are filled. The stream at positions n_slots to length - 1 is kept in
+     * the back end's memory, from row `first_kept` of engine.kept. */
+    int32_t n_slots, first_kept;
+    lookup_table lookup;
+};
+
+struct engine {
+    const gloam_model *model;
+    backend *backend;
+    selector selector;
+    engine_plan plan;
+    int32_t draft;
+    upload_progress *progress;
+    void *progress_user;
+    resident_weights resident;
+    network network;
+
+    /* The back end's memory. Until the load, what lies in it has placeholder addresses. */
+    void *activation_memory, *cache_memory;
+    step_io *io;
+    int32_t *chunk_inputs; /* [3, n_rows]: tokens, positions and tables of a chunk */
+    int32_t *page_tables;  /* [n_sequences, pages_per_sequence] */
+    float *kept;           /* [n_sequences, KEPT_ROWS, width] */
+
+    int32_t *staged_chunk; /* the host's side of chunk_inputs */
+    sequence *sequences;   /* [n_sequences]; NULL until the load */
+    int32_t pages_per_sequence;
+    int32_t *page_users; /* by page */
+    int32_t *free_pages;
+    int32_t n_free_pages;
+
+    program_store programs;
+    observer observer;
+    round_costs costs;
+};
+
+/* plan.c */
+
+/* Checks the options and fills the plan. */
+gloam_status plan_make(engine *, const engine_options *, gloam_error *);
+
+/* Gives every buffer and every layer's cache its address in two blocks of the plan's sizes. */
+void plan_lay_out(engine *, void *activation_memory, void *cache_memory);
+
+/* sequence.c */
+
+gloam_status sequences_create(engine *, gloam_error *);
+void sequences_free(engine *);
+
+/* Gives it pages of its own for positions `first` to `end` - 1, which are within the context. */
+void sequence_own_pages(sequence *, int32_t first, int32_t end);
+
+/* The stream that is kept for position n_slots, and those after it. */
+float *sequence_kept(const sequence *);
+
+/* Refuses what is no token of the model, or more tokens in all than the context. */
+gloam_status engine_check_tokens(const engine *, int32_t n_held, const int32_t *tokens,
+                                 int32_t n_tokens, gloam_error *);
+
+/* step.c */
+
+/* Describes one row that stands at `position` and predicts the token `ahead` of it. */
+void row_inputs_set(row_inputs *, int32_t row, const sequence *, int32_t position, int32_t ahead,
+                    const sampling *);
+
+/* Writes chunk_inputs for n_rows positions from `first`; their tokens lie `ahead` of them. */
+void chunk_inputs_write(const sequence *, int32_t first, int32_t n_rows, int32_t ahead);
+
+/* GLOAM_ERROR_NUMERIC if one of these choices met a logit that is not finite. */
+gloam_status chosen_check(const int32_t *chosen, int32_t n_chosen, gloam_error *);
+
+/* draft.c */
+
+/* Takes the stream of the n_rows positions that were just appended, for the MTP block's slots. */
+gloam_status draft_keep(sequence *, const float *x, int32_t n_rows, gloam_error *);
+
+#endif

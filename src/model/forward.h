@@ -1,0 +1,84 @@
+/* The forward pass. Each function appends operations to a program, and computes nothing. */
+#ifndef GLOAM_MODEL_FORWARD_H
+#define GLOAM_MODEL_FORWARD_H
+
+#include "backend/program.h"
+#include "model/model.h"
+
+/* What operations hand to each other, with a row for each row of the largest pass. */
+typedef struct {
+    float *x;            /* [width], the trunk's residual stream */
+    float *query_latent; /* [query_rank] */
+    float *latent;       /* [latent_rank + rope_dims] */
+    float *queries;      /* [n_heads, nope_dims + rope_dims] */
+    float *attended;     /* [n_heads, value_dims] */
+    float *index_key, *index_queries, *index_head_weights;
+    selection selected;
+    routing routes;
+    float *logits;  /* [n_vocabulary], for MAX_DECODE_ROWS rows only */
+    float *spare;   /* [width] */
+    float *joined;  /* [2 * width], the input of the MTP block's projection */
+    float *draft_x; /* [width], the MTP block's residual stream */
+} activations;
+
+typedef struct {
+    cache_rows latents;
+    cache_rows keys; /* of the indexer, in Full layers */
+} layer_cache;
+
+/* A model made ready to run: everything here points into one back end's memory. */
+typedef struct {
+    const model_config *config;
+    const model_weights *weights;
+    activations buffers;
+    layer_cache caches[MAX_LAYERS + 1];
+    int32_t n_candidates; /* the tokens that may be sampled */
+    float min_expert_share;
+    bool rotate_index_keys;
+} network;
+
+/* Once `status` is a failure nothing more is appended, so it is checked once, at the end. */
+typedef struct {
+    const network *network;
+    const selector *selector;
+    program *program;
+    pass_kind pass;
+    int32_t n_rows;
+    row_places places;
+    gloam_status status;
+    gloam_error *error;
+} forward_pass;
+
+/* x[r] = the embedding of tokens[sources ? sources[r] : r], where `sources` is a permutation. */
+void forward_embed(forward_pass *, const int32_t *tokens, const int32_t *sources);
+
+/* Every layer of the trunk, over x. */
+void forward_trunk(forward_pass *);
+
+/* Rows of a residual stream, of the trunk or of the MTP block, before their last norm. */
+typedef struct {
+    const float *x;
+    bool of_draft;
+} stream_rows;
+
+/* Leaves the logits of the vocabulary's first n_logits tokens in the buffers, and chooses among
+ * them; `sample` supplies `how`, `positions` and `tokens`. For at most MAX_DECODE_ROWS rows. */
+void forward_head(forward_pass *, stream_rows, int32_t n_logits, sample_op sample);
+
+typedef enum {
+    DRAFT_STORE, /* only fills the slots' cache rows */
+    DRAFT_FIRST, /* the first draft of a round */
+    DRAFT_LATER
+} draft_step;
+
+/* Slot t of the MTP block joins the token at t + 1 with the stream at t. Either may be gathered. */
+typedef struct {
+    const int32_t *tokens, *token_sources;
+    stream_rows stream;
+    const int32_t *stream_sources;
+} draft_inputs;
+
+/* The MTP block, over draft_x. */
+void forward_draft(forward_pass *, draft_inputs, draft_step);
+
+#endif

@@ -1,0 +1,149 @@
+#include "model/resident.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sizes.h"
+
+/* Room in the lists for each layer, and as much again for what lies outside the layers. */
+enum { MAX_LAYER_TENSORS = 16, VECTOR_ALIGNMENT = 256 };
+
+struct resident_matrix {
+    matrix *field;
+    matrix host;
+};
+
+struct resident_vector {
+    const float **field;
+    size_t bytes;
+};
+
+static void list_matrix(resident_weights *resident, matrix *field) {
+    if (field->data)
+        resident->matrices[resident->n_matrices++] = (struct resident_matrix){field, *field};
+}
+
+static void list_vector(resident_weights *resident, const float **field, size_t n) {
+    if (*field)
+        resident->vectors[resident->n_vectors++] =
+            (struct resident_vector){field, n * sizeof(float)};
+}
+
+static void list_layer(resident_weights *resident, layer_weights *layer,
+                       const model_config *config) {
+    attention_weights *attention = &layer->attention;
+    indexer_weights *indexer = &layer->indexer;
+    matrix *matrices[] = {&attention->query_down, &attention->latent_down, &indexer->key,
+                          &indexer->head_weights, &attention->query_up,    &indexer->query,
+                          &attention->key_up,     &attention->value_up,    &attention->output,
+                          &layer->shared.gate,    &layer->shared.up,       &layer->shared.down,
+                          &layer->routed.gate,    &layer->routed.up,       &layer->routed.down};
+    _Static_assert(COUNT_OF(matrices) <= MAX_LAYER_TENSORS, "the lists have room for a layer");
+    for (size_t i = 0; i < COUNT_OF(matrices); i++)
+        list_matrix(resident, matrices[i]);
+    list_vector(resident, &attention->norm, config->width);
+    list_vector(resident, &attention->query_norm, config->query_rank);
+    list_vector(resident, &attention->latent_norm, config->latent_rank);
+    list_vector(resident, &indexer->key_weight, config->index_dims);
+    list_vector(resident, &indexer->key_bias, config->index_dims);
+    list_vector(resident, &layer->ffn_norm, config->width);
+    list_vector(resident, &layer->router, (size_t)config->n_experts * config->width);
+    list_vector(resident, &layer->router_bias, config->n_experts);
+}
+
+gloam_status resident_create(resident_weights *resident, const gloam_model *model, bool with_mtp,
+                             gloam_error *error) {
+    const model_config *config = &model->config;
+    const size_t n_layers = (size_t)config->n_layers + with_mtp;
+    *resident = (resident_weights){.weights = model->weights};
+    model_weights *weights = &resident->weights;
+    weights->layers = calloc(n_layers, sizeof *weights->layers);
+    resident->matrices = calloc((n_layers + 1) * MAX_LAYER_TENSORS, sizeof *resident->matrices);
+    resident->vectors = calloc((n_layers + 1) * MAX_LAYER_TENSORS, sizeof *resident->vectors);
+    if (!weights->layers || !resident->matrices || !resident->vectors)
+        return FAIL_MEMORY(error);
+
+    memcpy(weights->layers, model->weights.layers, n_layers * sizeof *weights->layers);
+    for (size_t i = 0; i < n_layers; i++)
+        list_layer(resident, &weights->layers[i], config);
+    list_matrix(resident, &weights->output);
+    if (weights->embedding.data != weights->output.data)
+        list_matrix(resident, &weights->embedding);
+    list_vector(resident, &weights->output_norm, config->width);
+    list_vector(resident, &weights->rope_frequencies, config->rope_dims / 2);
+    if (with_mtp) {
+        list_matrix(resident, &weights->mtp.projection);
+        list_vector(resident, &weights->mtp.embedding_norm, config->width);
+        list_vector(resident, &weights->mtp.hidden_norm, config->width);
+        list_vector(resident, &weights->mtp.output_norm, config->width);
+    }
+    return GLOAM_OK;
+}
+
+void resident_free(resident_weights *resident, backend *device) {
+    if (resident->vector_memory)
+        device->release(device, resident->vector_memory);
+    free(resident->weights.layers);
+    free(resident->matrices);
+    free(resident->vectors);
+}
+
+static size_t vector_bytes(const resident_weights *resident) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < resident->n_vectors; i++)
+        bytes += ROUND_UP(resident->vectors[i].bytes, VECTOR_ALIGNMENT);
+    return bytes;
+}
+
+size_t resident_bytes(const resident_weights *resident, const backend *device) {
+    size_t bytes = device->host_memory ? 0 : vector_bytes(resident);
+    for (size_t i = 0; i < resident->n_matrices; i++)
+        bytes += device->upload_bytes(device, &resident->matrices[i].host);
+    return bytes;
+}
+
+static gloam_status upload_vectors(resident_weights *resident, backend *device,
+                                   gloam_error *error) {
+    TRY(device->allocate(device, &resident->vector_memory, vector_bytes(resident), error));
+    char *next = resident->vector_memory;
+    for (size_t i = 0; i < resident->n_vectors; i++) {
+        const struct resident_vector *vector = &resident->vectors[i];
+        device->write(device, next, *vector->field, vector->bytes);
+        *vector->field = (const float *)next;
+        next += ROUND_UP(vector->bytes, VECTOR_ALIGNMENT);
+    }
+    return GLOAM_OK;
+}
+
+static size_t host_bytes(const matrix *host) {
+    return quant_row_bytes(host->type, host->n_in) * host->n_out * host->n_planes;
+}
+
+gloam_status resident_upload(resident_weights *resident, backend *device, upload_progress *progress,
+                             void *user, gloam_error *error) {
+    model_weights *weights = &resident->weights;
+    const bool tied = weights->embedding.data == weights->output.data;
+    size_t done = 0, total = 0;
+    for (size_t i = 0; i < resident->n_matrices; i++)
+        total += host_bytes(&resident->matrices[i].host);
+    for (size_t i = 0; i < resident->n_matrices; i++) {
+        const struct resident_matrix *entry = &resident->matrices[i];
+        TRY(device->upload(device, entry->field, &entry->host, error));
+        done += host_bytes(&entry->host);
+        if (progress && !progress(user, done, total))
+            return FAIL(error, GLOAM_ERROR_CANCELLED, "the load was cancelled");
+    }
+    if (tied)
+        weights->embedding = weights->output;
+    return device->host_memory ? GLOAM_OK : upload_vectors(resident, device, error);
+}
+
+matrix resident_host_matrix(const resident_weights *resident, const matrix *uploaded) {
+    for (size_t i = 0; i < resident->n_matrices; i++)
+        if (resident->matrices[i].field->data == uploaded->data) {
+            matrix host = resident->matrices[i].host;
+            host.n_out = uploaded->n_out;
+            return host;
+        }
+    return (matrix){0};
+}

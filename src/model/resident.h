@@ -1,0 +1,33 @@
+/* A model's weights in a back end's memory. */
+#ifndef GLOAM_MODEL_RESIDENT_H
+#define GLOAM_MODEL_RESIDENT_H
+
+#include "backend/backend.h"
+#include "model/model.h"
+
+typedef bool upload_progress(void *user, size_t done, size_t total);
+
+/* It points into itself, so it is never copied. */
+typedef struct {
+    model_weights weights; /* the host's, until they are uploaded */
+    struct resident_matrix *matrices;
+    struct resident_vector *vectors;
+    size_t n_matrices, n_vectors;
+    void *vector_memory;
+} resident_weights;
+
+/* Lists what the trunk, and perhaps the MTP block, need. Free it after a failure too. */
+gloam_status resident_create(resident_weights *, const gloam_model *, bool with_mtp, gloam_error *);
+void resident_free(resident_weights *, backend *);
+
+/* What resident_upload would take of the back end's memory. */
+size_t resident_bytes(const resident_weights *, const backend *);
+
+/* `progress`, or NULL, counts bytes and cancels by returning false. */
+gloam_status resident_upload(resident_weights *, backend *, upload_progress *progress, void *user,
+                             gloam_error *);
+
+/* The host's form of an uploaded matrix, or of its first rows; absent if it is none of these. */
+matrix resident_host_matrix(const resident_weights *, const matrix *uploaded);
+
+#endif
