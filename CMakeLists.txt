@@ -37,6 +37,15 @@ add_library(gloam_core STATIC ${library_sources})
 target_include_directories(gloam_core PUBLIC include src)
 target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads m)
 
+# Only these files hold newer instructions, and the CPU back end calls them only where they exist.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  foreach(isa avx2 avx512)
+    set_property(SOURCE src/backend/cpu/kernels/${isa}.c APPEND PROPERTY COMPILE_OPTIONS ${${isa}})
+  endforeach()
+endif()
+
 if(GLOAM_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,218 @@
+/* Latent attention in its absorbed form. A task takes one row over one span of its keys: it decodes
+ * PANEL cache rows at a time, and all the heads use them. */
+#include "backend/cpu/products.h"
+#include "backend/formulas.h"
+
+#include <string.h>
+
+/* With few rows, each one's keys are split into spans for the threads to share. The spans depend
+ * only on the row's own number of keys, and are merged in order. */
+enum { MAX_SPANS = 32, MIN_SPAN_KEYS = 2 * PANEL };
+
+typedef struct {
+    const workshop *shop;
+    const attend_op *attend;
+    size_t n_rows, n_heads;
+    size_t padded_rank, state_floats;
+    input_rows plain, mixed; /* the inputs of key_up and value_up: [n_heads, n_rows] */
+    float *queries;          /* [n_rows, n_heads, cache.width] */
+    input_row *query_rows;
+    float *states; /* of each span, or of each thread when rows are not split */
+    product *products;
+    thread_floats keys, tiles;
+} attention_job;
+
+static attention_job plan(workshop *shop, const op *operation) {
+    const attend_op *attend = &operation->attend;
+    const size_t n_rows = operation->n_rows, n_heads = attend->key_up.n_planes;
+    attention_job job = {.shop = shop,
+                         .attend = attend,
+                         .n_rows = n_rows,
+                         .n_heads = n_heads,
+                         .padded_rank = ROUND_UP((size_t)attend->key_up.n_out, MAX_LANES),
+                         .plain = {.n_rows = n_heads * n_rows, .width = attend->key_up.n_in},
+                         .mixed = {.n_rows = n_heads * n_rows, .width = attend->value_up.n_in}};
+    job.state_floats = ROUND_UP(n_heads * (job.padded_rank + 2), MAX_LANES);
+    inputs_serve(&job.plain, &attend->key_up);
+    inputs_serve(&job.mixed, &attend->value_up);
+    inputs_plan(&job.plain, shop);
+    inputs_plan(&job.mixed, shop);
+    job.queries = cpu_take_floats(shop, n_rows * n_heads * attend->cache.width);
+    job.query_rows = cpu_take(shop, n_rows * n_heads, sizeof(input_row));
+    const size_t n_states = MAX(MIN(n_rows, MAX_DECODE_ROWS) * MAX_SPANS, shop->n_threads);
+    job.states = cpu_take_floats(shop, n_states * job.state_floats);
+    job.products = cpu_take(shop, n_heads, sizeof(product));
+    /* Values are read in whole vectors, so a little past the last key. */
+    job.keys = cpu_take_per_thread(shop, (size_t)PANEL * attend->cache.width + MAX_LANES);
+    job.tiles = cpu_take_per_thread(shop, MAX(n_rows, n_heads) * PANEL);
+    return job;
+}
+
+/* The cosine and sine of each pair's angle, which all of a row's heads share. */
+static void rope_turns(float *turns, rope turn, int32_t position) {
+    for (int32_t i = 0; i < turn.n_dims; i++)
+        turns[i] = i % 2 == 0;
+    rope_apply(turns, turn, position);
+}
+
+static void turn_pairs(float *out, const float *in, const float *turns, int32_t n) {
+    for (int32_t i = 0; i < n; i += 2) {
+        out[i] = in[i] * turns[i] - in[i + 1] * turns[i + 1];
+        out[i + 1] = in[i] * turns[i + 1] + in[i + 1] * turns[i];
+    }
+}
+
+/* Stores the row's latent, and makes all of its queries but what key_up gives. */
+static void prepare_row(void *context, size_t row, int thread) {
+    const attention_job *job = context;
+    const attend_op *attend = job->attend;
+    float *spare = floats_of(job->keys, thread);
+    if (attend->latents) {
+        attend_latent(spare, attend, (int32_t)row);
+        cache_store(&attend->cache, &attend->places, (int32_t)row, spare);
+    }
+    if (!attend->queries)
+        return;
+    const size_t n_plain = attend->key_up.n_in, n_turned = attend->rope.n_dims;
+    rope_turns(spare, attend->rope, attend->places.positions[row]);
+    for (size_t h = 0; h < job->n_heads; h++) {
+        const size_t i = row * job->n_heads + h;
+        const float *query = attend->queries + i * (n_plain + n_turned);
+        float *absorbed = job->queries + i * attend->cache.width;
+        job->query_rows[i] = (input_row){.values = absorbed};
+        inputs_set(&job->plain, job->shop->kernels, h * job->n_rows + row, 0, query,
+                   (int32_t)n_plain);
+        turn_pairs(absorbed + attend->key_up.n_out, query + n_plain, spare, attend->rope.n_dims);
+    }
+}
+
+/* out[row][head] = that head's plane times its input; heads lie `width` floats apart. */
+static void multiply_heads(float *out, size_t width, const attention_job *job,
+                           const matrix *weights, const input_rows *inputs) {
+    for (size_t h = 0; h < job->n_heads; h++)
+        job->products[h] = (product){.weights = weights,
+                                     .plane = (int32_t)h,
+                                     .rows = inputs->rows + h * job->n_rows,
+                                     .n_rows = (int32_t)job->n_rows,
+                                     .out = out + h * width,
+                                     .out_stride = job->n_heads * width};
+    products_run(job->shop, job->products, job->n_heads, job->tiles);
+}
+
+static int32_t count_keys(const attend_op *attend, size_t row) {
+    return attend->selected.positions ? attend->selected.counts[row]
+                                      : attend->places.positions[row] + 1;
+}
+
+static int32_t keys_per_span(int32_t n_keys) {
+    return MAX(ROUND_UP(CEIL_DIV(n_keys, MAX_SPANS), PANEL), MIN_SPAN_KEYS);
+}
+
+static const uint8_t *find_key(const attend_op *attend, size_t row, int32_t key) {
+    const selection *selected = &attend->selected;
+    const int32_t position =
+        selected->positions ? selected->positions[row * selected->top_k + key] : key;
+    return cache_row(&attend->cache, &attend->places, (int32_t)row, position);
+}
+
+static running_softmax state_at(const attention_job *job, size_t index) {
+    float *sums = job->states + index * job->state_floats;
+    float *peaks = sums + job->n_heads * job->padded_rank;
+    return (running_softmax){peaks, peaks + job->n_heads, sums, (int32_t)job->n_heads,
+                             (int32_t)job->padded_rank};
+}
+
+static void attend_keys(const running_softmax *state, const attention_job *job, size_t row,
+                        int32_t first, int32_t end, int thread) {
+    enum { KEYS_AHEAD = 4 };
+    const kernel_set *kernels = job->shop->kernels;
+    const attend_op *attend = job->attend;
+    const cache_rows *cache = &attend->cache;
+    float *keys = floats_of(job->keys, thread), *scores = floats_of(job->tiles, thread);
+    memset(state->sums, 0, job->state_floats * sizeof(float));
+    for (size_t h = 0; h < job->n_heads; h++)
+        state->peaks[h] = -INFINITY;
+
+    for (; first < end; first += PANEL) {
+        const int32_t n_keys = MIN(end - first, PANEL);
+        for (int32_t k = 0; k < n_keys; k++) {
+            const uint8_t *later = find_key(attend, row, MIN(first + k + KEYS_AHEAD, end - 1));
+            for (size_t at = 0; at < cache->row_bytes; at += CACHE_LINE)
+                __builtin_prefetch(later + at);
+            kernels->decode(keys + (size_t)k * cache->width, cache->type,
+                            find_key(attend, row, first + k), cache->width);
+        }
+        const panel decoded = {.data = (const uint8_t *)keys,
+                               .type = TYPE_F32,
+                               .n_in = cache->width,
+                               .n_out = n_keys,
+                               .row_bytes = cache->width * sizeof *keys};
+        kernels->multiply(scores, &decoded, job->query_rows + row * job->n_heads, state->n_heads);
+        kernels->attend(state, scores, attend->scale, keys, n_keys, cache->width);
+    }
+}
+
+/* Merges one head of `n_states` consecutive states into the input of value_up. */
+static void finish_head(const attention_job *job, size_t row, size_t head, size_t first_state,
+                        size_t n_states, int thread) {
+    const kernel_set *kernels = job->shop->kernels;
+    const int32_t rank = job->attend->value_up.n_in;
+    float peak = -INFINITY, total = 0, factors[MAX_SPANS];
+    for (size_t i = 0; i < n_states; i++)
+        peak = fmaxf(peak, state_at(job, first_state + i).peaks[head]);
+    for (size_t i = 0; i < n_states; i++) {
+        const running_softmax state = state_at(job, first_state + i);
+        factors[i] = expf(state.peaks[head] - peak);
+        total += factors[i] * state.totals[head];
+    }
+    float *mixed = memset(floats_of(job->keys, thread), 0, rank * sizeof *mixed);
+    for (size_t i = 0; i < n_states; i++)
+        kernels->add_scaled(mixed, state_at(job, first_state + i).sums + head * job->padded_rank,
+                            factors[i] / total, rank);
+    inputs_set(&job->mixed, kernels, head * job->n_rows + row, 0, mixed, rank);
+}
+
+/* The last rows, which have the most keys, go first. */
+static void attend_row(void *context, size_t task, int thread) {
+    const attention_job *job = context;
+    const size_t row = job->n_rows - 1 - task;
+    const running_softmax state = state_at(job, thread);
+    attend_keys(&state, job, row, 0, count_keys(job->attend, row), thread);
+    for (size_t h = 0; h < job->n_heads; h++)
+        finish_head(job, row, h, thread, 1, thread);
+}
+
+static void attend_span(void *context, size_t task, int thread) {
+    const attention_job *job = context;
+    const size_t row = task / MAX_SPANS;
+    const int32_t n_keys = count_keys(job->attend, row), span = keys_per_span(n_keys);
+    const int32_t first = (int32_t)(task % MAX_SPANS) * span;
+    const running_softmax state = state_at(job, task);
+    if (first < n_keys)
+        attend_keys(&state, job, row, first, MIN(first + span, n_keys), thread);
+}
+
+static void merge_spans(void *context, size_t task, int thread) {
+    const attention_job *job = context;
+    const size_t row = task / job->n_heads;
+    const int32_t n_keys = count_keys(job->attend, row), span = keys_per_span(n_keys);
+    finish_head(job, row, task % job->n_heads, row * MAX_SPANS, CEIL_DIV(n_keys, span), thread);
+}
+
+void cpu_attend(workshop *shop, const op *operation) {
+    const attend_op *attend = &operation->attend;
+    attention_job job = plan(shop, operation);
+    if (!shop->scratch)
+        return;
+    pool_for(shop->pool, job.n_rows, prepare_row, &job);
+    if (!attend->queries)
+        return;
+    multiply_heads(job.queries, attend->cache.width, &job, &attend->key_up, &job.plain);
+    if (job.n_rows <= MAX_DECODE_ROWS) {
+        pool_for(shop->pool, job.n_rows * MAX_SPANS, attend_span, &job);
+        pool_for(shop->pool, job.n_rows * job.n_heads, merge_spans, &job);
+    } else {
+        pool_for(shop->pool, job.n_rows, attend_row, &job);
+    }
+    multiply_heads(attend->out, attend->value_up.n_out, &job, &attend->value_up, &job.mixed);
+}

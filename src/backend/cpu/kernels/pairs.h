@@ -1,0 +1,38 @@
+/* For instruction sets that multiply bytes only in pairs, and cannot permute a large table. */
+#ifndef GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
+#define GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
+
+#include "backend/cpu/kernels/vector.h"
+
+enum { WIDE_FLIP = 0 };
+
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
+
+/* Each short is the sum of two neighbouring products. Inputs are never -128, so it fits. */
+INLINE shorts multiply_pairs(words weights, words inputs, byte_range);
+INLINE ints add_pairs(shorts);
+
+/* The sums of narrow weights stay in 16 bits until the end. */
+INLINE ints dot_begin(ints start, byte_range range) {
+    return range == NARROW ? (ints){0} : start;
+}
+
+INLINE ints dot_step(ints sums, words weights, words inputs, byte_range range) {
+    const shorts pairs = multiply_pairs(weights, inputs, range);
+    return range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
+                           : sums + add_pairs(pairs);
+}
+
+INLINE ints dot_end(ints sums, ints start, byte_range range) {
+    return range == NARROW ? start + add_pairs((shorts)sums) : sums;
+}
+
+static words look_up_shorts(const uint16_t *table, int n_entries, words indices) {
+    (void)n_entries;
+    unsigned_shorts found = (unsigned_shorts)indices;
+    UNROLL for (int i = 0; i < 2 * LANES; i++) found[i] = table[found[i]];
+    return (words)found;
+}
+
+#endif

@@ -1,0 +1,199 @@
+/* Products of a quantised panel. One input meets each run as it is decoded. For more, a stretch of
+ * the panel is unpacked into the first-level cache and used for them all. */
+#ifndef GLOAM_BACKEND_CPU_KERNELS_QUANTIZED_H
+#define GLOAM_BACKEND_CPU_KERNELS_QUANTIZED_H
+
+#include "backend/cpu/kernels/decoders.h"
+#include "backend/cpu/kernels/grid_decoders.h"
+#include "quant/half.h"
+
+#include <assert.h>
+
+enum { STRETCH_RUNS = SUPER_BLOCK / RUN, TILE_WIDTH = TILE_VECTORS * LANES };
+
+static void quantize_run(input_run *restrict run, const float *restrict values) {
+    int32_t largest_bits = 0; /* as integers, infinity and NaN are the largest */
+    for (int i = 0; i < RUN; i++) {
+        const int32_t bits = (int32_t)(f32_to_bits(values[i]) & 0x7FFFFFFF);
+        largest_bits = MAX(largest_bits, bits);
+    }
+    const float largest = f32_from_bits((uint32_t)largest_bits);
+    if (!isfinite(largest) || largest < 0x1p-120F) {
+        *run = (input_run){.scale = isfinite(largest) ? 0 : NAN};
+        return;
+    }
+    const float inverse = 127 / largest;
+    for (int i = 0; i < RUN; i++)
+        run->bytes[i] = (int8_t)f32_to_bits(values[i] * inverse + ROUNDER);
+    int16_t first = 0, second = 0;
+    for (int i = 0; i < RUN / 2; i++) {
+        first -= run->bytes[i];
+        second -= run->bytes[RUN / 2 + i];
+    }
+    run->scale = largest * (1.0F / 127);
+    run->minus_sum = first + second;
+    run->minus_half_sums[0] = first;
+    run->minus_half_sums[1] = second;
+}
+
+static void quantize(input_run *runs, const float *values, int32_t n) {
+    for (ptrdiff_t i = 0; i < n / RUN; i++)
+        quantize_run(&runs[i], values + i * RUN);
+}
+
+typedef struct {
+    block_decoder *decode;
+    size_t block_bytes;
+    int block_runs;
+    run_shape shape;
+} block_layout;
+
+INLINE void multiply_one(float *tile, const panel *weights, const input_run *input,
+                         block_layout layout) {
+    const uint8_t *rows[PANEL];
+    list_rows(rows, weights);
+    block_stream s = {.shape = layout.shape,
+                      .ahead = (uintptr_t)(weights->next ? weights->next : weights->data),
+                      .ahead_bytes = LANES * layout.block_bytes / layout.block_runs};
+    for (int first = 0; first < weights->n_out; first += LANES) {
+        s.rows = rows + first;
+        s.input = input;
+        s.sum = splat(0);
+        for (s.at = 0; s.at < weights->row_bytes; s.at += layout.block_bytes)
+            layout.decode(&s);
+        store(tile + first, s.sum);
+    }
+}
+
+/* Up to STRETCH_RUNS runs of TILE_WIDTH rows. */
+typedef struct {
+    weight_run runs[STRETCH_RUNS][TILE_VECTORS];
+    int32_t first_run, n_runs;
+    uintptr_t ahead, ahead_end; /* the part of the next panel to prefetch meanwhile */
+    size_t ahead_bytes;         /* with each run of each tile */
+} stretch;
+
+typedef void stretch_unpacker(stretch *, const uint8_t *const *rows);
+typedef void stretch_multiplier(float *tile, stretch *, const input_row *, int32_t n_rows);
+
+INLINE void unpack_stretch(stretch *part, const uint8_t *const *rows, block_layout layout) {
+    const size_t first = part->first_run / layout.block_runs * layout.block_bytes;
+    const size_t end = first + part->n_runs / layout.block_runs * layout.block_bytes;
+    for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
+        block_stream s = {.rows = rows + v * LANES,
+                          .shape = layout.shape,
+                          .unpacking = true,
+                          .unpacked = &part->runs[0][v]};
+        for (s.at = first; s.at < end; s.at += layout.block_bytes)
+            layout.decode(&s);
+    }
+}
+
+/* `later` are TILE_ROWS inputs to prefetch. */
+INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
+                          const uintptr_t *later, run_shape shape) {
+    tile_of_floats sums;
+    const input_run *x[TILE_ROWS];
+    UNROLL for (ptrdiff_t r = 0; r < n_rows; r++) {
+        x[r] = rows[r].runs + part->first_run;
+        UNROLL for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) sums[r][v] =
+            part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
+    }
+    uintptr_t ahead = part->ahead;
+    for (int32_t i = 0; i < part->n_runs; i++) {
+        for (const uintptr_t end = MIN(ahead + part->ahead_bytes, part->ahead_end); ahead < end;
+             ahead += CACHE_LINE)
+            prefetch(ahead);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) prefetch(later[r] + i * sizeof(input_run));
+        add_run(sums, part->runs[i], TILE_VECTORS, x, n_rows, shape);
+        UNROLL for (int r = 0; r < n_rows; r++) x[r]++;
+    }
+    part->ahead = ahead;
+    UNROLL for (ptrdiff_t r = 0; r < n_rows; r++)
+        UNROLL for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+            store(tile + r * PANEL + v * LANES, sums[r][v]);
+}
+
+INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, int32_t n_rows,
+                             run_shape shape) {
+    for (ptrdiff_t r = 0; r < n_rows; r += TILE_ROWS) {
+        const bool last = r + TILE_ROWS >= n_rows;
+        const size_t later_run = part->first_run + (last ? STRETCH_RUNS : 0);
+        uintptr_t later[TILE_ROWS];
+        UNROLL for (int i = 0; i < TILE_ROWS; i++) later[i] =
+            (uintptr_t)rows[MIN(last ? i : r + TILE_ROWS + i, n_rows - 1)].runs +
+            later_run * sizeof(input_run);
+        switch (n_rows - r) {
+        case 1: multiply_tile(tile + r * PANEL, part, rows + r, 1, later, shape); break;
+        case 2: multiply_tile(tile + r * PANEL, part, rows + r, 2, later, shape); break;
+        case 3: multiply_tile(tile + r * PANEL, part, rows + r, 3, later, shape); break;
+        default: multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, later, shape);
+        }
+    }
+}
+
+static void multiply_many(float *tile, const panel *weights, const input_row *inputs,
+                          int32_t n_rows, stretch_unpacker *unpack, stretch_multiplier *multiply) {
+    const uint8_t *rows[PANEL];
+    list_rows(rows, weights);
+    const int32_t n_runs = weights->n_in / RUN;
+    const size_t n_steps = (size_t)n_runs * CEIL_DIV(n_rows, TILE_ROWS) * (PANEL / TILE_WIDTH);
+    const size_t next_bytes = weights->next ? PANEL * weights->row_bytes : 0;
+    stretch part;
+    part.ahead = (uintptr_t)weights->next;
+    part.ahead_end = part.ahead + next_bytes;
+    part.ahead_bytes = CEIL_DIV(next_bytes, n_steps);
+    for (int first = 0; first < weights->n_out; first += TILE_WIDTH)
+        for (part.first_run = 0; part.first_run < n_runs; part.first_run += STRETCH_RUNS) {
+            part.n_runs = MIN(n_runs - part.first_run, STRETCH_RUNS);
+            unpack(&part, rows + first);
+            multiply(tile + first, &part, inputs, n_rows);
+        }
+}
+
+/* Every quantised type: its id, its block, the block's weights, and its run_shape. */
+// clang-format off
+#define QUANTIZED_TYPES(X)                                          \
+    X(TYPE_Q8_0,    q8_0,    SMALL_BLOCK, 1, WIDE,   WIDE_FLIP, false) \
+    X(TYPE_Q4_0,    q4_0,    SMALL_BLOCK, 1, NARROW, 8,         false) \
+    X(TYPE_Q4_1,    q4_1,    SMALL_BLOCK, 1, NARROW, 0,         true)  \
+    X(TYPE_Q5_0,    q5_0,    SMALL_BLOCK, 1, MEDIUM, 16,        false) \
+    X(TYPE_Q5_1,    q5_1,    SMALL_BLOCK, 1, MEDIUM, 0,         true)  \
+    X(TYPE_IQ4_NL,  iq4_nl,  SMALL_BLOCK, 1, WIDE,   WIDE_FLIP, false) \
+    X(TYPE_MXFP4,   mxfp4,   SMALL_BLOCK, 1, MEDIUM, 16,        false) \
+    X(TYPE_Q2_K,    q2_k,    SUPER_BLOCK, 2, NARROW, 0,         true)  \
+    X(TYPE_Q3_K,    q3_k,    SUPER_BLOCK, 2, NARROW, 4,         false) \
+    X(TYPE_Q4_K,    q4_k,    SUPER_BLOCK, 1, NARROW, 0,         true)  \
+    X(TYPE_Q5_K,    q5_k,    SUPER_BLOCK, 1, MEDIUM, 0,         true)  \
+    X(TYPE_Q6_K,    q6_k,    SUPER_BLOCK, 2, MEDIUM, 32,        false) \
+    X(TYPE_IQ4_XS,  iq4_xs,  SUPER_BLOCK, 1, WIDE,   WIDE_FLIP, false) \
+    X(TYPE_IQ2_XXS, iq2_xxs, SUPER_BLOCK, 1, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ2_XS,  iq2_xs,  SUPER_BLOCK, 2, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ2_S,   iq2_s,   SUPER_BLOCK, 2, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ3_XXS, iq3_xxs, SUPER_BLOCK, 1, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ3_S,   iq3_s,   SUPER_BLOCK, 1, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ1_S,   iq1_s,   SUPER_BLOCK, 1, MEDIUM, GRID_BIAS, false) \
+    X(TYPE_IQ1_M,   iq1_m,   SUPER_BLOCK, 2, MEDIUM, GRID_BIAS, false)
+// clang-format on
+
+#define DEFINE_PRODUCT(type, name, n_weights, ...)                                                 \
+    static const block_layout name##_layout = {                                                    \
+        decode_##name, sizeof(block_##name), (n_weights) / RUN, {__VA_ARGS__}};                    \
+    static void unpack_##name(stretch *part, const uint8_t *const *rows) {                         \
+        unpack_stretch(part, rows, name##_layout);                                                 \
+    }                                                                                              \
+    static void multiply_stretch_##name(float *tile, stretch *part, const input_row *rows,         \
+                                        int32_t n_rows) {                                          \
+        multiply_stretch(tile, part, rows, n_rows, name##_layout.shape);                           \
+    }                                                                                              \
+    static void multiply_##name(float *tile, const panel *weights, const input_row *rows,          \
+                                int32_t n_rows) {                                                  \
+        if (n_rows == 1)                                                                           \
+            multiply_one(tile, weights, rows->runs, name##_layout);                                \
+        else                                                                                       \
+            multiply_many(tile, weights, rows, n_rows, unpack_##name, multiply_stretch_##name);    \
+    }
+
+QUANTIZED_TYPES(DEFINE_PRODUCT)
+
+#endif

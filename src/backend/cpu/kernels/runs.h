@@ -1,0 +1,149 @@
+/* What a block decoder reads and produces, and the arithmetic on it.
+ *
+ * Each lane of a vector works on its own row of the matrix. A decoder therefore reads like scalar
+ * code for one block, a dot product needs no sum across lanes, and one input serves all lanes. */
+#ifndef GLOAM_BACKEND_CPU_KERNELS_RUNS_H
+#define GLOAM_BACKEND_CPU_KERNELS_RUNS_H
+
+#include "backend/cpu/kernels/vector.h"
+
+enum { RUN_WORDS = RUN / 4, TILE_ROWS = 4, TILE_VECTORS = 2 };
+
+/* RUN weights of each lane's row: scale * (byte - bias), or scale * byte - min. */
+typedef struct {
+    words bytes[RUN_WORDS];
+    floats scales[2], mins[2]; /* for each part */
+} weight_run;
+
+typedef struct {
+    int n_parts; /* 1, or 2 when each 16 weights have their own scale */
+    byte_range range;
+    int bias; /* a power of two, or 0 */
+    bool has_mins;
+} run_shape;
+
+/* A block in each of LANES rows, and where its runs go: into a product with one input, at once, or
+ * to memory for many inputs. */
+typedef struct {
+    const uint8_t *const *rows;
+    size_t at; /* the block's offset in its row */
+    run_shape shape;
+
+    bool unpacking;
+    weight_run *unpacked;
+    const input_run *input;
+    floats sum;
+    uintptr_t ahead; /* what to prefetch, `ahead_bytes` with each run */
+    size_t ahead_bytes;
+} block_stream;
+
+/* Hands a block's runs to `emit`, in order. */
+typedef void block_decoder(block_stream *);
+
+/* 16 bytes from `offset` in the block. */
+INLINE void read_4_words(words w[4], const block_stream *s, size_t offset) {
+    UNROLL for (int i = 0; i < 4; i++) w[i] = load_quads(s->rows + i, s->at + offset);
+    transpose_quads(w);
+}
+
+INLINE void read_8_words(words w[8], const block_stream *s, size_t offset) {
+    UNROLL for (int i = 0; i < 4; i++)
+        load_quad_pairs(&w[i], &w[4 + i], s->rows + i, s->at + offset);
+    transpose_quads(w);
+    transpose_quads(w + 4);
+}
+
+/* `n_bits` from bit `first` of a string of words. They do not cross from one word to the next. */
+INLINE words bits_at(const words *w, int first, int n_bits) {
+    return (w[first / 32] >> (first % 32)) & ((1U << n_bits) - 1);
+}
+
+INLINE floats number_at(const words *w, int first, int n_bits) {
+    return to_floats((ints)bits_at(w, first, n_bits));
+}
+
+/* Moves `n_bits` of every byte from bit `from` to bit `to`, and clears the rest. */
+INLINE words move_bits(words w, int from, int to, int n_bits) {
+    const words moved = from > to ? w >> (from - to) : w << (to - from);
+    return moved & (0x01010101U * ((1U << n_bits) - 1) << to);
+}
+
+/* Bit i of a nibble becomes bit `to`, at most 4, of byte i. */
+INLINE words spread_bits(words nibble, int to) {
+    return (nibble * (0x00204081U << to)) & (0x01010101U << to);
+}
+
+typedef ints tile_of_ints[TILE_ROWS][TILE_VECTORS];
+typedef floats tile_of_floats[TILE_ROWS][TILE_VECTORS];
+
+INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
+    return (ints)splat_word(shape.n_parts == 1 ? &x->minus_sum : &x->minus_half_sums[part]);
+}
+
+/* The exact dot products of one part of a run. */
+INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
+                     const input_run *const *x, int n_rows, run_shape shape, int part) {
+    const int n_words = RUN_WORDS / shape.n_parts;
+    ints starts[TILE_ROWS];
+    UNROLL for (int r = 0; r < n_rows; r++) {
+        starts[r] = (ints)((words)minus_sum_of(x[r], shape, part) * (uint32_t)shape.bias);
+        UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] = dot_begin(starts[r], shape.range);
+    }
+    UNROLL for (int k = 0; k < n_words; k++) {
+        const ptrdiff_t word = part * n_words + k;
+        UNROLL for (int r = 0; r < n_rows; r++) {
+            const words inputs = splat_word(&x[r]->bytes[4 * word]);
+            UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] =
+                dot_step(dots[r][v], w[v].bytes[word], inputs, shape.range);
+        }
+    }
+    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] =
+        dot_end(dots[r][v], starts[r], shape.range);
+}
+
+/* sums[r][v] += w[v] . x[r]. Every quantised product is a chain of these in the order of the runs,
+ * which is why its bits do not depend on the batch or on the threads. */
+INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
+                    const input_run *const *x, int n_rows, run_shape shape) {
+    tile_of_floats terms;
+    UNROLL for (int part = 0; part < shape.n_parts; part++) {
+        tile_of_ints dots;
+        dot_part(dots, w, n_vectors, x, n_rows, shape, part);
+        UNROLL for (int r = 0; r < n_rows; r++) {
+            UNROLL for (int v = 0; v < n_vectors; v++) {
+                const floats dot = to_floats(dots[r][v]), scale = w[v].scales[part];
+                floats term = part == 0 ? dot * scale : multiply_add(dot, scale, terms[r][v]);
+                if (shape.has_mins)
+                    term = multiply_add(to_floats(minus_sum_of(x[r], shape, part)), w[v].mins[part],
+                                        term);
+                terms[r][v] = term;
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int v = 0; v < n_vectors; v++) sums[r][v] =
+        multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
+}
+
+INLINE void emit(block_stream *s, const weight_run *run) {
+    if (s->unpacking) {
+        UNROLL for (int k = 0; k < RUN_WORDS; k++) s->unpacked->bytes[k] = run->bytes[k];
+        UNROLL for (int part = 0; part < s->shape.n_parts; part++) {
+            s->unpacked->scales[part] = run->scales[part];
+            if (s->shape.has_mins)
+                s->unpacked->mins[part] = run->mins[part];
+        }
+        s->unpacked += TILE_VECTORS;
+        return;
+    }
+    UNROLL for (size_t line = 0; line < s->ahead_bytes; line += CACHE_LINE)
+        prefetch(s->ahead + line);
+    s->ahead += s->ahead_bytes;
+
+    tile_of_floats sums;
+    const input_run *input = s->input++;
+    sums[0][0] = s->sum;
+    add_run(sums, run, 1, &input, 1, s->shape);
+    s->sum = sums[0][0];
+}
+
+#endif

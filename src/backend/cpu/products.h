@@ -1,0 +1,62 @@
+/* Matrix products: preparing their inputs, and sharing their panels among the threads. */
+#ifndef GLOAM_BACKEND_CPU_PRODUCTS_H
+#define GLOAM_BACKEND_CPU_PRODUCTS_H
+
+#include "backend/cpu/cpu.h"
+
+/* Rows in the forms that some matrices need. */
+typedef struct {
+    input_row *rows;
+    size_t n_rows, width;
+    bool has_values, has_runs;
+} input_rows;
+
+static inline void inputs_serve(input_rows *inputs, const matrix *weights) {
+    *(is_float_type(weights->type) ? &inputs->has_values : &inputs->has_runs) = true;
+}
+
+/* Takes the memory for n_rows, width and the forms that are set, and points the rows at it. */
+void inputs_plan(input_rows *, workshop *);
+
+/* Sets `n` values of a row from `column`, a multiple of RUN, on. */
+void inputs_set(const input_rows *, const kernel_set *, size_t row, size_t column,
+                const float *values, int32_t n);
+
+/* Plans the inputs and, if the workshop has memory, sets row r to norm(in[r]). */
+void inputs_prepare(input_rows *, workshop *, const float *in, rms_norm);
+
+/* One plane of a matrix times some rows. */
+typedef struct {
+    const matrix *weights;
+    int32_t plane;
+    const input_row *rows;
+    int32_t n_rows;
+    float *out; /* for products_run; rows lie `out_stride` apart */
+    size_t out_stride;
+    bool accumulate;
+} product;
+
+/* The panel of a plane that starts at row `first`. */
+panel panel_at(const matrix *, int32_t plane, int32_t first);
+
+/* `next` is the product whose panel at `next_first` this thread does next, or NULL. */
+typedef struct {
+    const product *of, *next;
+    int32_t first, next_first;
+    int thread;
+} panel_turn;
+
+/* For panel.next. */
+const uint8_t *panel_after(const panel_turn *);
+
+typedef void panel_task(void *context, const panel_turn *);
+
+/* Calls `task` for each panel of each product. A thread gets long stretches of panels first and
+ * ever shorter ones later, so that memory is read in streams and all finish together. */
+void products_share(const workshop *, const product *, size_t n_products, panel_task *,
+                    void *context);
+
+/* Writes each product's `out`. `tiles` has room for PANEL floats for each of a product's rows. */
+void products_run(const workshop *, const product *, size_t n_products, thread_floats tiles);
+
+#endif

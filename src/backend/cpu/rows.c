@@ -1,0 +1,100 @@
+/* The operations that are one matrix product, or one small step for each row. */
+#include "backend/cpu/products.h"
+#include "backend/formulas.h"
+
+typedef struct {
+    const kernel_set *kernels;
+    const op *operation;
+    const float *products; /* the router's */
+} row_job;
+
+static void for_each_row(const workshop *shop, const op *operation, pool_task *task) {
+    if (shop->scratch)
+        pool_for(shop->pool, operation->n_rows, task, &(row_job){shop->kernels, operation, NULL});
+}
+
+static void embed_row(void *context, size_t row, int thread) {
+    (void)thread;
+    const row_job *job = context;
+    const embed_op *embed = &job->operation->embed;
+    const panel token = panel_at(&embed->table, 0, MAX(embed->tokens[row], 0));
+    job->kernels->decode(embed->out + row * token.n_in, token.type, token.data, token.n_in);
+}
+
+void cpu_embed(workshop *shop, const op *operation) {
+    for_each_row(shop, operation, embed_row);
+}
+
+static void normalize_row(void *context, size_t row, int thread) {
+    (void)thread;
+    const row_job *job = context;
+    const normalize_op *normalize = &job->operation->normalize;
+    const size_t source = normalize->sources ? (size_t)normalize->sources[row] : row;
+    job->kernels->normalize(normalize->out + row * normalize->out_stride,
+                            normalize->in + source * normalize->width, normalize->norm,
+                            normalize->width);
+}
+
+void cpu_normalize(workshop *shop, const op *operation) {
+    for_each_row(shop, operation, normalize_row);
+}
+
+static void sample_row(void *context, size_t row, int thread) {
+    (void)thread;
+    const sample_op *sample = &((const row_job *)context)->operation->sample;
+    sample->tokens[row] =
+        sampling_choose(sample->logits + row * sample->stride, sample->n_candidates,
+                        &sample->how[row], sample->positions[row]);
+}
+
+void cpu_sample(workshop *shop, const op *operation) {
+    for_each_row(shop, operation, sample_row);
+}
+
+static void project_rows(workshop *shop, const project_op *project, int32_t n_rows) {
+    input_rows inputs = {.n_rows = n_rows, .width = project->matrices[0].n_in};
+    for (int32_t i = 0; i < project->n_matrices; i++)
+        inputs_serve(&inputs, &project->matrices[i]);
+    inputs_prepare(&inputs, shop, project->in, project->norm);
+    const thread_floats tiles = cpu_take_per_thread(shop, (size_t)n_rows * PANEL);
+    if (!shop->scratch)
+        return;
+
+    product products[MAX_PROJECTIONS];
+    for (int32_t i = 0; i < project->n_matrices; i++)
+        products[i] = (product){.weights = &project->matrices[i],
+                                .rows = inputs.rows,
+                                .n_rows = n_rows,
+                                .out = project->outs[i],
+                                .out_stride = project->matrices[i].n_out,
+                                .accumulate = project->accumulate};
+    products_run(shop, products, project->n_matrices, tiles);
+}
+
+void cpu_project(workshop *shop, const op *operation) {
+    project_rows(shop, &operation->project, operation->n_rows);
+}
+
+static void choose_experts(void *context, size_t row, int thread) {
+    (void)thread;
+    const row_job *job = context;
+    const route_op *route = &job->operation->route;
+    route_choose(route, (int32_t)row, job->products + row * route->n_experts);
+}
+
+void cpu_route(workshop *shop, const op *operation) {
+    const route_op *route = &operation->route;
+    float *products = cpu_take_floats(shop, (size_t)operation->n_rows * route->n_experts);
+    const project_op router = {.in = route->in,
+                               .norm = route->norm,
+                               .n_matrices = 1,
+                               .matrices = {{.data = route->router,
+                                             .type = TYPE_F32,
+                                             .n_in = route->width,
+                                             .n_out = route->n_experts}},
+                               .outs = {products}};
+    project_rows(shop, &router, operation->n_rows);
+    if (shop->scratch)
+        pool_for(shop->pool, operation->n_rows, choose_experts,
+                 &(row_job){shop->kernels, operation, products});
+}
