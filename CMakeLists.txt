@@ -46,6 +46,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   endforeach()
 endif()
 
+# The program, with the demo model inside it.
+enable_language(ASM)
+pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
+set(demo_model ${PROJECT_SOURCE_DIR}/models/tiny-flash-q4_k_m.gguf)
+set_source_files_properties(src/cli/demo.S PROPERTIES
+  COMPILE_DEFINITIONS DEMO_PATH="${demo_model}" OBJECT_DEPENDS ${demo_model})
+file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(gloam ${program_sources} src/cli/demo.S)
+target_link_libraries(gloam PRIVATE gloam_core PkgConfig::EDIT)
+
 if(GLOAM_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -20,7 +20,7 @@ struct tokenizer {
     vocabulary vocabulary;
     splitter splitter;
     bool starts_added[256]; /* whether some added token starts with the byte */
-    int32_t stops[2 * COUNT_OF(stop_kinds)];
+    token_list stops;
 };
 
 gloam_status token_list_append(token_list *list, const int32_t *ids, size_t count,
@@ -43,6 +43,12 @@ void token_list_free(token_list *list) {
     *list = (token_list){0};
 }
 
+static gloam_status add_stop(tokenizer *t, int32_t id, gloam_error *error) {
+    if (id == NO_TOKEN || tokenizer_is_stop(t, id))
+        return GLOAM_OK;
+    return token_list_append(&t->stops, &id, 1, error);
+}
+
 static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *error) {
     gguf_string algorithm = gguf_string_of("none"), pre_tokenizer = gguf_string_of("none");
     TRY(gguf_get_string(&algorithm, file, "tokenizer.ggml.model", error));
@@ -60,8 +66,8 @@ static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *
     for (size_t i = 0; i < COUNT_OF(stop_kinds); i++) {
         int64_t declared = NO_TOKEN;
         TRY(gguf_get_integer(&declared, file, stop_kinds[i].key, 0, t->vocabulary.size - 1, error));
-        t->stops[2 * i] = (int32_t)declared;
-        t->stops[2 * i + 1] = tokenizer_find_added(t, stop_kinds[i].text);
+        TRY(add_stop(t, (int32_t)declared, error));
+        TRY(add_stop(t, tokenizer_find_added(t, stop_kinds[i].text), error));
     }
     return GLOAM_OK;
 }
@@ -83,6 +89,7 @@ void tokenizer_close(tokenizer *t) {
         return;
     vocabulary_free(&t->vocabulary);
     splitter_close(&t->splitter);
+    token_list_free(&t->stops);
     free(t);
 }
 
@@ -94,10 +101,14 @@ int32_t tokenizer_n_candidates(const tokenizer *t) {
     return t->vocabulary.n_candidates;
 }
 
+const token_list *tokenizer_stops(const tokenizer *t) {
+    return &t->stops;
+}
+
 bool tokenizer_is_stop(const tokenizer *t, int32_t id) {
-    for (size_t i = 0; i < COUNT_OF(t->stops); i++)
-        if (t->stops[i] == id)
-            return id != NO_TOKEN;
+    for (size_t i = 0; i < t->stops.count; i++)
+        if (t->stops.ids[i] == id)
+            return true;
     return false;
 }
 

@@ -26,7 +26,8 @@ void tokenizer_close(tokenizer *); /* accepts NULL */
 int32_t tokenizer_size(const tokenizer *);
 /* How many ids precede the trailing unused fillers, which should never be sampled. */
 int32_t tokenizer_n_candidates(const tokenizer *);
-/* Whether the token ends the model's turn. */
+/* The tokens that end the model's turn. */
+const token_list *tokenizer_stops(const tokenizer *);
 bool tokenizer_is_stop(const tokenizer *, int32_t id);
 /* The id of a control or user-defined token, such as "</think>", or NO_TOKEN. */
 int32_t tokenizer_find_added(const tokenizer *, const char *text);

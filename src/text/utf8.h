@@ -5,6 +5,8 @@
 #include "base/buffer.h"
 #include "text/view.h"
 
+#define UTF8_BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
 typedef enum { UTF8_VALID, UTF8_INVALID, UTF8_CUT_OFF } utf8_state;
 
 typedef struct {

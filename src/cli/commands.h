@@ -1,0 +1,68 @@
+/* The tables of commands and flags, which drive both parsing and --help. */
+#ifndef GLOAM_CLI_COMMANDS_H
+#define GLOAM_CLI_COMMANDS_H
+
+#include "cli/options.h"
+
+/* A command's bit in a flag's set of commands. */
+enum {
+    IN_RUN = 1 << 0,
+    IN_BENCH = 1 << 1,
+    IN_PERPLEXITY = 1 << 2,
+    IN_INFO = 1 << 3,
+    IN_TOKENIZE = 1 << 4,
+    IN_RENDER = 1 << 5,
+    /* Accepted by every command that takes a model, with a note where it has no effect. */
+    SHARED = 1 << 30
+};
+
+typedef enum { MODEL_NONE, MODEL_OPTIONAL, MODEL_REQUIRED } model_need;
+
+typedef struct {
+    const char *name; /* one word or two */
+    unsigned bit;
+    model_need model;
+    gloam_status (*run)(const options *, gloam_error *);
+    const char *summary;
+    const char *example; /* what follows the name */
+} command;
+
+/* By the type of the field in `options`. */
+typedef enum {
+    FLAG_SWITCH,  /* bool */
+    FLAG_TEXT,    /* const char * */
+    FLAG_CHOICE,  /* const char *: one of the words in `value`, "a|b" */
+    FLAG_TEXTS,   /* text_list: the flag may be repeated */
+    FLAG_INTEGER, /* int32_t; "auto", if `value` offers it, is -1 */
+    FLAG_LONG,    /* int64_t */
+    FLAG_REAL,    /* float */
+    FLAG_NUMBERS  /* number_list: "1,2", and the flag may be repeated */
+} flag_kind;
+
+typedef struct {
+    const char *name, *alias; /* "--threads", and "-t" or NULL */
+    const char *value;        /* its name in the help; NULL for a switch */
+    flag_kind kind;
+    size_t offset;
+    unsigned commands;
+    const char *help;
+    const char *fallback; /* parsed if the flag is not given, and shown in the help */
+    double min, max;
+    bool required, any_case;
+    const char *excludes; /* the name of a flag that cannot go with it */
+} flag;
+
+/* Each ends with a row that has no name. */
+extern const command commands[];
+extern const flag flags[];
+
+enum { MAX_FLAGS = 128 };
+
+gloam_status command_run(const options *, gloam_error *);
+gloam_status command_bench(const options *, gloam_error *);
+gloam_status command_perplexity(const options *, gloam_error *);
+gloam_status command_info(const options *, gloam_error *);
+gloam_status command_tokenize(const options *, gloam_error *);
+gloam_status command_render(const options *, gloam_error *);
+
+#endif

@@ -1,0 +1,41 @@
+#include "cli/help.h"
+
+enum { HELP_COLUMN = 29 };
+
+static const char about_models[] = "MODEL is a GGUF file (any part of a split one), or demo: a "
+                                   "built-in toy that knows fairy tales\nand little else.\n";
+
+void help_print_overview(FILE *to) {
+    fputs("gloam runs the GLM mixture-of-experts models.\n\n"
+          "Usage: gloam COMMAND [MODEL] [FLAGS]\n\n",
+          to);
+    for (const command *c = commands; c->name; c++)
+        fprintf(to, "  %-17s %s\n", c->name, c->summary);
+    fprintf(to, "\n%s\n'gloam COMMAND --help' lists a command's flags. To start: gloam %s %s\n",
+            about_models, commands[0].name, commands[0].example);
+}
+
+static void print_flag(FILE *to, const flag *f) {
+    int column = fprintf(to, "  %s%s%s%s%s", f->alias ? f->alias : "", f->alias ? ", " : "    ",
+                         f->name, f->value ? " " : "", f->value ? f->value : "");
+    if (column > HELP_COLUMN - 2) {
+        fputc('\n', to);
+        column = 0;
+    }
+    fprintf(to, "%*s%s", HELP_COLUMN - column, "", f->help);
+    if (f->fallback)
+        fprintf(to, " (default: %s)", f->fallback);
+    fputs(f->required ? " (required)\n" : "\n", to);
+}
+
+void help_print_command(FILE *to, const command *c) {
+    static const char *const operand[] = {
+        [MODEL_NONE] = "", [MODEL_OPTIONAL] = " [MODEL]", [MODEL_REQUIRED] = " MODEL"};
+    fprintf(to, "%s.\n\nUsage: gloam %s%s [FLAGS]\n\n", c->summary, c->name, operand[c->model]);
+    for (const flag *f = flags; f->name; f++)
+        if (f->commands & c->bit)
+            print_flag(to, f);
+    if (c->model != MODEL_NONE)
+        fprintf(to, "\n%s", about_models);
+    fprintf(to, "\nExample: gloam %s %s\n", c->name, c->example);
+}

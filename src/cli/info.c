@@ -1,0 +1,160 @@
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/sizes.h"
+#include "cli/commands.h"
+#include "cli/load.h"
+#include "text/chat.h"
+
+__attribute__((format(printf, 2, 3))) static void print_row(const char *label, const char *format,
+                                                            ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    printf("  %-16s ", label);
+    vprintf(format, arguments);
+    putchar('\n');
+    va_end(arguments);
+}
+
+typedef struct {
+    char text[32];
+} size_text;
+
+static size_text readable(size_t bytes) {
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB"};
+    double amount = (double)bytes;
+    size_t unit = 0;
+    for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        amount /= 1024;
+    size_text size;
+    snprintf(size.text, sizeof size.text, "%.*f %s", unit > 0, amount, units[unit]);
+    return size;
+}
+
+static void print_indexer(const model_config *c) {
+    if (c->n_index_heads == 0) {
+        print_row("indexer", "none: attention is dense");
+        return;
+    }
+    static const char letters[] = {
+        [INDEXER_NONE] = '-', [INDEXER_FULL] = 'F', [INDEXER_SHARED] = 's'};
+    char schedule[MAX_LAYERS + 1] = {0};
+    for (int32_t layer = 0; layer < c->n_layers; layer++)
+        schedule[layer] = letters[c->indexers[layer]];
+    print_row("indexer", "%d heads of %d, selecting %d positions", c->n_index_heads, c->index_dims,
+              c->index_top_k);
+    print_row("schedule", "%s (F: Full, s: Shared)", schedule);
+}
+
+static void print_shape(const gloam_model *model) {
+    const model_config *c = &model->config;
+    printf("%s\n", model->name);
+    print_row("architecture", "%s", c->architecture);
+    print_row("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
+    print_row("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
+              c->n_heads, c->nope_dims, c->rope_dims, c->value_dims, c->query_rank, c->latent_rank);
+    print_indexer(c);
+    print_row("experts", "%d of %d, of width %d; shared width %d, dense width %d",
+              c->n_experts_used, c->n_experts, c->expert_width, c->shared_width, c->dense_width);
+    print_row("MTP block", "%s",
+              !c->has_mtp         ? "none"
+              : model->draft_file ? "from --draft-model"
+                                  : "yes");
+    print_row("trained context", "%d tokens", c->context);
+    print_row("vocabulary", "%d tokens", c->n_vocabulary);
+    print_row("chat format", "%s", chat_format_name(model->chat_format));
+    print_row("sampling", "temperature %g, top-p %g, top-k %d, min-p %g", c->suggested.temperature,
+              c->suggested.top_p, c->suggested.top_k, c->suggested.min_p);
+}
+
+static void print_types(const gguf *file) {
+    size_t counts[TYPE_ID_LIMIT] = {0}, bytes[TYPE_ID_LIMIT] = {0};
+    double n_weights = 0;
+    for (size_t i = 0; i < file->n_tensors; i++) {
+        const gguf_tensor *t = &file->tensors[i];
+        counts[t->type]++;
+        bytes[t->type] += t->bytes;
+        n_weights += (double)(t->ne[0] * t->ne[1] * t->ne[2] * t->ne[3]);
+    }
+    const bool is_large = n_weights >= 1e9;
+    printf("\nTensors: %.1f %s weights in %s\n", n_weights / (is_large ? 1e9 : 1e6),
+           is_large ? "billion" : "million", readable(file->bytes).text);
+    for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
+        if (counts[type] > 0)
+            print_row(quant_format_of(type)->name, "%4zu, %s", counts[type],
+                      readable(bytes[type]).text);
+}
+
+static void print_plan(const engine *e, const gloam_model *model) {
+    const engine_plan *plan = engine_plan_of(e);
+    const backend *device = engine_backend(e);
+    printf("\nMemory plan on %s (%s)\n", device->name, device->device);
+    if (plan->passed_over.message[0])
+        print_row("not on cuda", "%s", plan->passed_over.message);
+    print_row("context", "%d tokens, read %d at a time", plan->context, plan->chunk_rows);
+    print_row("experts used", "%d", plan->n_experts_used);
+    print_row("drafts by MTP", "%s", plan->mtp ? "yes" : "no");
+    print_row("weights", "%s%s", readable(plan->weight_bytes).text,
+              device->host_memory ? " beyond the mapped file" : "");
+    print_row("cache", "%s, at %s a token", readable(plan->cache_bytes).text,
+              readable(plan->cache_bytes_per_token).text);
+    print_row("latent rows", "%s", quant_format_of(plan->cache_type)->name);
+    if (model->config.n_index_heads > 0)
+        print_row("indexer keys", "%s", quant_format_of(plan->index_cache_type)->name);
+    print_row("activations", "%s", readable(plan->activation_bytes).text);
+    print_row("scratch", "%s", readable(plan->scratch_bytes).text);
+    const size_t total =
+        plan->weight_bytes + plan->cache_bytes + plan->activation_bytes + plan->scratch_bytes;
+    print_row("total", "%s of %s free", readable(total).text, readable(plan->free_bytes).text);
+}
+
+static void describe_choice(buffer *text, const selector *s, const op *o) {
+    buffer_format(text, "  %-28s %s=%s\n", o->label, op_kind_name(o->kind), o->variant->name);
+    for (size_t i = 0; i < s->backend->n_variants; i++) {
+        const variant *other = &s->backend->variants[i];
+        if (other->kind == o->kind && other != o->variant)
+            buffer_format(text, "  %-28s   not %s: %s\n", "", other->name,
+                          selector_passed_over(s, o, other));
+    }
+}
+
+/* Layers that make the same choices for the same reasons are listed once. */
+static gloam_status print_kernels(engine *e, pass_kind pass, gloam_error *error) {
+    const engine_plan *plan = engine_plan_of(e);
+    const int32_t n_rows = pass == PASS_DECODE ? 1 : MIN(plan->chunk_rows, plan->context);
+    const op *ops;
+    size_t n_ops;
+    TRY(engine_describe(&ops, &n_ops, e, pass, n_rows, plan->context, error));
+    buffer listed = {0}, choice_made = {0};
+    for (size_t i = 0; i < n_ops; i++) {
+        buffer_truncate(&choice_made, 0);
+        describe_choice(&choice_made, engine_selector(e), &ops[i]);
+        if (!strstr(buffer_text(&listed), buffer_text(&choice_made)))
+            buffer_append_text(&listed, buffer_text(&choice_made));
+    }
+    printf("\nKernels in %s\n%s", pass_kind_name(pass), buffer_text(&listed));
+    const bool failed = listed.failed || choice_made.failed;
+    buffer_free(&listed);
+    buffer_free(&choice_made);
+    return failed ? FAIL_MEMORY(error) : GLOAM_OK;
+}
+
+gloam_status command_info(const options *given, gloam_error *error) {
+    gloam_model *model;
+    TRY(load_model(&model, given->model, given->draft_model, error));
+    print_shape(model);
+    print_types(model->file);
+
+    const engine_options settings = engine_options_of(given);
+    engine *planned = NULL;
+    gloam_status status = engine_create(&planned, model, &settings, error);
+    if (status == GLOAM_OK) {
+        print_plan(planned, model);
+        status = print_kernels(planned, PASS_DECODE, error);
+    }
+    if (status == GLOAM_OK)
+        status = print_kernels(planned, PASS_PREFILL, error);
+    engine_close(planned);
+    model_close(model);
+    return status;
+}

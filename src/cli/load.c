@@ -1,0 +1,40 @@
+#include "cli/load.h"
+
+#include "cli/output.h"
+
+/* In demo.S. */
+extern const char gloam_demo_start[], gloam_demo_end[];
+
+gloam_status load_model(gloam_model **model, const char *name, const char *draft_path,
+                        gloam_error *error) {
+    const size_t demo_bytes = (uintptr_t)gloam_demo_end - (uintptr_t)gloam_demo_start;
+    if (strcmp(name, DEMO_MODEL) == 0)
+        TRY(model_open_memory(model, gloam_demo_start, demo_bytes, draft_path, error));
+    else
+        TRY(model_open(model, name, draft_path, error));
+    for (int i = 0; i < (*model)->n_warnings; i++)
+        fprintf(stderr, "gloam: warning: %s\n", (*model)->warnings[i]);
+    return GLOAM_OK;
+}
+
+engine_options engine_options_of(const options *given) {
+    engine_options settings = given->engine;
+    settings.kernels = given->kernels.items;
+    settings.n_kernels = given->kernels.count;
+    return settings;
+}
+
+static bool show_upload(void *bar, size_t done, size_t total) {
+    progress_show(bar, done, total);
+    return true;
+}
+
+gloam_status load_engine(engine **opened, const gloam_model *model, engine_options settings,
+                         gloam_error *error) {
+    progress_bar bar = progress_begin("Loading");
+    settings.progress = show_upload;
+    settings.user = &bar;
+    const gloam_status status = engine_open(opened, model, &settings, error);
+    progress_end(&bar);
+    return status;
+}

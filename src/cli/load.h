@@ -1,0 +1,18 @@
+/* Opening the model that the command line names, and an engine for it. */
+#ifndef GLOAM_CLI_LOAD_H
+#define GLOAM_CLI_LOAD_H
+
+#include "cli/options.h"
+#include "model/model.h"
+
+#define DEMO_MODEL "demo"
+
+/* `name` is a path or DEMO_MODEL. Prints the model's warnings. */
+gloam_status load_model(gloam_model **, const char *name, const char *draft_path, gloam_error *);
+
+engine_options engine_options_of(const options *);
+
+/* engine_open, with a progress bar. */
+gloam_status load_engine(engine **, const gloam_model *, engine_options, gloam_error *);
+
+#endif

@@ -1,0 +1,59 @@
+#include <signal.h>
+#include <stdlib.h>
+
+#include "cli/help.h"
+#include "cli/output.h"
+#include "cli/parse.h"
+
+enum { EXIT_USAGE = 2 };
+
+static int finish(gloam_status status, gloam_error *error) {
+    if (status == GLOAM_OK)
+        status = output_flush(error);
+    if (status == GLOAM_OK || status == OUTPUT_CLOSED)
+        return EXIT_SUCCESS;
+    fflush(stdout);
+    fprintf(stderr, "gloam: %s\n", error->message);
+    return EXIT_FAILURE;
+}
+
+static int refuse(const command *about, const gloam_error *error) {
+    fprintf(stderr, "gloam: %s\nSee 'gloam %s%s--help'.\n", error->message,
+            about ? about->name : "", about ? " " : "");
+    return EXIT_USAGE;
+}
+
+static bool is(const char *argument, const char *word) {
+    return strcmp(argument, word) == 0;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGPIPE, SIG_IGN);
+    if (argc < 2) {
+        help_print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    gloam_error error;
+    if (is(argv[1], "--version")) {
+        puts("gloam " GLOAM_VERSION);
+        return finish(GLOAM_OK, &error);
+    }
+    bool wants_help = is(argv[1], "help") || is(argv[1], "--help") || is(argv[1], "-h");
+    char **arguments = argv + 1 + wants_help;
+    if (!*arguments) {
+        help_print_overview(stdout);
+        return finish(GLOAM_OK, &error);
+    }
+
+    const command *chosen;
+    options given;
+    if (parse_command(&chosen, &arguments, &error) != GLOAM_OK)
+        return refuse(NULL, &error);
+    if (!wants_help && parse_options(&given, &wants_help, chosen, arguments, &error) != GLOAM_OK)
+        return refuse(chosen, &error);
+    if (wants_help) {
+        help_print_command(stdout, chosen);
+        return finish(GLOAM_OK, &error);
+    }
+    return finish(chosen->run(&given, &error), &error);
+}

@@ -1,0 +1,46 @@
+/* Everything that the command line can say. commands.c maps flags to these fields. */
+#ifndef GLOAM_CLI_OPTIONS_H
+#define GLOAM_CLI_OPTIONS_H
+
+#include "engine/engine.h"
+
+enum { MAX_LIST_ITEMS = 32 };
+
+typedef struct {
+    int32_t items[MAX_LIST_ITEMS];
+    size_t count;
+} number_list;
+
+typedef struct {
+    const char *items[MAX_LIST_ITEMS];
+    size_t count;
+} text_list;
+
+typedef struct {
+    const char *model, *draft_model;
+    engine_options engine; /* without `kernels`: engine_options_of() adds them */
+    text_list kernels;
+    sampling how; /* a negative field is the model's own */
+    int64_t seed; /* negative: a random one */
+    bool json;
+
+    const char *prompt, *file;
+    const char *format, *api;
+
+    /* run */
+    const char *system_prompt, *reasoning, *reasoning_effort;
+    int32_t max_tokens;
+    bool raw, ignore_eos;
+
+    /* bench */
+    number_list prompt_lengths, generation_lengths, depths, sequence_counts;
+    int32_t repetitions;
+    bool profile;
+
+    /* perplexity */
+    const char *against, *against_backend;
+    int32_t max_windows;
+    bool decode;
+} options;
+
+#endif

@@ -1,0 +1,101 @@
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+#include "cli/dialogue.h"
+#include "cli/input.h"
+#include "cli/load.h"
+#include "text/request.h"
+
+static sampling sampling_of(const options *given, sampling suggested) {
+    const sampling *asked = &given->how;
+    const uint32_t any_seed = (uint32_t)random_at((uint64_t)time(NULL), (uint64_t)getpid());
+    return (sampling){
+        .seed = given->seed < 0 ? any_seed : (uint64_t)given->seed,
+        .temperature = asked->temperature < 0 ? suggested.temperature : asked->temperature,
+        .top_p = asked->top_p < 0 ? suggested.top_p : asked->top_p,
+        .min_p = asked->min_p < 0 ? suggested.min_p : asked->min_p,
+        .top_k = asked->top_k < 0 ? suggested.top_k : asked->top_k,
+    };
+}
+
+/* Everything but the engine, so that bad input is refused before a long load. */
+static gloam_status prepare(speaker *s, gloam_error *error) {
+    const options *given = s->given;
+    TRY(load_model(&s->model, given->model, given->draft_model, error));
+    s->how = sampling_of(given, s->model->config.suggested);
+    s->format = s->model->chat_format;
+    if (given->format)
+        TRY(chat_format_named(&s->format, given->format, error));
+    request_apply_effort(&s->talk, view_of(given->reasoning_effort));
+    s->talk.thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
+    s->talk.messages = json_array();
+    if (given->system_prompt)
+        TRY(speaker_add_message(s, "system", view_of(given->system_prompt), error));
+    return GLOAM_OK;
+}
+
+static void print_notes(const speaker *s) {
+    if (strcmp(s->given->model, DEMO_MODEL) == 0)
+        fputs(
+            "demo is a toy: a 5 MB model that greets, tells fairy tales and knows nothing else.\n",
+            stderr);
+    if (s->given->engine.draft != 0 && !s->model->config.has_mtp)
+        fputs("gloam: this file has no MTP block to draft with. Name a GGUF that has one with "
+              "--draft-model, or pass --draft 0.\n",
+              stderr);
+}
+
+static gloam_status start_engine(speaker *s, gloam_error *error) {
+    TRY(load_engine(&s->engine, s->model, engine_options_of(s->given), error));
+    print_notes(s);
+    return sequence_create(&s->sequence, s->engine, error);
+}
+
+static gloam_status read_prompt(answer *a, speaker *s, buffer *text, gloam_error *error) {
+    TRY(input_read(text, s->given, error));
+    text_view prompt = view_of_buffer(text);
+    if (s->given->raw) {
+        if (prompt.length == 0)
+            return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
+        a->reply.part = REPLY_ANSWER;
+        return tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error);
+    }
+    /* Editors end a file with a newline, which is no part of the message. */
+    prompt.length -= s->given->file && view_ends_with(prompt, view_of("\n"));
+    TRY(speaker_add_message(s, "user", prompt, error));
+    return answer_prompt_chat(a, s, error);
+}
+
+static gloam_status answer_once(speaker *s, gloam_error *error) {
+    answer a = {0};
+    buffer text = {0};
+    gloam_status status = read_prompt(&a, s, &text, error);
+    buffer_free(&text);
+    if (status == GLOAM_OK)
+        status = start_engine(s, error);
+    if (status == GLOAM_OK)
+        status = answer_generate(&a, s, error);
+    if (status == GLOAM_OK && a.stop == STOP_NONE)
+        status = FAIL(error, GLOAM_ERROR_IO, "interrupted");
+    answer_free(&a);
+    return status;
+}
+
+static gloam_status speak(speaker *s, gloam_error *error) {
+    TRY(prepare(s, error));
+    if (s->given->prompt || s->given->file)
+        return answer_once(s, error);
+    TRY(start_engine(s, error));
+    return dialogue_hold(s, error);
+}
+
+gloam_status command_run(const options *given, gloam_error *error) {
+    speaker s = {.given = given};
+    const gloam_status status = speak(&s, error);
+    conversation_free(&s.talk);
+    engine_close(s.engine);
+    model_close(s.model);
+    return status;
+}
