@@ -1,0 +1,95 @@
+#include "support/rig.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/open.h"
+
+int rig_set_up(void **state) {
+    rig *self = *state;
+    gloam_error error;
+    assert_ok(model_open(&self->model, self->path, NULL, &error), &error);
+    self->golden = goldens_open(self->path);
+    self->text = golden_tensor(&self->golden, "tokens");
+    return 0;
+}
+
+int rig_tear_down(void **state) {
+    rig *self = *state;
+    engine_close(self->engine);
+    goldens_close(&self->golden);
+    model_close(self->model);
+    return 0;
+}
+
+rig *rig_of(void **state) {
+    rig *self = *state;
+    backend *device;
+    gloam_error error;
+    if (backend_open(&device, NULL, self->backend, &(backend_options){1}, &error) == GLOAM_OK) {
+        device->close(device);
+    } else {
+        assert_string_equal(self->backend, "cuda");
+        print_message("%s\n", error.message);
+        skip();
+    }
+    return self;
+}
+
+sequence *rig_new_sequence(rig *self) {
+    sequence *created = NULL;
+    gloam_error error;
+    assert_ok(sequence_create(&created, self->engine, &error), &error);
+    return created;
+}
+
+void rig_start(rig *self, engine_options options) {
+    gloam_error error;
+    engine_close(self->engine);
+    options.backend = options.backend ? options.backend : self->backend;
+    /* The tiny models gain nothing from more, and tests run side by side. */
+    options.n_threads = options.n_threads ? options.n_threads : 1;
+    assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
+    self->sequence = rig_new_sequence(self);
+}
+
+float *rig_logits(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens,
+                  pass_kind pass) {
+    float *logits = calloc(n_tokens, TINY_VOCABULARY * sizeof *logits);
+    const span part = {text, tokens, n_tokens, pass, OUTPUT_ALL, .logits = logits};
+    gloam_error error;
+    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    return logits;
+}
+
+void rig_prefill(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens) {
+    const span part = {text, tokens, n_tokens, .pass = PASS_PREFILL};
+    gloam_error error;
+    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+}
+
+generation rig_generate(int32_t *answer, rig *self, generation_request request) {
+    generation run;
+    gloam_error error;
+    assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
+    while (run.stop == STOP_NONE) {
+        assert_ok(generation_advance(self->engine, &(generation *){&run}, 1, &error), &error);
+        memcpy(answer, run.tokens, run.n_tokens * sizeof *answer);
+        answer += run.n_tokens;
+    }
+    return run;
+}
+
+generation_request request_for(const golden_case *example) {
+    return (generation_request){example->tokens, example->n_prompt,
+                                .max_tokens = example->n_answer};
+}
+
+float largest_difference(const float *a, const float *b, size_t n) {
+    float largest = 0;
+    for (size_t i = 0; i < n; i++) {
+        assert_true(isfinite(a[i]) && isfinite(b[i]));
+        largest = fmaxf(largest, fabsf(a[i] - b[i]));
+    }
+    return largest;
+}

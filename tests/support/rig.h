@@ -1,0 +1,57 @@
+/* A tiny model, its goldens and a back end, set up around a test. */
+#ifndef GLOAM_TEST_RIG_H
+#define GLOAM_TEST_RIG_H
+
+#include "engine/generation.h"
+#include "model/model.h"
+#include "support/goldens.h"
+#include "support/test.h"
+
+enum { TINY_VOCABULARY = 2048 };
+
+typedef struct {
+    const char *backend, *path;
+    gloam_model *model; /* a test may alter it before rig_start */
+    goldens golden;
+    const int32_t *text; /* the goldens' N_GOLDEN_ROWS + 1 tokens */
+    engine *engine;
+    sequence *sequence;
+} rig;
+
+int rig_set_up(void **state);
+int rig_tear_down(void **state);
+
+/* Entries of a list of cmocka tests, whose state is a rig. */
+#define ON(test, backend_name, model)                                                              \
+    {                                                                                              \
+#test " on " backend_name " with " #model, test, rig_set_up, rig_tear_down,                \
+            &(rig){.backend = (backend_name), .path = (model) },                                   \
+    }
+#define ON_BOTH(test, backend_name)                                                                \
+    ON(test, backend_name, TINY_FLASH), ON(test, backend_name, TINY_DSA)
+#define ON_TUNED(test) ON_BOTH(test, "cpu"), ON_BOTH(test, "cuda")
+#define ON_ALL(test) ON_BOTH(test, "ref"), ON_TUNED(test)
+
+/* The test's rig. Skips the test if its back end cannot open on this machine. */
+rig *rig_of(void **state);
+
+/* Replaces the rig's engine, on its own back end unless the options name one, and its sequence. */
+void rig_start(rig *, engine_options);
+
+sequence *rig_new_sequence(rig *);
+
+/* Appends tokens to a sequence; returns the logits after each, which the caller frees. */
+float *rig_logits(rig *, sequence *, const int32_t *tokens, int32_t n_tokens, pass_kind);
+
+/* Appends tokens to a sequence, as a prompt. */
+void rig_prefill(rig *, sequence *, const int32_t *tokens, int32_t n_tokens);
+
+/* Runs a generation on the rig's sequence to its stop, writing its tokens to `answer`. */
+generation rig_generate(int32_t *answer, rig *, generation_request);
+
+/* The greedy request for as many tokens as the case's answer has. */
+generation_request request_for(const golden_case *);
+
+float largest_difference(const float *a, const float *b, size_t n);
+
+#endif
