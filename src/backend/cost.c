@@ -39,7 +39,8 @@ static cache_use cache_use_of(const op *operation, const row_places *places, dou
     const double end = places->max_length, start = end - n_rows;
     const double n_below = MAX(MIN(end, limit) - start, 0); /* rows that see everything */
     return (cache_use){expected_distinct(end, limit, operation->n_rows),
-                       n_below * (start + (n_below + 1) / 2) + (n_rows - n_below) * limit};
+                       n_below * (start + (n_below + 1) / 2) +
+                           (n_rows - n_below) * MIN(end, limit)};
 }
 
 static op_cost index_cost(const op *operation, double length) {
