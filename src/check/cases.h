@@ -46,6 +46,13 @@ typedef struct {
     int32_t width, n_rotated, n_heads, top_k;
 } indexer_shape;
 
+static const ffn NO_FFN;
+static const attention_shape FLASH_ATTENTION = {20, 512, 192, 64, 256};
+static const attention_shape GLM52_ATTENTION = {64, 512, 192, 64, 256};
+static const indexer_shape GLM52_INDEXER = {128, 64, 32, 2048};
+static const tensor_type INDEX_CACHES[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16, TYPE_Q8_0,  TYPE_Q5_1,
+                                           TYPE_Q5_0, TYPE_Q4_1, TYPE_Q4_0, TYPE_IQ4_NL};
+
 matrix shape_matrix(tensor_type, int32_t n_in, int32_t n_out, int32_t n_planes);
 ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width, int32_t hidden,
               int32_t n_planes);

@@ -4,10 +4,7 @@
 #include "base/sizes.h"
 #include "check/cases.h"
 
-static const attention_shape FLASH_ATTENTION = {20, 512, 192, 64, 256};
-static const attention_shape GLM52_ATTENTION = {64, 512, 192, 64, 256};
 static const attention_shape TINY_ATTENTION = {4, 64, 32, 32, 64};
-static const ffn NO_FFN;
 
 static case_rows decode(int32_t n_rows) {
     return (case_rows){PASS_DECODE, n_rows, n_rows, 0};
@@ -111,7 +108,7 @@ static void add_normalize(case_list *list) {
         add(list, i % 2 ? without_norm(c) : c, 0);
         c.shape.normalize.sources = NULL;
         c.shape.normalize.out_stride *= 2;
-        add(list, c, i % 3 == 1 ? TRAIT_NAN : i % 3 == 2 ? TRAIT_HUGE : 0);
+        add(list, c, i % 4 == 1 ? TRAIT_NAN : i % 3 == 2 ? TRAIT_HUGE : 0);
     }
 }
 
@@ -301,11 +298,9 @@ static void add_index_type(case_list *list, tensor_type cache, size_t turn) {
 }
 
 static void add_index(case_list *list) {
-    static const tensor_type caches[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16, TYPE_Q8_0,  TYPE_Q5_1,
-                                         TYPE_Q5_0, TYPE_Q4_1, TYPE_Q4_0, TYPE_IQ4_NL};
-    for (size_t i = 0; i < COUNT_OF(caches); i++)
-        add_index_type(list, caches[i], i);
-    const indexer_shape real = {128, 64, 32, 2048}, tiny = {64, 32, 8, 64};
+    for (size_t i = 0; i < COUNT_OF(INDEX_CACHES); i++)
+        add_index_type(list, INDEX_CACHES[i], i);
+    const indexer_shape real = GLM52_INDEXER, tiny = {64, 32, 8, 64};
     add(list, shape_index(decode_at(100, 3, 1), tiny, TYPE_F16), TRAIT_NAN);
     add(list, shape_index(prefill_at(100, 3), tiny, TYPE_F16), TRAIT_NAN);
     add(list, shape_index(decode_at(17000, 3, 3), real, TYPE_F16), TRAIT_LARGE);

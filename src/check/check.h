@@ -14,6 +14,9 @@ typedef struct {
 
 void report_line(check_report *, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Counts one check, which passed if `fault` is empty. A failure is printed. */
+void report_result(check_report *, const variant *, const char *name, const char *fault);
+
 /* {0} lets everything through. */
 typedef struct {
     const char *op;      /* "attend" */
@@ -23,10 +26,14 @@ typedef struct {
 } check_filter;
 
 bool filter_passes_case(const check_filter *, op_kind, const char *name);
-bool filter_passes_variant(const check_filter *, const variant *);
+/* Also false for a variant of another kind or pass than the operation's. */
+bool filter_passes_variant(const check_filter *, const variant *, const op *);
 
 /* Runs each variant of the back end on each case. Wrong results are counted and reported, and are
  * not an error; a filter that matches nothing, or a device that has stopped working, is. */
 gloam_status check_kernels(check_report *, backend *, const check_filter *, gloam_error *);
+
+/* Times each variant at the real models' shapes, against the roofline. */
+gloam_status check_time(check_report *, backend *, const check_filter *, gloam_error *);
 
 #endif

@@ -296,7 +296,7 @@ static gloam_status fill_weights(case_data *data, filler *f, gloam_error *error)
         if (!planes)
             return FAIL_MEMORY(error);
         m->data = data->weights[i] = planes;
-        const bool routed = routes && routes->n_slots && i < 3;
+        const bool routed = routes && f->op->experts.routed.gate.data && i < 3;
         for (int32_t p = 0; p < m->n_planes; p++) {
             if (!routed || names(routes->experts, (size_t)f->op->n_rows * routes->n_slots, p))
                 fill_plane(f, planes + p * m->plane_bytes, m);

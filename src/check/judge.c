@@ -135,6 +135,12 @@ static void judge_floats(verdict *v, const comparison *c, const op_buffer *buffe
     v->worst_error = MAX(v->worst_error, tally.worst_error);
 }
 
+void judge_outputs(verdict *v, const comparison *c) {
+    const buffer_list outputs = mirror_buffers(c->start, BUFFER_WRITTEN | BUFFER_FLOATS);
+    for (size_t i = 0; i < outputs.count && !v->fault[0]; i++)
+        judge_floats(v, c, &outputs.at[i]);
+}
+
 static gloam_status judge_cache(verdict *v, const comparison *c, gloam_error *error) {
     const cache_rows *start = op_cache(&c->start->op), *expected = op_cache(&c->expected->op),
                      *actual = op_cache(&c->actual->op);
@@ -187,9 +193,7 @@ gloam_status judge_results(verdict *v, const comparison *c, gloam_error *error) 
         return judge_routes(v, c, error);
     if (o->kind == OP_SAMPLE)
         judge_tokens(v, c);
-    const buffer_list outputs = mirror_buffers(c->start, BUFFER_WRITTEN | BUFFER_FLOATS);
-    for (size_t i = 0; i < outputs.count && !v->fault[0]; i++)
-        judge_floats(v, c, &outputs.at[i]);
+    judge_outputs(v, c);
     return GLOAM_OK;
 }
 

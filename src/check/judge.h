@@ -31,7 +31,9 @@ verdict judge_bits(const mirror *expected, const mirror *actual);
 /* Records a fault, unless there is one already. */
 void verdict_fail(verdict *, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* The parts of judge_results for outputs that are choices, which may differ at near ties. */
+/* Parts of judge_results: for outputs that are floats, and for choices, which may differ at near
+ * ties. */
+void judge_outputs(verdict *, const comparison *);
 gloam_status judge_selections(verdict *, const comparison *, gloam_error *);
 gloam_status judge_routes(verdict *, const comparison *, gloam_error *);
 

@@ -14,7 +14,7 @@
 
 enum { WAVE_CASES = 8, MAX_REASONS = 4 };
 
-static const double REFERENCE_FLOPS = 4e8; /* a case; keeps the suite within seconds */
+static const double REFERENCE_FLOPS = 1.5e9; /* a case; keeps the suite within seconds */
 /* The two forms multiply the same numbers, and differ only in where they round. */
 static const double UNFUSED_TOLERANCE = 3e-3;
 
@@ -139,15 +139,12 @@ static gloam_status check_variant(verdict *found, suite *s, const solved_case *c
 
 static void record(suite *s, const solved_case *c, size_t index, const verdict *found) {
     variant_tally *tally = &s->tallies[index];
+    report_result(s->report, &s->device->variants[index], c->name, found->fault);
     if (found->fault[0]) {
         tally->n_failed++;
-        s->report->n_failed++;
-        report_line(s->report, "FAIL [%s] %s\n     %s", s->device->variants[index].name, c->name,
-                    found->fault);
         return;
     }
     tally->n_passed++;
-    s->report->n_passed++;
     tally->n_near_ties += found->n_near_ties;
     tally->worst_error = MAX(tally->worst_error, found->worst_error);
 }
@@ -190,10 +187,6 @@ static gloam_status check_twin(verdict *found, const suite *s, const solved_case
     return GLOAM_OK;
 }
 
-static bool applies(const suite *s, const variant *v, const op *o) {
-    return v->kind == o->kind && v->serves >> o->pass & 1 && filter_passes_variant(s->filter, v);
-}
-
 static gloam_status try_variant(suite *s, const solved_case *c, mirror *placed, size_t index,
                                 gloam_error *error) {
     const variant *v = &s->device->variants[index];
@@ -217,7 +210,7 @@ static gloam_status try_variants(suite *s, const solved_case *c, mirror *placed,
     for (size_t i = 0; i < s->device->n_variants; i++) {
         const variant *v = &s->device->variants[i];
         const op *o = &c->data.start.op;
-        if (!applies(s, v, o))
+        if (!filter_passes_variant(s->filter, v, o))
             continue;
         const char *objection = variant_objection(v, s->device, o);
         if (objection) {
@@ -266,7 +259,7 @@ static bool wanted(const suite *s, const solved_case *c) {
         !filter_passes_case(s->filter, shape->kind, c->name))
         return false;
     for (size_t i = 0; i < s->device->n_variants; i++)
-        if (applies(s, &s->device->variants[i], shape))
+        if (filter_passes_variant(s->filter, &s->device->variants[i], shape))
             return true;
     return false;
 }

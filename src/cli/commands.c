@@ -10,6 +10,8 @@ const command commands[] = {
     {"perplexity", IN_PERPLEXITY, MODEL_REQUIRED, command_perplexity,
      "Score a text, or compare two models on it",
      "demo -f book.txt --max-experts 1 --against demo"},
+    {"check", IN_CHECK, MODEL_OPTIONAL, command_check,
+     "Compare every kernel, or each operation of a model, with the reference", "--op experts"},
     {"info", IN_INFO, MODEL_REQUIRED, command_info,
      "Show a model's shape, its memory plan and the kernels that would run it", "demo"},
     {"tokenize", IN_TOKENIZE, MODEL_REQUIRED, command_tokenize,
@@ -19,7 +21,7 @@ const command commands[] = {
     {0}};
 
 enum {
-    IN_ENGINE_USERS = IN_RUN | IN_BENCH | IN_PERPLEXITY | IN_INFO,
+    IN_ENGINE_USERS = IN_RUN | IN_BENCH | IN_PERPLEXITY | IN_CHECK | IN_INFO,
     MAX_POSITIONS = 1 << 24,
 };
 
@@ -77,6 +79,23 @@ const flag flags[] = {
      .help = "a reference, run with the default caches, experts and kernels"},
     {"--against-backend", NULL, BACKENDS, FLAG_CHOICE, AT(against_backend), IN_PERPLEXITY,
      .help = "the reference's back end (default: the same)"},
+
+    {"--time", NULL, NULL, FLAG_SWITCH, AT(time), IN_CHECK,
+     .help = "time the kernels at real shapes, in place of checking them", .excludes = "--model"},
+    {"--op", NULL, "embed|normalize|project|index|attend|route|experts|sample", FLAG_CHOICE,
+     AT(filter.op), IN_CHECK, .help = "only this operation", .excludes = "--model"},
+    {"--variant", NULL, "NAME", FLAG_TEXT, AT(filter.variant), IN_CHECK,
+     .help = "only kernels of this name", .excludes = "--model"},
+    {"--case", NULL, "WORDS", FLAG_TEXT, AT(filter.words), IN_CHECK,
+     .help = "only cases whose names hold all these words", .excludes = "--model"},
+    {"--small", NULL, NULL, FLAG_SWITCH, AT(filter.small), IN_CHECK,
+     .help = "leave out the large cases, for emulators and sanitizers", .excludes = "--time"},
+    {"--verbose", "-v", NULL, FLAG_SWITCH, AT(verbose), IN_CHECK,
+     .help = "name each case before it runs"},
+    {"--n-depth", "-d", "DEPTH,..", FLAG_NUMBERS, AT(depths), IN_CHECK,
+     "check MODEL after prefills of this many random tokens", .max = MAX_POSITIONS / 2},
+    {"--n-gen", "-n", "N", FLAG_INTEGER, AT(max_tokens), IN_CHECK,
+     "greedy tokens to replay at each depth", "256", .min = 1, .max = 4096},
 
     {"--format", NULL, FORMATS, FLAG_CHOICE, AT(format), IN_RENDER,
      .help = "the chat format", .required = true},

@@ -12,6 +12,7 @@ enum {
     IN_INFO = 1 << 3,
     IN_TOKENIZE = 1 << 4,
     IN_RENDER = 1 << 5,
+    IN_CHECK = 1 << 6,
     /* Accepted by every command that takes a model, with a note where it has no effect. */
     SHARED = 1 << 30
 };
@@ -61,6 +62,7 @@ enum { MAX_FLAGS = 128 };
 gloam_status command_run(const options *, gloam_error *);
 gloam_status command_bench(const options *, gloam_error *);
 gloam_status command_perplexity(const options *, gloam_error *);
+gloam_status command_check(const options *, gloam_error *);
 gloam_status command_info(const options *, gloam_error *);
 gloam_status command_tokenize(const options *, gloam_error *);
 gloam_status command_render(const options *, gloam_error *);

@@ -2,6 +2,7 @@
 #ifndef GLOAM_CLI_OPTIONS_H
 #define GLOAM_CLI_OPTIONS_H
 
+#include "check/check.h"
 #include "engine/engine.h"
 
 enum { MAX_LIST_ITEMS = 32 };
@@ -36,6 +37,10 @@ typedef struct {
     number_list prompt_lengths, generation_lengths, depths, sequence_counts;
     int32_t repetitions;
     bool profile;
+
+    /* check, which also takes `depths` and `max_tokens` */
+    check_filter filter;
+    bool time, verbose;
 
     /* perplexity */
     const char *against, *against_backend;

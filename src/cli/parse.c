@@ -240,6 +240,7 @@ gloam_status parse_options(options *parsed, bool *wants_help, const command *c, 
     }
     if (c->model == MODEL_REQUIRED && !parsed->model)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s needs a model: a GGUF file, or demo", c->name);
+    p.given[find_flag(view_of("--model"), SHARED) - flags] = parsed->model != NULL;
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)
             TRY(apply_rules(&p, f, error));
