@@ -1,0 +1,64 @@
+# The everyday commands. CMake does the building, and tools/setup.sh installs what is missing.
+#
+#   make            build/gloam, with CUDA if nvcc is on the PATH (CUDA=OFF leaves it out)
+#   make demo       the built-in toy model answers a prompt
+#   make test       every test; `make sanitize` runs them under ASan and UBSan
+#   make lint       formatting, static analysis and the order of the layers
+#   make bundle     build/bundle, which runs on a bare machine (TESTS=ON adds the test programs)
+#   make install    into PREFIX
+
+BUILD ?= build
+PREFIX ?= /usr/local
+CUDA ?= $(if $(shell command -v nvcc),ON,OFF)
+TESTS ?= OFF
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+VENV ?= $(BUILD)/venv
+
+configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
+
+.PHONY: gloam demo test-programs test sanitize lint bundle install clean
+.NOTPARALLEL:
+
+gloam:
+	@tools/setup.sh build
+	@$(configure) >/dev/null
+	@cmake --build $(BUILD) -j $(JOBS) --target gloam
+
+demo: gloam
+	$(BUILD)/gloam run demo -p "Tell me a story." -n 200
+
+test-programs:
+	@tools/setup.sh build test
+	@$(configure) -DGLOAM_TESTS=ON >/dev/null
+	@cmake --build $(BUILD) -j $(JOBS)
+
+test: test-programs $(VENV)/test-tools
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
+	GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q -n $(JOBS)
+
+sanitize:
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \
+		CMAKE_FLAGS="$(CMAKE_FLAGS) -DGLOAM_SANITIZE=ON"
+
+lint: $(VENV)/lint-tools
+	@tools/setup.sh build test lint
+	@$(configure) -DGLOAM_TESTS=ON >/dev/null
+	PATH="$(abspath $(VENV))/bin:$$PATH" tools/lint.sh $(BUILD) $(JOBS)
+
+bundle: $(if $(filter ON,$(TESTS)),test-programs,gloam)
+	@tools/setup.sh bundle
+	tools/bundle.sh $(BUILD)/bundle $(BUILD)/gloam \
+		$(if $(filter ON,$(TESTS)),$$(find $(BUILD)/tests -maxdepth 1 -type f -executable))
+
+install: gloam
+	install -D $(BUILD)/gloam "$(DESTDIR)$(PREFIX)/bin/gloam"
+
+clean:
+	rm -rf $(BUILD)
+
+$(VENV)/%-tools: tools/requirements-%.txt
+	@tools/setup.sh python
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
