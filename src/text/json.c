@@ -89,13 +89,22 @@ static void write_string(buffer *out, text_view text) {
     buffer_append_text(out, "\"");
 }
 
+/* Whether that many decimals can spell the number. Doubles lie twice as far apart above a power of
+ * two as below it, so the nearest spelling may fail where the next one up does not. */
+static bool spell(char scientific[static 32], double real, int decimals) {
+    snprintf(scientific, 32, "%.*e", decimals, real);
+    char *last_digit = strchr(scientific, 'e') - 1;
+    if (strtod(scientific, NULL) != real && *last_digit != '9')
+        ++*last_digit;
+    return strtod(scientific, NULL) == real;
+}
+
 /* The fewest digits that read back as `real`, in positional form from 1e-4 up to 1e16. */
 static void write_real(buffer *out, double real) {
     char scientific[32];
-    int decimals = -1;
-    do
-        snprintf(scientific, sizeof scientific, "%.*e", ++decimals, real);
-    while (strtod(scientific, NULL) != real);
+    int decimals = 0;
+    while (!spell(scientific, real, decimals))
+        decimals++;
     const int exponent = (int)strtol(strchr(scientific, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
         buffer_append_text(out, scientific);

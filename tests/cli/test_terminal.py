@@ -1,0 +1,85 @@
+"""`gloam run` as a person at a terminal sees it."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+
+import pytest
+from data import GREETING
+
+DIM = "\x1b[2m"
+
+
+class Terminal:
+    def __init__(self, command, environment):
+        self.keyboard, screen = pty.openpty()
+        streams = {"stdin": screen, "stdout": screen, "stderr": screen}
+        self.process = subprocess.Popen(command, env=environment, **streams)
+        os.close(screen)
+        self.unread = b""
+
+    def type(self, keys):
+        os.write(self.keyboard, keys.encode())
+
+    def until(self, text):
+        """What is shown up to `text`."""
+        while text.encode() not in self.unread:
+            assert select.select([self.keyboard], [], [], 120)[0], self.unread
+            self.unread += os.read(self.keyboard, 4096)
+        shown, _, self.unread = self.unread.partition(text.encode())
+        return shown.decode()
+
+    def ask(self, keys):
+        self.until("> ")
+        self.type(keys + "\n")
+
+
+@pytest.fixture
+def chat(gloam):
+    opened = []
+
+    def start(*flags, no_color=""):
+        environment = {**os.environ, "TERM": "xterm", "LC_ALL": "C.UTF-8", "NO_COLOR": no_color}
+        opened.append(Terminal(gloam.command("run", "demo", "--temp", 0, *flags), environment))
+        return opened[-1]
+
+    yield start
+    for terminal in opened:
+        terminal.process.kill()
+        terminal.process.wait()
+        os.close(terminal.keyboard)
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_lines_are_edited_and_only_reasoning_is_dimmed(chat, no_color):
+    terminal = chat(no_color=no_color)
+    terminal.ask("ello王\x7f!\x01H")
+    shown = terminal.until(GREETING)
+    assert (DIM in shown) == (not no_color)
+    assert "The user greets me." in shown.replace(DIM, "").replace("\x1b[0m", "")
+    assert "[prompt 9 tokens" in terminal.until("/s")
+    terminal.ask("/exit")
+    assert terminal.process.wait() == 0
+
+
+def test_ctrl_c_stops_only_the_answer(chat):
+    terminal = chat("--ignore-eos", "--backend", "ref", "-c", 100_000)
+    terminal.ask("Hello!")
+    terminal.until("Hello! I")
+    terminal.process.send_signal(signal.SIGINT)
+    assert "context is full" not in terminal.until("\n> ")
+    terminal.type("/exit\n")
+    assert terminal.process.wait() == 0
+
+
+def test_a_message_that_does_not_fit_is_dropped(chat):
+    terminal = chat("-c", 64)
+    terminal.ask("word " * 100)
+    terminal.until("/clear starts again")
+    terminal.ask("Hello!")
+    terminal.until(GREETING)
+    terminal.until("> ")
+    terminal.type("\x04")
+    assert terminal.process.wait() == 0

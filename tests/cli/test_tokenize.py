@@ -1,0 +1,19 @@
+from data import read_json
+
+
+def test_standard_input_is_taken_byte_for_byte(gloam):
+    for case in read_json("goldens/tokenizer.json")["cases"]:
+        assert gloam.json("tokenize", "demo", stdin=case["text"].encode()) == case["ids"]
+
+
+def test_a_file_loses_its_byte_order_mark_and_carriage_returns(gloam, tmp_path):
+    path = tmp_path / "a b.txt"
+    path.write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    expected = gloam.json("tokenize", "demo", "-p", "a\nb\n")
+    assert gloam.json("tokenize", "demo", "-f", path) == expected
+
+
+def test_tokens_are_listed_with_their_bytes(gloam):
+    lines = gloam("tokenize", "demo", stdin=b'<|user|>\n\xff"').stdout.splitlines()
+    expected = [["2011", '"<|user|>"'], ["198", r'"\n"'], ["187", r'"\xff"'], ["1", r'"\""']]
+    assert [line.split() for line in lines] == expected

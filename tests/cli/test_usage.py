@@ -1,0 +1,86 @@
+import re
+import shlex
+import subprocess
+
+import pytest
+from data import HELDOUT, ROOT
+
+
+def commands_of(gloam):
+    return re.findall(r"^  (\w+(?: \w+)?) ", gloam("--help").stdout, re.MULTILINE)
+
+
+def test_every_command_has_help_and_every_flag_is_in_the_manual(gloam):
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert {"run", "bench", "template render"} <= set(commands_of(gloam))
+    for command in commands_of(gloam):
+        text = gloam(*command.split(), "--help").stdout
+        assert f"Usage: gloam {command}" in text
+        assert text == gloam("help", *command.split()).stdout
+        for short, long in re.findall(r"^  (?:(-\w+),)? +(--[\w-]+)", text, re.MULTILINE):
+            assert long in manual or (short and f"`{short} " in manual), long
+
+
+def test_version(gloam):
+    assert re.fullmatch(r"gloam \d+\.\d+\.\d+\n", gloam("--version").stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "Usage:"),
+        ("rnu demo", "did you mean 'run'?"),
+        ("benchmark demo", "did you mean 'bench'?"),
+        ("template", "did you mean 'template render'?"),
+        ("frobnicate", "unknown command 'frobnicate'\n"),
+        ("run demo --top_k 1", "did you mean '--top-k'?"),
+        ("run demo --temperature 1", "did you mean '--temp'?"),
+        ("run demo --profile", "run does not take --profile"),
+        ("run", "needs a model"),
+        ("run demo hello", "unexpected argument 'hello'"),
+        ("run demo -p", "-p needs a value"),
+        ("run demo -p a -f b", "--prompt cannot go with --file"),
+        ("run demo --raw", "--raw needs a text"),
+        ("run demo --json=yes", "takes no value"),
+        ("run demo -n 1x", "whole number"),
+        ("run demo -n 99999999999999999999", "whole number"),
+        ("run demo --draft 16", "from 0 to 15"),
+        ("run demo --temp nan", "needs a number"),
+        ("run demo --top-p 1.5", "from 0 to 1"),
+        ("run demo --backend gpu", "auto|ref|cpu|cuda"),
+        ("run demo --cache-type q2_k", "f32|f16"),
+        ("bench demo -p 1,,2", "whole number"),
+        ("bench demo -p " + ",".join("1" * 33), "at most 32"),
+        ("perplexity demo", "needs --file"),
+        ("template render", "needs --format"),
+    ],
+)
+def test_bad_usage_is_explained(gloam, arguments, words):
+    assert words in gloam.complaint(*shlex.split(arguments), status=2)
+
+
+def test_spellings_of_a_flag_agree(gloam):
+    expected = gloam.json("tokenize", "demo", "-p", "-a=b")
+    assert gloam.json("tokenize", "--prompt=-a=b", "-m", "demo") == expected
+
+
+def test_a_shared_flag_that_does_nothing_says_so(gloam):
+    assert "--temp has no effect on tokenize" in gloam("tokenize", "demo", "--temp", 1).stderr
+
+
+@pytest.mark.parametrize(
+    "arguments", [("tokenize", "demo", "-f", HELDOUT), ("run", "demo", "--raw", "-p", "Once")]
+)
+def test_a_closed_pipe_ends_it_quietly(gloam, arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(gloam.command(*arguments), **pipes) as process:
+        process.stdout.close()
+        assert b"gloam:" not in process.stderr.read()
+        assert process.wait() == 0
+
+
+def test_a_full_disk_is_a_failure(gloam):
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(gloam.command("--help"), stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert b"No space left" in done.stderr
