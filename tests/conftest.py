@@ -25,7 +25,12 @@ class Gloam:
     def __call__(self, *arguments, stdin=b"", status=0):
         """Runs it, checks its exit status, and returns the process with its output as text."""
         done = subprocess.run(
-            self.command(*arguments), input=stdin, capture_output=True, cwd=ROOT, timeout=300
+            self.command(*arguments),
+            input=stdin,
+            capture_output=True,
+            cwd=ROOT,
+            timeout=300,
+            check=False,
         )
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode(errors="replace")
         assert done.returncode == status, done.stderr

@@ -170,7 +170,8 @@ static void show_figures(const answer *a) {
     if (stats->n_proposed > 0)
         buffer_format(&line, " | %d of %d drafts accepted, %.2f tokens a round", stats->n_accepted,
                       stats->n_proposed, (double)(stats->n_generated - 1) / stats->n_rounds);
-    buffer_append_text(&line, a->stop == STOP_CONTEXT ? " | the context is full]\n" : "]\n");
+    buffer_append_text(&line, a->stop == STOP_CONTEXT ? " | the context is full" : "");
+    buffer_append_text(&line, a->stop == STOP_NONE ? " | stopped]\n" : "]\n");
     channel figures = channel_on(stderr, true);
     channel_show(&figures, &line);
     buffer_free(&line);

@@ -11,7 +11,9 @@ static bool read_line(buffer *text, bool interactive) {
     size_t capacity = 0;
     const bool has_line = interactive ? (line = readline(text->length ? ". " : "> ")) != NULL
                                       : getline(&line, &capacity, stdin) >= 0;
-    if (has_line && interactive && *line)
+    if (interactive && !has_line)
+        fputc('\n', stderr);
+    if (interactive && has_line && *line)
         add_history(line);
     if (has_line) {
         text_view read = view_of(line);

@@ -46,10 +46,11 @@ static int32_t noisy_best(const draw *d, float floor) {
     int32_t winner = d->best;
     float record = sampling_noise(d->how->seed, d->position, winner);
     for (int32_t token = 0; token < d->n_logits; token++) {
+        if (d->logits[token] <= floor)
+            continue;
         const float ratio = log_ratio(d, token);
         const float needed = record - ratio;
-        if (d->logits[token] <= floor || needed > NOISE_LIMIT ||
-            !noise_may_reach(key, token, needed))
+        if (needed > NOISE_LIMIT || !noise_may_reach(key, token, needed))
             continue;
         const float score = ratio + sampling_noise(d->how->seed, d->position, token);
         if (score > record || (score == record && token < winner)) {
@@ -88,9 +89,13 @@ static bool is_kept(const draw *d, int32_t token, double *total_mass) {
         return false;
     if (how->top_p >= 1)
         return true;
+    /* The tokens near this one usually settle it, which spares an exponential for all the rest. */
+    const double above = mass_above(d, logit);
+    if (*total_mass == 0 && above < how->top_p * mass_above(d, logit - 2 * how->temperature))
+        return true;
     if (*total_mass == 0)
         *total_mass = mass_above(d, -INFINITY);
-    return mass_above(d, logit) < how->top_p * *total_mass;
+    return above < how->top_p * *total_mass;
 }
 
 /* The kept tokens are those above some logit, so a winner that is not kept rules out itself and all

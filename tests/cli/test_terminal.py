@@ -69,7 +69,7 @@ def test_ctrl_c_stops_only_the_answer(chat):
     terminal.ask("Hello!")
     terminal.until("Hello! I")
     terminal.process.send_signal(signal.SIGINT)
-    assert "context is full" not in terminal.until("\n> ")
+    assert "stopped]" in terminal.until("\n> ")
     terminal.type("/exit\n")
     assert terminal.process.wait() == 0
 

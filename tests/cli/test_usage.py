@@ -81,6 +81,8 @@ def test_a_closed_pipe_ends_it_quietly(gloam, arguments):
 
 def test_a_full_disk_is_a_failure(gloam):
     with open("/dev/full", "wb") as full:
-        done = subprocess.run(gloam.command("--help"), stdout=full, stderr=subprocess.PIPE)
+        done = subprocess.run(
+            gloam.command("--help"), stdout=full, stderr=subprocess.PIPE, check=False
+        )
     assert done.returncode == 1
     assert b"No space left" in done.stderr
