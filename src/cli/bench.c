@@ -184,7 +184,7 @@ static gloam_status prepare(bench *b, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_INPUT, "no test is left: -p and -n are both 0");
     engine_options settings = engine_options_of(given);
     settings.context = largest(&given->depths) + longest;
-    settings.n_sequences = largest(&given->sequence_counts);
+    settings.n_sequences = MAX(1, largest(&given->sequence_counts));
     TRY(load_model(&b->model, given->model, NULL, error));
     TRY(load_engine(&b->engine, b->model, settings, error));
 

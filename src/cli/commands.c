@@ -93,7 +93,7 @@ const flag flags[] = {
     {"--verbose", "-v", NULL, FLAG_SWITCH, AT(verbose), IN_CHECK,
      .help = "name each case before it runs"},
     {"--n-depth", "-d", "DEPTH,..", FLAG_NUMBERS, AT(depths), IN_CHECK,
-     "check MODEL after prefills of this many random tokens", .max = MAX_POSITIONS / 2},
+     "check MODEL after prefills of this many random tokens", .max = MAX_POSITIONS / 2.0},
     {"--n-gen", "-n", "N", FLAG_INTEGER, AT(max_tokens), IN_CHECK,
      "greedy tokens to replay at each depth", "256", .min = 1, .max = 4096},
 

@@ -44,8 +44,8 @@ typedef struct {
     const char *name, *alias; /* "--threads", and "-t" or NULL */
     const char *value;        /* its name in the help; NULL for a switch */
     flag_kind kind;
-    size_t offset;
-    unsigned commands;
+    uint32_t offset;
+    uint64_t commands;
     const char *help;
     const char *fallback; /* parsed if the flag is not given, and shown in the help */
     double min, max;

@@ -85,6 +85,7 @@ typedef struct {
     chat_prompt *prompt;
     const format_rules *rules;
     const conversation *talk;
+    json_t *tools_by_name;
     bool thinking, clear_thinking;
     size_t last_turn; /* the index after the last user message */
     bool turn_has_reasoning;
@@ -230,14 +231,27 @@ static void put_assistant(rendering *r, const json_t *message, text_view text, b
         put_call(r, json_array_get(calls, i));
 }
 
+static gloam_status index_tools(rendering *r, gloam_error *error) {
+    r->tools_by_name = json_object();
+    for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
+        json_t *tool = json_array_get(r->talk->tools, i);
+        const text_view name = view_of_json(json_object_get(function_of(tool), "name"));
+        if (json_object_set(r->tools_by_name, name.bytes, tool) != 0)
+            return FAIL_MEMORY(error);
+    }
+    return GLOAM_OK;
+}
+
+/* A short request can name a long tool many times, so this stops at the limit of a text. */
 static void put_revealed_tools(rendering *r, const json_t *names) {
     put_markup(r, "<tools>\n");
-    for (size_t i = 0; i < json_array_size(names); i++)
-        for (size_t j = 0; j < json_array_size(r->talk->tools); j++) {
-            json_t *tool = json_array_get(r->talk->tools, j);
-            if (json_equal(json_object_get(function_of(tool), "name"), json_array_get(names, i)))
-                put_tool(r, tool);
-        }
+    for (size_t i = 0; i < json_array_size(names) && r->prompt->text.length <= MAX_TEXT_BYTES;
+         i++) {
+        const text_view name = view_of_json(json_array_get(names, i));
+        json_t *tool = json_object_get(r->tools_by_name, name.bytes);
+        if (tool)
+            put_tool(r, tool);
+    }
     put_markup(r, "</tools>");
 }
 
@@ -286,33 +300,43 @@ static void put_message(rendering *r, size_t index) {
     }
 }
 
+static gloam_status put_conversation(rendering *r, gloam_error *error) {
+    const size_t n_messages = json_array_size(r->talk->messages);
+    const char *effort = r->rules->efforts[r->talk->effort];
+    TRY(index_tools(r, error));
+    put_markup(r, "[gMASK]<sop>");
+    if (r->thinking && effort) {
+        put_markup(r, "<|system|>Reasoning Effort: ");
+        put_markup(r, effort);
+    }
+    if (json_array_size(r->talk->tools) > 0)
+        put_tools(r);
+    for (size_t i = 0; i < n_messages; i++)
+        put_message(r, i);
+    if (n_messages == 0 || !has_role(r, n_messages - 1, "assistant")) {
+        put_markup(r, "<|assistant|>");
+        put_markup(r, r->thinking ? r->rules->open_thinking : r->rules->no_reasoning);
+        r->prompt->in_reasoning = r->thinking && r->rules->open_thinking[0];
+    }
+    if (r->prompt->text.length > MAX_TEXT_BYTES)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is larger than the limit of %d MiB",
+                    MAX_TEXT_BYTES >> 20);
+    TRY(buffer_status(&r->prompt->text, error));
+    return buffer_status(&r->prompt->markup, error);
+}
+
 gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversation *talk,
                          gloam_error *error) {
     const format_rules *rules = &formats[format];
-    const size_t n_messages = json_array_size(talk->messages);
-    rendering r = {prompt, rules, talk, .last_turn = n_messages};
+    rendering r = {prompt, rules, talk, .last_turn = json_array_size(talk->messages)};
     r.thinking = rules->always_thinks || talk->thinking != CHOICE_OFF;
     r.clear_thinking = rules->always_clears || talk->clear_thinking == CHOICE_ON ||
                        (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default);
     while (r.last_turn > 0 && !has_role(&r, r.last_turn - 1, "user"))
         r.last_turn--;
-
-    put_markup(&r, "[gMASK]<sop>");
-    if (r.thinking && rules->efforts[talk->effort]) {
-        put_markup(&r, "<|system|>Reasoning Effort: ");
-        put_markup(&r, rules->efforts[talk->effort]);
-    }
-    if (json_array_size(talk->tools) > 0)
-        put_tools(&r);
-    for (size_t i = 0; i < n_messages; i++)
-        put_message(&r, i);
-    if (n_messages == 0 || !has_role(&r, n_messages - 1, "assistant")) {
-        put_markup(&r, "<|assistant|>");
-        put_markup(&r, r.thinking ? rules->open_thinking : rules->no_reasoning);
-        prompt->in_reasoning = r.thinking && rules->open_thinking[0];
-    }
-    TRY(buffer_status(&prompt->text, error));
-    return buffer_status(&prompt->markup, error);
+    const gloam_status status = put_conversation(&r, error);
+    json_decref(r.tools_by_name);
+    return status;
 }
 
 gloam_status chat_encode(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
