@@ -56,6 +56,9 @@ file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gloam ${program_sources} src/cli/demo.S)
 target_link_libraries(gloam PRIVATE gloam_core PkgConfig::EDIT)
 
+add_executable(example_answer examples/answer.c)
+target_link_libraries(example_answer PRIVATE gloam_core)
+
 if(GLOAM_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -37,7 +37,8 @@ static cache_use cache_use_of(const op *operation, const row_places *places, dou
     if (operation->pass == PASS_DECODE)
         return (cache_use){n_rows * MIN(length, limit), n_rows * MIN(length, limit)};
     const double end = places->max_length, start = end - n_rows;
-    const double n_below = MAX(MIN(end, limit) - start, 0); /* rows that see everything */
+    limit = MIN(limit, end);
+    const double n_below = MAX(limit - start, 0); /* rows that see everything */
     return (cache_use){expected_distinct(end, limit, operation->n_rows),
                        n_below * (start + (n_below + 1) / 2) +
                            (n_rows - n_below) * MIN(end, limit)};

@@ -7,10 +7,10 @@
 #include "cli/output.h"
 #include "cli/profile.h"
 
-/* Prefill is one step of many tokens, and decode many steps of one. */
+/* Prefill is one step of many tokens, and decode many steps of one, each perhaps with drafts. */
 typedef struct {
     pass_kind pass;
-    int32_t n_tokens, depth, n_sequences;
+    int32_t n_tokens, depth, n_sequences, n_drafts;
 } test;
 
 typedef struct {
@@ -39,21 +39,42 @@ static int32_t largest(const number_list *list) {
     return found;
 }
 
+static int32_t random_token(bench *b) {
+    const uint64_t n_candidates = (uint64_t)tokenizer_n_candidates(b->model->tokenizer);
+    return (int32_t)(random_next(&b->random) % n_candidates);
+}
+
+/* The drafts are computed, but random tokens are checked in their place: those of a synthetic model
+ * could all be the same, and so share their experts. */
+static gloam_status run_round(bench *b, const test *t, gloam_error *error) {
+    draft_span spans[MAX_DECODE_ROWS];
+    int32_t checked[MAX_DECODE_ROWS];
+    for (int32_t i = 0; i < t->n_sequences * t->n_drafts; i++)
+        checked[i] = random_token(b);
+    for (int32_t i = 0; i < t->n_sequences; i++)
+        spans[i] = (draft_span){b->spans[i].sequence, b->spans[i].tokens[0],
+                                .given = checked + (ptrdiff_t)i * t->n_drafts};
+    return engine_draft(b->engine, spans, (size_t)t->n_sequences, t->n_drafts, true, error);
+}
+
 /* Each step waits for its tokens, as a real generation must. */
 static gloam_status time_run(double *seconds, bench *b, const test *t, gloam_error *error) {
-    const uint64_t n_candidates = (uint64_t)tokenizer_n_candidates(b->model->tokenizer);
     for (size_t i = 0; i < (size_t)t->n_sequences * (size_t)t->n_tokens; i++)
-        b->tokens[i] = (int32_t)(random_next(&b->random) % n_candidates);
+        b->tokens[i] = random_token(b);
     for (int32_t i = 0; i < t->n_sequences; i++) {
         sequence_truncate(b->spans[i].sequence, t->depth);
         b->spans[i].pass = t->pass;
         b->spans[i].n_tokens = t->n_tokens / n_steps(t);
+        b->spans[i].tokens = b->tokens;
     }
+    if (t->n_drafts > 0) /* a round starts from the step before it */
+        TRY(engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
     const double start = clock_seconds();
     for (int32_t step = 0; step < n_steps(t); step++) {
         for (int32_t i = 0; i < t->n_sequences; i++)
             b->spans[i].tokens = b->tokens + (size_t)i * (size_t)t->n_tokens + step;
-        TRY(engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
+        TRY(t->n_drafts > 0 ? run_round(b, t, error)
+                            : engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
     }
     *seconds = clock_seconds() - start;
     return GLOAM_OK;
@@ -128,12 +149,13 @@ static gloam_status report(bench *b, const test *t, const char *name, const resu
         return output_flush(error);
     }
     // clang-format off
-    json_t *row = json_pack("{ss si si si si sf sf sf so*}",
+    json_t *row = json_pack("{ss si si si si si sf sf sf so*}",
         "test", name,
         "n_prompt", t->pass == PASS_PREFILL ? t->n_tokens : 0,
         "n_gen", t->pass == PASS_DECODE ? t->n_tokens : 0,
         "depth", t->depth,
         "sequences", t->n_sequences,
+        "drafts", t->n_drafts,
         "tokens_per_s", r->tokens_per_s,
         "deviation", r->deviation,
         "roofline_share", r->roofline_share,
@@ -149,6 +171,8 @@ static gloam_status run_test(bench *b, const test *t, gloam_error *error) {
         buffer_format(&name, " @%d", t->depth);
     if (t->n_sequences > 1)
         buffer_format(&name, " x%d", t->n_sequences);
+    if (t->n_drafts > 0)
+        buffer_format(&name, " +%d drafts", t->n_drafts);
 
     result r;
     profile p = {.peak = b->peak};
@@ -170,7 +194,8 @@ static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gl
         for (size_t j = 0; j < counts->count && lengths->items[i] > 0; j++) {
             t.n_tokens = lengths->items[i];
             t.n_sequences = counts->items[j];
-            TRY(run_test(b, &t, error));
+            if (t.n_drafts == 0 || t.n_sequences * (t.n_drafts + 1) <= MAX_DECODE_ROWS)
+                TRY(run_test(b, &t, error));
         }
     return GLOAM_OK;
 }
@@ -184,8 +209,14 @@ static gloam_status prepare(bench *b, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_INPUT, "no test is left: -p and -n are both 0");
     engine_options settings = engine_options_of(given);
     settings.context = largest(&given->depths) + longest;
+    if (settings.draft > 0) /* room for the step before the rounds, and for lucky guesses */
+        settings.context += 1 + largest(&given->generation_lengths) * settings.draft;
     settings.n_sequences = MAX(1, largest(&given->sequence_counts));
-    TRY(load_model(&b->model, given->model, NULL, error));
+    TRY(load_model(&b->model, given->model, given->draft_model, error));
+    if (settings.draft > 0 && !b->model->config.has_mtp)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "--draft needs an MTP block, and this file has none; name a GGUF that has one "
+                    "with --draft-model");
     TRY(load_engine(&b->engine, b->model, settings, error));
 
     /* The chosen tokens lie after the random ones. */
@@ -215,6 +246,9 @@ static gloam_status run_tests(bench *b, gloam_error *error) {
         const int32_t depth = given->depths.items[i];
         TRY(run_lengths(b, (test){PASS_PREFILL, .depth = depth}, &given->prompt_lengths, error));
         TRY(run_lengths(b, (test){PASS_DECODE, .depth = depth}, &given->generation_lengths, error));
+        const test rounds = {PASS_DECODE, .depth = depth, .n_drafts = given->engine.draft};
+        if (rounds.n_drafts > 0)
+            TRY(run_lengths(b, rounds, &given->generation_lengths, error));
     }
     return given->json ? output_json(json_incref(b->results), error) : GLOAM_OK;
 }

@@ -64,6 +64,8 @@ const flag flags[] = {
      "sequences at once", "1", .min = 1, .max = 1024},
     {"--repetitions", "-r", "RUNS", FLAG_INTEGER, AT(repetitions), IN_BENCH,
      "timed runs of each test", "5", .min = 1, .max = 1000000},
+    {"--draft", NULL, "N", FLAG_INTEGER, AT(engine.draft), IN_BENCH,
+     "also time rounds of N MTP drafts and their check, none of them accepted", .max = MAX_DRAFTS},
     {"--profile", NULL, NULL, FLAG_SWITCH, AT(profile), IN_BENCH,
      .help = "also time each operation"},
 
@@ -117,7 +119,7 @@ const flag flags[] = {
      "the same seed gives the same text; -1 is a random one", "-1", .min = -1, .max = 0x1p63},
     {"--draft", NULL, "auto|N", FLAG_INTEGER, AT(engine.draft), IN_RUN | IN_INFO | SHARED,
      "tokens to draft each round; 0 is off", "auto", .max = MAX_DRAFTS},
-    {"--draft-model", "-md", "FILE", FLAG_TEXT, AT(draft_model), IN_RUN | IN_INFO | SHARED,
+    {"--draft-model", "-md", "FILE", FLAG_TEXT, AT(draft_model), IN_RUN | IN_BENCH | IN_INFO | SHARED,
      .help = "a GGUF file with the MTP block, for a model that lacks it"},
 
     {"--backend", NULL, BACKENDS, FLAG_CHOICE, AT(engine.backend), IN_ENGINE_USERS | SHARED,

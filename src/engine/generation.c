@@ -89,7 +89,8 @@ static void join(group *round, generation *self) {
     const int32_t n_most = MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
     *part = (member){.generation = self, .inputs = {self->next}};
     *offer = (draft_offer){.n_most[SOURCE_MTP] = sequence_can_draft(text) ? n_most : 0,
-                           .chance[SOURCE_MTP] = record_chance(&self->mtp_record, 0.7F)};
+                           .chance[SOURCE_MTP] = record_chance(&self->mtp_record, MTP_CHANCE),
+                           .n_waited = record_waited(&self->mtp_record)};
     if (text->engine->draft != DRAFT_AUTO)
         return;
     text->tokens[text->length] = self->next;
@@ -99,26 +100,23 @@ static void join(group *round, generation *self) {
         return;
     part->lookup_record = &self->lookup_records[n_matched >= LONG_MATCH];
     offer->n_most[SOURCE_LOOKUP] = n_most;
-    offer->chance[SOURCE_LOOKUP] =
-        record_chance(part->lookup_record, n_matched >= LONG_MATCH ? 0.85F : 0.4F);
+    offer->chance[SOURCE_LOOKUP] = record_chance(
+        part->lookup_record, n_matched >= LONG_MATCH ? LONG_MATCH_CHANCE : SHORT_MATCH_CHANCE);
 }
 
 static round_choice choose_round(engine *owner, const group *round) {
     int32_t n_most = MAX_DECODE_ROWS / round->n_members - 1, length = 0;
-    bool trial = true;
     for (int32_t i = 0; i < round->n_members; i++) {
         const generation *self = round->members[i].generation;
         n_most = MIN(n_most, round->offers[i].n_most[SOURCE_MTP]);
         length = MAX(length, self->sequence->length);
-        trial = trial && record_wants_trial(&self->mtp_record);
     }
     if (owner->draft != DRAFT_AUTO) {
         const int32_t n_drafts = MIN(owner->draft, n_most);
         return (round_choice){n_drafts ? SOURCE_MTP : SOURCE_LOOKUP, n_drafts};
     }
     costs_adapt(&owner->costs, round->n_members, length);
-    const round_choice best = policy_choose(&owner->costs, round->offers);
-    return best.n_drafts == 0 && trial && n_most > 0 ? (round_choice){SOURCE_MTP, 1} : best;
+    return policy_choose(&owner->costs, round->offers);
 }
 
 /* Whether the short head would have lacked few of the recent tokens. In Chinese, say, it lacks

@@ -4,6 +4,10 @@
 
 #include "base/sizes.h"
 
+enum { MOST_WITHOUT_PLAIN = 64 };
+
+static const round_choice plain_round = {SOURCE_LOOKUP, 0}, trial_round = {SOURCE_MTP, 1};
+
 /* Each shape of round is a program to record, so not every count is offered. */
 static const int32_t draft_counts[] = {1, 2, 3, 4, 5, 7, 11, 15};
 
@@ -21,6 +25,7 @@ void costs_adapt(round_costs *costs, int32_t n_sequences, int32_t length) {
 /* A busy machine makes rounds slower and never faster, so times fall at once and rise slowly. */
 void costs_record(round_costs *costs, draft_source source, int32_t n_all_drafts, double seconds) {
     double *known = &costs->seconds[source][n_all_drafts];
+    costs->n_since_plain = n_all_drafts ? costs->n_since_plain + 1 : 0;
     if (*known == 0 || seconds < *known)
         *known = seconds;
     else
@@ -67,8 +72,20 @@ static double expected_rate(const round_costs *costs, const draft_offer *offers,
     return n_tokens / expected_cost(costs, picked.source, n_all_drafts);
 }
 
+/* Only a draft shows whether drafts have got better. Trials may lose a hundredth of the time. */
+static bool affords_trial(const round_costs *costs, const draft_offer *offers) {
+    int32_t n_waited = INT32_MAX;
+    for (int32_t i = 0; i < costs->n_sequences; i++)
+        n_waited = MIN(n_waited, offers[i].n_waited);
+    const double rate = expected_rate(costs, offers, trial_round);
+    return n_waited > 0 && rate * (1 + 0.01 * n_waited) > expected_rate(costs, offers, plain_round);
+}
+
 round_choice policy_choose(const round_costs *costs, const draft_offer *offers) {
-    round_choice best = {SOURCE_LOOKUP, 0};
+    /* Every round is judged against a plain one, so its time must be known, and recent. */
+    if (costs->seconds[SOURCE_LOOKUP][0] == 0 || costs->n_since_plain >= MOST_WITHOUT_PLAIN)
+        return plain_round;
+    round_choice best = plain_round;
     double best_rate = expected_rate(costs, offers, best);
     for (draft_source source = 0; source < SOURCE_COUNT; source++)
         for (size_t i = 0; i < COUNT_OF(draft_counts); i++) {
@@ -79,7 +96,7 @@ round_choice policy_choose(const round_costs *costs, const draft_offer *offers) 
                 best_rate = rate;
             }
         }
-    return best;
+    return best.n_drafts == 0 && affords_trial(costs, offers) ? trial_round : best;
 }
 
 void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
@@ -99,6 +116,6 @@ float record_chance(const draft_record *record, float expected) {
     return (record->n_right + weight * expected) / (record->n_judged + weight);
 }
 
-bool record_wants_trial(const draft_record *record) {
-    return record->n_idle >= 4 << MIN(record->n_failures, 6);
+int32_t record_waited(const draft_record *record) {
+    return record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
 }

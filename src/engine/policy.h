@@ -16,12 +16,14 @@ typedef struct {
 typedef struct {
     int32_t n_most[SOURCE_COUNT]; /* drafts */
     float chance[SOURCE_COUNT];   /* that a draft is right if those before it were */
+    int32_t n_waited;             /* record_waited, of the MTP block */
 } draft_offer;
 
 /* Measured times of rounds, by their source and their drafts in all. Starts as {0}. */
 typedef struct {
     int32_t n_sequences, length;                   /* that they were measured with */
     double seconds[SOURCE_COUNT][MAX_DECODE_ROWS]; /* 0: not measured */
+    int32_t n_since_plain; /* rounds since one without drafts was measured */
 } round_costs;
 
 /* Forgets the times if they were measured on another batch, or at a very different length. */
@@ -40,10 +42,15 @@ typedef struct {
 
 void record_round(draft_record *, int32_t n_drafts, int32_t n_accepted);
 
-/* `expected` is the chance to assume while little is known. */
+/* Chances to assume while little is known. */
+#define MTP_CHANCE 0.7F
+#define SHORT_MATCH_CHANCE 0.4F
+#define LONG_MATCH_CHANCE 0.85F
+
 float record_chance(const draft_record *, float expected);
 
-/* Whether to try a draft although none promises a gain; ever more rarely, while they fail. */
-bool record_wants_trial(const draft_record *);
+/* Rounds that have passed this kind over, or 0 if it is too soon to try it again. The wait doubles
+ * with each failure. */
+int32_t record_waited(const draft_record *);
 
 #endif

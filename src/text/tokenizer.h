@@ -9,10 +9,7 @@
 typedef struct tokenizer tokenizer;
 
 /* Starts as {0}. */
-typedef struct {
-    int32_t *ids;
-    size_t count, capacity;
-} token_list;
+typedef gloam_tokens token_list;
 
 gloam_status token_list_append(token_list *, const int32_t *ids, size_t count, gloam_error *);
 void token_list_free(token_list *);

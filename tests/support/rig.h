@@ -24,7 +24,7 @@ int rig_tear_down(void **state);
 /* Entries of a list of cmocka tests, whose state is a rig. */
 #define ON(test, backend_name, model)                                                              \
     {                                                                                              \
-#test " on " backend_name " with " #model, test, rig_set_up, rig_tear_down,                \
+#test " on " backend_name " with " model, test, rig_set_up, rig_tear_down,                 \
             &(rig){.backend = (backend_name), .path = (model) },                                   \
     }
 #define ON_BOTH(test, backend_name)                                                                \

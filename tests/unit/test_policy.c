@@ -1,0 +1,96 @@
+/* The choice of drafts, played against made-up costs and chances; and drafts by look-up. */
+#include "base/sizes.h"
+#include "engine/lookup.h"
+#include "engine/policy.h"
+#include "support/test.h"
+
+/* Tokens per unit of time, where a plain step takes 1 and each draft `draft_cost` more. */
+static double play(int32_t n_tokens, double chance, double draft_cost) {
+    round_costs costs = {0};
+    draft_record record = {0};
+    uint64_t random = 1;
+    double time = 0;
+    int32_t n_made = 0;
+    costs_adapt(&costs, 1, 0);
+    while (n_made < n_tokens) {
+        const draft_offer offer = {.n_most[SOURCE_MTP] = 15,
+                                   .chance[SOURCE_MTP] = record_chance(&record, MTP_CHANCE),
+                                   .n_waited = record_waited(&record)};
+        const round_choice round = policy_choose(&costs, &offer);
+        int32_t n_accepted = 0;
+        while (n_accepted < round.n_drafts && (random_signed(&random) + 1) / 2 < chance)
+            n_accepted++;
+        record_round(&record, round.n_drafts, n_accepted);
+        costs_record(&costs, round.source, round.n_drafts, 1 + draft_cost * round.n_drafts);
+        time += 1 + draft_cost * round.n_drafts;
+        n_made += n_accepted + 1;
+    }
+    return n_made / time;
+}
+
+static double best_fixed_rate(double chance, double draft_cost) {
+    double best = 1;
+    for (int32_t n = 1; n <= 15; n++)
+        best = fmax(best, (1 - pow(chance, n + 1)) / (1 - chance) / (1 + draft_cost * n));
+    return best;
+}
+
+static void useless_drafts_cost_little(void **state) {
+    (void)state;
+    assert_true(play(128, 0, 0.4) > 0.97);
+    assert_true(play(2000, 0, 0.4) > 0.995);
+}
+
+static void it_comes_close_to_the_best_fixed_length(void **state) {
+    (void)state;
+    static const double chances[] = {0.3, 0.5, 0.7, 0.85, 0.95}, costs[] = {0.1, 0.3, 0.6, 1.2};
+    for (size_t i = 0; i < COUNT_OF(chances); i++)
+        for (size_t j = 0; j < COUNT_OF(costs); j++) {
+            const double rate = play(4000, chances[i], costs[j]);
+            const double best = best_fixed_rate(chances[i], costs[j]);
+            if (rate < 0.93 * best || rate < 0.97)
+                fail_msg("chance %g, cost %g: %g against %g", chances[i], costs[j], rate, best);
+        }
+}
+
+static void a_round_never_outgrows_a_pass(void **state) {
+    (void)state;
+    draft_offer offers[MAX_DECODE_ROWS];
+    for (int32_t n = 1; n <= MAX_DECODE_ROWS; n++) {
+        round_costs costs = {0};
+        offers[n - 1] = (draft_offer){{15, 15}, {0.99F, 0.99F}, 100};
+        costs_adapt(&costs, n, 0);
+        costs_record(&costs, SOURCE_LOOKUP, 0, 1);
+        const int32_t n_drafts = policy_choose(&costs, offers).n_drafts;
+        assert_in_range(n_drafts, n <= MAX_DECODE_ROWS / 2, MAX_DECODE_ROWS / n - 1);
+    }
+}
+
+static void look_up_continues_the_longest_match(void **state) {
+    (void)state;
+    int32_t text[] = {1, 2, 3, 4, 5, 6, 7, 0, 3, 4, 5, 9, 1, 2, 3, 4, 5, 8, 8, 8, 8}, drafts[3];
+    lookup_table table;
+    assert_true(lookup_create(&table, 1024));
+    assert_int_equal(lookup_draft(drafts, 3, &table, text, 10), 0);
+    assert_int_equal(lookup_draft(drafts, 3, &table, text, 15), 3);
+    /* 3 4 5 was last followed by 9, but the copy in progress matches for longer. */
+    assert_int_equal(lookup_draft(drafts, 3, &table, text, 17), 5);
+    assert_memory_equal(drafts, ((int32_t[]){6, 7, 0}), sizeof drafts);
+    assert_int_equal(lookup_draft(drafts, 3, &table, text, 21), 3);
+    assert_memory_equal(drafts, ((int32_t[]){8, 8, 8}), sizeof drafts);
+
+    lookup_truncate(&table, 3);
+    text[3] = text[4] = text[5] = 8;
+    assert_int_equal(lookup_draft(drafts, 3, &table, text, 6), 0);
+    lookup_free(&table);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(useless_drafts_cost_little),
+        cmocka_unit_test(it_comes_close_to_the_best_fixed_length),
+        cmocka_unit_test(a_round_never_outgrows_a_pass),
+        cmocka_unit_test(look_up_continues_the_longest_match),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,319 @@
+/* Drafts: the MTP block against the goldens, and text that no drafting changes. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "quant/synthetic.h"
+#include "support/rig.h"
+
+enum { N_DEPTHS = 3, N_ANSWER = 48 };
+
+static const sampling GREEDY = {0};
+static const sampling WARM = {.seed = 7, .temperature = 0.8F, .top_p = 0.95F};
+
+typedef struct {
+    float logits[N_DEPTHS][2][TINY_VOCABULARY]; /* by depth and sequence */
+    int32_t n_depths;
+} draft_logits;
+
+static void catch_draft_logits(void *user, backend *device, const op *operation) {
+    draft_logits *caught = user;
+    gloam_error error;
+    if (operation->kind == OP_SAMPLE && operation->layer >= 0)
+        assert_ok(device->read(device, caught->logits[caught->n_depths++], operation->sample.logits,
+                               sizeof(float) * TINY_VOCABULARY * operation->n_rows, &error),
+                  &error);
+}
+
+/* A round of the right drafts for each sequence, all of which hold a start of the goldens' text. */
+static void draft_the_text(draft_logits *caught, rig *self, sequence *const *texts, size_t n) {
+    draft_span spans[2];
+    for (size_t i = 0; i < n; i++) {
+        const int32_t *next = self->text + sequence_length(texts[i]);
+        spans[i] = (draft_span){texts[i], next[0], .given = next + 1};
+    }
+    gloam_error error;
+    caught->n_depths = 0;
+    engine_observe(self->engine, &(observer){.after = catch_draft_logits, .user = caught});
+    assert_ok(engine_draft(self->engine, spans, n, N_DEPTHS, false, &error), &error);
+    engine_observe(self->engine, NULL);
+    assert_int_equal(caught->n_depths, N_DEPTHS);
+}
+
+/* Reaches `length` by all the ways that fill slots: a prefill, plain steps, and rounds. */
+static void grow_to(rig *self, sequence *const *texts, int32_t length) {
+    static draft_logits ignored;
+    sequence *text = texts[0];
+    const int32_t held = sequence_length(text);
+    if (length - held > 50)
+        rig_prefill(self, text, self->text + held, length - held - 50);
+    while (sequence_length(text) < length) {
+        const int32_t at = sequence_length(text);
+        if (at > 0 && length - at > N_DEPTHS && length - at < 14) {
+            sequence_fork(texts[1], text, at);
+            draft_the_text(&ignored, self, texts, 2);
+        } else {
+            free(rig_logits(self, text, self->text + at, 1, PASS_DECODE));
+        }
+    }
+}
+
+/* The goldens' drafts went through the block's own copy of the output matrix, where a file has one.
+ * It is quantised more coarsely than the trunk's, which gloam uses. */
+static void use_the_blocks_head(gloam_model *model) {
+    const gguf_tensor *head = gguf_find_tensor(model->file, "blk.4.nextn.shared_head_head.weight");
+    matrix *output = &model->weights.output;
+    if (head)
+        *output = (matrix){head->data, head->type, output->n_in, output->n_out, 1, head->bytes};
+}
+
+static void draft_logits_are_the_goldens(void **state) {
+    static draft_logits caught;
+    rig *self = rig_of(state);
+    use_the_blocks_head(self->model);
+    rig_start(self, (engine_options){.draft = N_DEPTHS, .n_sequences = 3, .chunk_rows = 40});
+    sequence *growing[] = {self->sequence, rig_new_sequence(self)};
+    sequence *drafting[] = {growing[1], rig_new_sequence(self)};
+    const int32_t *slots = golden_tensor(&self->golden, "mtp.slots");
+    const float *expected = golden_tensor(&self->golden, "mtp.logits");
+    const size_t n_slots = golden_length(&self->golden, "mtp.slots");
+    float worst = 0;
+    for (size_t i = 0; i < n_slots; i++) {
+        grow_to(self, growing, slots[i] + 1);
+        /* The sequence that is judged goes second, after one that stands elsewhere. */
+        sequence_truncate(drafting[0], 0);
+        rig_prefill(self, drafting[0], self->text, 2);
+        sequence_fork(drafting[1], self->sequence, slots[i] + 1);
+        draft_the_text(&caught, self, drafting, 2);
+        for (size_t depth = 0; depth < N_DEPTHS; depth++)
+            worst =
+                fmaxf(worst, largest_difference(caught.logits[depth][1],
+                                                expected + (depth * n_slots + i) * TINY_VOCABULARY,
+                                                TINY_VOCABULARY));
+    }
+    print_message("largest difference of a draft's logit: %g\n", worst);
+    assert_true(worst < (strcmp(self->backend, "ref") == 0 ? 1e-3 : 0.5));
+}
+
+static void acceptance_is_the_goldens(void **state) {
+    static const char *const names[] = {"hello", "weather-no-tool", "alice"};
+    rig *self = rig_of(state);
+    for (int32_t n_drafts = 1; n_drafts <= N_DEPTHS; n_drafts++) {
+        rig_start(self, (engine_options){.draft = n_drafts});
+        double n_rounds = 0, n_accepted = 0, n_golden_rounds = 0, n_golden_accepted = 0;
+        for (size_t c = 0; c < COUNT_OF(names); c++) {
+            const golden_case example = golden_case_named(&self->golden, names[c]);
+            const json_t *golden =
+                json_array_get(json_object_get(example.facts, "mtp"), n_drafts - 1);
+            n_golden_rounds += json_number_value(json_object_get(golden, "rounds"));
+            n_golden_accepted += json_number_value(json_object_get(golden, "accepted"));
+            /* The golden text is followed wherever a tuned path would leave it at a near tie. */
+            const int32_t end = example.n_prompt + example.n_answer - 1;
+            sequence_truncate(self->sequence, 0);
+            rig_prefill(self, self->sequence, example.tokens, example.n_prompt);
+            for (int32_t at = example.n_prompt; at < end; at = sequence_length(self->sequence)) {
+                draft_span round = {self->sequence, .token = example.tokens[at]};
+                gloam_error error;
+                assert_ok(engine_draft(self->engine, &round, 1, n_drafts, true, &error), &error);
+                const int32_t n_same = sequence_common_prefix(self->sequence, example.tokens, end);
+                n_rounds++;
+                n_accepted += n_same - at - 1;
+                sequence_truncate(self->sequence, n_same);
+                if (n_same < end && !sequence_can_draft(self->sequence))
+                    rig_prefill(self, self->sequence, example.tokens + n_same, 1);
+            }
+        }
+        const double share = n_accepted / n_rounds / n_drafts;
+        const double golden_share = n_golden_accepted / n_golden_rounds / n_drafts;
+        print_message("%d a round: %.3f accepted, against %.3f\n", n_drafts, share, golden_share);
+        assert_float_equal(share, golden_share, 0.04);
+    }
+}
+
+static void the_text_is_the_same_with_any_drafting(void **state) {
+    static const int32_t drafts[] = {0, 1, 3, MAX_DRAFTS, DRAFT_AUTO};
+    rig *self = rig_of(state);
+    const golden_case castle = golden_case_named(&self->golden, "castle");
+    int32_t expected[2][64], answer[64];
+    for (size_t i = 0; i < COUNT_OF(drafts); i++)
+        for (int sampled = 0; sampled < 2; sampled++) {
+            const generation_request request = {castle.tokens, castle.n_prompt,
+                                                sampled ? WARM : GREEDY, .max_tokens = 64};
+            rig_start(self, (engine_options){.draft = drafts[i]});
+            const generation run = rig_generate(i ? answer : expected[sampled], self, request);
+            assert_int_equal(run.stop, STOP_LIMIT);
+            assert_int_equal(run.stats.n_generated, 64);
+            assert_memory_equal(i ? answer : expected[sampled], expected[sampled], sizeof answer);
+            assert_true(drafts[i] <= 0 || run.stats.n_accepted > 16);
+        }
+    assert_memory_not_equal(expected[0], expected[1], sizeof answer);
+}
+
+static void several_sequences_get_what_each_gets_alone(void **state) {
+    enum { N_TEXTS = 4, N_TOKENS = 24 };
+    static const int32_t drafts[] = {2, DRAFT_AUTO};
+    rig *self = rig_of(state);
+    generation_request requests[N_TEXTS];
+    int32_t alone[N_TEXTS][N_TOKENS], together[N_TEXTS][N_TOKENS];
+    rig_start(self, (engine_options){.chunk_rows = 32});
+    for (int32_t i = 0; i < N_TEXTS; i++) {
+        requests[i] = (generation_request){self->text + (ptrdiff_t)50 * i, 3 + 19 * i,
+                                           i % 2 ? WARM : GREEDY, .max_tokens = N_TOKENS};
+        sequence_truncate(self->sequence, 0);
+        rig_generate(alone[i], self, requests[i]);
+    }
+    for (size_t d = 0; d < COUNT_OF(drafts); d++) {
+        rig_start(self, (engine_options){
+                            .chunk_rows = 32, .n_sequences = N_TEXTS + 1, .draft = drafts[d]});
+        generation runs[N_TEXTS], *all[N_TEXTS];
+        gloam_error error;
+        for (int32_t i = 0; i < N_TEXTS; i++) {
+            all[i] = &runs[i];
+            assert_ok(generation_start(all[i], rig_new_sequence(self), &requests[i], &error),
+                      &error);
+        }
+        for (int32_t n_stopped = 0; n_stopped < N_TEXTS;) {
+            assert_ok(generation_advance(self->engine, all, N_TEXTS, &error), &error);
+            n_stopped = 0;
+            for (int32_t i = 0; i < N_TEXTS; i++) {
+                memcpy(together[i] + runs[i].stats.n_generated - runs[i].n_tokens, runs[i].tokens,
+                       runs[i].n_tokens * sizeof(int32_t));
+                n_stopped += runs[i].stop != STOP_NONE;
+            }
+        }
+        assert_memory_equal(together, alone, sizeof alone);
+        for (int32_t i = 0; i < N_TEXTS; i++)
+            assert_true(drafts[d] == DRAFT_AUTO || runs[i].stats.n_accepted > N_TOKENS / 4);
+    }
+}
+
+static void assert_stops(rig *self, const golden_case *example, generation_request request,
+                         stop_reason reason, int32_t n_tokens) {
+    int32_t answer[N_ANSWER];
+    const generation run = rig_generate(answer, self, request);
+    assert_int_equal(run.stop, reason);
+    assert_int_equal(run.stats.n_generated, n_tokens);
+    assert_memory_equal(answer, example->tokens + example->n_prompt, n_tokens * sizeof *answer);
+    assert_int_equal(sequence_length(self->sequence), example->n_prompt + MAX(n_tokens - 1, 0));
+}
+
+/* Every draft of the greeting is right, so each kind of stop falls at every place in a round. */
+static void stops_fall_inside_accepted_runs(void **state) {
+    rig *self = rig_of(state);
+    const golden_case hello = golden_case_named(&self->golden, "hello");
+    for (int32_t n = 1; n <= 6; n++) {
+        rig_start(self, (engine_options){.draft = 3, .context = hello.n_prompt + n});
+        generation_request request = request_for(&hello);
+        assert_stops(self, &hello, request, STOP_CONTEXT, n);
+        rig_start(self, (engine_options){.draft = 3});
+        request.max_tokens = n - 1;
+        assert_stops(self, &hello, request, STOP_LIMIT, n - 1);
+        request.max_tokens = -1;
+        request.stop_tokens = hello.tokens + hello.n_prompt + n - 1;
+        request.n_stop_tokens = 1;
+        assert_stops(self, &hello, request, STOP_TOKEN, n);
+    }
+}
+
+static void drafting_goes_on_after_a_reused_prefix(void **state) {
+    rig *self = rig_of(state);
+    const golden_case hello = golden_case_named(&self->golden, "hello");
+    int32_t answer[N_ANSWER];
+    rig_start(self, (engine_options){.draft = 3});
+    rig_generate(answer, self, request_for(&hello));
+    const generation_request longer = {hello.tokens, hello.n_prompt + 10, .max_tokens = 21};
+    const generation run = rig_generate(answer, self, longer);
+    assert_int_equal(run.stats.n_reused, longer.n_prompt - 1);
+    assert_memory_equal(answer, hello.tokens + longer.n_prompt, 21 * sizeof *answer);
+    assert_in_range(run.stats.n_rounds, 5, 6);
+}
+
+static void a_useless_block_changes_nothing(void **state) {
+    rig *self = rig_of(state);
+    const golden_case hello = golden_case_named(&self->golden, "hello");
+    matrix *projection = &self->model->weights.mtp.projection;
+    void *noise = malloc(quant_row_bytes(projection->type, projection->n_in) * projection->n_out);
+    quant_fill_random(noise, projection->type, (size_t)projection->n_in * projection->n_out, 1,
+                      &(uint64_t){1});
+    projection->data = noise;
+    rig_start(self, (engine_options){.draft = DRAFT_AUTO});
+    int32_t answer[N_ANSWER];
+    const generation run = rig_generate(answer, self, request_for(&hello));
+    assert_memory_equal(answer, hello.tokens + hello.n_prompt, hello.n_answer * sizeof *answer);
+    assert_true(run.mtp_record.n_failures > 0 && run.mtp_record.n_right == 0);
+    free(noise);
+}
+
+static void a_copy_is_drafted_without_a_block(void **state) {
+    rig *self = rig_of(state);
+    const golden_case repeat = golden_case_named(&self->golden, "repeat");
+    self->model->config.has_mtp = false;
+    rig_start(self, (engine_options){.draft = DRAFT_AUTO});
+    int32_t answer[MAX_CASE_TOKENS];
+    const generation run = rig_generate(answer, self, request_for(&repeat));
+    assert_memory_equal(answer, repeat.tokens + repeat.n_prompt, repeat.n_answer * sizeof *answer);
+    assert_true(run.stats.n_accepted > 0);
+}
+
+/* The second token comes from a round. Its frequencies must be the model's probabilities, given a
+ * first token that is forced. */
+static void sampled_tokens_follow_the_models_distribution(void **state) {
+    enum { N_DRAWS = 640, N_AT_ONCE = 16, N_PROMPT = 6 };
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.draft = 1, .n_sequences = N_AT_ONCE + 1, .context = 64});
+    const golden_case castle = golden_case_named(&self->golden, "castle");
+    float *logits = rig_logits(self, self->sequence, castle.tokens, N_PROMPT + 1, PASS_DECODE);
+    draft_span spans[N_AT_ONCE];
+    for (int32_t i = 0; i < N_AT_ONCE; i++)
+        spans[i] = (draft_span){rig_new_sequence(self), .token = castle.tokens[N_PROMPT]};
+    int32_t counts[TINY_VOCABULARY] = {0}, n_accepted = 0;
+    for (int32_t draw = 0; draw < N_DRAWS; draw += N_AT_ONCE) {
+        for (int32_t i = 0; i < N_AT_ONCE; i++) {
+            sequence_fork(spans[i].sequence, self->sequence, N_PROMPT);
+            spans[i].how = (sampling){.seed = draw + i, .temperature = 1, .top_p = 1};
+        }
+        gloam_error error;
+        assert_ok(engine_draft(self->engine, spans, N_AT_ONCE, 1, true, &error), &error);
+        for (int32_t i = 0; i < N_AT_ONCE; i++) {
+            counts[spans[i].chosen[0]]++;
+            n_accepted += spans[i].n_accepted;
+        }
+    }
+    const float *last = logits + (size_t)N_PROMPT * TINY_VOCABULARY;
+    double total = 0, chi_square = 0, expected = 0, seen = 0;
+    int32_t n_bins = 0;
+    for (int32_t t = 0; t < TINY_VOCABULARY; t++)
+        total += expf(last[t]);
+    for (int32_t t = 0; t < TINY_VOCABULARY; t++) { /* bins of ten expected draws or more */
+        expected += N_DRAWS * expf(last[t]) / total;
+        seen += counts[t];
+        if (expected >= 10) {
+            chi_square += (seen - expected) * (seen - expected) / expected;
+            n_bins++;
+            expected = seen = 0;
+        }
+    }
+    free(logits);
+    print_message("chi-square %.1f over %d bins; %d drafts accepted\n", chi_square, n_bins,
+                  n_accepted);
+    assert_true(n_bins >= 8 && chi_square < n_bins + 4 * sqrt(2.0 * n_bins));
+    assert_in_range(n_accepted, N_DRAWS / 3, N_DRAWS - 1);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        ON_ALL(draft_logits_are_the_goldens),
+        ON_TUNED(acceptance_is_the_goldens),
+        ON_TUNED(the_text_is_the_same_with_any_drafting),
+        ON_TUNED(several_sequences_get_what_each_gets_alone),
+        ON_TUNED(stops_fall_inside_accepted_runs),
+        ON_TUNED(drafting_goes_on_after_a_reused_prefix),
+        ON(a_useless_block_changes_nothing, "cpu", TINY_FLASH),
+        ON(a_copy_is_drafted_without_a_block, "cpu", TINY_FLASH),
+        ON(sampled_tokens_follow_the_models_distribution, "cpu", TINY_FLASH),
+        ON(sampled_tokens_follow_the_models_distribution, "cuda", TINY_FLASH),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
