@@ -40,8 +40,7 @@ static cache_use cache_use_of(const op *operation, const row_places *places, dou
     limit = MIN(limit, end);
     const double n_below = MAX(limit - start, 0); /* rows that see everything */
     return (cache_use){expected_distinct(end, limit, operation->n_rows),
-                       n_below * (start + (n_below + 1) / 2) +
-                           (n_rows - n_below) * MIN(end, limit)};
+                       n_below * (start + (n_below + 1) / 2) + (n_rows - n_below) * limit};
 }
 
 static op_cost index_cost(const op *operation, double length) {

@@ -45,7 +45,7 @@ bool generation_in_prompt(const generation *);
 
 /* Gives each generation that is past its prompt one token or more, then reads one chunk of the
  * first prompt that is unfinished. Stopped generations are left alone. All are of this engine, on
- * different sequences. */
+ * different sequences. After a failure, they must all be started again. */
 gloam_status generation_advance(engine *, generation *const *, size_t n_generations, gloam_error *);
 
 #endif
