@@ -74,7 +74,7 @@ INLINE words look_up_shorts(const uint16_t *table, int n_entries, words indices)
     const __m512i wanted = (__m512i)indices;
     __m512i found[32];
     int n = n_entries / 64;
-    _Pragma("GCC unroll 32") for (ptrdiff_t i = 0; i < n; i++) found[i] = _mm512_permutex2var_epi16(
+    UNROLL for (ptrdiff_t i = 0; i < n; i++) found[i] = _mm512_permutex2var_epi16(
         _mm512_loadu_si512(table + 64 * i), wanted, _mm512_loadu_si512(table + 64 * i + 32));
     UNROLL for (int bit = 64; bit < n_entries; bit *= 2) {
         const __mmask32 odd = _mm512_test_epi16_mask(wanted, _mm512_set1_epi16((short)bit));

@@ -83,14 +83,14 @@ INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
 /* The exact dot products of one part of a run. */
 INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
                      const input_run *const *x, int n_rows, run_shape shape, int part) {
-    const int n_words = RUN_WORDS / shape.n_parts;
     ints starts[TILE_ROWS];
     UNROLL for (int r = 0; r < n_rows; r++) {
         starts[r] = (ints)((words)minus_sum_of(x[r], shape, part) * (uint32_t)shape.bias);
         UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] = dot_begin(starts[r], shape.range);
     }
-    UNROLL for (int k = 0; k < n_words; k++) {
-        const ptrdiff_t word = part * n_words + k;
+    UNROLL for (ptrdiff_t word = 0; word < RUN_WORDS; word++) {
+        if (word * shape.n_parts / RUN_WORDS != part)
+            continue;
         UNROLL for (int r = 0; r < n_rows; r++) {
             const words inputs = splat_word(&x[r]->bytes[4 * word]);
             UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] =
@@ -138,6 +138,8 @@ INLINE void emit(block_stream *s, const weight_run *run) {
     UNROLL for (size_t line = 0; line < s->ahead_bytes; line += CACHE_LINE)
         prefetch(s->ahead + line);
     s->ahead += s->ahead_bytes;
+    /* Or GCC gathers a whole block's prefetches into a burst, which halves the speed on Zen 4. */
+    __asm__ volatile("" : "+r"(s->ahead));
 
     tile_of_floats sums;
     const input_run *input = s->input++;

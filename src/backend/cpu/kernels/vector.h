@@ -10,7 +10,11 @@
 
 /* Kernels take their shape as constant arguments and rely on both of these to specialise. */
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 /* Adding it leaves a small float's nearest integer in the low bits. */
 #define ROUNDER 0x1.8p23F
