@@ -15,7 +15,10 @@ typedef struct {
     size_t n_rows, n_heads;
     size_t padded_rank, state_floats;
     input_rows plain, mixed; /* the inputs of key_up and value_up: [n_heads, n_rows] */
-    float *queries;          /* [n_rows, n_heads, cache.width] */
+    /* What rounding `mixed` to bytes lost. Trained latents have a large part that value_up cancels,
+     * so with one rounding alone the output can be 2 % off. */
+    input_rows lost;
+    float *queries; /* [n_rows, n_heads, cache.width] */
     input_row *query_rows;
     float *states; /* of each span, or of each thread when rows are not split */
     product *products;
@@ -36,7 +39,10 @@ static attention_job plan(workshop *shop, const op *operation) {
     inputs_serve(&job.plain, &attend->key_up);
     inputs_serve(&job.mixed, &attend->value_up);
     inputs_plan(&job.plain, shop);
+    job.lost = job.mixed;
     inputs_plan(&job.mixed, shop);
+    if (job.lost.has_runs)
+        inputs_plan(&job.lost, shop);
     job.queries = cpu_take_floats(shop, n_rows * n_heads * attend->cache.width);
     job.query_rows = cpu_take(shop, n_rows * n_heads, sizeof(input_row));
     const size_t n_states = MAX(MIN(n_rows, MAX_DECODE_ROWS) * MAX_SPANS, shop->n_threads);
@@ -88,14 +94,15 @@ static void prepare_row(void *context, size_t row, int thread) {
 
 /* out[row][head] = that head's plane times its input; heads lie `width` floats apart. */
 static void multiply_heads(float *out, size_t width, const attention_job *job,
-                           const matrix *weights, const input_rows *inputs) {
+                           const matrix *weights, const input_rows *inputs, bool accumulate) {
     for (size_t h = 0; h < job->n_heads; h++)
         job->products[h] = (product){.weights = weights,
                                      .plane = (int32_t)h,
                                      .rows = inputs->rows + h * job->n_rows,
                                      .n_rows = (int32_t)job->n_rows,
                                      .out = out + h * width,
-                                     .out_stride = job->n_heads * width};
+                                     .out_stride = job->n_heads * width,
+                                     .accumulate = accumulate};
     products_run(job->shop, job->products, job->n_heads, job->tiles);
 }
 
@@ -169,7 +176,15 @@ static void finish_head(const attention_job *job, size_t row, size_t head, size_
     for (size_t i = 0; i < n_states; i++)
         kernels->add_scaled(mixed, state_at(job, first_state + i).sums + head * job->padded_rank,
                             factors[i] / total, rank);
-    inputs_set(&job->mixed, kernels, head * job->n_rows + row, 0, mixed, rank);
+    const size_t input = head * job->n_rows + row;
+    inputs_set(&job->mixed, kernels, input, 0, mixed, rank);
+    if (!job->lost.has_runs)
+        return;
+    const input_run *run = job->mixed.rows[input].runs;
+    for (float *values = mixed; values < mixed + rank; values += RUN, run++)
+        for (size_t i = 0; i < RUN; i++)
+            values[i] -= run->scale * (float)run->bytes[i];
+    inputs_set(&job->lost, kernels, input, 0, mixed, rank);
 }
 
 /* The last rows, which have the most keys, go first. */
@@ -207,12 +222,15 @@ void cpu_attend(workshop *shop, const op *operation) {
     pool_for(shop->pool, job.n_rows, prepare_row, &job);
     if (!attend->queries)
         return;
-    multiply_heads(job.queries, attend->cache.width, &job, &attend->key_up, &job.plain);
+    multiply_heads(job.queries, attend->cache.width, &job, &attend->key_up, &job.plain, false);
     if (job.n_rows <= MAX_DECODE_ROWS) {
         pool_for(shop->pool, job.n_rows * MAX_SPANS, attend_span, &job);
         pool_for(shop->pool, job.n_rows * job.n_heads, merge_spans, &job);
     } else {
         pool_for(shop->pool, job.n_rows, attend_row, &job);
     }
-    multiply_heads(attend->out, attend->value_up.n_out, &job, &attend->value_up, &job.mixed);
+    multiply_heads(attend->out, attend->value_up.n_out, &job, &attend->value_up, &job.mixed, false);
+    if (job.lost.has_runs)
+        multiply_heads(attend->out, attend->value_up.n_out, &job, &attend->value_up, &job.lost,
+                       true);
 }
