@@ -1,58 +1,46 @@
 /* The conformance suite must fail variants that are wrong on purpose. */
 #include "support/test.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "backend/formulas.h"
 #include "base/sizes.h"
-#include "check/check.h"
-
-static void reference(backend *device, const op *o) {
-    backend *ref;
-    assert_int_equal(ref_open(&ref, &(backend_options){0}, NULL), GLOAM_OK);
-    const variant *v = &ref->variants[o->kind];
-    assert_int_equal(v->kind, o->kind);
-    assert_int_equal(ref->reserve(ref, v->scratch_bytes ? v->scratch_bytes(device, o) : 0, NULL),
-                     GLOAM_OK);
-    v->run(ref, o);
-    ref->close(ref);
-}
+#include "support/findings.h"
 
 static void idle(backend *device, const op *o) {
     (void)device, (void)o;
 }
 
 static void one_wrong_output(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     float *last_row = o->project.outs[0] + (size_t)(o->n_rows - 1) * o->project.matrices[0].n_out;
     last_row[7] += 1;
 }
 
 static void saturates(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     o->project.outs[0][0] = fminf(o->project.outs[0][0], 65504);
 }
 
 static void hides_nan(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     for (int32_t i = 0; i < o->n_rows * o->project.matrices[0].n_out; i++)
         o->project.outs[0][i] = isnan(o->project.outs[0][i]) ? 0 : o->project.outs[0][i];
 }
 
 static void depends_on_batch(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     if (o->n_rows == 1)
         o->project.outs[0][0] = nextafterf(o->project.outs[0][0], 0);
 }
 
 static void depends_on_max_length(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     o->attend.out[0] *= 1 + 1e-7F * (float)o->attend.places.max_length;
 }
 
 static void reads_unnamed_expert(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     float weights[32];
     quant_format_of(o->experts.routed.up.type)->decode(weights, o->experts.routed.up.data, 32);
     o->experts.x[0] += 0 * weights[0];
@@ -61,25 +49,25 @@ static void reads_unnamed_expert(backend *device, const op *o) {
 static void ignores_selection(backend *device, const op *o) {
     op dense = *o;
     dense.attend.selected = (selection){0};
-    reference(device, &dense);
+    run_reference(device, &dense);
 }
 
 static void writes_stray_row(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     memset(o->attend.cache.data, 0, 4);
 }
 
 static void forgets_hadamard(backend *device, const op *o) {
     op unturned = *o;
     unturned.index.hadamard = false;
-    reference(device, &unturned);
+    run_reference(device, &unturned);
     unturned = *o;
     unturned.index.queries = NULL;
-    reference(device, &unturned);
+    run_reference(device, &unturned);
 }
 
 static void breaks_ties_upwards(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     const index_op *index = &o->index;
     const int32_t row = o->n_rows - 1, count = index->selected.counts[row];
     index->selected.positions[row * index->selected.top_k + count - 1] =
@@ -89,11 +77,11 @@ static void breaks_ties_upwards(backend *device, const op *o) {
 static void ignores_bias(backend *device, const op *o) {
     op unbiased = *o;
     unbiased.route.bias = NULL;
-    reference(device, &unbiased);
+    run_reference(device, &unbiased);
 }
 
 static void slightly_off(backend *device, const op *o) {
-    reference(device, o);
+    run_reference(device, o);
     for (int32_t i = 0; i < o->experts.width; i++)
         o->experts.x[i] *= 1.005F;
 }
@@ -103,32 +91,16 @@ static const char *objects(const backend *device, const op *o) {
     return "it needs a quantum processor";
 }
 
-typedef struct {
-    check_report report;
-    char text[8192];
-} outcome;
-
-static void keep_line(void *context, const char *line) {
-    outcome *o = context;
-    const size_t used = strlen(o->text);
-    snprintf(o->text + used, sizeof o->text - used, "%s\n", line);
-}
-
-static void run_suite(outcome *o, const variant *variants, size_t n_variants, const char *words) {
+static void run_suite(findings *o, const variant *variants, size_t n_variants, const char *words) {
     backend *device;
     gloam_error error;
     assert_ok(ref_open(&device, &(backend_options){0}, &error), &error);
     device->variants = variants;
     device->n_variants = n_variants;
-    *o = (outcome){.report = {.print = keep_line, .context = o}};
+    findings_begin(o);
     const check_filter filter = {.words = words, .small = true};
     assert_ok(check_kernels(&o->report, device, &filter, &error), &error);
     device->close(device);
-}
-
-static void assert_says(const outcome *o, const char *words) {
-    if (!strstr(o->text, words))
-        fail_msg("expected \"%s\" in:\n%s", words, o->text);
 }
 
 static void no_case_passes_a_variant_that_does_nothing(void **state) {
@@ -136,7 +108,7 @@ static void no_case_passes_a_variant_that_does_nothing(void **state) {
     variant variants[OP_KIND_COUNT];
     for (op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
         variants[kind] = (variant){kind, "idle", SERVES_BOTH, NULL, NULL, idle};
-    outcome o;
+    findings o;
     run_suite(&o, variants, OP_KIND_COUNT, NULL);
     assert_int_equal(o.report.n_passed, 0);
     assert_true(o.report.n_failed > 500);
@@ -162,9 +134,9 @@ static void each_fault_is_caught_and_explained(void **state) {
         {OP_ROUTE, ignores_bias, "close-biases", "has expert 0, not 3"}};
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
         const variant wrong = {faults[i].kind, "wrong", SERVES_BOTH, NULL, NULL, faults[i].run};
-        outcome o;
+        findings o;
         run_suite(&o, &wrong, 1, faults[i].cases);
-        assert_says(&o, faults[i].explanation);
+        assert_findings_say(&o, faults[i].explanation);
         if (o.report.n_passed)
             fail_msg("a case passed:\n%s", o.text);
     }
@@ -174,21 +146,21 @@ static void twins_must_agree_more_closely_than_the_reference_asks(void **state) 
     (void)state;
     static const char *const names[][2] = {{"fused", "unfused"}, {"mma", "mma-unfused"}};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        const variant twins[] = {{OP_EXPERTS, names[i][0], SERVES_BOTH, NULL, NULL, reference},
+        const variant twins[] = {{OP_EXPERTS, names[i][0], SERVES_BOTH, NULL, NULL, run_reference},
                                  {OP_EXPERTS, names[i][1], SERVES_BOTH, NULL, NULL, slightly_off}};
-        outcome o;
+        findings o;
         run_suite(&o, twins, 2, "prefill rows=21 Q6_K");
         assert_int_equal(o.report.n_passed, 1);
-        assert_says(&o, "against ");
+        assert_findings_say(&o, "against ");
     }
 }
 
 static void an_objection_is_a_skip_with_its_reason(void **state) {
     (void)state;
-    outcome o;
+    findings o;
     run_suite(&o, &(variant){OP_ROUTE, "picky", SERVES_BOTH, objects, NULL, idle}, 1, "ties");
     assert_int_equal(o.report.n_failed + o.report.n_passed, 0);
-    assert_says(&o, "2 skipped: it needs a quantum processor");
+    assert_findings_say(&o, "2 skipped: it needs a quantum processor");
 }
 
 int main(void) {
