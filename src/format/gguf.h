@@ -13,6 +13,8 @@ enum {
     GGUF_MAX_ENTRIES = 1 << 20 /* keys, or tensors */
 };
 
+#define GGUF_ALIGNMENT_KEY "general.alignment"
+
 /* The values are the file's. */
 typedef enum {
     GGUF_U8,

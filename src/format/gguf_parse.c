@@ -221,7 +221,7 @@ static gloam_status place_tensor(const reader *in, const extent *place, size_t a
 
 static gloam_status read_tensors(reader *in, gguf *file, extent *places) {
     size_t alignment, taken = 0;
-    TRY(gguf_alignment(&alignment, gguf_find(file, "general.alignment"), in->error));
+    TRY(gguf_alignment(&alignment, gguf_find(file, GGUF_ALIGNMENT_KEY), in->error));
     for (size_t i = 0; i < file->n_tensors; i++) {
         gguf_tensor *tensor = places[i].tensor = &file->tensors[i];
         TRY(read_string(in, &tensor->name));

@@ -1,0 +1,175 @@
+#include "format/gguf_writer.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+#include "base/sizes.h"
+
+enum { VERSION = 3, MAX_WRITE_BYTES = 1 << 30 };
+
+struct gguf_writer {
+    buffer path, temporary_path;
+    int descriptor; /* of the temporary file; -1 while there is none */
+    size_t alignment;
+    size_t at; /* where the next byte goes. Padding is skipped, and reads as zeros */
+    size_t n_tensors, n_complete;
+    size_t bytes_left[]; /* by tensor */
+};
+
+static void put_u32(buffer *out, uint32_t number) {
+    buffer_append(out, &number, sizeof number);
+}
+
+static void put_u64(buffer *out, uint64_t number) {
+    buffer_append(out, &number, sizeof number);
+}
+
+static void put_string(buffer *out, gguf_string string) {
+    put_u64(out, string.length);
+    buffer_append(out, string.data, string.length);
+}
+
+static void put_value(buffer *out, const gguf_value *value) {
+    put_string(out, value->key);
+    if (value->is_array)
+        put_u32(out, GGUF_ARRAY);
+    put_u32(out, value->type);
+    if (value->is_array || value->type == GGUF_STRING)
+        put_u64(out, value->is_array ? value->count : value->bytes);
+    buffer_append(out, value->data, value->bytes);
+}
+
+/* Returns the size of the tensor's data. */
+static size_t put_tensor(buffer *out, const gguf_tensor *tensor, size_t offset) {
+    size_t n_weights = 1;
+    put_string(out, tensor->name);
+    put_u32(out, tensor->n_dims);
+    for (int i = 0; i < tensor->n_dims; i++) {
+        put_u64(out, tensor->ne[i]);
+        n_weights *= tensor->ne[i];
+    }
+    put_u32(out, tensor->type);
+    put_u64(out, offset);
+    return quant_row_bytes(tensor->type, n_weights);
+}
+
+static gloam_status fail_to_write(const gguf_writer *writer, gloam_error *error) {
+    return FAIL(error, GLOAM_ERROR_IO, "cannot write %s: %s", writer->path.data, strerror(errno));
+}
+
+static gloam_status write_bytes(gguf_writer *writer, const char *bytes, size_t size,
+                                gloam_error *error) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t written =
+            pwrite(writer->descriptor, bytes + done, MIN(size - done, MAX_WRITE_BYTES),
+                   (off_t)(writer->at + done));
+        if (written < 0 && errno != EINTR)
+            return fail_to_write(writer, error);
+        done += MAX(written, 0);
+    }
+    writer->at += size;
+    return GLOAM_OK;
+}
+
+/* Moves on to the next tensor that lacks bytes. */
+static void start_tensor(gguf_writer *writer) {
+    writer->at = ROUND_UP(writer->at, writer->alignment);
+    while (writer->n_complete < writer->n_tensors && writer->bytes_left[writer->n_complete] == 0)
+        writer->n_complete++;
+}
+
+static gloam_status create_temporary(gguf_writer *writer, const char *path, gloam_error *error) {
+    buffer_append_text(&writer->path, path);
+    buffer_format(&writer->temporary_path, "%s.%d.partial", path, (int)getpid());
+    TRY(buffer_status(&writer->path, error));
+    TRY(buffer_status(&writer->temporary_path, error));
+    writer->descriptor =
+        open(writer->temporary_path.data, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    return writer->descriptor < 0 ? fail_to_write(writer, error) : GLOAM_OK;
+}
+
+static gloam_status write_header(gguf_writer *writer, const gguf_value *values, size_t n_values,
+                                 const gguf_tensor *tensors, gloam_error *error) {
+    for (size_t i = 0; i < n_values; i++)
+        if (gguf_string_is(values[i].key, GGUF_ALIGNMENT_KEY))
+            TRY(gguf_alignment(&writer->alignment, &values[i], error));
+
+    buffer header = {0};
+    buffer_append_text(&header, "GGUF");
+    put_u32(&header, VERSION);
+    put_u64(&header, writer->n_tensors);
+    put_u64(&header, n_values);
+    for (size_t i = 0; i < n_values; i++)
+        put_value(&header, &values[i]);
+    for (size_t i = 0, offset = 0; i < writer->n_tensors; i++) {
+        writer->bytes_left[i] = put_tensor(&header, &tensors[i], offset);
+        offset += ROUND_UP(writer->bytes_left[i], writer->alignment);
+    }
+    gloam_status status = buffer_status(&header, error);
+    if (status == GLOAM_OK)
+        status = write_bytes(writer, header.data, header.length, error);
+    buffer_free(&header);
+    start_tensor(writer);
+    return status;
+}
+
+gloam_status gguf_writer_open(gguf_writer **writer, const char *path, const gguf_value *values,
+                              size_t n_values, const gguf_tensor *tensors, size_t n_tensors,
+                              gloam_error *error) {
+    *writer = malloc(sizeof **writer + n_tensors * sizeof(size_t));
+    if (!*writer)
+        return FAIL_MEMORY(error);
+    **writer = (gguf_writer){
+        .descriptor = -1, .alignment = GGUF_DEFAULT_ALIGNMENT, .n_tensors = n_tensors};
+    gloam_status status = create_temporary(*writer, path, error);
+    if (status == GLOAM_OK)
+        status = write_header(*writer, values, n_values, tensors, error);
+    if (status != GLOAM_OK) {
+        gguf_writer_close(*writer);
+        *writer = NULL;
+    }
+    return status;
+}
+
+gloam_status gguf_writer_append(gguf_writer *writer, const void *bytes, size_t size,
+                                gloam_error *error) {
+    for (size_t done = 0; done < size;) {
+        assert(writer->n_complete < writer->n_tensors);
+        size_t *left = &writer->bytes_left[writer->n_complete];
+        const size_t piece = MIN(size - done, *left);
+        TRY(write_bytes(writer, (const char *)bytes + done, piece, error));
+        done += piece;
+        *left -= piece;
+        if (*left == 0)
+            start_tensor(writer);
+    }
+    return GLOAM_OK;
+}
+
+gloam_status gguf_writer_commit(gguf_writer *writer, gloam_error *error) {
+    assert(writer->n_complete == writer->n_tensors);
+    if (ftruncate(writer->descriptor, (off_t)writer->at) != 0 || fsync(writer->descriptor) != 0 ||
+        rename(writer->temporary_path.data, writer->path.data) != 0)
+        return fail_to_write(writer, error);
+    close(writer->descriptor);
+    writer->descriptor = -1;
+    return GLOAM_OK;
+}
+
+void gguf_writer_close(gguf_writer *writer) {
+    if (!writer)
+        return;
+    if (writer->descriptor >= 0) {
+        close(writer->descriptor);
+        unlink(writer->temporary_path.data);
+    }
+    buffer_free(&writer->path);
+    buffer_free(&writer->temporary_path);
+    free(writer);
+}

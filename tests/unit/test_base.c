@@ -1,0 +1,55 @@
+#include <string.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+#include "base/platform.h"
+#include "support/test.h"
+
+static void a_buffer_grows_and_stays_a_string(void **state) {
+    (void)state;
+    buffer text = {0};
+    assert_string_equal(buffer_text(&text), "");
+    for (int i = 0; i < 1000; i++)
+        buffer_format(&text, "%03d,", i);
+    assert_int_equal(strlen(buffer_text(&text)), 4000);
+    buffer_truncate(&text, 6);
+    buffer_append_text(&text, "x");
+    assert_string_equal(buffer_text(&text), "000,00x");
+    assert_int_equal(buffer_status(&text, NULL), GLOAM_OK);
+    buffer_free(&text);
+}
+
+static void a_lost_append_is_remembered(void **state) {
+    (void)state;
+    buffer text = {0};
+    buffer_append_text(&text, "kept");
+    buffer_append(&text, "", SIZE_MAX);
+    buffer_append_text(&text, "lost");
+    assert_int_equal(buffer_status(&text, NULL), GLOAM_ERROR_MEMORY);
+    assert_string_equal(buffer_text(&text), "kept");
+    buffer_free(&text);
+}
+
+static void pages_start_zeroed(void **state) {
+    (void)state;
+    const size_t size = (size_t)1 << 30;
+    char *pages = platform_allocate_pages(size);
+    assert_non_null(pages);
+    assert_int_equal(pages[0] | pages[size - 1], 0);
+    platform_release_pages(pages, size);
+}
+
+static void free_memory_is_part_of_what_is_installed(void **state) {
+    (void)state;
+    assert_in_range(platform_free_bytes(), 1, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_buffer_grows_and_stays_a_string),
+        cmocka_unit_test(a_lost_append_is_remembered),
+        cmocka_unit_test(pages_start_zeroed),
+        cmocka_unit_test(free_memory_is_part_of_what_is_installed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
