@@ -143,7 +143,7 @@ static gloam_status open_split(gguf **file, const char *path, split_keys split,
         status = add_part(&part, &(split_keys){0}, &set, i, error);
         gguf_close(part);
     }
-    if (set.mappings.data)
+    if (*file && set.mappings.data)
         hand_over(*file, &set);
     else
         buffer_free(&set.tensors);

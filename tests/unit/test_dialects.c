@@ -1,12 +1,12 @@
 /* The fixtures, rewritten as other converters would write them, are the same models. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
-#include "model/model.h"
 #include "support/rewrite.h"
-#include "support/test.h"
+#include "support/rig.h"
 
-enum { N_LAYERS = 4, MTP = 4, MAX_ROW = 1024 };
+enum { N_LAYERS = 4, MTP = 4, MAX_ROW = 1024, FEW_TOKENS = 2, PAST_TOP_K = 80 };
 
 static gloam_model *open_model(const char *path, const char *draft_path) {
     gloam_error error;
@@ -92,11 +92,41 @@ static void assert_same_weights(const model_weights *a, const model_weights *b,
     SAME_VECTOR(mtp.output_norm, c->width);
 }
 
+/* Also that the two need the same cache. */
+static void assert_same_logits(gloam_model *a, gloam_model *b, const char *backend_name,
+                               int32_t n_tokens, float tolerance) {
+    int32_t tokens[PAST_TOP_K];
+    for (int32_t i = 0; i < n_tokens; i++)
+        tokens[i] = 300 + 17 * i;
+    rig rigs[2] = {{.backend = backend_name, .model = a}, {.backend = backend_name, .model = b}};
+    float *logits[2];
+    size_t cache_bytes[2];
+    for (int i = 0; i < 2; i++) {
+        rig_start(&rigs[i], (engine_options){.n_threads = 1});
+        logits[i] = rig_logits(&rigs[i], rigs[i].sequence, tokens, n_tokens,
+                               n_tokens > FEW_TOKENS ? PASS_PREFILL : PASS_DECODE);
+        cache_bytes[i] = engine_plan_of(rigs[i].engine)->cache_bytes_per_token;
+        engine_close(rigs[i].engine);
+    }
+    assert_true(largest_difference(logits[0], logits[1], (size_t)n_tokens * TINY_VOCABULARY) <=
+                tolerance);
+    assert_int_equal(cache_bytes[0], cache_bytes[1]);
+    free(logits[0]);
+    free(logits[1]);
+}
+
+/* For dialects whose planes do not lie back to back, which kernels must allow for. */
+static void assert_same_tuned_logits(gloam_model *a, gloam_model *b, float tolerance) {
+    assert_same_logits(a, b, "cpu", FEW_TOKENS, tolerance);
+    assert_same_logits(a, b, "cpu", PAST_TOP_K / 2, tolerance);
+}
+
 /* Closes both. */
 static void assert_same_model(gloam_model *model, gloam_model *expected) {
     expected->config.architecture = model->config.architecture;
     assert_memory_equal(&model->config, &expected->config, sizeof(model_config));
     assert_same_weights(&model->weights, &expected->weights, &model->config);
+    assert_same_logits(model, expected, "ref", FEW_TOKENS, 0);
     assert_int_equal(model->n_warnings, 0);
     model_close(model);
     model_close(expected);
@@ -192,7 +222,10 @@ static void key_and_value_in_one_matrix(void **state) {
     gloam_model *with_all_three = open_edited(edit);
     assert_int_equal(with_all_three->weights.layers[0].attention.value_up.type, TYPE_F32);
     rewrite_drop(edit, "*.attn_[kv]_b.weight");
-    assert_same_model(open_edited(edit), with_all_three);
+    gloam_model *joint = open_edited(edit);
+    /* The tuned path rounds activations for quantised value rows, and not for their F32 twins. */
+    assert_same_tuned_logits(joint, with_all_three, 0.5F);
+    assert_same_model(joint, with_all_three);
     rewrite_close(edit);
 }
 
@@ -214,7 +247,9 @@ static void gate_and_up_in_one_tensor(void **state) {
     }
     rewrite_drop(edit, "*.ffn_gate_exps.weight");
     rewrite_drop(edit, "*.ffn_up_exps.weight");
-    assert_still(edit, TINY_FLASH);
+    gloam_model *fused = open_edited(edit), *original = open_model(TINY_FLASH, NULL);
+    assert_same_tuned_logits(fused, original, 0);
+    assert_same_model(fused, original);
     rewrite_close(edit);
 }
 
@@ -258,11 +293,10 @@ static void the_mtp_block_counted_or_not_and_present_or_not(void **state) {
 static void optional_tensors_fall_back_on_their_twins(void **state) {
     (void)state;
     rewrite *edit = rewrite_open(TINY_FLASH);
-    rewrite_add(edit, "blk.%d.nextn.embed_tokens.weight", MTP,
-                *rewrite_find(edit, "token_embd.weight", 0));
+    rewrite_drop(edit, "*.nextn.shared_head_head.weight");
     rewrite_drop(edit, "*.nextn.embed_tokens.weight");
     assert_still(edit, TINY_FLASH);
-    rewrite_drop(edit, "*.nextn.shared_head_*");
+    rewrite_drop(edit, "*.nextn.shared_head_norm.weight");
     rewrite_drop(edit, "output.weight");
     gloam_model *model = open_edited(edit);
     assert_ptr_equal(model->weights.mtp.output_norm, model->weights.output_norm);
@@ -319,7 +353,9 @@ static void surplus_indexers_are_ignored(void **state) {
     for (int layer = 1; layer < N_LAYERS; layer += 2)
         for (size_t i = 0; i < COUNT_OF(names); i++)
             rewrite_add(edit, names[i], layer, *rewrite_find(edit, names[i], layer - 1));
-    assert_still(edit, TINY_DSA);
+    gloam_model *filled = open_edited(edit), *original = open_model(TINY_DSA, NULL);
+    assert_same_logits(filled, original, "ref", PAST_TOP_K, 0);
+    assert_same_model(filled, original);
 
     rewrite_drop(edit, "*.indexer.types");
     assert_schedule(edit, "FFFFF"); /* GLM-5.1 */
