@@ -1,4 +1,4 @@
-/* Latent attention in its absorbed form. A task takes one row over one span of its keys: it decodes
+/* Latent attention in its absorbed form. A task takes one row over one span of its keys: it reads
  * PANEL cache rows at a time, and all the heads use them. */
 #include "backend/cpu/products.h"
 #include "backend/formulas.h"
@@ -115,13 +115,6 @@ static int32_t keys_per_span(int32_t n_keys) {
     return MAX(ROUND_UP(CEIL_DIV(n_keys, MAX_SPANS), PANEL), MIN_SPAN_KEYS);
 }
 
-static const uint8_t *find_key(const attend_op *attend, size_t row, int32_t key) {
-    const selection *selected = &attend->selected;
-    const int32_t position =
-        selected->positions ? selected->positions[row * selected->top_k + key] : key;
-    return cache_row(&attend->cache, &attend->places, (int32_t)row, position);
-}
-
 static running_softmax state_at(const attention_job *job, size_t index) {
     float *sums = job->states + index * job->state_floats;
     float *peaks = sums + job->n_heads * job->padded_rank;
@@ -129,33 +122,50 @@ static running_softmax state_at(const attention_job *job, size_t index) {
                              (int32_t)job->padded_rank};
 }
 
+/* Lists the cache rows of keys `first` to `end`, at most PANEL, and returns how many. */
+static int32_t find_keys(const uint8_t *rows[PANEL], const attend_op *attend, size_t row,
+                         int32_t first, int32_t end) {
+    const selection *selected = &attend->selected;
+    int32_t n = 0;
+    for (int32_t key = first; key < end && n < PANEL; key++) {
+        const int32_t position =
+            selected->positions ? selected->positions[row * selected->top_k + key] : key;
+        rows[n++] = cache_row(&attend->cache, &attend->places, (int32_t)row, position);
+    }
+    return n;
+}
+
+/* Makes the keys that were to come later the block's own. Floats are used where they lie, unless
+ * reading the values in whole vectors would pass the end of a row. */
+static void take_keys(key_block *keys, const attention_job *job, float *decoded) {
+    const cache_rows *cache = &job->attend->cache;
+    const bool in_place = is_float_type(cache->type) && job->padded_rank <= (size_t)cache->width;
+    keys->type = in_place ? cache->type : TYPE_F32;
+    keys->n_keys = keys->n_later;
+    for (int32_t k = 0; k < keys->n_keys; k++, decoded += cache->width) {
+        keys->rows[k] = in_place ? keys->later[k] : (const uint8_t *)decoded;
+        if (!in_place)
+            job->shop->kernels->decode(decoded, cache->type, keys->later[k], cache->width);
+    }
+    for (int32_t k = keys->n_keys; k < PANEL; k++)
+        keys->rows[k] = keys->rows[keys->n_keys - 1];
+}
+
 static void attend_keys(const running_softmax *state, const attention_job *job, size_t row,
                         int32_t first, int32_t end, int thread) {
-    enum { KEYS_AHEAD = 4 };
-    const kernel_set *kernels = job->shop->kernels;
     const attend_op *attend = job->attend;
-    const cache_rows *cache = &attend->cache;
-    float *keys = floats_of(job->keys, thread), *scores = floats_of(job->tiles, thread);
     memset(state->sums, 0, job->state_floats * sizeof(float));
     for (size_t h = 0; h < job->n_heads; h++)
         state->peaks[h] = -INFINITY;
 
-    for (; first < end; first += PANEL) {
-        const int32_t n_keys = MIN(end - first, PANEL);
-        for (int32_t k = 0; k < n_keys; k++) {
-            const uint8_t *later = find_key(attend, row, MIN(first + k + KEYS_AHEAD, end - 1));
-            for (size_t at = 0; at < cache->row_bytes; at += CACHE_LINE)
-                __builtin_prefetch(later + at);
-            kernels->decode(keys + (size_t)k * cache->width, cache->type,
-                            find_key(attend, row, first + k), cache->width);
-        }
-        const panel decoded = {.data = (const uint8_t *)keys,
-                               .type = TYPE_F32,
-                               .n_in = cache->width,
-                               .n_out = n_keys,
-                               .row_bytes = cache->width * sizeof *keys};
-        kernels->multiply(scores, &decoded, job->query_rows + row * job->n_heads, state->n_heads);
-        kernels->attend(state, scores, attend->scale, keys, n_keys, cache->width);
+    key_block keys = {.width = attend->cache.width, .later_bytes = attend->cache.row_bytes};
+    keys.n_later = find_keys(keys.later, attend, row, first, end);
+    while (keys.n_later > 0) {
+        take_keys(&keys, job, floats_of(job->keys, thread));
+        first += PANEL;
+        keys.n_later = find_keys(keys.later, attend, row, first, end);
+        job->shop->kernels->attend(state, floats_of(job->tiles, thread),
+                                   job->query_rows + row * job->n_heads, attend->scale, &keys);
     }
 }
 

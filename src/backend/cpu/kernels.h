@@ -43,6 +43,16 @@ typedef struct {
     int32_t width; /* of `sums`: a multiple of MAX_LANES */
 } running_softmax;
 
+/* Up to PANEL cache rows in a float type. Those of a short block repeat its last. */
+typedef struct {
+    const uint8_t *rows[PANEL];
+    tensor_type type;
+    int32_t n_keys, width;
+    const uint8_t *later[PANEL]; /* rows of the cache to fetch from memory meanwhile */
+    int32_t n_later;
+    size_t later_bytes; /* of each */
+} key_block;
+
 /* One row's queries for the indexer. Padding heads have weight 0. */
 typedef struct {
     float *queries; /* [width, n_heads] */
@@ -66,9 +76,10 @@ typedef struct {
     /* gates = silu(gates) * ups; `n` is a multiple of PANEL. */
     void (*activate)(float *gates, const float *ups, size_t n);
 
-    /* Takes in up to PANEL keys. `scores` is a tile with a row per head, and is overwritten. */
-    void (*attend)(const running_softmax *, float *scores, float scale, const float *values,
-                   int32_t n_keys, size_t stride);
+    /* Takes in a block of keys, whose first floats, as many as the sums', are the values. There is
+     * a query, and room for a row of `tile`, for each head. */
+    void (*attend)(const running_softmax *, float *tile, const input_row *queries, float scale,
+                   const key_block *);
     /* The indexer's scores of PANEL keys, [PANEL, width]. */
     void (*score)(float *scores, const index_queries *, const float *keys);
 

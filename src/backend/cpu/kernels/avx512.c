@@ -74,13 +74,14 @@ INLINE words look_up_shorts(const uint16_t *table, int n_entries, words indices)
     const __m512i wanted = (__m512i)indices;
     __m512i found[32];
     int n = n_entries / 64;
-    UNROLL for (ptrdiff_t i = 0; i < n; i++) found[i] = _mm512_permutex2var_epi16(
-        _mm512_loadu_si512(table + 64 * i), wanted, _mm512_loadu_si512(table + 64 * i + 32));
-    UNROLL for (int bit = 64; bit < n_entries; bit *= 2) {
+    FOR_UNROLLED (ptrdiff_t i = 0; i < n; i++)
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), wanted,
+                                             _mm512_loadu_si512(table + 64 * i + 32));
+    FOR_UNROLLED (int bit = 64; bit < n_entries; bit *= 2) {
         const __mmask32 odd = _mm512_test_epi16_mask(wanted, _mm512_set1_epi16((short)bit));
         n /= 2;
-        UNROLL for (ptrdiff_t i = 0; i < n; i++) found[i] =
-            _mm512_mask_blend_epi16(odd, found[2 * i], found[2 * i + 1]);
+        FOR_UNROLLED (ptrdiff_t i = 0; i < n; i++)
+            found[i] = _mm512_mask_blend_epi16(odd, found[2 * i], found[2 * i + 1]);
     }
     return (words)found[0];
 }

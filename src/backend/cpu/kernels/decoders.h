@@ -10,15 +10,15 @@
 
 /* 16 bytes, each holding weights i and i + 16. */
 INLINE void split_nibbles(weight_run *run, const words packed[4]) {
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) run->bytes[k] =
-        move_bits(packed[k % 4], 4 * (k / 4), 0, 4);
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+        run->bytes[k] = move_bits(packed[k % 4], 4 * (k / 4), 0, 4);
 }
 
 INLINE void translate_nibbles(weight_run *run, const int8_t levels[16], uint8_t bias) {
     byte_table table;
     memcpy(&table, levels, sizeof table);
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) run->bytes[k] =
-        (words)((bytes)look_up_bytes(table, run->bytes[k]) + bias);
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+        run->bytes[k] = (words)((bytes)look_up_bytes(table, run->bytes[k]) + bias);
 }
 
 /* A block of one run: its first words, its nibbles, and the scale and offset that most begin with.
@@ -33,8 +33,8 @@ INLINE void read_small_block(weight_run *run, words head[4], const block_stream 
 }
 
 INLINE void add_fifth_bits(weight_run *run, const words *head, size_t qh) {
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) run->bytes[k] |=
-        spread_bits(bits_at(head, 8 * (int)qh + 4 * k, 4), 4);
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+        run->bytes[k] |= spread_bits(bits_at(head, 8 * (int)qh + 4 * k, 4), 4);
 }
 
 INLINE void decode_q8_0(block_stream *s) {
@@ -42,7 +42,8 @@ INLINE void decode_q8_0(block_stream *s) {
     words head[4];
     read_4_words(head, s, 0);
     read_8_words(run.bytes, s, offsetof(block_q8_0, qs));
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) run.bytes[k] ^= WIDE_FLIP_WORD;
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+        run.bytes[k] ^= WIDE_FLIP_WORD;
     run.scales[0] = low_f16(head[0]);
     emit(s, &run);
 }
@@ -96,19 +97,27 @@ INLINE void decode_mxfp4(block_stream *s) {
     emit(s, &run);
 }
 
+/* Sets the run to a field of each byte, and returns the factor for its scale. Where weights may
+ * fill a byte, it is cheaper to leave them where they are and shrink the scale. */
+INLINE float take_field(weight_run *run, const words packed[8], int first, int n_bits) {
+    const int place = WIDE_FLIP ? first : 0;
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+        run->bytes[k] = move_bits(packed[k], first, place, n_bits);
+    return 1.0F / (float)(1 << place);
+}
+
 INLINE void decode_q2_k(block_stream *s) {
     words sc[4], tail[4], qs[8];
     read_4_words(sc, s, offsetof(block_q2_k, sc));
     read_4_words(tail, s, sizeof(block_q2_k) - 16);
     const floats d = low_f16(tail[3]), dmin = low_f16(tail[3] >> 16);
-    UNROLL for (int j = 0; j < 8; j++) {
+    FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 4 == 0)
             read_8_words(qs, s, offsetof(block_q2_k, qs) + 8 * (size_t)j);
         weight_run run;
-        UNROLL for (int k = 0; k < RUN_WORDS; k++) run.bytes[k] =
-            move_bits(qs[k], 2 * (j % 4), 0, 2);
-        UNROLL for (int part = 0; part < 2; part++) {
-            run.scales[part] = d * number_at(sc, 16 * j + 8 * part, 4);
+        const floats scale = d * take_field(&run, qs, 2 * (j % 4), 2);
+        FOR_UNROLLED (int part = 0; part < 2; part++) {
+            run.scales[part] = scale * number_at(sc, 16 * j + 8 * part, 4);
             run.mins[part] = dmin * number_at(sc, 16 * j + 8 * part + 4, 4);
         }
         emit(s, &run);
@@ -117,8 +126,9 @@ INLINE void decode_q2_k(block_stream *s) {
 
 /* Sixteen signed bytes, two for each run. */
 INLINE void set_signed_scales(weight_run *run, floats d, const words sc[4], int j) {
-    UNROLL for (int part = 0; part < 2; part++) run->scales[part] =
-        d * to_floats((ints)(sc[j / 2] << (24 - 16 * (j % 2) - 8 * part)) >> 24);
+    FOR_UNROLLED (int part = 0; part < 2; part++)
+        run->scales[part] =
+            d * to_floats((ints)(sc[j / 2] << (24 - 16 * (j % 2) - 8 * part)) >> 24);
 }
 
 /* The block's last 16 bytes end with `d`. */
@@ -126,18 +136,19 @@ INLINE void decode_q3_k(block_stream *s) {
     words tail[4], packed[3], sc[4], qh[8], qs[8];
     read_4_words(tail, s, sizeof(block_q3_k) - 16);
     const floats d = low_f16(tail[3] >> 16);
-    UNROLL for (int i = 0; i < 3; i++) packed[i] = (tail[i] >> 16) | (tail[i + 1] << 16);
-    UNROLL for (int i = 0; i < 4; i++) {
+    FOR_UNROLLED (int i = 0; i < 3; i++)
+        packed[i] = (tail[i] >> 16) | (tail[i + 1] << 16);
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
         const words low = move_bits(packed[i % 2], 4 * (i / 2), 0, 4);
         sc[i] = (words)((bytes)(low | move_bits(packed[2], 2 * i, 4, 2)) - 32);
     }
     read_8_words(qh, s, offsetof(block_q3_k, qh));
-    UNROLL for (int j = 0; j < 8; j++) {
+    FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 4 == 0)
             read_8_words(qs, s, offsetof(block_q3_k, qs) + 8 * (size_t)j);
         weight_run run;
-        UNROLL for (int k = 0; k < RUN_WORDS; k++) run.bytes[k] =
-            move_bits(qs[k], 2 * (j % 4), 0, 2) | move_bits(qh[k], j, 2, 1);
+        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+            run.bytes[k] = move_bits(qs[k], 2 * (j % 4), 0, 2) | move_bits(qh[k], j, 2, 1);
         set_signed_scales(&run, d, sc, j);
         emit(s, &run);
     }
@@ -155,16 +166,17 @@ INLINE void decode_q4_k_or_q5_k(block_stream *s, bool has_fifth_bit) {
     if (has_fifth_bit)
         read_8_words(qh, s, offsetof(block_q5_k, qh));
     const size_t first_qs = has_fifth_bit ? offsetof(block_q5_k, qs) : offsetof(block_q4_k, qs);
-    UNROLL for (int j = 0; j < 8; j++) {
+    FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 2 == 0)
             read_8_words(qs, s, first_qs + 16 * (size_t)j);
         weight_run run;
-        UNROLL for (int k = 0; k < RUN_WORDS; k++) {
-            run.bytes[k] = move_bits(qs[k], 4 * (j % 2), 0, 4);
-            if (has_fifth_bit)
-                run.bytes[k] |= move_bits(qh[k], j, 4, 1);
-        }
-        run.scales[0] = d * number_at(scales, 8 * j, 8);
+        floats scale = d;
+        if (has_fifth_bit)
+            FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+                run.bytes[k] = move_bits(qs[k], 4 * (j % 2), 0, 4) | move_bits(qh[k], j, 4, 1);
+        else
+            scale *= take_field(&run, qs, 4 * (j % 2), 4);
+        run.scales[0] = scale * number_at(scales, 8 * j, 8);
         run.mins[0] = dmin * number_at(mins, 8 * j, 8);
         emit(s, &run);
     }
@@ -183,14 +195,15 @@ INLINE void decode_q6_k(block_stream *s) {
     read_4_words(sc, s, offsetof(block_q6_k, sc));
     read_4_words(tail, s, sizeof(block_q6_k) - 16);
     const floats d = low_f16(tail[3] >> 16);
-    UNROLL for (int j = 0; j < 8; j++) {
+    FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 4 == 0)
             read_8_words(qh, s, offsetof(block_q6_k, qh) + 8 * (size_t)j);
         if (j % 4 < 2)
             read_8_words(ql[j % 2], s, 64 * (size_t)(j / 4) + 32 * (size_t)(j % 2));
         weight_run run;
-        UNROLL for (int k = 0; k < RUN_WORDS; k++) run.bytes[k] =
-            move_bits(ql[j % 2][k], 4 * (j / 2 % 2), 0, 4) | move_bits(qh[k], 2 * (j % 4), 4, 2);
+        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+            run.bytes[k] = move_bits(ql[j % 2][k], 4 * (j / 2 % 2), 0, 4) |
+                           move_bits(qh[k], 2 * (j % 4), 4, 2);
         set_signed_scales(&run, d, sc, j);
         emit(s, &run);
     }
@@ -200,7 +213,7 @@ INLINE void decode_iq4_xs(block_stream *s) {
     words head[4], qs[8];
     read_4_words(head, s, 0);
     const floats d = low_f16(head[0]);
-    UNROLL for (int j = 0; j < 8; j++) {
+    FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 2 == 0)
             read_8_words(qs, s, offsetof(block_iq4_xs, qs) + 16 * (size_t)j);
         weight_run run;

@@ -16,8 +16,8 @@ INLINE floats exponential(floats x) {
         multiply_add(n, splat(2.12194440e-4F), multiply_add(n, splat(-0.693359375F), capped));
     const float terms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
     floats series = splat(1.0F / 720);
-    UNROLL for (size_t i = 0; i < COUNT_OF(terms); i++) series =
-        multiply_add(series, rest, splat(terms[i]));
+    FOR_UNROLLED (size_t i = 0; i < COUNT_OF(terms); i++)
+        series = multiply_add(series, rest, splat(terms[i]));
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
@@ -119,26 +119,38 @@ INLINE void multiply_four(float *tile, const uint8_t *const w[4], const input_ro
     int32_t i = 0;
     for (; i + LANES <= n_in; i += LANES) {
         if (ahead)
-            UNROLL for (size_t line = 0; line < float_bytes(type) * 4 * LANES; line += CACHE_LINE)
+            FOR_UNROLLED (size_t line = 0; line < float_bytes(type) * 4 * LANES; line += CACHE_LINE)
                 prefetch(ahead + float_bytes(type) * 4 * i + line);
-        UNROLL for (int o = 0; o < 4; o++) {
+        FOR_UNROLLED (int o = 0; o < 4; o++) {
             const floats weights = load_as(type, w[o], i);
-            UNROLL for (int r = 0; r < n_rows; r++) sums[r][o] =
-                multiply_add(weights, load(x[r].values + i), sums[r][o]);
+            FOR_UNROLLED (int r = 0; r < n_rows; r++)
+                sums[r][o] = multiply_add(weights, load(x[r].values + i), sums[r][o]);
         }
     }
-    UNROLL for (ptrdiff_t r = 0; r < n_rows; r++) {
+    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++) {
         const quad dots = add_lanes_of_four(sums[r]);
         memcpy(tile + r * PANEL, &dots, sizeof dots);
     }
 }
 
+INLINE int rows_at_once(ptrdiff_t n_left) {
+    return n_left >= DOT_ROWS ? DOT_ROWS : 1;
+}
+
+INLINE void multiply_some(float *tile, const uint8_t *const w[4], const input_row *x,
+                          ptrdiff_t n_left, int32_t n_in, tensor_type type, uintptr_t ahead) {
+    if (rows_at_once(n_left) == 1)
+        multiply_four(tile, w, x, 1, n_in, type, ahead);
+    else
+        multiply_four(tile, w, x, DOT_ROWS, n_in, type, ahead);
+}
+
 /* Adds the inputs after the last whole vector. */
-static void multiply_rest(float *tile, const uint8_t *const *w, const panel *weights,
-                          const input_row *x, int32_t n_rows) {
-    const int32_t n = weights->n_in, first = n / LANES * LANES;
-    for (int32_t o = 0; o < weights->n_out; o++) {
-        const floats rest = load_rest(weights->type, w[o], first, n);
+static void multiply_rest(float *tile, const uint8_t *const w[PANEL], const input_row *x,
+                          int32_t n_rows, int32_t n, tensor_type type) {
+    const int32_t first = n / LANES * LANES;
+    for (int o = 0; o < PANEL && first < n; o++) {
+        const floats rest = load_rest(type, w[o], first, n);
         for (ptrdiff_t r = 0; r < n_rows; r++)
             tile[r * PANEL + o] += add_lanes(rest * load_rest(TYPE_F32, x[r].values, first, n));
     }
@@ -148,21 +160,15 @@ INLINE void multiply_floats(float *tile, const panel *weights, const input_row *
                             tensor_type type) {
     const uint8_t *w[PANEL];
     list_rows(w, weights);
-    for (ptrdiff_t r = 0; r < n_rows;) {
-        const bool whole = r + DOT_ROWS <= n_rows;
+    for (ptrdiff_t r = 0; r < n_rows; r += rows_at_once(n_rows - r)) {
         for (int o = 0; o < weights->n_out; o += 4) {
             const uintptr_t ahead =
                 r == 0 && weights->next ? (uintptr_t)weights->next + o * weights->row_bytes : 0;
-            if (whole)
-                multiply_four(tile + r * PANEL + o, w + o, x + r, DOT_ROWS, weights->n_in, type,
-                              ahead);
-            else
-                multiply_four(tile + r * PANEL + o, w + o, x + r, 1, weights->n_in, type, ahead);
+            multiply_some(tile + r * PANEL + o, w + o, x + r, n_rows - r, weights->n_in, type,
+                          ahead);
         }
-        r += whole ? DOT_ROWS : 1;
     }
-    if (weights->n_in % LANES)
-        multiply_rest(tile, w, weights, x, n_rows);
+    multiply_rest(tile, w, x, n_rows, weights->n_in, type);
 }
 
 #endif

@@ -14,7 +14,7 @@ enum { SIGN_BIT = 3, GRID_BIAS = 64 };
 /* Entry i is the bias plus `times` level i; from the sign bit on, `negative_times`. */
 INLINE byte_table signed_levels(const int8_t *levels, int n_levels, int times, int negative_times) {
     byte_table table = {0};
-    UNROLL for (int i = 0; i < n_levels; i++) {
+    FOR_UNROLLED (int i = 0; i < n_levels; i++) {
         table[i] = (int8_t)(GRID_BIAS + times * levels[i]);
         table[i + (1 << SIGN_BIT)] = (int8_t)(GRID_BIAS + negative_times * levels[i]);
     }
@@ -44,7 +44,7 @@ INLINE words high_bits(words w, int first, int n_bits) {
 
 /* The level numbers of group `group` of 8 weights, from half `half` of `entries`. */
 INLINE void spread_eight(weight_run *run, int group, words entries, int half) {
-    UNROLL for (int k = 0; k < 2; k++) {
+    FOR_UNROLLED (int k = 0; k < 2; k++) {
         words w = bits_at(&entries, 16 * half + 8 * k, 8);
         w |= w << 12;
         run->bytes[2 * group + k] = (w | w << 6) & 0x03030303;
@@ -59,7 +59,7 @@ INLINE void spread_alternate_eights(weight_run *run, int first, words entries) {
 
 /* Words `first` and `first + 2` of the run, from two entries of four 3-bit numbers. */
 INLINE void spread_alternate_fours(weight_run *run, int first, words entries) {
-    UNROLL for (int half = 0; half < 2; half++) {
+    FOR_UNROLLED (int half = 0; half < 2; half++) {
         const words w = bits_at(&entries, 16 * half, 6) | bits_at(&entries, 16 * half + 6, 6) << 16;
         run->bytes[first + 2 * half] = (w | w << 5) & 0x07070707;
     }
@@ -75,13 +75,14 @@ INLINE words complete_signs(words signs) {
 /* From a word of four 7-bit fields. */
 INLINE words unpack_signs(words packed) {
     words signs = {0};
-    UNROLL for (int i = 0; i < 4; i++) signs |= bits_at(&packed, 7 * i, 7) << (8 * i);
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        signs |= bits_at(&packed, 7 * i, 7) << (8 * i);
     return complete_signs(signs);
 }
 
 /* `signs` has a bit for each weight. */
 INLINE void emit_signed(block_stream *s, weight_run *run, byte_table levels, words signs) {
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) {
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
         const words sign = spread_bits(bits_at(&signs, 4 * k, 4), SIGN_BIT);
         run->bytes[k] = look_up_bytes(levels, run->bytes[k] | sign);
     }
@@ -94,8 +95,8 @@ INLINE void read_16_words(words w[16], const block_stream *s, size_t offset) {
 }
 
 INLINE void set_nibble_scales(weight_run *run, floats d, const words *sc, int j) {
-    UNROLL for (int part = 0; part < 2; part++) run->scales[part] =
-        odd_scale(d, bits_at(sc, 8 * j + 4 * part, 4));
+    FOR_UNROLLED (int part = 0; part < 2; part++)
+        run->scales[part] = odd_scale(d, bits_at(sc, 8 * j + 4 * part, 4));
 }
 
 INLINE void decode_iq2_xxs(block_stream *s) {
@@ -105,7 +106,7 @@ INLINE void decode_iq2_xxs(block_stream *s) {
     read_16_words(sub, s, offsetof(block_iq2_xxs, sub));
     for (const words *w = sub; w < sub + 16; w += 2) {
         weight_run run;
-        UNROLL for (int i = 0; i < 2; i++)
+        FOR_UNROLLED (int i = 0; i < 2; i++)
             spread_alternate_eights(&run, i, LOOK_UP(iq2_xxs_grid, alternate_bytes(w[0], i)));
         run.scales[0] = odd_scale(d, w[1] >> 28);
         emit_signed(s, &run, levels, unpack_signs(w[1]));
@@ -121,7 +122,7 @@ INLINE void decode_iq2_xs(block_stream *s) {
     for (int j = 0; j < 8; j++) {
         weight_run run;
         words signs = {0};
-        UNROLL for (int i = 0; i < 2; i++) {
+        FOR_UNROLLED (int i = 0; i < 2; i++) {
             const words w = qs[2 * j + i], entries = LOOK_UP(iq2_xs_grid, w & 0x01FF01FF);
             spread_eight(&run, 2 * i, entries, 0);
             spread_eight(&run, 2 * i + 1, entries, 1);
@@ -142,7 +143,7 @@ INLINE void decode_iq2_s(block_stream *s) {
     for (int j = 0; j < 8; j++) {
         weight_run run;
         const words qh = bits_at(tail, 8 * j, 8);
-        UNROLL for (int i = 0; i < 2; i++) {
+        FOR_UNROLLED (int i = 0; i < 2; i++) {
             const words indices = alternate_bytes(qs[j], i) | high_bits(qh, 2 * i, 2);
             spread_alternate_eights(&run, i, LOOK_UP(iq2_s_grid, indices));
         }
@@ -159,7 +160,7 @@ INLINE void decode_iq3_xxs(block_stream *s) {
     read_8_words(u, s, offsetof(block_iq3_xxs, u));
     for (int j = 0; j < 8; j++) {
         weight_run run;
-        UNROLL for (int i = 0; i < 4; i++) {
+        FOR_UNROLLED (int i = 0; i < 4; i++) {
             const words indices = alternate_bytes(qs[2 * j + i / 2], i % 2);
             spread_alternate_fours(&run, 4 * (i / 2) + i % 2, LOOK_UP(iq3_xxs_grid, indices));
         }
@@ -179,7 +180,7 @@ INLINE void decode_iq3_s(block_stream *s) {
     for (int j = 0; j < 8; j++) {
         weight_run run;
         const words high = bits_at(qh, 8 * j, 8);
-        UNROLL for (int i = 0; i < 4; i++) {
+        FOR_UNROLLED (int i = 0; i < 4; i++) {
             const int first = 4 * (i / 2) + i % 2;
             const words indices =
                 alternate_bytes(qs[2 * j + i / 2], i % 2) | high_bits(high, first, 1);
@@ -195,11 +196,11 @@ INLINE void decode_iq3_s(block_stream *s) {
 INLINE void emit_iq1(block_stream *s, weight_run *run, words qs, words nibbles) {
     const byte_table shifts = {1, 1, 1, 0, 0, 0, 0, 0, -1, -1, -1};
     const byte_table levels = signed_levels(iq1_levels, COUNT_OF(iq1_levels), 8, 8) + shifts;
-    UNROLL for (int i = 0; i < 2; i++) {
+    FOR_UNROLLED (int i = 0; i < 2; i++) {
         const words indices = alternate_bytes(qs, i) | (high_bits(nibbles, 4 * i, 4) & 0x07000700);
         spread_alternate_eights(run, i, LOOK_UP(iq1_grid, indices));
     }
-    UNROLL for (int k = 0; k < RUN_WORDS; k++) {
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
         const words negative = (words)((ints)(nibbles << (28 - 4 * (k / 2))) >> 31);
         run->bytes[k] = look_up_bytes(levels, run->bytes[k] | (negative & 0x01010101U << SIGN_BIT));
     }
@@ -215,7 +216,8 @@ INLINE void decode_iq1_s(block_stream *s) {
         weight_run run;
         const words fields = bits_at(qh, 16 * j, 16);
         words nibbles = (fields >> 15) * 0x8888;
-        UNROLL for (int i = 0; i < 4; i++) nibbles |= bits_at(&fields, 3 * i, 3) << (4 * i);
+        FOR_UNROLLED (int i = 0; i < 4; i++)
+            nibbles |= bits_at(&fields, 3 * i, 3) << (4 * i);
         run.scales[0] = odd_scale(d, bits_at(&fields, 12, 3));
         emit_iq1(s, &run, qs[j], nibbles);
     }
@@ -227,12 +229,13 @@ INLINE void decode_iq1_m(block_stream *s) {
     read_4_words(qh, s, offsetof(block_iq1_m, qh));
     read_4_words(tail, s, sizeof(block_iq1_m) - 16);
     const words *sc = tail + 2;
-    UNROLL for (int i = 0; i < 4; i++) d_bits |= bits_at(sc, 16 * i + 12, 4) << (4 * i);
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        d_bits |= bits_at(sc, 16 * i + 12, 4) << (4 * i);
     const floats d = 0.125F * low_f16(d_bits);
     for (int j = 0; j < 8; j++) {
         weight_run run;
-        UNROLL for (int part = 0; part < 2; part++) run.scales[part] =
-            odd_scale(d, bits_at(sc, 16 * (j / 2) + 6 * (j % 2) + 3 * part, 3));
+        FOR_UNROLLED (int part = 0; part < 2; part++)
+            run.scales[part] = odd_scale(d, bits_at(sc, 16 * (j / 2) + 6 * (j % 2) + 3 * part, 3));
         emit_iq1(s, &run, qs[j], bits_at(qh, 16 * j, 16));
     }
 }

@@ -20,8 +20,13 @@ INLINE ints dot_begin(ints start, byte_range range) {
 
 INLINE ints dot_step(ints sums, words weights, words inputs, byte_range range) {
     const shorts pairs = multiply_pairs(weights, inputs, range);
-    return range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
+    sums = range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
                            : sums + add_pairs(pairs);
+#ifdef __x86_64__
+    /* Or GCC reorders the additions, computes all the products first, and spills them. */
+    __asm__("" : "+x"(sums));
+#endif
+    return sums;
 }
 
 INLINE ints dot_end(ints sums, ints start, byte_range range) {
@@ -31,7 +36,8 @@ INLINE ints dot_end(ints sums, ints start, byte_range range) {
 static words look_up_shorts(const uint16_t *table, int n_entries, words indices) {
     (void)n_entries;
     unsigned_shorts found = (unsigned_shorts)indices;
-    UNROLL for (int i = 0; i < 2 * LANES; i++) found[i] = table[found[i]];
+    FOR_UNROLLED (int i = 0; i < 2 * LANES; i++)
+        found[i] = table[found[i]];
     return (words)found;
 }
 

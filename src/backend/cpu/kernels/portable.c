@@ -18,7 +18,7 @@ INLINE void load_quad_pairs(words *first, words *second, const uint8_t *const *r
 
 INLINE void transpose_quads(words v[4]) {
     const words a = v[0], b = v[1], c = v[2], d = v[3];
-    UNROLL for (int i = 0; i < 4; i += 2) {
+    FOR_UNROLLED (int i = 0; i < 4; i += 2) {
         const longs ab = (longs)(words){a[i], b[i], a[i + 1], b[i + 1]};
         const longs cd = (longs)(words){c[i], d[i], c[i + 1], d[i + 1]};
         v[i] = (words)(longs){ab[0], cd[0]};

@@ -94,23 +94,25 @@ INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int
                           const uintptr_t *later, run_shape shape) {
     tile_of_floats sums;
     const input_run *x[TILE_ROWS];
-    UNROLL for (ptrdiff_t r = 0; r < n_rows; r++) {
+    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++) {
         x[r] = rows[r].runs + part->first_run;
-        UNROLL for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) sums[r][v] =
-            part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
+        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+            sums[r][v] = part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
     }
     uintptr_t ahead = part->ahead;
     for (int32_t i = 0; i < part->n_runs; i++) {
         for (const uintptr_t end = MIN(ahead + part->ahead_bytes, part->ahead_end); ahead < end;
              ahead += CACHE_LINE)
             prefetch(ahead);
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) prefetch(later[r] + i * sizeof(input_run));
+        FOR_UNROLLED (int r = 0; r < TILE_ROWS; r++)
+            prefetch(later[r] + i * sizeof(input_run));
         add_run(sums, part->runs[i], TILE_VECTORS, x, n_rows, shape);
-        UNROLL for (int r = 0; r < n_rows; r++) x[r]++;
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
+            x[r]++;
     }
     part->ahead = ahead;
-    UNROLL for (ptrdiff_t r = 0; r < n_rows; r++)
-        UNROLL for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++)
+        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
             store(tile + r * PANEL + v * LANES, sums[r][v]);
 }
 
@@ -120,9 +122,9 @@ INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, 
         const bool last = r + TILE_ROWS >= n_rows;
         const size_t later_run = part->first_run + (last ? STRETCH_RUNS : 0);
         uintptr_t later[TILE_ROWS];
-        UNROLL for (int i = 0; i < TILE_ROWS; i++) later[i] =
-            (uintptr_t)rows[MIN(last ? i : r + TILE_ROWS + i, n_rows - 1)].runs +
-            later_run * sizeof(input_run);
+        FOR_UNROLLED (int i = 0; i < TILE_ROWS; i++)
+            later[i] = (uintptr_t)rows[MIN(last ? i : r + TILE_ROWS + i, n_rows - 1)].runs +
+                       later_run * sizeof(input_run);
         switch (n_rows - r) {
         case 1: multiply_tile(tile + r * PANEL, part, rows + r, 1, later, shape); break;
         case 2: multiply_tile(tile + r * PANEL, part, rows + r, 2, later, shape); break;

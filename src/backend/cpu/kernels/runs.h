@@ -42,12 +42,13 @@ typedef void block_decoder(block_stream *);
 
 /* 16 bytes from `offset` in the block. */
 INLINE void read_4_words(words w[4], const block_stream *s, size_t offset) {
-    UNROLL for (int i = 0; i < 4; i++) w[i] = load_quads(s->rows + i, s->at + offset);
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        w[i] = load_quads(s->rows + i, s->at + offset);
     transpose_quads(w);
 }
 
 INLINE void read_8_words(words w[8], const block_stream *s, size_t offset) {
-    UNROLL for (int i = 0; i < 4; i++)
+    FOR_UNROLLED (int i = 0; i < 4; i++)
         load_quad_pairs(&w[i], &w[4 + i], s->rows + i, s->at + offset);
     transpose_quads(w);
     transpose_quads(w + 4);
@@ -84,21 +85,23 @@ INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
 INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
                      const input_run *const *x, int n_rows, run_shape shape, int part) {
     ints starts[TILE_ROWS];
-    UNROLL for (int r = 0; r < n_rows; r++) {
+    FOR_UNROLLED (int r = 0; r < n_rows; r++) {
         starts[r] = (ints)((words)minus_sum_of(x[r], shape, part) * (uint32_t)shape.bias);
-        UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] = dot_begin(starts[r], shape.range);
+        FOR_UNROLLED (int v = 0; v < n_vectors; v++)
+            dots[r][v] = dot_begin(starts[r], shape.range);
     }
-    UNROLL for (ptrdiff_t word = 0; word < RUN_WORDS; word++) {
+    FOR_UNROLLED (ptrdiff_t word = 0; word < RUN_WORDS; word++) {
         if (word * shape.n_parts / RUN_WORDS != part)
             continue;
-        UNROLL for (int r = 0; r < n_rows; r++) {
+        FOR_UNROLLED (int r = 0; r < n_rows; r++) {
             const words inputs = splat_word(&x[r]->bytes[4 * word]);
-            UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] =
-                dot_step(dots[r][v], w[v].bytes[word], inputs, shape.range);
+            FOR_UNROLLED (int v = 0; v < n_vectors; v++)
+                dots[r][v] = dot_step(dots[r][v], w[v].bytes[word], inputs, shape.range);
         }
     }
-    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int v = 0; v < n_vectors; v++) dots[r][v] =
-        dot_end(dots[r][v], starts[r], shape.range);
+    FOR_UNROLLED (int r = 0; r < n_rows; r++)
+        FOR_UNROLLED (int v = 0; v < n_vectors; v++)
+            dots[r][v] = dot_end(dots[r][v], starts[r], shape.range);
 }
 
 /* sums[r][v] += w[v] . x[r]. Every quantised product is a chain of these in the order of the runs,
@@ -106,11 +109,11 @@ INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
 INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
                     const input_run *const *x, int n_rows, run_shape shape) {
     tile_of_floats terms;
-    UNROLL for (int part = 0; part < shape.n_parts; part++) {
+    FOR_UNROLLED (int part = 0; part < shape.n_parts; part++) {
         tile_of_ints dots;
         dot_part(dots, w, n_vectors, x, n_rows, shape, part);
-        UNROLL for (int r = 0; r < n_rows; r++) {
-            UNROLL for (int v = 0; v < n_vectors; v++) {
+        FOR_UNROLLED (int r = 0; r < n_rows; r++) {
+            FOR_UNROLLED (int v = 0; v < n_vectors; v++) {
                 const floats dot = to_floats(dots[r][v]), scale = w[v].scales[part];
                 floats term = part == 0 ? dot * scale : multiply_add(dot, scale, terms[r][v]);
                 if (shape.has_mins)
@@ -120,14 +123,16 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
             }
         }
     }
-    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int v = 0; v < n_vectors; v++) sums[r][v] =
-        multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
+    FOR_UNROLLED (int r = 0; r < n_rows; r++)
+        FOR_UNROLLED (int v = 0; v < n_vectors; v++)
+            sums[r][v] = multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
 }
 
 INLINE void emit(block_stream *s, const weight_run *run) {
     if (s->unpacking) {
-        UNROLL for (int k = 0; k < RUN_WORDS; k++) s->unpacked->bytes[k] = run->bytes[k];
-        UNROLL for (int part = 0; part < s->shape.n_parts; part++) {
+        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+            s->unpacked->bytes[k] = run->bytes[k];
+        FOR_UNROLLED (int part = 0; part < s->shape.n_parts; part++) {
             s->unpacked->scales[part] = run->scales[part];
             if (s->shape.has_mins)
                 s->unpacked->mins[part] = run->mins[part];
@@ -135,7 +140,7 @@ INLINE void emit(block_stream *s, const weight_run *run) {
         s->unpacked += TILE_VECTORS;
         return;
     }
-    UNROLL for (size_t line = 0; line < s->ahead_bytes; line += CACHE_LINE)
+    FOR_UNROLLED (size_t line = 0; line < s->ahead_bytes; line += CACHE_LINE)
         prefetch(s->ahead + line);
     s->ahead += s->ahead_bytes;
     /* Or GCC gathers a whole block's prefetches into a burst, which halves the speed on Zen 4. */

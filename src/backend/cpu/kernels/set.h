@@ -24,21 +24,23 @@ static uint32_t read_memory(const void *data, size_t n_bytes) {
     const size_t stream_bytes = n_bytes / N_STREAMS;
     words seen = {0};
     for (size_t at = 0; at < stream_bytes; at += sizeof seen)
-        UNROLL for (int i = 0; i < N_STREAMS; i++) seen |=
-            (words)load((const uint8_t *)data + i * stream_bytes + at);
+        FOR_UNROLLED (int i = 0; i < N_STREAMS; i++)
+            seen |= (words)load((const uint8_t *)data + i * stream_bytes + at);
     return (uint32_t)add_lanes(to_floats((ints)(seen & 1)));
 }
 
 static uint32_t repeat_products(size_t n_products) {
     enum { N_CHAINS = 12 };
     ints chains[N_CHAINS], all = {0};
-    UNROLL for (int i = 0; i < N_CHAINS; i++) chains[i] = all + i;
+    FOR_UNROLLED (int i = 0; i < N_CHAINS; i++)
+        chains[i] = all + i;
     const words inputs = (uint32_t)n_products + (words){0};
     /* A chain is its own weights, or the compiler would multiply once for all steps. */
     for (size_t done = 0; done < n_products; done += N_CHAINS * sizeof(bytes))
-        UNROLL for (int i = 0; i < N_CHAINS; i++) chains[i] =
-            dot_step(chains[i], (words)chains[i], inputs, NARROW);
-    UNROLL for (int i = 0; i < N_CHAINS; i++) all ^= chains[i];
+        FOR_UNROLLED (int i = 0; i < N_CHAINS; i++)
+            chains[i] = dot_step(chains[i], (words)chains[i], inputs, NARROW);
+    FOR_UNROLLED (int i = 0; i < N_CHAINS; i++)
+        all ^= chains[i];
     return (uint32_t)all[0];
 }
 

@@ -11,9 +11,9 @@
 /* Kernels take their shape as constant arguments and rely on both of these to specialise. */
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
-#define UNROLL _Pragma("clang loop unroll(full)")
+#define FOR_UNROLLED _Pragma("clang loop unroll(full)") for
 #else
-#define UNROLL _Pragma("GCC unroll 32")
+#define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
 
 /* Adding it leaves a small float's nearest integer in the low bits. */
