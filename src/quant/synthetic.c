@@ -12,7 +12,7 @@
 
 typedef struct {
     float unit_spread; /* root mean square of the weights of random blocks whose scale is 1 */
-    size_t scale_at;   /* where `d` lies in the block */
+    int scale_at;      /* where `d` lies in the block */
     float centring;    /* the F16 after `d` is this multiple of it; 0: there is none */
 } recipe;
 

@@ -174,7 +174,7 @@ scratch_name rewrite_save_split(rewrite *edit, int n_parts) {
         snprintf(name, sizeof name, "split-%05d-of-%05d.gguf", part + 1, n_parts);
         const size_t first_value = part == 0 ? 0 : n_own_values;
         const size_t first = part == 0 ? 0 : edit->n_tensors * (part - 1) / (n_parts - 1);
-        const size_t end = edit->n_tensors * part / (n_parts - 1);
+        const size_t end = part == 0 ? 0 : edit->n_tensors * part / (n_parts - 1);
         save(name, edit->values + first_value, edit->n_values - first_value, edit->tensors + first,
              end - first);
     }
