@@ -10,6 +10,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_FLAGS_RELEASE "-O2") # asserts stay on
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
@@ -36,6 +37,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 add_library(gloam_core STATIC ${library_sources})
 target_include_directories(gloam_core PUBLIC include src)
 target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads m)
+include(cmake/cuda.cmake)
 
 # Only these files hold newer instructions, and the CPU back end calls them only where they exist.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

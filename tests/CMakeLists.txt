@@ -13,3 +13,9 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+# The emulator's fibers switch stacks behind the sanitizers' backs.
+option(GLOAM_CUDA_EMULATOR "Test the CUDA kernels on the CPU" OFF)
+if(GLOAM_CUDA_EMULATOR AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT GLOAM_SANITIZE)
+  add_subdirectory(cuda_emulator)
+endif()

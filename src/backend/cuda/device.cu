@@ -1,0 +1,232 @@
+/* The CUDA back end: one stream on one card, on which replayed programs become graphs. */
+#include "backend/cuda/device.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <vector>
+
+#include "backend/cuda/operations.cuh"
+#include "backend/cuda/upload.cuh"
+
+int knob(const char *name, int otherwise) { // TUNING
+    const char *value = getenv(name);
+    return value ? atoi(value) : otherwise;
+}
+
+gloam_status Device::report(gloam_error *error) {
+    const cudaError_t first = fault;
+    if (first == cudaSuccess)
+        return GLOAM_OK;
+    fault = cudaSuccess;
+    cudaGetLastError();
+    return FAIL(error, first == cudaErrorMemoryAllocation ? GLOAM_ERROR_MEMORY : GLOAM_ERROR_DEVICE,
+                "CUDA: %s", cudaGetErrorString(first));
+}
+
+/* Kernels can overlap only if they agree on how a multiprocessor's memory is divided. */
+void Device::prepare(const void *kernel) {
+    cudaFuncAttributes attributes = {};
+    note(cudaFuncGetAttributes(&attributes, kernel));
+    note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              shared_limit - (int)attributes.sharedSizeBytes));
+    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                              knob("CARVEOUT", -1)));
+}
+
+namespace {
+
+struct Recording {
+    cudaGraphExec_t graph;
+    size_t scratch_bytes; /* when that grows, the addresses in the graph are stale */
+};
+
+__global__ void stamp(uint64_t *time) {
+    take_turn();
+    *time = clock_nanoseconds();
+}
+
+__global__ void probe(bool *has_wgmma) {
+    await_earlier_kernels();
+    *has_wgmma = HAS_WGMMA;
+}
+
+size_t free_bytes(backend *base) {
+    constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, and graphs */
+    size_t n_free = 0, n_total = 0;
+    device_of(base).note(cudaMemGetInfo(&n_free, &n_total));
+    return n_free - MIN(n_free, FOR_THE_DRIVER);
+}
+
+gloam_status allocate(backend *base, void **address, size_t bytes, gloam_error *error) {
+    Device &device = device_of(base);
+    *address = nullptr;
+    TRY(device.report(error));
+    device.note(cudaMalloc(address, MAX(bytes, 1)));
+    const gloam_status status = device.report(error);
+    if (status != GLOAM_OK)
+        error_prefix(error, "cannot take %.1f MB on the %s", (double)bytes / 1e6, base->device);
+    return status;
+}
+
+void release(backend *base, void *address) {
+    device_of(base).note(cudaFree(address));
+}
+
+gloam_status reserve(backend *base, size_t bytes, gloam_error *error) {
+    Device &device = device_of(base);
+    if (bytes <= device.scratch_bytes)
+        return GLOAM_OK;
+    release(base, device.scratch);
+    device.scratch_bytes = 0;
+    TRY(allocate(base, (void **)&device.scratch, bytes, error));
+    device.scratch_bytes = bytes;
+    return GLOAM_OK;
+}
+
+/* A copy from ordinary host memory returns once the driver has taken the bytes. */
+void copy(backend *base, void *to, const void *from, size_t bytes) {
+    Device &device = device_of(base);
+    device.note(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device.stream));
+}
+
+gloam_status finish(backend *base, gloam_error *error) {
+    Device &device = device_of(base);
+    device.note(cudaStreamSynchronize(device.stream));
+    return device.report(error);
+}
+
+gloam_status read_back(backend *base, void *to, const void *address, size_t bytes,
+                       gloam_error *error) {
+    copy(base, to, address, bytes);
+    return finish(base, error);
+}
+
+/* With `times`, [n_ops + 1], the card notes its clock around each operation. */
+void launch_all(Device &device, const program &p, uint64_t *times) {
+    for (size_t i = 0; i <= p.n_ops; i++) {
+        if (times)
+            device.launch(stamp, 1, 1, 0, times + i);
+        if (i < p.n_ops)
+            p.ops[i].variant->run(&device, &p.ops[i]);
+    }
+}
+
+cudaGraphExec_t record(Device &device, const program &p, uint64_t *times) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t runnable = nullptr;
+    device.note(cudaStreamBeginCapture(device.stream, cudaStreamCaptureModeRelaxed));
+    launch_all(device, p, times);
+    device.note(cudaStreamEndCapture(device.stream, &graph));
+    if (graph) {
+        device.note(cudaGraphInstantiate(&runnable, graph, 0));
+        device.note(cudaGraphDestroy(graph));
+    }
+    return runnable;
+}
+
+/* As a graph, so that the times are the card's and not those of launching. */
+void run_timed(Device &device, const program &p, double *seconds) {
+    std::vector<uint64_t> times(p.n_ops + 1);
+    uint64_t *stamps = nullptr;
+    device.note(cudaMalloc((void **)&stamps, times.size() * sizeof *stamps));
+    if (const cudaGraphExec_t graph = stamps ? record(device, p, stamps) : nullptr) {
+        device.note(cudaGraphUpload(graph, device.stream));
+        device.note(cudaGraphLaunch(graph, device.stream));
+        copy(&device, times.data(), stamps, times.size() * sizeof *stamps);
+        device.note(cudaStreamSynchronize(device.stream));
+        device.note(cudaGraphExecDestroy(graph));
+    }
+    release(&device, stamps);
+    for (size_t i = 0; i < p.n_ops; i++)
+        seconds[i] = (double)(times[i + 1] - times[i]) * 1e-9;
+}
+
+void forget(backend *base, program *p) {
+    auto *recording = (Recording *)p->recording;
+    if (recording && recording->graph)
+        device_of(base).note(cudaGraphExecDestroy(recording->graph));
+    delete recording;
+    p->recording = nullptr;
+}
+
+void run(backend *base, program *p, double *seconds) {
+    Device &device = device_of(base);
+    if (device.uploading)
+        device.note(cudaStreamSynchronize(device.stream));
+    device.uploading = false;
+    if (seconds)
+        return run_timed(device, *p, seconds);
+    if (!p->replayed)
+        return launch_all(device, *p, nullptr);
+    const auto *recording = (const Recording *)p->recording;
+    if (!recording || recording->scratch_bytes != device.scratch_bytes) {
+        forget(base, p);
+        p->recording = new Recording{record(device, *p, nullptr), device.scratch_bytes};
+    }
+    device.note(cudaGraphLaunch(((const Recording *)p->recording)->graph, device.stream));
+}
+
+void close_device(backend *base) {
+    Device *device = &device_of(base);
+    uploader_close(*device);
+    cudaFree(device->scratch);
+    cudaFree(device->tickets);
+    if (device->stream)
+        cudaStreamDestroy(device->stream);
+    delete device;
+}
+
+gloam_status start(Device &device, const backend_options &options, gloam_error *error) {
+    cudaDeviceProp card = {};
+    const cudaError_t found = cudaGetDeviceProperties(&card, 0);
+    if (found != cudaSuccess)
+        return FAIL(error, GLOAM_ERROR_DEVICE, "no usable NVIDIA card: %s",
+                    cudaGetErrorString(found));
+    snprintf(device.device, sizeof device.device, "%.127s", card.name);
+    if (card.major * 10 + card.minor < 75)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
+    device.n_multiprocessors = card.multiProcessorCount;
+    device.shared_limit = (int)card.sharedMemPerBlockOptin;
+    device.overlaps = card.major >= 9 && knob("OVERLAP", 1);
+    device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
+
+    constexpr size_t TICKET_BYTES = Device::N_TICKETS * sizeof *device.tickets;
+    TRY(allocate(&device, (void **)&device.tickets, TICKET_BYTES, error));
+    device.note(cudaMemsetAsync(device.tickets, 0, TICKET_BYTES, device.stream));
+    TRY(reserve(&device, sizeof(bool), error));
+    device.launch(probe, 1, 1, 0, (bool *)device.scratch);
+    TRY(read_back(&device, &device.has_wgmma, device.scratch, sizeof(bool), error));
+    return uploader_open(device, options.n_threads, error);
+}
+
+} // namespace
+
+gloam_status cuda_open(backend **opened, const backend_options *options, gloam_error *error) {
+    Device *device = new Device();
+    device->name = "cuda";
+    device->prefill_rows = knob("PREFILL_ROWS", 4096);
+    list_variants(*device);
+    device->close = close_device;
+    device->free_bytes = free_bytes;
+    device->allocate = allocate;
+    device->release = release;
+    device->upload = upload_matrix;
+    device->discard = discard_matrix;
+    device->upload_bytes = upload_bytes;
+    device->reserve = reserve;
+    device->write = copy;
+    device->copy = copy;
+    device->run = run;
+    device->read = read_back;
+    device->finish = finish;
+    device->forget = forget;
+    device->measure_peak = measure_peak;
+    const gloam_status status = start(*device, *options, error);
+    if (status == GLOAM_OK)
+        *opened = device;
+    else
+        close_device(device);
+    return status;
+}

@@ -1,0 +1,89 @@
+/* The back end's state, and how its operations launch kernels and share scratch memory. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <unordered_set>
+
+#include "backend/cuda/warp.cuh"
+
+extern "C" {
+#include "backend/backend.h"
+}
+
+struct Uploader;
+
+struct Device : backend {
+    cudaStream_t stream;
+    int n_multiprocessors;
+    int shared_limit;  /* bytes of shared memory that a block may have */
+    bool overlaps;     /* a kernel can start while its predecessor runs */
+    bool has_wgmma;    /* the card is a Hopper, and the build has code for it */
+    cudaError_t fault; /* the first one, until it is reported */
+
+    uint8_t *scratch;
+    size_t scratch_bytes;
+    unsigned *tickets; /* [N_TICKETS], zero between kernels: finds a group's last block */
+    Uploader *uploader;
+    bool uploading; /* weights may still be on their way, and kernels read them before they wait */
+    std::unordered_set<const void *> uploads, prepared_kernels;
+
+    static constexpr int N_TICKETS = 8192;
+
+    void note(cudaError_t result) {
+        if (fault == cudaSuccess)
+            fault = result;
+    }
+
+    template <class... Parameters, class... Arguments>
+    void launch(void (*kernel)(Parameters...), dim3 grid, int n_threads, size_t shared_bytes,
+                Arguments... arguments) {
+        if (prepared_kernels.insert((const void *)kernel).second)
+            prepare((const void *)kernel);
+        cudaLaunchAttribute overlap = {};
+        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        overlap.val.programmaticStreamSerializationAllowed = 1;
+        const cudaLaunchConfig_t config = {grid,   dim3(n_threads), shared_bytes,
+                                           stream, &overlap,        overlaps ? 1U : 0U};
+        note(cudaLaunchKernelEx(&config, kernel, arguments...));
+    }
+
+    /* Turns the first fault since the last report into an error. */
+    gloam_status report(gloam_error *error);
+
+  private:
+    void prepare(const void *kernel);
+};
+
+inline Device &device_of(backend *base) {
+    return *static_cast<Device *>(base);
+}
+inline const Device &device_of(const backend *base) {
+    return *static_cast<const Device *>(base);
+}
+
+/* Hands out consecutive pieces of the scratch memory. An operation lays its buffers out in one
+ * place, which also serves to count their bytes. */
+struct Scratch {
+    uintptr_t base;
+    size_t used = 0;
+
+    explicit Scratch(const Device &device) : base((uintptr_t)device.scratch) {}
+
+    template <class T>
+    T *take(size_t count) {
+        T *piece = (T *)(base + used);
+        used += ROUND_UP(count * sizeof(T), 256);
+        return piece;
+    }
+};
+
+/* A variant's scratch_bytes, for a struct that takes its buffers in its constructor. */
+template <class Buffers>
+size_t bytes_of(const backend *base, const op *o) {
+    Scratch scratch(device_of(base));
+    Buffers(scratch, *o);
+    return scratch.used;
+}
+
+int knob(const char *name, int otherwise); // TUNING

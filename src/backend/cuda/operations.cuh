@@ -1,0 +1,38 @@
+/* What the table of variants is made of. */
+#pragma once
+
+#include "backend/cuda/device.cuh"
+
+/* Which tensor-core instructions a prefill kernel uses: every card's, or Hopper's. */
+enum class Cores { MMA, WGMMA };
+
+void run_embed(backend *, const op *);
+void run_normalize(backend *, const op *);
+
+void run_project_decode(backend *, const op *);
+void run_project_prefill(Device &, const op &, Cores);
+size_t project_prefill_bytes(const backend *, const op *);
+
+void run_index(backend *, const op *);
+const char *index_objection(const backend *, const op *);
+size_t index_bytes(const backend *, const op *);
+
+void run_attend_decode(backend *, const op *);
+size_t attend_decode_bytes(const backend *, const op *);
+void run_attend_prefill(Device &, const op &, Cores);
+size_t attend_prefill_bytes(const backend *, const op *);
+
+void run_route(backend *, const op *);
+size_t route_bytes(const backend *, const op *);
+
+void run_experts_decode(backend *, const op *);
+size_t experts_decode_bytes(const backend *, const op *);
+void run_experts_prefill(Device &, const op &, Cores, bool fused);
+size_t experts_fused_bytes(const backend *, const op *);
+size_t experts_unfused_bytes(const backend *, const op *);
+
+void run_sample(backend *, const op *);
+size_t sample_bytes(const backend *, const op *);
+
+void list_variants(Device &);
+gloam_status measure_peak(backend *, peak_rates *, gloam_error *);

@@ -1,0 +1,267 @@
+/* Every instruction that the kernels need beyond plain CUDA C++, with its stand-in on cards that
+ * lack it. The tests replace this one file to run the kernels on a CPU. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+/* Two F16 values in a register, the first in its low half. */
+using Halves = uint32_t;
+
+DEVICE __half2 as_half2(Halves bits) {
+    return reinterpret_cast<__half2 &>(bits);
+}
+DEVICE Halves as_halves(__half2 pair) {
+    return reinterpret_cast<Halves &>(pair);
+}
+DEVICE Halves halves_from(float first, float second) {
+    return as_halves(__floats2half2_rn(first, second));
+}
+DEVICE float2 halves_to_floats(Halves a) {
+    return __half22float2(as_half2(a));
+}
+DEVICE Halves halves_subtract(Halves a, Halves b) {
+    return as_halves(__hsub2_rn(as_half2(a), as_half2(b)));
+}
+DEVICE Halves halves_multiply(Halves a, Halves b) {
+    return as_halves(__hmul2_rn(as_half2(a), as_half2(b)));
+}
+DEVICE Halves halves_multiply_add(Halves a, Halves b, Halves c) {
+    return as_halves(__hfma2(as_half2(a), as_half2(b), as_half2(c)));
+}
+DEVICE Halves first_twice(Halves a) {
+    return as_halves(__low2half2(as_half2(a)));
+}
+DEVICE Halves second_twice(Halves a) {
+    return as_halves(__high2half2(as_half2(a)));
+}
+
+/* The bits of `a` where `mask` is set and of `b` elsewhere, in one instruction. */
+DEVICE uint32_t blend_bits(uint32_t a, uint32_t b, uint32_t mask) {
+    uint32_t blend;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(blend) : "r"(a), "r"(mask), "r"(b));
+    return blend;
+}
+
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+DEVICE uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0U, value);
+#else
+    for (int distance = 16; distance; distance /= 2)
+        value = max(value, __shfl_xor_sync(~0U, value, distance));
+    return value;
+#endif
+}
+
+DEVICE uint64_t clock_nanoseconds() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+/* From Hopper on, a kernel may start once all blocks of the one before it have called
+ * let_next_kernel_start() or ended. Until it calls await_earlier_kernels(), which every kernel
+ * must, it may read only what no running kernel writes. */
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch_line(const uint8_t *from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+/* A warp starts moving a 16-byte-aligned range into the L2 cache. */
+DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % 32 == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
+    for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64)
+        prefetch_line(from + at);
+#endif
+}
+
+/* Weights are read once, and must not push activations out of the L1 cache. */
+DEVICE uint4 load_streaming(const uint4 *from) {
+#if __CUDA_ARCH__ >= 800
+    uint4 v;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+        : "l"(from));
+    return v;
+#else
+    return __ldg(from);
+#endif
+}
+
+/* The block's dynamic shared memory. Kernels that need it aligned have no static part. */
+DEVICE uint8_t *shared_memory() {
+    extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+    return dynamic_shared;
+}
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes to shared memory; zeros instead, unless `valid`. */
+DEVICE void copy_async(void *to, const void *from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(valid ? 16 : 0)
+                 : "memory");
+#else
+    *(uint4 *)to = valid ? *(const uint4 *)from : uint4{};
+#endif
+}
+DEVICE void copies_commit() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+/* Waits until at most PENDING of this thread's committed groups of copies are unfinished. */
+template <int PENDING>
+DEVICE void copies_wait() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+/* Loads four 8 x 8 F16 matrices: lane i names row i % 8 of matrix i / 8. */
+template <bool TRANSPOSED = false>
+DEVICE uint4 load_matrices(const void *row) {
+    uint4 m;
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row))
+                     : "memory");
+    return m;
+}
+
+#define SUMS_4(c, i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+
+/* c (16 x 8, F32) += a (16 x 16) b (16 x 8), on a warp. With g = lane / 4 and t = lane % 4:
+ *     a.x = a[g][2t..]   a.y = a[g + 8][2t..]   a.z = a[g][2t + 8..]   a.w = a[g + 8][2t + 8..]
+ *     b0 = b[2t..][g]    b1 = b[2t + 8..][g]    c[0..1] = c[g][2t..]   c[2..3] = c[g + 8][2t..] */
+DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+                 "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : SUMS_4(c, 0)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+                 "{%4, %5}, {%8}, {%0, %1, %2, %3};"
+                 "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+                 "{%6, %7}, {%9}, {%0, %1, %2, %3};"
+                 : SUMS_4(c, 0)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+
+/* A block-wide barrier that warps may reach from different places in the code. */
+DEVICE void block_barrier() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+/* Hopper's warpgroup products. Four warps compute 64 rows, each holding 16 as it does for mma();
+ * operands in shared memory are named by descriptors (tiles.cuh). The products between
+ * wgmma_begin() and wgmma_commit() run in the background until wgmma_wait(). */
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool HAS_WGMMA = true;
+#define WGMMA_ASM(...) asm volatile(__VA_ARGS__)
+#else
+constexpr bool HAS_WGMMA = false;
+#define WGMMA_ASM(...)
+#endif
+
+/* Makes this thread's writes to shared memory visible to products after the next barrier. */
+DEVICE void wgmma_publish() {
+    WGMMA_ASM("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Keeps the compiler from moving any use of the sums across this point. */
+template <int N>
+DEVICE void pin(float (&sums)[N]) {
+#pragma unroll
+    for (float &sum : sums)
+        asm volatile("" : "+f"(sum)::"memory");
+}
+template <int N, int STEPS>
+DEVICE void wgmma_begin(float (&sums)[N], uint4 (&a)[STEPS]) {
+#pragma unroll
+    for (uint4 &step : a)
+        asm volatile("" : "+r"(step.x), "+r"(step.y), "+r"(step.z), "+r"(step.w)::"memory");
+    pin(sums);
+    WGMMA_ASM("wgmma.fence.sync.aligned;" ::: "memory");
+}
+template <int N>
+DEVICE void wgmma_begin(float (&sums)[N]) {
+    pin(sums);
+    WGMMA_ASM("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void wgmma_commit() {
+    WGMMA_ASM("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int N>
+DEVICE void wgmma_wait(float (&sums)[N]) {
+    WGMMA_ASM("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
+
+#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 "
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32                                                                                   \
+    FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                                   \
+    FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
+             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+/* c (64 x N) += a (64 x 16) b. A tile's rows are the columns of b, or its rows if TRANSPOSED. */
+template <int N, bool TRANSPOSED = false>
+DEVICE void wgmma(float *c, uint4 a, uint64_t b) {
+#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)TRANSPOSED)
+    static_assert(N == 32 || N == 64 || N == 128);
+    if constexpr (N == 32) {
+        WGMMA_ASM(WGMMA(32) "{" FIRST_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
+                  : SUMS_16(c, 0)
+                  : OPERANDS);
+    } else if constexpr (N == 64) {
+        WGMMA_ASM(WGMMA(64) "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                  : SUMS_16(c, 0), SUMS_16(c, 16)
+                  : OPERANDS);
+    } else {
+        WGMMA_ASM(WGMMA(128) "{" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
+                  : SUMS_16(c, 0), SUMS_16(c, 16), SUMS_16(c, 32), SUMS_16(c, 48)
+                  : OPERANDS);
+    }
+#undef OPERANDS
+}
+
+/* c (64 x 32) += a b, with both in shared memory. */
+DEVICE void wgmma_32(float *c, uint64_t a, uint64_t b) {
+    WGMMA_ASM(WGMMA(32) "{" FIRST_16 "}, %16, %17, 1, 1, 1, 0, 0;"
+              : SUMS_16(c, 0)
+              : "l"(a), "l"(b));
+}

@@ -1,0 +1,86 @@
+/* The CUDA kernels, best first, and what each needs. */
+#include "backend/cuda/attention.cuh"
+#include "backend/cuda/operations.cuh"
+
+namespace {
+
+/* Activations are read 16 bytes of F16 at a time. */
+const char *odd_width(int width) {
+    return width % 8 ? "widths must be multiples of 8" : nullptr;
+}
+
+const char *shape_objection(const backend *base, const op *o) {
+    switch (o->kind) {
+    case OP_EMBED: return odd_width(o->embed.table.n_in);
+    case OP_PROJECT: return odd_width(o->project.matrices[0].n_in);
+    case OP_INDEX: return index_objection(base, o);
+    case OP_ROUTE: return odd_width(o->route.width);
+    case OP_EXPERTS:
+        return odd_width(o->experts.width | o->experts.routed.gate.n_out |
+                         o->experts.shared.gate.n_out);
+    case OP_ATTEND: {
+        const attend_op &a = o->attend;
+        if (a.cache.width > MOST_WIDTH || a.cache.width - a.rope.n_dims > MOST_RANK)
+            return "cache rows may have at most 512 + 64 values";
+        return odd_width(a.cache.width | a.rope.n_dims | a.key_up.n_in);
+    }
+    default: return nullptr;
+    }
+}
+
+const char *wgmma_objection(const backend *base, const op *o) {
+    if (!device_of(base).has_wgmma)
+        return "it needs a Hopper card";
+    if (o->kind == OP_ATTEND &&
+        (o->attend.cache.width != MOST_WIDTH || o->attend.rope.n_dims != MOST_WIDTH - MOST_RANK))
+        return "it needs cache rows of 512 + 64 values";
+    return shape_objection(base, o);
+}
+
+template <auto RUN, auto... HOW>
+void with(backend *base, const op *o) {
+    RUN(device_of(base), *o, HOW...);
+}
+
+constexpr Cores MMA = Cores::MMA, WGMMA = Cores::WGMMA;
+
+const variant variants[] = {
+    {OP_EMBED, "tiles", SERVES_BOTH, shape_objection, nullptr, run_embed},
+    {OP_NORMALIZE, "rows", SERVES_BOTH, nullptr, nullptr, run_normalize},
+
+    {OP_PROJECT, "strips", SERVES_DECODE, shape_objection, nullptr, run_project_decode},
+    {OP_PROJECT, "wgmma", SERVES_PREFILL, wgmma_objection, project_prefill_bytes,
+     with<run_project_prefill, WGMMA>},
+    {OP_PROJECT, "mma", SERVES_PREFILL, shape_objection, project_prefill_bytes,
+     with<run_project_prefill, MMA>},
+
+    {OP_INDEX, "mma", SERVES_BOTH, shape_objection, index_bytes, run_index},
+
+    {OP_ATTEND, "splits", SERVES_DECODE, shape_objection, attend_decode_bytes, run_attend_decode},
+    {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_objection, attend_prefill_bytes,
+     with<run_attend_prefill, WGMMA>},
+    {OP_ATTEND, "mma", SERVES_PREFILL, shape_objection, attend_prefill_bytes,
+     with<run_attend_prefill, MMA>},
+
+    {OP_ROUTE, "f32", SERVES_BOTH, shape_objection, route_bytes, run_route},
+
+    {OP_EXPERTS, "strips", SERVES_DECODE, shape_objection, experts_decode_bytes,
+     run_experts_decode},
+    {OP_EXPERTS, "wgmma", SERVES_PREFILL, wgmma_objection, experts_fused_bytes,
+     with<run_experts_prefill, WGMMA, true>},
+    {OP_EXPERTS, "mma", SERVES_PREFILL, shape_objection, experts_fused_bytes,
+     with<run_experts_prefill, MMA, true>},
+    {OP_EXPERTS, "wgmma-unfused", SERVES_PREFILL, wgmma_objection, experts_unfused_bytes,
+     with<run_experts_prefill, WGMMA, false>},
+    {OP_EXPERTS, "mma-unfused", SERVES_PREFILL, shape_objection, experts_unfused_bytes,
+     with<run_experts_prefill, MMA, false>},
+
+    {OP_SAMPLE, "slices", SERVES_BOTH, nullptr, sample_bytes, run_sample},
+};
+
+} // namespace
+
+void list_variants(Device &device) {
+    device.variants = variants;
+    device.n_variants = COUNT_OF(variants);
+}

@@ -1,0 +1,182 @@
+/* The instructions of src/backend/cuda/ptx.cuh, as the PTX manual defines them. */
+#pragma once
+
+#include <assert.h>
+#include <immintrin.h>
+
+#include "emulator.h"
+
+#define DEVICE inline
+
+using Halves = uint32_t;
+
+DEVICE __m128 widen(Halves a) {
+    return _mm_cvtph_ps(_mm_cvtsi32_si128((int)a));
+}
+DEVICE Halves narrow(__m128 a) {
+    return (Halves)_mm_cvtsi128_si32(_mm_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+DEVICE Halves halves_from(float first, float second) {
+    return narrow(__m128{first, second, 0, 0});
+}
+DEVICE float2 halves_to_floats(Halves a) {
+    return {widen(a)[0], widen(a)[1]};
+}
+DEVICE Halves halves_subtract(Halves a, Halves b) {
+    return narrow(widen(a) - widen(b));
+}
+DEVICE Halves halves_multiply(Halves a, Halves b) {
+    return narrow(widen(a) * widen(b));
+}
+DEVICE Halves halves_multiply_add(Halves a, Halves b, Halves c) {
+    return narrow(widen(a) * widen(b) + widen(c));
+}
+DEVICE Halves first_twice(Halves a) {
+    return (a & 0xFFFF) * 0x10001;
+}
+DEVICE Halves second_twice(Halves a) {
+    return first_twice(a >> 16);
+}
+DEVICE uint32_t blend_bits(uint32_t a, uint32_t b, uint32_t mask) {
+    return (a & mask) | (b & ~mask);
+}
+DEVICE float fast_exp2(float x) {
+    return exp2f(x);
+}
+DEVICE uint32_t warp_max(uint32_t value) {
+    const uint32_t *all = emulator::gather(value);
+    return *std::max_element(all, all + 32);
+}
+DEVICE uint64_t clock_nanoseconds() {
+    return __rdtsc();
+}
+
+DEVICE void let_next_kernel_start() {}
+DEVICE void await_earlier_kernels() {}
+DEVICE void prefetch_line(const uint8_t *) {}
+DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
+    assert(((uintptr_t)from | bytes) % 16 == 0);
+}
+DEVICE uint4 load_streaming(const uint4 *from) {
+    return *from;
+}
+DEVICE uint8_t *shared_memory() {
+    return emulator::shared;
+}
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)((const uint8_t *)pointer - emulator::shared);
+}
+DEVICE void copy_async(void *to, const void *from, bool valid) {
+    emulator::copy_later(to, valid ? from : nullptr);
+}
+DEVICE void copies_commit() {
+    emulator::commit_copies();
+}
+template <int PENDING>
+DEVICE void copies_wait() {
+    emulator::finish_copies(PENDING);
+}
+DEVICE void block_barrier() {
+    __syncthreads();
+}
+
+template <bool TRANSPOSED = false>
+[[gnu::noinline]] uint4 load_matrices(const void *row) {
+    struct Row {
+        uint16_t values[8];
+    };
+    assert((uintptr_t)row % 16 == 0);
+    const Row *rows = emulator::gather(*(const Row *)row);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const auto pair = [&](int matrix) -> Halves {
+        const Row *m = rows + matrix * 8;
+        return TRANSPOSED ? m[2 * t].values[g] | (Halves)m[2 * t + 1].values[g] << 16
+                          : m[g].values[2 * t] | (Halves)m[g].values[2 * t + 1] << 16;
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+namespace emulator {
+
+/* Sixteen values along the dimension that a product sums over. */
+struct Line {
+    float values[16];
+
+    void put(Halves low, Halves high) {
+        ((float2 *)values)[threadIdx.x % 4] = halves_to_floats(low);
+        ((float2 *)values)[threadIdx.x % 4 + 4] = halves_to_floats(high);
+    }
+    float dot(const Line &other) const {
+        const __m128 *a = (const __m128 *)values, *b = (const __m128 *)other.values;
+        const __m128 sum = a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+        return sum[0] + sum[1] + sum[2] + sum[3];
+    }
+} __attribute__((aligned(16)));
+
+/* Row `row` of the operand that a descriptor names, with its 128-byte swizzle. */
+inline Line described_line(uint64_t descriptor, int row, bool transposed) {
+    assert(descriptor >> 62 == 1);
+    const auto field = [&](int first) { return (int)(descriptor >> first & 0x3FFF) * 16; };
+    const int start = field(0), leading = field(16), stride = field(32);
+    Line line;
+    for (int k = 0; k < 16; k++) {
+        const int at =
+            start + (transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                : row / 8 * stride + row % 8 * 128 + k * 2);
+        line.values[k] = _cvtsh_ss(*(const uint16_t *)(shared + (at ^ (at >> 3 & 0x70))));
+    }
+    return line;
+}
+
+/* With the 16 rows of a and 8 columns of b on the board. */
+inline void accumulate(float *c, const Line *lines) {
+    warp_meet();
+    for (int i = 0; i < 4; i++)
+        c[i] += lines[threadIdx.x % 32 / 4 + i / 2 * 8].dot(lines[16 + threadIdx.x % 4 * 2 + i % 2]);
+}
+
+inline Line *post(uint4 a) {
+    Line *lines = (Line *)warp_board();
+    lines[threadIdx.x % 32 / 4].put(a.x, a.z);
+    lines[threadIdx.x % 32 / 4 + 8].put(a.y, a.w);
+    return lines;
+}
+
+/* c += a b for the warp's 16 rows, of which this lane has `a`, and n columns. */
+[[gnu::noinline]] inline void multiply_described(float *c, const Line (&a)[2], uint64_t b, int n,
+                                                 bool transposed) {
+    for (int first = 0; first < n; first += 32) {
+        const Line *columns = gather(described_line(b, first + threadIdx.x % 32, transposed));
+        for (int i = 0; i < 16; i++)
+            c[first / 2 + i] += a[i / 2 % 2].dot(columns[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2]);
+    }
+}
+
+} // namespace emulator
+
+[[gnu::noinline]] DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
+    emulator::Line *lines = emulator::post(a);
+    lines[16 + threadIdx.x % 32 / 4].put(b0, b1);
+    emulator::accumulate(c, lines);
+}
+
+constexpr bool HAS_WGMMA = true;
+DEVICE void wgmma_publish() {}
+DEVICE void wgmma_begin(float *, uint4 * = nullptr) {}
+DEVICE void wgmma_commit() {}
+DEVICE void wgmma_wait(float *) {}
+
+template <int N, bool TRANSPOSED = false>
+[[gnu::noinline]] void wgmma(float *c, uint4 a, uint64_t b) {
+    const emulator::Line *lines = emulator::post(a);
+    emulator::warp_meet();
+    const int g = threadIdx.x % 32 / 4;
+    emulator::multiply_described(c, {lines[g], lines[g + 8]}, b, N, TRANSPOSED);
+}
+
+DEVICE void wgmma_32(float *c, uint64_t a, uint64_t b) {
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    emulator::multiply_described(
+        c, {emulator::described_line(a, row, false), emulator::described_line(a, row + 8, false)}, b,
+        32, false);
+}

@@ -1,0 +1,147 @@
+#include "emulator.h"
+
+#include <assert.h>
+#include <ucontext.h>
+
+#include <deque>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+alignas(1024) uint8_t shared[SHARED_LIMIT];
+
+namespace {
+
+struct Copy {
+    void *to;
+    const void *from; /* NULL: zeros */
+};
+
+using Place = void *[5]; /* as __builtin_setjmp wants it */
+
+struct Thread {
+    enum { READY, AT_BARRIER, ENDED } state;
+    Place place;
+    bool started;
+    std::deque<std::vector<Copy>> committed;
+    std::vector<Copy> copies;
+    alignas(64) uint8_t stack[48 << 10];
+};
+
+Thread threads[1024];
+Place scheduler;
+const std::function<void()> *kernel;
+
+/* Two in turn: some lanes write the next meeting's while others still read the last one's. */
+alignas(64) uint8_t boards[2][2048];
+unsigned meeting;
+
+[[gnu::noinline]] void jump(Place to) {
+    __builtin_longjmp(to, 1);
+}
+
+/* swapcontext would cost a system call for each lane of each shuffle. */
+[[gnu::noinline]] void switch_to(Place from, Place to) {
+    if (!__builtin_setjmp(from))
+        jump(to);
+}
+
+void live() {
+    for (Thread &self = threads[threadIdx.x];;) {
+        (*kernel)();
+        self.committed.clear();
+        self.state = Thread::ENDED;
+        switch_to(self.place, scheduler);
+    }
+}
+
+[[gnu::noinline]] void begin(Thread &thread) {
+    static ucontext_t context;
+    thread.started = true;
+    getcontext(&context);
+    context.uc_stack = {thread.stack, 0, sizeof thread.stack};
+    makecontext(&context, live, 0);
+    if (!__builtin_setjmp(scheduler))
+        setcontext(&context);
+}
+
+/* Returns whether any of its threads waits at a barrier. */
+bool run_warp(unsigned first) {
+    const unsigned end = min(first + 32, blockDim.x);
+    for (bool ran = true; ran; meeting++) {
+        ran = false;
+        for (unsigned i = first; i < end; i++) {
+            if (threads[i].state != Thread::READY)
+                continue;
+            threadIdx.x = i, ran = true;
+            threads[i].started ? switch_to(scheduler, threads[i].place) : begin(threads[i]);
+        }
+    }
+    return std::any_of(threads + first, threads + end,
+                       [](const Thread &t) { return t.state == Thread::AT_BARRIER; });
+}
+
+void run_block() {
+    for (unsigned i = 0; i < blockDim.x; i++)
+        threads[i].state = Thread::READY;
+    for (bool waiting = true; waiting;) {
+        waiting = false;
+        for (unsigned first = 0; first < blockDim.x; first += 32)
+            waiting |= run_warp(first);
+        for (unsigned i = 0; i < blockDim.x; i++)
+            if (threads[i].state == Thread::AT_BARRIER)
+                threads[i].state = Thread::READY;
+    }
+}
+
+} // namespace
+
+void run_grid(dim3 grid, unsigned n_threads, size_t shared_bytes,
+              const std::function<void()> &body) {
+    assert(grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
+    assert(n_threads && n_threads <= 1024 && shared_bytes <= SHARED_LIMIT);
+    gridDim = grid, blockDim = n_threads, kernel = &body;
+    const size_t guarded = min<size_t>(shared_bytes + 4096, SHARED_LIMIT);
+    for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) {
+                memset(shared, 0xFF, guarded); /* NaN, as F16 and as F32 */
+                run_block();
+                assert(std::all_of(shared + shared_bytes, shared + guarded,
+                                   [](uint8_t byte) { return byte == 0xFF; }));
+            }
+}
+
+uint8_t *warp_board() {
+    return boards[meeting % 2];
+}
+
+void warp_meet() {
+    switch_to(threads[threadIdx.x].place, scheduler);
+}
+
+void block_meet() {
+    threads[threadIdx.x].state = Thread::AT_BARRIER;
+    warp_meet();
+}
+
+void copy_later(void *to, const void *from) {
+    assert(((uintptr_t)to | (uintptr_t)from) % 16 == 0);
+    threads[threadIdx.x].copies.push_back({to, from});
+}
+
+void commit_copies() {
+    Thread &self = threads[threadIdx.x];
+    self.committed.emplace_back().swap(self.copies);
+}
+
+void finish_copies(size_t n_pending) {
+    auto &groups = threads[threadIdx.x].committed;
+    for (; groups.size() > n_pending; groups.pop_front())
+        for (const Copy &copy : groups.front())
+            *(uint4 *)copy.to = copy.from ? *(const uint4 *)copy.from : uint4{};
+}
+
+} // namespace emulator
