@@ -35,6 +35,7 @@ typedef struct {
     tensor_type type;
     int32_t n_in, n_out, n_planes;
     size_t plane_bytes;
+    bool is_table; /* its rows are looked up, exactly, and never multiplied */
 } matrix;
 
 /* x / sqrt(mean(x^2) + eps) * weight. Without a weight, the input is used as it is. */
@@ -88,7 +89,7 @@ typedef struct {
 
 /* out[r] = row tokens[r] of the table. A negative token reads row 0. */
 typedef struct {
-    matrix table;
+    matrix table;          /* is_table */
     const int32_t *tokens; /* [n_rows] */
     float *out;            /* [n_rows, table.n_in] */
 } embed_op;
@@ -121,9 +122,9 @@ typedef struct {
 typedef struct {
     row_places places;
     struct rope rope;
-    cache_rows cache; /* `width` is the size of a head */
-    bool hadamard;    /* after the rope, turn each 32 values of keys and queries by H32/sqrt(32) */
-    const float *keys;                  /* [n_rows, width] */
+    cache_rows cache;  /* `width` is the size of a head */
+    bool hadamard;     /* after the rope, turn each 32 values of keys and queries by H32/sqrt(32) */
+    const float *keys; /* [n_rows, width] */
     const float *key_weight, *key_bias; /* [width] */
     float key_eps;
     int32_t n_heads;

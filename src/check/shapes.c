@@ -27,7 +27,8 @@ selection shape_selection(int32_t top_k) {
 }
 
 matrix shape_matrix(tensor_type type, int32_t n_in, int32_t n_out, int32_t n_planes) {
-    return (matrix){CASE_PRESENT, type, n_in, n_out, n_planes, quant_row_bytes(type, n_in) * n_out};
+    return (matrix){CASE_PRESENT, type, n_in, n_out, n_planes, quant_row_bytes(type, n_in) * n_out,
+                    false};
 }
 
 ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width, int32_t hidden,
@@ -39,6 +40,7 @@ ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width,
 
 check_case shape_embed(case_rows rows, matrix table) {
     check_case c = begin(OP_EMBED, rows);
+    table.is_table = true;
     c.shape.embed = (embed_op){table, CASE_PRESENT, CASE_PRESENT};
     return c;
 }

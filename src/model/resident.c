@@ -67,8 +67,8 @@ gloam_status resident_create(resident_weights *resident, const gloam_model *mode
     for (size_t i = 0; i < n_layers; i++)
         list_layer(resident, &weights->layers[i], config);
     list_matrix(resident, &weights->output);
-    if (weights->embedding.data != weights->output.data)
-        list_matrix(resident, &weights->embedding);
+    weights->embedding.is_table = true;
+    list_matrix(resident, &weights->embedding);
     list_vector(resident, &weights->output_norm, config->width);
     list_vector(resident, &weights->rope_frequencies, config->rope_dims / 2);
     if (with_mtp) {
@@ -121,8 +121,6 @@ static size_t host_bytes(const matrix *host) {
 
 gloam_status resident_upload(resident_weights *resident, backend *device, upload_progress *progress,
                              void *user, gloam_error *error) {
-    model_weights *weights = &resident->weights;
-    const bool tied = weights->embedding.data == weights->output.data;
     size_t done = 0, total = 0;
     for (size_t i = 0; i < resident->n_matrices; i++)
         total += host_bytes(&resident->matrices[i].host);
@@ -133,14 +131,13 @@ gloam_status resident_upload(resident_weights *resident, backend *device, upload
         if (progress && !progress(user, done, total))
             return FAIL(error, GLOAM_ERROR_CANCELLED, "the load was cancelled");
     }
-    if (tied)
-        weights->embedding = weights->output;
     return device->host_memory ? GLOAM_OK : upload_vectors(resident, device, error);
 }
 
 matrix resident_host_matrix(const resident_weights *resident, const matrix *uploaded) {
     for (size_t i = 0; i < resident->n_matrices; i++)
-        if (resident->matrices[i].field->data == uploaded->data) {
+        if (resident->matrices[i].field->data == uploaded->data &&
+            resident->matrices[i].host.is_table == uploaded->is_table) {
             matrix host = resident->matrices[i].host;
             host.n_out = uploaded->n_out;
             return host;

@@ -54,7 +54,8 @@ static gloam_status bind_planes(matrix *bound, const loading *load, const char *
     const gguf_tensor *tensor;
     TRY(find_shaped(&tensor, load, name, n_in, n_out, n_planes));
     *bound = (matrix){tensor->data,   tensor->type, (int32_t)n_in,
-                      (int32_t)n_out, n_planes,     quant_row_bytes(tensor->type, n_in) * n_out};
+                      (int32_t)n_out, n_planes,     quant_row_bytes(tensor->type, n_in) * n_out,
+                      false};
     if ((uintptr_t)tensor->data % MATRIX_ALIGNMENT == 0)
         return GLOAM_OK;
     void *aligned = keep(load, tensor->bytes);
@@ -120,7 +121,7 @@ static gloam_status transpose(matrix *turned, const loading *load, matrix from) 
         quant_format_of(type)->encode(data + p * plane_bytes, plane + n, n);
     }
     free(plane);
-    *turned = (matrix){data, type, from.n_out, from.n_in, from.n_planes, plane_bytes};
+    *turned = (matrix){data, type, from.n_out, from.n_in, from.n_planes, plane_bytes, false};
     return GLOAM_OK;
 }
 

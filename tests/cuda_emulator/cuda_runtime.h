@@ -1,4 +1,5 @@
-/* As much of the CUDA runtime as the back end uses, over the emulator. Every call is synchronous. */
+/* As much of the CUDA runtime as the back end uses, over the emulator. Every call is synchronous.
+ */
 #pragma once
 
 #include <stdlib.h>

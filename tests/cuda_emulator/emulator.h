@@ -2,7 +2,8 @@
  *
  * Blocks run one after another, and each of their threads is a fiber. A warp runs on alone until it
  * reaches a barrier, and asynchronous copies land only when they are waited for, so a missing
- * barrier or wait gives wrong results. It says nothing about speed, or about overlapping kernels. */
+ * barrier or wait gives wrong results. It says nothing about speed, or about overlapping kernels.
+ */
 #pragma once
 
 #include <math.h>

@@ -41,8 +41,8 @@ struct MergeSpace {
 
 DEVICE void merge_row(MergeSpace &space, const Attention &a, int row, int local_row) {
     const int column = threadIdx.x % 64 * 8, part = warp_index() / 2;
-    const Merged sum = merge_splits(a, row * a.n_heads + blockIdx.z, a.splits_of(row), column, part,
-                                    MERGE_PARTS);
+    const Merged sum =
+        merge_splits(a, row * a.n_heads + blockIdx.z, a.splits_of(row), column, part, MERGE_PARTS);
     *(Merged *)&space.parts[part][column] = sum;
     __syncthreads();
     for (int i = threadIdx.x; i < MOST_RANK; i += blockDim.x)
@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(WARPS * 32, 4)
 
 /* The most splits of any row with up to this many keys. */
 int most_splits(const attend_op &o) {
-    const int n_keys = o.selected.positions ? MIN(o.selected.top_k, o.places.max_length)
-                                            : o.places.max_length;
+    const int n_keys =
+        o.selected.positions ? MIN(o.selected.top_k, o.places.max_length) : o.places.max_length;
     int most = 1;
     for (const int n : {MIN(n_keys, 256), MIN(n_keys, 1024), MIN(n_keys, 128 * MOST_DECODE_SPLITS)})
         most = MAX(most, CEIL_DIV(n, decode_split_keys(n)));
@@ -117,8 +117,9 @@ void run_attend_decode(backend *base, const op *o) {
     /* A block merges its rows one after another, so few rows are better spread over blocks. */
     const int group_rows = MIN(CEIL_DIV(a.n_rows, knob("MERGE_GROUPS", 4)), GROUP_ROWS);
     const Sharing values(value_up.n_tiles, 2, group_rows);
-    device.launch(expand, dim3(CEIL_DIV(a.n_rows, group_rows), blocks_of(value_up, values), a.n_heads),
-                  WARPS * 32,
-                  WARPS * values.warp_bytes + (MERGE_PARTS + group_rows) * MOST_RANK * sizeof(float),
-                  a, value_up, values, group_rows, what.out);
+    device.launch(
+        expand, dim3(CEIL_DIV(a.n_rows, group_rows), blocks_of(value_up, values), a.n_heads),
+        WARPS * 32,
+        WARPS * values.warp_bytes + (MERGE_PARTS + group_rows) * MOST_RANK * sizeof(float), a,
+        value_up, values, group_rows, what.out);
 }

@@ -81,14 +81,16 @@ void run_attend_prefill(Device &device, const op &o, Cores cores) {
 
     const int width = a.cache.width, head_out = what.value_up.n_out;
     launch_to_halves(device, b.raw_queries, what.queries, {}, o.n_rows);
-    launch_for_heads(device, cores, b.raw_queries, o.n_rows, what.key_up,
-                     {a.queries, a.n_heads * width, Write::HALVES, width, what.scale * (float)M_LOG2E});
+    launch_for_heads(
+        device, cores, b.raw_queries, o.n_rows, what.key_up,
+        {a.queries, a.n_heads * width, Write::HALVES, width, what.scale * (float)M_LOG2E});
 
     choose_splits(a, device, o, cores == Cores::WGMMA ? WGMMA_QUERIES : MMA_QUERIES);
     cores == Cores::WGMMA ? launch_attention_wgmma(device, a) : launch_attention_mma(device, a);
     if (a.n_splits > 1)
         device.launch(merge, n_queries(o), MOST_RANK / 8, 0, a, b.merged);
 
-    launch_for_heads(device, cores, HalfRows(a.n_splits > 1 ? b.merged : a.mixes, a.n_heads * a.rank),
-                     o.n_rows, what.value_up, {what.out, a.n_heads * head_out, Write::FLOATS, head_out});
+    launch_for_heads(device, cores,
+                     HalfRows(a.n_splits > 1 ? b.merged : a.mixes, a.n_heads * a.rank), o.n_rows,
+                     what.value_up, {what.out, a.n_heads * head_out, Write::FLOATS, head_out});
 }

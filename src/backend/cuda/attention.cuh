@@ -28,9 +28,9 @@ struct Attention {
     int n_rows, n_heads, rank;
     Half *queries; /* [queries, cache.width], scaled so that scores are base-2 logarithms */
 
-    int n_splits;     /* the most that any query has */
-    int split_keys;   /* 0 in decode */
-    Half *mixes;      /* [queries, n_splits, rank]: the weighted mean of each split's values */
+    int n_splits;      /* the most that any query has */
+    int split_keys;    /* 0 in decode */
+    Half *mixes;       /* [queries, n_splits, rank]: the weighted mean of each split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
     Attention(Scratch &scratch, const op &o, size_t n_partials)
@@ -82,8 +82,9 @@ struct AttentionTile {
         first_key = blockIdx.y * split_keys;
         end_key = min(first_key + split_keys, n_keys);
         pages = a.places.pages + a.places.tables[last_row];
-        positions = a.selected.positions ? a.selected.positions + (size_t)last_row * a.selected.top_k
-                                         : nullptr;
+        positions = a.selected.positions
+                        ? a.selected.positions + (size_t)last_row * a.selected.top_k
+                        : nullptr;
     }
 
     /* One past the last key that this query of the tile may see. */
@@ -94,7 +95,8 @@ struct AttentionTile {
 
     /* The cache row of a key; NULL past the end. */
     DEVICE const uint8_t *locate(int key) const {
-        return key < end_key ? cache_row(a.cache, pages, positions ? positions[key] : key) : nullptr;
+        return key < end_key ? cache_row(a.cache, pages, positions ? positions[key] : key)
+                             : nullptr;
     }
 
     /* Eight threads start bringing a cache row into a tile, as F16, with zeros for what is not. */

@@ -106,7 +106,9 @@ __global__ void __launch_bounds__(WARPS * 32)
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i += 4) {
-            const auto part = [&](int k) { return exchange[warp_index() - quarter + k][i / 4][lane]; };
+            const auto part = [&](int k) {
+                return exchange[warp_index() - quarter + k][i / 4][lane];
+            };
             const float4 sum = part(0) + part(1) + part(2) + part(3);
             scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
         }

@@ -42,7 +42,8 @@ DEVICE void start_loading_queries(SharedTile<KEYS> to, const AttentionTile &tile
 #pragma unroll
         for (int slab = 0; slab < MOST_SLABS; slab++)
             copy_async(to.piece(slab, query, threadIdx.x % 8),
-                       tile.a.queries + from * MOST_WIDTH + slab * SLAB_COLUMNS + threadIdx.x % 8 * 8,
+                       tile.a.queries + from * MOST_WIDTH + slab * SLAB_COLUMNS +
+                           threadIdx.x % 8 * 8,
                        true);
     }
 }
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(WARPS * 32, 1) attend(const __grid_constant__ 
             shared.references[own] = {top[0], top[1]};
             __syncthreads();
 
-            const float2 tops[2] = {shared.references[own % 128], shared.references[own % 128 + 128]};
+            const float2 tops[2] = {shared.references[own % 128],
+                                    shared.references[own % 128 + 128]};
             const float agreed[2] = {fmaxf(tops[0].x, tops[1].x), fmaxf(tops[0].y, tops[1].y)};
             uint4 weights[4];
 #pragma unroll
@@ -160,5 +162,6 @@ __global__ void __launch_bounds__(WARPS * 32, 1) attend(const __grid_constant__ 
 } // namespace
 
 void launch_attention_wgmma(Device &device, const Attention &a) {
-    device.launch(attend, dim3(a.n_tiles(WGMMA_QUERIES), a.n_splits), WARPS * 32, sizeof(Shared), a);
+    device.launch(attend, dim3(a.n_tiles(WGMMA_QUERIES), a.n_splits), WARPS * 32, sizeof(Shared),
+                  a);
 }

@@ -90,7 +90,8 @@ DEVICE uint4 cache_load_8(Half *, const uint8_t *row, int column) {
     return ((const uint4 *)row)[column / 8];
 }
 DEVICE uint4 cache_load_8(float *, const uint8_t *row, int column) {
-    return halves_from(load_4((const float *)row + column), load_4((const float *)row + column + 4));
+    return halves_from(load_4((const float *)row + column),
+                       load_4((const float *)row + column + 4));
 }
 DEVICE uint4 cache_load_8(block_brain_float *, const uint8_t *row, int column) {
     const uint4 pairs = ((const uint4 *)row)[column / 8];

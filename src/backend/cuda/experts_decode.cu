@@ -223,7 +223,8 @@ struct Plan : Experts {
         const experts_op &what = o.experts;
         x = what.x, norm = what.norm, width = what.width, n_rows = o.n_rows, routes = what.routes;
         const int n_shared = what.shared.gate.data ? 1 : 0;
-        const int most_parts = knob("DOWN_PARTS", MOST_DOWN_WARPS) / MAX(routes.n_slots + n_shared, 1);
+        const int most_parts =
+            knob("DOWN_PARTS", MOST_DOWN_WARPS) / MAX(routes.n_slots + n_shared, 1);
         const auto bank = [&](const ffn &f, int n_slots) {
             if (n_slots == 0)
                 return Bank{};

@@ -6,7 +6,8 @@ namespace {
 static_assert(MAX_EXPERTS <= 1024, "group_pairs has a thread for each");
 
 /* Pairs come in any order within a group: a row's result does not depend on its neighbours. */
-__global__ void __launch_bounds__(1024) group_pairs(Grouping g, const int32_t *experts, int n_pairs) {
+__global__ void __launch_bounds__(1024)
+    group_pairs(Grouping g, const int32_t *experts, int n_pairs) {
     __shared__ int counts[1024], next[1024], n_used;
     const int expert = threadIdx.x;
     counts[expert] = 0;

@@ -90,12 +90,14 @@ struct Heads {
             for (int run = 0; run < MOST_RUNS; run++)
                 queries[eight][run] =
                     head < o.n_heads && run * 32 + t * 8 < width
-                        ? *(const uint4 *)(all + (row * o.n_heads + head) * width + run * 32 + t * 8)
+                        ? *(const uint4 *)(all + (row * o.n_heads + head) * width + run * 32 +
+                                           t * 8)
                         : uint4{};
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 const int scored = first + eight * 8 + t * 2 + i;
-                weights[eight][i] = scored < o.n_heads ? o.head_weights[row * o.n_heads + scored] : 0;
+                weights[eight][i] =
+                    scored < o.n_heads ? o.head_weights[row * o.n_heads + scored] : 0;
             }
         }
     }
@@ -108,10 +110,12 @@ struct Heads {
             const uint4 a = keys[0][run], b = keys[1][run];
 #pragma unroll
             for (int eight = 0; eight < HEADS_AT_ONCE / 8; eight++)
-                mma(dots[eight], {a.x, b.x, a.y, b.y}, queries[eight][run].x, queries[eight][run].y);
+                mma(dots[eight], {a.x, b.x, a.y, b.y}, queries[eight][run].x,
+                    queries[eight][run].y);
 #pragma unroll
             for (int eight = 0; eight < HEADS_AT_ONCE / 8; eight++)
-                mma(dots[eight], {a.z, b.z, a.w, b.w}, queries[eight][run].z, queries[eight][run].w);
+                mma(dots[eight], {a.z, b.z, a.w, b.w}, queries[eight][run].z,
+                    queries[eight][run].w);
         }
 #pragma unroll
         for (int eight = 0; eight < HEADS_AT_ONCE / 8; eight++)
@@ -159,7 +163,8 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
                 if (t >= 2 || key >= end_key)
                     continue;
                 const float sum = (t ? both.y : both.x) + (head ? __uint_as_float(scores[key]) : 0);
-                scores[key] = head + HEADS_AT_ONCE < o.n_heads ? __float_as_uint(sum) : sort_key(sum);
+                scores[key] =
+                    head + HEADS_AT_ONCE < o.n_heads ? __float_as_uint(sum) : sort_key(sum);
             }
         });
     }
@@ -210,7 +215,7 @@ void run_index(backend *base, const op *o) {
         /* Loading a row's queries costs as much as 32 keys: take more where there are many. */
         const int share = n_rows * stride / (device.n_multiprocessors * WARPS * 3);
         const int keys_per_warp = MIN(ROUND_UP(share + 1, 32), 512);
-        const Scoring scoring = {b.queries, b.tournament.keys[0], stride, first, n_rows,
+        const Scoring scoring = {b.queries,     b.tournament.keys[0],  stride, first, n_rows,
                                  keys_per_warp, o->pass == PASS_DECODE};
         device.launch(score, CEIL_DIV(n_rows * CEIL_DIV(stride, keys_per_warp), WARPS), WARPS * 32,
                       0, what, scoring);

@@ -82,10 +82,10 @@ struct ScalesAndMinimums {
 
 /* One lane's share of a tile of BITS-bit codes. In memory: the codes, [BITS][32 lanes] of 16 bytes;
  * then the scales of the 8 pairs of rows, four words at a time and the rest singly. */
-template <int CODE_BITS, int ZERO, class ScaleKind>
+template <int CODE_BITS, int ZERO_CODE, class ScaleKind>
 struct CodedTile {
     using Scales = ScaleKind;
-    static constexpr int BITS = CODE_BITS, CODE_BYTES = BITS * 512;
+    static constexpr int BITS = CODE_BITS, ZERO = ZERO_CODE, CODE_BYTES = BITS * 512;
     static constexpr int BYTES = CODE_BYTES + Scales::WORDS * 32;
     static constexpr int GROUPED_WORDS = Scales::WORDS / 4 * 4;
 
@@ -148,20 +148,20 @@ struct HalfTile {
 
 /* X(type, its GGUF block, its tile). Every other type is widened to F16 on upload. */
 #define CODED_TYPES(X)                                                                             \
-    X(Q4_0, block_q4_0, CodedTile<4, 8, DirectScales>)                                                         \
-    X(Q5_0, block_q5_0, CodedTile<5, 16, DirectScales>)                                                        \
-    X(Q8_0, block_q8_0, CodedTile<8, 128, DirectScales>)                                                       \
-    X(Q2_K, block_q2_k, CodedTile<2, 0, ScalesAndMinimums<4, 16>>)                                             \
-    X(Q3_K, block_q3_k, CodedTile<3, 4, SignedScales<6>>)                                                      \
-    X(Q4_K, block_q4_k, CodedTile<4, 0, ScalesAndMinimums<6, 32>>)                                             \
-    X(Q5_K, block_q5_k, CodedTile<5, 0, ScalesAndMinimums<6, 32>>)                                             \
+    X(Q4_0, block_q4_0, CodedTile<4, 8, DirectScales>)                                             \
+    X(Q5_0, block_q5_0, CodedTile<5, 16, DirectScales>)                                            \
+    X(Q8_0, block_q8_0, CodedTile<8, 128, DirectScales>)                                           \
+    X(Q2_K, block_q2_k, CodedTile<2, 0, ScalesAndMinimums<4, 16>>)                                 \
+    X(Q3_K, block_q3_k, CodedTile<3, 4, SignedScales<6>>)                                          \
+    X(Q4_K, block_q4_k, CodedTile<4, 0, ScalesAndMinimums<6, 32>>)                                 \
+    X(Q5_K, block_q5_k, CodedTile<5, 0, ScalesAndMinimums<6, 32>>)                                 \
     X(Q6_K, block_q6_k, CodedTile<6, 32, SignedScales<8>>)
 
 /* Calls `use` with an empty tile of the kind that holds this type. */
 template <class Use>
 DEVICE void with_tile(tensor_type type, Use use) {
     switch (type) {
-#define CASE(name, Block, ...)                                                                            \
+#define CASE(name, Block, ...)                                                                     \
     case TYPE_##name: use(__VA_ARGS__()); break;
         CODED_TYPES(CASE)
 #undef CASE
@@ -171,7 +171,7 @@ DEVICE void with_tile(tensor_type type, Use use) {
 
 HOST_DEVICE constexpr int tile_bytes(tensor_type type) {
     switch (type) {
-#define CASE(name, Block, ...)                                                                            \
+#define CASE(name, Block, ...)                                                                     \
     case TYPE_##name: return __VA_ARGS__::BYTES;
         CODED_TYPES(CASE)
 #undef CASE

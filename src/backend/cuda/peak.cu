@@ -80,15 +80,17 @@ gloam_status measure_peak(backend *base, peak_rates *rates, gloam_error *error) 
     void *memory;
     TRY(base->allocate(base, &memory, READ_BYTES, error));
     device.note(cudaMemsetAsync(memory, 0x5A, READ_BYTES, device.stream));
-    rates->bytes_per_s = READ_BYTES / seconds_of(device, 100, [&] {
-        device.launch(read_all, READ_BYTES / (sizeof(uint4) * READS * READ_THREADS), READ_THREADS,
-                      0, (uint4 *)memory);
-    });
+    rates->bytes_per_s =
+        READ_BYTES / seconds_of(device, 100, [&] {
+            device.launch(read_all, READ_BYTES / (sizeof(uint4) * READS * READ_THREADS),
+                          READ_THREADS, 0, (uint4 *)memory);
+        });
     const double flops = 2.0 * 16 * 16 * COLUMNS * N_PRODUCTS * PRODUCT_WARPS;
-    rates->flops_per_s = flops * device.n_multiprocessors / seconds_of(device, 30, [&] {
-        device.launch(multiply_all, device.n_multiprocessors, PRODUCT_WARPS * 32,
-                      SharedTile<COLUMNS>::SLAB_BYTES, (float *)memory);
-    });
+    rates->flops_per_s =
+        flops * device.n_multiprocessors / seconds_of(device, 30, [&] {
+            device.launch(multiply_all, device.n_multiprocessors, PRODUCT_WARPS * 32,
+                          SharedTile<COLUMNS>::SLAB_BYTES, (float *)memory);
+        });
     base->release(base, memory);
     return device.report(error);
 }

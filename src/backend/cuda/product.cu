@@ -81,8 +81,9 @@ struct RowLoader {
 #pragma unroll
             for (int slab = 0; slab < TILE_SLABS; slab++) {
                 const int column = tile * TILE_COLUMNS + slab * SLAB_COLUMNS + threadIdx.x % 8 * 8;
-                copy_async(stage(tile).piece(slab, turn * AT_ONCE + threadIdx.x / 8, threadIdx.x % 8),
-                           from + (column < n_in ? column : 0), column < n_in);
+                copy_async(
+                    stage(tile).piece(slab, turn * AT_ONCE + threadIdx.x / 8, threadIdx.x % 8),
+                    from + (column < n_in ? column : 0), column < n_in);
             }
         }
         copies_commit();
@@ -90,7 +91,8 @@ struct RowLoader {
 };
 
 template <Cores CORES, int ROWS, int STEPS>
-DEVICE void start_steps(float (&sums)[ROWS / 2], uint4 (&a)[STEPS], SharedTile<ROWS> rows, int first) {
+DEVICE void start_steps(float (&sums)[ROWS / 2], uint4 (&a)[STEPS], SharedTile<ROWS> rows,
+                        int first) {
     const int slab = first / 4;
     first %= 4;
     if constexpr (CORES == Cores::WGMMA) {
@@ -161,7 +163,8 @@ DEVICE void write_4(const Output &out, size_t at, float4 v, int n_left) {
         if (out.how == Write::HALVES)
             ((Half *)out.values)[at] = half_from(v.x);
         else
-            ((float *)out.values)[at] = v.x + (out.how == Write::ADD ? ((float *)out.values)[at] : 0);
+            ((float *)out.values)[at] =
+                v.x + (out.how == Write::ADD ? ((float *)out.values)[at] : 0);
     }
 }
 
@@ -176,7 +179,8 @@ struct Results {
 };
 
 template <Cores CORES, int ROWS, int WARPS>
-__global__ void __launch_bounds__(WARPS * 32, 16 / WARPS) product(const __grid_constant__ Product p) {
+__global__ void __launch_bounds__(WARPS * 32, 16 / WARPS)
+    product(const __grid_constant__ Product p) {
     if constexpr (CORES == Cores::MMA || HAS_WGMMA) {
         int which = 0, first_block = 0;
         while ((int)blockIdx.x >= p.parts[which].end_block)
@@ -213,7 +217,8 @@ __global__ void __launch_bounds__(WARPS * 32, 16 / WARPS) product(const __grid_c
         const int n_outputs = n_strips * STRIP_ROWS, local = threadIdx.x * 4 % n_outputs;
         const int output = first_strip * STRIP_ROWS + local;
 #pragma unroll 4
-        for (int row = threadIdx.x * 4 / n_outputs; row < rows.count; row += WARPS * 128 / n_outputs) {
+        for (int row = threadIdx.x * 4 / n_outputs; row < rows.count;
+             row += WARPS * 128 / n_outputs) {
             float4 v = load_4(&results.values[row][local]) * results.rows[row].factor;
             if (p.gated) {
                 const float4 up =
@@ -281,5 +286,6 @@ void launch_product(Device &device, Product p, Cores cores) {
     else if (rows == 128)
         launch<Cores::WGMMA, 128, 16>(device, p);
     else
-        rows == 64 ? launch<Cores::WGMMA, 64, 8>(device, p) : launch<Cores::WGMMA, 32, 8>(device, p);
+        rows == 64 ? launch<Cores::WGMMA, 64, 8>(device, p)
+                   : launch<Cores::WGMMA, 32, 8>(device, p);
 }

@@ -51,7 +51,7 @@ struct Product {
         Output out;
         int end_block;
     } parts[MAX_PROJECTIONS];
-    bool gated; /* the first output gets silu(first product) * second product */
+    bool gated;                   /* the first output gets silu(first product) * second product */
     int n_heads = 1, head_offset; /* plane h reads its inputs from column h * head_offset on */
     Grouping groups;              /* if it has blocks, planes are experts */
 

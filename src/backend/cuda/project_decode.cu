@@ -50,7 +50,8 @@ void run_project_decode(backend *base, const op *o) {
     /* Small matrices are split until they fill the card; large ones gain from longer runs. Only the
      * first one counts, so that its bits do not depend on which others come with it. */
     const int wanted_warps = knob("PROJECT_WARPS", 24) * device.n_multiprocessors;
-    const int most_parts = MIN(MAX(wanted_warps / p.parts[0].weights.n_strips, knob("PROJECT_MIN", 2)), MOST_STRIP_WARPS);
+    const int most_parts = MIN(
+        MAX(wanted_warps / p.parts[0].weights.n_strips, knob("PROJECT_MIN", 2)), MOST_STRIP_WARPS);
     p.sharing = Sharing(p.parts[0].weights.n_tiles, most_parts, o->n_rows);
     const int strips_per_block = MAX(4 / p.sharing.n_parts, 1);
     int n_blocks = 0;

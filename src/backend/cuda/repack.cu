@@ -1,60 +1,9 @@
 #include "backend/cuda/repack.cuh"
 
+#include "backend/cuda/blocks.cuh"
 #include "backend/cuda/packed.cuh"
-#include "quant/blocks.h"
 
 namespace {
-
-DEVICE uint32_t bits(uint32_t value, int first, int count) {
-    return value >> first & ((1U << count) - 1);
-}
-
-/* Each type's fields, unsigned: weight i's code, and sub-block j's scale and minimum. */
-
-DEVICE uint32_t code(const block_q4_0 &b, int i) {
-    return bits(b.qs[i % 16], i / 16 * 4, 4);
-}
-DEVICE uint32_t code(const block_q5_0 &b, int i) {
-    return bits(b.qs[i % 16], i / 16 * 4, 4) | bits(b.qh[i / 8], i % 8, 1) << 4;
-}
-DEVICE uint32_t code(const block_q8_0 &b, int i) {
-    return b.qs[i] + 128;
-}
-DEVICE uint32_t code(const block_q2_k &b, int i) {
-    return bits(b.qs[i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2);
-}
-DEVICE uint32_t code(const block_q3_k &b, int i) {
-    return bits(b.qs[i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2) | bits(b.qh[i % 32], i / 32, 1) << 2;
-}
-DEVICE uint32_t code(const block_q4_k &b, int i) {
-    return bits(b.qs[i / 64 * 32 + i % 32], i / 32 % 2 * 4, 4);
-}
-DEVICE uint32_t code(const block_q5_k &b, int i) {
-    return bits(b.qs[i / 64 * 32 + i % 32], i / 32 % 2 * 4, 4) | bits(b.qh[i % 32], i / 32, 1) << 4;
-}
-DEVICE uint32_t code(const block_q6_k &b, int i) {
-    return bits(b.ql[i / 128 * 64 + i % 64], i / 64 % 2 * 4, 4) |
-           bits(b.qh[i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2) << 4;
-}
-
-DEVICE uint32_t scale(const block_q3_k &b, int j) {
-    return bits(b.sc[j % 8], j / 8 * 4, 4) | bits(b.sc[8 + j % 4], j / 4 * 2, 2) << 4;
-}
-DEVICE uint32_t scale(const block_q6_k &b, int j) {
-    return b.sc[j] + 128;
-}
-
-/* The scale in the low half, the minimum in the high. */
-DEVICE uint32_t scale_and_minimum(const block_q2_k &b, int j) {
-    return bits(b.sc[j], 0, 4) | bits(b.sc[j], 4, 4) << 16;
-}
-template <class Block>
-DEVICE uint32_t scale_and_minimum(const Block &b, int j) {
-    if (j < 4)
-        return bits(b.sc[j], 0, 6) | bits(b.sc[j + 4], 0, 6) << 16;
-    return bits(b.sc[j + 4], 0, 4) | bits(b.sc[j - 4], 6, 2) << 4 | bits(b.sc[j + 4], 4, 4) << 16 |
-           bits(b.sc[j], 6, 2) << 20;
-}
 
 /* Word `index` of the stream whose fields are field(0), field(1), and so on, one in each half. */
 template <int BITS, class Field>
@@ -71,7 +20,7 @@ DEVICE uint32_t stream_word(int index, Field field) {
 /* The blocks that make up a lane's two rows of one tile. */
 template <class Block>
 struct RowPair {
-    static constexpr int WEIGHTS = sizeof(Block) <= sizeof(block_q8_0) ? SMALL_BLOCK : SUPER_BLOCK;
+    static constexpr int WEIGHTS = BLOCK_WEIGHTS<Block>;
     const Block *rows[2];
     int n_columns;
 
@@ -86,8 +35,8 @@ struct RowPair {
     DEVICE uint32_t scale_word(SignedScales<BITS>, int word) const {
         if (word == BITS)
             return rows[0]->d | (uint32_t)rows[1]->d << 16;
-        return stream_word<BITS>(word,
-                                 [&](int j) { return scale(*rows[0], j) | scale(*rows[1], j) << 16; });
+        return stream_word<BITS>(
+            word, [&](int j) { return scale(*rows[0], j) | scale(*rows[1], j) << 16; });
     }
     template <int BITS, int GROUP>
     DEVICE uint32_t scale_word(ScalesAndMinimums<BITS, GROUP> kind, int word) const {
@@ -103,7 +52,7 @@ struct RowPair {
 template <class Tile, class Block>
 __global__ void repack_codes(uint8_t *strips, const Block *rows, int n_in) {
     await_earlier_kernels();
-    constexpr int WEIGHTS = RowPair<Block>::WEIGHTS;
+    constexpr int WEIGHTS = BLOCK_WEIGHTS<Block>;
     const int g = lane_index() / 4, first_column = blockIdx.y * TILE_COLUMNS;
     rows += (((size_t)blockIdx.x * STRIP_ROWS + g) * n_in + first_column) / WEIGHTS;
     const RowPair<Block> pair = {{rows, rows + 8 * (n_in / WEIGHTS)}, n_in - first_column};
@@ -116,7 +65,8 @@ __global__ void repack_codes(uint8_t *strips, const Block *rows, int n_in) {
     };
     ((uint4 *)tile)[threadIdx.x] = {word(0, 0), word(1, 0), word(0, 8), word(1, 8)};
     for (int i = warp_index() * 4 + lane_index() % 4; i < Tile::Scales::WORDS; i += Tile::BITS * 4)
-        *(uint32_t *)(tile + Tile::scale_offset(i, g)) = pair.scale_word(typename Tile::Scales(), i);
+        *(uint32_t *)(tile + Tile::scale_offset(i, g)) =
+            pair.scale_word(typename Tile::Scales(), i);
 }
 
 /* A warp packs one step. */
@@ -124,12 +74,7 @@ __global__ void repack_floats(uint4 *strips, const void *rows, tensor_type type,
     await_earlier_kernels();
     const auto value = [&](int row, int column) {
         const size_t at = ((size_t)blockIdx.x * STRIP_ROWS + row) * n_in + column;
-        if (column >= n_in)
-            return 0.0F;
-        if (type == TYPE_F32)
-            return ((const float *)rows)[at];
-        const uint16_t half = ((const uint16_t *)rows)[at];
-        return type == TYPE_F16 ? half_to_float(half) : __uint_as_float((uint32_t)half << 16);
+        return column < n_in ? plain_value(rows, type, at) : 0;
     };
     const auto pair = [&](int row, int column) {
         return halves_from(value(row, column), value(row, column + 1));

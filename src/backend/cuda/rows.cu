@@ -1,30 +1,51 @@
-/* `embed` and `normalize`: a block to each row. */
+/* `embed` and `normalize`. */
+#include "backend/cuda/blocks.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/packed.cuh"
 
 namespace {
 
-/* Each warp decodes whole tiles, and the four lanes that hold the token's row write it out. */
-__global__ void embed(Weights table, const int32_t *tokens, float *out) {
+/* Weight i of a block, exactly, from its code less the type's zero. */
+template <class Block>
+DEVICE float weight(DirectScales, const Block &b, int, float centred) {
+    return half_to_float(b.d) * centred;
+}
+template <int BITS, class Block>
+DEVICE float weight(SignedScales<BITS>, const Block &b, int i, float centred) {
+    return half_to_float(b.d) * ((int)scale(b, i / 16) - (1 << (BITS - 1))) * centred;
+}
+template <int BITS, int GROUP, class Block>
+DEVICE float weight(ScalesAndMinimums<BITS, GROUP>, const Block &b, int i, float centred) {
+    const uint32_t both = scale_and_minimum(b, i / GROUP);
+    return half_to_float(b.d) * (both & 0xFFFF) * centred - half_to_float(b.dmin) * (both >> 16);
+}
+
+template <class Tile, class Block>
+DEVICE float coded_value(const void *blocks, size_t at) {
+    const Block &b = ((const Block *)blocks)[at / BLOCK_WEIGHTS<Block>];
+    const int i = at % BLOCK_WEIGHTS<Block>;
+    return weight(typename Tile::Scales(), b, i, (float)((int)code(b, i) - Tile::ZERO));
+}
+
+/* A table keeps its GGUF rows, or is widened to F32. */
+DEVICE float table_value(const matrix &table, size_t at) {
+    switch (table.type) {
+#define CASE(name, Block, ...)                                                                     \
+    case TYPE_##name: return coded_value<__VA_ARGS__, Block>(table.data, at);
+        CODED_TYPES(CASE)
+#undef CASE
+    case TYPE_F16:
+    case TYPE_BF16: return plain_value(table.data, table.type, at);
+    default: return plain_value(table.data, TYPE_F32, at);
+    }
+}
+
+__global__ void embed(embed_op e) {
     take_turn();
-    const int token = max(tokens[blockIdx.x], 0), row = token % STRIP_ROWS;
-    if (lane_index() / 4 != row % 8)
-        return;
-    out += (size_t)blockIdx.x * table.n_in;
-    with_tile(table.type, [&](auto weights) {
-        for (int tile = warp_index(); tile < table.n_tiles; tile += warp_count()) {
-            weights.load(table.strip(0, token / STRIP_ROWS) + tile * weights.BYTES);
-#pragma unroll
-            for (int step = 0; step < TILE_STEPS; step++) {
-                const uint4 a = weights.operand(step);
-                const int column = tile * TILE_COLUMNS + step * 16 + lane_index() % 4 * 2;
-                if (column < table.n_in)
-                    *(float2 *)(out + column) = halves_to_floats(row < 8 ? a.x : a.y);
-                if (column + 8 < table.n_in)
-                    *(float2 *)(out + column + 8) = halves_to_floats(row < 8 ? a.z : a.w);
-            }
-        }
-    });
+    const size_t width = e.table.n_in, i = blockIdx.y * blockDim.x + threadIdx.x;
+    if (i < width)
+        e.out[blockIdx.x * width + i] =
+            table_value(e.table, max(e.tokens[blockIdx.x], 0) * width + i);
 }
 
 __global__ void normalize(normalize_op n) {
@@ -40,7 +61,7 @@ __global__ void normalize(normalize_op n) {
 
 void run_embed(backend *base, const op *o) {
     const embed_op &e = o->embed;
-    device_of(base).launch(embed, o->n_rows, 256, 0, Weights(e.table), e.tokens, e.out);
+    device_of(base).launch(embed, dim3(o->n_rows, CEIL_DIV(e.table.n_in, 256)), 256, 0, e);
 }
 
 void run_normalize(backend *base, const op *o) {

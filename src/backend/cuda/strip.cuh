@@ -53,7 +53,8 @@ DEVICE StripSums &sums_at(uint8_t *space, int row) {
 
 /* Puts a tile's inputs in shared memory as F16. Lane i gets row i's factor back to F32, and adds
  * up its squares. */
-DEVICE float stage_inputs(uint8_t *space, const GroupInput &in, int tile, int n_in, float &squares) {
+DEVICE float stage_inputs(uint8_t *space, const GroupInput &in, int tile, int n_in,
+                          float &squares) {
     const int lane = lane_index(), column = tile * TILE_COLUMNS + lane * 8;
     const bool inside = column < n_in;
     float4 low = {}, high = {}, low_weight = {1, 1, 1, 1}, high_weight = low_weight;
@@ -75,7 +76,8 @@ DEVICE float stage_inputs(uint8_t *space, const GroupInput &in, int tile, int n_
         if (row + 1 < in.n_rows)
             fetch(row + 1);
         const HalfRange range(warp_max(max(magnitude_bits(a), magnitude_bits(b))));
-        ((uint4 *)(space + row * ROW_SPACE))[lane] = halves_from(a * range.to_half, b * range.to_half);
+        ((uint4 *)(space + row * ROW_SPACE))[lane] =
+            halves_from(a * range.to_half, b * range.to_half);
         const float row_squares = in.norm_weight ? warp_sum(own_squares) : 0;
         if (lane == row)
             back = range.back, squares += row_squares;
@@ -182,9 +184,9 @@ struct StripBlock {
             const int row = i / n_outputs, local = i % n_outputs;
             const int output = first_strip * STRIP_ROWS + local;
             if (output < weights.n_out)
-                store(row, output,
-                      sharing.total(local / STRIP_ROWS, row, local % STRIP_ROWS, norm,
-                                    weights.n_in));
+                store(
+                    row, output,
+                    sharing.total(local / STRIP_ROWS, row, local % STRIP_ROWS, norm, weights.n_in));
         }
     }
 };

@@ -45,7 +45,14 @@ void gather_strip(void *context, size_t index, int) {
     memset(to + n_rows * piece.row_bytes, 0, (STRIP_ROWS - n_rows) * piece.row_bytes);
 }
 
+tensor_type travelling_type(const matrix &m) {
+    return can_repack(m.type) ? m.type : TYPE_F32;
+}
+
+/* A table stays as it travels. */
 size_t strip_bytes(const matrix &m) {
+    if (m.is_table)
+        return STRIP_ROWS * quant_row_bytes(travelling_type(m), m.n_in);
     return (size_t)CEIL_DIV(m.n_in, TILE_COLUMNS) * tile_bytes(m.type);
 }
 
@@ -85,11 +92,12 @@ size_t upload_bytes(const backend *, const matrix *host) {
     return bytes > DEVICE_PAGE / 2 ? ROUND_UP(bytes, DEVICE_PAGE) : bytes;
 }
 
-gloam_status upload_matrix(backend *base, matrix *uploaded, const matrix *host, gloam_error *error) {
+gloam_status upload_matrix(backend *base, matrix *uploaded, const matrix *host,
+                           gloam_error *error) {
     Device &device = device_of(base);
     Uploader &u = *device.uploader;
     const matrix m = *host;
-    const tensor_type type = can_repack(m.type) ? m.type : TYPE_F32;
+    const tensor_type type = travelling_type(m);
     const size_t row_bytes = quant_row_bytes(type, m.n_in);
     const size_t per_piece = u.PIECE_BYTES / (STRIP_ROWS * row_bytes);
     if (per_piece == 0)
@@ -98,18 +106,22 @@ gloam_status upload_matrix(backend *base, matrix *uploaded, const matrix *host, 
     uint8_t *strips;
     TRY(base->allocate(base, (void **)&strips, m.n_planes * plane_bytes(m), error));
     device.uploads.insert(strips);
-    *uploaded = {strips, m.type, m.n_in, m.n_out, m.n_planes, plane_bytes(m)};
+    *uploaded = {strips, m.type, m.n_in, m.n_out, m.n_planes, plane_bytes(m), m.is_table};
 
     const size_t n_strips = (size_t)m.n_planes * CEIL_DIV(m.n_out, STRIP_ROWS);
-    for (size_t first = 0; first < n_strips; first += per_piece, u.next = (u.next + 1) % u.N_PIECES) {
+    for (size_t first = 0; first < n_strips;
+         first += per_piece, u.next = (u.next + 1) % u.N_PIECES) {
         const size_t count = MIN(per_piece, n_strips - first);
+        uint8_t *to = strips + first * strip_bytes(m);
         Piece piece = {m, type, row_bytes, first, u.pinned + u.next * u.PIECE_BYTES};
         device.note(cudaEventSynchronize(u.sent[u.next]));
         pool_for(u.pool, count, gather_strip, &piece);
-        device.note(cudaMemcpyAsync(u.received, piece.rows, count * STRIP_ROWS * row_bytes,
-                                    cudaMemcpyHostToDevice, device.stream));
+        device.note(cudaMemcpyAsync(m.is_table ? to : u.received, piece.rows,
+                                    count * STRIP_ROWS * row_bytes, cudaMemcpyHostToDevice,
+                                    device.stream));
         device.note(cudaEventRecord(u.sent[u.next], device.stream));
-        launch_repack(device, strips + first * strip_bytes(m), u.received, type, m.n_in, count);
+        if (!m.is_table)
+            launch_repack(device, to, u.received, type, m.n_in, count);
     }
     device.uploading = true;
     return device.report(error);

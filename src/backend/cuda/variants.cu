@@ -11,7 +11,6 @@ const char *odd_width(int width) {
 
 const char *shape_objection(const backend *base, const op *o) {
     switch (o->kind) {
-    case OP_EMBED: return odd_width(o->embed.table.n_in);
     case OP_PROJECT: return odd_width(o->project.matrices[0].n_in);
     case OP_INDEX: return index_objection(base, o);
     case OP_ROUTE: return odd_width(o->route.width);
@@ -45,7 +44,7 @@ void with(backend *base, const op *o) {
 constexpr Cores MMA = Cores::MMA, WGMMA = Cores::WGMMA;
 
 const variant variants[] = {
-    {OP_EMBED, "tiles", SERVES_BOTH, shape_objection, nullptr, run_embed},
+    {OP_EMBED, "rows", SERVES_BOTH, nullptr, nullptr, run_embed},
     {OP_NORMALIZE, "rows", SERVES_BOTH, nullptr, nullptr, run_normalize},
 
     {OP_PROJECT, "strips", SERVES_DECODE, shape_objection, nullptr, run_project_decode},

@@ -132,7 +132,8 @@ inline Line described_line(uint64_t descriptor, int row, bool transposed) {
 inline void accumulate(float *c, const Line *lines) {
     warp_meet();
     for (int i = 0; i < 4; i++)
-        c[i] += lines[threadIdx.x % 32 / 4 + i / 2 * 8].dot(lines[16 + threadIdx.x % 4 * 2 + i % 2]);
+        c[i] +=
+            lines[threadIdx.x % 32 / 4 + i / 2 * 8].dot(lines[16 + threadIdx.x % 4 * 2 + i % 2]);
 }
 
 inline Line *post(uint4 a) {
@@ -177,6 +178,6 @@ template <int N, bool TRANSPOSED = false>
 DEVICE void wgmma_32(float *c, uint64_t a, uint64_t b) {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     emulator::multiply_described(
-        c, {emulator::described_line(a, row, false), emulator::described_line(a, row + 8, false)}, b,
-        32, false);
+        c, {emulator::described_line(a, row, false), emulator::described_line(a, row + 8, false)},
+        b, 32, false);
 }
