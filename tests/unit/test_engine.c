@@ -165,7 +165,8 @@ static void *convert_to_f16(matrix *weights) {
         quant_format_of(TYPE_F16)->encode(halves + plane * 2 * n, values, n);
     }
     free(values);
-    *weights = (matrix){halves, TYPE_F16, weights->n_in, weights->n_out, weights->n_planes, 2 * n};
+    *weights =
+        (matrix){halves, TYPE_F16, weights->n_in, weights->n_out, weights->n_planes, 2 * n, false};
     return halves;
 }
 

@@ -64,7 +64,8 @@ static void use_the_blocks_head(gloam_model *model) {
     const gguf_tensor *head = gguf_find_tensor(model->file, "blk.4.nextn.shared_head_head.weight");
     matrix *output = &model->weights.output;
     if (head)
-        *output = (matrix){head->data, head->type, output->n_in, output->n_out, 1, head->bytes};
+        *output =
+            (matrix){head->data, head->type, output->n_in, output->n_out, 1, head->bytes, false};
 }
 
 static void draft_logits_are_the_goldens(void **state) {
