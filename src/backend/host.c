@@ -20,6 +20,17 @@ static gloam_status host_allocate(backend *device, void **address, size_t bytes,
     return GLOAM_OK;
 }
 
+gloam_status host_reserve(void **scratch, size_t *size, size_t bytes, gloam_error *error) {
+    if (bytes <= *size)
+        return GLOAM_OK;
+    void *larger;
+    TRY(host_allocate(NULL, &larger, bytes, error));
+    free(*scratch);
+    *scratch = larger;
+    *size = bytes;
+    return GLOAM_OK;
+}
+
 static void host_release(backend *device, void *address) {
     (void)device;
     free(address);

@@ -9,4 +9,7 @@
  * and measure_peak are left to fill. */
 backend host_backend(void);
 
+/* Makes `*scratch`, of `*size` bytes, at least `bytes` large. Its contents are not kept. */
+gloam_status host_reserve(void **scratch, size_t *size, size_t bytes, gloam_error *);
+
 #endif

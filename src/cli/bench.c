@@ -58,7 +58,8 @@ static gloam_status run_round(bench *b, const test *t, gloam_error *error) {
 }
 
 /* Each step waits for its tokens, as a real generation must. */
-static gloam_status time_run(double *seconds, bench *b, const test *t, gloam_error *error) {
+static gloam_status time_run(double *seconds, bench *b, const test *t, const observer *timer,
+                             gloam_error *error) {
     for (size_t i = 0; i < (size_t)t->n_sequences * (size_t)t->n_tokens; i++)
         b->tokens[i] = random_token(b);
     for (int32_t i = 0; i < t->n_sequences; i++) {
@@ -69,6 +70,7 @@ static gloam_status time_run(double *seconds, bench *b, const test *t, gloam_err
     }
     if (t->n_drafts > 0) /* a round starts from the step before it */
         TRY(engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
+    engine_observe(b->engine, timer);
     const double start = clock_seconds();
     for (int32_t step = 0; step < n_steps(t); step++) {
         for (int32_t i = 0; i < t->n_sequences; i++)
@@ -115,10 +117,10 @@ static gloam_status measure(result *r, bench *b, const test *t, progress_bar *ba
     double seconds, sum = 0, sum_of_squares = 0;
     for (int32_t i = 0; i < t->n_sequences; i++)
         TRY(sequence_fill(b->spans[i].sequence, t->depth, random_next(&b->random), error));
-    TRY(time_run(&seconds, b, t, error)); /* the warm-up */
+    TRY(time_run(&seconds, b, t, NULL, error)); /* the warm-up */
     for (int32_t run = 0; run < n_runs; run++) {
         progress_show(bar, (size_t)run + 1, (size_t)n_runs + 1);
-        TRY(time_run(&seconds, b, t, error));
+        TRY(time_run(&seconds, b, t, NULL, error));
         const double rate = n_tokens / seconds;
         sum += rate;
         sum_of_squares += rate * rate;
@@ -133,8 +135,7 @@ static gloam_status measure(result *r, bench *b, const test *t, progress_bar *ba
 static gloam_status take_profile(profile *p, bench *b, const test *t, gloam_error *error) {
     const observer timer = profile_observer(p);
     double seconds;
-    engine_observe(b->engine, &timer);
-    const gloam_status status = time_run(&seconds, b, t, error);
+    const gloam_status status = time_run(&seconds, b, t, &timer, error);
     engine_observe(b->engine, NULL);
     return status;
 }

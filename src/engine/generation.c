@@ -88,20 +88,18 @@ static void join(group *round, generation *self) {
     draft_offer *offer = &round->offers[round->n_members++];
     const int32_t n_most = MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
     *part = (member){.generation = self, .inputs = {self->next}};
-    *offer = (draft_offer){.n_most[SOURCE_MTP] = sequence_can_draft(text) ? n_most : 0,
-                           .chance[SOURCE_MTP] = record_chance(&self->mtp_record, MTP_CHANCE),
-                           .n_waited = record_waited(&self->mtp_record)};
+    const int32_t n_most_mtp = sequence_can_draft(text) ? n_most : 0;
+    *offer = (draft_offer){.n_most[SOURCE_MTP] = n_most_mtp};
     if (text->engine->draft != DRAFT_AUTO)
         return;
+    offer_mtp(offer, &self->mtp_record, n_most_mtp);
     text->tokens[text->length] = self->next;
     const int32_t n_matched =
         lookup_draft(part->inputs + 1, n_most, &text->lookup, text->tokens, text->length + 1);
     if (n_matched == 0)
         return;
     part->lookup_record = &self->lookup_records[n_matched >= LONG_MATCH];
-    offer->n_most[SOURCE_LOOKUP] = n_most;
-    offer->chance[SOURCE_LOOKUP] = record_chance(
-        part->lookup_record, n_matched >= LONG_MATCH ? LONG_MATCH_CHANCE : SHORT_MATCH_CHANCE);
+    offer_lookup(offer, part->lookup_record, n_most, n_matched >= LONG_MATCH);
 }
 
 static round_choice choose_round(engine *owner, const group *round) {
@@ -119,9 +117,7 @@ static round_choice choose_round(engine *owner, const group *round) {
     return policy_choose(&owner->costs, round->offers);
 }
 
-/* Whether the short head would have lacked few of the recent tokens. In Chinese, say, it lacks
- * most.
- */
+/* Whether the short head lacks few of the recent tokens. Of Chinese, say, it lacks most. */
 static bool suits_short_head(const group *round) {
     enum { N_RECENT = 64 };
     int32_t n_seen = 0, n_lacking = 0;

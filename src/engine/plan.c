@@ -1,7 +1,6 @@
 /* From options to a plan: types, sizes, and where each buffer lies. */
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
 #include "engine/state.h"
 
@@ -184,11 +183,8 @@ static gloam_status choose_cache_types(engine *self, const engine_options *optio
     plan->index_cache_type = plan->cache_type;
     TRY(choose_cache_type(&plan->cache_type, options->cache_type, N_LATENT_TYPES,
                           config->latent_rank + config->rope_dims, error));
-    TRY(choose_cache_type(&plan->index_cache_type, options->index_cache_type, COUNT_OF(cache_types),
-                          config->index_dims, error));
-    self->network.rotate_index_keys =
-        quant_format_of(plan->index_cache_type)->block_weights == HADAMARD_SIZE;
-    return GLOAM_OK;
+    return choose_cache_type(&plan->index_cache_type, options->index_cache_type,
+                             COUNT_OF(cache_types), config->index_dims, error);
 }
 
 gloam_status plan_make(engine *self, const engine_options *options, gloam_error *error) {

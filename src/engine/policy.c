@@ -111,11 +111,20 @@ void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
     record->n_idle = 0;
 }
 
-float record_chance(const draft_record *record, float expected) {
+/* `expected` is the chance to assume while little is known. */
+static float chance_of(const draft_record *record, float expected) {
     const float weight = 2; /* of `expected`, in drafts */
     return (record->n_right + weight * expected) / (record->n_judged + weight);
 }
 
-int32_t record_waited(const draft_record *record) {
-    return record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
+/* A block starts with one draft and earns more. The wait for a trial doubles with each failure. */
+void offer_mtp(draft_offer *offer, const draft_record *record, int32_t n_most) {
+    offer->n_most[SOURCE_MTP] = MIN(n_most, 1 + (int32_t)(2 * record->n_right));
+    offer->chance[SOURCE_MTP] = chance_of(record, 0.7F);
+    offer->n_waited = record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
+}
+
+void offer_lookup(draft_offer *offer, const draft_record *record, int32_t n_most, bool long_match) {
+    offer->n_most[SOURCE_LOOKUP] = n_most;
+    offer->chance[SOURCE_LOOKUP] = chance_of(record, long_match ? 0.85F : 0.4F);
 }

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     int32_t n_most[SOURCE_COUNT]; /* drafts */
     float chance[SOURCE_COUNT];   /* that a draft is right if those before it were */
-    int32_t n_waited;             /* record_waited, of the MTP block */
+    int32_t n_waited;             /* rounds without MTP drafts; 0 if it is too soon for a trial */
 } draft_offer;
 
 /* Measured times of rounds, by their source and their drafts in all. Starts as {0}. */
@@ -42,15 +42,8 @@ typedef struct {
 
 void record_round(draft_record *, int32_t n_drafts, int32_t n_accepted);
 
-/* Chances to assume while little is known. */
-#define MTP_CHANCE 0.7F
-#define SHORT_MATCH_CHANCE 0.4F
-#define LONG_MATCH_CHANCE 0.85F
-
-float record_chance(const draft_record *, float expected);
-
-/* Rounds that have passed this kind over, or 0 if it is too soon to try it again. The wait doubles
- * with each failure. */
-int32_t record_waited(const draft_record *);
+/* Offers up to n_most drafts of the MTP block, or of a match that is long or not. */
+void offer_mtp(draft_offer *, const draft_record *, int32_t n_most);
+void offer_lookup(draft_offer *, const draft_record *, int32_t n_most, bool long_match);
 
 #endif

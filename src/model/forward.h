@@ -34,7 +34,6 @@ typedef struct {
     layer_cache caches[MAX_LAYERS + 1];
     int32_t n_candidates; /* the tokens that may be sampled */
     float min_expert_share;
-    bool rotate_index_keys;
 } network;
 
 /* Once `status` is a failure nothing more is appended, so it is checked once, at the end. */

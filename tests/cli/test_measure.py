@@ -16,6 +16,15 @@ def test_bench_runs_every_combination(gloam):
     assert all(row["tokens_per_s"] > 0 and row["roofline_share"] > 0 for row in rows)
 
 
+def test_bench_times_rounds_of_drafts_where_they_fit_a_pass(gloam):
+    rows = gloam.json(
+        "bench", DSA, "-p", 0, "-n", 2, "--sequences", "1,9", "--draft", 3, "--profile"
+    )
+    assert [(row["sequences"], row["drafts"]) for row in rows] == [(1, 0), (9, 0), (1, 3)]
+    calls = {entry["operation"]: entry["calls"] for entry in rows[-1]["profile"]}
+    assert (calls["draft head"], calls["head"]) == (3, 1)
+
+
 def test_a_profile_sums_the_layers_of_one_step(gloam):
     prefill, decode = gloam.json("bench", "demo", "-p", 16, "-n", 4, "-r", 1, "--profile")
     router = [

@@ -143,14 +143,62 @@ static void assert_agrees_with_ref(rig *self) {
     free(expected);
 }
 
+enum { SMALL_TOP_K = 8 };
+
+/* The positions that each row selected, as a set of bits, by layer. */
+typedef struct {
+    uint64_t sets[4][N_SHORT];
+} selected_sets;
+
+static void note_selections(void *user, backend *device, const op *operation) {
+    const index_op *index = &operation->index;
+    if (operation->kind != OP_INDEX)
+        return;
+    int32_t rows[N_SHORT], selected[N_SHORT][SMALL_TOP_K];
+    const size_t bytes = operation->n_rows * sizeof(int32_t);
+    gloam_error error;
+    assert_ok(device->read(device, rows, index->places.positions, bytes, &error), &error);
+    assert_ok(
+        device->read(device, selected, index->selected.positions, bytes * SMALL_TOP_K, &error),
+        &error);
+    for (int32_t r = 0; r < operation->n_rows; r++)
+        for (int32_t i = 0; i < MIN(rows[r] + 1, SMALL_TOP_K); i++)
+            ((selected_sets *)user)->sets[operation->layer][rows[r]] |= 1ULL << selected[r][i];
+}
+
+static selected_sets short_selections(rig *self, const char *backend_name, pass_kind pass) {
+    selected_sets found = {0};
+    rig_start(self, (engine_options){.backend = backend_name});
+    engine_observe(self->engine, &(observer){.after = note_selections, .user = &found});
+    free(rig_logits(self, self->sequence, self->text, N_SHORT, pass));
+    engine_observe(self->engine, NULL);
+    return found;
+}
+
+static void assert_selects_as_ref(rig *self) {
+    const selected_sets expected = short_selections(self, "ref", PASS_PREFILL);
+    for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
+        const selected_sets found = short_selections(self, self->backend, pass);
+        int n_all = 0, n_missed = 0;
+        for (int layer = 0; layer < 4; layer++)
+            for (int r = 0; r < N_SHORT; r++) {
+                n_all += __builtin_popcountll(expected.sets[layer][r]);
+                n_missed += __builtin_popcountll(expected.sets[layer][r] & ~found.sets[layer][r]);
+            }
+        print_message("%s misses %d of %d keys\n", pass_kind_name(pass), n_missed, n_all);
+        assert_true(n_all > 500 && n_missed <= n_all / 50); /* near ties */
+    }
+}
+
 static void a_small_top_k_agrees_with_ref(void **state) {
     rig *self = rig_of(state);
     float *dense = short_logits(self, (engine_options){0}, PASS_PREFILL);
-    self->model->config.index_top_k = 8;
+    self->model->config.index_top_k = SMALL_TOP_K;
     float *sparse = short_logits(self, (engine_options){0}, PASS_PREFILL);
     assert_true(logit_distance(dense, sparse) > 0.2);
     free(dense);
     free(sparse);
+    assert_selects_as_ref(self);
     assert_agrees_with_ref(self);
 }
 
@@ -272,6 +320,26 @@ static void bad_options_are_refused(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_fails_with(engine_open(&self->engine, self->model, &cases[i].options, &error),
                           &error, cases[i].words);
+}
+
+/* The host's vectors are spoilt after the load, as if the back end could not reach them. */
+static void a_back_end_with_its_own_memory_gets_copies_of_the_vectors(void **state) {
+    rig *self = rig_of(state);
+    float *expected = short_logits(self, (engine_options){0}, PASS_DECODE);
+    float norm[256];
+    memcpy(norm, self->model->weights.output_norm, sizeof norm);
+    self->model->weights.output_norm = norm;
+    engine_close(self->engine);
+    gloam_error error;
+    const engine_options options = {self->backend, .n_threads = 1, .draft = 1};
+    assert_ok(engine_create(&self->engine, self->model, &options, &error), &error);
+    engine_backend(self->engine)->host_memory = false;
+    assert_ok(engine_load(self->engine, &error), &error);
+    memset(norm, 0, sizeof norm);
+    float *logits = rig_logits(self, rig_new_sequence(self), self->text, N_SHORT, PASS_DECODE);
+    assert_memory_equal(logits, expected, N_SHORT * ROW_BYTES);
+    free(logits);
+    free(expected);
 }
 
 static bool refuse_to_go_on(void *user, size_t done, size_t total) {
@@ -415,6 +483,7 @@ int main(int argc, char **argv) {
         ON_ALL(a_nan_is_an_error_and_the_engine_goes_on),
         ON(bad_spans_change_nothing, "ref", TINY_FLASH),
         ON(bad_options_are_refused, "ref", TINY_DSA),
+        ON(a_back_end_with_its_own_memory_gets_copies_of_the_vectors, "cpu", TINY_DSA),
         ON_TUNED_WITH(a_load_can_be_cancelled, TINY_FLASH),
         ON_TUNED_WITH(the_default_context_is_cut_to_what_fits, TINY_DSA),
         ON_TUNED_WITH(a_filled_cache_gives_scattered_selections, TINY_DSA),

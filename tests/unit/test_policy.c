@@ -13,9 +13,8 @@ static double play(int32_t n_tokens, double chance, double draft_cost) {
     int32_t n_made = 0;
     costs_adapt(&costs, 1, 0);
     while (n_made < n_tokens) {
-        const draft_offer offer = {.n_most[SOURCE_MTP] = 15,
-                                   .chance[SOURCE_MTP] = record_chance(&record, MTP_CHANCE),
-                                   .n_waited = record_waited(&record)};
+        draft_offer offer = {0};
+        offer_mtp(&offer, &record, 15);
         const round_choice round = policy_choose(&costs, &offer);
         int32_t n_accepted = 0;
         while (n_accepted < round.n_drafts && (random_signed(&random) + 1) / 2 < chance)
@@ -37,8 +36,8 @@ static double best_fixed_rate(double chance, double draft_cost) {
 
 static void useless_drafts_cost_little(void **state) {
     (void)state;
-    assert_true(play(128, 0, 0.4) > 0.97);
-    assert_true(play(2000, 0, 0.4) > 0.995);
+    assert_true(play(128, 0, 0.8) > 0.97);
+    assert_true(play(2000, 0, 0.8) > 0.99);
 }
 
 static void it_comes_close_to_the_best_fixed_length(void **state) {

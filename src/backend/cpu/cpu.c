@@ -12,7 +12,7 @@ typedef struct {
     backend base;
     thread_pool *pool;
     bool has_avx2, has_avx512;
-    uint8_t *scratch; /* never NULL */
+    void *scratch; /* never NULL */
     size_t scratch_bytes;
 } cpu_backend;
 
@@ -108,14 +108,7 @@ static void cpu_close(backend *device) {
 
 static gloam_status cpu_reserve(backend *device, size_t bytes, gloam_error *error) {
     cpu_backend *cpu = (cpu_backend *)device;
-    if (bytes <= cpu->scratch_bytes)
-        return GLOAM_OK;
-    void *scratch;
-    TRY(device->allocate(device, &scratch, bytes, error));
-    free(cpu->scratch);
-    cpu->scratch = scratch;
-    cpu->scratch_bytes = bytes;
-    return GLOAM_OK;
+    return host_reserve(&cpu->scratch, &cpu->scratch_bytes, bytes, error);
 }
 
 static gloam_status measure_peak(backend *device, peak_rates *peak, gloam_error *error) {

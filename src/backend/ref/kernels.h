@@ -6,7 +6,7 @@
 
 typedef struct {
     backend base;
-    float *scratch;
+    void *scratch;
     size_t scratch_bytes;
 } ref_backend;
 

@@ -25,14 +25,7 @@ static void ref_close(backend *device) {
 
 static gloam_status ref_reserve(backend *device, size_t bytes, gloam_error *error) {
     ref_backend *ref = (ref_backend *)device;
-    if (bytes <= ref->scratch_bytes)
-        return GLOAM_OK;
-    void *scratch;
-    TRY(device->allocate(device, &scratch, bytes, error));
-    free(ref->scratch);
-    ref->scratch = scratch;
-    ref->scratch_bytes = bytes;
-    return GLOAM_OK;
+    return host_reserve(&ref->scratch, &ref->scratch_bytes, bytes, error);
 }
 
 /* Seconds for dot products over n_all floats in all, taken from the first n_values. */
