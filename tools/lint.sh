@@ -11,7 +11,7 @@ format() {
 
 tidy() {
     find src tests examples -name '*.c' -print0 |
-        xargs -0 -P "$jobs" -n 4 clang-tidy -p "$build" --quiet 2>&1 |
+        xargs -0 -P "$jobs" -n 1 clang-tidy -p "$build" --quiet 2>&1 |
         sed '/ warnings\? generated\.$/d'
 }
 

@@ -49,7 +49,7 @@ typedef struct {
 
 static void drop_routed(timer *t) {
     matrix *const matrices[] = {&t->routed.gate, &t->routed.up, &t->routed.down};
-    for (size_t i = 0; i < COUNT_OF(matrices); i++) {
+    for (size_t i = 0; i < COUNT_OF(t->routed_host); i++) {
         if (matrices[i]->data)
             t->device->discard(t->device, matrices[i]);
         free(t->routed_host[i]);

@@ -27,7 +27,7 @@ def test_each_depth_is_replayed(gloam):
 
 
 def test_timing_counts_only_the_active_experts(gloam):
-    words = ["route+experts", "rows=1 ", "slots=4/64", "shared=Q4_K"]
+    words = ["route+experts", "rows=1", "slots=4/64", "shared=Q4_K"]
     line = gloam(
         "check", "--time", "--backend", "cpu", "--variant", "unfused", "--case", " ".join(words)
     ).stdout.splitlines()[-1]
