@@ -6,10 +6,9 @@
 #include "quant/blocks.h"
 #include "quant/half.h"
 
-/* With relative error under 3e-7. Below -60 it is 0, so that no subnormals follow; above 88 it
- * stays as it is there. NaN gives NaN. */
+/* Below -60 it is 0, so that no subnormals follow, and from 88.4 on infinite. NaN gives NaN. */
 INLINE floats exponential(floats x) {
-    const floats capped = choose(x > 88, splat(88), x);
+    const floats capped = choose(x > 89, splat(89), x);
     const floats shifted = multiply_add(capped, splat(1.44269504F), splat(ROUNDER));
     const floats n = shifted - ROUNDER;
     const floats rest =

@@ -188,8 +188,8 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
                                         int32_t n_rows) {                                          \
         multiply_stretch(tile, part, rows, n_rows, name##_layout.shape);                           \
     }                                                                                              \
-    static void multiply_##name(float *tile, const panel *weights, const input_row *rows,          \
-                                int32_t n_rows) {                                                  \
+    __attribute__((noinline)) static void multiply_##name(float *tile, const panel *weights,       \
+                                                          const input_row *rows, int32_t n_rows) { \
         if (n_rows == 1)                                                                           \
             multiply_one(tile, weights, rows->runs, name##_layout);                                \
         else                                                                                       \

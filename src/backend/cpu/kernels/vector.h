@@ -8,11 +8,16 @@
 
 #include <string.h>
 
-/* Kernels take their shape as constant arguments and rely on both of these to specialise. */
+/* Kernels take their shape as constant arguments, and rely on these two to be specialised. GCC
+ * would take minutes to instrument the result for its sanitizers. */
+#if defined(__SANITIZE_ADDRESS__)
+#define INLINE static inline
+#define FOR_UNROLLED for
+#elif defined(__clang__)
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
 #define FOR_UNROLLED _Pragma("clang loop unroll(full)") for
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
 

@@ -1,0 +1,234 @@
+/* What the conformance suite cannot see of the CPU back end: single weights, the limits of its
+ * integer sums, and other thread counts. */
+#include <string.h>
+
+#include "backend/cpu/kernels.h"
+#include "backend/selector.h"
+#include "base/processor.h"
+#include "base/sizes.h"
+#include "check/cases.h"
+#include "check/judge.h"
+#include "check/trial.h"
+#include "format/gguf.h"
+#include "support/test.h"
+
+enum { WIDTH = 512, MOST_ROWS = 3 };
+
+static const kernel_set *kernels_of(void **state) {
+#ifdef __x86_64__
+    if ((*state == &avx2_kernels && !processor_has_avx2()) ||
+        (*state == &avx512_kernels && !processor_has_avx512_vnni()))
+        skip();
+#endif
+    return *state;
+}
+
+static panel panel_of(const void *data, tensor_type type, int64_t n_out) {
+    return (panel){.data = data,
+                   .type = type,
+                   .n_in = WIDTH,
+                   .n_out = (int32_t)MIN(n_out, PANEL),
+                   .row_bytes = quant_row_bytes(type, WIDTH)};
+}
+
+/* Returns the tile of the product, which has the same bits alone and in a batch. */
+static const float *multiply(const kernel_set *kernels, const panel *weights, float *values) {
+    static float alone[PANEL], together[MOST_ROWS * PANEL];
+    input_run runs[WIDTH / RUN];
+    kernels->quantize(runs, values, WIDTH);
+    const input_row row = {values, runs}, rows[MOST_ROWS] = {row, row, row};
+    kernels->multiply(alone, weights, rows, 1);
+    kernels->multiply(together, weights, rows, MOST_ROWS);
+    for (size_t r = 0; r < MOST_ROWS; r++)
+        assert_memory_equal(alone, together + r * PANEL, weights->n_out * sizeof *alone);
+    return alone;
+}
+
+/* For inputs that quantise exactly, so that only F32's rounding is left. */
+static void assert_exact_product(const kernel_set *kernels, const panel *weights, float *values) {
+    const float *products = multiply(kernels, weights, values);
+    const quant_format *format = quant_format_of(weights->type);
+    for (int32_t o = 0; o < weights->n_out; o++) {
+        float decoded[WIDTH];
+        format->decode(decoded, weights->data + o * weights->row_bytes, WIDTH);
+        double expected = 0, size = 0;
+        for (int run = 0; run < WIDTH; run += RUN) {
+            double largest = 0, inputs = 0;
+            for (int i = run; i < run + RUN; i++) {
+                expected += (double)decoded[i] * values[i];
+                largest = fmax(largest, fabsf(decoded[i]));
+                inputs += fabsf(values[i]);
+            }
+            size += largest * inputs;
+        }
+        if (!(fabs(products[o] - expected) <= 1e-5 * size))
+            fail_msg("%s: row %d gives %g, not %g", format->name, o, products[o], expected);
+    }
+}
+
+/* The vectors use every entry of every grid, and zero and subnormal scales. */
+static void every_weight_of_the_vectors_is_decoded(void **state) {
+    const kernel_set *kernels = kernels_of(state);
+    gloam_error error;
+    gguf *file;
+    assert_ok(gguf_open(&file, "tests/data/quant-vectors.gguf", &error), &error);
+    uint64_t types = 0;
+    for (const gguf_tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        if (t->type == TYPE_F32 && types & 1U << TYPE_F32)
+            continue;
+        types |= 1ULL << t->type;
+        const size_t row_bytes = quant_row_bytes(t->type, WIDTH);
+        for (int64_t first = 0; first < t->ne[1]; first += PANEL) {
+            const panel weights =
+                panel_of((const uint8_t *)t->data + first * row_bytes, t->type, t->ne[1] - first);
+            /* Distinct inputs on one run: a wrong weight moves the sum far past the tolerance. */
+            for (int run = 0; run < WIDTH; run += RUN) {
+                float values[WIDTH] = {0};
+                for (int i = 0; i < RUN; i++)
+                    values[run + i] = (float)(127 - 3 * i) * (i % 3 ? -1 : 1);
+                assert_exact_product(kernels, &weights, values);
+            }
+        }
+    }
+    assert_int_equal(__builtin_popcountll(types), 23);
+    gguf_close(file);
+}
+
+/* A row of one repeated byte, except for 1.0 in the F16 scales at a block's start or end. */
+static void fill_blocks(uint8_t *blocks, tensor_type type, uint8_t fill) {
+    const size_t size = quant_format_of(type)->block_bytes,
+                 row_bytes = quant_row_bytes(type, WIDTH);
+    const bool has_two = type == TYPE_Q4_1 || type == TYPE_Q5_1 || type == TYPE_Q2_K ||
+                         type == TYPE_Q4_K || type == TYPE_Q5_K;
+    const bool at_end =
+        type == TYPE_Q2_K || type == TYPE_Q3_K || type == TYPE_Q6_K || type == TYPE_IQ1_M;
+    const uint16_t ones[] = {0x3C00, 0x3C00};
+    const size_t scale_bytes = has_two ? 4 : 2;
+    memset(blocks, fill, row_bytes);
+    for (uint8_t *block = blocks; block < blocks + row_bytes; block += size)
+        memcpy(at_end ? block + size - scale_bytes : block, ones, scale_bytes);
+    for (size_t at = 0; type == TYPE_MXFP4 && at < row_bytes; at += size)
+        blocks[at] = 128;
+}
+
+/* The largest weights times the largest inputs, where sums in 16 bits come closest to their limit.
+ */
+static void the_largest_sums_do_not_overflow(void **state) {
+    const kernel_set *kernels = kernels_of(state);
+    const uint8_t fills[] = {0x00, 0x7F, 0x80, 0xFF};
+    for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++) {
+        const quant_format *format = quant_format_of(type);
+        if (!format || is_float_type(type))
+            continue;
+        for (size_t f = 0; f < 2 * COUNT_OF(fills); f++) {
+            uint8_t blocks[2 * WIDTH];
+            fill_blocks(blocks, type, fills[f / 2]);
+            float values[WIDTH];
+            for (int i = 0; i < WIDTH; i++)
+                values[i] = f % 2 ? 127 : -127;
+            const panel weights = panel_of(blocks, type, 1);
+            assert_exact_product(kernels, &weights, values);
+        }
+    }
+}
+
+static void inputs_of_any_size_reach_the_output(void **state) {
+    const kernel_set *kernels = kernels_of(state);
+    float values[WIDTH];
+    uint8_t blocks[2 * WIDTH];
+    for (int i = 0; i < WIDTH; i++)
+        values[i] = 1;
+    quant_format_of(TYPE_Q4_0)->encode(blocks, values, WIDTH);
+    const panel ones = panel_of(blocks, TYPE_Q4_0, 1);
+
+    const float inputs[] = {0, 1e-44F, 1e-30F, -7e4F, 1e35F, INFINITY, -INFINITY, NAN};
+    for (size_t i = 0; i < COUNT_OF(inputs); i++) {
+        memset(values, 0, sizeof values);
+        values[77] = inputs[i];
+        const float product = *multiply(kernels, &ones, values);
+        if (isfinite(inputs[i]))
+            assert_true(fabsf(product - inputs[i]) <= 1e-6F * fabsf(inputs[i]) + 1e-36F);
+        else
+            assert_false(isfinite(product));
+    }
+}
+
+static void silu_is_accurate_everywhere(void **state) {
+    const kernel_set *kernels = kernels_of(state);
+    float gates[WIDTH], ups[WIDTH], inputs[WIDTH] = {NAN, INFINITY, -INFINITY, 1e30F, -1e30F};
+    for (int i = 0; i < WIDTH; i++) {
+        gates[i] = inputs[i] = i < 5 ? inputs[i] : (float)(2 * i - WIDTH) * 0.23F;
+        ups[i] = 3;
+    }
+    kernels->activate(gates, ups, WIDTH);
+    for (int i = 0; i < WIDTH; i++) {
+        const double expected = 3.0 * inputs[i] / (1 + exp(-(double)inputs[i]));
+        if (isfinite(inputs[i]))
+            assert_true(fabs(gates[i] - expected) <= 1e-6 * fabs(expected) + 1e-30);
+        else
+            assert_false(isfinite(gates[i]));
+    }
+}
+
+static mirror run_on_threads(const case_data *data, int n_threads) {
+    gloam_error error;
+    backend *cpu;
+    assert_ok(cpu_open(&cpu, &(backend_options){.n_threads = n_threads}, &error), &error);
+    mirror result;
+    assert_ok(mirror_clone(&result, NULL, &data->start, BUFFER_WRITTEN, &error), &error);
+    mirror view = {.op = result.op, .reach = result.reach, .home = cpu};
+    assert_ok(selector_choose(&view.op, &(selector){.backend = cpu}, &error), &error);
+    assert_ok(trial_run(&view, view.op.variant, false, &error), &error);
+    cpu->close(cpu);
+    return result;
+}
+
+static void assert_threads_agree(check_case shape) {
+    gloam_error error;
+    case_data data;
+    assert_ok(case_fill(&data, &shape, 1, &error), &error);
+    mirror expected = run_on_threads(&data, 1);
+    for (int n_threads = 3; n_threads <= 12; n_threads *= 4) {
+        mirror actual = run_on_threads(&data, n_threads);
+        assert_string_equal(judge_bits(&expected, &actual).fault, "");
+        mirror_close(&actual);
+    }
+    mirror_close(&expected);
+    case_free(&data);
+}
+
+static void bits_do_not_depend_on_the_threads(void **state) {
+    (void)state;
+    const case_rows passes[] = {
+        {PASS_DECODE, 1, 1, 700}, {PASS_DECODE, 6, 3, 300}, {PASS_PREFILL, 37, 1, 70}};
+    const matrix pair[] = {shape_matrix(TYPE_Q4_K, 512, 333, 1),
+                           shape_matrix(TYPE_F16, 512, 70, 1)};
+    const ffn routed = shape_ffn(TYPE_Q2_K, TYPE_Q2_K, TYPE_Q3_K, 256, 256, 8);
+    const ffn shared = shape_ffn(TYPE_Q8_0, TYPE_Q6_K, TYPE_BF16, 256, 96, 1);
+    for (size_t i = 0; i < COUNT_OF(passes); i++) {
+        assert_threads_agree(shape_project(passes[i], COUNT_OF(pair), pair));
+        assert_threads_agree(shape_experts(passes[i], routed, 3, shared));
+        assert_threads_agree(
+            shape_attend(passes[i], (attention_shape){5, 96, 64, 32, 64}, TYPE_F16, TYPE_Q5_0));
+        assert_threads_agree(shape_index(passes[i], (indexer_shape){64, 32, 3, 48}, TYPE_Q8_0));
+    }
+}
+
+#define WITH(test, set)                                                                            \
+    { #test " with " #set, test, NULL, NULL, (void *)&set##_kernels }
+#ifdef __x86_64__
+#define WITH_EACH_SET(test) WITH(test, portable), WITH(test, avx2), WITH(test, avx512)
+#else
+#define WITH_EACH_SET(test) WITH(test, portable)
+#endif
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        WITH_EACH_SET(every_weight_of_the_vectors_is_decoded),
+        WITH_EACH_SET(the_largest_sums_do_not_overflow),
+        WITH_EACH_SET(inputs_of_any_size_reach_the_output),
+        WITH_EACH_SET(silu_is_accurate_everywhere),
+        cmocka_unit_test(bits_do_not_depend_on_the_threads),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
