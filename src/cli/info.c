@@ -1,4 +1,3 @@
-#include <stdarg.h>
 #include <stdio.h>
 
 #include "base/sizes.h"
@@ -6,15 +5,7 @@
 #include "cli/load.h"
 #include "text/chat.h"
 
-__attribute__((format(printf, 2, 3))) static void print_row(const char *label, const char *format,
-                                                            ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    printf("  %-16s ", label);
-    vprintf(format, arguments);
-    putchar('\n');
-    va_end(arguments);
-}
+#define PRINT_ROW(label, format, ...) printf("  %-16s " format "\n", label, __VA_ARGS__)
 
 typedef struct {
     char text[32];
@@ -33,7 +24,7 @@ static size_text readable(size_t bytes) {
 
 static void print_indexer(const model_config *c) {
     if (c->n_index_heads == 0) {
-        print_row("indexer", "none: attention is dense");
+        PRINT_ROW("indexer", "%s", "none: attention is dense");
         return;
     }
     static const char letters[] = {
@@ -41,29 +32,29 @@ static void print_indexer(const model_config *c) {
     char schedule[MAX_LAYERS + 1] = {0};
     for (int32_t layer = 0; layer < c->n_layers; layer++)
         schedule[layer] = letters[c->indexers[layer]];
-    print_row("indexer", "%d heads of %d, selecting %d positions", c->n_index_heads, c->index_dims,
+    PRINT_ROW("indexer", "%d heads of %d, selecting %d positions", c->n_index_heads, c->index_dims,
               c->index_top_k);
-    print_row("schedule", "%s (F: Full, s: Shared)", schedule);
+    PRINT_ROW("schedule", "%s (F: Full, s: Shared)", schedule);
 }
 
 static void print_shape(const gloam_model *model) {
     const model_config *c = &model->config;
     printf("%s\n", model->name);
-    print_row("architecture", "%s", c->architecture);
-    print_row("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
-    print_row("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
+    PRINT_ROW("architecture", "%s", c->architecture);
+    PRINT_ROW("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
+    PRINT_ROW("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
               c->n_heads, c->nope_dims, c->rope_dims, c->value_dims, c->query_rank, c->latent_rank);
     print_indexer(c);
-    print_row("experts", "%d of %d, of width %d; shared width %d, dense width %d",
+    PRINT_ROW("experts", "%d of %d, of width %d; shared width %d, dense width %d",
               c->n_experts_used, c->n_experts, c->expert_width, c->shared_width, c->dense_width);
-    print_row("MTP block", "%s",
+    PRINT_ROW("MTP block", "%s",
               !c->has_mtp         ? "none"
               : model->draft_file ? "from --draft-model"
                                   : "yes");
-    print_row("trained context", "%d tokens", c->context);
-    print_row("vocabulary", "%d tokens", c->n_vocabulary);
-    print_row("chat format", "%s", chat_format_name(model->chat_format));
-    print_row("sampling", "temperature %g, top-p %g, top-k %d, min-p %g", c->suggested.temperature,
+    PRINT_ROW("trained context", "%d tokens", c->context);
+    PRINT_ROW("vocabulary", "%d tokens", c->n_vocabulary);
+    PRINT_ROW("chat format", "%s", chat_format_name(model->chat_format));
+    PRINT_ROW("sampling", "temperature %g, top-p %g, top-k %d, min-p %g", c->suggested.temperature,
               c->suggested.top_p, c->suggested.top_k, c->suggested.min_p);
 }
 
@@ -81,7 +72,7 @@ static void print_types(const gguf *file) {
            is_large ? "billion" : "million", readable(file->bytes).text);
     for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
         if (counts[type] > 0)
-            print_row(quant_format_of(type)->name, "%4zu, %s", counts[type],
+            PRINT_ROW(quant_format_of(type)->name, "%4zu, %s", counts[type],
                       readable(bytes[type]).text);
 }
 
@@ -90,22 +81,22 @@ static void print_plan(const engine *e, const gloam_model *model) {
     const backend *device = engine_backend(e);
     printf("\nMemory plan on %s (%s)\n", device->name, device->device);
     if (plan->passed_over.message[0])
-        print_row("not on cuda", "%s", plan->passed_over.message);
-    print_row("context", "%d tokens, read %d at a time", plan->context, plan->chunk_rows);
-    print_row("experts used", "%d", plan->n_experts_used);
-    print_row("drafts by MTP", "%s", plan->mtp ? "yes" : "no");
-    print_row("weights", "%s%s", readable(plan->weight_bytes).text,
+        PRINT_ROW("not on cuda", "%s", plan->passed_over.message);
+    PRINT_ROW("context", "%d tokens, read %d at a time", plan->context, plan->chunk_rows);
+    PRINT_ROW("experts used", "%d", plan->n_experts_used);
+    PRINT_ROW("drafts by MTP", "%s", plan->mtp ? "yes" : "no");
+    PRINT_ROW("weights", "%s%s", readable(plan->weight_bytes).text,
               device->host_memory ? " beyond the mapped file" : "");
-    print_row("cache", "%s, at %s a token", readable(plan->cache_bytes).text,
+    PRINT_ROW("cache", "%s, at %s a token", readable(plan->cache_bytes).text,
               readable(plan->cache_bytes_per_token).text);
-    print_row("latent rows", "%s", quant_format_of(plan->cache_type)->name);
+    PRINT_ROW("latent rows", "%s", quant_format_of(plan->cache_type)->name);
     if (model->config.n_index_heads > 0)
-        print_row("indexer keys", "%s", quant_format_of(plan->index_cache_type)->name);
-    print_row("activations", "%s", readable(plan->activation_bytes).text);
-    print_row("scratch", "%s", readable(plan->scratch_bytes).text);
+        PRINT_ROW("indexer keys", "%s", quant_format_of(plan->index_cache_type)->name);
+    PRINT_ROW("activations", "%s", readable(plan->activation_bytes).text);
+    PRINT_ROW("scratch", "%s", readable(plan->scratch_bytes).text);
     const size_t total =
         plan->weight_bytes + plan->cache_bytes + plan->activation_bytes + plan->scratch_bytes;
-    print_row("total", "%s of %s free", readable(total).text, readable(plan->free_bytes).text);
+    PRINT_ROW("total", "%s of %s free", readable(total).text, readable(plan->free_bytes).text);
 }
 
 static void describe_choice(buffer *text, const selector *s, const op *o) {

@@ -18,7 +18,7 @@ def test_every_command_has_help_and_every_flag_is_in_the_manual(gloam):
         assert f"Usage: gloam {command}" in text
         assert text == gloam("help", *command.split()).stdout
         for short, long in re.findall(r"^  (?:(-\w+),)? +(--[\w-]+)", text, re.MULTILINE):
-            assert long in manual or (short and f"`{short} " in manual), long
+            assert long in manual or (short and re.search(f"`{short}[ `]", manual)), long
 
 
 def test_version(gloam):
