@@ -5,11 +5,14 @@ import pty
 import select
 import signal
 import subprocess
+import termios
+import time
 
 import pytest
 from data import GREETING
 
 DIM = "\x1b[2m"
+PATIENCE = 60  # seconds
 
 
 class Terminal:
@@ -21,12 +24,17 @@ class Terminal:
         self.unread = b""
 
     def type(self, keys):
+        """libedit shows its prompt before it takes over the terminal, which garbles early keys."""
+        deadline = time.monotonic() + PATIENCE
+        while termios.tcgetattr(self.keyboard)[3] & termios.ICANON:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         os.write(self.keyboard, keys.encode())
 
     def until(self, text):
         """What is shown up to `text`."""
         while text.encode() not in self.unread:
-            assert select.select([self.keyboard], [], [], 120)[0], self.unread
+            assert select.select([self.keyboard], [], [], PATIENCE)[0], self.unread
             self.unread += os.read(self.keyboard, 4096)
         shown, _, self.unread = self.unread.partition(text.encode())
         return shown.decode()
@@ -61,7 +69,7 @@ def test_lines_are_edited_and_only_reasoning_is_dimmed(chat, no_color):
     assert "The user greets me." in shown.replace(DIM, "").replace("\x1b[0m", "")
     assert "[prompt 9 tokens" in terminal.until("/s")
     terminal.ask("/exit")
-    assert terminal.process.wait() == 0
+    assert terminal.process.wait(PATIENCE) == 0
 
 
 def test_ctrl_c_stops_only_the_answer(chat):
@@ -71,7 +79,7 @@ def test_ctrl_c_stops_only_the_answer(chat):
     terminal.process.send_signal(signal.SIGINT)
     assert "stopped]" in terminal.until("\n> ")
     terminal.type("/exit\n")
-    assert terminal.process.wait() == 0
+    assert terminal.process.wait(PATIENCE) == 0
 
 
 def test_a_message_that_does_not_fit_is_dropped(chat):
@@ -82,4 +90,4 @@ def test_a_message_that_does_not_fit_is_dropped(chat):
     terminal.until(GREETING)
     terminal.until("> ")
     terminal.type("\x04")
-    assert terminal.process.wait() == 0
+    assert terminal.process.wait(PATIENCE) == 0
