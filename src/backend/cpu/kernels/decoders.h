@@ -21,8 +21,7 @@ INLINE void translate_nibbles(weight_run *run, const int8_t levels[16], uint8_t 
         run->bytes[k] = (words)((bytes)look_up_bytes(table, run->bytes[k]) + bias);
 }
 
-/* A block of one run: its first words, its nibbles, and the scale and offset that most begin with.
- */
+/* A block of one run: its nibbles and first words. Most begin with a scale and an offset. */
 INLINE void read_small_block(weight_run *run, words head[4], const block_stream *s, size_t qs) {
     words packed[4];
     read_4_words(head, s, 0);
@@ -30,11 +29,6 @@ INLINE void read_small_block(weight_run *run, words head[4], const block_stream 
     split_nibbles(run, packed);
     run->scales[0] = low_f16(head[0]);
     run->mins[0] = -low_f16(head[0] >> 16);
-}
-
-INLINE void add_fifth_bits(weight_run *run, const words *head, size_t qh) {
-    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
-        run->bytes[k] |= spread_bits(bits_at(head, 8 * (int)qh + 4 * k, 4), 4);
 }
 
 INLINE void decode_q8_0(block_stream *s) {
@@ -48,34 +42,31 @@ INLINE void decode_q8_0(block_stream *s) {
     emit(s, &run);
 }
 
-INLINE void decode_q4_0(block_stream *s) {
+/* Fifth bits, if there are any, lie just before the nibbles. */
+INLINE void decode_q4_or_q5(block_stream *s, size_t qs, bool has_fifth_bit) {
     weight_run run;
     words head[4];
-    read_small_block(&run, head, s, offsetof(block_q4_0, qs));
+    read_small_block(&run, head, s, qs);
+    if (has_fifth_bit)
+        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
+            run.bytes[k] |= spread_bits(bits_at(head, 8 * (int)qs - 32 + 4 * k, 4), 4);
     emit(s, &run);
+}
+
+INLINE void decode_q4_0(block_stream *s) {
+    decode_q4_or_q5(s, offsetof(block_q4_0, qs), false);
 }
 
 INLINE void decode_q4_1(block_stream *s) {
-    weight_run run;
-    words head[4];
-    read_small_block(&run, head, s, offsetof(block_q4_1, qs));
-    emit(s, &run);
+    decode_q4_or_q5(s, offsetof(block_q4_1, qs), false);
 }
 
 INLINE void decode_q5_0(block_stream *s) {
-    weight_run run;
-    words head[4];
-    read_small_block(&run, head, s, offsetof(block_q5_0, qs));
-    add_fifth_bits(&run, head, offsetof(block_q5_0, qh));
-    emit(s, &run);
+    decode_q4_or_q5(s, offsetof(block_q5_0, qs), true);
 }
 
 INLINE void decode_q5_1(block_stream *s) {
-    weight_run run;
-    words head[4];
-    read_small_block(&run, head, s, offsetof(block_q5_1, qs));
-    add_fifth_bits(&run, head, offsetof(block_q5_1, qh));
-    emit(s, &run);
+    decode_q4_or_q5(s, offsetof(block_q5_1, qs), true);
 }
 
 INLINE void decode_iq4_nl(block_stream *s) {
@@ -131,7 +122,6 @@ INLINE void set_signed_scales(weight_run *run, floats d, const words sc[4], int 
             d * to_floats((ints)(sc[j / 2] << (24 - 16 * (j % 2) - 8 * part)) >> 24);
 }
 
-/* The block's last 16 bytes end with `d`. */
 INLINE void decode_q3_k(block_stream *s) {
     words tail[4], packed[3], sc[4], qh[8], qs[8];
     read_4_words(tail, s, sizeof(block_q3_k) - 16);

@@ -41,30 +41,6 @@ static void quantize(input_run *runs, const float *values, int32_t n) {
         quantize_run(&runs[i], values + i * RUN);
 }
 
-typedef struct {
-    block_decoder *decode;
-    size_t block_bytes;
-    int block_runs;
-    run_shape shape;
-} block_layout;
-
-INLINE void multiply_one(float *tile, const panel *weights, const input_run *input,
-                         block_layout layout) {
-    const uint8_t *rows[PANEL];
-    list_rows(rows, weights);
-    block_stream s = {.shape = layout.shape,
-                      .ahead = (uintptr_t)(weights->next ? weights->next : weights->data),
-                      .ahead_bytes = LANES * layout.block_bytes / layout.block_runs};
-    for (int first = 0; first < weights->n_out; first += LANES) {
-        s.rows = rows + first;
-        s.input = input;
-        s.sum = splat(0);
-        for (s.at = 0; s.at < weights->row_bytes; s.at += layout.block_bytes)
-            layout.decode(&s);
-        store(tile + first, s.sum);
-    }
-}
-
 /* Up to STRETCH_RUNS runs of TILE_WIDTH rows. */
 typedef struct {
     weight_run runs[STRETCH_RUNS][TILE_VECTORS];
@@ -72,22 +48,6 @@ typedef struct {
     uintptr_t ahead, ahead_end; /* the part of the next panel to prefetch meanwhile */
     size_t ahead_bytes;         /* with each run of each tile */
 } stretch;
-
-typedef void stretch_unpacker(stretch *, const uint8_t *const *rows);
-typedef void stretch_multiplier(float *tile, stretch *, const input_row *, int32_t n_rows);
-
-INLINE void unpack_stretch(stretch *part, const uint8_t *const *rows, block_layout layout) {
-    const size_t first = part->first_run / layout.block_runs * layout.block_bytes;
-    const size_t end = first + part->n_runs / layout.block_runs * layout.block_bytes;
-    for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
-        block_stream s = {.rows = rows + v * LANES,
-                          .shape = layout.shape,
-                          .unpacking = true,
-                          .unpacked = &part->runs[0][v]};
-        for (s.at = first; s.at < end; s.at += layout.block_bytes)
-            layout.decode(&s);
-    }
-}
 
 /* `later` are TILE_ROWS inputs to prefetch. */
 INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
@@ -134,8 +94,25 @@ INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, 
     }
 }
 
+/* The three loops that each type has a copy of. `rows` are LANES rows of weights. */
+typedef struct {
+    floats (*dot)(const uint8_t *const *rows, size_t row_bytes, const input_run *, uintptr_t ahead);
+    void (*unpack)(weight_run *, const uint8_t *const *rows, size_t first_run, size_t n_runs);
+    void (*multiply)(float *tile, stretch *, const input_row *, int32_t n_rows);
+} type_loops;
+
+static void multiply_one(float *tile, const panel *weights, const input_run *input,
+                         const type_loops *loops) {
+    const uint8_t *rows[PANEL];
+    list_rows(rows, weights);
+    const uintptr_t ahead = (uintptr_t)(weights->next ? weights->next : weights->data);
+    for (int first = 0; first < weights->n_out; first += LANES)
+        store(tile + first, loops->dot(rows + first, weights->row_bytes, input,
+                                       ahead + first * weights->row_bytes));
+}
+
 static void multiply_many(float *tile, const panel *weights, const input_row *inputs,
-                          int32_t n_rows, stretch_unpacker *unpack, stretch_multiplier *multiply) {
+                          int32_t n_rows, const type_loops *loops) {
     const uint8_t *rows[PANEL];
     list_rows(rows, weights);
     const int32_t n_runs = weights->n_in / RUN;
@@ -148,8 +125,10 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     for (int first = 0; first < weights->n_out; first += TILE_WIDTH)
         for (part.first_run = 0; part.first_run < n_runs; part.first_run += STRETCH_RUNS) {
             part.n_runs = MIN(n_runs - part.first_run, STRETCH_RUNS);
-            unpack(&part, rows + first);
-            multiply(tile + first, &part, inputs, n_rows);
+            for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+                loops->unpack(&part.runs[0][v], rows + first + v * LANES, part.first_run,
+                              part.n_runs);
+            loops->multiply(tile + first, &part, inputs, n_rows);
         }
 }
 
@@ -178,24 +157,43 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ1_M,   iq1_m,   SUPER_BLOCK, 2, MEDIUM, GRID_BIAS, false)
 // clang-format on
 
-#define DEFINE_PRODUCT(type, name, n_weights, ...)                                                 \
-    static const block_layout name##_layout = {                                                    \
-        decode_##name, sizeof(block_##name), (n_weights) / RUN, {__VA_ARGS__}};                    \
-    static void unpack_##name(stretch *part, const uint8_t *const *rows) {                         \
-        unpack_stretch(part, rows, name##_layout);                                                 \
+#define DEFINE_LOOPS(type, name, n_weights, ...)                                                   \
+    static floats dot_##name(const uint8_t *const *rows, size_t row_bytes, const input_run *input, \
+                             uintptr_t ahead) {                                                    \
+        block_stream s = {.rows = rows,                                                            \
+                          .shape = {__VA_ARGS__},                                                  \
+                          .input = input,                                                          \
+                          .ahead = ahead,                                                          \
+                          .ahead_bytes = sizeof(block_##name) * LANES * RUN / (n_weights)};        \
+        for (; s.at < row_bytes; s.at += sizeof(block_##name))                                     \
+            decode_##name(&s);                                                                     \
+        return s.sum;                                                                              \
     }                                                                                              \
-    static void multiply_stretch_##name(float *tile, stretch *part, const input_row *rows,         \
-                                        int32_t n_rows) {                                          \
-        multiply_stretch(tile, part, rows, n_rows, name##_layout.shape);                           \
+    static void unpack_##name(weight_run *runs, const uint8_t *const *rows, size_t first_run,      \
+                              size_t n_runs) {                                                     \
+        block_stream s = {                                                                         \
+            .rows = rows, .shape = {__VA_ARGS__}, .unpacking = true, .unpacked = runs};            \
+        s.at = first_run * RUN / (n_weights) * sizeof(block_##name);                               \
+        for (size_t done = 0; done < n_runs * RUN;                                                 \
+             done += (n_weights), s.at += sizeof(block_##name))                                    \
+            decode_##name(&s);                                                                     \
     }                                                                                              \
-    __attribute__((noinline)) static void multiply_##name(float *tile, const panel *weights,       \
-                                                          const input_row *rows, int32_t n_rows) { \
-        if (n_rows == 1)                                                                           \
-            multiply_one(tile, weights, rows->runs, name##_layout);                                \
-        else                                                                                       \
-            multiply_many(tile, weights, rows, n_rows, unpack_##name, multiply_stretch_##name);    \
+    static void multiply_##name(float *tile, stretch *part, const input_row *rows,                 \
+                                int32_t n_rows) {                                                  \
+        multiply_stretch(tile, part, rows, n_rows, (run_shape){__VA_ARGS__});                      \
     }
+#define LIST_LOOPS(type, name, ...) [type] = {dot_##name, unpack_##name, multiply_##name},
 
-QUANTIZED_TYPES(DEFINE_PRODUCT)
+QUANTIZED_TYPES(DEFINE_LOOPS)
+
+static void multiply_quantized(float *tile, const panel *weights, const input_row *rows,
+                               int32_t n_rows) {
+    static const type_loops loops[TYPE_ID_LIMIT] = {QUANTIZED_TYPES(LIST_LOOPS)};
+    assert(loops[weights->type].dot);
+    if (n_rows == 1)
+        multiply_one(tile, weights, rows->runs, &loops[weights->type]);
+    else
+        multiply_many(tile, weights, rows, n_rows, &loops[weights->type]);
+}
 
 #endif

@@ -23,7 +23,7 @@ typedef struct {
 } run_shape;
 
 /* A block in each of LANES rows, and where its runs go: into a product with one input, at once, or
- * to memory for many inputs. */
+ * to memory for many inputs. A decoder hands them to `emit`, in order. */
 typedef struct {
     const uint8_t *const *rows;
     size_t at; /* the block's offset in its row */
@@ -36,9 +36,6 @@ typedef struct {
     uintptr_t ahead; /* what to prefetch, `ahead_bytes` with each run */
     size_t ahead_bytes;
 } block_stream;
-
-/* Hands a block's runs to `emit`, in order. */
-typedef void block_decoder(block_stream *);
 
 /* 16 bytes from `offset` in the block. */
 INLINE void read_4_words(words w[4], const block_stream *s, size_t offset) {

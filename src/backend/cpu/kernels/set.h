@@ -4,17 +4,11 @@
 #include "backend/cpu/kernels/quantized.h"
 
 static void multiply(float *tile, const panel *weights, const input_row *rows, int32_t n_rows) {
-#define PRODUCT_CASE(type, name, ...)                                                              \
-    case type: multiply_##name(tile, weights, rows, n_rows); break;
-
     switch (weights->type) {
     case TYPE_F32: multiply_floats(tile, weights, rows, n_rows, TYPE_F32); break;
     case TYPE_F16: multiply_floats(tile, weights, rows, n_rows, TYPE_F16); break;
-    case TYPE_BF16:
-        multiply_floats(tile, weights, rows, n_rows, TYPE_BF16);
-        break;
-        QUANTIZED_TYPES(PRODUCT_CASE)
-    case TYPE_ID_LIMIT: assert(false);
+    case TYPE_BF16: multiply_floats(tile, weights, rows, n_rows, TYPE_BF16); break;
+    default: multiply_quantized(tile, weights, rows, n_rows);
     }
 }
 
