@@ -5,7 +5,7 @@
 #include "engine/state.h"
 
 /* Large enough that few of an indexer's top_k keys are copies of each other. */
-enum { POOL_VALUES = 1 << 23 };
+enum { POOL_VALUES = 1 << 23, SMALLEST_POOL_ROWS = 2 * PAGE_ROWS };
 
 /* About normal, with the unit variance that rows have after their norm. */
 static float random_normal(uint64_t *random) {
@@ -62,8 +62,8 @@ static gloam_status fill_caches(const sequence *text, bool keys, uint64_t *rando
     const cache_rows *first = cache_of(self, 0, keys);
     if (!first->data)
         return GLOAM_OK;
-    const size_t n_rows =
-        (size_t)2 * PAGE_ROWS * MIN(text->n_pages, POOL_VALUES / 2 / PAGE_ROWS / first->width + 1);
+    const size_t n_wanted = MIN((size_t)text->length, (size_t)POOL_VALUES / first->width);
+    const size_t n_rows = MAX(n_wanted, SMALLEST_POOL_ROWS);
     void *pool;
     TRY(device->allocate(device, &pool, n_rows * first->row_bytes, error));
     gloam_status status = write_pool(pool, device, first, n_rows, random, error);

@@ -33,13 +33,12 @@ static void list_layer(resident_weights *resident, layer_weights *layer,
                        const model_config *config) {
     attention_weights *attention = &layer->attention;
     indexer_weights *indexer = &layer->indexer;
-    matrix *matrices[] = {&attention->query_down, &attention->latent_down, &indexer->key,
-                          &indexer->head_weights, &attention->query_up,    &indexer->query,
-                          &attention->key_up,     &attention->value_up,    &attention->output,
-                          &layer->shared.gate,    &layer->shared.up,       &layer->shared.down,
-                          &layer->routed.gate,    &layer->routed.up,       &layer->routed.down};
-    _Static_assert(COUNT_OF(matrices) <= MAX_LAYER_TENSORS, "the lists have room for a layer");
-    for (size_t i = 0; i < COUNT_OF(matrices); i++)
+    matrix *matrices[MAX_LAYER_TENSORS] = {
+        &attention->query_down, &attention->latent_down, &indexer->key,      &indexer->head_weights,
+        &attention->query_up,   &indexer->query,         &attention->key_up, &attention->value_up,
+        &attention->output,     &layer->shared.gate,     &layer->shared.up,  &layer->shared.down,
+        &layer->routed.gate,    &layer->routed.up,       &layer->routed.down};
+    for (size_t i = 0; i < MAX_LAYER_TENSORS && matrices[i]; i++)
         list_matrix(resident, matrices[i]);
     list_vector(resident, &attention->norm, config->width);
     list_vector(resident, &attention->query_norm, config->query_rank);

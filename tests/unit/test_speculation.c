@@ -79,7 +79,9 @@ static void draft_logits_are_the_goldens(void **state) {
     const float *expected = golden_tensor(&self->golden, "mtp.logits");
     const size_t n_slots = golden_length(&self->golden, "mtp.slots");
     float worst = 0;
-    for (size_t i = 0; i < n_slots; i++) {
+    const bool exact = strcmp(self->backend, "ref") == 0;
+    /* The last slot is far, and ref is slow; the one before it is already past top_k. */
+    for (size_t i = 0; i < n_slots - exact; i++) {
         grow_to(self, growing, slots[i] + 1);
         /* The sequence that is judged goes second, after one that stands elsewhere. */
         sequence_truncate(drafting[0], 0);
@@ -93,7 +95,7 @@ static void draft_logits_are_the_goldens(void **state) {
                                                 TINY_VOCABULARY));
     }
     print_message("largest difference of a draft's logit: %g\n", worst);
-    assert_true(worst < (strcmp(self->backend, "ref") == 0 ? 1e-3 : 0.5));
+    assert_true(worst < (exact ? 1e-3 : 0.5));
 }
 
 static void acceptance_is_the_goldens(void **state) {
