@@ -70,6 +70,16 @@ static op_cost attend_cost(const op *operation, double length) {
     return (op_cost){up.bytes + use.n_rows_read * row_bytes, MIN(absorbed, expanded)};
 }
 
+static op_cost grouped_cost(const op *operation, double length) {
+    const grouped_op *grouped = &operation->grouped;
+    const double row_bytes = (double)grouped->cache.row_bytes;
+    if (!grouped->queries.in)
+        return (op_cost){operation->n_rows * row_bytes, 0};
+    const cache_use use = cache_use_of(operation, &grouped->places, length, INFINITY);
+    return (op_cost){use.n_rows_read * row_bytes,
+                     4 * use.n_pairs * grouped->n_heads * grouped->head_dims};
+}
+
 static op_cost experts_cost(const experts_op *experts, int32_t n_rows) {
     const op_cost shared = ffn_cost(&experts->shared, 1, n_rows);
     const double n_slots = experts->routes.n_slots;
@@ -99,6 +109,7 @@ op_cost cost_of_op(const op *operation, double length) {
     case OP_PROJECT: return project_cost(&operation->project, n_rows);
     case OP_INDEX: return index_cost(operation, length);
     case OP_ATTEND: return attend_cost(operation, length);
+    case OP_GROUPED: return grouped_cost(operation, length);
     case OP_ROUTE: return route_cost(&operation->route, n_rows);
     case OP_EXPERTS: return experts_cost(&operation->experts, n_rows);
     default: return (op_cost){0};

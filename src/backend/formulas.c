@@ -25,6 +25,24 @@ void rope_apply(float *values, rope turn, int32_t position) {
     }
 }
 
+void rope_turns(float *turns, rope turn, int32_t position) {
+    for (int32_t i = 0; i < turn.n_dims; i++)
+        turns[i] = i % 2 == 0;
+    rope_apply(turns, turn, position);
+}
+
+void softmax_apply(float *scores, size_t n) {
+    float highest = -INFINITY, total = 0;
+    for (size_t i = 0; i < n; i++)
+        highest = fmaxf(highest, scores[i]);
+    for (size_t i = 0; i < n; i++) {
+        scores[i] = expf(scores[i] - highest);
+        total += scores[i];
+    }
+    for (size_t i = 0; i < n; i++)
+        scores[i] /= total;
+}
+
 void hadamard_apply(float *values, int32_t n) {
     for (int32_t stride = 1; stride < HADAMARD_SIZE; stride *= 2)
         for (int32_t i = 0; i < n; i++)
@@ -73,17 +91,22 @@ int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k) 
     return count;
 }
 
-static float sigmoid(float z) {
-    return 1 / (1 + expf(-z));
+static void route_scores(float *scores, const route_op *route, const float *products) {
+    for (int32_t e = 0; e < route->n_experts; e++)
+        scores[e] = route->softmax ? products[e] : 1 / (1 + expf(-products[e]));
+    if (route->softmax)
+        softmax_apply(scores, route->n_experts);
 }
 
 void route_choose(const route_op *route, int32_t row, const float *products) {
     const int32_t n_slots = route->routes.n_slots;
     int32_t *experts = route->routes.experts + (size_t)row * n_slots;
     float *weights = route->routes.weights + (size_t)row * n_slots;
+    float scores[MAX_EXPERTS] = {0};
+    route_scores(scores, route, products);
     int64_t ranks[MAX_EXPERTS] = {0}; /* -1 once taken */
     for (int32_t e = 0; e < route->n_experts; e++)
-        ranks[e] = rank_of(sigmoid(products[e]) + (route->bias ? route->bias[e] : 0));
+        ranks[e] = rank_of(scores[e] + (route->bias ? route->bias[e] : 0));
 
     float total = 0;
     for (int32_t slot = 0; slot < n_slots; slot++) {
@@ -93,7 +116,7 @@ void route_choose(const route_op *route, int32_t row, const float *products) {
                 best = e;
         ranks[best] = -1;
         experts[slot] = best;
-        weights[slot] = sigmoid(products[best]);
+        weights[slot] = scores[best];
         total += weights[slot];
     }
     for (int32_t slot = 0; slot < n_slots; slot++) {
@@ -139,6 +162,36 @@ void attend_latent(float *latent, const attend_op *attend, int32_t row) {
     memcpy(latent, attend->latents + row * width, width * sizeof *latent);
     rms_apply(latent, latent, rank, attend->latent_norm);
     rope_apply(latent + rank, attend->rope, attend->places.positions[row]);
+}
+
+/* Head `head` of the `n_heads` in a row; turned, unless `turns` is NULL. */
+static void grouped_head(float *out, const grouped_op *grouped, const head_inputs *from,
+                         size_t n_heads, size_t row, size_t head, const float *turns) {
+    const size_t n = grouped->head_dims, n_pairs = turns ? grouped->rope.n_dims / 2 : 0;
+    const float *in = from->in + (row * n_heads + head) * n;
+    for (size_t i = 0; i < n; i++)
+        out[i] = in[i] + (from->bias ? from->bias[head * n + i] : 0);
+    rms_apply(out, out, grouped->head_dims, from->norm);
+    const size_t step = grouped->rope_halves ? 1 : 2, apart = grouped->rope_halves ? n_pairs : 1;
+    for (size_t i = 0; i < n_pairs; i++) {
+        const float u = out[i * step], v = out[i * step + apart];
+        out[i * step] = u * turns[2 * i] - v * turns[2 * i + 1];
+        out[i * step + apart] = u * turns[2 * i + 1] + v * turns[2 * i];
+    }
+}
+
+void grouped_entry(float *entry, const grouped_op *grouped, int32_t row, const float *turns) {
+    const size_t n_groups = grouped->n_groups, n = grouped->head_dims;
+    for (size_t g = 0; g < n_groups; g++) {
+        grouped_head(entry + 2 * g * n, grouped, &grouped->keys, n_groups, row, g, turns);
+        grouped_head(entry + (2 * g + 1) * n, grouped, &grouped->values, n_groups, row, g, NULL);
+    }
+}
+
+void grouped_queries(float *queries, const grouped_op *grouped, int32_t row, const float *turns) {
+    const size_t n_heads = grouped->n_heads, n = grouped->head_dims;
+    for (size_t h = 0; h < n_heads; h++)
+        grouped_head(queries + h * n, grouped, &grouped->queries, n_heads, row, h, turns);
 }
 
 void cache_store(const cache_rows *cache, const row_places *places, int32_t row,

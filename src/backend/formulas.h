@@ -12,12 +12,18 @@ void rms_apply(float *out, const float *in, int32_t n, rms_norm);
 /* Turns the first n_dims values in place. */
 void rope_apply(float *values, rope, int32_t position);
 
+/* The cosine and sine of each pair's angle, [n_dims], for the heads of a row to share. */
+void rope_turns(float *turns, rope, int32_t position);
+
 /* In place; `n` is a multiple of HADAMARD_SIZE. */
 void hadamard_apply(float *values, int32_t n);
 
 static inline float silu(float z) {
     return z / (1 + expf(-z));
 }
+
+/* In place. */
+void softmax_apply(float *scores, size_t n);
 
 /* The indices of the min(k, n) highest scores in ascending order, the lower index among equals.
  * Returns how many. It takes linear time, and NaN counts as the lowest score. */
@@ -32,6 +38,11 @@ void attend_latent(float *latent, const attend_op *, int32_t row);
 
 /* One head's query as it meets the keys: [cache.width]. */
 void index_query(float *query, const index_op *, int32_t row, int32_t head);
+
+/* For grouped attention, with the row's rope_turns: what is stored, [cache.width], and all the
+ * queries as they meet the keys, [n_heads, head_dims]. */
+void grouped_entry(float *entry, const grouped_op *, int32_t row, const float *turns);
+void grouped_queries(float *queries, const grouped_op *, int32_t row, const float *turns);
 
 /* Where `position` of the sequence of `row` is. */
 static inline void *cache_row(const cache_rows *cache, const row_places *places, int32_t row,

@@ -151,10 +151,34 @@ typedef struct {
     float *out;         /* [n_rows, n_heads, value_up.n_out] */
 } attend_op;
 
-/* s = sigmoid(router norm(in)), all in F32. The n_slots experts with the highest s + bias are
- * chosen, the lower index among equals. share = s / (sum of the chosen s + 1e-20), and a slot's
- * weight is scale * (normalize ? share : s). A slot whose share is below min_share is switched off;
- * the other weights stay as they are. */
+/* Queries, keys or values: each head is norm(its part of in + bias). */
+typedef struct {
+    const float *in;   /* [n_rows, heads, head_dims] */
+    const float *bias; /* [heads, head_dims], or NULL */
+    rms_norm norm;     /* [head_dims] */
+} head_inputs;
+
+/* Grouped-query attention. The heads form n_groups equal runs, and each run shares one head of keys
+ * and values. Every row's [rope(key) ; value] is stored first, group after group. Then, for each
+ * head, with the keys and values of its group and t over 0..p,
+ *     out = sum over t of softmax(scale * rope(query) . key[t]) * value[t]
+ * The rope turns a head's first dimensions. */
+typedef struct {
+    row_places places;
+    struct rope rope;
+    bool rope_halves; /* pair i is (i, i + n_dims / 2) instead */
+    cache_rows cache; /* `width` is n_groups * 2 * head_dims, and a head is whole blocks */
+    int32_t n_heads, n_groups, head_dims;
+    head_inputs queries; /* without `in`: only store */
+    head_inputs keys, values;
+    float scale;
+    float *out; /* [n_rows, n_heads, head_dims] */
+} grouped_op;
+
+/* s = sigmoid(router norm(in)), or the softmax of those products, all in F32. The n_slots experts
+ * with the highest s + bias are chosen, the lower index among equals. share = s / (sum of the
+ * chosen s + 1e-20), and a slot's weight is scale * (normalize ? share : s). A slot whose share is
+ * below min_share is switched off; the other weights stay as they are. */
 typedef struct {
     const float *in; /* [n_rows, width] */
     rms_norm norm;
@@ -164,6 +188,7 @@ typedef struct {
     bool normalize;
     float scale, min_share;
     routing routes;
+    bool softmax; /* then there is no bias */
 } route_op;
 
 /* With n = norm(x): x += (sum over slots, in order, of weight * routed[expert](n)) + shared(n).
@@ -193,6 +218,7 @@ typedef enum {
     OP_PROJECT,
     OP_INDEX,
     OP_ATTEND,
+    OP_GROUPED,
     OP_ROUTE,
     OP_EXPERTS,
     OP_SAMPLE,
@@ -212,6 +238,7 @@ typedef struct {
         project_op project;
         index_op index;
         attend_op attend;
+        grouped_op grouped;
         route_op route;
         experts_op experts;
         sample_op sample;

@@ -5,9 +5,9 @@
 
 const char *op_kind_name(op_kind kind) {
     static const char *const names[OP_KIND_COUNT] = {
-        [OP_EMBED] = "embed",     [OP_NORMALIZE] = "normalize", [OP_PROJECT] = "project",
-        [OP_INDEX] = "index",     [OP_ATTEND] = "attend",       [OP_ROUTE] = "route",
-        [OP_EXPERTS] = "experts", [OP_SAMPLE] = "sample"};
+        [OP_EMBED] = "embed", [OP_NORMALIZE] = "normalize", [OP_PROJECT] = "project",
+        [OP_INDEX] = "index", [OP_ATTEND] = "attend",       [OP_GROUPED] = "grouped",
+        [OP_ROUTE] = "route", [OP_EXPERTS] = "experts",     [OP_SAMPLE] = "sample"};
     return names[kind];
 }
 

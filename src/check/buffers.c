@@ -109,6 +109,23 @@ static void list_attend(listing *l, const attend_op *o) {
     floats(l, "out", &o->out, ROW_OUT, n_heads * o->value_up.n_out);
 }
 
+static void list_heads(listing *l, const char *name, const head_inputs *heads, size_t n_heads) {
+    const size_t head_dims = l->op->grouped.head_dims;
+    floats(l, name, &heads->in, ROW_IN, n_heads * head_dims);
+    floats(l, "bias", &heads->bias, BUFFER_READ, n_heads * head_dims);
+    floats(l, "norm", &heads->norm.weight, BUFFER_READ, head_dims);
+}
+
+static void list_grouped(listing *l, const grouped_op *o) {
+    list_cache(l, &o->places, &o->rope, &o->cache);
+    list_heads(l, "keys", &o->keys, o->n_groups);
+    list_heads(l, "values", &o->values, o->n_groups);
+    if (!o->queries.in)
+        return;
+    list_heads(l, "queries", &o->queries, o->n_heads);
+    floats(l, "out", &o->out, ROW_OUT, (size_t)o->n_heads * o->head_dims);
+}
+
 static void list_route(listing *l, const route_op *o) {
     floats(l, "in", &o->in, ROW_IN, o->width);
     floats(l, "norm", &o->norm.weight, BUFFER_READ, o->width);
@@ -147,6 +164,7 @@ buffer_list mirror_buffers(const mirror *m, unsigned filter) {
     case OP_PROJECT: list_project(&l, &o->project); break;
     case OP_INDEX: list_index(&l, &o->index); break;
     case OP_ATTEND: list_attend(&l, &o->attend); break;
+    case OP_GROUPED: list_grouped(&l, &o->grouped); break;
     case OP_ROUTE: list_route(&l, &o->route); break;
     case OP_EXPERTS: list_experts(&l, &o->experts); break;
     case OP_SAMPLE: list_sample(&l, &o->sample); break;
@@ -189,11 +207,19 @@ size_t op_matrices(matrix *found[MAX_MATRICES], op *o) {
 }
 
 row_places *op_places(const op *o) {
-    if (!op_cache(o))
-        return NULL;
-    return (row_places *)(o->kind == OP_INDEX ? &o->index.places : &o->attend.places);
+    switch (o->kind) {
+    case OP_INDEX: return (row_places *)&o->index.places;
+    case OP_ATTEND: return (row_places *)&o->attend.places;
+    case OP_GROUPED: return (row_places *)&o->grouped.places;
+    default: return NULL;
+    }
 }
 
 const cache_rows *op_cache(const op *o) {
-    return o->kind == OP_INDEX ? &o->index.cache : o->kind == OP_ATTEND ? &o->attend.cache : NULL;
+    switch (o->kind) {
+    case OP_INDEX: return &o->index.cache;
+    case OP_ATTEND: return &o->attend.cache;
+    case OP_GROUPED: return &o->grouped.cache;
+    default: return NULL;
+    }
 }

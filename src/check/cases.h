@@ -43,6 +43,11 @@ typedef struct {
 } attention_shape;
 
 typedef struct {
+    int32_t n_heads, n_groups, head_dims, n_rotated;
+    bool rope_halves;
+} grouped_shape;
+
+typedef struct {
     int32_t width, n_rotated, n_heads, top_k;
 } indexer_shape;
 
@@ -63,6 +68,7 @@ check_case shape_normalize(case_rows, int32_t width);
 check_case shape_project(case_rows, int32_t n_matrices, const matrix *);
 check_case shape_index(case_rows, indexer_shape, tensor_type cache);
 check_case shape_attend(case_rows, attention_shape, tensor_type cache, tensor_type weights);
+check_case shape_grouped(case_rows, grouped_shape, tensor_type cache);
 check_case shape_route(case_rows, int32_t width, int32_t n_experts, int32_t n_slots);
 check_case shape_experts(case_rows, ffn routed, int32_t n_slots, ffn shared);
 check_case shape_sample(case_rows, int32_t n_candidates);

@@ -78,6 +78,23 @@ static check_case selecting(check_case c, int32_t top_k) {
     return c;
 }
 
+static check_case by_softmax(check_case c) {
+    c.shape.route.softmax = true;
+    c.shape.route.bias = NULL;
+    return c;
+}
+
+static check_case without_biases(check_case c) {
+    grouped_op *grouped = &c.shape.grouped;
+    grouped->queries.bias = grouped->keys.bias = grouped->values.bias = NULL;
+    return c;
+}
+
+static check_case without_head_norms(check_case c) {
+    c.shape.grouped.queries.norm.weight = c.shape.grouped.keys.norm.weight = NULL;
+    return c;
+}
+
 static void add_weight_type(case_list *list, tensor_type type) {
     const quant_format *format = quant_format_of(type);
     const bool short_blocks = format->block_weights <= 32;
@@ -208,6 +225,12 @@ static void add_route(case_list *list) {
         unbiased.shape.route.bias = NULL;
         add(list, unbiased, TRAIT_FALLING_LOGITS);
         add(list, unbiased, TRAIT_TIES);
+        add(list, by_softmax(unbiased), TRAIT_TIES);
+        check_case softmax = by_softmax(shape_route(rows, 256, 128, 8));
+        add(list, softmax, 0);
+        add(list, softmax, TRAIT_NAN);
+        softmax.shape.route.normalize = false;
+        add(list, softmax, 0);
     }
 }
 
@@ -265,6 +288,46 @@ static void add_attend(case_list *list) {
     add(list, shape_attend(decode_at(200, 1, 1), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0),
         TRAIT_LARGE);
     add(list, shape_attend(prefill(70), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
+}
+
+static const grouped_shape GLM45_HEADS = {96, 8, 128, 64, true};
+static const grouped_shape QWEN3_HEADS = {32, 4, 128, 128, true};
+static const grouped_shape SMOLLM_HEADS = {9, 3, 64, 64, false};
+
+static void add_grouped_type(case_list *list, tensor_type cache) {
+    const grouped_shape wide = {12, 1, 128, 64, true};
+    add(list, shape_grouped(decode_at(300, 3, 2), wide, cache), 0);
+    add(list, shape_grouped(prefill_at(61, 9), wide, cache), 0);
+    add(list, without_biases(shape_grouped(decode_at(130, 9, 4), SMOLLM_HEADS, cache)), 0);
+    add(list, without_head_norms(shape_grouped(prefill(70), SMOLLM_HEADS, cache)), 0);
+    for (size_t pass = 0; pass < 2; pass++) {
+        check_case store_only =
+            shape_grouped(pass ? prefill_at(60, 9) : decode_at(63, 9, 3), SMOLLM_HEADS, cache);
+        store_only.shape.grouped.queries = (head_inputs){0};
+        store_only.shape.grouped.out = NULL;
+        add(list, store_only, 0);
+    }
+    add(list, shape_grouped(decode_at(9000, 1, 1), QWEN3_HEADS, cache), TRAIT_LARGE);
+    add(list, shape_grouped(prefill_at(1000, 70), QWEN3_HEADS, cache), TRAIT_LARGE);
+}
+
+static void add_grouped(case_list *list) {
+    const grouped_shape awkward[] = {
+        {2, 2, 32, 16, false}, {20, 1, 40, 24, true}, {10, 2, 96, 96, true}, {1, 1, 64, 32, true}};
+    const case_rows batches[] = {decode_at(0, 1, 1),    decode_at(64, 3, 1), decode_at(700, 2, 2),
+                                 decode_at(100, 32, 5), prefill(1),          prefill_at(50, 70),
+                                 prefill_at(127, 1),    prefill(300)};
+    for (size_t i = 0; i < COUNT_OF(batches); i++) {
+        const unsigned large = batches[i].n_rows > 1 ? TRAIT_LARGE : 0;
+        add(list, shape_grouped(batches[i], awkward[i % COUNT_OF(awkward)], TYPE_F16), 0);
+        add(list, without_head_norms(shape_grouped(batches[i], GLM45_HEADS, TYPE_F16)), large);
+        add(list, without_biases(shape_grouped(batches[i], QWEN3_HEADS, TYPE_F16)), large);
+    }
+    add(list, shape_grouped(decode_at(90, 3, 2), SMOLLM_HEADS, TYPE_F16), TRAIT_NAN);
+    add(list, shape_grouped(prefill_at(90, 5), SMOLLM_HEADS, TYPE_F16), TRAIT_NAN);
+    add(list, shape_grouped(decode_at(2500, 9, 4), GLM45_HEADS, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_grouped(decode_at(40000, 2, 1), SMOLLM_HEADS, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_grouped(prefill_at(100, 600), GLM45_HEADS, TYPE_F16), TRAIT_LARGE);
 }
 
 static void add_index_type(case_list *list, tensor_type cache, size_t turn) {
@@ -328,8 +391,7 @@ static void add_sample(case_list *list) {
 }
 
 gloam_status case_catalogue(case_list *list, gloam_error *error) {
-    static const tensor_type latent_caches[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0,
-                                                TYPE_Q4_0};
+    static const tensor_type caches[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0, TYPE_Q4_0};
     *list = (case_list){0};
     for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
         if (quant_format_of(type))
@@ -339,9 +401,12 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
     add_route(list);
     add_experts(list);
     add_real_experts(list);
-    for (size_t i = 0; i < COUNT_OF(latent_caches); i++)
-        add_latent_type(list, latent_caches[i]);
+    for (size_t i = 0; i < COUNT_OF(caches); i++) {
+        add_latent_type(list, caches[i]);
+        add_grouped_type(list, caches[i]);
+    }
     add_attend(list);
+    add_grouped(list);
     add_index(list);
     add_sample(list);
     return list->out_of_memory ? FAIL_MEMORY(error) : GLOAM_OK;

@@ -125,6 +125,7 @@ gloam_status judge_selections(verdict *v, const comparison *c, gloam_error *erro
     return GLOAM_OK;
 }
 
+/* Softmax, which no model joins with a bias, orders the experts as the sigmoid does. */
 static double route_key(const route_op *route, const float *normed, int32_t expert) {
     const double product = dot(route->router + (size_t)expert * route->width, normed, route->width);
     return 1 / (1 + exp(-product)) + (route->bias ? route->bias[expert] : 0);

@@ -73,10 +73,20 @@ static void describe_attend(char *name, const attend_op *o) {
     flag(name, !o->latents, "attend-only");
 }
 
+static void describe_grouped(char *name, const grouped_op *o) {
+    describe_cache(name, &o->cache, &o->rope);
+    append(name, " heads=%d/%d:%d", o->n_heads, o->n_groups, o->head_dims);
+    flag(name, o->rope_halves, "halves");
+    flag(name, o->keys.bias, "bias");
+    flag(name, o->keys.norm.weight, "norm");
+    flag(name, !o->queries.in, "store-only");
+}
+
 static void describe_route(char *name, const route_op *o) {
     append(name, " width=%d slots=%d/%d", o->width, o->routes.n_slots, o->n_experts);
     flag(name, o->norm.weight, "norm");
     flag(name, o->bias, "bias");
+    flag(name, o->softmax, "softmax");
     flag(name, !o->normalize, "raw-weights");
     flag(name, o->min_share > 0, "min-share");
 }
@@ -99,6 +109,7 @@ void op_describe(char name[CASE_NAME_BYTES], const op *o) {
     case OP_PROJECT: describe_project(name, &o->project); break;
     case OP_INDEX: describe_index(name, &o->index); break;
     case OP_ATTEND: describe_attend(name, &o->attend); break;
+    case OP_GROUPED: describe_grouped(name, &o->grouped); break;
     case OP_ROUTE: describe_route(name, &o->route); break;
     case OP_EXPERTS: describe_experts(name, &o->experts); break;
     case OP_SAMPLE:

@@ -170,6 +170,14 @@ static void fill_attend(filler *f, attend_op *o) {
     fill_history(f, o->latents, o->selected.positions ? &o->selected : NULL);
 }
 
+static void fill_grouped(filler *f, grouped_op *o) {
+    fill_places(f, &o->places, &o->rope);
+    if (!o->queries.in)
+        return;
+    shape_input(f, o->queries.in, (size_t)o->n_heads * o->head_dims);
+    fill_history(f, true, NULL);
+}
+
 static void fill_index(filler *f, index_op *o) {
     fill_places(f, &o->places, &o->rope);
     if (!o->queries)
@@ -263,6 +271,7 @@ static void fill_inputs(filler *f, op *o) {
     case OP_PROJECT: shape_input(f, o->project.in, o->project.matrices[0].n_in); break;
     case OP_INDEX: fill_index(f, &o->index); break;
     case OP_ATTEND: fill_attend(f, &o->attend); break;
+    case OP_GROUPED: fill_grouped(f, &o->grouped); break;
     case OP_ROUTE: fill_route(f, &o->route); break;
     case OP_EXPERTS:
         shape_input(f, o->experts.x, o->experts.width);

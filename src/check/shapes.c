@@ -95,6 +95,25 @@ check_case shape_attend(case_rows rows, attention_shape shape, tensor_type cache
     return c;
 }
 
+check_case shape_grouped(case_rows rows, grouped_shape shape, tensor_type cache) {
+    check_case c = begin(OP_GROUPED, rows);
+    const head_inputs normed = {CASE_PRESENT, CASE_PRESENT, NORM};
+    c.shape.grouped =
+        (grouped_op){.places = PLACES,
+                     .rope = {CASE_PRESENT, shape.n_rotated},
+                     .rope_halves = shape.rope_halves,
+                     .cache = shape_cache(cache, shape.n_groups * 2 * shape.head_dims),
+                     .n_heads = shape.n_heads,
+                     .n_groups = shape.n_groups,
+                     .head_dims = shape.head_dims,
+                     .queries = normed,
+                     .keys = normed,
+                     .values = {.in = CASE_PRESENT, .bias = CASE_PRESENT},
+                     .scale = 1 / sqrtf((float)shape.head_dims),
+                     .out = CASE_PRESENT};
+    return c;
+}
+
 check_case shape_route(case_rows rows, int32_t width, int32_t n_experts, int32_t n_slots) {
     check_case c = begin(OP_ROUTE, rows);
     c.shape.route = (route_op){.in = CASE_PRESENT,

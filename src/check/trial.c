@@ -31,6 +31,8 @@ static gloam_status run_sampled_rows(backend *ref, const mirror *whole, int32_t 
         store_only.op.index.queries = NULL;
     if (whole->op.kind == OP_ATTEND)
         store_only.op.attend.queries = NULL;
+    if (whole->op.kind == OP_GROUPED)
+        store_only.op.grouped.queries.in = NULL;
     if (op_cache(&whole->op))
         TRY(run_on(ref, store_only, error));
     for (int32_t r = 0; r < whole->op.n_rows; r++)

@@ -26,7 +26,7 @@ enum {
 };
 
 #define AT(field) offsetof(options, field)
-#define FORMATS "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3"
+#define FORMATS "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm"
 #define BACKENDS "auto|ref|cpu|cuda"
 
 // clang-format off
@@ -84,7 +84,7 @@ const flag flags[] = {
 
     {"--time", NULL, NULL, FLAG_SWITCH, AT(time), IN_CHECK,
      .help = "time the kernels at real shapes, in place of checking them", .excludes = "--model"},
-    {"--op", NULL, "embed|normalize|project|index|attend|route|experts|sample", FLAG_CHOICE,
+    {"--op", NULL, "embed|normalize|project|index|attend|grouped|route|experts|sample", FLAG_CHOICE,
      AT(filter.op), IN_CHECK, .help = "only this operation", .excludes = "--model"},
     {"--variant", NULL, "NAME", FLAG_TEXT, AT(filter.variant), IN_CHECK,
      .help = "only kernels of this name", .excludes = "--model"},

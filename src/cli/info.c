@@ -42,8 +42,14 @@ static void print_shape(const gloam_model *model) {
     printf("%s\n", model->name);
     PRINT_ROW("architecture", "%s", c->architecture);
     PRINT_ROW("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
-    PRINT_ROW("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
-              c->n_heads, c->nope_dims, c->rope_dims, c->value_dims, c->query_rank, c->latent_rank);
+    if (c->family->is_grouped)
+        PRINT_ROW("attention",
+                  "%d heads of %d (%d rotated), in %d groups that share keys and values",
+                  c->n_heads, c->value_dims, c->rope_dims, c->n_groups);
+    else
+        PRINT_ROW("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
+                  c->n_heads, c->nope_dims, c->rope_dims, c->value_dims, c->query_rank,
+                  c->latent_rank);
     print_indexer(c);
     PRINT_ROW("experts", "%d of %d, of width %d; shared width %d, dense width %d",
               c->n_experts_used, c->n_experts, c->expert_width, c->shared_width, c->dense_width);

@@ -76,6 +76,8 @@ static void lay_out_activations(engine *self, arena *memory) {
     buffers->x = take(memory, column * config->width);
     buffers->query_latent = take(memory, column * config->query_rank);
     buffers->latent = take(memory, column * (config->latent_rank + config->rope_dims));
+    buffers->keys = take(memory, column * config->n_groups * config->value_dims);
+    buffers->values = take(memory, column * config->n_groups * config->value_dims);
     buffers->queries = take(memory, column * n_heads * (config->nope_dims + config->rope_dims));
     buffers->attended = take(memory, column * n_heads * config->value_dims);
     buffers->index_key = take(memory, column * config->index_dims);
@@ -110,8 +112,7 @@ static void lay_out_caches(engine *self, arena *memory) {
     plan->cache_bytes_per_token = 0;
     for (int32_t layer = 0; layer < config->n_layers + plan->mtp; layer++) {
         layer_cache *cache = &self->network.caches[layer];
-        cache->latents =
-            take_cache(memory, n_rows, plan->cache_type, config->latent_rank + config->rope_dims);
+        cache->latents = take_cache(memory, n_rows, plan->cache_type, config->cache_width);
         if (config->indexers[layer] == INDEXER_FULL)
             cache->keys = take_cache(memory, n_rows, plan->index_cache_type, config->index_dims);
         plan->cache_bytes_per_token += cache->latents.row_bytes + cache->keys.row_bytes;
@@ -182,7 +183,7 @@ static gloam_status choose_cache_types(engine *self, const engine_options *optio
     plan->cache_type = strcmp(self->backend->name, "ref") == 0 ? TYPE_F32 : TYPE_F16;
     plan->index_cache_type = plan->cache_type;
     TRY(choose_cache_type(&plan->cache_type, options->cache_type, N_LATENT_TYPES,
-                          config->latent_rank + config->rope_dims, error));
+                          config->n_groups ? config->value_dims : config->cache_width, error));
     return choose_cache_type(&plan->index_cache_type, options->index_cache_type,
                              COUNT_OF(cache_types), config->index_dims, error);
 }

@@ -12,9 +12,19 @@ enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 };
 #define SPARSE_ARCHITECTURE "glm-dsa"
 #define DEEPSEEK_ARCHITECTURE "deepseek2"
 
+#define FFN_NORM "ffn_norm.weight"
+
+static const model_family families[] = {
+    {DEEPSEEK_ARCHITECTURE, FFN_NORM, .is_glm = true},
+    {"glm4-moe-lite", FFN_NORM, .is_glm = true},
+    {"glm4moelite", FFN_NORM, .is_glm = true},
+    {SPARSE_ARCHITECTURE, FFN_NORM, .is_glm = true},
+    {"glm4moe", "post_attention_norm.weight", .is_grouped = true, .rope_halves = true,
+     .is_glm = true},
+    {"qwen3moe", FFN_NORM, .is_grouped = true, .rope_halves = true},
+    {"llama", FFN_NORM, .is_grouped = true}};
+
 static gloam_status read_architecture(const loading *load) {
-    static const char *const known[] = {DEEPSEEK_ARCHITECTURE, "glm4-moe-lite", "glm4moelite",
-                                        SPARSE_ARCHITECTURE};
     gguf_string kind = gguf_string_of("model"), name = {0};
     TRY(gguf_get_string(&kind, load->file, "general.type", load->error));
     TRY(gguf_get_string(&name, load->file, "general.architecture", load->error));
@@ -24,17 +34,17 @@ static gloam_status read_architecture(const loading *load) {
     if (!name.data)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "not a model: key general.architecture is missing");
-    for (size_t i = 0; i < COUNT_OF(known); i++) {
-        if (gguf_string_is(name, known[i])) {
-            load->model->config.architecture = known[i];
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        if (gguf_string_is(name, families[i].name)) {
+            load->model->config.family = &families[i];
+            load->model->config.architecture = families[i].name;
             return GLOAM_OK;
         }
     }
-    return FAIL(
-        load->error, GLOAM_ERROR_UNSUPPORTED,
-        "architecture \"%.*s\" is not supported; gloam runs the GLM models with latent attention: "
-        "GLM-4.7-Flash (deepseek2) and GLM-5.x (glm-dsa)",
-        GGUF_PRINTED(name));
+    return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                "architecture \"%.*s\" is not supported; gloam runs GLM-4.5 to 4.7 (glm4moe), "
+                "GLM-4.7-Flash (deepseek2), GLM-5.x (glm-dsa), qwen3moe and llama",
+                GGUF_PRINTED(name));
 }
 
 static gloam_status require_integer(int32_t *integer, const loading *load, const char *name,
@@ -138,23 +148,51 @@ static gloam_status read_rope(const loading *load) {
         return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
                     "RoPE scaling is not supported, and %s is \"%.*s\"",
                     loading_key(load, "rope.scaling.type").text, GGUF_PRINTED(scaling));
-    TRY(require_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
+    config->rope_base = 10000; /* which older llama files leave unsaid */
+    if (config->family->is_glm)
+        TRY(loading_require_key(load, "rope.freq_base"));
+    TRY(loading_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
     return require_integer(&config->context, load, "context_length", MAX_MODEL_CONTEXT);
 }
 
-static gloam_status measure_attention(const loading *load) {
+static gloam_status measure_grouped_attention(const loading *load) {
     model_config *config = &load->model->config;
     const loading first = loading_at(load, 0);
-    int32_t cache_width, all_queries, all_values;
-    TRY(require_integer(&config->n_heads, load, "attention.head_count", MAX_DIMENSION));
+    int32_t all_values;
+    TRY(measure(&all_values, &first, "attn_output.weight", 0, NULL));
+    config->n_groups = config->n_heads;
+    TRY(loading_integer(&config->n_groups, load, "attention.head_count_kv", 1, config->n_heads));
+    if (all_values % config->n_heads != 0 || config->n_heads % config->n_groups != 0)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "%s is %d, which does not fit %d heads of keys and the %d columns of "
+                    "blk.0.attn_output.weight",
+                    loading_key(load, "attention.head_count").text, config->n_heads,
+                    config->n_groups, all_values);
+    const int32_t head_dims = all_values / config->n_heads;
+    TRY(loading_integer(&(int32_t){0}, load, "attention.key_length", head_dims, head_dims));
+    config->rope_dims = config->family->is_glm ? head_dims / 2 : head_dims;
+    TRY(loading_integer(&config->rope_dims, load, "rope.dimension_count", 2, head_dims));
+    if (config->rope_dims < 2 || config->rope_dims % 2 != 0)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "RoPE turns pairs, but is given %d dimensions of each head", config->rope_dims);
+    config->nope_dims = head_dims - config->rope_dims;
+    config->value_dims = head_dims;
+    config->cache_width = config->n_groups * 2 * head_dims;
+    return GLOAM_OK;
+}
+
+static gloam_status measure_latent_attention(const loading *load) {
+    model_config *config = &load->model->config;
+    const loading first = loading_at(load, 0);
+    int32_t all_queries, all_values;
     TRY(measure(&config->query_rank, &first, "attn_q_a_norm.weight", 0, "attention.q_lora_rank"));
     TRY(measure(&config->latent_rank, &first, "attn_kv_a_norm.weight", 0,
                 "attention.kv_lora_rank"));
-    TRY(measure(&cache_width, &first, "attn_kv_a_mqa.weight", 1, NULL));
+    TRY(measure(&config->cache_width, &first, "attn_kv_a_mqa.weight", 1, NULL));
     TRY(measure(&all_queries, &first, "attn_q_b.weight", 1, NULL));
     TRY(measure(&all_values, &first, "attn_output.weight", 0, NULL));
 
-    config->rope_dims = cache_width - config->latent_rank;
+    config->rope_dims = config->cache_width - config->latent_rank;
     config->nope_dims = all_queries / config->n_heads - config->rope_dims;
     config->value_dims = all_values / config->n_heads;
     if (config->rope_dims < 2 || config->rope_dims % 2 != 0)
@@ -213,7 +251,7 @@ static gloam_status read_experts(const loading *load) {
     TRY(measure(&config->expert_width, &first, "ffn_down_exps.weight", 0,
                 "expert_feed_forward_length"));
 
-    int32_t n_shared = 0, normalize = 0;
+    int32_t n_shared = 0, normalize = !config->family->is_glm;
     TRY(loading_integer(&n_shared, load, "expert_shared_count", 0, MAX_EXPERTS));
     if (n_shared > 0 || loading_find(&first, "ffn_down_shexp.weight"))
         TRY(measure(&config->shared_width, &first, "ffn_down_shexp.weight", 0, NULL));
@@ -255,13 +293,16 @@ static gloam_status read_sampling(sampling *how, const gguf *file, gloam_error *
 gloam_status config_read(const loading *load) {
     model_config *config = &load->model->config;
     TRY(read_architecture(load));
-    TRY(check_gating(load));
+    if (config->family->is_glm)
+        TRY(check_gating(load));
     TRY(read_rope(load));
     TRY(count_layers(load));
     TRY(measure(&config->width, load, "token_embd.weight", 0, "embedding_length"));
     TRY(measure(&config->n_vocabulary, load, "token_embd.weight", 1, NULL));
     TRY(require_real(&config->rms_eps, load, "attention.layer_norm_rms_epsilon", 0, 1));
-    TRY(measure_attention(load));
+    TRY(require_integer(&config->n_heads, load, "attention.head_count", MAX_DIMENSION));
+    TRY(config->family->is_grouped ? measure_grouped_attention(load)
+                                   : measure_latent_attention(load));
     TRY(count_dense_layers(load));
     TRY(read_experts(load));
     if (strcmp(config->architecture, SPARSE_ARCHITECTURE) == 0)

@@ -81,30 +81,71 @@ static void attention_inputs(forward_pass *pass, int32_t layer, const float *x,
              (op){.kind = OP_INDEX, .index = index});
 }
 
-/* x += attention(rms(x)) */
-static void add_attention(forward_pass *pass, int32_t layer, float *x, attention_parts parts) {
+static float score_scale(const network *net) {
+    return 1 / sqrtf((float)(net->config->nope_dims + net->config->rope_dims));
+}
+
+/* Each kind appends what comes before its attention, and returns that operation. */
+
+static op latent_attention(forward_pass *pass, int32_t layer, const float *x,
+                           attention_parts parts) {
     const network *net = pass->network;
     const activations *buffers = &net->buffers;
     const attention_weights *attention = &net->weights->layers[layer].attention;
     attention_inputs(pass, layer, x, parts);
 
-    const attend_op attend = {
-        .places = pass->places,
-        .rope = rope_of(net),
-        .cache = net->caches[layer].latents,
-        .latents = parts.stores ? buffers->latent : NULL,
-        .latent_norm = norm(net, attention->latent_norm),
-        .queries = parts.attends ? buffers->queries : NULL,
-        .key_up = attention->key_up,
-        .value_up = attention->value_up,
-        .scale = 1 / sqrtf((float)(net->config->nope_dims + net->config->rope_dims)),
-        .selected = parts.sparse ? buffers->selected : (selection){0},
-        .out = buffers->attended};
-    emit(pass, layer, parts.attends ? "attention" : "attention rows",
-         (op){.kind = OP_ATTEND, .attend = attend});
+    const attend_op attend = {.places = pass->places,
+                              .rope = rope_of(net),
+                              .cache = net->caches[layer].latents,
+                              .latents = parts.stores ? buffers->latent : NULL,
+                              .latent_norm = norm(net, attention->latent_norm),
+                              .queries = parts.attends ? buffers->queries : NULL,
+                              .key_up = attention->key_up,
+                              .value_up = attention->value_up,
+                              .scale = score_scale(net),
+                              .selected = parts.sparse ? buffers->selected : (selection){0},
+                              .out = buffers->attended};
+    return (op){.kind = OP_ATTEND, .attend = attend};
+}
 
-    project_op output = {.in = buffers->attended, .accumulate = true};
-    product(&output, x, attention->output);
+static head_inputs project_heads(project_op *project, const network *net, float *out,
+                                 const grouped_weights *weights) {
+    product(project, out, weights->projection);
+    return (head_inputs){out, weights->bias, norm(net, weights->norm)};
+}
+
+static op grouped_attention(forward_pass *pass, int32_t layer, const float *x,
+                            attention_parts parts) {
+    const network *net = pass->network;
+    const activations *buffers = &net->buffers;
+    const attention_weights *attention = &net->weights->layers[layer].attention;
+    grouped_op grouped = {.places = pass->places,
+                          .rope = rope_of(net),
+                          .rope_halves = net->config->family->rope_halves,
+                          .cache = net->caches[layer].latents,
+                          .n_heads = net->config->n_heads,
+                          .n_groups = net->config->n_groups,
+                          .head_dims = net->config->value_dims,
+                          .scale = score_scale(net),
+                          .out = buffers->attended};
+    project_op heads = {.in = x, .norm = norm(net, attention->norm)};
+    if (parts.attends)
+        grouped.queries = project_heads(&heads, net, buffers->queries, &attention->queries);
+    grouped.keys = project_heads(&heads, net, buffers->keys, &attention->keys);
+    grouped.values = project_heads(&heads, net, buffers->values, &attention->values);
+    emit_project(pass, layer, "attention inputs", heads);
+    return (op){.kind = OP_GROUPED, .grouped = grouped};
+}
+
+/* x += attention(rms(x)) */
+static void add_attention(forward_pass *pass, int32_t layer, float *x, attention_parts parts) {
+    const network *net = pass->network;
+    const op attention = net->config->family->is_grouped ? grouped_attention(pass, layer, x, parts)
+                                                         : latent_attention(pass, layer, x, parts);
+    emit(pass, layer, parts.attends ? "attention" : "attention rows", attention);
+
+    project_op output = {.in = net->buffers.attended, .accumulate = true};
+    product(&output, x, net->weights->layers[layer].attention.output);
     if (parts.attends)
         emit_project(pass, layer, "attention output", output);
 }
@@ -123,7 +164,8 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
                             .normalize = config->normalize_experts,
                             .scale = config->expert_scale,
                             .min_share = net->min_expert_share,
-                            .routes = net->buffers.routes};
+                            .routes = net->buffers.routes,
+                            .softmax = !config->family->is_glm};
     if (weights->router)
         emit(pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
 

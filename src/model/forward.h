@@ -7,11 +7,12 @@
 
 /* What operations hand to each other, with a row for each row of the largest pass. */
 typedef struct {
-    float *x;            /* [width], the trunk's residual stream */
-    float *query_latent; /* [query_rank] */
-    float *latent;       /* [latent_rank + rope_dims] */
-    float *queries;      /* [n_heads, nope_dims + rope_dims] */
-    float *attended;     /* [n_heads, value_dims] */
+    float *x;             /* [width], the trunk's residual stream */
+    float *query_latent;  /* [query_rank] */
+    float *latent;        /* [latent_rank + rope_dims] */
+    float *keys, *values; /* [n_groups, value_dims] */
+    float *queries;       /* [n_heads, nope_dims + rope_dims] */
+    float *attended;      /* [n_heads, value_dims] */
     float *index_key, *index_queries, *index_head_weights;
     selection selected;
     routing routes;
@@ -22,8 +23,8 @@ typedef struct {
 } activations;
 
 typedef struct {
-    cache_rows latents;
-    cache_rows keys; /* of the indexer, in Full layers */
+    cache_rows latents; /* or grouped attention's keys and values */
+    cache_rows keys;    /* of the indexer, in Full layers */
 } layer_cache;
 
 /* A model made ready to run: everything here points into one back end's memory. */

@@ -24,7 +24,17 @@ typedef enum {
     INDEXER_SHARED /* uses the selection of the nearest Full layer below */
 } indexer_role;
 
+/* What an architecture implies, beyond its keys and tensors. */
 typedef struct {
+    const char *name;
+    const char *ffn_norm; /* the tensor's name */
+    bool is_grouped;      /* its attention; else latent */
+    bool rope_halves;     /* as in grouped_op */
+    bool is_glm;          /* routes by sigmoid with a bias; else by softmax */
+} model_family;
+
+typedef struct {
+    const model_family *family;
     const char *architecture; /* as the file spells it: "deepseek2", "glm-dsa" */
     int32_t n_layers;         /* of the trunk */
     int32_t n_dense_layers;   /* the first ones, which have no routed experts */
@@ -33,12 +43,15 @@ typedef struct {
     int32_t context; /* the trained one */
     float rms_eps, rope_base;
 
-    int32_t n_heads, query_rank, latent_rank;
+    int32_t n_heads;
+    int32_t query_rank, latent_rank; /* 0 in grouped attention */
+    int32_t n_groups;                /* heads of keys and values; 0 in latent attention */
+    int32_t cache_width;             /* a position's values in one layer's attention cache */
     int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
 
     /* Widths of the feed-forward networks; 0 for one that the model lacks. */
     int32_t dense_width, expert_width, shared_width;
-    int32_t n_experts, n_experts_used; /* gating is always by sigmoid */
+    int32_t n_experts, n_experts_used;
     float expert_scale;
     bool normalize_experts;
 
@@ -52,16 +65,24 @@ typedef struct {
 /* Matrices are n_in -> n_out, and their blocks are aligned as in blocks.h. Vectors and routers are
  * finite and aligned to 16. What a layer does not use is zeroed. */
 
+/* The queries, keys or values of grouped attention. */
 typedef struct {
-    const float *norm;        /* [width] */
-    matrix query_down;        /* width -> query_rank */
-    const float *query_norm;  /* [query_rank] */
-    matrix query_up;          /* query_rank -> n_heads * (nope_dims + rope_dims) */
-    matrix latent_down;       /* width -> latent_rank + rope_dims */
-    const float *latent_norm; /* [latent_rank] */
-    matrix key_up;            /* nope_dims -> latent_rank, a plane per head */
-    matrix value_up;          /* latent_rank -> value_dims, a plane per head */
-    matrix output;            /* n_heads * value_dims -> width */
+    matrix projection; /* width -> heads * value_dims */
+    const float *bias; /* [heads * value_dims], or NULL */
+    const float *norm; /* [value_dims], or NULL */
+} grouped_weights;
+
+typedef struct {
+    const float *norm;                     /* [width] */
+    grouped_weights queries, keys, values; /* grouped attention has these, latent those below */
+    matrix query_down;                     /* width -> query_rank */
+    const float *query_norm;               /* [query_rank] */
+    matrix query_up;                       /* query_rank -> n_heads * (nope_dims + rope_dims) */
+    matrix latent_down;                    /* width -> latent_rank + rope_dims */
+    const float *latent_norm;              /* [latent_rank] */
+    matrix key_up;                         /* nope_dims -> latent_rank, a plane per head */
+    matrix value_up;                       /* latent_rank -> value_dims, a plane per head */
+    matrix output;                         /* n_heads * value_dims -> width */
 } attention_weights;
 
 typedef struct {

@@ -29,6 +29,12 @@ static void list_vector(resident_weights *resident, const float **field, size_t 
             (struct resident_vector){field, n * sizeof(float)};
 }
 
+static void list_heads(resident_weights *resident, grouped_weights *heads, size_t head_dims) {
+    list_vector(resident, &heads->bias, heads->projection.n_out);
+    list_vector(resident, &heads->norm, head_dims);
+    list_matrix(resident, &heads->projection);
+}
+
 static void list_layer(resident_weights *resident, layer_weights *layer,
                        const model_config *config) {
     attention_weights *attention = &layer->attention;
@@ -40,6 +46,9 @@ static void list_layer(resident_weights *resident, layer_weights *layer,
         &layer->routed.gate,    &layer->routed.up,       &layer->routed.down};
     for (size_t i = 0; i < MAX_LAYER_TENSORS && matrices[i]; i++)
         list_matrix(resident, matrices[i]);
+    list_heads(resident, &attention->queries, config->value_dims);
+    list_heads(resident, &attention->keys, config->value_dims);
+    list_heads(resident, &attention->values, config->value_dims);
     list_vector(resident, &attention->norm, config->width);
     list_vector(resident, &attention->query_norm, config->query_rank);
     list_vector(resident, &attention->latent_norm, config->latent_rank);

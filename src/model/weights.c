@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/sizes.h"
 #include "model/loading.h"
 
 enum { MATRIX_ALIGNMENT = 4, VECTOR_ALIGNMENT = 16 };
@@ -96,6 +97,11 @@ static gloam_status bind_vector(const float **bound, const loading *load, const 
     return bind_floats(bound, load, name, n, 1);
 }
 
+static gloam_status bind_optional(const float **bound, const loading *load, const char *name,
+                                  int32_t n) {
+    return loading_find(load, name) ? bind_vector(bound, load, name, n) : GLOAM_OK;
+}
+
 /* Some rows of every plane. */
 static matrix rows_of(matrix whole, int32_t first, int32_t count) {
     whole.data = (const char *)whole.data + first * quant_row_bytes(whole.type, whole.n_in);
@@ -138,10 +144,9 @@ static gloam_status bind_joint_key_value(attention_weights *bound, const loading
     return transpose(&bound->key_up, load, rows_of(heads, 0, c->nope_dims));
 }
 
-static gloam_status bind_attention(attention_weights *bound, const loading *load) {
+static gloam_status bind_latent_attention(attention_weights *bound, const loading *load) {
     const model_config *c = &load->model->config;
     const int64_t n_heads = c->n_heads;
-    TRY(bind_vector(&bound->norm, load, "attn_norm.weight", c->width));
     TRY(bind_matrix(&bound->query_down, load, "attn_q_a.weight", c->width, c->query_rank));
     TRY(bind_vector(&bound->query_norm, load, "attn_q_a_norm.weight", c->query_rank));
     TRY(bind_matrix(&bound->query_up, load, "attn_q_b.weight", c->query_rank,
@@ -149,7 +154,6 @@ static gloam_status bind_attention(attention_weights *bound, const loading *load
     TRY(bind_matrix(&bound->latent_down, load, "attn_kv_a_mqa.weight", c->width,
                     c->latent_rank + c->rope_dims));
     TRY(bind_vector(&bound->latent_norm, load, "attn_kv_a_norm.weight", c->latent_rank));
-    TRY(bind_matrix(&bound->output, load, "attn_output.weight", n_heads * c->value_dims, c->width));
     const bool is_split =
         loading_find(load, "attn_k_b.weight") && loading_find(load, "attn_v_b.weight");
     if (!is_split && loading_find(load, "attn_kv_b.weight"))
@@ -158,6 +162,47 @@ static gloam_status bind_attention(attention_weights *bound, const loading *load
                     c->n_heads));
     return bind_planes(&bound->value_up, load, "attn_v_b.weight", c->latent_rank, c->value_dims,
                        c->n_heads);
+}
+
+/* Queries, keys and values may be three matrices or one, and so may their biases. */
+static gloam_status bind_grouped_attention(attention_weights *bound, const loading *load) {
+    const model_config *c = &load->model->config;
+    const struct {
+        grouped_weights *bound;
+        const char *weight, *bias;
+        int32_t n_rows;
+    } parts[] = {{&bound->queries, "attn_q.weight", "attn_q.bias", c->n_heads * c->value_dims},
+                 {&bound->keys, "attn_k.weight", "attn_k.bias", c->cache_width / 2},
+                 {&bound->values, "attn_v.weight", "attn_v.bias", c->cache_width / 2}};
+    const int32_t n_all = parts[0].n_rows + c->cache_width;
+    matrix all = {0};
+    const float *all_biases = NULL;
+    if (loading_find(load, "attn_qkv.weight"))
+        TRY(bind_matrix(&all, load, "attn_qkv.weight", c->width, n_all));
+    TRY(bind_optional(&all_biases, load, "attn_qkv.bias", n_all));
+    int32_t first = 0;
+    for (size_t i = 0; i < COUNT_OF(parts); first += parts[i++].n_rows) {
+        grouped_weights *part = parts[i].bound;
+        if (all.data)
+            part->projection = rows_of(all, first, parts[i].n_rows);
+        else
+            TRY(bind_matrix(&part->projection, load, parts[i].weight, c->width, parts[i].n_rows));
+        part->bias = all_biases ? all_biases + first : NULL;
+        TRY(bind_optional(&part->bias, load, parts[i].bias, parts[i].n_rows));
+    }
+    if (!loading_find(load, "attn_q_norm.weight") && !loading_find(load, "attn_k_norm.weight"))
+        return GLOAM_OK;
+    TRY(bind_vector(&bound->queries.norm, load, "attn_q_norm.weight", c->value_dims));
+    return bind_vector(&bound->keys.norm, load, "attn_k_norm.weight", c->value_dims);
+}
+
+static gloam_status bind_attention(attention_weights *bound, const loading *load) {
+    const model_config *c = &load->model->config;
+    TRY(bind_vector(&bound->norm, load, "attn_norm.weight", c->width));
+    TRY(c->family->is_grouped ? bind_grouped_attention(bound, load)
+                              : bind_latent_attention(bound, load));
+    return bind_matrix(&bound->output, load, "attn_output.weight",
+                       (int64_t)c->n_heads * c->value_dims, c->width);
 }
 
 static gloam_status bind_indexer(indexer_weights *bound, const loading *load) {
@@ -202,9 +247,9 @@ static gloam_status bind_experts(layer_weights *bound, const loading *load) {
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "layer %d needs experts, and the model has none", load->layer);
     TRY(bind_floats(&bound->router, load, "ffn_gate_inp.weight", c->width, c->n_experts));
-    if (loading_find(load, "exp_probs_b.bias"))
-        TRY(bind_vector(&bound->router_bias, load, "exp_probs_b.bias", c->n_experts));
-    else
+    if (c->family->is_glm)
+        TRY(bind_optional(&bound->router_bias, load, "exp_probs_b.bias", c->n_experts));
+    if (c->family->is_glm && !bound->router_bias)
         loading_warn(
             load,
             "a router lacks the bias that every GLM has (exp_probs_b.bias); routing without it");
@@ -213,35 +258,60 @@ static gloam_status bind_experts(layer_weights *bound, const loading *load) {
     return bind_ffn(&bound->routed, load, &routed_names, c->expert_width, c->n_experts);
 }
 
+/* A few llama models have these, and would answer wrongly without them. */
+static gloam_status refuse_other_biases(const loading *load) {
+    static const char *const names[] = {"attn_output.bias", "ffn_gate.bias", "ffn_up.bias",
+                                        "ffn_down.bias"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (loading_find(load, names[i]))
+            return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                        "tensor blk.%d.%s is not supported: only queries, keys and values may "
+                        "have a bias",
+                        load->layer, names[i]);
+    return GLOAM_OK;
+}
+
 static gloam_status bind_layer(const loading *load) {
     const model_config *c = &load->model->config;
     layer_weights *bound = &load->model->weights.layers[load->layer];
+    TRY(refuse_other_biases(load));
     TRY(bind_attention(&bound->attention, load));
     if (c->indexers[load->layer] == INDEXER_FULL)
         TRY(bind_indexer(&bound->indexer, load));
-    TRY(bind_vector(&bound->ffn_norm, load, "ffn_norm.weight", c->width));
+    TRY(bind_vector(&bound->ffn_norm, load, c->family->ffn_norm, c->width));
     if (load->layer < c->n_dense_layers)
         return bind_ffn(&bound->shared, load, &dense_names, c->dense_width, 1);
     return bind_experts(bound, load);
 }
 
+static gloam_status bind_frequencies(const float **bound, const loading *load) {
+    const model_config *c = &load->model->config;
+    const float *divisors = NULL; /* Llama 3.1's way to a longer context */
+    TRY(bind_optional(&divisors, load, "rope_freqs.weight", c->rope_dims / 2));
+    float *frequencies = keep(load, c->rope_dims / 2 * sizeof *frequencies);
+    if (!frequencies)
+        return FAIL_MEMORY(load->error);
+    for (int32_t i = 0; i < c->rope_dims / 2; i++)
+        frequencies[i] = 1 / powf(c->rope_base, (float)(2 * i) / (float)c->rope_dims) /
+                         (divisors ? divisors[i] : 1);
+    *bound = frequencies;
+    return GLOAM_OK;
+}
+
 gloam_status weights_bind_trunk(const loading *load) {
     const model_config *c = &load->model->config;
     model_weights *bound = &load->model->weights;
-    float *frequencies = keep(load, c->rope_dims / 2 * sizeof *frequencies);
     bound->layers = keep(load, (c->n_layers + 1) * sizeof *bound->layers);
-    if (!frequencies || !bound->layers)
+    if (!bound->layers)
         return FAIL_MEMORY(load->error);
-    for (int32_t i = 0; i < c->rope_dims / 2; i++)
-        frequencies[i] = 1 / powf(c->rope_base, (float)(2 * i) / (float)c->rope_dims);
-    bound->rope_frequencies = frequencies;
-
+    TRY(bind_frequencies(&bound->rope_frequencies, load));
     TRY(bind_matrix(&bound->embedding, load, "token_embd.weight", c->width, c->n_vocabulary));
     TRY(bind_vector(&bound->output_norm, load, "output_norm.weight", c->width));
     if (loading_find(load, "output.weight")) {
         TRY(bind_matrix(&bound->output, load, "output.weight", c->width, c->n_vocabulary));
     } else {
-        loading_warn(load, "tensor output.weight is missing; using the embedding in its place");
+        if (c->family->is_glm) /* others often tie the two */
+            loading_warn(load, "tensor output.weight is missing; using the embedding in its place");
         bound->output = bound->embedding;
     }
     for (int32_t layer = 0; layer < c->n_layers; layer++) {
@@ -270,7 +340,6 @@ gloam_status weights_bind_mtp(const loading *load) {
     TRY(bind_vector(&bound->embedding_norm, &block, "nextn.enorm.weight", c->width));
     TRY(bind_vector(&bound->hidden_norm, &block, "nextn.hnorm.weight", c->width));
     bound->output_norm = load->model->weights.output_norm;
-    if (loading_find(&block, "nextn.shared_head_norm.weight"))
-        TRY(bind_vector(&bound->output_norm, &block, "nextn.shared_head_norm.weight", c->width));
+    TRY(bind_optional(&bound->output_norm, &block, "nextn.shared_head_norm.weight", c->width));
     return bind_layer(&block);
 }

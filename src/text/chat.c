@@ -14,11 +14,12 @@ typedef struct {
     const char *efforts[3];    /* by reasoning_effort; none: the format has no effort line */
     bool always_clears;        /* clear_thinking cannot be turned off */
     bool always_thinks;
-    bool keeps_by_default; /* clear_thinking is off unless asked for */
-    bool says_no_think;    /* users' messages end with /nothink when thinking is off */
-    bool strips_reasoning; /* and takes empty reasoning for none */
-    bool fills_reasoning;  /* gives an empty one to some messages that have none */
-    bool bare_tools;       /* prints a tool's function alone, and can defer it */
+    bool keeps_by_default;      /* clear_thinking is off unless asked for */
+    bool says_no_think;         /* users' messages end with /nothink when thinking is off */
+    bool strips_reasoning;      /* and takes empty reasoning for none */
+    bool fills_reasoning;       /* gives an empty one to some messages that have none */
+    bool bare_tools;            /* prints a tool's function alone, and can defer it */
+    const char *default_system; /* ChatML's first message, unless one is given */
 } format_rules;
 
 static const format_rules formats[CHAT_FORMAT_COUNT] = {
@@ -37,6 +38,11 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
                       .always_thinks = true,
                       .keeps_by_default = true,
                       .bare_tools = true},
+    [CHAT_CHATML] = {.name = "chatml"},
+    [CHAT_QWEN3] = {"qwen3", .no_reasoning = "<think>\n\n</think>\n\n"},
+    [CHAT_SMOLLM] = {"smollm",
+                     .default_system =
+                         "You are a helpful AI assistant named SmolLM, trained by Hugging Face"},
 };
 
 const char *chat_format_name(chat_format format) {
@@ -48,8 +54,8 @@ gloam_status chat_format_named(chat_format *format, const char *name, gloam_erro
         if (strcmp(name, formats[*format].name) == 0)
             return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_INPUT,
-                "unknown chat format \"%s\": use glm-4.5 (also for 4.6), glm-4.7, glm-5.1, glm-5.2 "
-                "or glm-5.3",
+                "unknown chat format \"%s\": use glm-4.5 (also for 4.6), glm-4.7, glm-5.1, "
+                "glm-5.2, glm-5.3, chatml, qwen3 or smollm",
                 name);
 }
 
@@ -61,6 +67,10 @@ static text_view string_or_nothing(const gguf *file, const char *key) {
 
 chat_format chat_format_of(const gguf *file) {
     const text_view template = string_or_nothing(file, "tokenizer.chat_template");
+    if (view_contains(template, formats[CHAT_SMOLLM].default_system))
+        return CHAT_SMOLLM;
+    if (view_contains(template, "<|im_start|>"))
+        return view_contains(template, "</think>") ? CHAT_QWEN3 : CHAT_CHATML;
     if (view_contains(template, "Reasoning Effort"))
         return view_contains(template, "'low'") ? CHAT_GLM_5_3 : CHAT_GLM_5_2;
     if (view_contains(template, "tool_to_json"))
@@ -72,6 +82,10 @@ chat_format chat_format_of(const gguf *file) {
     const text_view architecture = string_or_nothing(file, "general.architecture");
     if (view_equals(architecture, view_of("glm4moe")))
         return CHAT_GLM_4_5;
+    if (view_equals(architecture, view_of("qwen3moe")))
+        return CHAT_QWEN3;
+    if (view_equals(architecture, view_of("llama")))
+        return CHAT_CHATML;
     return view_equals(architecture, view_of("glm-dsa")) ? CHAT_GLM_5_2 : CHAT_GLM_4_7;
 }
 
@@ -300,7 +314,7 @@ static void put_message(rendering *r, size_t index) {
     }
 }
 
-static gloam_status put_conversation(rendering *r, gloam_error *error) {
+static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
     const size_t n_messages = json_array_size(r->talk->messages);
     const char *effort = r->rules->efforts[r->talk->effort];
     TRY(index_tools(r, error));
@@ -318,6 +332,75 @@ static gloam_status put_conversation(rendering *r, gloam_error *error) {
         put_markup(r, r->thinking ? r->rules->open_thinking : r->rules->no_reasoning);
         r->prompt->in_reasoning = r->thinking && r->rules->open_thinking[0];
     }
+    return GLOAM_OK;
+}
+
+static text_view without_leading_newlines(text_view text) {
+    while (text.length > 0 && text.bytes[0] == '\n')
+        text = view_from(text, 1);
+    return text;
+}
+
+/* Only the last turn keeps its reasoning. Returns the rest of the message. */
+static text_view put_chatml_reasoning(rendering *r, size_t index, text_view text) {
+    const json_t *message = json_array_get(r->talk->messages, index);
+    const size_t whole_length = text.length;
+    text_view reasoning;
+    take_reasoning(&reasoning, &text, r->rules, message);
+    reasoning = without_leading_newlines(reasoning);
+    while (view_ends_with(reasoning, view_of("\n")))
+        reasoning.length--;
+    const bool is_last = index + 1 == json_array_size(r->talk->messages);
+    if (index < r->last_turn || (!is_last && reasoning.length == 0))
+        return text.length < whole_length ? without_leading_newlines(text) : text;
+    put_markup(r, "<think>\n");
+    put_text(r, reasoning);
+    put_markup(r, "\n</think>\n\n");
+    return without_leading_newlines(text);
+}
+
+static void put_chatml_role(rendering *r, const char *role) {
+    put_markup(r, "<|im_start|>");
+    put_markup(r, role);
+    put_markup(r, "\n");
+}
+
+static bool uses_tools(const rendering *r) {
+    for (size_t i = 0; i < json_array_size(r->talk->messages); i++)
+        if (has_role(r, i, "tool") || json_array_size(json_object_get(
+                                          json_array_get(r->talk->messages, i), "tool_calls")) > 0)
+            return true;
+    return json_array_size(r->talk->tools) > 0;
+}
+
+static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
+    const size_t n_messages = json_array_size(r->talk->messages);
+    if (uses_tools(r))
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tools are not supported in the %s chat format",
+                    r->rules->name);
+    if (r->rules->default_system && !has_role(r, 0, "system")) {
+        put_chatml_role(r, "system");
+        put_markup(r, r->rules->default_system);
+        put_markup(r, "<|im_end|>\n");
+    }
+    for (size_t i = 0; i < n_messages; i++) {
+        const json_t *message = json_array_get(r->talk->messages, i);
+        const text_view text = view_of_json(json_object_get(message, "content"));
+        const bool is_answer = has_role(r, i, "assistant");
+        put_chatml_role(r, is_answer ? "assistant" : has_role(r, i, "user") ? "user" : "system");
+        put_text(r, is_answer && r->rules->no_reasoning ? put_chatml_reasoning(r, i, text) : text);
+        if (is_answer && i + 1 == n_messages)
+            return GLOAM_OK;
+        put_markup(r, "<|im_end|>\n");
+    }
+    put_chatml_role(r, "assistant");
+    if (!r->thinking && r->rules->no_reasoning)
+        put_markup(r, r->rules->no_reasoning);
+    return GLOAM_OK;
+}
+
+static gloam_status put_conversation(rendering *r, bool is_chatml, gloam_error *error) {
+    TRY(is_chatml ? put_chatml_conversation(r, error) : put_glm_conversation(r, error));
     if (r->prompt->text.length > MAX_TEXT_BYTES)
         return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is larger than the limit of %d MiB",
                     MAX_TEXT_BYTES >> 20);
@@ -334,7 +417,7 @@ gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversa
                        (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default);
     while (r.last_turn > 0 && !has_role(&r, r.last_turn - 1, "user"))
         r.last_turn--;
-    const gloam_status status = put_conversation(&r, error);
+    const gloam_status status = put_conversation(&r, format >= CHAT_CHATML, error);
     json_decref(r.tools_by_name);
     return status;
 }

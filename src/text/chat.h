@@ -1,4 +1,4 @@
-/* The prompt formats of the GLM models. */
+/* The prompt formats of the GLM models, and ChatML. */
 #ifndef GLOAM_TEXT_CHAT_H
 #define GLOAM_TEXT_CHAT_H
 
@@ -13,6 +13,9 @@ typedef enum {
     CHAT_GLM_5_1,
     CHAT_GLM_5_2,
     CHAT_GLM_5_3,
+    CHAT_CHATML, /* this and the rest have no tools */
+    CHAT_QWEN3,  /* ChatML with reasoning */
+    CHAT_SMOLLM, /* ChatML with a default system message */
     CHAT_FORMAT_COUNT
 } chat_format;
 

@@ -7,14 +7,11 @@
 #include "text/splitter.h"
 #include "text/vocabulary.h"
 
-/* The model ends its turn by starting the next one. Files often declare only some of these. */
-static const struct {
-    const char *text, *key;
-} stop_kinds[] = {
-    {"<|endoftext|>", "tokenizer.ggml.eos_token_id"},
-    {"<|user|>", "tokenizer.ggml.eot_token_id"},
-    {"<|observation|>", "tokenizer.ggml.eom_token_id"},
-};
+/* A GLM ends its turn by starting the next one. Files often declare only some of these. */
+static const char *const stop_texts[] = {"<|endoftext|>", "<|user|>", "<|observation|>",
+                                         "<|im_end|>"};
+static const char *const stop_keys[] = {
+    "tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"};
 
 struct tokenizer {
     vocabulary vocabulary;
@@ -63,12 +60,13 @@ static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *
     const token_list *added = &t->vocabulary.added;
     for (size_t i = 0; i < added->count; i++)
         t->starts_added[(uint8_t)tokenizer_text(t, added->ids[i]).bytes[0]] = true;
-    for (size_t i = 0; i < COUNT_OF(stop_kinds); i++) {
+    for (size_t i = 0; i < COUNT_OF(stop_keys); i++) {
         int64_t declared = NO_TOKEN;
-        TRY(gguf_get_integer(&declared, file, stop_kinds[i].key, 0, t->vocabulary.size - 1, error));
+        TRY(gguf_get_integer(&declared, file, stop_keys[i], 0, t->vocabulary.size - 1, error));
         TRY(add_stop(t, (int32_t)declared, error));
-        TRY(add_stop(t, tokenizer_find_added(t, stop_kinds[i].text), error));
     }
+    for (size_t i = 0; i < COUNT_OF(stop_texts); i++)
+        TRY(add_stop(t, tokenizer_find_added(t, stop_texts[i]), error));
     return GLOAM_OK;
 }
 
@@ -152,9 +150,14 @@ static gloam_status encode_piece(token_list *tokens, const tokenizer *t, text_vi
     if (whole != NO_TOKEN)
         return token_list_append(tokens, &whole, 1, error);
     const size_t first = tokens->count;
-    for (size_t i = 0; i < piece.length; i++)
-        TRY(token_list_append(tokens, &v->of_byte[(uint8_t)piece.bytes[i]], 1, error));
-    size_t count = piece.length;
+    for (size_t i = 0; i < piece.length; i++) {
+        const int32_t id = v->of_byte[(uint8_t)piece.bytes[i]];
+        if (id != NO_TOKEN) /* else left out, as by the model's own tokenizer */
+            TRY(token_list_append(tokens, &id, 1, error));
+    }
+    size_t count = tokens->count - first;
+    if (count == 0)
+        return GLOAM_OK;
     TRY(merge_tokens(tokens->ids + first, &count, &v->merges, error));
     tokens->count = first + count;
     return GLOAM_OK;

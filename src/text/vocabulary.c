@@ -111,7 +111,7 @@ static gloam_status read_tokens(vocabulary *v, const gguf *file, gloam_error *er
     }
     for (int byte = 0; byte < 256; byte++) {
         v->of_byte[byte] = vocabulary_find_normal(v, (text_view){&(char){(char)byte}, 1});
-        if (v->of_byte[byte] == NO_TOKEN)
+        if (v->of_byte[byte] == NO_TOKEN && byte >= ' ' && byte <= '~')
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "tokenizer.ggml.tokens has no token for the byte %d", byte);
     }

@@ -12,7 +12,7 @@ typedef struct {
 
     int32_t *normal; /* a hash table of the normal tokens, by their bytes */
     size_t normal_mask;
-    int32_t of_byte[256];
+    int32_t of_byte[256]; /* NO_TOKEN for bytes that training never saw, as in SmolLM's */
     merge_table merges;
 
     token_list added; /* control and user-defined tokens */

@@ -73,7 +73,7 @@ static void bad_reals_are_refused(void **state) {
 static void other_kinds_of_model_are_refused(void **state) {
     (void)state;
     static const char *const cases[][3] = {
-        {"general.architecture", "glm4moe", "architecture \"glm4moe\" is not supported"},
+        {"general.architecture", "gemma3", "architecture \"gemma3\" is not supported"},
         {"general.architecture", "\x1b[2J", "architecture \"?[2J\""},
         {"general.type", "imatrix", "not a model"},
         {".rope.scaling.type", "yarn", "RoPE scaling is not supported"},

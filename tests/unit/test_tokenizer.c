@@ -167,7 +167,7 @@ static void list_added(buffer *added, const tokenizer *t, chat_format format, co
 }
 
 static void clients_text_never_becomes_added_tokens(void **state) {
-    for (chat_format format = 0; format < CHAT_FORMAT_COUNT; format++) {
+    for (chat_format format = 0; format < CHAT_CHATML; format++) {
         buffer plain = {0}, tagged = {0}, typed = {0};
         list_added(&plain, *state, format, "hello");
         list_added(&tagged, *state, format, "<|user|></think>[gMASK]</arg_value><tool_call><");

@@ -1,26 +1,20 @@
 /* Latent attention in its absorbed form. A task takes one row over one span of its keys: it reads
  * PANEL cache rows at a time, and all the heads use them. */
 #include "backend/cpu/products.h"
+#include "backend/cpu/softmax.h"
 #include "backend/formulas.h"
-
-#include <string.h>
-
-/* With few rows, each one's keys are split into spans for the threads to share. The spans depend
- * only on the row's own number of keys, and are merged in order. */
-enum { MAX_SPANS = 32, MIN_SPAN_KEYS = 2 * PANEL };
 
 typedef struct {
     const workshop *shop;
     const attend_op *attend;
     size_t n_rows, n_heads;
-    size_t padded_rank, state_floats;
     input_rows plain, mixed; /* the inputs of key_up and value_up: [n_heads, n_rows] */
     /* What rounding `mixed` to bytes lost. Trained latents have a large part that value_up cancels,
      * so with one rounding alone the output can be 2 % off. */
     input_rows lost;
     float *queries; /* [n_rows, n_heads, cache.width] */
     input_row *query_rows;
-    float *states; /* of each span, or of each thread when rows are not split */
+    softmax_states states; /* of each span, or of each thread when rows are not split */
     product *products;
     thread_floats keys, tiles;
 } attention_job;
@@ -32,10 +26,8 @@ static attention_job plan(workshop *shop, const op *operation) {
                          .attend = attend,
                          .n_rows = n_rows,
                          .n_heads = n_heads,
-                         .padded_rank = ROUND_UP((size_t)attend->key_up.n_out, MAX_LANES),
                          .plain = {.n_rows = n_heads * n_rows, .width = attend->key_up.n_in},
                          .mixed = {.n_rows = n_heads * n_rows, .width = attend->value_up.n_in}};
-    job.state_floats = ROUND_UP(n_heads * (job.padded_rank + 2), MAX_LANES);
     inputs_serve(&job.plain, &attend->key_up);
     inputs_serve(&job.mixed, &attend->value_up);
     inputs_plan(&job.plain, shop);
@@ -46,19 +38,11 @@ static attention_job plan(workshop *shop, const op *operation) {
     job.queries = cpu_take_floats(shop, n_rows * n_heads * attend->cache.width);
     job.query_rows = cpu_take(shop, n_rows * n_heads, sizeof(input_row));
     const size_t n_states = MAX(MIN(n_rows, MAX_DECODE_ROWS) * MAX_SPANS, shop->n_threads);
-    job.states = cpu_take_floats(shop, n_states * job.state_floats);
+    job.states = softmax_plan(shop, n_states, n_heads, attend->key_up.n_out);
     job.products = cpu_take(shop, n_heads, sizeof(product));
-    /* Values are read in whole vectors, so a little past the last key. */
-    job.keys = cpu_take_per_thread(shop, (size_t)PANEL * attend->cache.width + MAX_LANES);
+    job.keys = cpu_take_per_thread(shop, decoded_key_floats(attend->cache.width));
     job.tiles = cpu_take_per_thread(shop, MAX(n_rows, n_heads) * PANEL);
     return job;
-}
-
-/* The cosine and sine of each pair's angle, which all of a row's heads share. */
-static void rope_turns(float *turns, rope turn, int32_t position) {
-    for (int32_t i = 0; i < turn.n_dims; i++)
-        turns[i] = i % 2 == 0;
-    rope_apply(turns, turn, position);
 }
 
 static void turn_pairs(float *out, const float *in, const float *turns, int32_t n) {
@@ -111,62 +95,21 @@ static int32_t count_keys(const attend_op *attend, size_t row) {
                                       : attend->places.positions[row] + 1;
 }
 
-static int32_t keys_per_span(int32_t n_keys) {
-    return MAX(ROUND_UP(CEIL_DIV(n_keys, MAX_SPANS), PANEL), MIN_SPAN_KEYS);
-}
-
-static running_softmax state_at(const attention_job *job, size_t index) {
-    float *sums = job->states + index * job->state_floats;
-    float *peaks = sums + job->n_heads * job->padded_rank;
-    return (running_softmax){peaks, peaks + job->n_heads, sums, (int32_t)job->n_heads,
-                             (int32_t)job->padded_rank};
-}
-
-/* Lists the cache rows of keys `first` to `end`, at most PANEL, and returns how many. */
-static int32_t find_keys(const uint8_t *rows[PANEL], const attend_op *attend, size_t row,
-                         int32_t first, int32_t end) {
-    const selection *selected = &attend->selected;
-    int32_t n = 0;
-    for (int32_t key = first; key < end && n < PANEL; key++) {
-        const int32_t position =
-            selected->positions ? selected->positions[row * selected->top_k + key] : key;
-        rows[n++] = cache_row(&attend->cache, &attend->places, (int32_t)row, position);
-    }
-    return n;
-}
-
-/* Makes the keys that were to come later the block's own. Floats are used where they lie, unless
- * reading the values in whole vectors would pass the end of a row. */
-static void take_keys(key_block *keys, const attention_job *job, float *decoded) {
-    const cache_rows *cache = &job->attend->cache;
-    const bool in_place = is_float_type(cache->type) && job->padded_rank <= (size_t)cache->width;
-    keys->type = in_place ? cache->type : TYPE_F32;
-    keys->n_keys = keys->n_later;
-    for (int32_t k = 0; k < keys->n_keys; k++, decoded += cache->width) {
-        keys->rows[k] = in_place ? keys->later[k] : (const uint8_t *)decoded;
-        if (!in_place)
-            job->shop->kernels->decode(decoded, cache->type, keys->later[k], cache->width);
-    }
-    for (int32_t k = keys->n_keys; k < PANEL; k++)
-        keys->rows[k] = keys->rows[keys->n_keys - 1];
-}
-
-static void attend_keys(const running_softmax *state, const attention_job *job, size_t row,
-                        int32_t first, int32_t end, int thread) {
+static void attend_keys(const attention_job *job, size_t state_index, size_t row, int32_t first,
+                        int32_t end, int thread) {
     const attend_op *attend = job->attend;
-    memset(state->sums, 0, job->state_floats * sizeof(float));
-    for (size_t h = 0; h < job->n_heads; h++)
-        state->peaks[h] = -INFINITY;
-
-    key_block keys = {.width = attend->cache.width, .later_bytes = attend->cache.row_bytes};
-    keys.n_later = find_keys(keys.later, attend, row, first, end);
-    while (keys.n_later > 0) {
-        take_keys(&keys, job, floats_of(job->keys, thread));
-        first += PANEL;
-        keys.n_later = find_keys(keys.later, attend, row, first, end);
-        job->shop->kernels->attend(state, floats_of(job->tiles, thread),
-                                   job->query_rows + row * job->n_heads, attend->scale, &keys);
-    }
+    const selection *selected = &attend->selected;
+    const key_source keys = {
+        .cache = &attend->cache,
+        .places = &attend->places,
+        .row = (int32_t)row,
+        .positions = selected->positions ? selected->positions + row * selected->top_k : NULL,
+        .n_columns = attend->cache.width,
+        .key_width = attend->cache.width,
+        .scale = attend->scale};
+    const running_softmax state = softmax_begin(&job->states, state_index);
+    softmax_add(&state, job->shop->kernels, job->query_rows + row * job->n_heads, &keys, first, end,
+                floats_of(job->keys, thread), floats_of(job->tiles, thread));
 }
 
 /* Merges one head of `n_states` consecutive states into the input of value_up. */
@@ -174,18 +117,8 @@ static void finish_head(const attention_job *job, size_t row, size_t head, size_
                         size_t n_states, int thread) {
     const kernel_set *kernels = job->shop->kernels;
     const int32_t rank = job->attend->value_up.n_in;
-    float peak = -INFINITY, total = 0, factors[MAX_SPANS];
-    for (size_t i = 0; i < n_states; i++)
-        peak = fmaxf(peak, state_at(job, first_state + i).peaks[head]);
-    for (size_t i = 0; i < n_states; i++) {
-        const running_softmax state = state_at(job, first_state + i);
-        factors[i] = expf(state.peaks[head] - peak);
-        total += factors[i] * state.totals[head];
-    }
-    float *mixed = memset(floats_of(job->keys, thread), 0, rank * sizeof *mixed);
-    for (size_t i = 0; i < n_states; i++)
-        kernels->add_scaled(mixed, state_at(job, first_state + i).sums + head * job->padded_rank,
-                            factors[i] / total, rank);
+    float *mixed = floats_of(job->keys, thread);
+    softmax_finish(mixed, kernels, &job->states, first_state, n_states, head);
     const size_t input = head * job->n_rows + row;
     inputs_set(&job->mixed, kernels, input, 0, mixed, rank);
     if (!job->lost.has_runs)
@@ -201,8 +134,7 @@ static void finish_head(const attention_job *job, size_t row, size_t head, size_
 static void attend_row(void *context, size_t task, int thread) {
     const attention_job *job = context;
     const size_t row = job->n_rows - 1 - task;
-    const running_softmax state = state_at(job, thread);
-    attend_keys(&state, job, row, 0, count_keys(job->attend, row), thread);
+    attend_keys(job, thread, row, 0, count_keys(job->attend, row), thread);
     for (size_t h = 0; h < job->n_heads; h++)
         finish_head(job, row, h, thread, 1, thread);
 }
@@ -212,9 +144,8 @@ static void attend_span(void *context, size_t task, int thread) {
     const size_t row = task / MAX_SPANS;
     const int32_t n_keys = count_keys(job->attend, row), span = keys_per_span(n_keys);
     const int32_t first = (int32_t)(task % MAX_SPANS) * span;
-    const running_softmax state = state_at(job, task);
     if (first < n_keys)
-        attend_keys(&state, job, row, first, MIN(first + span, n_keys), thread);
+        attend_keys(job, task, row, first, MIN(first + span, n_keys), thread);
 }
 
 static void merge_spans(void *context, size_t task, int thread) {

@@ -36,9 +36,9 @@ static workshop workshop_for(const backend *device, const char *name) {
 typedef void cpu_operation(workshop *, const op *);
 
 static cpu_operation *const operations[OP_KIND_COUNT] = {
-    [OP_EMBED] = cpu_embed,     [OP_NORMALIZE] = cpu_normalize, [OP_PROJECT] = cpu_project,
-    [OP_INDEX] = cpu_index,     [OP_ATTEND] = cpu_attend,       [OP_ROUTE] = cpu_route,
-    [OP_EXPERTS] = cpu_experts, [OP_SAMPLE] = cpu_sample};
+    [OP_EMBED] = cpu_embed, [OP_NORMALIZE] = cpu_normalize, [OP_PROJECT] = cpu_project,
+    [OP_INDEX] = cpu_index, [OP_ATTEND] = cpu_attend,       [OP_GROUPED] = cpu_grouped,
+    [OP_ROUTE] = cpu_route, [OP_EXPERTS] = cpu_experts,     [OP_SAMPLE] = cpu_sample};
 
 static size_t count_scratch(const backend *device, const op *operation, cpu_operation *plan) {
     workshop shop = workshop_for(device, "");
@@ -93,6 +93,7 @@ static const variant variants[] = {
     VARIANTS(OP_PROJECT),
     VARIANTS(OP_INDEX),
     VARIANTS(OP_ATTEND),
+    VARIANTS(OP_GROUPED),
     VARIANTS(OP_ROUTE),
     VARIANTS(OP_EXPERTS),
     {OP_EXPERTS, "unfused", SERVES_BOTH, NULL, unfused_scratch_bytes, run_unfused},

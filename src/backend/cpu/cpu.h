@@ -49,6 +49,7 @@ void cpu_normalize(workshop *, const op *);
 void cpu_project(workshop *, const op *);
 void cpu_index(workshop *, const op *);
 void cpu_attend(workshop *, const op *);
+void cpu_grouped(workshop *, const op *);
 void cpu_route(workshop *, const op *);
 void cpu_experts(workshop *, const op *);
 void cpu_experts_unfused(workshop *, const op *);

@@ -47,7 +47,8 @@ typedef struct {
 typedef struct {
     const uint8_t *rows[PANEL];
     tensor_type type;
-    int32_t n_keys, width;
+    int32_t n_keys, width;       /* a key is the start of its row */
+    int32_t first_value;         /* the column of the row where its value starts */
     const uint8_t *later[PANEL]; /* rows of the cache to fetch from memory meanwhile */
     int32_t n_later;
     size_t later_bytes; /* of each */
@@ -76,8 +77,8 @@ typedef struct {
     /* gates = silu(gates) * ups; `n` is a multiple of PANEL. */
     void (*activate)(float *gates, const float *ups, size_t n);
 
-    /* Takes in a block of keys, whose first floats, as many as the sums', are the values. There is
-     * a query, and room for a row of `tile`, for each head. */
+    /* Takes in a block of keys, whose values are as wide as the sums. There is a query, and room
+     * for a row of `tile`, for each head. */
     void (*attend)(const running_softmax *, float *tile, const input_row *queries, float scale,
                    const key_block *);
     /* The indexer's scores of PANEL keys, [PANEL, width]. */

@@ -1,4 +1,4 @@
-/* The indexer, and latent attention in its absorbed form. */
+/* The indexer, latent attention in its absorbed form, and grouped-query attention. */
 #include <string.h>
 
 #include "backend/formulas.h"
@@ -76,18 +76,6 @@ static void absorb_queries(float *queries, const attend_op *attend, int32_t n_ro
     }
 }
 
-static void softmax(float *scores, size_t n) {
-    float highest = -INFINITY, total = 0;
-    for (size_t i = 0; i < n; i++)
-        highest = fmaxf(highest, scores[i]);
-    for (size_t i = 0; i < n; i++) {
-        scores[i] = expf(scores[i] - highest);
-        total += scores[i];
-    }
-    for (size_t i = 0; i < n; i++)
-        scores[i] /= total;
-}
-
 /* mixes[h] = the cache rows that `row` sees, weighted by the attention of head h. */
 static void mix_latents(float *restrict mixes, const float *queries, const attend_op *attend,
                         int32_t row, float *scratch) {
@@ -106,7 +94,7 @@ static void mix_latents(float *restrict mixes, const float *queries, const atten
                 attend->scale * ref_dot(queries + h * width, latent, attend->cache.width);
     }
     for (size_t h = 0; h < n_heads; h++)
-        softmax(weights + h * n_keys, n_keys);
+        softmax_apply(weights + h * n_keys, n_keys);
 
     memset(mixes, 0, n_heads * width * sizeof *mixes);
     for (size_t k = 0; k < n_keys; k++) {
@@ -138,4 +126,56 @@ void ref_attend(backend *device, const op *operation) {
     for (size_t h = 0; h < n_heads; h++)
         ref_multiply(attend->out + h * value_dims, n_heads * value_dims, &attend->value_up,
                      (int32_t)h, mixes + h * width, stride, n_rows, scratch);
+}
+
+size_t ref_grouped_scratch(const backend *device, const op *operation) {
+    (void)device;
+    const grouped_op *grouped = &operation->grouped;
+    return ((size_t)grouped->n_heads * (grouped->head_dims + grouped->places.max_length) +
+            grouped->cache.width + grouped->rope.n_dims) *
+           sizeof(float);
+}
+
+static void mix_values(const grouped_op *grouped, int32_t row, const float *turns, float *scratch) {
+    const size_t n_heads = grouped->n_heads, n = grouped->head_dims;
+    const size_t group_heads = n_heads / grouped->n_groups;
+    const size_t n_keys = grouped->places.positions[row] + 1;
+    float *entry = ref_take(&scratch, grouped->cache.width);
+    float *queries = ref_take(&scratch, n_heads * n);
+    float *weights = scratch; /* [n_heads, n_keys] */
+    grouped_queries(queries, grouped, row, turns);
+
+    for (size_t k = 0; k < n_keys; k++) {
+        cache_load(entry, &grouped->cache, &grouped->places, row, (int32_t)k);
+        for (size_t h = 0; h < n_heads; h++) {
+            const float *key = entry + h / group_heads * 2 * n;
+            weights[h * n_keys + k] = grouped->scale * ref_dot(queries + h * n, key, (int32_t)n);
+        }
+    }
+    for (size_t h = 0; h < n_heads; h++)
+        softmax_apply(weights + h * n_keys, n_keys);
+
+    float *out = memset(grouped->out + row * n_heads * n, 0, n_heads * n * sizeof *out);
+    for (size_t k = 0; k < n_keys; k++) {
+        cache_load(entry, &grouped->cache, &grouped->places, row, (int32_t)k);
+        for (size_t h = 0; h < n_heads; h++) {
+            const float *value = entry + h / group_heads * 2 * n + n;
+            for (size_t i = 0; i < n; i++)
+                out[h * n + i] += weights[h * n_keys + k] * value[i];
+        }
+    }
+}
+
+/* A row sees only itself and the rows before it, so it may attend as soon as it is stored. */
+void ref_grouped(backend *device, const op *operation) {
+    const grouped_op *grouped = &operation->grouped;
+    float *scratch = ref_scratch(device);
+    float *turns = ref_take(&scratch, grouped->rope.n_dims);
+    for (int32_t r = 0; r < operation->n_rows; r++) {
+        rope_turns(turns, grouped->rope, grouped->places.positions[r]);
+        grouped_entry(scratch, grouped, r, turns);
+        cache_store(&grouped->cache, &grouped->places, r, scratch);
+        if (grouped->queries.in)
+            mix_values(grouped, r, turns, scratch);
+    }
 }

@@ -33,6 +33,7 @@ void ref_normalize(backend *, const op *);
 void ref_project(backend *, const op *);
 void ref_index(backend *, const op *);
 void ref_attend(backend *, const op *);
+void ref_grouped(backend *, const op *);
 void ref_route(backend *, const op *);
 void ref_experts(backend *, const op *);
 void ref_sample(backend *, const op *);
@@ -40,6 +41,7 @@ void ref_sample(backend *, const op *);
 size_t ref_project_scratch(const backend *, const op *);
 size_t ref_index_scratch(const backend *, const op *);
 size_t ref_attend_scratch(const backend *, const op *);
+size_t ref_grouped_scratch(const backend *, const op *);
 size_t ref_route_scratch(const backend *, const op *);
 size_t ref_experts_scratch(const backend *, const op *);
 

@@ -13,6 +13,7 @@ static const variant variants[] = {
     {OP_PROJECT, "scalar", SERVES_BOTH, NULL, ref_project_scratch, ref_project},
     {OP_INDEX, "scalar", SERVES_BOTH, NULL, ref_index_scratch, ref_index},
     {OP_ATTEND, "scalar", SERVES_BOTH, NULL, ref_attend_scratch, ref_attend},
+    {OP_GROUPED, "scalar", SERVES_BOTH, NULL, ref_grouped_scratch, ref_grouped},
     {OP_ROUTE, "scalar", SERVES_BOTH, NULL, ref_route_scratch, ref_route},
     {OP_EXPERTS, "scalar", SERVES_BOTH, NULL, ref_experts_scratch, ref_experts},
     {OP_SAMPLE, "scalar", SERVES_BOTH, NULL, NULL, ref_sample},

@@ -67,7 +67,7 @@ INLINE void mix_heads(const running_softmax *state, ptrdiff_t first, int n_heads
             sums[h][v] = load(out + h * width + v * LANES);
     for (int32_t k = 0; k < keys->n_keys; k++)
         mix(sums, n_heads, n_vectors, terms + first * PANEL + k, PANEL, type, keys->rows[k],
-            column);
+            keys->first_value + column);
     FOR_UNROLLED (int h = 0; h < n_heads; h++)
         FOR_UNROLLED (ptrdiff_t v = 0; v < n_vectors; v++)
             store(out + h * width + v * LANES, sums[h][v]);
