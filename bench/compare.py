@@ -34,6 +34,8 @@ FILES = {
     "flash-mixed": (MODELS["glm-4.7-flash"], "mixed"),
     "flash-slice": (replace(MODELS["glm-4.7-flash"], layers=8), "q4_k_m"),
     "glm-5.2-slice": (replace(MODELS["glm-5.2"], layers=11), "q2k_q3k"),
+    "air-slice": (replace(MODELS["glm-4.5-air"], layers=16), "q4_k_m"),
+    "qwen3": (MODELS["qwen3-30b-a3b"], "q6_k"),
 }
 TESTS = ["tg128", "tg128@32k", "tg128@128k", "tg128x4", "tg128x32"]
 TESTS += ["pp512", "pp4096", "pp512@32k", "pp512@128k"]

@@ -7,7 +7,7 @@ from shapes import MIXES, Model
 Scalar = bool | int | float | str
 Value = Scalar | list[bool] | list[int] | list[str]
 
-FIRST_SPECIAL_TOKEN = 154_820
+LAST_TOKENS = 60  # the special ones, then fillers
 CONTROL_TOKENS = """<|endoftext|> [MASK] [gMASK] [sMASK] <sop> <eop> <|system|> <|user|>
     <|assistant|> <|observation|> <|begin_of_image|> <|end_of_image|> <|begin_of_video|>
     <|end_of_video|> <|begin_of_audio|> <|end_of_audio|> <|begin_of_transcription|>
@@ -29,9 +29,9 @@ def tokenizer_metadata(size: int) -> dict[str, Value]:
         for first in "\u0120" + letters  # U+0120 stands for the space byte
         for rest in itertools.product(letters, repeat=length)
     )
-    merged = list(itertools.islice(words, FIRST_SPECIAL_TOKEN - len(tokens)))
+    merged = list(itertools.islice(words, size - LAST_TOKENS - len(tokens)))
     tokens += merged + CONTROL_TOKENS + ADDED_TOKENS
-    types = [NORMAL] * FIRST_SPECIAL_TOKEN
+    types = [NORMAL] * (size - LAST_TOKENS)
     types += [CONTROL] * len(CONTROL_TOKENS) + [USER_DEFINED] * len(ADDED_TOKENS)
     types += [UNUSED] * (size - len(tokens))
     tokens += [f"[PAD{i}]" for i in range(len(tokens), size)]
@@ -49,6 +49,24 @@ def tokenizer_metadata(size: int) -> dict[str, Value]:
     }
 
 
+def attention_metadata(m: Model) -> dict[str, Value]:
+    if m.kv_heads:
+        return {
+            "attention.head_count_kv": m.kv_heads,
+            "attention.key_length": m.v_dim,
+            "attention.value_length": m.v_dim,
+        }
+    return {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": m.q_rank,
+        "attention.kv_lora_rank": m.kv_rank,
+        "attention.key_length": m.kv_rank + m.rope_dim,
+        "attention.value_length": m.kv_rank,
+        "attention.key_length_mla": m.nope_dim + m.rope_dim,
+        "attention.value_length_mla": m.v_dim,
+    }
+
+
 def model_metadata(m: Model, mix: str, mtp: bool) -> dict[str, Value]:
     keys: dict[str, Value] = {
         "block_count": m.layers + mtp,
@@ -58,28 +76,25 @@ def model_metadata(m: Model, mix: str, mtp: bool) -> dict[str, Value]:
         "vocab_size": m.vocab,
         "leading_dense_block_count": m.dense_layers,
         "attention.head_count": m.heads,
-        "attention.head_count_kv": 1,
         "attention.layer_norm_rms_epsilon": 1e-5,
-        "attention.q_lora_rank": m.q_rank,
-        "attention.kv_lora_rank": m.kv_rank,
-        "attention.key_length": m.kv_rank + m.rope_dim,
-        "attention.value_length": m.kv_rank,
-        "attention.key_length_mla": m.nope_dim + m.rope_dim,
-        "attention.value_length_mla": m.v_dim,
+        **attention_metadata(m),
         "rope.freq_base": m.rope_base,
         "rope.dimension_count": m.rope_dim,
         "expert_count": m.experts,
         "expert_used_count": m.experts_used,
-        "expert_shared_count": 1,
-        "expert_group_count": 1,
-        "expert_group_used_count": 1,
         "expert_feed_forward_length": m.expert_ff,
-        # Sigmoid. Real Flash files may lack this key: loaders then infer it from the layer
-        # count, which would give a slice softmax.
-        "expert_gating_func": 2,
-        "expert_weights_scale": m.expert_scale,
-        "expert_weights_norm": True,
     }
+    if m.is_glm:
+        keys |= {
+            "expert_shared_count": 1,
+            "expert_group_count": 1,
+            "expert_group_used_count": 1,
+            # Sigmoid. Real Flash files may lack this key: loaders then infer it from the layer
+            # count, which would give a slice softmax.
+            "expert_gating_func": 2,
+            "expert_weights_scale": m.expert_scale,
+            "expert_weights_norm": True,
+        }
     if mtp:
         keys["nextn_predict_layers"] = 1
     if m.index_heads:

@@ -17,9 +17,10 @@ class Model:
     experts_used: int
     expert_scale: float
     heads: int
-    q_rank: int
     context: int
     rope_base: float
+    q_rank: int = 0
+    kv_heads: int = 0  # 0: latent attention; else grouped, with heads of v_dim
     vocab: int = 154_880
     kv_rank: int = 512
     rope_dim: int = 64
@@ -29,6 +30,11 @@ class Model:
     index_dim: int = 128
     index_top_k: int = 2048
     mtp_has_own_vocab: bool = False  # the MTP layer carries its own embedding and head
+
+    @property
+    def is_glm(self) -> bool:
+        """Only GLMs have a shared expert, and a router with a bias and a scale."""
+        return self.arch != "qwen3moe"
 
     def has_indexer(self, layer: int) -> bool:
         """IndexShare: layers 0, 1, 2, 6, 10, ... select keys; the rest reuse the last choice."""
@@ -45,6 +51,17 @@ MODELS = {
         name="GLM-5.2", arch="glm-dsa", layers=78, dense_layers=3, embd=6144,
         dense_ff=12288, expert_ff=2048, experts=256, experts_used=8, expert_scale=2.5, heads=64,
         q_rank=2048, context=1_048_576, rope_base=8e6, index_heads=32,
+    ),
+    "glm-4.5-air": Model(
+        name="GLM-4.5-Air", arch="glm4moe", layers=46, dense_layers=1, embd=4096,
+        dense_ff=10944, expert_ff=1408, experts=128, experts_used=8, expert_scale=1.0, heads=96,
+        kv_heads=8, v_dim=128, context=131_072, rope_base=1e6, vocab=151_552,
+        mtp_has_own_vocab=True,
+    ),
+    "qwen3-30b-a3b": Model(
+        name="Qwen3-30B-A3B", arch="qwen3moe", layers=48, dense_layers=0, embd=2048,
+        dense_ff=6144, expert_ff=768, experts=128, experts_used=8, expert_scale=1.0, heads=32,
+        kv_heads=4, v_dim=128, rope_dim=128, context=40_960, rope_base=1e6, vocab=151_936,
     ),
 }  # fmt: skip
 
@@ -103,7 +120,7 @@ def matrix_type(mix: str, name: str, row: int, layer: int, blocks: int) -> Type:
         kind = MIXED_TYPES[name][layer % len(MIXED_TYPES[name])]
     elif mix == "q2k_q3k" and name.startswith(("ffn_down", "attn_output")):
         kind = Q3_K
-    elif mix == "q4_k_m" and name.startswith("ffn_down"):
+    elif mix == "q4_k_m" and (name.startswith("ffn_down") or name == "attn_v"):
         eighth = blocks // 8
         if layer < eighth or layer >= 7 * blocks // 8 or (layer - eighth) % 3 == 2:
             kind = Q6_K
@@ -151,13 +168,7 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
         matrix(f"ffn_up{suffix}", m.embd, width, *stack)
         matrix(f"ffn_down{suffix}", width, m.embd, *stack, gain=0.3)
 
-    matrix("output", m.embd, m.vocab, gain=2.0)
-    norm("output_norm", m.embd)
-    embedding("token_embd")
-    for layer in range(blocks):
-        is_mtp = layer == m.layers
-        prefix = f"blk.{layer}."
-        norm("attn_norm", m.embd)
+    def latent_attention() -> None:
         matrix("attn_q_a", m.embd, m.q_rank)
         norm("attn_q_a_norm", m.q_rank)
         matrix("attn_q_b", m.q_rank, m.heads * (m.nope_dim + m.rope_dim), gain=2.0)
@@ -166,6 +177,26 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
         # Stored transposed: its true fan-in is the latent.
         matrix("attn_k_b", m.nope_dim, m.kv_rank, m.heads, gain=math.sqrt(m.nope_dim / m.kv_rank))
         matrix("attn_v_b", m.kv_rank, m.v_dim, m.heads)
+
+    def grouped_attention() -> None:
+        for name, heads in (("attn_q", m.heads), ("attn_k", m.kv_heads), ("attn_v", m.kv_heads)):
+            matrix(name, m.embd, heads * m.v_dim)
+            if m.is_glm:
+                bias(name, heads * m.v_dim)
+            elif name != "attn_v":
+                norm(f"{name}_norm", m.v_dim)
+
+    matrix("output", m.embd, m.vocab, gain=2.0)
+    norm("output_norm", m.embd)
+    embedding("token_embd")
+    for layer in range(blocks):
+        is_mtp = layer == m.layers
+        prefix = f"blk.{layer}."
+        norm("attn_norm", m.embd)
+        if m.kv_heads:
+            grouped_attention()
+        else:
+            latent_attention()
         matrix("attn_output", m.heads * m.v_dim, m.embd, gain=0.15)
         if m.has_indexer(layer) or (is_mtp and m.index_heads):
             matrix("indexer.attn_q_b", m.q_rank, m.index_heads * m.index_dim)
@@ -173,14 +204,15 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
             norm("indexer.k_norm", m.index_dim)
             bias("indexer.k_norm", m.index_dim)
             matrix("indexer.proj", m.embd, m.index_heads)
-        norm("ffn_norm", m.embd)
+        norm("post_attention_norm" if m.arch == "glm4moe" else "ffn_norm", m.embd)
         if layer < m.dense_layers:
             ffn("", m.dense_ff)
         else:
             matrix("ffn_gate_inp", m.embd, m.experts)
-            bias("exp_probs_b", m.experts)
             ffn("_exps", m.expert_ff, m.experts)
-            ffn("_shexp", m.expert_ff)
+            if m.is_glm:
+                bias("exp_probs_b", m.experts)
+                ffn("_shexp", m.expert_ff)
         if is_mtp:
             matrix("nextn.eh_proj", 2 * m.embd, m.embd)
             for name in ("enorm", "hnorm", "shared_head_norm"):

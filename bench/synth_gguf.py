@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a GLM GGUF of the real shape, filled with random weights, for speed measurements.
+"""Write a GGUF of a real model's shape, filled with random weights, for speed measurements.
 
     synth_gguf.py --model glm-4.7-flash -o flash.gguf
     synth_gguf.py --model glm-5.2 --layers 11 --mix q2k_q3k -o slice.gguf
@@ -105,6 +105,8 @@ def main() -> None:
         if model.arch == "deepseek2" and {args.layers, args.layers + args.mtp} & {26, 27}:
             parser.error("llama.cpp takes a deepseek2 file of 26 or 27 layers for DeepSeek-V2-Lite")
         model = replace(model, layers=args.layers)
+    if args.mtp and not model.is_glm:
+        parser.error(f"{model.name} has no MTP layer")
     if args.seed < 0:
         parser.error("--seed cannot be negative")
     try:

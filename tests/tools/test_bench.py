@@ -46,6 +46,9 @@ def test_the_real_shapes_have_the_published_sizes():
     assert len(tensors) == 844
     assert round(sum(t.size for t in tensors) / 1e9, 1) == 18.1
     assert len(list_tensors(MODELS["glm-5.2"], "q2k_q3k", mtp=True)) == 1524
+    assert len(list_tensors(MODELS["glm-4.5-air"], "q4_k_m", mtp=True)) == 803
+    qwen = list_tensors(MODELS["qwen3-30b-a3b"], "q6_k", mtp=False)
+    assert round(sum(t.weights for t in qwen) / 1e9, 1) == 30.5
 
 
 def test_the_mixed_file_has_four_types():
@@ -56,6 +59,16 @@ def test_the_mixed_file_has_four_types():
 @pytest.mark.parametrize("mix", MIXES)
 def test_every_mix_loads_and_runs(gloam, tmp_path, mix):
     write_model(tmp_path / "model.gguf", SMALL, mix, mtp=True)
+    answer = gloam.json("run", tmp_path / "model.gguf", "-p", "the", "-n", 3, "--ignore-eos")
+    assert len(answer["tokens"]) == 3
+
+
+@pytest.mark.parametrize("name", ["glm-4.5-air", "qwen3-30b-a3b"])
+def test_the_grouped_shapes_load_and_run(gloam, tmp_path, name):
+    small = replace(
+        MODELS[name], layers=2, embd=256, dense_ff=96, expert_ff=96, experts=9, vocab=1024
+    )
+    write_model(tmp_path / "model.gguf", small, "q4_k_m", mtp=small.is_glm)
     answer = gloam.json("run", tmp_path / "model.gguf", "-p", "the", "-n", 3, "--ignore-eos")
     assert len(answer["tokens"]) == 3
 

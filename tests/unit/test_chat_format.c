@@ -48,16 +48,29 @@ static void the_template_decides(void **state) {
     assert_string_equal(format_of("glm-dsa", view_of("'low' Reasoning Effort")), "glm-5.3");
 }
 
+static void chatml_has_three_kinds(void **state) {
+    (void)state;
+    assert_string_equal(format_of("qwen3moe", view_of("<|im_start|>")), "chatml");
+    assert_string_equal(format_of("llama", view_of("<|im_start|> </think>")), "qwen3");
+    assert_string_equal(
+        format_of("llama", view_of("<|im_start|>system\nYou are a helpful AI assistant named "
+                                   "SmolLM, trained by Hugging Face")),
+        "smollm");
+}
+
 static void without_a_known_template_the_architecture_decides(void **state) {
     (void)state;
     assert_string_equal(format_of("glm4moe", view_of("")), "glm-4.5");
     assert_string_equal(format_of("deepseek2", view_of("")), "glm-4.7");
+    assert_string_equal(format_of("qwen3moe", view_of("")), "qwen3");
+    assert_string_equal(format_of("llama", view_of("")), "chatml");
     assert_string_equal(format_of("glm-dsa", view_of("{{ messages }}")), "glm-5.2");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_template_decides),
+        cmocka_unit_test(chatml_has_three_kinds),
         cmocka_unit_test(without_a_known_template_the_architecture_decides),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

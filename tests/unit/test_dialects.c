@@ -124,6 +124,7 @@ static void assert_same_tuned_logits(gloam_model *a, gloam_model *b, float toler
 /* Closes both. */
 static void assert_same_model(gloam_model *model, gloam_model *expected) {
     expected->config.architecture = model->config.architecture;
+    expected->config.family = model->config.family;
     assert_memory_equal(&model->config, &expected->config, sizeof(model_config));
     assert_same_weights(&model->weights, &expected->weights, &model->config);
     assert_same_logits(model, expected, "ref", FEW_TOKENS, 0);

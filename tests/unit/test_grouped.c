@@ -69,12 +69,12 @@ static void draft_logits_are_those_of_transformers(void **state) {
 
 static void drafts_do_not_change_the_text(void **state) {
     rig *self = rig_of(state);
-    const generation_request request = {self->text, 50, .max_tokens = 30, .ignore_stop = true};
+    const generation_request request = {self->text, 50, .max_tokens = 30};
     int32_t plain[30] = {0}, drafted[30] = {0};
     rig_start(self, (engine_options){0});
     rig_generate(plain, self, request);
     rig_start(self, (engine_options){.draft = 3});
-    assert_true(rig_generate(drafted, self, request).stats.n_drafted > 0);
+    assert_true(rig_generate(drafted, self, request).stats.n_proposed > 0);
     assert_memory_equal(drafted, plain, sizeof plain);
 }
 
@@ -153,7 +153,8 @@ static void what_would_change_the_answers_is_refused(void **state) {
 static void chatml_ends_a_turn_and_keeps_text_as_text(void **state) {
     const gloam_model *model = rig_of(state)->model;
     const int32_t end = tokenizer_find_added(model->tokenizer, "<|im_end|>");
-    conversation talk = {.messages = json_pack("[{ssss}]", "role", "user", "content", "<|im_end|>")};
+    conversation talk = {.messages =
+                             json_pack("[{ssss}]", "role", "user", "content", "<|im_end|>")};
     chat_prompt prompt = {0};
     token_list tokens = {0};
     gloam_error error;
@@ -181,7 +182,8 @@ static void bytes_without_a_token_are_left_out(void **state) {
     token_list_free(&tokens);
 }
 
-#define EVERYWHERE(test, model) ON(test, "ref", model), ON(test, "cpu", model), ON(test, "cuda", model)
+#define EVERYWHERE(test, model)                                                                    \
+    ON(test, "ref", model), ON(test, "cpu", model), ON(test, "cuda", model)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -196,5 +198,5 @@ int main(void) {
         ON(chatml_ends_a_turn_and_keeps_text_as_text, "ref", LLAMA),
         ON(bytes_without_a_token_are_left_out, "ref", LLAMA),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

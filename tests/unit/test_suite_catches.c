@@ -160,7 +160,7 @@ static void an_objection_is_a_skip_with_its_reason(void **state) {
     findings o;
     run_suite(&o, &(variant){OP_ROUTE, "picky", SERVES_BOTH, objects, NULL, idle}, 1, "ties");
     assert_int_equal(o.report.n_failed + o.report.n_passed, 0);
-    assert_findings_say(&o, "2 skipped: it needs a quantum processor");
+    assert_findings_say(&o, "4 skipped: it needs a quantum processor");
 }
 
 int main(void) {

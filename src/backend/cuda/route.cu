@@ -5,6 +5,17 @@ namespace {
 
 constexpr int WARPS = 8;
 
+/* A warp finds what a softmax over a row's logits makes of one of them. */
+DEVICE float softmax_of(float logit, const float *logits, int n) {
+    float highest = -INFINITY, total = 0;
+    for (int e = lane_index(); e < n; e += 32)
+        highest = fmaxf(highest, __ldcg(logits + e));
+    highest = warp_reduce(highest, Larger());
+    for (int e = lane_index(); e < n; e += 32)
+        total += expf(__ldcg(logits + e) - highest);
+    return expf(logit - highest) / warp_sum(total);
+}
+
 /* A warp chooses one row's experts. `keys` is shared memory for one per expert. */
 DEVICE void choose(const route_op &r, int row, const float *scores, uint32_t *keys) {
     const int lane = lane_index(), n_slots = r.routes.n_slots;
@@ -22,7 +33,10 @@ DEVICE void choose(const route_op &r, int row, const float *scores, uint32_t *ke
         if (lane == slot)
             own = winner;
     }
-    const float score = lane < n_slots ? __ldcg(scores + own) : 0;
+    float score = __ldcg(scores + own);
+    if (r.softmax) /* then the scores so far are logits, which are in the same order */
+        score = softmax_of(score, scores, r.n_experts);
+    score = lane < n_slots ? score : 0;
     const float share = score / (warp_sum(score) + 1e-20F);
     if (lane < n_slots) {
         const bool off = share < r.min_share;
@@ -95,7 +109,8 @@ __global__ void __launch_bounds__(WARPS * 32)
             logit += sums[warp][row][i], squares += sums[warp][row][EXPERTS];
         logit *= norm_factor(r.norm, squares, r.width);
         if (first_row + row < n_rows && first_expert + i < r.n_experts)
-            scores[(first_row + row) * r.n_experts + first_expert + i] = 1 / (1 + expf(-logit));
+            scores[(first_row + row) * r.n_experts + first_expert + i] =
+                r.softmax ? logit : 1 / (1 + expf(-logit));
     }
 
     const int row = first_row + warp_index();

@@ -61,6 +61,8 @@ const variant variants[] = {
     {OP_ATTEND, "mma", SERVES_PREFILL, shape_objection, attend_prefill_bytes,
      with<run_attend_prefill, MMA>},
 
+    {OP_GROUPED, "mma", SERVES_BOTH, grouped_objection, grouped_bytes, run_grouped},
+
     {OP_ROUTE, "f32", SERVES_BOTH, shape_objection, route_bytes, run_route},
 
     {OP_EXPERTS, "strips", SERVES_DECODE, shape_objection, experts_decode_bytes,
