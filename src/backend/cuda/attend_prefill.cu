@@ -7,17 +7,8 @@ namespace {
 constexpr int MOST_SPLITS = 8, FEWEST_SPLIT_KEYS = 1024;
 
 __global__ void prepare(const __grid_constant__ attend_op o, const __grid_constant__ Attention a) {
-    await_earlier_kernels();
-    prepare_row(o, a, blockIdx.x, 0, 1);
-}
-
-/* Two warps to a query. */
-__global__ void merge(const __grid_constant__ Attention a, Half *merged) {
-    await_earlier_kernels();
-    const int column = threadIdx.x * 8;
-    const Merged sum = merge_splits(a, blockIdx.x, a.n_splits, column, 0, 1);
-    if (column < a.rank)
-        *(uint4 *)(merged + (size_t)blockIdx.x * a.rank + column) = halves_from(sum.low, sum.high);
+    store_latent(o, a, blockIdx.x, await_earlier_kernels);
+    rotate_queries(o, a, blockIdx.x, [] {});
 }
 
 size_t n_queries(const op &o) {
@@ -32,13 +23,11 @@ size_t partial_room(const op &o) {
 struct Buffers {
     Attention attention;
     HalfRows raw_queries;
-    Half *merged;
 
     Buffers(Scratch &scratch, const op &o)
         : attention(scratch, o, partial_room(o)),
           raw_queries(scratch, o.n_rows,
-                      attention.n_heads * (o.attend.key_up.n_in + o.attend.rope.n_dims)),
-          merged(attention.queries) /* which are done with by then */ {}
+                      attention.n_heads * (o.attend.key_up.n_in + o.attend.rope.n_dims)) {}
 };
 
 /* Splits the keys where that leaves fewer multiprocessors idle in the last wave of blocks. */
@@ -75,7 +64,7 @@ void run_attend_prefill(Device &device, const op &o, Cores cores) {
     Scratch scratch(device);
     Buffers b(scratch, o);
     Attention &a = b.attention;
-    device.launch(prepare, o.n_rows, 256, 0, what, a);
+    device.launch(prepare, o.n_rows, MOST_RANK, 0, what, a);
     if (!what.queries)
         return;
 
@@ -86,11 +75,10 @@ void run_attend_prefill(Device &device, const op &o, Cores cores) {
         {a.queries, a.n_heads * width, Write::HALVES, width, what.scale * (float)M_LOG2E});
 
     choose_splits(a, device, o, cores == Cores::WGMMA ? WGMMA_QUERIES : MMA_QUERIES);
-    cores == Cores::WGMMA ? launch_attention_wgmma(device, a) : launch_attention_mma(device, a);
+    launch_attention(device, a, cores);
     if (a.n_splits > 1)
-        device.launch(merge, n_queries(o), MOST_RANK / 8, 0, a, b.merged);
+        launch_merge(device, a);
 
-    launch_for_heads(device, cores,
-                     HalfRows(a.n_splits > 1 ? b.merged : a.mixes, a.n_heads * a.rank), o.n_rows,
+    launch_for_heads(device, cores, HalfRows(a.mixes, a.n_heads * a.n_splits * a.rank), o.n_rows,
                      what.value_up, {what.out, a.n_heads * head_out, Write::FLOATS, head_out});
 }

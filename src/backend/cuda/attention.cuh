@@ -10,15 +10,13 @@
 #include "backend/cuda/tiles.cuh"
 
 constexpr int MOST_RANK = 512, MOST_WIDTH = 576, MOST_SLABS = MOST_WIDTH / SLAB_COLUMNS;
-constexpr int MOST_DECODE_SPLITS = 128;
+constexpr int MOST_DECODE_SPLITS = 132; /* an H100's multiprocessors */
+constexpr int FEWEST_DECODE_SPLIT_KEYS = 64, FEW_SPLITS = 8;
 constexpr float NO_SCORE_YET = -1e30F; /* finite, so that masked scores less it are not NaN */
 
-/* In decode, the splits depend on a row's own number of keys and on nothing else. Short ones cut
- * the latency; long ones write fewer partial results. */
-HOST_DEVICE int decode_split_keys(int n_keys) {
-    if (n_keys <= 1024)
-        return n_keys <= 256 ? 32 : 64;
-    return MAX(128, ROUND_UP(CEIL_DIV(n_keys, MOST_DECODE_SPLITS), 32));
+/* In decode, the splits depend on a row's own number of keys and on nothing else. */
+DEVICE int decode_split_keys(int n_keys) {
+    return ROUND_UP(CEIL_DIV(n_keys, MOST_DECODE_SPLITS), FEWEST_DECODE_SPLIT_KEYS);
 }
 
 struct Attention {
@@ -50,7 +48,7 @@ struct Attention {
                            : n_rows * CEIL_DIV(n_heads, tile_queries);
     }
     DEVICE int n_keys(int row) const {
-        return selected.positions ? selected.counts[row] : places.positions[row] + 1;
+        return selected.positions ? __ldcg(selected.counts + row) : places.positions[row] + 1;
     }
     DEVICE int splits_of(int row) const {
         if (split_keys)
@@ -60,7 +58,8 @@ struct Attention {
     }
 };
 
-/* One block's queries and keys. */
+/* One block's queries and keys. A selection may be read before the wait: the kernel that made it
+ * is never the one just before. */
 struct AttentionTile {
     const Attention &a;
     int first_query, n_queries, first_key, end_key;
@@ -95,8 +94,14 @@ struct AttentionTile {
 
     /* The cache row of a key; NULL past the end. */
     DEVICE const uint8_t *locate(int key) const {
-        return key < end_key ? cache_row(a.cache, pages, positions ? positions[key] : key)
+        return key < end_key ? cache_row(a.cache, pages, positions ? __ldcg(positions + key) : key)
                              : nullptr;
+    }
+
+    /* Eight threads ask the L2 cache for a cache row. */
+    DEVICE void prefetch(const uint8_t *row) const {
+        for (int at = threadIdx.x % 8 * 64; row && at < (int)a.cache.row_bytes; at += 8 * 64)
+            prefetch_line(row + at);
     }
 
     /* Eight threads start bringing a cache row into a tile, as F16, with zeros for what is not. */
@@ -157,63 +162,105 @@ DEVICE float reciprocal_of_mass(float mass) {
     return mass == 0 ? 0 : 1 / mass; /* a split may lie wholly ahead of a query */
 }
 
-/* Stores the row's latent in the cache, and rotates the ends of its queries into place. The work is
- * shared among `n_blocks` blocks, of which this is number `block`. */
-DEVICE void prepare_row(const attend_op &o, const Attention &a, int row, int block, int n_blocks) {
-    const int position = a.places.positions[row], n_rotated = o.rope.n_dims, width = a.cache.width;
-    if (o.latents && block == 0) {
-        const float *latent = o.latents + (size_t)row * width;
-        uint8_t *to = cache_row(a.cache, a.places.pages + a.places.tables[row], position);
-        const float factor = block_norm_factor(o.latent_norm, latent, a.rank);
-        for (int i = threadIdx.x; i < ROUND_UP(width, 32); i += blockDim.x) {
-            float value = i < width ? latent[i] : 0;
-            if (i < a.rank && o.latent_norm.weight)
-                value *= factor * o.latent_norm.weight[i];
-            warp_cache_store(a.cache, to, i, warp_rope(o.rope, position, i - a.rank, value));
-        }
-    }
-    if (!o.queries)
+/* A block stores a row's latent in the cache. It calls `wait` before it reads the latent. */
+template <class Wait>
+DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait wait) {
+    const int position = a.places.positions[row], width = a.cache.width;
+    uint8_t *to = cache_row(a.cache, a.places.pages + a.places.tables[row], position);
+    /* Each thread has a column of the normed part and one of the rotated, which starts at the
+     * boundary of a block. */
+    const int boundary = a.rank / 32 * 32;
+    const int columns[2] = {(int)threadIdx.x, boundary + (int)threadIdx.x};
+    const bool has[2] = {columns[0] < boundary, columns[1] < ROUND_UP(width, 32)};
+    const Turn turn(o.rope, position, columns[1] - a.rank);
+    float values[2], weights[2], squares = 0;
+    const bool normed = o.latents && o.latent_norm.weight;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        weights[i] = normed && columns[i] < a.rank ? o.latent_norm.weight[columns[i]] : 1;
+    wait();
+    if (!o.latents)
         return;
-    const int n_plain = o.key_up.n_in, n_values = a.n_heads * n_rotated;
-    for (int at = (n_blocks - 1 - block) * blockDim.x + threadIdx.x; at < ROUND_UP(n_values, 32);
-         at += n_blocks * blockDim.x) {
-        const size_t query = (size_t)row * a.n_heads + at / n_rotated;
-        const int i = at % n_rotated;
-        float value = at < n_values ? o.queries[query * (n_plain + n_rotated) + n_plain + i] : 0;
-        value = warp_rope(o.rope, position, i, value) * o.scale * (float)M_LOG2E;
-        if (at < n_values)
-            a.queries[query * width + a.rank + i] = half_from(value);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        values[i] = has[i] && columns[i] < width ? o.latents[(size_t)row * width + columns[i]] : 0;
+        squares += columns[i] < a.rank ? values[i] * values[i] : 0;
+    }
+    const float factor = norm_factor(o.latent_norm, block_reduce(squares, Add()), a.rank);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const float value = columns[i] < a.rank ? values[i] * factor * weights[i] : values[i];
+        if (has[i])
+            warp_cache_store(a.cache, to, columns[i], i ? turn.warp_apply(value) : value);
     }
 }
 
-/* A warp adds up 8 values per lane of a query's splits first, first + stride, and so on, each
- * weighted by its share of the whole. */
-struct Merged {
-    float4 low, high;
-};
-DEVICE Merged merge_splits(const Attention &a, size_t query, int n_splits, int column, int first,
-                           int stride) {
-    const float *log_masses = a.log_masses + query * a.n_splits;
-    const Half *mixes = a.mixes + query * a.n_splits * a.rank + min(column, a.rank - 8);
-    float highest = -INFINITY, mass = 0;
-    for (int split = lane_index(); split < n_splits; split += 32)
-        highest = fmaxf(highest, log_masses[split]);
-    highest = warp_reduce(highest, Larger());
-    for (int split = lane_index(); split < n_splits; split += 32)
-        mass += fast_exp2(log_masses[split] - highest);
-    Merged sum = {};
+/* A block rotates the ends of a row's queries into place, a pair of dimensions to each thread. */
+template <class Wait>
+DEVICE void rotate_queries(const attend_op &o, const Attention &a, int row, Wait wait) {
+    const int n_pairs = max(o.rope.n_dims / 2, 1), n_plain = o.key_up.n_in;
+    const int i = threadIdx.x % n_pairs * 2, heads_at_once = blockDim.x / n_pairs;
+    const int first_head = threadIdx.x / n_pairs;
+    const Turn turn(o.rope, a.places.positions[row], i);
+    const float scale = o.scale * (float)M_LOG2E;
+    wait();
+    if (!o.queries || i >= o.rope.n_dims || first_head >= heads_at_once)
+        return;
 #pragma unroll 4
-    for (int split = first; split < n_splits; split += stride) {
-        const uint4 mix = *(const uint4 *)(mixes + split * a.rank);
-        const float weight = fast_exp2(log_masses[split] - highest);
-        sum.low = sum.low + floats_from(mix.x, mix.y) * weight;
-        sum.high = sum.high + floats_from(mix.z, mix.w) * weight;
+    for (int head = first_head; head < a.n_heads; head += heads_at_once) {
+        const size_t query = (size_t)row * a.n_heads + head;
+        const float2 v =
+            *(const float2 *)(o.queries + query * (n_plain + o.rope.n_dims) + n_plain + i);
+        *(Halves *)(a.queries + query * a.cache.width + a.rank + i) =
+            halves_from((v.x * turn.cosine - v.y * turn.sine) * scale,
+                        (v.x * turn.sine + v.y * turn.cosine) * scale);
     }
-    const float share = 1 / warp_sum(mass);
-    return {sum.low * share, sum.high * share};
+}
+
+/* Eight columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
+struct Mix {
+    float4 low, high;
+    float reference = NO_SCORE_YET, mass;
+
+    DEVICE void add(const Mix &other) {
+        const float top = fmaxf(reference, other.reference);
+        const float own = fast_exp2(reference - top), theirs = fast_exp2(other.reference - top);
+        *this = {low * own + other.low * theirs, high * own + other.high * theirs, top,
+                 mass * own + other.mass * theirs};
+    }
+};
+
+/* Of a query's splits first, first + stride, and so on below `end`. */
+DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end,
+                        int stride) {
+    const float *log_masses = a.log_masses + query * a.n_splits;
+    const Half *mixes = a.mixes + query * a.n_splits * a.rank + column;
+    constexpr int AT_ONCE = 4; /* loads in flight */
+    Mix sum = {};
+#pragma unroll 1
+    for (; first < end; first += AT_ONCE * stride) {
+        uint4 means[AT_ONCE];
+        float references[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (const int split = first + i * stride; split < end)
+                means[i] = *(const uint4 *)(mixes + split * a.rank),
+                references[i] = log_masses[split];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE && first + i * stride < end; i++)
+            sum.add({floats_from(means[i].x, means[i].y), floats_from(means[i].z, means[i].w),
+                     references[i], 1});
+    }
+    return sum;
 }
 
 constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* in a tile */
 
 void launch_attention_mma(Device &, const Attention &);
 void launch_attention_wgmma(Device &, const Attention &); /* for MOST_RANK and MOST_WIDTH only */
+inline void launch_attention(Device &device, const Attention &a, Cores cores) {
+    cores == Cores::WGMMA ? launch_attention_wgmma(device, a) : launch_attention_mma(device, a);
+}
+
+/* In decode it leaves alone the rows that have FEW_SPLITS or fewer. */
+void launch_merge(Device &, const Attention &);

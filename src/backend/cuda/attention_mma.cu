@@ -32,21 +32,19 @@ struct Softmax {
     }
 };
 
+/* FULL: the cache rows are as wide as they can be, which spares every check of a column. */
+template <bool FULL>
 __global__ void __launch_bounds__(WARPS * 32)
     attend(const __grid_constant__ Attention a, int n_stages) {
-    if (!a.split_keys)
-        let_next_kernel_start();
-    if (a.selected.positions)
-        await_earlier_kernels();
+
     const AttentionTile tile(a, MMA_QUERIES);
-    const int width = a.cache.width, lane = lane_index(), own_key = threadIdx.x / 8;
+    const int width = FULL ? MOST_WIDTH : a.cache.width, rank = FULL ? MOST_RANK : a.rank;
+    const int lane = lane_index(), own_key = threadIdx.x / 8;
     const int quarter = warp_index() % QUARTERS, query = warp_index() / QUARTERS * 16 + lane / 4;
     const int limits[2] = {tile.limit(query), tile.limit(query + 8)};
     const uint8_t *next_row = tile.locate(tile.first_key + own_key);
-    if (next_row)
-        for (size_t at = threadIdx.x % 8 * 64; at < a.cache.row_bytes; at += 8 * 64)
-            prefetch_line(next_row + at);
-    await_earlier_kernels();
+    tile.prefetch(next_row);
+    a.split_keys ? await_earlier_kernels() : take_turn();
     if (!a.split_keys && tile.first_key >= tile.end_key)
         return;
 
@@ -66,8 +64,10 @@ __global__ void __launch_bounds__(WARPS * 32)
 
     uint4 q[MOST_SLABS];
     const auto query_pair = [&](int which, int column) {
-        const Half *from = a.queries + (size_t)(tile.first_query + which) * width + column;
-        return which < tile.n_queries && column < width ? *(const Halves *)from : 0;
+        const Half *from = a.queries +
+                           (size_t)(tile.first_query + min(which, tile.n_queries - 1)) * width +
+                           column;
+        return FULL || column < width ? *(const Halves *)from : 0;
     };
 #pragma unroll
     for (int slab = 0; slab < MOST_SLABS; slab++) {
@@ -143,8 +143,8 @@ __global__ void __launch_bounds__(WARPS * 32)
         for (int i = 0; i < 2 * MOST_RANK / SLAB_COLUMNS; i++) {
             const int column = i / 2 * SLAB_COLUMNS + quarter * 16 + i % 2 * 8 + lane % 4 * 2;
             const float *pair = mix[i / 2] + i % 2 * 4 + 2 * which;
-            if (column < a.rank)
-                *(Halves *)(a.mixes + partial * a.rank + column) =
+            if (FULL || column < rank)
+                *(Halves *)(a.mixes + partial * rank + column) =
                     halves_from(pair[0] * share, pair[1] * share);
         }
     }
@@ -154,7 +154,8 @@ __global__ void __launch_bounds__(WARPS * 32)
 
 void launch_attention_mma(Device &device, const Attention &a) {
     const int room = device.shared_limit - (int)sizeof(ScoreExchange);
-    const int n_stages = MIN(room / STAGE_BYTES, knob("STAGES", MOST_STAGES));
-    device.launch(attend, dim3(a.n_tiles(MMA_QUERIES), a.n_splits), WARPS * 32,
-                  n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
+    const int n_stages = MIN(room / STAGE_BYTES, MOST_STAGES);
+    const bool full = a.cache.width == MOST_WIDTH && a.rank == MOST_RANK;
+    device.launch(full ? attend<true> : attend<false>, dim3(a.n_tiles(MMA_QUERIES), a.n_splits),
+                  WARPS * 32, n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
 }

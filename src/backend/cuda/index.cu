@@ -130,7 +130,7 @@ struct Heads {
  * for neighbouring rows, and find it in the L1 cache. */
 __global__ void __launch_bounds__(WARPS * 32, 3)
     score(const __grid_constant__ index_op o, const __grid_constant__ Scoring s) {
-    let_next_kernel_start();
+
     const int job = blockIdx.x * WARPS + warp_index(), row = s.first_row + job % s.n_rows;
     const int first_key = job / s.n_rows * s.keys_per_warp, t = lane_index() % 4;
     const int end_key = min(first_key + s.keys_per_warp, o.places.positions[row] + 1);
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
             warp_prefetch(cache_row(o.cache, pages, first), 32 * o.cache.row_bytes);
     };
     prefetch(first_key);
-    await_earlier_kernels();
+    take_turn();
 
     uint32_t *scores = s.scores + (size_t)(row - s.first_row) * s.stride;
     for (int head = 0; head < o.n_heads && first_key < end_key; head += HEADS_AT_ONCE) {

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/device.cuh"
 
-/* Which tensor-core instructions a prefill kernel uses: every card's, or Hopper's. */
+/* Which tensor-core instructions a kernel uses: every card's, or Hopper's. */
 enum class Cores { MMA, WGMMA };
 
 void run_embed(backend *, const op *);
@@ -17,7 +17,7 @@ void run_index(backend *, const op *);
 const char *index_objection(const backend *, const op *);
 size_t index_bytes(const backend *, const op *);
 
-void run_attend_decode(backend *, const op *);
+void run_attend_decode(Device &, const op &, Cores);
 size_t attend_decode_bytes(const backend *, const op *);
 void run_attend_prefill(Device &, const op &, Cores);
 size_t attend_prefill_bytes(const backend *, const op *);

@@ -93,6 +93,7 @@ struct CodedTile {
     static constexpr bool HELD = BITS <= 6;
     uint4 held[BITS];
     const uint4 *codes;
+    uint64_t policy;
     uint32_t scales[Scales::WORDS];
 
     DEVICE static int scale_offset(int word, int pair) {
@@ -100,11 +101,13 @@ struct CodedTile {
                                                   : word * 32 + pair * 4);
     }
 
-    DEVICE void load(const uint8_t *tile) {
+    DEVICE void load(const uint8_t *tile, uint64_t cache_policy) {
+        policy = cache_policy;
         const int pair = lane_index() / 4;
 #pragma unroll
         for (int i = 0; i < GROUPED_WORDS; i += 4) {
-            const uint4 four = load_streaming((const uint4 *)(tile + scale_offset(i, pair)));
+            const uint4 four =
+                load_streaming((const uint4 *)(tile + scale_offset(i, pair)), policy);
             scales[i] = four.x, scales[i + 1] = four.y, scales[i + 2] = four.z;
             scales[i + 3] = four.w;
         }
@@ -115,11 +118,11 @@ struct CodedTile {
         if constexpr (HELD)
 #pragma unroll
             for (int i = 0; i < BITS; i++)
-                held[i] = load_streaming(codes + i * 32);
+                held[i] = load_streaming(codes + i * 32, policy);
     }
 
     DEVICE uint4 words(int i) const {
-        return HELD ? held[i] : load_streaming(codes + i * 32);
+        return HELD ? held[i] : load_streaming(codes + i * 32, policy);
     }
 
     DEVICE uint4 operand(int step) const {
@@ -137,12 +140,14 @@ struct CodedTile {
 struct HalfTile {
     static constexpr int BYTES = TILE_STEPS * 512;
     const uint4 *operands;
+    uint64_t policy;
 
-    DEVICE void load(const uint8_t *tile) {
+    DEVICE void load(const uint8_t *tile, uint64_t cache_policy) {
+        policy = cache_policy;
         operands = (const uint4 *)tile + lane_index();
     }
     DEVICE uint4 operand(int step) const {
-        return load_streaming(operands + step * 32);
+        return load_streaming(operands + step * 32, policy);
     }
 };
 

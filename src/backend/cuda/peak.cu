@@ -17,7 +17,9 @@ __global__ void read_all(uint4 *memory) {
     uint32_t sum = 0;
 #pragma unroll
     for (int i = 0; i < READS; i++)
-        sum += load_streaming(memory + (blockIdx.x * READS + i) * READ_THREADS + threadIdx.x).x;
+        sum += load_streaming(memory + (blockIdx.x * READS + i) * READ_THREADS + threadIdx.x,
+                              READ_AGAIN)
+                   .x;
     if (sum == 1)
         memory->x = sum;
 }

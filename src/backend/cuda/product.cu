@@ -118,7 +118,7 @@ template <Cores CORES, int ROWS, int WARPS, class Tile>
 DEVICE void multiply(float (&sums)[ROWS / 2], Tile weights, const uint8_t *strip, const Weights &w,
                      const RowLoader<ROWS, WARPS> &loader) {
     constexpr int STEPS = ROWS > 64 ? 2 : 4; /* decoded at a time, as registers allow */
-    weights.load(strip);
+    weights.load(strip, READ_AGAIN);
 #pragma unroll 1
     for (int tile = 0; tile < w.n_tiles; tile++) {
         const bool more = tile + 1 < w.n_tiles;
@@ -131,7 +131,7 @@ DEVICE void multiply(float (&sums)[ROWS / 2], Tile weights, const uint8_t *strip
             for (int step = 0; step < STEPS; step++)
                 a[step] = weights.operand(first + step);
             if (first + STEPS == TILE_STEPS && more)
-                weights.load(strip + (tile + 1) * Tile::BYTES);
+                weights.load(strip + (tile + 1) * Tile::BYTES, READ_AGAIN);
             if (first == 0) {
                 copies_wait<0>();
                 if constexpr (CORES == Cores::WGMMA)

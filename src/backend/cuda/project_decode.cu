@@ -9,7 +9,7 @@ struct Projection {
     rms_norm norm;
     int n_rows;
     bool accumulate;
-    Sharing sharing;
+    StripLayout layout;
     struct {
         Weights weights;
         float *out;
@@ -17,26 +17,32 @@ struct Projection {
     } parts[MAX_PROJECTIONS];
 };
 
-/* Groups of rows vary fastest, so that those of one strip meet in the L2 cache. */
-__global__ void __launch_bounds__(512, 2) project(const __grid_constant__ Projection p) {
-    let_next_kernel_start();
-    const int n_groups = CEIL_DIV(p.n_rows, GROUP_ROWS), index = blockIdx.x / n_groups;
+/* The grid is (groups of rows, blocks of strips). */
+__global__ void __launch_bounds__(MOST_STRIP_THREADS)
+    project(const __grid_constant__ Projection p) {
+    p.layout.begin();
     int which = 0, first_block = 0;
-    while (index >= p.parts[which].end_block)
+    while ((int)blockIdx.y >= p.parts[which].end_block)
         first_block = p.parts[which++].end_block;
     const Weights &weights = p.parts[which].weights;
-    const StripBlock block(weights, p.sharing, 0, index - first_block);
-    block.own_tiles().prefetch();
-    await_earlier_kernels();
+    const StripBlock<> block(p.layout, &weights, 0, blockIdx.y - first_block);
+    block.fetch_weights(p.norm);
+    const int first_row = blockIdx.x * p.layout.group_rows;
+    take_turn();
 
-    const int first_row = blockIdx.x % n_groups * GROUP_ROWS;
-    float *out = p.parts[which].out + (size_t)first_row * weights.n_out;
-    block.multiply(p.in + first_row * weights.n_in, weights.n_in,
-                   min(GROUP_ROWS, p.n_rows - first_row), p.norm,
-                   [&](int row, int output, float value) {
-                       float &result = out[row * weights.n_out + output];
-                       result = p.accumulate ? result + value : value;
-                   });
+    block.multiply(
+        min(p.layout.group_rows, p.n_rows - first_row), p.norm,
+        [&](int row, int column) {
+            return load_inputs(p.in + (first_row + row) * weights.n_in + column);
+        },
+        [&](int row, int output, const float *value) {
+            float *result = p.parts[which].out + (first_row + row) * weights.n_out + output;
+            if (p.accumulate)
+                atomicAdd(result,
+                          *value); /* the only writer: this just spares waiting for a load */
+            else
+                *result = *value;
+        });
 }
 
 } // namespace
@@ -45,21 +51,17 @@ void run_project_decode(backend *base, const op *o) {
     Device &device = device_of(base);
     const project_op &what = o->project;
     Projection p = {what.in, what.norm, o->n_rows, what.accumulate};
-    for (int i = 0; i < what.n_matrices; i++)
-        p.parts[i] = {Weights(what.matrices[i]), what.outs[i], 0};
-    /* Small matrices are split until they fill the card; large ones gain from longer runs. Only the
-     * first one counts, so that its bits do not depend on which others come with it. */
-    const int wanted_warps = knob("PROJECT_WARPS", 24) * device.n_multiprocessors;
-    const int most_parts = MIN(
-        MAX(wanted_warps / p.parts[0].weights.n_strips, knob("PROJECT_MIN", 2)), MOST_STRIP_WARPS);
-    p.sharing = Sharing(p.parts[0].weights.n_tiles, most_parts, o->n_rows);
-    const int strips_per_block = MAX(4 / p.sharing.n_parts, 1);
+    const Weights first(what.matrices[0]);
+    StripWork work = {first.n_strips, first.n_tiles, o->n_rows};
+    for (int i = 1; i < what.n_matrices; i++)
+        work.n_extra_strips += Weights(what.matrices[i]).n_strips;
+    p.layout = StripLayout(device, work);
     int n_blocks = 0;
     for (int i = 0; i < what.n_matrices; i++) {
-        n_blocks += CEIL_DIV(p.parts[i].weights.n_strips, strips_per_block);
-        p.parts[i].end_block = n_blocks;
+        const Weights weights(what.matrices[i]);
+        n_blocks += p.layout.n_blocks(weights.n_strips);
+        p.parts[i] = {weights, what.outs[i], n_blocks};
     }
-    const int n_warps = strips_per_block * p.sharing.n_parts;
-    device.launch(project, n_blocks * CEIL_DIV(o->n_rows, GROUP_ROWS), n_warps * 32,
-                  n_warps * p.sharing.warp_bytes, p);
+    device.launch(project, dim3(p.layout.n_groups(o->n_rows), n_blocks), p.layout.n_threads,
+                  p.layout.shared_bytes, p);
 }

@@ -96,13 +96,16 @@ DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
 #endif
 }
 
-/* Weights are read once, and must not push activations out of the L1 cache. */
-DEVICE uint4 load_streaming(const uint4 *from) {
+/* What the L2 cache should expect of data: createpolicy's results for evict_first and _normal. */
+constexpr uint64_t READ_ONCE = 0x12F0000000000000, READ_AGAIN = 0x1000000000000000;
+
+/* Weights must not push activations out of the L1 cache. */
+DEVICE uint4 load_streaming(const uint4 *from, uint64_t policy) {
 #if __CUDA_ARCH__ >= 800
     uint4 v;
-    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
         : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-        : "l"(from));
+        : "l"(from), "l"(policy));
     return v;
 #else
     return __ldg(from);

@@ -45,19 +45,6 @@ DEVICE void choose(const route_op &r, int row, const float *scores, uint32_t *ke
     }
 }
 
-/* True in the last block of those that share `ticket`, which then sees what they all wrote. */
-DEVICE bool is_last_block(unsigned *ticket, unsigned n_blocks) {
-    __shared__ bool last;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(ticket, n_blocks - 1) == n_blocks - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    return last;
-}
-
 /* A team of TEAM warps scores ROWS rows against EXPERTS experts, its lanes along the width. */
 template <int ROWS, int EXPERTS, int TEAM>
 __global__ void __launch_bounds__(WARPS * 32)
@@ -69,11 +56,14 @@ __global__ void __launch_bounds__(WARPS * 32)
         return r.router + (size_t)min(first_expert + i, r.n_experts - 1) * r.width;
     };
     if constexpr (TEAM > 1) {
-        let_next_kernel_start();
+        if (warp_index() == WARPS - 1 && r.norm.weight)
+            warp_prefetch((const uint8_t *)r.norm.weight, r.width * sizeof(float));
+        if (r.bias && threadIdx.x * 8 < (unsigned)r.n_experts)
+            prefetch_line((const uint8_t *)(r.bias + threadIdx.x * 8));
         if (warp_index() < EXPERTS)
             warp_prefetch((const uint8_t *)router_row(warp_index()), r.width * sizeof(float));
     }
-    await_earlier_kernels();
+    TEAM > 1 ? take_turn() : await_earlier_kernels();
 
     float own[ROWS][EXPERTS + 1] = {};
 #pragma unroll 2

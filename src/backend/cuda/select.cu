@@ -56,12 +56,12 @@ DEVICE Threshold find_threshold(const uint32_t (&keys)[PER_THREAD], int n_wanted
 
 __global__ void __launch_bounds__(THREADS)
     play(Round round, selection selected, const int32_t *row_positions) {
-    let_next_kernel_start();
+
     const size_t row = blockIdx.y;
     int n_entrants = row_positions[row] + 1;
     for (int i = 0; i < round.number; i++)
         n_entrants = n_entrants > SEGMENT ? n_winners(n_entrants, selected.top_k) : 0;
-    await_earlier_kernels();
+    take_turn();
     const int n_here = min(n_entrants - (int)blockIdx.x * SEGMENT, SEGMENT);
     if (n_here <= 0)
         return;

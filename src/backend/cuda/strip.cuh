@@ -1,192 +1,276 @@
-/* The decode product: one warp multiplies some tiles of one strip by up to 8 rows.
+/* The decode product: a block multiplies consecutive strips of a plane by a group of up to 8 rows.
  *
- * The rows are the columns of a tensor-core operand, where they do not meet. Each is scaled and
- * rounded to F16 by itself, tile by tile, and the way a strip is shared among warps depends only on
- * the matrix. So a row's bits do not depend on its batch. */
+ * The block puts the rows in shared memory as F16, each tile of each row with a scale of its own.
+ * Its warps then take the parts of the strips, and the parts' sums are added in order. Rows are the
+ * columns of a tensor-core operand, where they do not meet, and the parts depend only on the
+ * matrix. So a row's bits do not depend on its batch.
+ *
+ * Small products take as long as one warp's chain of instructions. All that needs no input happens
+ * before the wait for the previous kernel: finding the weights, fetching them, even decoding them.
+ */
 #pragma once
 
+#include "backend/cuda/device.cuh"
 #include "backend/cuda/packed.cuh"
 
 constexpr int GROUP_ROWS = 8;
+constexpr int MOST_STRIP_THREADS = 1024;
+constexpr int MOST_DECODE_INPUTS = 24576; /* one row fits the shared memory of any card */
 
-/* A warp has this much shared memory for each row: first for a tile's inputs, padded against bank
- * conflicts, and at the end for its StripSums. */
-constexpr int ROW_SPACE = TILE_COLUMNS * sizeof(Half) + 16;
+/* Division of small numbers by one multiplication. */
+struct Divisor {
+    int value;
+    uint32_t reciprocal;
 
-/* Tiles that a warp asks the L2 cache for, ahead of the one it works on. */
-constexpr int TILES_AHEAD = 2;
-
-/* Consecutive tiles of one strip. */
-struct TileRun {
-    const uint8_t *strip;
-    tensor_type type;
-    int n_in, bytes_per_tile, first, end;
-
-    DEVICE TileRun(const Weights &w, int plane, int strip_index, int part, int tiles_per_part)
-        : strip(w.strip(plane, strip_index)), type(w.type), n_in(w.n_in),
-          bytes_per_tile(w.bytes_per_tile), first(part * tiles_per_part),
-          end(min(first + tiles_per_part, w.n_tiles)) {}
-
-    DEVICE void prefetch() const {
-        if (first < end)
-            warp_prefetch(strip + first * bytes_per_tile,
-                          min(end - first, TILES_AHEAD) * bytes_per_tile);
+    Divisor() = default;
+    Divisor(int n) : value(n), reciprocal((uint32_t)CEIL_DIV(1ULL << 31, (uint64_t)n)) {}
+    DEVICE int quotient(int n) const {
+        return (int)((uint64_t)(2U * n) * reciprocal >> 32);
     }
 };
 
-/* Row i starts at base + (lane i's offset). A norm's factor is left to the caller. */
-struct GroupInput {
-    const float *base;
-    int offset, n_rows;
-    const float *norm_weight;
+/* What a launch multiplies. */
+struct StripWork {
+    int n_strips, n_tiles; /* of a plane */
+    int n_rows;
+    int n_planes = 1;       /* that one row meets */
+    bool routed = false;    /* each row has planes of its own */
+    int n_matrices = 1;     /* 2: gate and up */
+    int n_extra_strips = 0; /* of other matrices, which must not affect the parts */
 };
 
-/* One row's results from one warp. */
-struct StripSums {
-    float products[STRIP_ROWS];
-    float squares; /* of the inputs, if they are normed */
-};
+/* How it is cut into blocks and parts, and where things lie in shared memory. */
+struct StripLayout {
+    Divisor n_parts, n_tiles;
+    int tiles_per_part, strips_per_block;
+    int group_rows, row_bits; /* 1 << row_bits is at least group_rows */
+    int row_bytes, backs_at, squares_at, sums_at;
+    int decoded_at; /* 0, or room for each warp's only tile as F16 */
+    int n_threads, shared_bytes;
+    uint64_t policy; // TUNING
+    bool early;      // TUNING
 
-DEVICE StripSums &sums_at(uint8_t *space, int row) {
-    return *(StripSums *)(space + row * ROW_SPACE);
-}
+    StripLayout() = default;
+    StripLayout(const Device &, const StripWork &);
 
-/* Puts a tile's inputs in shared memory as F16. Lane i gets row i's factor back to F32, and adds
- * up its squares. */
-DEVICE float stage_inputs(uint8_t *space, const GroupInput &in, int tile, int n_in,
-                          float &squares) {
-    const int lane = lane_index(), column = tile * TILE_COLUMNS + lane * 8;
-    const bool inside = column < n_in;
-    float4 low = {}, high = {}, low_weight = {1, 1, 1, 1}, high_weight = low_weight;
-    const auto fetch = [&](int row) {
-        const float *from = in.base + __shfl_sync(ALL_LANES, in.offset, row) + column;
-        if (inside)
-            low = load_4(from), high = load_4(from + 4);
-    };
-    fetch(0);
-    if (in.norm_weight && inside)
-        low_weight = load_4(in.norm_weight + column),
-        high_weight = load_4(in.norm_weight + column + 4);
-
-    float back = 0;
-#pragma unroll 1
-    for (int row = 0; row < in.n_rows; row++) {
-        const float4 a = low * low_weight, b = high * high_weight;
-        const float own_squares = add_dot(add_dot(0, low, low), high, high);
-        if (row + 1 < in.n_rows)
-            fetch(row + 1);
-        const HalfRange range(warp_max(max(magnitude_bits(a), magnitude_bits(b))));
-        ((uint4 *)(space + row * ROW_SPACE))[lane] =
-            halves_from(a * range.to_half, b * range.to_half);
-        const float row_squares = in.norm_weight ? warp_sum(own_squares) : 0;
-        if (lane == row)
-            back = range.back, squares += row_squares;
+    int n_blocks(int n_strips) const {
+        return CEIL_DIV(n_strips, strips_per_block);
     }
-    return back;
+    int n_groups(int n_rows) const {
+        return CEIL_DIV(n_rows, group_rows);
+    }
+    DEVICE void begin() const { // TUNING
+        if (early)
+            let_next_kernel_start();
+    }
+};
+
+/* Eight consecutive inputs. */
+struct Inputs {
+    float4 low, high;
+};
+DEVICE Inputs load_inputs(const float *from) {
+    return {load_4(from), load_4(from + 4)};
 }
 
-/* Leaves each row's StripSums in `space`, in.n_rows * ROW_SPACE bytes of the warp's own. */
-DEVICE void multiply_strip(uint8_t *space, const TileRun &run, const GroupInput &in) {
-    const int lane = lane_index(), g = lane / 4, row = lane % 4 * 2;
-    const uint8_t *inputs = space + min(lane % 8, in.n_rows - 1) * ROW_SPACE + lane / 8 * 16;
-    float sums[4] = {}, squares = 0;
-#pragma unroll 1
-    for (int tile = run.first; tile < run.end; tile++) {
-        const uint8_t *at = run.strip + tile * run.bytes_per_tile;
-        if (tile + TILES_AHEAD < run.end)
-            warp_prefetch(at + TILES_AHEAD * run.bytes_per_tile, run.bytes_per_tile);
-        const float back = stage_inputs(space, in, tile, run.n_in, squares);
-        __syncwarp();
-        float products[4] = {};
-        with_tile(run.type, [&](auto weights) {
-            weights.load(at);
+/* c += the tile's 16 rows by the inputs. */
+template <class Tile>
+DEVICE void multiply_tile(float (&c)[4], const Tile &weights, const uint8_t *inputs) {
+    float odd[4] = {}; /* a second chain hides the tensor cores' latency */
 #pragma unroll
-            for (int step = 0; step < TILE_STEPS; step += 2) {
-                const uint4 b = load_matrices(inputs + step * 32);
-                mma(products, weights.operand(step), b.x, b.y);
-                mma(products, weights.operand(step + 1), b.z, b.w);
-            }
-        });
-        const float backs[2] = {__shfl_sync(ALL_LANES, back, row),
-                                __shfl_sync(ALL_LANES, back, row + 1)};
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            sums[i] = fmaf(products[i], backs[i % 2], sums[i]);
-        __syncwarp();
+    for (int step = 0; step < TILE_STEPS; step += 2) {
+        const uint4 b = load_matrices(inputs + step * 32);
+        mma(c, weights.operand(step), b.x, b.y);
+        mma(odd, weights.operand(step + 1), b.z, b.w);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        if (row + i % 2 < in.n_rows)
-            sums_at(space, row + i % 2).products[g + i / 2 * 8] = sums[i];
-    if (lane < in.n_rows)
-        sums_at(space, lane).squares = squares;
+        c[i] += odd[i];
 }
 
-/* How a block's warps share its strips: n_parts neighbouring warps to each. */
-struct Sharing {
-    int n_parts, tiles_per_part;
-    int warp_bytes; /* of shared memory */
+/* A tile that has been decoded into shared memory. */
+struct DecodedTile {
+    static constexpr int BYTES = HalfTile::BYTES;
+    uint4 *operands;
 
-    Sharing() = default;
-    Sharing(int n_tiles, int most_parts, int n_rows) {
-        tiles_per_part = CEIL_DIV(n_tiles, MAX(most_parts, 1));
-        n_parts = tiles_per_part ? CEIL_DIV(n_tiles, tiles_per_part) : 0;
-        warp_bytes = MIN(n_rows, GROUP_ROWS) * ROW_SPACE;
-    }
-
-    DEVICE uint8_t *space(int warp) const {
-        return shared_memory() + warp * warp_bytes;
-    }
-
-    /* After a barrier: one finished output of the block's strip number `strip`. */
-    DEVICE float total(int strip, int row, int output, const rms_norm &norm, int n_in) const {
-        float product = 0, squares = 0;
-        for (int part = 0; part < n_parts; part++) {
-            const StripSums &sums = sums_at(space(strip * n_parts + part), row);
-            product += sums.products[output];
-            squares += sums.squares;
-        }
-        return product * norm_factor(norm, squares, n_in);
+    DEVICE uint4 operand(int step) const {
+        return operands[step * 32];
     }
 };
 
-/* Warps in a block of these kernels: eight rows' space for each fits Turing's 64 KB. */
-constexpr int MOST_STRIP_WARPS = 12;
-
-/* A block's share of a product: consecutive strips of one plane, by one group of rows. */
-struct StripBlock {
-    const Weights &weights;
-    const Sharing &sharing;
+/* With MATRICES = 2, the block's strips alternate between `matrices[0]` and `matrices[1]`. */
+template <int MATRICES = 1>
+class StripBlock {
+    const StripLayout &layout;
+    const Weights *matrices;
     int plane, first_strip, n_strips;
+    int warp;
 
-    DEVICE StripBlock(const Weights &w, const Sharing &s, int plane_index, int block)
-        : weights(w), sharing(s), plane(plane_index) {
-        const int strips_per_block = warp_count() / s.n_parts;
-        first_strip = block * strips_per_block;
-        n_strips = min(strips_per_block, w.n_strips - first_strip);
+    /* A part of a strip. The block numbers them strip by strip. */
+    struct Part {
+        const uint8_t *tiles;
+        tensor_type type;
+        int bytes_per_tile, first_tile, n_tiles;
+    };
+
+    DEVICE int n_parts() const {
+        return n_strips * MATRICES * layout.n_parts.value;
     }
 
-    DEVICE TileRun own_tiles() const {
-        const int strip = warp_index() / sharing.n_parts;
-        return TileRun(weights, plane, first_strip + min(strip, n_strips - 1),
-                       warp_index() % sharing.n_parts, sharing.tiles_per_part);
+    DEVICE Part part(int index) const {
+        const int strip = layout.n_parts.quotient(index);
+        const Weights &w = matrices[strip % MATRICES];
+        const int first = (index - strip * layout.n_parts.value) * layout.tiles_per_part;
+        return {w.strip(plane, first_strip + strip / MATRICES) + first * w.bytes_per_tile, w.type,
+                w.bytes_per_tile, first,
+                index < n_parts() ? min(layout.tiles_per_part, w.n_tiles - first) : 0};
     }
 
-    /* Calls store(row, output, value) for each result. */
-    template <class Store>
-    DEVICE void multiply(const float *in, int stride, int n_rows, const rms_norm &norm,
-                         Store store) const {
-        multiply_strip(sharing.space(warp_index()), own_tiles(),
-                       {in, lane_index() * stride, n_rows, norm.weight});
+    DEVICE float *floats(int at) const {
+        return (float *)(shared_memory() + at);
+    }
+    DEVICE float *sums_of(int part_index, int row) const {
+        return floats(layout.sums_at) + (part_index * layout.group_rows + row) * STRIP_ROWS;
+    }
+    /* [n_tiles + 1, GROUP_ROWS]: each tile's squares, and then the norm's factor. */
+    DEVICE float &squares(int tile, int row) const {
+        return floats(layout.squares_at)[tile * GROUP_ROWS + row];
+    }
+    DEVICE DecodedTile decoded() const {
+        return {(uint4 *)(shared_memory() + layout.decoded_at + warp * DecodedTile::BYTES) +
+                lane_index()};
+    }
+
+    template <class Fetch>
+    DEVICE void stage(int n_rows, const rms_norm &norm, Fetch fetch) const {
+#pragma unroll 2
+        for (int job = warp; job < n_rows * layout.n_tiles.value; job += warp_count()) {
+            const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
+            const int column = tile * TILE_COLUMNS + lane_index() * 8;
+            const bool inside = column < matrices->n_in;
+            Inputs x = inside ? fetch(row, column) : Inputs{};
+            float own_squares = 0;
+            if (norm.weight && inside) {
+                const Inputs weight = load_inputs(norm.weight + column);
+                own_squares = add_dot(0, x.low, x.low) + add_dot(0, x.high, x.high);
+                x = {x.low * weight.low, x.high * weight.high};
+            }
+            const HalfRange range(warp_max(max(magnitude_bits(x.low), magnitude_bits(x.high))));
+            *(uint4 *)(shared_memory() + row * layout.row_bytes + column * sizeof(Half)) =
+                halves_from(x.low * range.to_half, x.high * range.to_half);
+            if (norm.weight)
+                own_squares = warp_sum(own_squares);
+            if (lane_index() == 0) {
+                floats(layout.backs_at)[tile * GROUP_ROWS + row] = range.back;
+                squares(tile, row) = own_squares;
+            }
+        }
+    }
+
+    DEVICE void multiply_parts(int n_rows) const {
+        const int lane = lane_index(), row = lane % 4 * 2;
+        const uint8_t *inputs =
+            shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes + lane / 8 * 16;
+#pragma unroll 1
+        for (int index = warp; index < n_parts(); index += warp_count()) {
+            const Part p = part(index);
+            float sums[4] = {};
+            const auto add_tile = [&](const auto &weights, int tile) {
+                float c[4] = {};
+                multiply_tile(c, weights, inputs + tile * (TILE_COLUMNS * sizeof(Half)));
+                const float2 back = *(float2 *)&floats(layout.backs_at)[tile * GROUP_ROWS + row];
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[i] = fmaf(c[i], i % 2 ? back.y : back.x, sums[i]);
+            };
+            if (layout.decoded_at) {
+                if (p.n_tiles > 0)
+                    add_tile(decoded(), p.first_tile);
+            } else {
+                with_tile(p.type, [&](auto weights) {
+#pragma unroll 1
+                    for (int i = 0; i < p.n_tiles; i++) {
+                        weights.load(p.tiles + i * weights.BYTES, layout.policy);
+                        if (i + TILES_AHEAD < p.n_tiles)
+                            warp_prefetch(p.tiles + (i + TILES_AHEAD) * weights.BYTES,
+                                          weights.BYTES);
+                        else if (i == p.n_tiles - 1 && index + warp_count() < n_parts())
+                            prefetch(index + warp_count());
+                        add_tile(weights, p.first_tile + i);
+                    }
+                });
+            }
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (row + i % 2 < n_rows)
+                    sums_of(index, row + i % 2)[lane / 4 + i / 2 * 8] = sums[i];
+        }
+    }
+
+    static constexpr int TILES_AHEAD = 2;
+
+    DEVICE void prefetch(int index) const {
+        const Part p = part(index);
+        if (p.n_tiles > 0)
+            warp_prefetch(p.tiles, min(p.n_tiles, TILES_AHEAD) * p.bytes_per_tile);
+    }
+
+  public:
+    DEVICE StripBlock(const StripLayout &l, const Weights *weights, int plane_index, int block)
+        : layout(l), matrices(weights), plane(plane_index), first_strip(block * l.strips_per_block),
+          n_strips(min(l.strips_per_block, weights->n_strips - first_strip)),
+          warp(__shfl_sync(ALL_LANES, warp_index(),
+                           0)) /* which the compiler knows to be uniform */ {}
+
+    /* Comes first, and needs no input. */
+    DEVICE void fetch_weights(const rms_norm &norm = {}) const {
+        if (norm.weight && warp == warp_count() - 1)
+            warp_prefetch((const uint8_t *)norm.weight, matrices->n_in * sizeof(float));
+        if (!layout.decoded_at)
+            return prefetch(warp);
+        if (const Part p = part(warp); p.n_tiles > 0)
+            with_tile(p.type, [&](auto weights) {
+                weights.load(p.tiles, layout.policy);
+#pragma unroll
+                for (int step = 0; step < TILE_STEPS; step++)
+                    decoded().operands[step * 32] = weights.operand(step);
+            });
+    }
+
+    /* fetch(row, column) gives Inputs, and store(row, output, values) takes each matrix's result.
+     */
+    template <class Fetch, class Store>
+    DEVICE void multiply(int n_rows, const rms_norm &norm, Fetch fetch, Store store) const {
+        stage(n_rows, norm, fetch);
         __syncthreads();
-        const int n_outputs = n_strips * STRIP_ROWS;
-        for (int i = threadIdx.x; i < n_rows * n_outputs; i += blockDim.x) {
-            const int row = i / n_outputs, local = i % n_outputs;
-            const int output = first_strip * STRIP_ROWS + local;
-            if (output < weights.n_out)
-                store(
-                    row, output,
-                    sharing.total(local / STRIP_ROWS, row, local % STRIP_ROWS, norm, weights.n_in));
+        const int n_tiles = layout.n_tiles.value;
+        if (warp == warp_count() - 1 && lane_index() < n_rows) {
+            float total = 0;
+            for (int tile = 0; tile < n_tiles; tile++)
+                total += squares(tile, lane_index());
+            squares(n_tiles, lane_index()) = norm_factor(norm, total, matrices->n_in);
+        }
+        multiply_parts(n_rows);
+        __syncthreads();
+
+        const int local = threadIdx.x % STRIP_ROWS, parts = layout.n_parts.value;
+#pragma unroll 1
+        for (int job = threadIdx.x / STRIP_ROWS; job >> layout.row_bits < n_strips;
+             job += blockDim.x / STRIP_ROWS) {
+            const int strip = job >> layout.row_bits, row = job - (strip << layout.row_bits);
+            const int output = (first_strip + strip) * STRIP_ROWS + local;
+            if (row >= n_rows || output >= matrices->n_out)
+                continue;
+            float values[MATRICES] = {};
+#pragma unroll 4
+            for (int i = 0; i < parts; i++)
+#pragma unroll
+                for (int m = 0; m < MATRICES; m++)
+                    values[m] += sums_of((strip * MATRICES + m) * parts + i, row)[local];
+#pragma unroll
+            for (float &value : values)
+                value *= squares(n_tiles, row);
+            store(row, output, values);
         }
     }
 };

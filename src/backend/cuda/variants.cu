@@ -1,27 +1,31 @@
 /* The CUDA kernels, best first, and what each needs. */
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/operations.cuh"
+#include "backend/cuda/strip.cuh"
 
 namespace {
 
 /* Activations are read 16 bytes of F16 at a time. */
-const char *odd_width(int width) {
-    return width % 8 ? "widths must be multiples of 8" : nullptr;
+const char *odd_widths(std::initializer_list<int> widths) {
+    for (const int width : widths)
+        if (width % 8 || width > MOST_DECODE_INPUTS)
+            return "widths must be multiples of 8, up to 24576";
+    return nullptr;
 }
 
 const char *shape_objection(const backend *base, const op *o) {
     switch (o->kind) {
-    case OP_PROJECT: return odd_width(o->project.matrices[0].n_in);
+    case OP_PROJECT: return odd_widths({o->project.matrices[0].n_in});
     case OP_INDEX: return index_objection(base, o);
-    case OP_ROUTE: return odd_width(o->route.width);
+    case OP_ROUTE: return odd_widths({o->route.width});
     case OP_EXPERTS:
-        return odd_width(o->experts.width | o->experts.routed.gate.n_out |
-                         o->experts.shared.gate.n_out);
+        return odd_widths(
+            {o->experts.width, o->experts.routed.gate.n_out, o->experts.shared.gate.n_out});
     case OP_ATTEND: {
         const attend_op &a = o->attend;
-        if (a.cache.width > MOST_WIDTH || a.cache.width - a.rope.n_dims > MOST_RANK)
+        if (a.rope.n_dims > MOST_WIDTH - MOST_RANK || a.cache.width - a.rope.n_dims > MOST_RANK)
             return "cache rows may have at most 512 + 64 values";
-        return odd_width(a.cache.width | a.rope.n_dims | a.key_up.n_in);
+        return odd_widths({a.cache.width, a.rope.n_dims, a.key_up.n_in});
     }
     default: return nullptr;
     }
@@ -55,7 +59,10 @@ const variant variants[] = {
 
     {OP_INDEX, "mma", SERVES_BOTH, shape_objection, index_bytes, run_index},
 
-    {OP_ATTEND, "splits", SERVES_DECODE, shape_objection, attend_decode_bytes, run_attend_decode},
+    {OP_ATTEND, "wgmma-splits", SERVES_DECODE, wgmma_objection, attend_decode_bytes,
+     with<run_attend_decode, WGMMA>},
+    {OP_ATTEND, "mma-splits", SERVES_DECODE, shape_objection, attend_decode_bytes,
+     with<run_attend_decode, MMA>},
     {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_objection, attend_prefill_bytes,
      with<run_attend_prefill, WGMMA>},
     {OP_ATTEND, "mma", SERVES_PREFILL, shape_objection, attend_prefill_bytes,

@@ -24,10 +24,12 @@ DEVICE int warp_count() {
     return blockDim.x / 32;
 }
 
-/* For kernels that have nothing to do while their predecessor runs. */
+/* Waits for the kernel before, and lets the one after get ready. With more kernels in flight, their
+ * blocks would pile up on whichever multiprocessors fell free first. So when a kernel starts after
+ * one that takes its turn, all before that one have ended. */
 DEVICE void take_turn() {
-    let_next_kernel_start();
     await_earlier_kernels();
+    let_next_kernel_start();
 }
 
 DEVICE Half half_from(float value) {
@@ -101,6 +103,19 @@ DEVICE T block_reduce(T value, Combine combine) {
     return value;
 }
 
+/* True in the last block of those that share `ticket`, which then sees what they all wrote. */
+DEVICE bool is_last_block(unsigned *ticket, unsigned n_blocks) {
+    __shared__ bool last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(ticket, n_blocks - 1) == n_blocks - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    return last;
+}
+
 /* An integer that sorts as the float does, and is never 0. */
 DEVICE uint32_t sort_key(float value) {
     const uint32_t bits = __float_as_uint(value + 0.0F); /* -0 becomes +0 */
@@ -167,14 +182,26 @@ DEVICE float swiglu(float gate, float up) {
     return gate / (1.0F + __expf(-gate)) * up;
 }
 
-/* Dimension i of a rotated vector. Lanes hold consecutive dimensions, and all take part. */
-DEVICE float warp_rope(const rope &turns, int position, int i, float value) {
-    const float partner = __shfl_xor_sync(ALL_LANES, value, 1);
-    if (i < 0 || i >= turns.n_dims)
-        return value;
-    /* The angle reaches a million radians: reduce it in F64. */
-    const double half_turns = (double)((float)position * turns.frequencies[i / 2]) * M_1_PI;
-    float sine, cosine;
-    sincospif((float)(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
-    return value * cosine + (i % 2 ? partner : -partner) * sine;
+/* The rotation of dimension i's pair; none for a dimension outside the rotated ones. */
+struct Turn {
+    float sine = 0, cosine = 1;
+    bool turns;
+
+    DEVICE Turn(const rope &r, int position, int i) : turns(i >= 0 && i < r.n_dims) {
+        if (!turns)
+            return;
+        /* The angle reaches a million radians: reduce it in F64. */
+        const double half_turns = (double)((float)position * r.frequencies[i / 2]) * M_1_PI;
+        sincospif((float)(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
+    }
+
+    /* Lanes hold consecutive dimensions, and all take part. */
+    DEVICE float warp_apply(float value) const {
+        const float partner = __shfl_xor_sync(ALL_LANES, value, 1);
+        return turns ? value * cosine + (lane_index() % 2 ? partner : -partner) * sine : value;
+    }
+};
+
+DEVICE float warp_rope(const rope &r, int position, int i, float value) {
+    return Turn(r, position, i).warp_apply(value);
 }

@@ -57,7 +57,8 @@ DEVICE void prefetch_line(const uint8_t *) {}
 DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
     assert(((uintptr_t)from | bytes) % 16 == 0);
 }
-DEVICE uint4 load_streaming(const uint4 *from) {
+constexpr uint64_t READ_ONCE = 0, READ_AGAIN = 0;
+DEVICE uint4 load_streaming(const uint4 *from, uint64_t) {
     return *from;
 }
 DEVICE uint8_t *shared_memory() {
