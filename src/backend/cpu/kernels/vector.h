@@ -1,5 +1,8 @@
-/* The vectors that kernels are written over. An instruction set's source defines LANES, includes
- * this file, defines the functions that it declares, and then includes set.h. */
+/* The vectors that kernels are written over. An instruction set's source defines three constants,
+ * includes this file, defines the functions that it declares, and then includes set.h.
+ *
+ * LANES counts the floats in a vector, and N_REGISTERS the vectors in the processor. WIDE_FLIP is
+ * 0x80 where dot_step takes any unsigned byte as a weight, and 0 where wide weights stay signed. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 #define GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 
