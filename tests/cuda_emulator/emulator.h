@@ -76,7 +76,6 @@ inline void __syncthreads() {
 inline void __syncwarp() {
     emulator::warp_meet();
 }
-inline void __threadfence() {}
 
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {
@@ -102,11 +101,6 @@ template <class T>
 T atomicAdd(T *to, T value) {
     return (*to += value) - value;
 }
-inline unsigned atomicInc(unsigned *to, unsigned last) {
-    const unsigned before = *to;
-    *to = before >= last ? 0 : before + 1;
-    return before;
-}
 
 template <class T>
 T __ldg(const T *from) {
@@ -116,6 +110,7 @@ T __ldg(const T *from) {
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 #define __expf expf
+#define __log2f log2f
 #define __fmul_rn(a, b) ((a) * (b))
 #define __fdividef(a, b) ((a) / (b))
 #define __float_as_uint(x) __builtin_bit_cast(uint32_t, (float)(x))

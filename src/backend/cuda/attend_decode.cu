@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     absorb(const __grid_constant__ attend_op o, const __grid_constant__ Attention a,
            const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
            int n_heads) {
-    layout.begin();
+
     const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     if (head >= n_heads) {
@@ -21,30 +21,28 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
         return job % 2 ? rotate_queries(o, a, first_row + job / 2, take_turn)
                        : store_latent(o, a, first_row + job / 2, take_turn);
     }
-    const StripBlock<> block(layout, &key_up, head, blockIdx.y);
-    block.fetch_weights();
+    StripBlock<> block(layout, &key_up, blockIdx.y);
+    block.fetch_weights(head);
     take_turn();
     const auto query = [&](int row) { return (first_row + row) * n_heads + head; };
-    block.multiply(
-        n_rows, {},
-        [&](int row, int column) {
-            return load_inputs(o.queries + query(row) * (key_up.n_in + o.rope.n_dims) + column);
-        },
-        [&](int row, int output, const float *value) {
-            a.queries[query(row) * a.cache.width + output] =
-                half_from(*value * o.scale * (float)M_LOG2E);
-        });
+    block.stage(n_rows, {}, [&](int row, int column) {
+        return load_inputs(o.queries + query(row) * (key_up.n_in + o.rope.n_dims) + column);
+    });
+    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
+        a.queries[query(row) * a.cache.width + output] =
+            half_from(*value * o.scale * (float)M_LOG2E);
+    });
 }
 
 __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     expand(const __grid_constant__ Attention a, const __grid_constant__ Weights value_up,
            const __grid_constant__ StripLayout layout, float *out) {
     __shared__ int n_splits[GROUP_ROWS];
-    layout.begin();
+
     const int first_row = blockIdx.x * layout.group_rows;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
-    const StripBlock<> block(layout, &value_up, blockIdx.z, blockIdx.y);
-    block.fetch_weights();
+    StripBlock<> block(layout, &value_up, blockIdx.y);
+    block.fetch_weights(blockIdx.z);
     /* A selection is ready too: the kernel before let this start only after its own wait. */
     if ((int)threadIdx.x < n_rows) {
         const int n = a.splits_of(first_row + threadIdx.x);
@@ -53,23 +51,22 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     __syncthreads();
     take_turn();
     const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
-    block.multiply(
-        n_rows, {},
-        [&](int row, int column) {
-            const Mix mix = merge_splits(a, query(row), column, 0, n_splits[row], 1);
-            const float share = 1 / mix.mass;
-            return Inputs{mix.low * share, mix.high * share};
-        },
-        [&](int row, int output, const float *value) {
-            out[query(row) * value_up.n_out + output] = *value;
-        });
+    block.stage(n_rows, {}, [&](int row, int column) {
+        const Mix mix = merge_splits(a, query(row), column, 0, n_splits[row], 1);
+        const float share = 1 / mix.mass;
+        return Inputs{mix.low * share, mix.high * share};
+    });
+    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
+        out[query(row) * value_up.n_out + output] = *value;
+    });
 }
 
 /* The most splits of any row. */
 int most_splits(const attend_op &o) {
     const int n_keys =
         o.selected.positions ? MIN(o.selected.top_k, o.places.max_length) : o.places.max_length;
-    return MIN(CEIL_DIV(n_keys, FEWEST_DECODE_SPLIT_KEYS), MOST_DECODE_SPLITS);
+    const int n_short = MIN(CEIL_DIV(n_keys, FEWEST_DECODE_SPLIT_KEYS), FEW_SPLITS);
+    return MAX(n_short, MIN(CEIL_DIV(n_keys, 2 * FEWEST_DECODE_SPLIT_KEYS), MOST_DECODE_SPLITS));
 }
 
 struct Plan : Attention {
@@ -98,14 +95,15 @@ size_t attend_decode_bytes(const backend *base, const op *o) {
     return bytes_of<Plan>(base, o);
 }
 
-void run_attend_decode(Device &device, const op &o, Cores cores) {
-    const attend_op &what = o.attend;
+void run_attend_decode(backend *base, const op *o) {
+    Device &device = device_of(base);
+    const attend_op &what = o->attend;
     Scratch scratch(device);
-    const Attention a = Plan(scratch, o);
+    const Attention a = Plan(scratch, *o);
     launch_absorb(device, what, a);
     if (!what.queries)
         return;
-    launch_attention(device, a, cores);
+    launch_attention_mma(device, a);
     if (a.n_splits > FEW_SPLITS)
         launch_merge(device, a);
     const Weights value_up(what.value_up);

@@ -75,7 +75,7 @@ void run_attend_prefill(Device &device, const op &o, Cores cores) {
         {a.queries, a.n_heads * width, Write::HALVES, width, what.scale * (float)M_LOG2E});
 
     choose_splits(a, device, o, cores == Cores::WGMMA ? WGMMA_QUERIES : MMA_QUERIES);
-    launch_attention(device, a, cores);
+    cores == Cores::WGMMA ? launch_attention_wgmma(device, a) : launch_attention_mma(device, a);
     if (a.n_splits > 1)
         launch_merge(device, a);
 

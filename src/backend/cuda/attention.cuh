@@ -11,12 +11,15 @@
 
 constexpr int MOST_RANK = 512, MOST_WIDTH = 576, MOST_SLABS = MOST_WIDTH / SLAB_COLUMNS;
 constexpr int MOST_DECODE_SPLITS = 132; /* an H100's multiprocessors */
-constexpr int FEWEST_DECODE_SPLIT_KEYS = 64, FEW_SPLITS = 8;
+constexpr int FEWEST_DECODE_SPLIT_KEYS = 32, FEW_SPLITS = 8;
 constexpr float NO_SCORE_YET = -1e30F; /* finite, so that masked scores less it are not NaN */
 
 /* In decode, the splits depend on a row's own number of keys and on nothing else. */
 DEVICE int decode_split_keys(int n_keys) {
-    return ROUND_UP(CEIL_DIV(n_keys, MOST_DECODE_SPLITS), FEWEST_DECODE_SPLIT_KEYS);
+    const int shortest = n_keys <= FEW_SPLITS * FEWEST_DECODE_SPLIT_KEYS
+                             ? FEWEST_DECODE_SPLIT_KEYS
+                             : 2 * FEWEST_DECODE_SPLIT_KEYS;
+    return MAX(shortest, ROUND_UP(CEIL_DIV(n_keys, MOST_DECODE_SPLITS), FEWEST_DECODE_SPLIT_KEYS));
 }
 
 struct Attention {
@@ -26,8 +29,9 @@ struct Attention {
     int n_rows, n_heads, rank;
     Half *queries; /* [queries, cache.width], scaled so that scores are base-2 logarithms */
 
-    int n_splits;      /* the most that any query has */
-    int split_keys;    /* 0 in decode */
+    int n_splits;   /* the most that any query has */
+    int split_keys; /* 0 in decode */
+    uint64_t policy;
     Half *mixes;       /* [queries, n_splits, rank]: the weighted mean of each split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
@@ -36,7 +40,8 @@ struct Attention {
           n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
           rank(cache.width - o.attend.rope.n_dims),
           queries(scratch.take<Half>((size_t)n_rows * n_heads * cache.width)), n_splits(1),
-          split_keys(0), mixes(scratch.take<Half>(n_partials * rank)),
+          split_keys(0), policy(o.pass == PASS_DECODE ? READ_ONCE : READ_AGAIN),
+          mixes(scratch.take<Half>(n_partials * rank)),
           log_masses(scratch.take<float>(n_partials)) {}
 
     /* In dense prefill all rows see the same keys, so a tile of queries may span rows. */
@@ -114,7 +119,7 @@ struct AttentionTile {
                 const int column = slab * SLAB_COLUMNS + index * 8;
                 const bool valid = from && column < width;
                 copy_async(tile.piece(slab, row, index),
-                           valid ? from + column * sizeof(Half) : a.cache.data, valid);
+                           valid ? from + column * sizeof(Half) : a.cache.data, valid, a.policy);
             }
             return;
         }
@@ -126,6 +131,22 @@ struct AttentionTile {
                     from && column < width ? cache_load_8(type, from, column) : uint4{};
             }
         });
+    }
+
+    /* The block starts bringing its queries into a tile, with zeros for what is not. */
+    template <int ROWS>
+    DEVICE void load_queries(SharedTile<ROWS> tile, int width) const {
+        for (int query = threadIdx.x / 8; query < ROWS; query += 32) {
+            const Half *from =
+                a.queries + (size_t)(first_query + min(query, n_queries - 1)) * width;
+#pragma unroll
+            for (int slab = 0; slab < MOST_SLABS; slab++) {
+                const int column = slab * SLAB_COLUMNS + threadIdx.x % 8 * 8;
+                copy_async(tile.piece(slab, query, threadIdx.x % 8),
+                           from + (column < width ? column : 0),
+                           query < n_queries && column < width);
+            }
+        }
     }
 
     DEVICE size_t partial(int query) const {
@@ -258,9 +279,6 @@ constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* in a tile */
 
 void launch_attention_mma(Device &, const Attention &);
 void launch_attention_wgmma(Device &, const Attention &); /* for MOST_RANK and MOST_WIDTH only */
-inline void launch_attention(Device &device, const Attention &a, Cores cores) {
-    cores == Cores::WGMMA ? launch_attention_wgmma(device, a) : launch_attention_mma(device, a);
-}
 
 /* In decode it leaves alone the rows that have FEW_SPLITS or fewer. */
 void launch_merge(Device &, const Attention &);

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(WARPS * 32)
 
     auto &exchange = *(ScoreExchange *)(shared_memory() + n_stages * STAGE_BYTES);
     const auto stage = [&](int turn) {
-        return SharedTile<KEYS>{shared_memory() + turn % n_stages * STAGE_BYTES};
+        const int index = n_stages == MOST_STAGES ? turn % MOST_STAGES : turn & (n_stages - 1);
+        return SharedTile<KEYS>{shared_memory() + index * STAGE_BYTES};
     };
     const int n_turns = CEIL_DIV(tile.end_key - tile.first_key, KEYS);
     const auto start_loading = [&](int turn) {
@@ -59,21 +60,23 @@ __global__ void __launch_bounds__(WARPS * 32)
         copies_commit();
         next_row = tile.locate(tile.first_key + (turn + 1) * KEYS + own_key);
     };
+
+    /* The queries pass through the last stage on their way to the registers. */
+    tile.load_queries(stage(n_stages - 1), width);
+    if (n_stages == 1)
+        copies_commit();
     for (int turn = 0; turn < n_stages - 1; turn++)
         start_loading(turn);
-
-    uint4 q[MOST_SLABS];
-    const auto query_pair = [&](int which, int column) {
-        const Half *from = a.queries +
-                           (size_t)(tile.first_query + min(which, tile.n_queries - 1)) * width +
-                           column;
-        return FULL || column < width ? *(const Halves *)from : 0;
+    const auto await_stage = [&] {
+        n_stages == MOST_STAGES ? copies_wait<MOST_STAGES - 2>() : copies_wait<0>();
+        __syncthreads();
     };
+    await_stage();
+    uint4 q[MOST_SLABS];
 #pragma unroll
     for (int slab = 0; slab < MOST_SLABS; slab++) {
-        const int column = slab * SLAB_COLUMNS + quarter * 16 + lane % 4 * 2;
-        q[slab] = {query_pair(query, column), query_pair(query + 8, column),
-                   query_pair(query, column + 8), query_pair(query + 8, column + 8)};
+        const uint4 m = stage(n_stages - 1).square(slab, warp_index() / QUARTERS * 16, quarter);
+        q[slab] = {m.x, m.z, m.y, m.w};
     }
 
     Softmax softmax;
@@ -84,8 +87,7 @@ __global__ void __launch_bounds__(WARPS * 32)
             __syncthreads();
             start_loading(turn);
         }
-        n_stages == MOST_STAGES ? copies_wait<MOST_STAGES - 2>() : copies_wait<0>();
-        __syncthreads();
+        await_stage();
         if (n_stages > 1)
             start_loading(turn + n_stages - 1);
         const SharedTile<KEYS> keys = stage(turn);
@@ -131,22 +133,27 @@ __global__ void __launch_bounds__(WARPS * 32)
         }
     }
 
+    /* The results leave through shared memory too, so that whole lines are written. */
+    __syncthreads();
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         const float mass = warp_sum<4>(softmax.mass[which]), share = reciprocal_of_mass(mass);
-        if (query + 8 * which >= tile.n_queries)
-            continue;
-        const size_t partial = tile.partial(query + 8 * which);
-        if (quarter == 0 && lane % 4 == 0)
-            a.log_masses[partial] = softmax.highest[which] + log2f(mass);
+        if (quarter == 0 && lane % 4 == 0 && query + 8 * which < tile.n_queries)
+            a.log_masses[tile.partial(query + 8 * which)] = softmax.highest[which] + __log2f(mass);
 #pragma unroll
         for (int i = 0; i < 2 * MOST_RANK / SLAB_COLUMNS; i++) {
-            const int column = i / 2 * SLAB_COLUMNS + quarter * 16 + i % 2 * 8 + lane % 4 * 2;
             const float *pair = mix[i / 2] + i % 2 * 4 + 2 * which;
-            if (FULL || column < rank)
-                *(Halves *)(a.mixes + partial * rank + column) =
-                    halves_from(pair[0] * share, pair[1] * share);
+            ((Halves *)stage(0).piece(i / 2, query + 8 * which, quarter * 2 + i % 2))[lane % 4] =
+                halves_from(pair[0] * share, pair[1] * share);
         }
+    }
+    __syncthreads();
+    if (const int own = threadIdx.x / 8; own < tile.n_queries) {
+        Half *out = a.mixes + tile.partial(own) * rank;
+#pragma unroll
+        for (int slab = 0; slab < MOST_RANK / SLAB_COLUMNS; slab++)
+            if (const int column = slab * SLAB_COLUMNS + threadIdx.x % 8 * 8; FULL || column < rank)
+                *(uint4 *)(out + column) = *(uint4 *)stage(0).piece(slab, own, threadIdx.x % 8);
     }
 }
 

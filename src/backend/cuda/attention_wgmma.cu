@@ -1,4 +1,4 @@
-/* Flash attention on Hopper: 64 queries by 64 keys at a time.
+/* Flash attention for prefill on Hopper: 64 queries by 64 keys at a time.
  *
  * Each of two warpgroups scores half of the keys, and mixes half of the columns for all of them.
  * So the two trade their softmax weights. Each takes its own highest score, rounded up to a whole
@@ -28,11 +28,6 @@ struct KeyLoader {
         for (int i = 0; i < 2; i++)
             rows[i] = tile.locate(tile.first_key + turn * KEYS + i * 32 + threadIdx.x / 8);
     }
-    /* In decode no other block reads these rows, and they come from main memory. */
-    DEVICE void prefetch() const {
-        if (!tile.a.split_keys)
-            tile.prefetch(rows[0]), tile.prefetch(rows[1]);
-    }
     DEVICE void start(SharedTile<KEYS> to) const {
 #pragma unroll
         for (int i = 0; i < 2; i++)
@@ -40,18 +35,6 @@ struct KeyLoader {
         copies_commit();
     }
 };
-
-DEVICE void start_loading_queries(SharedTile<KEYS> to, const AttentionTile &tile) {
-    for (int query = threadIdx.x / 8; query < WGMMA_QUERIES; query += 32) {
-        const size_t from = tile.first_query + min(query, tile.n_queries - 1);
-#pragma unroll
-        for (int slab = 0; slab < MOST_SLABS; slab++)
-            copy_async(to.piece(slab, query, threadIdx.x % 8),
-                       tile.a.queries + from * MOST_WIDTH + slab * SLAB_COLUMNS +
-                           threadIdx.x % 8 * 8,
-                       query < tile.n_queries);
-    }
-}
 
 DEVICE uint4 rescaled(uint4 weights, float first, float second) {
     const Halves a = halves_from(first, first), b = halves_from(second, second);
@@ -62,6 +45,7 @@ DEVICE uint4 rescaled(uint4 weights, float first, float second) {
 __global__ void __launch_bounds__(WARPS * 32, 1) attend(const __grid_constant__ Attention a) {
     if constexpr (HAS_WGMMA) {
 
+        await_earlier_kernels();
         Shared &shared = *(Shared *)shared_memory();
         const AttentionTile tile(a, WGMMA_QUERIES);
         const int group = warp_index() / 4, query = warp_index() % 4 * 16 + lane_index() / 4;
@@ -71,16 +55,12 @@ __global__ void __launch_bounds__(WARPS * 32, 1) attend(const __grid_constant__ 
         const SharedTile<KEYS> queries = {shared.queries};
         KeyLoader loader = {tile, {}};
         loader.locate(0);
-        loader.prefetch();
-        a.split_keys ? await_earlier_kernels() : take_turn();
-        if (!a.split_keys && n_turns <= 0)
-            return;
+
         if (n_turns > 0) {
-            start_loading_queries(queries, tile);
+            tile.load_queries(queries, MOST_WIDTH);
             loader.start({shared.keys[0]});
         }
         loader.locate(1);
-        loader.prefetch();
 
         float mix[OWN_COLUMNS / 2] = {}, reference[2] = {NO_SCORE_YET, NO_SCORE_YET}, mass[2] = {};
 #pragma unroll 1
@@ -100,7 +80,7 @@ __global__ void __launch_bounds__(WARPS * 32, 1) attend(const __grid_constant__ 
             wgmma_commit();
             loader.locate(turn + 2);
             wgmma_wait(scores);
-            loader.prefetch();
+
             mask_scores(scores, tile.first_key + turn * KEYS + group * OWN_KEYS, limits);
 
             float top[2], added[2] = {};

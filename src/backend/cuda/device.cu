@@ -31,8 +31,7 @@ void Device::prepare(const void *kernel) {
     note(cudaFuncGetAttributes(&attributes, kernel));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               shared_limit - (int)attributes.sharedSizeBytes));
-    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                              knob("CARVEOUT", -1)));
+    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
 }
 
 namespace {
@@ -108,6 +107,7 @@ void launch_all(Device &device, const program &p, uint64_t *times) {
     for (size_t i = 0; i <= p.n_ops; i++) {
         if (times)
             device.launch(stamp, 1, 1, 0, times + i);
+        device.after_route = i > 0 && p.ops[i - 1].kind == OP_ROUTE;
         if (i < p.n_ops)
             p.ops[i].variant->run(&device, &p.ops[i]);
     }
@@ -188,7 +188,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
     device.n_multiprocessors = card.multiProcessorCount;
-    device.shared_limit = (int)card.sharedMemPerBlockOptin;
+    device.shared_limit = knob("SHARED_LIMIT", (int)card.sharedMemPerBlockOptin);
     device.overlaps = card.major >= 9 && knob("OVERLAP", 1);
     device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
 
@@ -206,7 +206,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
 gloam_status cuda_open(backend **opened, const backend_options *options, gloam_error *error) {
     Device *device = new Device();
     device->name = "cuda";
-    device->prefill_rows = knob("PREFILL_ROWS", 4096);
+    device->prefill_rows = 4096;
     list_variants(*device);
     device->close = close_device;
     device->free_bytes = free_bytes;

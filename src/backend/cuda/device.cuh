@@ -24,6 +24,7 @@ struct Device : backend {
     uint8_t *scratch;
     size_t scratch_bytes;
     unsigned *tickets; /* [N_TICKETS], zero between kernels: finds a group's last block */
+    bool after_route;  /* the operation just before, which changed nothing but the routes */
     Uploader *uploader;
     bool uploading; /* weights may still be on their way, and kernels read them before they wait */
     std::unordered_set<const void *> uploads, prepared_kernels;
@@ -46,6 +47,11 @@ struct Device : backend {
         const cudaLaunchConfig_t config = {grid,   dim3(n_threads), shared_bytes,
                                            stream, &overlap,        overlaps ? 1U : 0U};
         note(cudaLaunchKernelEx(&config, kernel, arguments...));
+    }
+
+    /* For a kernel that needs the L1 cache, and little shared memory. */
+    void keep_l1_cache(const void *kernel) {
+        prepared_kernels.insert(kernel);
     }
 
     /* Turns the first fault since the last report into an error. */

@@ -209,6 +209,7 @@ void run_index(backend *base, const op *o) {
     if (!what.queries)
         return;
 
+    device.keep_l1_cache((const void *)score);
     const int stride = b.tournament.stride, rows_at_once = score_room(*o) / stride;
     for (int first = 0; first < o->n_rows; first += rows_at_once) {
         const int n_rows = MIN(rows_at_once, o->n_rows - first);

@@ -17,7 +17,7 @@ void run_index(backend *, const op *);
 const char *index_objection(const backend *, const op *);
 size_t index_bytes(const backend *, const op *);
 
-void run_attend_decode(Device &, const op &, Cores);
+void run_attend_decode(backend *, const op *);
 size_t attend_decode_bytes(const backend *, const op *);
 void run_attend_prefill(Device &, const op &, Cores);
 size_t attend_prefill_bytes(const backend *, const op *);

@@ -20,29 +20,27 @@ struct Projection {
 /* The grid is (groups of rows, blocks of strips). */
 __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     project(const __grid_constant__ Projection p) {
-    p.layout.begin();
+
     int which = 0, first_block = 0;
     while ((int)blockIdx.y >= p.parts[which].end_block)
         first_block = p.parts[which++].end_block;
     const Weights &weights = p.parts[which].weights;
-    const StripBlock<> block(p.layout, &weights, 0, blockIdx.y - first_block);
-    block.fetch_weights(p.norm);
+    StripBlock<> block(p.layout, &weights, blockIdx.y - first_block);
+    block.fetch_weights(0, p.norm);
     const int first_row = blockIdx.x * p.layout.group_rows;
+    const int n_rows = min(p.layout.group_rows, p.n_rows - first_row);
     take_turn();
 
-    block.multiply(
-        min(p.layout.group_rows, p.n_rows - first_row), p.norm,
-        [&](int row, int column) {
-            return load_inputs(p.in + (first_row + row) * weights.n_in + column);
-        },
-        [&](int row, int output, const float *value) {
-            float *result = p.parts[which].out + (first_row + row) * weights.n_out + output;
-            if (p.accumulate)
-                atomicAdd(result,
-                          *value); /* the only writer: this just spares waiting for a load */
-            else
-                *result = *value;
-        });
+    block.stage(n_rows, p.norm, [&](int row, int column) {
+        return load_inputs(p.in + (first_row + row) * weights.n_in + column);
+    });
+    block.multiply(n_rows, p.norm, [&](int row, int output, const float *value) {
+        float *result = p.parts[which].out + (first_row + row) * weights.n_out + output;
+        if (p.accumulate)
+            atomicAdd(result, *value); /* the only writer: this just spares waiting for a load */
+        else
+            *result = *value;
+    });
 }
 
 } // namespace

@@ -61,6 +61,16 @@ DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+/* Counts up to `last` and round to 0, and orders the block's memory accesses around it. */
+DEVICE unsigned take_ticket(unsigned *counter, unsigned last) {
+    unsigned ticket;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(ticket)
+                 : "l"(counter), "r"(last)
+                 : "memory");
+    return ticket;
+}
+
 DEVICE uint64_t clock_nanoseconds() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -122,10 +132,11 @@ DEVICE uint32_t shared_address(const void *pointer) {
 }
 
 /* Starts copying 16 bytes to shared memory; zeros instead, unless `valid`. */
-DEVICE void copy_async(void *to, const void *from, bool valid) {
+DEVICE void copy_async(void *to, const void *from, bool valid, uint64_t policy = READ_AGAIN) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(valid ? 16 : 0)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(valid ? 16 : 0), "l"(policy)
                  : "memory");
 #else
     *(uint4 *)to = valid ? *(const uint4 *)from : uint4{};

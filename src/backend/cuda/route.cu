@@ -5,38 +5,45 @@ namespace {
 
 constexpr int WARPS = 8;
 
-/* A warp finds what a softmax over a row's logits makes of one of them. */
-DEVICE float softmax_of(float logit, const float *logits, int n) {
-    float highest = -INFINITY, total = 0;
-    for (int e = lane_index(); e < n; e += 32)
-        highest = fmaxf(highest, __ldcg(logits + e));
-    highest = warp_reduce(highest, Larger());
-    for (int e = lane_index(); e < n; e += 32)
-        total += expf(__ldcg(logits + e) - highest);
-    return expf(logit - highest) / warp_sum(total);
-}
-
-/* A warp chooses one row's experts. `keys` is shared memory for one per expert. */
-DEVICE void choose(const route_op &r, int row, const float *scores, uint32_t *keys) {
+/* A warp chooses one row's experts. Lane i holds the scores of experts i, i + 32, and so on. */
+template <int PER_LANE>
+DEVICE void choose(const route_op &r, int row, const float *all_scores) {
     const int lane = lane_index(), n_slots = r.routes.n_slots;
-    for (int e = lane; e < r.n_experts; e += 32)
-        keys[e] = sort_key(__ldcg(scores + e) + (r.bias ? r.bias[e] : 0));
+    float scores[PER_LANE], highest = -INFINITY, total = 0;
+    uint32_t keys[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        const int e = i * 32 + lane;
+        scores[i] = e < r.n_experts ? __ldcg(all_scores + e) : -INFINITY;
+        keys[i] = e < r.n_experts ? sort_key(scores[i] + (r.bias ? r.bias[e] : 0)) : 0;
+        highest = fmaxf(highest, scores[i]);
+    }
     int own = 0; /* lane i ends up with slot i */
+    float score = 0;
+#pragma unroll 1
     for (int slot = 0; slot < n_slots; slot++) {
         uint32_t best = 0, where = 0;
-        for (int e = lane; e < r.n_experts; e += 32)
-            if (keys[e] > best)
-                best = keys[e], where = e;
+        float its_score = 0;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (keys[i] > best)
+                best = keys[i], where = i * 32 + lane, its_score = scores[i];
         const int winner = (int)~warp_max(best == warp_max(best) ? ~where : 0);
-        if (lane == winner % 32)
-            keys[winner] = 0;
+        its_score = __shfl_sync(ALL_LANES, its_score, winner % 32);
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            keys[i] = i * 32 + lane == winner ? 0 : keys[i];
         if (lane == slot)
-            own = winner;
+            own = winner, score = its_score;
     }
-    float score = __ldcg(scores + own);
-    if (r.softmax) /* then the scores so far are logits, which are in the same order */
-        score = softmax_of(score, scores, r.n_experts);
-    score = lane < n_slots ? score : 0;
+    if (r.softmax) { /* then the scores so far are logits, which are in the same order */
+        highest = warp_reduce(highest, Larger());
+#pragma unroll
+        for (const float logit : scores)
+            total += expf(logit - highest);
+        total = warp_sum(total);
+        score = lane < n_slots ? expf(score - highest) / total : 0;
+    }
     const float share = score / (warp_sum(score) + 1e-20F);
     if (lane < n_slots) {
         const bool off = share < r.min_share;
@@ -66,7 +73,7 @@ __global__ void __launch_bounds__(WARPS * 32)
     TEAM > 1 ? take_turn() : await_earlier_kernels();
 
     float own[ROWS][EXPERTS + 1] = {};
-#pragma unroll 2
+#pragma unroll(ROWS == 1 ? 3 : 2)
     for (int column = threadIdx.x % (TEAM * 32) * 4; column < r.width; column += TEAM * 128) {
         const float4 weight = r.norm.weight ? load_4(r.norm.weight + column) : float4{1, 1, 1, 1};
         float4 router[EXPERTS];
@@ -104,18 +111,23 @@ __global__ void __launch_bounds__(WARPS * 32)
     }
 
     const int row = first_row + warp_index();
-    if (is_last_block(tickets + blockIdx.y, gridDim.x) && warp_index() < ROWS && row < n_rows)
-        choose(r, row, scores + row * r.n_experts,
-               (uint32_t *)shared_memory() + warp_index() * r.n_experts);
+    if (!is_last_block(tickets + blockIdx.y, gridDim.x) || warp_index() >= ROWS || row >= n_rows)
+        return;
+    scores += row * r.n_experts;
+    if (r.n_experts <= 64)
+        choose<2>(r, row, scores);
+    else if (r.n_experts <= 256)
+        choose<8>(r, row, scores);
+    else
+        choose<MAX_EXPERTS / 32>(r, row, scores);
 }
 
 template <int ROWS, int EXPERTS, int TEAM>
 void launch_route(Device &device, const op &o) {
     const route_op &r = o.route;
     const dim3 grid(CEIL_DIV(r.n_experts, WARPS / TEAM * EXPERTS), CEIL_DIV(o.n_rows, ROWS));
-    device.launch(route<ROWS, EXPERTS, TEAM>, grid, WARPS * 32,
-                  ROWS * r.n_experts * sizeof(uint32_t), r, o.n_rows, (float *)device.scratch,
-                  device.tickets);
+    device.launch(route<ROWS, EXPERTS, TEAM>, grid, WARPS * 32, 0, r, o.n_rows,
+                  (float *)device.scratch, device.tickets);
 }
 
 } // namespace
@@ -125,10 +137,12 @@ size_t route_bytes(const backend *, const op *o) {
 }
 
 void run_route(backend *base, const op *o) {
+    Device &device = device_of(base);
+    device.keep_l1_cache((const void *)route<8, 8, 1>);
     if (o->pass == PASS_PREFILL)
-        launch_route<8, 8, 1>(device_of(base), *o);
+        launch_route<8, 8, 1>(device, *o);
     else if (o->n_rows == 1) /* the same sums in the same order, with less to do */
-        launch_route<1, 1, WARPS>(device_of(base), *o);
+        launch_route<1, 2, WARPS>(device, *o);
     else
-        launch_route<4, 2, WARPS>(device_of(base), *o);
+        launch_route<4, 2, WARPS>(device, *o);
 }

@@ -17,8 +17,8 @@ Spread spread(const Device &device, const StripWork &work, int n_strips, int n_g
     const int n_places = device.n_multiprocessors;
     const size_t n_tiles = (size_t)n_groups * n_strips * work.n_tiles * work.n_matrices;
     const bool heavy = n_tiles > (size_t)knob("HEAVY", 100) * n_places;
-    const bool many = work.routed && n_groups > n_places / knob("MANY", 4);
-    const int n_blocks = many ? knob("WAVES", 8) * n_places : n_places;
+    const bool many = work.n_slots && n_groups > n_places / 4;
+    const int n_blocks = many ? 4 * n_places : n_places;
     return {heavy && !many ? 2 * HALF_WARPS : HALF_WARPS,
             CEIL_DIV(n_strips, MAX(n_blocks / n_groups, 1))};
 }
@@ -27,7 +27,7 @@ Spread spread(const Device &device, const StripWork &work, int n_strips, int n_g
 
 StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(work.n_tiles) {
     /* The parts are those that give each warp one when there is a single row. */
-    const Spread single = spread(device, work, work.n_strips, work.n_planes);
+    const Spread single = spread(device, work, work.n_strips, work.n_planes + work.n_slots);
     const int most_parts = single.n_warps / (single.strips_per_block * work.n_matrices);
     tiles_per_part = CEIL_DIV(work.n_tiles, MAX(most_parts, 1));
     n_parts = CEIL_DIV(work.n_tiles, tiles_per_part);
@@ -35,8 +35,7 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     const auto spread_for = [&](int rows) {
         const int n_groups = CEIL_DIV(work.n_rows, rows);
         return spread(device, work, work.n_strips + work.n_extra_strips,
-                      work.routed ? work.n_rows * (work.n_planes - 1) + n_groups
-                                  : n_groups * work.n_planes);
+                      n_groups * work.n_planes + work.n_rows * work.n_slots);
     };
     const auto room_for = [&](const Spread &s) {
         const int whole = device.shared_limit - RESERVED_SHARED;
@@ -62,11 +61,14 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
 
     const int block_parts = strips_per_block * parts_per_strip;
     const int with_decoded = shared_bytes + block_parts * DecodedTile::BYTES;
-    const bool decodes = !work.routed && tiles_per_part == 1 && block_parts <= s.n_warps &&
-                         with_decoded <= room_for(s) && knob("DECODED", 1);
+    const bool decodes = work.n_matrices == 1 && !work.n_slots && tiles_per_part == 1 &&
+                         block_parts <= s.n_warps && with_decoded <= room_for(s);
+    if (work.n_matrices == 2 && work.n_slots && work.n_rows == 1 && knob("TALL", 1) &&
+        device.shared_limit > 200000)
+        shared_bytes = MAX(shared_bytes, 116 << 10);
     decoded_at = decodes ? shared_bytes : 0;
     shared_bytes = decodes ? with_decoded : shared_bytes;
-    policy =
-        knob("EVICT", 1) && (work.routed || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
-    early = knob("EARLY", 0);
+
+    policy = (work.n_slots || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
+    tiles_ahead = s.n_warps == HALF_WARPS ? knob("AHEAD", 4) : knob("AHEAD_HEAVY", 2);
 }

@@ -33,8 +33,8 @@ struct Divisor {
 struct StripWork {
     int n_strips, n_tiles; /* of a plane */
     int n_rows;
-    int n_planes = 1;       /* that one row meets */
-    bool routed = false;    /* each row has planes of its own */
+    int n_planes = 1;       /* that all rows meet */
+    int n_slots = 0;        /* planes that each row chooses for itself */
     int n_matrices = 1;     /* 2: gate and up */
     int n_extra_strips = 0; /* of other matrices, which must not affect the parts */
 };
@@ -47,8 +47,8 @@ struct StripLayout {
     int row_bytes, backs_at, squares_at, sums_at;
     int decoded_at; /* 0, or room for each warp's only tile as F16 */
     int n_threads, shared_bytes;
-    uint64_t policy; // TUNING
-    bool early;      // TUNING
+    int tiles_ahead; /* that a warp asks the L2 cache for */
+    uint64_t policy;
 
     StripLayout() = default;
     StripLayout(const Device &, const StripWork &);
@@ -59,18 +59,15 @@ struct StripLayout {
     int n_groups(int n_rows) const {
         return CEIL_DIV(n_rows, group_rows);
     }
-    DEVICE void begin() const { // TUNING
-        if (early)
-            let_next_kernel_start();
-    }
 };
 
 /* Eight consecutive inputs. */
 struct Inputs {
     float4 low, high;
 };
+/* Past the L1 cache, which is only sure to be current after a wait. */
 DEVICE Inputs load_inputs(const float *from) {
-    return {load_4(from), load_4(from + 4)};
+    return {__ldcg((const float4 *)from), __ldcg((const float4 *)from + 1)};
 }
 
 /* c += the tile's 16 rows by the inputs. */
@@ -141,6 +138,76 @@ class StripBlock {
                 lane_index()};
     }
 
+    DEVICE void multiply_parts(int n_rows) const {
+        const int lane = lane_index(), row = lane % 4 * 2;
+        const uint8_t *inputs =
+            shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes + lane / 8 * 16;
+#pragma unroll 1
+        for (int index = warp; index < n_parts(); index += warp_count()) {
+            const Part p = part(index);
+            float sums[4] = {};
+            const auto add_tile = [&](const auto &weights, int tile) {
+                float c[4] = {};
+                multiply_tile(c, weights, inputs + tile * (TILE_COLUMNS * sizeof(Half)));
+                const float2 back = *(float2 *)&floats(layout.backs_at)[tile * GROUP_ROWS + row];
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[i] = fmaf(c[i], i % 2 ? back.y : back.x, sums[i]);
+            };
+            if (layout.decoded_at) {
+                if (p.n_tiles > 0)
+                    add_tile(decoded(), p.first_tile);
+            } else {
+                with_tile(p.type, [&](auto weights) {
+#pragma unroll 1
+                    for (int i = 0; i < p.n_tiles; i++) {
+                        weights.load(p.tiles + i * weights.BYTES, layout.policy);
+                        if (i + layout.tiles_ahead < p.n_tiles)
+                            warp_prefetch(p.tiles + (i + layout.tiles_ahead) * weights.BYTES,
+                                          weights.BYTES);
+                        else if (i == p.n_tiles - 1 && index + warp_count() < n_parts())
+                            prefetch(index + warp_count());
+                        add_tile(weights, p.first_tile + i);
+                    }
+                });
+            }
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (row + i % 2 < n_rows)
+                    sums_of(index, row + i % 2)[lane / 4 + i / 2 * 8] = sums[i];
+        }
+    }
+
+    DEVICE void prefetch(int index) const {
+        const Part p = part(index);
+        if (p.n_tiles > 0)
+            warp_prefetch(p.tiles, min(p.n_tiles, layout.tiles_ahead) * p.bytes_per_tile);
+    }
+
+  public:
+    DEVICE StripBlock(const StripLayout &l, const Weights *weights, int block)
+        : layout(l), matrices(weights), plane(0), first_strip(block * l.strips_per_block),
+          n_strips(min(l.strips_per_block, weights->n_strips - first_strip)),
+          warp(__shfl_sync(ALL_LANES, warp_index(),
+                           0)) /* which the compiler knows to be uniform */ {}
+
+    /* This and `stage` come in either order, and then `multiply`. */
+    DEVICE void fetch_weights(int plane_index, const rms_norm &norm = {}) {
+        plane = plane_index;
+        if (norm.weight && warp == warp_count() - 1)
+            warp_prefetch((const uint8_t *)norm.weight, matrices->n_in * sizeof(float));
+        if (!layout.decoded_at)
+            return prefetch(warp);
+        if (const Part p = part(warp); p.n_tiles > 0)
+            with_tile(p.type, [&](auto weights) {
+                weights.load(p.tiles, layout.policy);
+#pragma unroll
+                for (int step = 0; step < TILE_STEPS; step++)
+                    decoded().operands[step * 32] = weights.operand(step);
+            });
+    }
+
+    /* fetch(row, column) gives Inputs. */
     template <class Fetch>
     DEVICE void stage(int n_rows, const rms_norm &norm, Fetch fetch) const {
 #pragma unroll 2
@@ -167,81 +234,9 @@ class StripBlock {
         }
     }
 
-    DEVICE void multiply_parts(int n_rows) const {
-        const int lane = lane_index(), row = lane % 4 * 2;
-        const uint8_t *inputs =
-            shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes + lane / 8 * 16;
-#pragma unroll 1
-        for (int index = warp; index < n_parts(); index += warp_count()) {
-            const Part p = part(index);
-            float sums[4] = {};
-            const auto add_tile = [&](const auto &weights, int tile) {
-                float c[4] = {};
-                multiply_tile(c, weights, inputs + tile * (TILE_COLUMNS * sizeof(Half)));
-                const float2 back = *(float2 *)&floats(layout.backs_at)[tile * GROUP_ROWS + row];
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    sums[i] = fmaf(c[i], i % 2 ? back.y : back.x, sums[i]);
-            };
-            if (layout.decoded_at) {
-                if (p.n_tiles > 0)
-                    add_tile(decoded(), p.first_tile);
-            } else {
-                with_tile(p.type, [&](auto weights) {
-#pragma unroll 1
-                    for (int i = 0; i < p.n_tiles; i++) {
-                        weights.load(p.tiles + i * weights.BYTES, layout.policy);
-                        if (i + TILES_AHEAD < p.n_tiles)
-                            warp_prefetch(p.tiles + (i + TILES_AHEAD) * weights.BYTES,
-                                          weights.BYTES);
-                        else if (i == p.n_tiles - 1 && index + warp_count() < n_parts())
-                            prefetch(index + warp_count());
-                        add_tile(weights, p.first_tile + i);
-                    }
-                });
-            }
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (row + i % 2 < n_rows)
-                    sums_of(index, row + i % 2)[lane / 4 + i / 2 * 8] = sums[i];
-        }
-    }
-
-    static constexpr int TILES_AHEAD = 2;
-
-    DEVICE void prefetch(int index) const {
-        const Part p = part(index);
-        if (p.n_tiles > 0)
-            warp_prefetch(p.tiles, min(p.n_tiles, TILES_AHEAD) * p.bytes_per_tile);
-    }
-
-  public:
-    DEVICE StripBlock(const StripLayout &l, const Weights *weights, int plane_index, int block)
-        : layout(l), matrices(weights), plane(plane_index), first_strip(block * l.strips_per_block),
-          n_strips(min(l.strips_per_block, weights->n_strips - first_strip)),
-          warp(__shfl_sync(ALL_LANES, warp_index(),
-                           0)) /* which the compiler knows to be uniform */ {}
-
-    /* Comes first, and needs no input. */
-    DEVICE void fetch_weights(const rms_norm &norm = {}) const {
-        if (norm.weight && warp == warp_count() - 1)
-            warp_prefetch((const uint8_t *)norm.weight, matrices->n_in * sizeof(float));
-        if (!layout.decoded_at)
-            return prefetch(warp);
-        if (const Part p = part(warp); p.n_tiles > 0)
-            with_tile(p.type, [&](auto weights) {
-                weights.load(p.tiles, layout.policy);
-#pragma unroll
-                for (int step = 0; step < TILE_STEPS; step++)
-                    decoded().operands[step * 32] = weights.operand(step);
-            });
-    }
-
-    /* fetch(row, column) gives Inputs, and store(row, output, values) takes each matrix's result.
-     */
-    template <class Fetch, class Store>
-    DEVICE void multiply(int n_rows, const rms_norm &norm, Fetch fetch, Store store) const {
-        stage(n_rows, norm, fetch);
+    /* store(row, output, values) takes each matrix's result. */
+    template <class Store>
+    DEVICE void multiply(int n_rows, const rms_norm &norm, Store store) const {
         __syncthreads();
         const int n_tiles = layout.n_tiles.value;
         if (warp == warp_count() - 1 && lane_index() < n_rows) {

@@ -59,10 +59,7 @@ const variant variants[] = {
 
     {OP_INDEX, "mma", SERVES_BOTH, shape_objection, index_bytes, run_index},
 
-    {OP_ATTEND, "wgmma-splits", SERVES_DECODE, wgmma_objection, attend_decode_bytes,
-     with<run_attend_decode, WGMMA>},
-    {OP_ATTEND, "mma-splits", SERVES_DECODE, shape_objection, attend_decode_bytes,
-     with<run_attend_decode, MMA>},
+    {OP_ATTEND, "splits", SERVES_DECODE, shape_objection, attend_decode_bytes, run_attend_decode},
     {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_objection, attend_prefill_bytes,
      with<run_attend_prefill, WGMMA>},
     {OP_ATTEND, "mma", SERVES_PREFILL, shape_objection, attend_prefill_bytes,

@@ -107,11 +107,8 @@ DEVICE T block_reduce(T value, Combine combine) {
 DEVICE bool is_last_block(unsigned *ticket, unsigned n_blocks) {
     __shared__ bool last;
     __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(ticket, n_blocks - 1) == n_blocks - 1;
-        __threadfence();
-    }
+    if (threadIdx.x == 0)
+        last = take_ticket(ticket, n_blocks - 1) == n_blocks - 1;
     __syncthreads();
     return last;
 }

@@ -47,6 +47,11 @@ DEVICE uint32_t warp_max(uint32_t value) {
     const uint32_t *all = emulator::gather(value);
     return *std::max_element(all, all + 32);
 }
+DEVICE unsigned take_ticket(unsigned *counter, unsigned last) {
+    const unsigned ticket = *counter;
+    *counter = ticket >= last ? 0 : ticket + 1;
+    return ticket;
+}
 DEVICE uint64_t clock_nanoseconds() {
     return __rdtsc();
 }
@@ -67,7 +72,7 @@ DEVICE uint8_t *shared_memory() {
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)((const uint8_t *)pointer - emulator::shared);
 }
-DEVICE void copy_async(void *to, const void *from, bool valid) {
+DEVICE void copy_async(void *to, const void *from, bool valid, uint64_t = READ_AGAIN) {
     emulator::copy_later(to, valid ? from : nullptr);
 }
 DEVICE void copies_commit() {
