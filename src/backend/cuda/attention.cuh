@@ -31,7 +31,7 @@ struct Attention {
 
     int n_splits;   /* the most that any query has */
     int split_keys; /* 0 in decode */
-    uint64_t policy;
+    bool streams;
     Half *mixes;       /* [queries, n_splits, rank]: the weighted mean of each split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
@@ -40,7 +40,8 @@ struct Attention {
           n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
           rank(cache.width - o.attend.rope.n_dims),
           queries(scratch.take<Half>((size_t)n_rows * n_heads * cache.width)), n_splits(1),
-          split_keys(0), policy(o.pass == PASS_DECODE ? READ_ONCE : READ_AGAIN),
+          split_keys(0),
+          streams(o.pass == PASS_DECODE && cache.row_bytes % 16 == 0 && knob("STREAMS", 1)),
           mixes(scratch.take<Half>(n_partials * rank)),
           log_masses(scratch.take<float>(n_partials)) {}
 
@@ -103,10 +104,11 @@ struct AttentionTile {
                              : nullptr;
     }
 
-    /* Eight threads ask the L2 cache for a cache row. */
+    /* In decode a cache row is read once, and should not push the kernels' code out of the L2
+     * cache. */
     DEVICE void prefetch(const uint8_t *row) const {
-        for (int at = threadIdx.x % 8 * 64; row && at < (int)a.cache.row_bytes; at += 8 * 64)
-            prefetch_line(row + at);
+        if (a.streams && row && threadIdx.x % 8 == 0)
+            prefetch_once(row, a.cache.row_bytes);
     }
 
     /* Eight threads start bringing a cache row into a tile, as F16, with zeros for what is not. */
@@ -119,7 +121,7 @@ struct AttentionTile {
                 const int column = slab * SLAB_COLUMNS + index * 8;
                 const bool valid = from && column < width;
                 copy_async(tile.piece(slab, row, index),
-                           valid ? from + column * sizeof(Half) : a.cache.data, valid, a.policy);
+                           valid ? from + column * sizeof(Half) : a.cache.data, valid);
             }
             return;
         }

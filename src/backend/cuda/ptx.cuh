@@ -109,6 +109,14 @@ DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
 /* What the L2 cache should expect of data: createpolicy's results for evict_first and _normal. */
 constexpr uint64_t READ_ONCE = 0x12F0000000000000, READ_AGAIN = 0x1000000000000000;
 
+/* One thread starts moving a 16-byte-aligned range into the L2 cache, to be read once. */
+DEVICE void prefetch_once(const uint8_t *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(READ_ONCE));
+#endif
+}
+
 /* Weights must not push activations out of the L1 cache. */
 DEVICE uint4 load_streaming(const uint4 *from, uint64_t policy) {
 #if __CUDA_ARCH__ >= 800
@@ -131,12 +139,12 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* Starts copying 16 bytes to shared memory; zeros instead, unless `valid`. */
-DEVICE void copy_async(void *to, const void *from, bool valid, uint64_t policy = READ_AGAIN) {
+/* Starts copying 16 bytes to shared memory; zeros instead, unless `valid`. It takes no
+ * policy, because ptxas 13.0 turns some such copies into illegal instructions. */
+DEVICE void copy_async(void *to, const void *from, bool valid) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(valid ? 16 : 0)
                  : "memory");
 #else
     *(uint4 *)to = valid ? *(const uint4 *)from : uint4{};

@@ -58,6 +58,7 @@ DEVICE uint64_t clock_nanoseconds() {
 
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_earlier_kernels() {}
+DEVICE void prefetch_once(const uint8_t *, int) {}
 DEVICE void prefetch_line(const uint8_t *) {}
 DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
     assert(((uintptr_t)from | bytes) % 16 == 0);
@@ -72,7 +73,7 @@ DEVICE uint8_t *shared_memory() {
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)((const uint8_t *)pointer - emulator::shared);
 }
-DEVICE void copy_async(void *to, const void *from, bool valid, uint64_t = READ_AGAIN) {
+DEVICE void copy_async(void *to, const void *from, bool valid) {
     emulator::copy_later(to, valid ? from : nullptr);
 }
 DEVICE void copies_commit() {
