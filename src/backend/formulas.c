@@ -45,8 +45,8 @@ void softmax_apply(float *scores, size_t n) {
 
 void hadamard_apply(float *values, int32_t n) {
     for (int32_t stride = 1; stride < HADAMARD_SIZE; stride *= 2)
-        for (int32_t i = 0; i < n; i++)
-            if (!(i & stride)) {
+        for (int32_t first = 0; first < n; first += 2 * stride)
+            for (int32_t i = first; i < first + stride; i++) {
                 const float u = values[i], v = values[i + stride];
                 values[i] = u + v;
                 values[i + stride] = u - v;
@@ -129,10 +129,24 @@ void route_choose(const route_op *route, int32_t row, const float *products) {
     }
 }
 
-static void index_turn(float *values, const index_op *index, int32_t row) {
-    rope_apply(values, index->rope, index->places.positions[row]);
-    if (index->hadamard)
-        hadamard_apply(values, index->cache.width);
+static float probability_of(int32_t token, const float *logits, int32_t n) {
+    float highest = -INFINITY;
+    for (int32_t i = 0; i < n; i++)
+        highest = logits[i] > highest ? logits[i] : highest;
+    double total = 0;
+    for (int32_t i = 0; i < n; i++)
+        total += expf(logits[i] - highest);
+    return expf(logits[token] - highest) / (float)total;
+}
+
+void sample_choose(const sample_op *sample, int32_t row) {
+    const float *logits = sample->logits + (size_t)row * sample->stride;
+    const int32_t n = sample->n_candidates;
+    const int32_t token = sampling_choose(logits, n, &sample->how[row], sample->positions[row]);
+    sample->tokens[row] = token;
+    if (sample->probabilities)
+        sample->probabilities[row] =
+            token == TOKEN_NOT_FINITE ? 0 : probability_of(token, logits, n);
 }
 
 void index_key(float *key, const index_op *index, int32_t row) {
@@ -146,14 +160,14 @@ void index_key(float *key, const index_op *index, int32_t row) {
     rms_apply(key, key, width, (rms_norm){index->key_weight, index->key_eps});
     for (int32_t i = 0; i < width; i++)
         key[i] += index->key_bias[i];
-    index_turn(key, index, row);
+    rope_apply(key, index->rope, index->places.positions[row]);
 }
 
 void index_query(float *query, const index_op *index, int32_t row, int32_t head) {
     const size_t width = index->cache.width;
     memcpy(query, index->queries + ((size_t)row * index->n_heads + head) * width,
            width * sizeof *query);
-    index_turn(query, index, row);
+    rope_apply(query, index->rope, index->places.positions[row]);
 }
 
 void attend_latent(float *latent, const attend_op *attend, int32_t row) {
@@ -194,8 +208,17 @@ void grouped_queries(float *queries, const grouped_op *grouped, int32_t row, con
         grouped_head(queries + h * n, grouped, &grouped->queries, n_heads, row, h, turns);
 }
 
-void cache_store(const cache_rows *cache, const row_places *places, int32_t row,
-                 const float *values) {
+void cache_store(const cache_rows *cache, const row_places *places, int32_t row, float *values) {
+    if (cache->rotated)
+        hadamard_apply(values, cache->width);
     void *stored = cache_row(cache, places, row, places->positions[row]);
     quant_format_of(cache->type)->encode(stored, values, cache->width);
+}
+
+void cache_load(float *values, const cache_rows *cache, const row_places *places, int32_t row,
+                int32_t position) {
+    const void *stored = cache_row(cache, places, row, position);
+    quant_format_of(cache->type)->decode(values, stored, cache->width);
+    if (cache->rotated)
+        hadamard_apply(values, cache->width);
 }

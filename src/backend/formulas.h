@@ -15,7 +15,7 @@ void rope_apply(float *values, rope, int32_t position);
 /* The cosine and sine of each pair's angle, [n_dims], for the heads of a row to share. */
 void rope_turns(float *turns, rope, int32_t position);
 
-/* In place; `n` is a multiple of HADAMARD_SIZE. */
+/* In place; `n` is a multiple of HADAMARD_SIZE. It is its own inverse, and keeps dot products. */
 void hadamard_apply(float *values, int32_t n);
 
 static inline float silu(float z) {
@@ -31,6 +31,9 @@ int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k);
 
 /* Fills the slots of `row` from its router products, [n_experts]. */
 void route_choose(const route_op *, int32_t row, const float *products);
+
+/* Chooses the token of `row`. */
+void sample_choose(const sample_op *, int32_t row);
 
 /* What is stored for `row`, before encoding: [cache.width]. */
 void index_key(float *key, const index_op *, int32_t row);
@@ -51,7 +54,11 @@ static inline void *cache_row(const cache_rows *cache, const row_places *places,
     return (char *)cache->data + (page * PAGE_ROWS + position % PAGE_ROWS) * cache->row_bytes;
 }
 
-/* Encodes `values` at the position of `row`. */
-void cache_store(const cache_rows *, const row_places *, int32_t row, const float *values);
+/* Encodes `values` at the position of `row`, and may overwrite them. */
+void cache_store(const cache_rows *, const row_places *, int32_t row, float *values);
+
+/* Decodes `position` of the sequence of `row`. */
+void cache_load(float *values, const cache_rows *, const row_places *, int32_t row,
+                int32_t position);
 
 #endif

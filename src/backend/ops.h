@@ -66,6 +66,9 @@ typedef struct {
     tensor_type type;
     int32_t width;
     size_t row_bytes;
+    /* Each 32 values are turned by H32 / sqrt(32) before encoding, and back after decoding, which
+     * spreads their outliers. Only for `attend`, with Q4_0 and R a multiple of 32. */
+    bool rotated;
 } cache_rows;
 
 /* The positions that each row attends to, in ascending order. */
@@ -122,9 +125,8 @@ typedef struct {
 typedef struct {
     row_places places;
     struct rope rope;
-    cache_rows cache;  /* `width` is the size of a head */
-    bool hadamard;     /* after the rope, turn each 32 values of keys and queries by H32/sqrt(32) */
-    const float *keys; /* [n_rows, width] */
+    cache_rows cache;                   /* `width` is the size of a head */
+    const float *keys;                  /* [n_rows, width] */
     const float *key_weight, *key_bias; /* [width] */
     float key_eps;
     int32_t n_heads;
@@ -203,13 +205,15 @@ typedef struct {
     ffn shared;
 } experts_op;
 
-/* tokens[r] = sampling_choose(logits[r], n_candidates, &how[r], positions[r]). */
+/* tokens[r] = sampling_choose(logits[r], n_candidates, &how[r], positions[r]), and
+ * probabilities[r] = softmax(logits[r])[tokens[r]], or 0 for TOKEN_NOT_FINITE. */
 typedef struct {
     const float *logits; /* [n_rows, stride] */
     int32_t stride, n_candidates;
     const sampling *how;      /* [n_rows] */
     const int32_t *positions; /* [n_rows]: where the chosen token will stand */
     int32_t *tokens;          /* [n_rows] */
+    float *probabilities;     /* [n_rows], or NULL */
 } sample_op;
 
 typedef enum {

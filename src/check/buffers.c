@@ -147,6 +147,7 @@ static void list_sample(listing *l, const sample_op *o) {
     add(l, "how", &o->how, ROW_IN, sizeof(sampling));
     integers(l, "positions", &o->positions, ROW_IN, 1);
     integers(l, "tokens", &o->tokens, ROW_OUT, 1);
+    floats(l, "probabilities", &o->probabilities, ROW_OUT, 1);
 }
 
 static char *address_of(const op *o, const op_buffer *buffer) {

@@ -95,6 +95,11 @@ static check_case without_head_norms(check_case c) {
     return c;
 }
 
+static check_case with_probabilities(check_case c) {
+    c.shape.sample.probabilities = CASE_PRESENT;
+    return c;
+}
+
 static void add_weight_type(case_list *list, tensor_type type) {
     const quant_format *format = quant_format_of(type);
     const bool short_blocks = format->block_weights <= 32;
@@ -349,11 +354,8 @@ static void add_index_type(case_list *list, tensor_type cache, size_t turn) {
                   {prefill_at(30, 300), {32, 16, 4, 64}, TRAIT_LARGE},
                   {decode_at(4100, 1, 1), {128, 64, 32, 2048}, TRAIT_LARGE},
                   {prefill_at(2030, 70), {128, 64, 32, 2048}, TRAIT_LARGE}};
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        check_case c = shape_index(shapes[i].rows, shapes[i].shape, cache);
-        c.shape.index.hadamard = (i + turn) % 2;
-        add(list, c, shapes[i].traits);
-    }
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        add(list, shape_index(shapes[i].rows, shapes[i].shape, cache), shapes[i].traits);
     check_case store_only =
         shape_index(turn % 2 ? prefill_at(60, 70) : decode_at(63, 9, 3), shapes[0].shape, cache);
     store_only.shape.index.queries = NULL;
@@ -380,12 +382,15 @@ static void add_sample(case_list *list) {
         padded.shape.sample.stride = 2048;
         add(list, padded, 0);
         add(list, padded, TRAIT_TIES);
+        add(list, with_probabilities(padded), 0);
+        add(list, with_probabilities(shape_sample(rows, 300)), TRAIT_NAN | TRAIT_GREEDY);
         add(list, shape_sample(rows, 300), TRAIT_TIES | TRAIT_GREEDY);
         add(list, shape_sample(rows, 1000), TRAIT_NAN);
         add(list, shape_sample(rows, 4), TRAIT_NAN | TRAIT_GREEDY);
     }
     add(list, shape_sample(decode(1), 154880), TRAIT_LARGE | TRAIT_GREEDY);
     add(list, shape_sample(decode(11), 154880), TRAIT_LARGE);
+    add(list, with_probabilities(shape_sample(decode(11), 154880)), TRAIT_LARGE);
     add(list, shape_sample(decode(9), 154880), TRAIT_LARGE | TRAIT_TIES);
     add(list, shape_sample(decode(4), 154880), TRAIT_LARGE | TRAIT_NAN);
 }

@@ -36,6 +36,7 @@ static void describe_ffn(char *name, const char *role, const ffn *f) {
 
 static void describe_cache(char *name, const cache_rows *cache, const rope *turn) {
     append(name, " cache=%s:%d rope=%d", type_name(cache->type), cache->width, turn->n_dims);
+    flag(name, cache->rotated, "rotated");
 }
 
 static void describe_normalize(char *name, const normalize_op *o) {
@@ -56,7 +57,6 @@ static void describe_index(char *name, const index_op *o) {
     if (o->queries)
         append(name, " heads=%d top_k=%d", o->n_heads, o->selected.top_k);
     flag(name, !o->queries, "store-only");
-    flag(name, o->hadamard, "hadamard");
 }
 
 static void describe_attend(char *name, const attend_op *o) {
@@ -114,6 +114,7 @@ void op_describe(char name[CASE_NAME_BYTES], const op *o) {
     case OP_EXPERTS: describe_experts(name, &o->experts); break;
     case OP_SAMPLE:
         append(name, " logits=%d stride=%d", o->sample.n_candidates, o->sample.stride);
+        flag(name, o->sample.probabilities, "probabilities");
         break;
     case OP_KIND_COUNT: break;
     }

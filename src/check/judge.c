@@ -13,7 +13,7 @@
 double judge_tolerance(op_kind kind) {
     static const double tolerances[OP_KIND_COUNT] = {
         [OP_EMBED] = 1e-6,   [OP_NORMALIZE] = 1e-5, [OP_PROJECT] = 0.015, [OP_ATTEND] = 0.02,
-        [OP_GROUPED] = 0.01, [OP_ROUTE] = 1e-4,     [OP_EXPERTS] = 0.03};
+        [OP_GROUPED] = 0.01, [OP_ROUTE] = 1e-4,     [OP_EXPERTS] = 0.03,  [OP_SAMPLE] = 1e-4};
     return tolerances[kind];
 }
 

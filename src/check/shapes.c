@@ -15,7 +15,7 @@ static check_case begin(op_kind kind, case_rows rows) {
 }
 
 static cache_rows shape_cache(tensor_type type, int32_t width) {
-    return (cache_rows){CASE_PRESENT, type, width, quant_row_bytes(type, width)};
+    return (cache_rows){CASE_PRESENT, type, width, quant_row_bytes(type, width), false};
 }
 
 static routing shape_routes(int32_t n_slots) {
@@ -92,6 +92,7 @@ check_case shape_attend(case_rows rows, attention_shape shape, tensor_type cache
                     .value_up = shape_matrix(weights, shape.rank, shape.n_values, shape.n_heads),
                     .scale = 1 / sqrtf((float)(shape.rank + shape.n_rotated)),
                     .out = CASE_PRESENT};
+    c.shape.attend.cache.rotated = cache == TYPE_Q4_0;
     return c;
 }
 

@@ -266,10 +266,8 @@ static gloam_status time_all(timer *t, gloam_error *error) {
     const matrix head = shape_matrix(TYPE_Q6_K, 2048, 154880, 1);
     TRY(time_case(t, shape_project(ONE_ROW, 1, &head), error));
     for (size_t i = 0; i < COUNT_OF(INDEX_CACHES); i++) {
-        check_case c =
-            shape_index((case_rows){PASS_DECODE, 1, 1, 4095}, GLM52_INDEXER, INDEX_CACHES[i]);
-        c.shape.index.hadamard = quant_format_of(INDEX_CACHES[i])->block_weights > 1;
-        TRY(time_case(t, c, error));
+        const case_rows deep = {PASS_DECODE, 1, 1, 4095};
+        TRY(time_case(t, shape_index(deep, GLM52_INDEXER, INDEX_CACHES[i]), error));
     }
     TRY(time_experts(t, shape_ffn(TYPE_Q4_K, TYPE_Q4_K, TYPE_Q4_K, 2048, 1536, 64), 4, 4, error));
     TRY(time_experts(t, shape_ffn(TYPE_Q6_K, TYPE_Q6_K, TYPE_Q6_K, 2048, 1536, 64), 4, 4, error));

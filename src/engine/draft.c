@@ -91,6 +91,8 @@ static gloam_status accept(draft_span *part, int32_t place, const job *round, co
     TRY(chosen_check(chosen, n + 1, error));
     part->n_accepted = n;
     memcpy(part->chosen, chosen, (n + 1) * sizeof *chosen);
+    for (int32_t i = 0; i < round->n_drafts; i++)
+        part->confidences[i] = io->confidences[i * round->n_rows + place];
 
     text->tokens[text->length] = part->token;
     memcpy(text->tokens + text->length + 1, chosen, n * sizeof *chosen);

@@ -118,6 +118,7 @@ typedef struct {
     const int32_t *given; /* [n_drafts] to use in place of the drafts, in all parts or in none */
     int32_t n_accepted;   /* out: drafts that the model confirmed */
     int32_t chosen[MAX_DRAFTS + 1]; /* out: those drafts, and the model's token after them */
+    float confidences[MAX_DRAFTS];  /* out: the probability that the block gave each draft */
 } draft_span;
 
 /* Whether there is an MTP block, and a step has run since the sequence was filled or cut back. */

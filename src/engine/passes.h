@@ -14,6 +14,7 @@ typedef struct {
 /* All that changes between two runs of a kept program, in an order that lets one write and one read
  * serve any of them. In a round, `tokens` and `drafts` go step by step, a row for each sequence. */
 typedef struct {
+    float confidences[MAX_DECODE_ROWS]; /* of a round's drafts */
     int32_t chosen[MAX_DECODE_ROWS];
     int32_t tokens[MAX_DECODE_ROWS];
     row_inputs trunk;

@@ -1,6 +1,7 @@
 /* From options to a plan: types, sizes, and where each buffer lies. */
 #include <string.h>
 
+#include "backend/formulas.h"
 #include "base/sizes.h"
 #include "engine/state.h"
 
@@ -102,7 +103,7 @@ static void lay_out_activations(engine *self, arena *memory) {
 
 static cache_rows take_cache(arena *memory, size_t n_rows, tensor_type type, int32_t width) {
     const size_t row_bytes = quant_row_bytes(type, width);
-    return (cache_rows){take(memory, n_rows * row_bytes), type, width, row_bytes};
+    return (cache_rows){take(memory, n_rows * row_bytes), type, width, row_bytes, false};
 }
 
 static void lay_out_caches(engine *self, arena *memory) {
@@ -113,6 +114,8 @@ static void lay_out_caches(engine *self, arena *memory) {
     for (int32_t layer = 0; layer < config->n_layers + plan->mtp; layer++) {
         layer_cache *cache = &self->network.caches[layer];
         cache->latents = take_cache(memory, n_rows, plan->cache_type, config->cache_width);
+        cache->latents.rotated = plan->cache_type == TYPE_Q4_0 && !config->family->is_grouped &&
+                                 config->latent_rank % HADAMARD_SIZE == 0;
         if (config->indexers[layer] == INDEXER_FULL)
             cache->keys = take_cache(memory, n_rows, plan->index_cache_type, config->index_dims);
         plan->cache_bytes_per_token += cache->latents.row_bytes + cache->keys.row_bytes;

@@ -62,7 +62,7 @@ typedef struct {
 } stream_rows;
 
 /* Leaves the logits of the vocabulary's first n_logits tokens in the buffers, and chooses among
- * them; `sample` supplies `how`, `positions` and `tokens`. For at most MAX_DECODE_ROWS rows. */
+ * them; `sample` supplies `how`, `positions` and its outputs. For at most MAX_DECODE_ROWS rows. */
 void forward_head(forward_pass *, stream_rows, int32_t n_logits, sample_op sample);
 
 typedef enum {

@@ -57,9 +57,20 @@ static void writes_stray_row(backend *device, const op *o) {
     memset(o->attend.cache.data, 0, 4);
 }
 
-static void forgets_hadamard(backend *device, const op *o) {
+static void forgets_rotation(backend *device, const op *o) {
     op unturned = *o;
-    unturned.index.hadamard = false;
+    unturned.attend.cache.rotated = false;
+    run_reference(device, &unturned);
+}
+
+static void overconfident(backend *device, const op *o) {
+    run_reference(device, o);
+    o->sample.probabilities[0] += 0.001F;
+}
+
+static void leaves_queries_unturned(backend *device, const op *o) {
+    op unturned = *o;
+    unturned.index.rope.n_dims = 0;
     run_reference(device, &unturned);
     unturned = *o;
     unturned.index.queries = NULL;
@@ -129,7 +140,9 @@ static void each_fault_is_caught_and_explained(void **state) {
         {OP_ATTEND, ignores_selection, "top_k depth=300", "nan"},
         {OP_ATTEND, writes_stray_row, "store-only", "cache row 0 was written"},
         {OP_EXPERTS, reads_unnamed_expert, "skewed", "nan"},
-        {OP_INDEX, forgets_hadamard, "rows=1 hadamard depth=200", "keys differ"},
+        {OP_ATTEND, forgets_rotation, "rotated store-only", "stored row"},
+        {OP_SAMPLE, overconfident, "probabilities", "probabilities: error"},
+        {OP_INDEX, leaves_queries_unturned, "rows=1 top_k=64 depth=200", "keys differ"},
         {OP_INDEX, breaks_ties_upwards, "ties", "a tie goes to the lower"},
         {OP_ROUTE, ignores_bias, "close-biases", "has expert 0, not 3"}};
     for (size_t i = 0; i < COUNT_OF(faults); i++) {

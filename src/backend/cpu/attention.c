@@ -90,6 +90,14 @@ static void multiply_heads(float *out, size_t width, const attention_job *job,
     products_run(job->shop, job->products, job->n_heads, job->tiles);
 }
 
+/* Rotated rows are used as they lie: turning the queries, and the mixes back, is far less work. */
+static void rotate_query(void *context, size_t query, int thread) {
+    (void)thread;
+    const attention_job *job = context;
+    const int32_t width = job->attend->cache.width;
+    hadamard_apply(job->queries + query * width, width);
+}
+
 static int32_t count_keys(const attend_op *attend, size_t row) {
     return attend->selected.positions ? attend->selected.counts[row]
                                       : attend->places.positions[row] + 1;
@@ -119,6 +127,8 @@ static void finish_head(const attention_job *job, size_t row, size_t head, size_
     const int32_t rank = job->attend->value_up.n_in;
     float *mixed = floats_of(job->keys, thread);
     softmax_finish(mixed, kernels, &job->states, first_state, n_states, head);
+    if (job->attend->cache.rotated)
+        hadamard_apply(mixed, rank);
     const size_t input = head * job->n_rows + row;
     inputs_set(&job->mixed, kernels, input, 0, mixed, rank);
     if (!job->lost.has_runs)
@@ -164,6 +174,8 @@ void cpu_attend(workshop *shop, const op *operation) {
     if (!attend->queries)
         return;
     multiply_heads(job.queries, attend->cache.width, &job, &attend->key_up, &job.plain, false);
+    if (attend->cache.rotated)
+        pool_for(shop->pool, job.n_rows * job.n_heads, rotate_query, &job);
     if (job.n_rows <= MAX_DECODE_ROWS) {
         pool_for(shop->pool, job.n_rows * MAX_SPANS, attend_span, &job);
         pool_for(shop->pool, job.n_rows * job.n_heads, merge_spans, &job);

@@ -41,10 +41,7 @@ void cpu_normalize(workshop *shop, const op *operation) {
 
 static void sample_row(void *context, size_t row, int thread) {
     (void)thread;
-    const sample_op *sample = &((const row_job *)context)->operation->sample;
-    sample->tokens[row] =
-        sampling_choose(sample->logits + row * sample->stride, sample->n_candidates,
-                        &sample->how[row], sample->positions[row]);
+    sample_choose(&((const row_job *)context)->operation->sample, (int32_t)row);
 }
 
 void cpu_sample(workshop *shop, const op *operation) {

@@ -129,8 +129,10 @@ struct AttentionTile {
 #pragma unroll 3
             for (int slab = 0; slab < MOST_SLABS; slab++) {
                 const int column = slab * SLAB_COLUMNS + index * 8;
-                *(uint4 *)tile.piece(slab, row, index) =
-                    from && column < width ? cache_load_8(type, from, column) : uint4{};
+                uint4 values = from && column < width ? cache_load_8(type, from, column) : uint4{};
+                if (std::is_same_v<decltype(type), block_q4_0 *> && a.cache.rotated)
+                    values = quad_hadamard(values);
+                *(uint4 *)tile.piece(slab, row, index) = values;
             }
         });
     }

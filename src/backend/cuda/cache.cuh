@@ -101,7 +101,37 @@ DEVICE uint4 cache_load_8(block_brain_float *, const uint8_t *row, int column) {
     return {convert(pairs.x), convert(pairs.y), convert(pairs.z), convert(pairs.w)};
 }
 
+constexpr float HADAMARD_SCALE = 0.17677669529663687F; /* 1 / sqrt(32) */
+
+/* Turns the 32 values that four neighbouring lanes hold. The whole warp calls it. */
+DEVICE uint4 quad_hadamard(uint4 eight) {
+    const Halves plus = halves_from(1.0F, 1.0F), minus = halves_from(-1.0F, -1.0F);
+    Halves pairs[4] = {eight.x, eight.y, eight.z, eight.w};
+#pragma unroll
+    for (Halves &pair : pairs) {
+        pair = halves_multiply(pair, halves_from(HADAMARD_SCALE, HADAMARD_SCALE));
+        pair = halves_multiply_add(pair, halves_from(1.0F, -1.0F), __byte_perm(pair, 0, 0x1032));
+#pragma unroll
+        for (int distance = 1; distance < 4; distance *= 2)
+            pair = halves_multiply_add(pair, lane_index() & distance ? minus : plus,
+                                       __shfl_xor_sync(ALL_LANES, pair, distance));
+    }
+    const auto sum = [=](Halves a, Halves b) { return halves_multiply_add(a, plus, b); };
+    const Halves a = sum(pairs[0], pairs[1]), b = halves_subtract(pairs[0], pairs[1]),
+                 c = sum(pairs[2], pairs[3]), d = halves_subtract(pairs[2], pairs[3]);
+    return {sum(a, c), sum(b, d), halves_subtract(a, c), halves_subtract(b, d)};
+}
+
 /* Encoding is by a warp, a value to each lane. */
+
+DEVICE float warp_hadamard(float value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const float partner = __shfl_xor_sync(ALL_LANES, value, distance);
+        value = lane_index() & distance ? partner - value : value + partner;
+    }
+    return value * HADAMARD_SCALE;
+}
 
 /* The first value of the largest magnitude, with its sign; or a NaN. */
 DEVICE float warp_extreme(float value) {
@@ -168,6 +198,8 @@ DEVICE void encode_one(block_brain_float &to, float value) {
 
 /* Lanes hold 32 consecutive columns, of which those past the row's end are dropped. */
 DEVICE void warp_cache_store(const cache_rows &cache, uint8_t *row, int column, float value) {
+    if (cache.rotated)
+        value = warp_hadamard(value);
     with_cache_type(cache.type, [&](auto *blocks) {
         blocks = (decltype(blocks))row;
         if constexpr (sizeof *blocks > sizeof(float))

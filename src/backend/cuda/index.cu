@@ -11,15 +11,6 @@ constexpr int HEADS_AT_ONCE = 32;
 /* Rows are scored a few at a time, so that their scores take no more room than this. */
 constexpr size_t SCORE_ROOM = 16 << 20;
 
-DEVICE float warp_hadamard(float value) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const float partner = __shfl_xor_sync(ALL_LANES, value, distance);
-        value = lane_index() & distance ? partner - value : value + partner;
-    }
-    return value * 0.17677669529663687F; /* 1 / sqrt(32) */
-}
-
 DEVICE void layer_norm(float (&values)[MOST_RUNS], const index_op &o) {
     const int width = o.cache.width;
     float sum = 0, squares = 0;
@@ -57,10 +48,8 @@ __global__ void prepare(const __grid_constant__ index_op o, Half *queries) {
         layer_norm(values, o);
 #pragma unroll 1
     for (int i = lane_index(); i < ROUND_UP(width, 32); i += 32) {
-        float value = warp_rope(o.rope, position, i, values[0]);
+        const float value = warp_rope(o.rope, position, i, values[0]);
         values[0] = values[1], values[1] = values[2], values[2] = values[3];
-        if (o.hadamard)
-            value = warp_hadamard(value);
         if (head < 0)
             warp_cache_store(o.cache, key, i, value);
         else if (i < width)

@@ -11,9 +11,14 @@ using Candidate = unsigned long long;
 
 struct Slice {
     Candidate best;
-    float highest; /* logit; +infinity if any is NaN */
-    float mass;    /* relative to `highest` */
+    float highest;    /* logit; +infinity if any is NaN */
+    float mass;       /* relative to `highest` */
+    float plain_mass; /* the same at temperature 1 */
 };
+
+DEVICE float plain_odds(float logit, float highest) {
+    return logit == -INFINITY ? 0 : expf(logit - highest);
+}
 
 struct Row {
     const float *logits;
@@ -45,7 +50,7 @@ __global__ void survey(sample_op s, Slice *slices) {
     take_turn();
     const Row row(s, blockIdx.y);
     const int first = blockIdx.x * blockDim.x + threadIdx.x, stride = N_SLICES * blockDim.x;
-    Slice slice = {0, -INFINITY, 0};
+    Slice slice = {0, -INFINITY, 0, 0};
 #pragma unroll 4
     for (int token = first; token < row.n; token += stride) {
         const float logit = row.logits[token];
@@ -58,6 +63,11 @@ __global__ void survey(sample_op s, Slice *slices) {
         for (int token = first; token < row.n; token += stride)
             slice.mass += row.odds(row.logits[token], slice.highest);
         slice.mass = block_reduce(slice.mass, Add());
+    }
+    if (s.probabilities) {
+        for (int token = first; token < row.n; token += stride)
+            slice.plain_mass += plain_odds(row.logits[token], slice.highest);
+        slice.plain_mass = block_reduce(slice.plain_mass, Add());
     }
     if (threadIdx.x == 0)
         slices[blockIdx.y * N_SLICES + blockIdx.x] = slice;
@@ -105,6 +115,13 @@ __global__ void __launch_bounds__(1024) decide(sample_op s, const Slice *slices)
     }
     if (threadIdx.x == 0)
         s.tokens[blockIdx.x] = token;
+    if (!s.probabilities)
+        return;
+    const float plain_mass = warp_sum(a.plain_mass * plain_odds(a.highest, highest) +
+                                      b.plain_mass * plain_odds(b.highest, highest));
+    if (threadIdx.x == 0)
+        s.probabilities[blockIdx.x] =
+            token == TOKEN_NOT_FINITE ? 0 : plain_odds(row.logits[token], highest) / plain_mass;
 }
 
 } // namespace

@@ -4,12 +4,6 @@
 #include "backend/formulas.h"
 #include "backend/ref/kernels.h"
 
-static void cache_load(float *values, const cache_rows *cache, const row_places *places,
-                       int32_t row, int32_t position) {
-    quant_format_of(cache->type)
-        ->decode(values, cache_row(cache, places, row, position), cache->width);
-}
-
 size_t ref_index_scratch(const backend *device, const op *operation) {
     (void)device;
     const index_op *index = &operation->index;

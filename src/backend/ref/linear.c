@@ -81,9 +81,6 @@ void ref_project(backend *device, const op *operation) {
 
 void ref_sample(backend *device, const op *operation) {
     (void)device;
-    const sample_op *sample = &operation->sample;
     for (int32_t r = 0; r < operation->n_rows; r++)
-        sample->tokens[r] =
-            sampling_choose(sample->logits + (size_t)r * sample->stride, sample->n_candidates,
-                            &sample->how[r], sample->positions[r]);
+        sample_choose(&operation->sample, r);
 }
