@@ -330,6 +330,8 @@ static void add_grouped(case_list *list) {
     }
     add(list, shape_grouped(decode_at(90, 3, 2), SMOLLM_HEADS, TYPE_F16), TRAIT_NAN);
     add(list, shape_grouped(prefill_at(90, 5), SMOLLM_HEADS, TYPE_F16), TRAIT_NAN);
+    add(list, shape_grouped(prefill_at(1100, 3), SMOLLM_HEADS, TYPE_F16), 0);
+    add(list, shape_grouped(prefill_at(500, 600), awkward[3], TYPE_F16), TRAIT_LARGE);
     add(list, shape_grouped(decode_at(2500, 9, 4), GLM45_HEADS, TYPE_F16), TRAIT_LARGE);
     add(list, shape_grouped(decode_at(40000, 2, 1), SMOLLM_HEADS, TYPE_F16), TRAIT_LARGE);
     add(list, shape_grouped(prefill_at(100, 600), GLM45_HEADS, TYPE_F16), TRAIT_LARGE);

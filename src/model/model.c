@@ -36,13 +36,19 @@ static gloam_status read_name(gloam_model *model, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status read_text_side(gloam_model *model, gloam_error *error) {
+static gloam_status read_text_side(const loading *load) {
+    gloam_model *model = load->model;
+    gloam_error *error = load->error;
     TRY(tokenizer_open(&model->tokenizer, model->file, error));
     if (tokenizer_size(model->tokenizer) != model->config.n_vocabulary)
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "the vocabulary has %d tokens, but tensor token_embd.weight has %d rows",
                     tokenizer_size(model->tokenizer), model->config.n_vocabulary);
     model->chat_format = chat_format_of(model->file);
+    if (model->chat_format >= CHAT_CHATML &&
+        tokenizer_find_added(model->tokenizer, "<|im_start|>") == NO_TOKEN)
+        loading_warn(load, "the model was not made for ChatML, so it may chat poorly; its own "
+                           "format is not built in");
     return read_name(model, error);
 }
 
@@ -52,7 +58,7 @@ static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_erro
     TRY(weights_bind_trunk(&load));
     if (with_own_mtp)
         TRY(weights_bind_mtp(&load));
-    return read_text_side(model, error);
+    return read_text_side(&load);
 }
 
 static gloam_status attach_draft(gloam_model *model, const char *path, gloam_error *error) {

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from data import DSA
+from data import DATA, DSA
 
 
 def test_the_suite_can_be_narrowed_to_one_case(gloam):
@@ -48,3 +48,10 @@ def test_timing_counts_only_the_active_experts(gloam):
 )
 def test_a_request_that_checks_nothing_is_refused(gloam, arguments, status, words):
     assert words in gloam.complaint("check", *arguments, status=status)
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "qwen3moe", "llama"])
+def test_grouped_models_are_described_and_checked(gloam, name):
+    model = DATA / f"random-{name}.gguf"
+    assert "groups that share keys and values" in gloam("info", model).stdout
+    assert "attention inputs" in gloam("check", model, "--backend", "cpu").stdout

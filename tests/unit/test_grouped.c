@@ -150,6 +150,19 @@ static void what_would_change_the_answers_is_refused(void **state) {
     assert_edit_is_refused(edit, "blk.1.attn_k_norm.weight is missing");
 }
 
+static void a_vocabulary_without_chatml_gets_a_warning(void **state) {
+    (void)state;
+    int32_t types[VOCABULARY] = {0}; /* all normal */
+    rewrite *edit = rewrite_open(LLAMA);
+    rewrite_array(edit, "tokenizer.ggml.token_type", GGUF_I32, VOCABULARY, types, sizeof types);
+    gloam_model *model;
+    gloam_error error;
+    assert_ok(model_open(&model, rewrite_save(edit, "plain.gguf").text, NULL, &error), &error);
+    assert_non_null(strstr(model->warnings[0], "not made for ChatML"));
+    model_close(model);
+    rewrite_close(edit);
+}
+
 static void chatml_ends_a_turn_and_keeps_text_as_text(void **state) {
     const gloam_model *model = rig_of(state)->model;
     const int32_t end = tokenizer_find_added(model->tokenizer, "<|im_end|>");
@@ -195,6 +208,7 @@ int main(void) {
         ON(queries_keys_and_values_may_be_one_tensor, "cpu", GLM),
         cmocka_unit_test(heads_that_do_not_fit_are_refused),
         cmocka_unit_test(what_would_change_the_answers_is_refused),
+        cmocka_unit_test(a_vocabulary_without_chatml_gets_a_warning),
         ON(chatml_ends_a_turn_and_keeps_text_as_text, "ref", LLAMA),
         ON(bytes_without_a_token_are_left_out, "ref", LLAMA),
     };
