@@ -43,16 +43,19 @@ static void print_shape(const gloam_model *model) {
     PRINT_ROW("architecture", "%s", c->architecture);
     PRINT_ROW("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
     if (c->family->is_grouped)
-        PRINT_ROW("attention",
-                  "%d heads of %d (%d rotated), in %d groups that share keys and values",
-                  c->n_heads, c->value_dims, c->rope_dims, c->n_groups);
+        PRINT_ROW("attention", "%d heads of %d (%d rotated); keys and values for %d", c->n_heads,
+                  c->value_dims, c->rope_dims, c->n_groups);
     else
         PRINT_ROW("attention", "%d heads of %d + %d, values of %d; query rank %d, latent rank %d",
                   c->n_heads, c->nope_dims, c->rope_dims, c->value_dims, c->query_rank,
                   c->latent_rank);
     print_indexer(c);
-    PRINT_ROW("experts", "%d of %d, of width %d; shared width %d, dense width %d",
-              c->n_experts_used, c->n_experts, c->expert_width, c->shared_width, c->dense_width);
+    if (c->n_experts == 0)
+        PRINT_ROW("experts", "none; dense width %d", c->dense_width);
+    else
+        PRINT_ROW("experts", "%d of %d, of width %d; shared width %d, dense width %d",
+                  c->n_experts_used, c->n_experts, c->expert_width, c->shared_width,
+                  c->dense_width);
     PRINT_ROW("MTP block", "%s",
               !c->has_mtp         ? "none"
               : model->draft_file ? "from --draft-model"
@@ -95,7 +98,7 @@ static void print_plan(const engine *e, const gloam_model *model) {
               device->host_memory ? " beyond the mapped file" : "");
     PRINT_ROW("cache", "%s, at %s a token", readable(plan->cache_bytes).text,
               readable(plan->cache_bytes_per_token).text);
-    PRINT_ROW("latent rows", "%s", quant_format_of(plan->cache_type)->name);
+    PRINT_ROW("attention rows", "%s", quant_format_of(plan->cache_type)->name);
     if (model->config.n_index_heads > 0)
         PRINT_ROW("indexer keys", "%s", quant_format_of(plan->index_cache_type)->name);
     PRINT_ROW("activations", "%s", readable(plan->activation_bytes).text);

@@ -41,7 +41,7 @@ static void print_notes(const speaker *s) {
         fputs(
             "demo is a toy: a 5 MB model that greets, tells fairy tales and knows nothing else.\n",
             stderr);
-    if (s->given->engine.draft != 0 && !s->model->config.has_mtp)
+    if (s->given->engine.draft != 0 && s->model->config.family->is_glm && !s->model->config.has_mtp)
         fputs("gloam: this file has no MTP block to draft with. Name a GGUF that has one with "
               "--draft-model, or pass --draft 0.\n",
               stderr);

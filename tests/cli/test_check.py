@@ -53,5 +53,5 @@ def test_a_request_that_checks_nothing_is_refused(gloam, arguments, status, word
 @pytest.mark.parametrize("name", ["glm4moe", "qwen3moe", "llama"])
 def test_grouped_models_are_described_and_checked(gloam, name):
     model = DATA / f"random-{name}.gguf"
-    assert "groups that share keys and values" in gloam("info", model).stdout
+    assert "rotated); keys and values for" in gloam("info", model).stdout
     assert "attention inputs" in gloam("check", model, "--backend", "cpu").stdout
