@@ -82,7 +82,7 @@ def draft_logits(model: Any, block: Any, tokens: Any) -> Any:
 def gguf_tensors(arch: str, weights: dict[str, Any], head_dim: int) -> dict[str, Any]:
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == arch)
     names = gguf.get_tensor_name_map(kind, N_LAYERS + 1)
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, weight in weights.items():
         block = re.sub(r"model\.layers\.(\d+).*", r"blk.\1", name)
         if name.endswith("experts.gate_up_proj"):
