@@ -71,7 +71,7 @@ static void bad_requests_list_what_exists(void **state) {
 }
 
 static matrix f16_matrix(int32_t n_in, int32_t n_out, int32_t n_planes) {
-    return (matrix){variants, TYPE_F16, n_in, n_out, n_planes, 0};
+    return (matrix){variants, TYPE_F16, n_in, n_out, n_planes, 0, false};
 }
 
 static void only_the_experts_in_use_are_counted(void **state) {
