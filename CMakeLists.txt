@@ -48,6 +48,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   endforeach()
 endif()
 
+# The server, which the library does without.
+pkg_check_modules(SERVER REQUIRED IMPORTED_TARGET libmicrohttpd libsodium libxxhash)
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+add_library(gloam_server STATIC ${server_sources})
+target_link_libraries(gloam_server PUBLIC gloam_core PkgConfig::SERVER)
+
 # The program, with the demo model inside it.
 enable_language(ASM)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
@@ -56,7 +62,7 @@ set_source_files_properties(src/cli/demo.S PROPERTIES
   COMPILE_DEFINITIONS DEMO_PATH="${demo_model}" OBJECT_DEPENDS ${demo_model})
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gloam ${program_sources} src/cli/demo.S)
-target_link_libraries(gloam PRIVATE gloam_core PkgConfig::EDIT)
+target_link_libraries(gloam PRIVATE gloam_server gloam_core PkgConfig::EDIT)
 
 add_executable(example_answer examples/answer.c)
 target_link_libraries(example_answer PRIVATE gloam_core)

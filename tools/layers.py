@@ -6,7 +6,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ["base", "quant", "format", "text", "backend", "model", "engine", "check", "api", "cli"]
+LAYERS = [
+    "base",
+    "quant",
+    "format",
+    "text",
+    "backend",
+    "model",
+    "engine",
+    "check",
+    "api",
+    "server",
+    "cli",
+]
 INCLUDE = re.compile(r'\s*#\s*include\s+"([^"/]+)/')
 
 

@@ -21,6 +21,9 @@ for group; do
         need pkg-config pkg-config --version
         need libjansson-dev pkg-config --exists jansson
         need libpcre2-dev pkg-config --exists libpcre2-8
+        need libmicrohttpd-dev pkg-config --exists libmicrohttpd
+        need libsodium-dev pkg-config --exists libsodium
+        need libxxhash-dev pkg-config --exists libxxhash
         need libedit-dev pkg-config --exists libedit
         ;;
     test) need libcmocka-dev pkg-config --exists cmocka ;;

@@ -29,7 +29,7 @@ static gloam_status map_descriptor(mapped_file *file, int descriptor, const char
     const void *bytes = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (bytes == MAP_FAILED)
         return FAIL(error, GLOAM_ERROR_IO, "cannot map %s: %s", path, strerror(errno));
-    *file = (mapped_file){bytes, (size_t)facts.st_size};
+    *file = (mapped_file){bytes, (size_t)facts.st_size, facts.st_mtime};
     return GLOAM_OK;
 }
 

@@ -7,6 +7,7 @@
 typedef struct {
     const uint8_t *bytes; /* NULL for an empty file */
     size_t size;
+    int64_t modified; /* in seconds since 1970 */
 } mapped_file;
 
 /* Maps a regular file, read-only, and keeps no descriptor open. Errors name the path. */

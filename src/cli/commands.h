@@ -13,6 +13,8 @@ enum {
     IN_TOKENIZE = 1 << 4,
     IN_RENDER = 1 << 5,
     IN_CHECK = 1 << 6,
+    IN_SERVE = 1 << 20,
+    IN_PARSE = 1 << 21,
     /* Accepted by every command that takes a model, with a note where it has no effect. */
     SHARED = 1 << 30
 };
@@ -66,5 +68,7 @@ gloam_status command_check(const options *, gloam_error *);
 gloam_status command_info(const options *, gloam_error *);
 gloam_status command_tokenize(const options *, gloam_error *);
 gloam_status command_render(const options *, gloam_error *);
+gloam_status command_parse(const options *, gloam_error *);
+gloam_status command_serve(const options *, gloam_error *);
 
 #endif

@@ -1,5 +1,8 @@
 #include "cli/load.h"
 
+#include <time.h>
+#include <unistd.h>
+
 #include "cli/output.h"
 
 /* In demo.S. */
@@ -22,6 +25,19 @@ engine_options engine_options_of(const options *given) {
     settings.kernels = given->kernels.items;
     settings.n_kernels = given->kernels.count;
     return settings;
+}
+
+sampling sampling_of(const options *given, const gloam_model *model) {
+    const sampling suggested = model->config.suggested;
+    const sampling *asked = &given->how;
+    const uint32_t any_seed = (uint32_t)random_at((uint64_t)time(NULL), (uint64_t)getpid());
+    return (sampling){
+        .seed = given->seed < 0 ? any_seed : (uint64_t)given->seed,
+        .temperature = asked->temperature < 0 ? suggested.temperature : asked->temperature,
+        .top_p = asked->top_p < 0 ? suggested.top_p : asked->top_p,
+        .min_p = asked->min_p < 0 ? suggested.min_p : asked->min_p,
+        .top_k = asked->top_k < 0 ? suggested.top_k : asked->top_k,
+    };
 }
 
 static bool show_upload(void *bar, size_t done, size_t total) {

@@ -12,6 +12,9 @@ gloam_status load_model(gloam_model **, const char *name, const char *draft_path
 
 engine_options engine_options_of(const options *);
 
+/* What the flags ask for, and the model's own settings where they ask nothing. */
+sampling sampling_of(const options *, const gloam_model *);
+
 /* engine_open, with a progress bar. */
 gloam_status load_engine(engine **, const gloam_model *, engine_options, gloam_error *);
 

@@ -42,6 +42,13 @@ typedef struct {
     check_filter filter;
     bool time, verbose;
 
+    /* serve, which also takes `reasoning_effort` */
+    const char *host, *api_key, *cache_folder;
+    text_list other_hosts;
+    int32_t port, max_waiting, idle_seconds, reasoning_budget;
+    float disk_gigabytes;
+    bool keep_reasoning;
+
     /* perplexity */
     const char *against, *against_backend;
     int32_t max_windows;

@@ -1,6 +1,4 @@
 #include <stdio.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "cli/commands.h"
 #include "cli/dialogue.h"
@@ -8,23 +6,11 @@
 #include "cli/load.h"
 #include "text/request.h"
 
-static sampling sampling_of(const options *given, sampling suggested) {
-    const sampling *asked = &given->how;
-    const uint32_t any_seed = (uint32_t)random_at((uint64_t)time(NULL), (uint64_t)getpid());
-    return (sampling){
-        .seed = given->seed < 0 ? any_seed : (uint64_t)given->seed,
-        .temperature = asked->temperature < 0 ? suggested.temperature : asked->temperature,
-        .top_p = asked->top_p < 0 ? suggested.top_p : asked->top_p,
-        .min_p = asked->min_p < 0 ? suggested.min_p : asked->min_p,
-        .top_k = asked->top_k < 0 ? suggested.top_k : asked->top_k,
-    };
-}
-
 /* Everything but the engine, so that bad input is refused before a long load. */
 static gloam_status prepare(speaker *s, gloam_error *error) {
     const options *given = s->given;
     TRY(load_model(&s->model, given->model, given->draft_model, error));
-    s->how = sampling_of(given, s->model->config.suggested);
+    s->how = sampling_of(given, s->model);
     s->format = s->model->chat_format;
     if (given->format)
         TRY(chat_format_named(&s->format, given->format, error));

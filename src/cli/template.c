@@ -1,17 +1,20 @@
+#include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/output.h"
+#include "server/protocol.h"
 #include "text/request.h"
 
-static gloam_status read_conversation(conversation *talk, gloam_error *error) {
+static gloam_status read_request(json_t **request, const char *api, gloam_error *error) {
+    static const protocol *const protocols[] = {&chat_protocol, &messages_protocol,
+                                                &responses_protocol};
+    size_t i = 0;
+    while (i + 1 < COUNT_OF(protocols) && strcmp(api, protocols[i]->name) != 0)
+        i++;
     buffer text = {0};
-    json_t *body = NULL;
     gloam_status status = input_read_file(&text, "-", error);
     if (status == GLOAM_OK)
-        status = python_json_read(&body, view_of_buffer(&text), error);
-    if (status == GLOAM_OK)
-        status = request_read_chat(talk, body, error);
-    json_decref(body);
+        status = protocol_translate(request, protocols[i], view_of_buffer(&text), error);
     buffer_free(&text);
     return status;
 }
@@ -19,14 +22,62 @@ static gloam_status read_conversation(conversation *talk, gloam_error *error) {
 gloam_status command_render(const options *given, gloam_error *error) {
     chat_format format;
     TRY(chat_format_named(&format, given->format, error));
+    json_t *request = NULL;
     conversation talk = {0};
     chat_prompt prompt = {0};
-    gloam_status status = read_conversation(&talk, error);
+    gloam_status status = read_request(&request, given->api, error);
+    if (status == GLOAM_OK)
+        status = request_read_chat(&talk, request, error);
     if (status == GLOAM_OK)
         status = chat_render(&prompt, format, &talk, error);
     if (status == GLOAM_OK)
         fwrite(prompt.text.data, 1, prompt.text.length, stdout);
     chat_prompt_free(&prompt);
     conversation_free(&talk);
+    json_decref(request);
+    return status;
+}
+
+static json_t *json_of_transcript(const transcript *parsed, bool turn_ended) {
+    json_t *calls = json_array();
+    for (size_t i = 0; i < parsed->n_blocks; i++) {
+        const block *call = &parsed->blocks[i];
+        if (call->kind == BLOCK_CALL && !call->is_void)
+            json_array_append_new(calls, json_pack("{so so}", "name",
+                                                   json_of_view(view_of_buffer(&call->name)),
+                                                   "arguments", block_arguments(call)));
+    }
+    const char *finish = !turn_ended ? "length" : parsed->n_calls > 0 ? "tool_calls" : "stop";
+    return json_pack("{so so so ss}", "reasoning", transcript_join(parsed, BLOCK_REASONING),
+                     "content", transcript_join(parsed, BLOCK_TEXT), "tool_calls", calls,
+                     "finish_reason", finish);
+}
+
+static gloam_status parse_output(transcript *parsed, const json_t *given, chat_format format,
+                                 gloam_error *error) {
+    const json_t *output = json_object_get(given, "output"),
+                 *prompt = member_of(given, "prompt_ends_with");
+    if (!json_is_string(output))
+        return FAIL(error, GLOAM_ERROR_INPUT, "the input needs the model's text as \"output\"");
+    const bool turn_ended = !member_is(given, "stopped_by", "max_tokens");
+    parsed->tools = json_object_get(given, "tools");
+    transcript_start(parsed, prompt
+                                 ? view_of_json(prompt)
+                                 : view_of(format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>"));
+    TRY(transcript_add(parsed, view_of_json(output), error));
+    TRY(transcript_finish(parsed, turn_ended, error));
+    return output_json(json_of_transcript(parsed, turn_ended), error);
+}
+
+gloam_status command_parse(const options *given, gloam_error *error) {
+    chat_format format;
+    TRY(chat_format_named(&format, given->format, error));
+    json_t *input = NULL;
+    transcript parsed = {0};
+    gloam_status status = read_request(&input, chat_protocol.name, error);
+    if (status == GLOAM_OK)
+        status = parse_output(&parsed, input, format, error);
+    transcript_free(&parsed);
+    json_decref(input);
     return status;
 }

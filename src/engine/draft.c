@@ -27,6 +27,12 @@ static gloam_status fill_slots(sequence *text, const float *x, int32_t n_slots,
     return GLOAM_OK;
 }
 
+gloam_status sequence_settle(sequence *text, int32_t next, gloam_error *error) {
+    text->tokens[text->length] = next;
+    return fill_slots(text, sequence_kept(text), text->length - sequence_settled_length(text),
+                      error);
+}
+
 /* Copies the stream of the last n_rows positions to its place among the kept rows. */
 static void keep_rows(const sequence *text, const float *x, int32_t n_rows) {
     backend *device = text->engine->backend;

@@ -10,7 +10,7 @@ struct gloam_model;
 typedef struct engine engine;
 typedef struct sequence sequence;
 
-enum { DRAFT_AUTO = -1, MAX_DRAFTS = 15 };
+enum { DRAFT_AUTO = -1, POOL_AUTO = -1, MAX_DRAFTS = 15 };
 
 /* Zero, or NULL, is the default of every field. Strings are used only during engine_create. */
 typedef struct {
@@ -18,7 +18,10 @@ typedef struct {
     int n_threads;
     int32_t context;     /* positions of one sequence; 0: the model's, cut to what fits */
     int32_t n_sequences; /* that exist at once; 0: one */
-    int32_t chunk_rows;  /* of a prefill pass; 0: what suits the back end */
+    /* 0: every sequence can fill the context. Else they share a pool (pages.h) of this many
+     * positions, a context at least; POOL_AUTO is what the memory can spare. */
+    int32_t pool_tokens;
+    int32_t chunk_rows;                        /* of a prefill pass; 0: what suits the back end */
     const char *cache_type, *index_cache_type; /* "Q8_0"; F32 on ref, else F16 */
     int32_t max_experts;
     float min_expert_weight;
@@ -35,6 +38,7 @@ typedef struct {
     gloam_error
         passed_over; /* why "auto" did not take the GPU; empty if it did, or was not asked */
     int32_t context, n_sequences, chunk_rows;
+    int32_t n_pages; /* of the cache */
     int32_t n_experts_used;
     tensor_type cache_type, index_cache_type;
     bool mtp; /* an MTP block is loaded, and drafts */

@@ -59,6 +59,13 @@ static void take_tokens(generation *self, const int32_t *tokens, int32_t n_token
     sequence_truncate(self->sequence, self->request.n_prompt + self->stats.n_generated - 1);
 }
 
+void generation_revise(generation *self, int32_t index, int32_t token) {
+    self->stats.n_generated -= self->n_tokens - index;
+    self->n_tokens = index;
+    self->stop = STOP_NONE;
+    take_tokens(self, &token, 1);
+}
+
 static gloam_status read_chunk(engine *owner, generation *self, gloam_error *error) {
     const generation_request *request = &self->request;
     const int32_t n_read = self->sequence->length, n_left = request->n_prompt - n_read;
@@ -70,7 +77,8 @@ static gloam_status read_chunk(engine *owner, generation *self, gloam_error *err
                         .pass = PASS_PREFILL,
                         .outputs = last ? OUTPUT_LAST : OUTPUT_NONE,
                         .how = request->how,
-                        .chosen = &first_token};
+                        .chosen = &first_token,
+                        .logits = self->logits};
     const double start = clock_seconds();
     TRY(engine_step(owner, &chunk, 1, error));
     self->stats.prefill_seconds += clock_seconds() - start;
@@ -86,11 +94,12 @@ static void join(group *round, generation *self) {
     sequence *text = self->sequence;
     member *part = &round->members[round->n_members];
     draft_offer *offer = &round->offers[round->n_members++];
-    const int32_t n_most = MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
+    const int32_t n_most =
+        self->logits ? 0 : MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
     *part = (member){.generation = self, .inputs = {self->next}};
     const int32_t n_most_mtp = sequence_can_draft(text) ? n_most : 0;
     *offer = (draft_offer){.n_most[SOURCE_MTP] = n_most_mtp};
-    if (text->engine->draft != DRAFT_AUTO)
+    if (text->engine->draft != DRAFT_AUTO || self->logits)
         return;
     offer_mtp(offer, &self->mtp_record, n_most_mtp);
     text->tokens[text->length] = self->next;
@@ -158,7 +167,8 @@ static gloam_status run_lookup(engine *owner, group *round, int32_t n_drafts, gl
                           .pass = PASS_DECODE,
                           .outputs = OUTPUT_ALL,
                           .how = part->generation->request.how,
-                          .chosen = part->chosen};
+                          .chosen = part->chosen,
+                          .logits = part->generation->logits};
     }
     TRY(engine_step(owner, spans, round->n_members, error));
     for (member *part = round->members; part < round->members + round->n_members; part++)

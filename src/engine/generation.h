@@ -25,7 +25,7 @@ typedef struct {
     double prefill_seconds, decode_seconds;
 } generation_stats;
 
-/* Plain data that owns nothing. The caller only reads it, and may drop it at any time. */
+/* Plain data that owns nothing. The caller writes only `logits`, and may drop it at any time. */
 typedef struct {
     sequence *sequence;
     generation_request request;
@@ -33,6 +33,8 @@ typedef struct {
     int32_t n_tokens;
     stop_reason stop;
     generation_stats stats;
+    /* [vocabulary], or NULL. While it is set, tokens come one at a time, and leave their logits. */
+    float *logits;
     int32_t next; /* the newest token, which is not in the sequence yet */
     draft_record mtp_record, lookup_records[2]; /* the second is of long matches */
 } generation;
@@ -47,5 +49,8 @@ bool generation_in_prompt(const generation *);
  * first prompt that is unfinished. Stopped generations are left alone. All are of this engine, on
  * different sequences. After a failure, they must all be started again. */
 gloam_status generation_advance(engine *, generation *const *, size_t n_generations, gloam_error *);
+
+/* Puts `token` in place of tokens[index], and takes back those after it. */
+void generation_revise(generation *, int32_t index, int32_t token);
 
 #endif

@@ -109,7 +109,7 @@ static cache_rows take_cache(arena *memory, size_t n_rows, tensor_type type, int
 static void lay_out_caches(engine *self, arena *memory) {
     const model_config *config = &self->model->config;
     engine_plan *plan = &self->plan;
-    const size_t n_rows = (size_t)plan->n_sequences * self->pages_per_sequence * PAGE_ROWS;
+    const size_t n_rows = (size_t)plan->n_pages * PAGE_ROWS;
     plan->cache_bytes_per_token = 0;
     for (int32_t layer = 0; layer < config->n_layers + plan->mtp; layer++) {
         layer_cache *cache = &self->network.caches[layer];
@@ -135,6 +135,9 @@ static gloam_status plan_for_context(engine *self, int32_t context, int32_t chun
     self->plan.context = context;
     self->plan.chunk_rows = MIN(chunk_rows, context);
     self->pages_per_sequence = CEIL_DIV(context, PAGE_ROWS);
+    self->plan.n_pages = self->pool_tokens
+                             ? MAX(self->pages_per_sequence, CEIL_DIV(self->pool_tokens, PAGE_ROWS))
+                             : self->plan.n_sequences * self->pages_per_sequence;
     plan_lay_out(self, self, self); /* placeholders: choosing a kernel follows no pointer */
     return passes_scratch_bytes(&self->plan.scratch_bytes, self, error);
 }
@@ -160,7 +163,8 @@ static gloam_status refuse(const engine *self, gloam_error *error) {
                 "not enough memory on the %s back end: %.2f GB are needed (weights %.2f, cache "
                 "%.2f for %d x %d tokens, working memory %.2f) and %.2f GB are free; %s",
                 self->backend->name, 1e-9 * needed_bytes(plan), 1e-9 * plan->weight_bytes,
-                1e-9 * plan->cache_bytes, plan->n_sequences, plan->context, 1e-9 * working_bytes,
+                1e-9 * plan->cache_bytes, self->pool_tokens ? 1 : plan->n_sequences,
+                MAX(plan->context, self->pool_tokens), 1e-9 * working_bytes,
                 1e-9 * plan->free_bytes,
                 needed_bytes(plan) - plan->cache_bytes < plan->free_bytes
                     ? "use a shorter context, fewer sequences or a smaller cache type"
@@ -177,6 +181,17 @@ static gloam_status cut_context(engine *self, int32_t chunk_rows, gloam_error *e
         *(fits(&self->plan) ? &n_pages : &n_too_many) = middle;
     }
     return plan_for_context(self, n_pages * PAGE_ROWS, chunk_rows, error);
+}
+
+/* Gives the pool what is left of the memory. The host's also caches the weights' file and serves
+ * other programs, so there it is a quarter of that. */
+static void grow_pool(engine *self) {
+    engine_plan *plan = &self->plan;
+    const size_t spare_bytes =
+        (plan->free_bytes - needed_bytes(plan)) / (self->backend->host_memory ? 4 : 1);
+    const size_t n_spare = spare_bytes / (PAGE_ROWS * plan->cache_bytes_per_token);
+    plan->n_pages += (int32_t)MIN(n_spare, (size_t)plan->n_sequences * self->pages_per_sequence);
+    plan_lay_out(self, self, self);
 }
 
 static gloam_status choose_cache_types(engine *self, const engine_options *options,
@@ -197,6 +212,7 @@ gloam_status plan_make(engine *self, const engine_options *options, gloam_error 
     TRY(check_options(options, error));
     TRY(choose_cache_types(self, options, error));
     plan->n_sequences = MAX(options->n_sequences, 1);
+    self->pool_tokens = options->pool_tokens;
     plan->n_experts_used = config->n_experts_used;
     if (options->max_experts > 0)
         plan->n_experts_used = MIN(plan->n_experts_used, options->max_experts);
@@ -208,5 +224,9 @@ gloam_status plan_make(engine *self, const engine_options *options, gloam_error 
     TRY(plan_for_context(self, context, n_chunk, error));
     if (!options->context && !fits(plan))
         TRY(cut_context(self, n_chunk, error));
-    return fits(plan) ? GLOAM_OK : refuse(self, error);
+    if (!fits(plan))
+        return refuse(self, error);
+    if (self->pool_tokens == POOL_AUTO)
+        grow_pool(self);
+    return GLOAM_OK;
 }

@@ -1,5 +1,4 @@
-/* Sequences and their pages. A page number stands for PAGE_ROWS rows in every layer's cache. There
- * are pages enough for all sequences to fill the context, so taking one never fails. */
+/* Sequences and their pages. A page number stands for PAGE_ROWS rows in every layer's cache. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,15 +7,16 @@
 #include "engine/state.h"
 
 gloam_status sequences_create(engine *self, gloam_error *error) {
-    const int32_t n_pages = self->plan.n_sequences * self->pages_per_sequence;
+    const int32_t n_pages = self->plan.n_pages;
+    const int32_t n_entries = self->plan.n_sequences * self->pages_per_sequence;
     self->page_users = calloc(n_pages, sizeof *self->page_users);
-    self->free_pages = calloc(n_pages, sizeof *self->free_pages);
+    self->free_pages = calloc(MAX(n_pages, n_entries), sizeof *self->free_pages);
     self->sequences = calloc(self->plan.n_sequences, sizeof *self->sequences);
     if (!self->page_users || !self->free_pages || !self->sequences)
         return FAIL_MEMORY(error);
     /* With zeros in the tables, a kernel that reads ahead of a sequence stays in the cache. */
     self->backend->write(self->backend, self->page_tables, self->free_pages,
-                         n_pages * sizeof(int32_t));
+                         n_entries * sizeof(int32_t));
     for (int32_t page = n_pages - 1; page >= 0; page--)
         self->free_pages[self->n_free_pages++] = page;
     return GLOAM_OK;
@@ -41,7 +41,7 @@ gloam_status sequence_create(sequence **created, engine *self, gloam_error *erro
                     place);
     sequence *text = &self->sequences[place];
     *text = (sequence){.engine = self,
-                       .tokens = calloc(self->plan.context, sizeof *text->tokens),
+                       .tokens = calloc(self->plan.context + 1, sizeof *text->tokens),
                        .pages = calloc(self->pages_per_sequence, sizeof *text->pages),
                        .table = place * self->pages_per_sequence,
                        .first_kept = place * KEPT_ROWS};
@@ -83,22 +83,10 @@ int32_t sequence_common_prefix(const sequence *text, const int32_t *tokens, int3
     return n;
 }
 
-static void leave_page(engine *self, int32_t page) {
-    if (--self->page_users[page] == 0)
-        self->free_pages[self->n_free_pages++] = page;
-}
-
-static int32_t take_page(engine *self) {
-    assert(self->n_free_pages > 0);
-    const int32_t page = self->free_pages[--self->n_free_pages];
-    self->page_users[page] = 1;
-    return page;
-}
-
 void sequence_truncate(sequence *text, int32_t length) {
     assert(length >= 0 && length <= text->length);
     while (text->n_pages > CEIL_DIV(length, PAGE_ROWS))
-        leave_page(text->engine, text->pages[--text->n_pages]);
+        engine_release_page(text->engine, text->pages[--text->n_pages]);
     text->length = length;
     text->n_slots = MIN(text->n_slots, length);
     lookup_truncate(&text->lookup, length);
@@ -128,20 +116,18 @@ void sequence_fork(sequence *to, const sequence *from, int32_t length) {
                             sizeof(float) * (length - to->n_slots) * self->model->config.width);
 }
 
-static void copy_page(backend *device, const cache_rows *cache, int32_t to, int32_t from) {
-    const size_t bytes = PAGE_ROWS * cache->row_bytes;
-    char *pages = cache->data;
-    if (pages)
-        device->copy(device, pages + to * bytes, pages + from * bytes, bytes);
+void sequence_append_page(sequence *text, int32_t page, const int32_t *tokens, int32_t n_tokens) {
+    assert(sequence_settled_length(text) == text->n_pages * PAGE_ROWS && n_tokens <= PAGE_ROWS);
+    text->engine->page_users[page]++;
+    text->pages[text->n_pages++] = page;
+    write_table(text, text->n_pages - 1, text->n_pages);
+    memcpy(text->tokens + text->length, tokens, n_tokens * sizeof *tokens);
+    text->n_slots = text->length += n_tokens;
 }
 
 static int32_t unshare_page(engine *self, int32_t shared) {
-    const int32_t page = take_page(self);
-    for (int32_t layer = 0; layer < self->model->config.n_layers + self->plan.mtp; layer++) {
-        copy_page(self->backend, &self->network.caches[layer].latents, page, shared);
-        copy_page(self->backend, &self->network.caches[layer].keys, page, shared);
-    }
-    leave_page(self, shared);
+    const int32_t page = engine_copy_page(self, shared);
+    engine_release_page(self, shared);
     return page;
 }
 
@@ -151,7 +137,7 @@ void sequence_own_pages(sequence *text, int32_t first, int32_t end) {
     int32_t first_changed = end_page;
     for (int32_t i = first / PAGE_ROWS; i < end_page; i++) {
         if (i == text->n_pages)
-            text->pages[text->n_pages++] = take_page(self);
+            text->pages[text->n_pages++] = engine_take_page(self);
         else if (self->page_users[text->pages[i]] > 1)
             text->pages[i] = unshare_page(self, text->pages[i]);
         else

@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "engine/lookup.h"
+#include "engine/pages.h"
 #include "engine/passes.h"
 #include "engine/policy.h"
 #include "model/forward.h"
@@ -15,7 +16,7 @@ enum { KEPT_ROWS = MAX_DECODE_ROWS };
 struct sequence {
     engine *engine; /* NULL while the place is free */
     int32_t length;
-    int32_t *tokens; /* [context] */
+    int32_t *tokens; /* [context + 1] */
     int32_t *pages;  /* the host's copy of its page table */
     int32_t n_pages;
     int32_t table; /* where that table starts in the back end's */
@@ -30,7 +31,7 @@ struct engine {
     backend *backend;
     selector selector;
     engine_plan plan;
-    int32_t draft;
+    int32_t draft, pool_tokens;
     upload_progress *progress;
     void *progress_user;
     resident_weights resident;
@@ -62,6 +63,12 @@ gloam_status plan_make(engine *, const engine_options *, gloam_error *);
 
 /* Gives every buffer and every layer's cache its address in two blocks of the plan's sizes. */
 void plan_lay_out(engine *, void *activation_memory, void *cache_memory);
+
+/* pages.c */
+
+/* A page with one user, of any contents or with those of `from`. One must be free. */
+int32_t engine_take_page(engine *);
+int32_t engine_copy_page(engine *, int32_t from);
 
 /* sequence.c */
 

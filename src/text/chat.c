@@ -135,13 +135,13 @@ static void put_typed_text(rendering *r, text_view text) {
     put_text(r, text);
 }
 
-static json_t *function_of(json_t *tool) {
+json_t *tool_function(const json_t *tool) {
     json_t *function = json_object_get(tool, "function");
-    return function ? function : tool;
+    return function ? function : (json_t *)tool;
 }
 
 static void put_tool(rendering *r, json_t *tool) {
-    json_t *shown = r->rules->bare_tools ? json_copy(function_of(tool)) : json_incref(tool);
+    json_t *shown = r->rules->bare_tools ? json_copy(tool_function(tool)) : json_incref(tool);
     if (!shown) {
         r->prompt->text.failed = true;
         return;
@@ -163,7 +163,7 @@ static void put_tools(rendering *r) {
     for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
         json_t *tool = json_array_get(r->talk->tools, i);
         if (!r->rules->bare_tools ||
-            !json_is_true(json_object_get(function_of(tool), "defer_loading")))
+            !json_is_true(json_object_get(tool_function(tool), "defer_loading")))
             put_tool(r, tool);
     }
     put_markup(r, "</tools>\n\nFor each function call, output the function name and arguments "
@@ -249,7 +249,7 @@ static gloam_status index_tools(rendering *r, gloam_error *error) {
     r->tools_by_name = json_object();
     for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
         json_t *tool = json_array_get(r->talk->tools, i);
-        const text_view name = view_of_json(json_object_get(function_of(tool), "name"));
+        const text_view name = view_of_json(json_object_get(tool_function(tool), "name"));
         if (json_object_set(r->tools_by_name, name.bytes, tool) != 0)
             return FAIL_MEMORY(error);
     }

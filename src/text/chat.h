@@ -40,6 +40,9 @@ typedef struct {
 
 void conversation_free(conversation *);
 
+/* A tool's "function", or the tool itself if it is written without one. */
+json_t *tool_function(const json_t *tool);
+
 /* Starts as {0}. */
 typedef struct {
     buffer text;

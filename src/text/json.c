@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "text/utf8.h"
+
 /* U+FDD0, a noncharacter that Unicode sets aside for such use. */
 #define BIG_INTEGER_MARK "\xEF\xB7\x90"
 
@@ -12,6 +14,33 @@ text_view view_of_json(const json_t *string) {
     if (!json_is_string(string))
         return view_of("");
     return (text_view){json_string_value(string), json_string_length(string)};
+}
+
+json_t *json_of_view(text_view text) {
+    return json_stringn(text.bytes, text.length);
+}
+
+json_t *json_of_any_bytes(text_view bytes) {
+    buffer text = {0};
+    utf8_stream decoder = {0};
+    utf8_stream_add(&text, &decoder, bytes);
+    utf8_stream_finish(&text, &decoder);
+    json_t *string = text.failed ? NULL : json_of_view(view_of_buffer(&text));
+    buffer_free(&text);
+    return string;
+}
+
+json_t *member_of(const json_t *object, const char *key) {
+    json_t *member = json_object_get(object, key);
+    return json_is_null(member) ? NULL : member;
+}
+
+gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *error) {
+    return json_object_set_new(object, key, taken) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
+}
+
+gloam_status append_item(json_t *array, json_t *taken, gloam_error *error) {
+    return json_array_append_new(array, taken) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
 bool member_is(const json_t *object, const char *key, const char *text) {
@@ -74,9 +103,8 @@ gloam_status python_json_read(json_t **value, text_view text, gloam_error *error
     return GLOAM_OK;
 }
 
-static void write_string(buffer *out, text_view text) {
+void python_json_escape(buffer *out, text_view text) {
     static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    buffer_append_text(out, "\"");
     for (size_t i = 0; i < text.length; i++) {
         const char *found = memchr(escaped, text.bytes[i], sizeof escaped - 1);
         if (found)
@@ -86,6 +114,11 @@ static void write_string(buffer *out, text_view text) {
         else
             buffer_append(out, &text.bytes[i], 1);
     }
+}
+
+static void write_string(buffer *out, text_view text) {
+    buffer_append_text(out, "\"");
+    python_json_escape(out, text);
     buffer_append_text(out, "\"");
 }
 

@@ -14,6 +14,20 @@ bool python_json_is_text(const json_t *value);
 /* Appends what json.dumps(value, ensure_ascii=False) gives. */
 void python_json_write(buffer *out, json_t *value);
 
+/* Appends what stands between the quotes of that string. */
+void python_json_escape(buffer *out, text_view text);
+
+/* NULL for a member that is absent or null. */
+json_t *member_of(const json_t *object, const char *key);
+
+/* These take over the value, of which NULL stands for a lack of memory. */
+gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *);
+gloam_status append_item(json_t *array, json_t *taken, gloam_error *);
+
+/* A string, or NULL without memory: of valid UTF-8, or with U+FFFD for what is not. */
+json_t *json_of_view(text_view);
+json_t *json_of_any_bytes(text_view);
+
 /* The text of a string; of anything else, and of NULL, the empty text. */
 text_view view_of_json(const json_t *string);
 

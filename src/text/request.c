@@ -23,12 +23,6 @@ bool request_apply_effort(conversation *talk, text_view word) {
     return false;
 }
 
-/* NULL for a member that is absent or null. */
-static json_t *member_of(const json_t *object, const char *key) {
-    json_t *member = json_object_get(object, key);
-    return json_is_null(member) ? NULL : member;
-}
-
 static gloam_status read_choice(choice *chosen, const json_t *object, const char *key,
                                 gloam_error *error) {
     const json_t *value = member_of(object, key);
@@ -64,14 +58,6 @@ static gloam_status read_thinking(conversation *talk, const json_t *body, gloam_
         talk->thinking = CHOICE_OFF;
     TRY(read_choice(&talk->clear_thinking, thinking, "clear_thinking", error));
     return read_variables(talk, member_of(body, "chat_template_kwargs"), error);
-}
-
-static gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *error) {
-    return json_object_set_new(object, key, taken) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
-}
-
-static gloam_status append_item(json_t *array, json_t *taken, gloam_error *error) {
-    return json_array_append_new(array, taken) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
 static void append_part(buffer *text, const json_t *part) {

@@ -1,0 +1,189 @@
+/* OpenAI's /v1/chat/completions and /v1/completions. */
+#include "server/protocol.h"
+
+static const char *finish_of(const response *r) {
+    static const char *const names[] = {[FINISH_STOP] = "stop",
+                                        [FINISH_STOP_STRING] = "stop",
+                                        [FINISH_LENGTH] = "length",
+                                        [FINISH_CALLS] = "tool_calls"};
+    return names[r->job->finish];
+}
+
+static json_t *usage_of(const job *work) {
+    return json_pack("{si si si s{si}}", "prompt_tokens", work->n_prompt, "completion_tokens",
+                     work->n_generated, "total_tokens", work->n_prompt + work->n_generated,
+                     "prompt_tokens_details", "cached_tokens", work->n_cached);
+}
+
+static json_t *text_of_token(const response *r, scored_token scored) {
+    return json_of_any_bytes(tokenizer_text(r->job->steering.tokenizer, scored.token));
+}
+
+/* JSON has no infinity. */
+static double logprob_of(scored_token scored) {
+    return fmax(scored.logprob, -9999);
+}
+
+/* The next scores that have not been sent, or NULL. */
+static const token_scores *next_scores(response *r) {
+    if (r->n_scores_sent == r->job->scores.length / sizeof(token_scores))
+        return NULL;
+    return (const token_scores *)(const void *)r->job->scores.data + r->n_scores_sent++;
+}
+
+static json_t *chat_score(const response *r, scored_token scored, json_t *top) {
+    const text_view text = tokenizer_text(r->job->steering.tokenizer, scored.token);
+    json_t *bytes = json_array();
+    for (size_t i = 0; i < text.length; i++)
+        json_array_append_new(bytes, json_integer((uint8_t)text.bytes[i]));
+    return json_pack("{so sf so so*}", "token", text_of_token(r, scored), "logprob",
+                     logprob_of(scored), "bytes", bytes, "top_logprobs", top);
+}
+
+static json_t *chat_logprobs(response *r) {
+    json_t *content = json_array();
+    for (const token_scores *scores; (scores = next_scores(r));) {
+        json_t *top = json_array();
+        for (int32_t i = 0; i < r->job->n_top_logprobs; i++)
+            json_array_append_new(top, chat_score(r, scores->top[i], NULL));
+        json_array_append_new(content, chat_score(r, scores->chosen, top));
+    }
+    return json_pack("{so}", "content", content);
+}
+
+static json_t *text_logprobs(response *r) {
+    json_t *tokens = json_array(), *logprobs = json_array(), *tops = json_array();
+    for (const token_scores *scores; (scores = next_scores(r));) {
+        json_t *top = json_object();
+        for (int32_t i = 0; i < r->job->n_top_logprobs; i++) {
+            json_t *text = text_of_token(r, scores->top[i]);
+            if (!json_object_get(top, json_string_value(text)))
+                json_object_set_new(top, json_string_value(text),
+                                    json_real(logprob_of(scores->top[i])));
+            json_decref(text);
+        }
+        json_array_append_new(tokens, text_of_token(r, scores->chosen));
+        json_array_append_new(logprobs, json_real(logprob_of(scores->chosen)));
+        json_array_append_new(tops, top);
+    }
+    return json_pack("{so so so}", "tokens", tokens, "token_logprobs", logprobs, "top_logprobs",
+                     tops);
+}
+
+static bool is_chat(const response *r) {
+    return r->protocol == &chat_protocol;
+}
+
+static json_t *choices_of(response *r, const char *key, json_t *content, const char *finish) {
+    const bool has_scores = r->n_scores_sent < r->job->scores.length / sizeof(token_scores);
+    json_t *logprobs = !has_scores ? json_null() : is_chat(r) ? chat_logprobs(r) : text_logprobs(r);
+    return json_pack("[{si so so ss?}]", "index", 0, key, content, "logprobs", logprobs,
+                     "finish_reason", finish);
+}
+
+static json_t *envelope(const response *r, json_t *choices, json_t *usage) {
+    const char *kind = !is_chat(r)           ? "text_completion"
+                       : r->job->is_streamed ? "chat.completion.chunk"
+                                             : "chat.completion";
+    return json_pack("{so ss sI sO so so*}", "id",
+                     response_id(r, is_chat(r) ? "chatcmpl-" : "cmpl-"), "object", kind, "created",
+                     (json_int_t)r->created, "model", r->model, "choices", choices, "usage", usage);
+}
+
+static json_t *call_of(const response *r, size_t index, text_view arguments) {
+    return json_pack("{so ss s{so so}}", "id", response_block_id(r, "call_", index), "type",
+                     "function", "function", "name",
+                     json_of_view(view_of_buffer(&response_block(r, index)->name)), "arguments",
+                     json_of_view(arguments));
+}
+
+static json_t *whole_chat(response *r) {
+    const transcript *text = &r->job->transcript;
+    json_t *calls = text->n_calls > 0 ? json_array() : NULL;
+    for (size_t i = 0; i < text->n_blocks; i++)
+        if (text->blocks[i].kind == BLOCK_CALL && !text->blocks[i].is_void)
+            json_array_append_new(calls, call_of(r, i, view_of_buffer(&text->blocks[i].text)));
+    json_t *message = json_pack("{ss so so so*}", "role", "assistant", "content",
+                                transcript_join(text, BLOCK_TEXT), "reasoning_content",
+                                transcript_join(text, BLOCK_REASONING), "tool_calls", calls);
+    return envelope(r, choices_of(r, "message", message, finish_of(r)), usage_of(r->job));
+}
+
+static json_t *whole_text(response *r) {
+    json_t *text = transcript_join(&r->job->transcript, BLOCK_TEXT);
+    return envelope(r, choices_of(r, "text", text, finish_of(r)), usage_of(r->job));
+}
+
+static void send_chunk(response *r, json_t *content, const char *finish) {
+    response_send(r,
+                  envelope(r, choices_of(r, is_chat(r) ? "delta" : "text", content, finish), NULL));
+}
+
+static void keep_alive(response *r) {
+    buffer_append_text(&r->events, ": keep-alive\n\n");
+}
+
+static void begin_chat(response *r) {
+    send_chunk(r, json_pack("{ss ss}", "role", "assistant", "content", ""), NULL);
+}
+
+static void send_call(response *r, json_t *call) {
+    json_object_set_new(call, "index", json_integer((json_int_t)r->n_calls_opened - 1));
+    send_chunk(r, json_pack("{s[o]}", "tool_calls", call), NULL);
+}
+
+static void open_chat(response *r, size_t index) {
+    if (response_block(r, index)->kind != BLOCK_CALL)
+        return;
+    r->n_calls_opened++;
+    send_call(r, call_of(r, index, view_of("")));
+}
+
+static void grow_chat(response *r, size_t index, text_view added) {
+    const block_kind kind = response_block(r, index)->kind;
+    if (kind == BLOCK_CALL)
+        send_call(r, json_pack("{s{so}}", "function", "arguments", json_of_view(added)));
+    else
+        send_chunk(r,
+                   json_pack("{so}", kind == BLOCK_TEXT ? "content" : "reasoning_content",
+                             json_of_view(added)),
+                   NULL);
+}
+
+static void grow_text(response *r, size_t index, text_view added) {
+    (void)index;
+    send_chunk(r, json_of_view(added), NULL);
+}
+
+static void end(response *r) {
+    send_chunk(r, is_chat(r) ? json_object() : json_string(""), finish_of(r));
+    if (json_is_true(
+            json_object_get(json_object_get(r->request, "stream_options"), "include_usage")))
+        response_send(r, envelope(r, json_array(), usage_of(r->job)));
+    buffer_append_text(&r->events, "data: [DONE]\n\n");
+}
+
+static void fail_stream(response *r, failure why) {
+    response_send(r, openai_refusal(why));
+}
+
+const protocol chat_protocol = {.name = "chat",
+                                .read = order_read_chat,
+                                .refusal = openai_refusal,
+                                .whole = whole_chat,
+                                .begin = begin_chat,
+                                .open = open_chat,
+                                .grow = grow_chat,
+                                .keep_alive = keep_alive,
+                                .end = end,
+                                .fail = fail_stream};
+
+const protocol completion_protocol = {.name = "completions",
+                                      .read = order_read_completion,
+                                      .refusal = openai_refusal,
+                                      .whole = whole_text,
+                                      .begin = keep_alive,
+                                      .grow = grow_text,
+                                      .keep_alive = keep_alive,
+                                      .end = end,
+                                      .fail = fail_stream};

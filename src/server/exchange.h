@@ -1,0 +1,68 @@
+/* The inside of the server: one request and its answer, on the connection's thread. */
+#ifndef GLOAM_SERVER_EXCHANGE_H
+#define GLOAM_SERVER_EXCHANGE_H
+
+#include <microhttpd.h>
+
+#include "server/scheduler.h"
+#include "server/server.h"
+
+struct server {
+    server_options options;
+    int socket; /* until the daemon takes it */
+    json_t *model_name;
+    const engine_plan *plan;
+    int64_t started;
+    scheduler *scheduler;
+    atomic_int n_connections, n_exchanges;
+};
+
+typedef struct exchange exchange;
+
+typedef struct {
+    const char *method, *path;
+    const protocol *protocol; /* of its body and its errors */
+    /* Queues the answer, unless it fails. */
+    gloam_status (*answer)(exchange *, gloam_error *);
+    bool needs_no_key;
+} route;
+
+struct exchange {
+    server *server;
+    struct MHD_Connection *connection;
+    const route *route; /* or NULL */
+    failure refusal;    /* settled by the headers */
+    buffer body;
+    double start;
+    unsigned http_status; /* 0 until an answer is queued */
+
+    job job;
+    bool is_submitted;
+    response response;
+    size_t n_flushed; /* bytes of its events */
+    double next_look; /* at whether the client is still there */
+};
+
+/* routes.c */
+
+const route *route_at(const char *path); /* or NULL */
+
+/* exchange.c */
+
+exchange *exchange_create(server *, struct MHD_Connection *, const route *); /* or NULL */
+
+/* Stops its job, and waits until the scheduler has let go of it. */
+void exchange_free(exchange *);
+
+/* These queue an answer. exchange_send_json takes over the value. */
+void exchange_send(exchange *, unsigned http_status, const char *content_type, const buffer *);
+void exchange_send_json(exchange *, unsigned http_status, json_t *value);
+void exchange_refuse(exchange *, failure);
+
+/* Fills response.request from the body; exchange_read_job fills the job too. */
+gloam_status exchange_read_request(exchange *, gloam_error *);
+gloam_status exchange_read_job(exchange *, gloam_error *);
+
+gloam_status exchange_generate(exchange *, gloam_error *);
+
+#endif

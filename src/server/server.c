@@ -1,0 +1,202 @@
+/* Listening, and taking in requests within the limits. */
+#include <errno.h>
+#include <netdb.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "model/model.h"
+#include "server/exchange.h"
+#include "server/identity.h"
+
+enum {
+    MAX_BODY_BYTES = 32 << 20,
+    MAX_CONNECTIONS = 512,
+    N_REFUSED_CONNECTIONS = 256, /* further ones that are let in to be told so */
+    LAST_WORDS_SECONDS = 5       /* for slow clients to read their answers before the end */
+};
+
+static const failure too_large = {413, "request_too_large", "the request is larger than 32 MiB"};
+
+static gloam_status bind_socket(server *self, gloam_error *error) {
+    const char *host = self->options.guard.host;
+    const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found;
+    char port[16];
+    snprintf(port, sizeof port, "%d", self->options.port);
+    const int fault = getaddrinfo(host, port, &wanted, &found);
+    if (fault != 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "cannot listen on %s: %s", host, gai_strerror(fault));
+    self->socket = socket(found->ai_family, SOCK_STREAM, 0);
+    gloam_status status = GLOAM_OK;
+    if (self->socket < 0 ||
+        setsockopt(self->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(self->socket, found->ai_addr, found->ai_addrlen) != 0)
+        status = FAIL(error, GLOAM_ERROR_IO, "cannot listen on %s, port %s: %s", host, port,
+                      strerror(errno));
+    freeaddrinfo(found);
+    return status;
+}
+
+gloam_status server_create(server **created, const server_options *options, gloam_error *error) {
+    if (sodium_init() < 0)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot start libsodium");
+    json_object_seed(0); /* before there are threads to race for it */
+    server *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error);
+    *self = (server){.options = *options, .socket = -1, .started = time(NULL)};
+    const gloam_status status = bind_socket(self, error);
+    if (status == GLOAM_OK)
+        *created = self;
+    else
+        server_free(self);
+    return status;
+}
+
+void server_free(server *self) {
+    if (!self)
+        return;
+    if (self->socket >= 0)
+        close(self->socket);
+    json_decref(self->model_name);
+    free(self);
+}
+
+static const char *header(const exchange *e, const char *name) {
+    return MHD_lookup_connection_value(e->connection, MHD_HEADER_KIND, name);
+}
+
+static failure judge_headers(const exchange *e, const char *method) {
+    const credentials given = {header(e, "Host"), header(e, "Origin"), header(e, "Authorization"),
+                               header(e, "X-Api-Key")};
+    const failure why =
+        guard_check(&e->server->options.guard, given, !e->route || !e->route->needs_no_key);
+    if (why.http_status)
+        return why;
+    if (e->server->n_connections > MAX_CONNECTIONS)
+        return (failure){503, "server_is_overloaded", "the server has too many connections"};
+    if (!e->route)
+        return (failure){404, "not_found", "there is no such path"};
+    if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, e->route->method) != 0)
+        return (failure){405, "method_not_allowed", "this path does not take that method"};
+    return (failure){0};
+}
+
+static void take_body(exchange *e, const char *bytes, size_t size) {
+    if (!e->refusal.http_status && size > MAX_BODY_BYTES - e->body.length)
+        e->refusal = too_large;
+    if (!e->refusal.http_status)
+        buffer_append(&e->body, bytes, size);
+}
+
+static void answer(exchange *e) {
+    gloam_error error;
+    const gloam_status status = e->refusal.http_status ? GLOAM_OK : e->route->answer(e, &error);
+    if (e->refusal.http_status || status != GLOAM_OK)
+        exchange_refuse(e, status == GLOAM_OK ? e->refusal : failure_of(status, &error));
+}
+
+/* Called for the headers, for each piece of the body, and once more. A refusal waits for the body's
+ * end, since a connection that is closed with bytes unread may lose its answer. */
+static enum MHD_Result on_request(void *self, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *piece,
+                                  size_t *piece_bytes, void **state) {
+    (void)version;
+    exchange *e = *state;
+    if (!e) {
+        e = *state = exchange_create(self, connection, route_at(path));
+        if (!e)
+            return MHD_NO;
+        const char *length = header(e, MHD_HTTP_HEADER_CONTENT_LENGTH);
+        e->refusal = judge_headers(e, method);
+        if (!length || strtoull(length, NULL, 10) <= MAX_BODY_BYTES)
+            return MHD_YES;
+        e->refusal = e->refusal.http_status ? e->refusal : too_large;
+    } else if (*piece_bytes > 0) {
+        take_body(e, piece, *piece_bytes);
+        *piece_bytes = 0;
+        return MHD_YES;
+    }
+    answer(e);
+    return e->http_status ? MHD_YES : MHD_NO;
+}
+
+static void on_request_end(void *self, struct MHD_Connection *connection, void **state,
+                           enum MHD_RequestTerminationCode why) {
+    (void)self, (void)connection, (void)why;
+    if (*state)
+        exchange_free(*state);
+    *state = NULL;
+}
+
+static void on_connection(void *argument, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode change) {
+    (void)connection, (void)state;
+    server *self = argument;
+    self->n_connections += change == MHD_CONNECTION_NOTIFY_STARTED ? 1 : -1;
+}
+
+static void announce(const server *self) {
+    struct sockaddr_storage address = {0};
+    socklen_t size = sizeof address;
+    char host[NI_MAXHOST] = "", port[NI_MAXSERV] = "";
+    getsockname(self->socket, (struct sockaddr *)&address, &size);
+    getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    if (!self->options.guard.api_key && strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
+        self->options.log("warning: without --api-key, anyone who reaches this address can use it");
+    self->options.log("%d requests at once, of up to %d tokens each, with a pool of %lld",
+                      self->plan->n_sequences, self->plan->context,
+                      (long long)self->plan->n_pages * PAGE_ROWS);
+    self->options.log(strchr(host, ':') ? "listening on http://[%s]:%s"
+                                        : "listening on http://%s:%s",
+                      host, port);
+}
+
+static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *error) {
+    if (listen(self->socket, SOMAXCONN) != 0)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot listen: %s", strerror(errno));
+    // clang-format off
+    struct MHD_Daemon *daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC,
+        0, NULL, NULL, on_request, self,
+        MHD_OPTION_LISTEN_SOCKET, self->socket,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS),
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)self->options.idle_seconds,
+        MHD_OPTION_THREAD_STACK_SIZE, (size_t)8 << 20, /* JSON is read and written by recursion */
+        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, self,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, self,
+        MHD_OPTION_END);
+    // clang-format on
+    if (!daemon)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot start the HTTP server: %s", strerror(errno));
+    announce(self);
+    self->socket = -1;
+    scheduler_run(self->scheduler, stop);
+    const double deadline = clock_seconds() + LAST_WORDS_SECONDS;
+    while (self->n_exchanges > 0 && clock_seconds() < deadline)
+        usleep(10000);
+    MHD_stop_daemon(daemon);
+    return GLOAM_OK;
+}
+
+gloam_status server_run(server *self, const gloam_model *model, engine *runner,
+                        const engine_options *settings, const atomic_bool *stop,
+                        gloam_error *error) {
+    const server_options *options = &self->options;
+    self->plan = engine_plan_of(runner);
+    self->model_name = json_of_any_bytes(view_of(model->name));
+    prefixes *cache = NULL;
+    gloam_status status = prefixes_open(&cache, runner, identity_of(model, runner, settings),
+                                        &options->disk, options->log, error);
+    if (status == GLOAM_OK)
+        status = scheduler_create(&self->scheduler, runner, cache, options->max_waiting, error);
+    if (status == GLOAM_OK)
+        status = serve(self, stop, error);
+    scheduler_free(self->scheduler);
+    prefixes_close(cache);
+    return status;
+}

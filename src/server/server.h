@@ -1,0 +1,30 @@
+/* The HTTP server. Each connection has a thread, which reads its request and writes its answer; the
+ * engine stays on the thread that calls server_run. */
+#ifndef GLOAM_SERVER_SERVER_H
+#define GLOAM_SERVER_SERVER_H
+
+#include "server/guard.h"
+#include "server/prefixes.h"
+
+typedef struct server server;
+
+/* What it points to must outlive the server. */
+typedef struct {
+    guard guard;
+    int32_t port; /* 0: any that is free */
+    int32_t max_waiting, idle_seconds;
+    disk_options disk;
+    order_defaults defaults;
+    logger log;
+} server_options;
+
+/* Takes the address, so that a wrong one shows before a long load, but does not listen yet. */
+gloam_status server_create(server **, const server_options *, gloam_error *);
+
+/* Serves until `stop` is set, then finishes the requests that it has and saves the cache. */
+gloam_status server_run(server *, const struct gloam_model *, engine *, const engine_options *,
+                        const atomic_bool *stop, gloam_error *);
+
+void server_free(server *); /* accepts NULL */
+
+#endif
