@@ -151,6 +151,7 @@ static gloam_status run_mtp(engine *owner, group *round, int32_t n_drafts, gloam
         part->n_drafts = n_drafts;
         part->n_accepted = spans[i].n_accepted;
         memcpy(part->chosen, spans[i].chosen, sizeof part->chosen);
+        record_confidence(&part->generation->mtp_record, spans[i].confidences, n_drafts);
     }
     return GLOAM_OK;
 }

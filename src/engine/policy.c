@@ -99,16 +99,33 @@ round_choice policy_choose(const round_costs *costs, const draft_offer *offers) 
     return best.n_drafts == 0 && affords_trial(costs, offers) ? trial_round : best;
 }
 
+static const float memory = 0.9F; /* what is left of a record after a round */
+
 void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
     if (n_drafts == 0) {
         record->n_idle++;
         return;
     }
-    const float memory = 0.9F;
     record->n_right = memory * record->n_right + (float)n_accepted;
     record->n_judged = memory * record->n_judged + (float)MIN(n_accepted + 1, n_drafts);
     record->n_failures = n_accepted ? 0 : record->n_failures + 1;
     record->n_idle = 0;
+}
+
+void record_confidence(draft_record *record, const float *confidences, int32_t n_drafts) {
+    record->confidence = 0;
+    for (int32_t i = 0; i < n_drafts; i++)
+        record->confidence += confidences[i] / (float)n_drafts;
+    const float kept = record->usual_confidence > 0 ? memory : 0;
+    record->usual_confidence = kept * record->usual_confidence + (1 - kept) * record->confidence;
+}
+
+/* Easy and hard text come in stretches, so an unusually sure round raises the next one's odds. Only
+ * the change counts: a block that is always sure, and wrong, gains nothing by it. */
+static float with_confidence(float chance, const draft_record *record) {
+    const float change = record->n_idle ? 0 : record->confidence - record->usual_confidence;
+    const float right = chance * expf(change);
+    return right / (right + 1 - chance);
 }
 
 /* `expected` is the chance to assume while little is known. */
@@ -120,7 +137,7 @@ static float chance_of(const draft_record *record, float expected) {
 /* A block starts with one draft and earns more. The wait for a trial doubles with each failure. */
 void offer_mtp(draft_offer *offer, const draft_record *record, int32_t n_most) {
     offer->n_most[SOURCE_MTP] = MIN(n_most, 1 + (int32_t)(2 * record->n_right));
-    offer->chance[SOURCE_MTP] = chance_of(record, 0.7F);
+    offer->chance[SOURCE_MTP] = with_confidence(chance_of(record, 0.7F), record);
     offer->n_waited = record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
 }
 

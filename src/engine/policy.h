@@ -35,12 +35,16 @@ round_choice policy_choose(const round_costs *, const draft_offer *offers);
 
 /* How a kind of draft has fared of late. Starts as {0}. */
 typedef struct {
-    float n_right, n_judged; /* older drafts count less */
-    int32_t n_idle;          /* rounds that have passed it over */
-    int32_t n_failures;      /* rounds in a row whose first draft was wrong */
+    float n_right, n_judged;            /* older drafts count less */
+    int32_t n_idle;                     /* rounds that have passed it over */
+    int32_t n_failures;                 /* rounds in a row whose first draft was wrong */
+    float confidence, usual_confidence; /* of the MTP block: in its last round, and of late */
 } draft_record;
 
 void record_round(draft_record *, int32_t n_drafts, int32_t n_accepted);
+
+/* Takes the probabilities that the MTP block gave a round's drafts, of which there are some. */
+void record_confidence(draft_record *, const float *confidences, int32_t n_drafts);
 
 /* Offers up to n_most drafts of the MTP block, or of a match that is long or not. */
 void offer_mtp(draft_offer *, const draft_record *, int32_t n_most);

@@ -52,6 +52,26 @@ static void it_comes_close_to_the_best_fixed_length(void **state) {
         }
 }
 
+/* After rounds that fared alike, of which only the last one's confidence differs. */
+static float chance_after(float usual, float last) {
+    draft_record record = {0};
+    for (int32_t round = 0; round < 20; round++) {
+        record_confidence(&record, round < 19 ? &usual : &last, 1);
+        record_round(&record, 1, round % 2);
+    }
+    draft_offer offer = {0};
+    offer_mtp(&offer, &record, 15);
+    return offer.chance[SOURCE_MTP];
+}
+
+static void only_a_change_of_confidence_moves_the_chance(void **state) {
+    (void)state;
+    const float steady = chance_after(0.5F, 0.5F);
+    assert_float_equal(chance_after(1, 1), steady, 1e-5);
+    assert_true(chance_after(0.5F, 1) > steady + 0.05);
+    assert_true(chance_after(0.5F, 0.1F) < steady - 0.05);
+}
+
 static void a_round_never_outgrows_a_pass(void **state) {
     (void)state;
     draft_offer offers[MAX_DECODE_ROWS];
@@ -88,6 +108,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(useless_drafts_cost_little),
         cmocka_unit_test(it_comes_close_to_the_best_fixed_length),
+        cmocka_unit_test(only_a_change_of_confidence_moves_the_chance),
         cmocka_unit_test(a_round_never_outgrows_a_pass),
         cmocka_unit_test(look_up_continues_the_longest_match),
     };

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/formulas.h"
 #include "base/sizes.h"
 #include "quant/synthetic.h"
 #include "support/rig.h"
@@ -25,6 +26,14 @@ static void catch_draft_logits(void *user, backend *device, const op *operation)
                   &error);
 }
 
+static float highest_probability(const float *logits, const rig *self) {
+    float probabilities[TINY_VOCABULARY];
+    const int32_t n = tokenizer_n_candidates(self->model->tokenizer);
+    memcpy(probabilities, logits, sizeof probabilities);
+    softmax_apply(probabilities, n);
+    return probabilities[sampling_choose(logits, n, &GREEDY, 0)];
+}
+
 /* A round of the right drafts for each sequence, all of which hold a start of the goldens' text. */
 static void draft_the_text(draft_logits *caught, rig *self, sequence *const *texts, size_t n) {
     draft_span spans[2];
@@ -38,6 +47,10 @@ static void draft_the_text(draft_logits *caught, rig *self, sequence *const *tex
     assert_ok(engine_draft(self->engine, spans, n, N_DEPTHS, false, &error), &error);
     engine_observe(self->engine, NULL);
     assert_int_equal(caught->n_depths, N_DEPTHS);
+    for (size_t i = 0; i < n; i++)
+        for (size_t depth = 0; depth < N_DEPTHS; depth++)
+            assert_float_equal(spans[i].confidences[depth],
+                               highest_probability(caught->logits[depth][i], self), 1e-3);
 }
 
 /* Reaches `length` by all the ways that fill slots: a prefill, plain steps, and rounds. */
