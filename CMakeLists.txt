@@ -28,10 +28,10 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8)
+pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libcurl libsodium)
 
 # The library: every folder of src/ below the command line.
-set(folders base quant format text backend model engine check api)
+set(folders base quant format text backend model engine check api convert hub)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 add_library(gloam_core STATIC ${library_sources})
@@ -39,14 +39,19 @@ target_include_directories(gloam_core PUBLIC include src)
 target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads m)
 include(cmake/cuda.cmake)
 
-# Only these files hold newer instructions, and the CPU back end calls them only where they exist.
+# Only these files hold newer instructions, and they are called only where they exist.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   foreach(isa avx2 avx512)
-    set_property(SOURCE src/backend/cpu/kernels/${isa}.c APPEND PROPERTY COMPILE_OPTIONS ${${isa}})
+    set_property(SOURCE src/backend/cpu/kernels/${isa}.c src/quant/search/${isa}.c
+      APPEND PROPERTY COMPILE_OPTIONS ${${isa}})
   endforeach()
 endif()
+
+# The loops that unpack and pack weights are worth vectorising whatever their length.
+set_property(SOURCE src/quant/decode.c src/quant/search.c src/convert/encoder.c
+  APPEND PROPERTY COMPILE_OPTIONS $<$<NOT:$<BOOL:${GLOAM_SANITIZE}>>:-O3>)
 
 # The server, which the library does without.
 pkg_check_modules(SERVER REQUIRED IMPORTED_TARGET libmicrohttpd libsodium libxxhash)

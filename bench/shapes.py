@@ -75,6 +75,7 @@ class Type:
 
 
 F32 = Type("F32", 0)
+BF16 = Type("BF16", 30, 1, 2)
 Q4_0 = Type("Q4_0", 2, 32, 18)
 Q5_0 = Type("Q5_0", 6, 32, 22)
 Q8_0 = Type("Q8_0", 8, 32, 34)
@@ -93,6 +94,7 @@ MIXES = {
     "q8_0": (Q8_0, 7),
     "q2k_q3k": (Q2_K, 10),
     "mixed": (Q4_K, 15),
+    "bf16": (BF16, 32),
 }
 # In the manner of Unsloth's dynamic files: the layers take each matrix's types in turn.
 MIXED_TYPES = {
@@ -114,7 +116,7 @@ MIXED_TYPES = {
 def matrix_type(mix: str, name: str, row: int, layer: int, blocks: int) -> Type:
     """The type llama-quantize gives a matrix of `layer`, in a file of `blocks` layers."""
     kind = MIXES[mix][0]
-    if name == "output" and kind != Q8_0:
+    if name == "output" and kind not in (Q8_0, BF16):
         kind = Q6_K
     elif mix == "mixed" and name in MIXED_TYPES:
         kind = MIXED_TYPES[name][layer % len(MIXED_TYPES[name])]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from shapes import F32, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Tensor, Type
+from shapes import BF16, F32, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Tensor, Type
 
 Bytes = NDArray[np.uint8]
 
@@ -26,6 +26,10 @@ def rms(values: NDArray[np.generic]) -> float:
 def random_blocks(kind: Type, spread: float, rng: np.random.Generator) -> Bytes:
     """POOL_BLOCKS valid blocks whose weights have zero mean and the given spread."""
     n = POOL_BLOCKS
+    if kind == BF16:
+        return (
+            (rng.normal(0, spread, n).astype("<f4").view("<u4") >> 16).astype("<u2").view(np.uint8)
+        )
     blocks = np.frombuffer(bytearray(rng.bytes(n * kind.size)), np.uint8).reshape(n, kind.size)
     jitter = rng.uniform(0.8, 1.2, n)
     signed_jitter = jitter * rng.choice((-1.0, 1.0), n)

@@ -50,3 +50,12 @@ class Gloam:
 @pytest.fixture(scope="session")
 def gloam(request):
     return Gloam(request.config.getoption("--gloam"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of models, and none of the user's settings for the hub."""
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "the cache"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    return tmp_path / "the cache"

@@ -6,19 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = [
-    "base",
-    "quant",
-    "format",
-    "text",
-    "backend",
-    "model",
-    "engine",
-    "check",
-    "api",
-    "server",
-    "cli",
-]
+LAYERS = "base quant format text backend model engine check api convert hub server cli".split()
 INCLUDE = re.compile(r'\s*#\s*include\s+"([^"/]+)/')
 
 

@@ -24,6 +24,7 @@ for group; do
         need libmicrohttpd-dev pkg-config --exists libmicrohttpd
         need libsodium-dev pkg-config --exists libsodium
         need libxxhash-dev pkg-config --exists libxxhash
+        need libcurl4-openssl-dev pkg-config --exists libcurl
         need libedit-dev pkg-config --exists libedit
         ;;
     test) need libcmocka-dev pkg-config --exists cmocka ;;

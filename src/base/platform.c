@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #ifdef __APPLE__
@@ -29,7 +30,7 @@ static gloam_status map_descriptor(mapped_file *file, int descriptor, const char
     const void *bytes = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (bytes == MAP_FAILED)
         return FAIL(error, GLOAM_ERROR_IO, "cannot map %s: %s", path, strerror(errno));
-    *file = (mapped_file){bytes, (size_t)facts.st_size, facts.st_mtime};
+    *file = (mapped_file){bytes, (size_t)facts.st_size, facts.st_mtime, facts.st_dev, facts.st_ino};
     return GLOAM_OK;
 }
 
@@ -48,6 +49,37 @@ void platform_unmap_file(mapped_file *file) {
     if (file->bytes)
         munmap((void *)file->bytes, file->size);
     *file = (mapped_file){0};
+}
+
+bool platform_is_file(const mapped_file *file, const char *path) {
+    struct stat facts;
+    return stat(path, &facts) == 0 && facts.st_dev == file->device && facts.st_ino == file->inode;
+}
+
+gloam_status platform_make_parents(const char *path, gloam_error *error) {
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%.*s", (int)(slash - path), path);
+        if (mkdir(folder, 0777) != 0 && errno != EEXIST)
+            return FAIL(error, GLOAM_ERROR_IO, "cannot create %s: %s", folder, strerror(errno));
+    }
+    return GLOAM_OK;
+}
+
+gloam_status platform_check_room(const char *path, size_t bytes, gloam_error *error) {
+    const char *slash = strrchr(path, '/');
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
+    struct statvfs disk;
+    if (statvfs(folder, &disk) != 0)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot write %s: %s", path, strerror(errno));
+    const double room = (double)disk.f_bavail * (double)disk.f_frsize;
+    /* Some network file systems report no size at all. */
+    if (disk.f_blocks > 0 && room < (double)bytes)
+        return FAIL(error, GLOAM_ERROR_IO,
+                    "not enough space for %s: %.3f GB are needed, and %.3f GB are free", path,
+                    (double)bytes / 1e9, room / 1e9);
+    return GLOAM_OK;
 }
 
 void *platform_allocate_pages(size_t bytes) {

@@ -8,11 +8,22 @@ typedef struct {
     const uint8_t *bytes; /* NULL for an empty file */
     size_t size;
     int64_t modified; /* in seconds since 1970 */
+    uint64_t device, inode;
 } mapped_file;
 
 /* Maps a regular file, read-only, and keeps no descriptor open. Errors name the path. */
 gloam_status platform_map_file(mapped_file *file, const char *path, gloam_error *error);
 void platform_unmap_file(mapped_file *file);
+
+/* Whether `path` leads to the mapped file, by any link. */
+bool platform_is_file(const mapped_file *file, const char *path);
+
+/* Creates the folders that hold `path`, as far as they are missing. */
+gloam_status platform_make_parents(const char *path, gloam_error *error);
+
+/* Fails, with both figures, unless the disk of the folder that holds `path` has room for `bytes`.
+ */
+gloam_status platform_check_room(const char *path, size_t bytes, gloam_error *error);
 
 /* Zeroed, page-aligned memory that costs nothing until it is touched. NULL on failure. */
 void *platform_allocate_pages(size_t bytes);

@@ -13,6 +13,10 @@ enum {
     IN_TOKENIZE = 1 << 4,
     IN_RENDER = 1 << 5,
     IN_CHECK = 1 << 6,
+    IN_CONVERT = 1 << 16,
+    IN_QUANTIZE = 1 << 17,
+    IN_IMATRIX = 1 << 18,
+    IN_PULL = 1 << 19,
     IN_SERVE = 1 << 20,
     IN_PARSE = 1 << 21,
     /* Accepted by every command that takes a model, with a note where it has no effect. */
@@ -27,7 +31,8 @@ typedef struct {
     model_need model;
     gloam_status (*run)(const options *, gloam_error *);
     const char *summary;
-    const char *example; /* what follows the name */
+    const char *example;  /* what follows the name */
+    const char *operands; /* that it needs besides any model, each after a space; or NULL */
 } command;
 
 /* By the type of the field in `options`. */
@@ -66,6 +71,10 @@ gloam_status command_bench(const options *, gloam_error *);
 gloam_status command_perplexity(const options *, gloam_error *);
 gloam_status command_check(const options *, gloam_error *);
 gloam_status command_info(const options *, gloam_error *);
+gloam_status command_pull(const options *, gloam_error *);
+gloam_status command_convert(const options *, gloam_error *);
+gloam_status command_quantize(const options *, gloam_error *);
+gloam_status command_imatrix(const options *, gloam_error *);
 gloam_status command_tokenize(const options *, gloam_error *);
 gloam_status command_render(const options *, gloam_error *);
 gloam_status command_parse(const options *, gloam_error *);

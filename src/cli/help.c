@@ -2,8 +2,10 @@
 
 enum { HELP_COLUMN = 29 };
 
-static const char about_models[] = "MODEL is a GGUF file (any part of a split one), or demo: a "
-                                   "built-in toy that knows fairy tales\nand little else.\n";
+static const char about_models[] = "MODEL is a GGUF file (any part of a split one), a Hugging Face "
+                                   "folder, hf:OWNER/REPO[:QUANT],\n"
+                                   "a short name such as glm-4.7-flash, or demo: a built-in toy "
+                                   "that knows fairy tales and little\nelse.\n";
 
 void help_print_overview(FILE *to) {
     fputs("gloam runs the GLM mixture-of-experts models.\n\n"
@@ -31,7 +33,8 @@ static void print_flag(FILE *to, const flag *f) {
 void help_print_command(FILE *to, const command *c) {
     static const char *const operand[] = {
         [MODEL_NONE] = "", [MODEL_OPTIONAL] = " [MODEL]", [MODEL_REQUIRED] = " MODEL"};
-    fprintf(to, "%s.\n\nUsage: gloam %s%s [FLAGS]\n\n", c->summary, c->name, operand[c->model]);
+    fprintf(to, "%s.\n\nUsage: gloam %s%s%s [FLAGS]\n\n", c->summary, c->name, operand[c->model],
+            c->operands ? c->operands : "");
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)
             print_flag(to, f);

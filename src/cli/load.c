@@ -3,10 +3,21 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "cli/locate.h"
 #include "cli/output.h"
 
 /* In demo.S. */
 extern const char gloam_demo_start[], gloam_demo_end[];
+
+static gloam_status open_named(gloam_model **model, const char *name, const char *draft_path,
+                               gloam_error *error) {
+    located_model found = {0};
+    gloam_status status = locate_gguf(&found, name, error);
+    if (status == GLOAM_OK)
+        status = model_open(model, buffer_text(&found.path), draft_path, error);
+    located_free(&found);
+    return status;
+}
 
 gloam_status load_model(gloam_model **model, const char *name, const char *draft_path,
                         gloam_error *error) {
@@ -14,7 +25,7 @@ gloam_status load_model(gloam_model **model, const char *name, const char *draft
     if (strcmp(name, DEMO_MODEL) == 0)
         TRY(model_open_memory(model, gloam_demo_start, demo_bytes, draft_path, error));
     else
-        TRY(model_open(model, name, draft_path, error));
+        TRY(open_named(model, name, draft_path, error));
     for (int i = 0; i < (*model)->n_warnings; i++)
         fprintf(stderr, "gloam: warning: %s\n", (*model)->warnings[i]);
     return GLOAM_OK;

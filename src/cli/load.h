@@ -7,7 +7,7 @@
 
 #define DEMO_MODEL "demo"
 
-/* `name` is a path or DEMO_MODEL. Prints the model's warnings. */
+/* `name` is DEMO_MODEL, or whatever locate_gguf finds. Prints the model's warnings. */
 gloam_status load_model(gloam_model **, const char *name, const char *draft_path, gloam_error *);
 
 engine_options engine_options_of(const options *);

@@ -19,6 +19,7 @@ typedef struct {
 
 typedef struct {
     const char *model, *draft_model;
+    text_list operands;
     engine_options engine; /* without `kernels`: engine_options_of() adds them */
     text_list kernels;
     sampling how; /* a negative field is the model's own */
@@ -48,6 +49,11 @@ typedef struct {
     int32_t port, max_waiting, idle_seconds, reasoning_budget;
     float disk_gigabytes;
     bool keep_reasoning;
+
+    /* convert and quantize; imatrix also takes `max_windows` */
+    const char *mix, *importance, *part_size, *output;
+    text_list overrides;
+    bool mtp_alone, no_mtp, dry_run;
 
     /* perplexity */
     const char *against, *against_backend;

@@ -38,7 +38,8 @@ json_t *json_of_tokens(const token_list *tokens) {
 }
 
 progress_bar progress_begin(const char *label) {
-    return (progress_bar){label, isatty(STDERR_FILENO) ? clock_seconds() + 0.5 : INFINITY, false};
+    const double now = clock_seconds();
+    return (progress_bar){label, now, isatty(STDERR_FILENO) ? now + 0.5 : INFINITY, false};
 }
 
 void progress_show(progress_bar *bar, size_t done, size_t total) {
@@ -50,6 +51,10 @@ void progress_show(progress_bar *bar, size_t done, size_t total) {
     const double share = (double)done / (double)total;
     fprintf(stderr, "\r%s [%-*.*s] %3.0f%%", bar->label, width, (int)(share * width), full,
             100 * share);
+    if (done > 0) {
+        const long left = lround((now - bar->start) * (1 - share) / share);
+        fprintf(stderr, ", %ld:%02ld left\033[K", left / 60, left % 60);
+    }
     bar->next_drawing = now + 0.1;
     bar->drawn = true;
 }

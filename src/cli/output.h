@@ -19,7 +19,7 @@ json_t *json_of_tokens(const token_list *);
 /* Drawn only on a terminal, and only once the work has taken a noticeable time. */
 typedef struct {
     const char *label;
-    double next_drawing;
+    double start, next_drawing;
     bool drawn;
 } progress_bar;
 

@@ -222,6 +222,13 @@ static gloam_status apply_rules(parser *p, const flag *f, gloam_error *error) {
     return f->fallback ? store(p->options, f, f->fallback, error) : GLOAM_OK;
 }
 
+static size_t count_operands(const command *c) {
+    size_t n = 0;
+    for (const char *letter = c->operands; letter && *letter; letter++)
+        n += *letter == ' ';
+    return n;
+}
+
 gloam_status parse_options(options *parsed, bool *wants_help, const command *c, char **arguments,
                            gloam_error *error) {
     *parsed = (options){.how = {.temperature = -1, .top_p = -1, .min_p = -1, .top_k = -1}};
@@ -235,11 +242,16 @@ gloam_status parse_options(options *parsed, bool *wants_help, const command *c, 
             TRY(parse_flag(&p, argument, error));
         else if (c->model != MODEL_NONE && !parsed->model)
             parsed->model = argument;
+        else if (parsed->operands.count < count_operands(c))
+            parsed->operands.items[parsed->operands.count++] = argument;
         else
             return FAIL(error, GLOAM_ERROR_INPUT, "unexpected argument '%s'", argument);
     }
     if (c->model == MODEL_REQUIRED && !parsed->model)
-        return FAIL(error, GLOAM_ERROR_INPUT, "%s needs a model: a GGUF file, or demo", c->name);
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "%s needs a model: a GGUF file, a folder, hf:OWNER/REPO or demo", c->name);
+    if (parsed->operands.count < count_operands(c))
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s needs%s", c->name, c->operands);
     p.given[find_flag(view_of("--model"), SHARED) - flags] = parsed->model != NULL;
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)

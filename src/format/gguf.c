@@ -68,12 +68,10 @@ typedef struct {
     buffer path, tensors, mappings;
 } split_set;
 
-#define PART_SUFFIX "-%05d-of-%05d.gguf"
-
 static gloam_status find_prefix(split_set *set, const split_keys *split, gloam_error *error) {
     char suffix[32];
     const int length =
-        snprintf(suffix, sizeof suffix, PART_SUFFIX, (int)split->index + 1, set->n_parts);
+        snprintf(suffix, sizeof suffix, GGUF_PART_SUFFIX, (int)split->index + 1, set->n_parts);
     set->prefix_length = (int)strlen(set->given) - length;
     if (set->prefix_length < 0 || strcmp(set->given + set->prefix_length, suffix) != 0)
         return FAIL(error, GLOAM_ERROR_INPUT,
@@ -86,7 +84,7 @@ static gloam_status find_prefix(split_set *set, const split_keys *split, gloam_e
 static gloam_status add_part(gguf **part, split_keys *split, split_set *set, int index,
                              gloam_error *error) {
     buffer_truncate(&set->path, 0);
-    buffer_format(&set->path, "%.*s" PART_SUFFIX, set->prefix_length, set->given, index + 1,
+    buffer_format(&set->path, "%.*s" GGUF_PART_SUFFIX, set->prefix_length, set->given, index + 1,
                   set->n_parts);
     TRY(buffer_status(&set->path, error));
     const gloam_status status = open_part(part, split, set->path.data, error);

@@ -14,6 +14,7 @@ enum {
 };
 
 #define GGUF_ALIGNMENT_KEY "general.alignment"
+#define GGUF_PART_SUFFIX "-%05d-of-%05d.gguf" /* counted from 1 */
 
 /* The values are the file's. */
 typedef enum {

@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#define F16_LARGEST 65504.0F
+
 static inline float f32_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);

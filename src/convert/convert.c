@@ -1,0 +1,206 @@
+#include "convert/convert.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/sizes.h"
+#include "convert/encoder.h"
+#include "convert/mix.h"
+
+enum { QUANTIZATION_VERSION = 2 };
+
+bool convert_is_folder(const char *path) {
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+/* Where the part that starts at tensor `first` ends. It has at least one tensor. */
+static size_t part_end(const conversion *self, size_t first) {
+    const size_t limit = self->options.part_bytes ? self->options.part_bytes : SIZE_MAX;
+    size_t end = first;
+    for (size_t bytes = 0; end < source_count(&self->source); end++) {
+        bytes += source_tensor_bytes(&source_tensors(&self->source)[end]);
+        if (bytes > limit && end > first)
+            break;
+    }
+    return end;
+}
+
+gloam_status convert_plan(conversion *self, const char *input, const convert_options *options,
+                          gloam_error *error) {
+    *self = (conversion){.options = *options};
+    model_source *source = &self->source;
+    const type_mix *mix = NULL;
+    if (options->mix)
+        TRY(mix_named(&mix, options->mix, error));
+    if (convert_is_folder(input))
+        TRY(source_open_checkpoint(source, input, options->mtp, error));
+    else if (options->mtp != MTP_KEEP)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the MTP block can be split off only from a folder");
+    else
+        TRY(source_open_gguf(source, input, error));
+    if (source->checkpoint && options->name)
+        metadata_add_text(&source->keys, "general.name", view_of(options->name));
+    if (options->importance)
+        TRY(importance_read(&self->importance, source, options->importance, error));
+    self->file_type = mix_apply(source, mix, options->importance != NULL);
+    TRY(mix_override(source, options->overrides, options->n_overrides, error));
+
+    for (size_t i = 0; i < metadata_count(&source->keys); i++)
+        self->bytes += metadata_values(&source->keys)[i].bytes;
+    for (size_t i = 0; i < source_count(source); i++)
+        self->bytes += source_tensor_bytes(&source_tensors(source)[i]);
+    for (size_t first = 0; first < source_count(source); first = part_end(self, first))
+        self->n_parts++;
+    if (self->n_parts == 0 || self->n_parts > UINT16_MAX)
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s has no tensors, or would need too many parts",
+                    input);
+    return metadata_status(&source->keys, error);
+}
+
+void convert_close(conversion *self) {
+    source_close(&self->source);
+    importance_close(&self->importance);
+}
+
+void convert_part_path(buffer *part_path, const conversion *self, const char *path, size_t part) {
+    buffer_append_text(part_path, path);
+    if (self->n_parts == 1)
+        return;
+    if (view_ends_with(view_of(path), view_of(".gguf")))
+        buffer_truncate(part_path, part_path->length - strlen(".gguf"));
+    buffer_format(part_path, GGUF_PART_SUFFIX, (int)part + 1, (int)self->n_parts);
+}
+
+static gloam_status refuse_input(const char *path, const mapped_file *input, gloam_error *error) {
+    if (platform_is_file(input, path))
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s is an input; write to another file", path);
+    return GLOAM_OK;
+}
+
+gloam_status convert_check_target(const char *path, const gguf *input, gloam_error *error) {
+    if (access(path, F_OK) != 0)
+        return GLOAM_OK;
+    for (size_t i = 0; input && i < input->n_parts; i++)
+        TRY(refuse_input(path, &input->parts[i], error));
+    mapped_file old;
+    TRY(platform_map_file(&old, path, error));
+    const bool is_replaceable =
+        old.size == 0 || (old.size >= 4 && memcmp(old.bytes, "GGUF", 4) == 0);
+    platform_unmap_file(&old);
+    if (!is_replaceable)
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s exists, and is not a GGUF file to replace", path);
+    return GLOAM_OK;
+}
+
+/* The keys that describe the old file, not the model. */
+static bool is_outdated(const conversion *self, gguf_string key) {
+    const text_view text = {key.data, key.length};
+    return view_starts_with(text, view_of("split.")) || gguf_string_is(key, "general.file_type") ||
+           gguf_string_is(key, "general.quantization_version") ||
+           (self->options.importance && view_starts_with(text, view_of("quantize.imatrix.")));
+}
+
+static void add_model_keys(metadata *keys, const conversion *self) {
+    const gguf_value *given = metadata_values(&self->source.keys);
+    for (size_t i = 0; i < metadata_count(&self->source.keys); i++)
+        if (!is_outdated(self, given[i].key))
+            metadata_add(keys, given[i]);
+    metadata_add_count(keys, "general.quantization_version", QUANTIZATION_VERSION);
+    metadata_add_count(keys, "general.file_type", self->file_type);
+    const char *path = self->options.importance;
+    if (!path)
+        return;
+    const char *slash = strrchr(path, '/');
+    metadata_add_text(keys, "quantize.imatrix.file", view_of(slash ? slash + 1 : path));
+    metadata_add_text(keys, "quantize.imatrix.dataset", view_of_buffer(&self->importance.dataset));
+    metadata_add_count(keys, "quantize.imatrix.entries_count", self->importance.n_entries);
+    metadata_add_count(keys, "quantize.imatrix.chunks_count", self->importance.n_chunks);
+}
+
+typedef struct {
+    buffer path;
+    size_t first, end; /* tensors */
+    gguf_writer *writer;
+} output_part;
+
+static gloam_status open_part(output_part *part, const conversion *self, size_t index,
+                              gloam_error *error) {
+    metadata keys = {0};
+    if (index == 0)
+        add_model_keys(&keys, self);
+    if (self->n_parts > 1) {
+        metadata_add_number(&keys, "split.no", GGUF_U16, &(uint16_t){index});
+        metadata_add_number(&keys, "split.count", GGUF_U16, &(uint16_t){self->n_parts});
+        metadata_add_number(&keys, "split.tensors.count", GGUF_I32,
+                            &(int32_t){source_count(&self->source)});
+    }
+    buffer tensors = {0};
+    for (size_t i = part->first; i < part->end; i++) {
+        const source_tensor *t = &source_tensors(&self->source)[i];
+        const gguf_tensor header = {.name = gguf_string_of(t->name),
+                                    .type = t->type,
+                                    .n_dims = t->n_dims,
+                                    .ne = {t->n_columns, t->n_rows, t->n_planes, 1}};
+        buffer_append(&tensors, &header, sizeof header);
+    }
+    keys.failed |= tensors.failed;
+    gloam_status status = metadata_status(&keys, error);
+    if (status == GLOAM_OK)
+        status = gguf_writer_open(&part->writer, part->path.data, metadata_values(&keys),
+                                  metadata_count(&keys), (const gguf_tensor *)tensors.data,
+                                  part->end - part->first, error);
+    buffer_free(&tensors);
+    metadata_free(&keys);
+    return status;
+}
+
+static gloam_status name_parts(output_part *parts, const conversion *self, const char *path,
+                               gloam_error *error) {
+    for (size_t i = 0; i < self->n_parts; i++) {
+        output_part *part = &parts[i];
+        part->first = i > 0 ? parts[i - 1].end : 0;
+        part->end = part_end(self, part->first);
+        convert_part_path(&part->path, self, path, i);
+        TRY(buffer_status(&part->path, error));
+        TRY(refuse_input(part->path.data, &self->importance.file, error));
+        TRY(convert_check_target(part->path.data, self->source.file, error));
+    }
+    return platform_check_room(path, self->bytes, error);
+}
+
+static gloam_status write_parts(output_part *parts, const conversion *self, tensor_encoder *encoder,
+                                gloam_error *error) {
+    for (size_t i = 0; i < self->n_parts; i++) {
+        TRY(open_part(&parts[i], self, i, error));
+        TRY(encoder_write(encoder, parts[i].writer, parts[i].first, parts[i].end, error));
+    }
+    for (size_t i = 0; i < self->n_parts; i++) {
+        const gloam_status status = gguf_writer_commit(parts[i].writer, error);
+        for (size_t named = 0; status != GLOAM_OK && named < i; named++)
+            unlink(buffer_text(&parts[named].path));
+        TRY(status);
+    }
+    return GLOAM_OK;
+}
+
+gloam_status convert_write(const conversion *self, const char *path, progress report,
+                           gloam_error *error) {
+    output_part *parts = calloc(self->n_parts, sizeof *parts);
+    if (!parts)
+        return FAIL_MEMORY(error);
+    tensor_encoder *encoder = NULL;
+    gloam_status status = name_parts(parts, self, path, error);
+    if (status == GLOAM_OK)
+        status = encoder_open(&encoder, &self->source, self->options.n_threads, report, error);
+    if (status == GLOAM_OK)
+        status = write_parts(parts, self, encoder, error);
+    encoder_close(encoder);
+    for (size_t i = 0; i < self->n_parts; i++) {
+        gguf_writer_close(parts[i].writer);
+        buffer_free(&parts[i].path);
+    }
+    free(parts);
+    return status;
+}

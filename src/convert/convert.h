@@ -1,0 +1,46 @@
+/* Writing a model as GGUF, in any mix, from a Hugging Face folder or from another GGUF file. */
+#ifndef GLOAM_CONVERT_CONVERT_H
+#define GLOAM_CONVERT_CONVERT_H
+
+#include "convert/importance.h"
+
+/* Zero is each field's default. */
+typedef struct {
+    const char *name;             /* general.name, of a folder */
+    mtp_choice mtp;               /* of a folder */
+    const char *mix;              /* "Q4_K_M"; NULL keeps the types */
+    const char *const *overrides; /* "REGEX=TYPE" */
+    size_t n_overrides;
+    const char *importance; /* a path */
+    size_t part_bytes;      /* of tensors in each part of a split file; 0: one file */
+    int n_threads;
+} convert_options;
+
+typedef struct {
+    convert_options options;
+    model_source source; /* with the types to write */
+    importance_matrix importance;
+    uint32_t file_type;
+    size_t bytes; /* of the tensors and keys */
+    size_t n_parts;
+} conversion;
+
+/* Checks all of the input but its weights' values, and chooses the types. Close it after a failure
+ * too. The options' strings must outlive it. */
+gloam_status convert_plan(conversion *, const char *input, const convert_options *, gloam_error *);
+void convert_close(conversion *);
+
+/* All parts appear whole, or none does. Those of a split file are named after `path`, without its
+ * ".gguf". */
+gloam_status convert_write(const conversion *, const char *path, progress, gloam_error *);
+
+/* The path of a part, counted from 0. */
+void convert_part_path(buffer *part_path, const conversion *, const char *path, size_t part);
+
+/* Fails if a new file at `path` would replace a part of `input`, which may be NULL, or anything but
+ * a GGUF file or an empty one. */
+gloam_status convert_check_target(const char *path, const gguf *input, gloam_error *);
+
+bool convert_is_folder(const char *path);
+
+#endif

@@ -1,0 +1,69 @@
+/* A model that is about to be written: GGUF's keys and tensors, whose rows are read on demand from
+ * a checkpoint or from another GGUF file. */
+#ifndef GLOAM_CONVERT_SOURCE_H
+#define GLOAM_CONVERT_SOURCE_H
+
+#include "convert/metadata.h"
+#include "format/safetensors.h"
+
+enum { TENSOR_NAME_BYTES = 64 }; /* the terminator included: llama.cpp reads no longer name */
+
+/* A stored matrix. In FP8, each block of it is multiplied by one of the scales. */
+typedef struct {
+    stored_matrix values, scales;
+    size_t block_rows, block_columns;
+} source_piece;
+
+/* How a tensor's rows lie in its pieces. */
+typedef enum {
+    LAYOUT_STACKED,    /* piece after piece */
+    LAYOUT_PAIRED,     /* the two halves of each head's rows are interleaved */
+    LAYOUT_HEAD_FRONT, /* a plane is the first rows of a head, transposed */
+    LAYOUT_HEAD_BACK   /* a plane is the last rows of a head */
+} source_layout;
+
+typedef struct {
+    char name[TENSOR_NAME_BYTES];
+    size_t n_columns, n_rows, n_planes;
+    int n_dims;
+    source_layout layout;
+    size_t head_rows;
+    size_t first_piece;
+
+    tensor_type type;        /* to write */
+    const float *importance; /* [n_planes, n_columns], or NULL */
+} source_tensor;
+
+typedef struct {
+    metadata keys;
+    buffer tensors; /* source_tensor */
+    buffer pieces;  /* source_piece */
+
+    /* What a mix needs to know. */
+    int n_blocks, heads_per_group;
+
+    /* What the pieces point into. */
+    gguf *file;
+    struct checkpoint *checkpoint;
+    float *rope_divisors;
+} model_source;
+
+typedef enum { MTP_KEEP, MTP_DROP, MTP_ALONE } mtp_choice;
+
+/* Each fills a zeroed source, to be closed after a failure too. A tensor's type is its own; that of
+ * FP8 is BF16. */
+gloam_status source_open_gguf(model_source *, const char *path, gloam_error *);
+gloam_status source_open_checkpoint(model_source *, const char *folder, mtp_choice, gloam_error *);
+void source_close(model_source *);
+
+source_tensor *source_tensors(const model_source *);
+size_t source_count(const model_source *);
+size_t source_tensor_bytes(const source_tensor *);
+
+/* Rows count on through the planes. Any number of threads may read at once. */
+void source_read_row(float *values, const model_source *, const source_tensor *, size_t row);
+
+/* The row's bytes if they are stored in the type to write; else NULL. */
+const void *source_stored_row(const model_source *, const source_tensor *, size_t row);
+
+#endif

@@ -1,0 +1,34 @@
+/* Reading safetensors files. A file is checked in full when it is opened. */
+#ifndef GLOAM_FORMAT_SAFETENSORS_H
+#define GLOAM_FORMAT_SAFETENSORS_H
+
+#include <jansson.h>
+
+#include "base/platform.h"
+#include "quant/quant.h"
+
+/* A matrix in host memory, of any alignment. A vector is one row. */
+typedef struct {
+    const uint8_t *data;
+    size_t n_rows, n_columns;
+    tensor_type type; /* unless is_fp8 */
+    bool is_fp8;      /* E4M3 */
+} stored_matrix;
+
+typedef struct {
+    mapped_file file;
+    json_t *header; /* its keys are the names of the tensors */
+    const uint8_t *data;
+} safetensors;
+
+/* Close it after a failure too. Errors name the path. */
+gloam_status safetensors_open(safetensors *, const char *path, gloam_error *);
+void safetensors_close(safetensors *);
+
+/* `name` is in the header. Fails unless it is a vector or a matrix of F32, F16, BF16 or FP8. */
+gloam_status safetensors_get(stored_matrix *, const safetensors *, const char *name, gloam_error *);
+
+/* `n` values of a row, from `column` on; of a block type, whole blocks. */
+void stored_matrix_read(float *values, const stored_matrix *, size_t row, size_t column, size_t n);
+
+#endif

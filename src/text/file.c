@@ -1,0 +1,46 @@
+#include "text/file.h"
+
+#include <errno.h>
+
+#include "text/utf8.h"
+
+gloam_status text_read_stream(buffer *text, FILE *stream, const char *name, int max_bytes,
+                              gloam_error *error) {
+    char block[1 << 16];
+    while (!feof(stream)) {
+        const size_t length = fread(block, 1, sizeof block, stream);
+        if (ferror(stream))
+            return FAIL(error, GLOAM_ERROR_IO, "cannot read %s: %s", name, strerror(errno));
+        if (text->length + length > (size_t)max_bytes)
+            return FAIL(error, GLOAM_ERROR_INPUT, "%s is larger than the limit of %d MiB", name,
+                        max_bytes >> 20);
+        buffer_append(text, block, length);
+        TRY(buffer_status(text, error));
+    }
+    return GLOAM_OK;
+}
+
+static gloam_status clean(buffer *text, const char *name, gloam_error *error) {
+    const text_view saved = view_of_buffer(text), mark = view_of(UTF8_BYTE_ORDER_MARK);
+    if (view_starts_with(saved, view_of("\xFF\xFE")) ||
+        view_starts_with(saved, view_of("\xFE\xFF")))
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s is UTF-16: save it as UTF-8", name);
+    size_t kept = 0;
+    for (size_t i = view_starts_with(saved, mark) ? mark.length : 0; i < text->length; i++)
+        if (text->data[i] != '\r' || text->data[i + 1] != '\n')
+            text->data[kept++] = text->data[i];
+    buffer_truncate(text, kept);
+    return GLOAM_OK;
+}
+
+gloam_status text_read_file(buffer *text, const char *path, int max_bytes, gloam_error *error) {
+    const bool is_standard = strcmp(path, "-") == 0;
+    const char *name = is_standard ? "standard input" : path;
+    FILE *stream = is_standard ? stdin : fopen(path, "rb");
+    if (!stream)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
+    const gloam_status status = text_read_stream(text, stream, name, max_bytes, error);
+    if (!is_standard)
+        fclose(stream);
+    return status == GLOAM_OK ? clean(text, name, error) : status;
+}

@@ -1,0 +1,15 @@
+/* Reading text as users save it. */
+#ifndef GLOAM_TEXT_FILE_H
+#define GLOAM_TEXT_FILE_H
+
+#include <stdio.h>
+
+#include "base/buffer.h"
+
+/* The rest of the stream, as it is. */
+gloam_status text_read_stream(buffer *text, FILE *, const char *name, int max_bytes, gloam_error *);
+
+/* A file, or "-" for standard input, without a byte-order mark and with CRLF as LF. */
+gloam_status text_read_file(buffer *text, const char *path, int max_bytes, gloam_error *);
+
+#endif
