@@ -25,9 +25,12 @@ static float values[N], decoded[N], importance[N_COLUMNS];
 static uint8_t blocks[2 * N + 1], other_blocks[2 * N + 1];
 
 static void fill_normal(float spread) {
-    random_stream random = {1};
-    for (size_t i = 0; i < N; i++)
-        values[i] = spread * random_normal(&random);
+    uint64_t random = 1;
+    for (size_t i = 0; i < N; i++) {
+        values[i] = 0;
+        for (int term = 0; term < 12; term++)
+            values[i] += spread * random_signed(&random) / 2;
+    }
 }
 
 static double error_of(tensor_type type, const uint8_t *encoded, const float *weights) {
