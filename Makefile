@@ -3,6 +3,7 @@
 #   make            build/gloam, with CUDA if nvcc is on the PATH (CUDA=OFF leaves it out)
 #   make demo       the built-in toy model answers a prompt
 #   make test       every test; `make sanitize` runs them under ASan and UBSan
+#   make test-hub   a real model from Hugging Face, against transformers
 #   make lint       formatting, static analysis and the order of the layers
 #   make bundle     build/bundle, which runs on a bare machine (TESTS=ON adds the test programs)
 #   make install    into PREFIX
@@ -17,7 +18,7 @@ VENV ?= $(BUILD)/venv
 
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
 
-.PHONY: gloam demo test-programs test sanitize lint bundle install clean
+.PHONY: gloam demo test-programs test test-hub sanitize lint bundle install clean
 .NOTPARALLEL:
 
 gloam:
@@ -36,6 +37,9 @@ test-programs:
 test: test-programs $(VENV)/test-tools
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q -n $(JOBS)
+
+test-hub: gloam $(VENV)/hub-tools
+	HF_HOME=$(abspath $(BUILD))/hub GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q tests/hub
 
 sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \

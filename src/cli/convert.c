@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/job.h"
 #include "cli/locate.h"
+#include "cli/long_job.h"
 
 static gloam_status parse_size(size_t *bytes, const char *text, gloam_error *error) {
     char *unit;
@@ -44,8 +44,8 @@ static void warn_of_requantising(const conversion *plan) {
 static gloam_status write_plan(const conversion *plan, const char *path, gloam_error *error) {
     warn_of_requantising(plan);
     long_job job;
-    const gloam_status status = convert_write(plan, path, job_begin(&job, "Writing"), error);
-    job_end(&job);
+    const gloam_status status = convert_write(plan, path, long_job_begin(&job, "Writing"), error);
+    long_job_end(&job);
     for (size_t i = 0; status == GLOAM_OK && i < plan->n_parts; i++) {
         buffer part = {0};
         convert_part_path(&part, plan, path, i);

@@ -1,8 +1,8 @@
 #include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/input.h"
-#include "cli/job.h"
 #include "cli/load.h"
+#include "cli/long_job.h"
 #include "convert/convert.h"
 
 typedef struct {
@@ -35,10 +35,10 @@ static gloam_status collect(collection *c, const options *given, gloam_error *er
     TRY(load_engine(&c->engine, c->model, settings, error));
 
     long_job job;
-    text.progress = job_begin(&job, "Collecting");
+    text.progress = long_job_begin(&job, "Collecting");
     const gloam_status status =
         importance_collect(given->output, c->engine, c->model, &text, error);
-    job_end(&job);
+    long_job_end(&job);
     if (status == GLOAM_OK)
         puts(given->output);
     return status;

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "base/random.h"
-#include "cli/job.h"
+#include "cli/long_job.h"
 #include "convert/mix.h"
 #include "hub/hub.h"
 
@@ -66,13 +66,13 @@ static gloam_status fetch(buffer *path, const hub_model *model, const hub_access
 static gloam_status pull(buffer *path, const hub_name *name, hub_access access,
                          gloam_error *error) {
     long_job job;
-    access.progress = job_begin(&job, "Downloading");
+    access.progress = long_job_begin(&job, "Downloading");
     hub_model model;
     gloam_status status = hub_find(&model, name, &access, error);
     if (status == GLOAM_OK)
         status = fetch(path, &model, &access, error);
     hub_close(&model);
-    job_end(&job);
+    long_job_end(&job);
     return status;
 }
 
@@ -152,8 +152,9 @@ static gloam_status write_conversion(const conversion *plan, const char *path, g
     remove_conversions(path);
     fprintf(stderr, "gloam: converting once, to %s (%s)\n", path, size_in_words(plan->bytes).text);
     long_job job;
-    const gloam_status status = convert_write(plan, path, job_begin(&job, "Converting"), error);
-    job_end(&job);
+    const gloam_status status =
+        convert_write(plan, path, long_job_begin(&job, "Converting"), error);
+    long_job_end(&job);
     return status;
 }
 

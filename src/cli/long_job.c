@@ -1,4 +1,4 @@
-#include "cli/job.h"
+#include "cli/long_job.h"
 
 static const int stop_signals[N_STOP_SIGNALS] = {SIGINT, SIGTERM, SIGHUP};
 
@@ -14,7 +14,7 @@ static bool advance(void *bar, size_t done, size_t total) {
     return !caught;
 }
 
-progress job_begin(long_job *job, const char *label) {
+progress long_job_begin(long_job *job, const char *label) {
     job->bar = progress_begin(label);
     signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then an error like a full disk */
     const struct sigaction once = {.sa_handler = note_signal, .sa_flags = (int)SA_RESETHAND};
@@ -26,7 +26,7 @@ progress job_begin(long_job *job, const char *label) {
     return (progress){advance, &job->bar};
 }
 
-void job_end(long_job *job) {
+void long_job_end(long_job *job) {
     progress_end(&job->bar);
     for (int i = 0; i < N_STOP_SIGNALS; i++)
         sigaction(stop_signals[i], &job->before[i], NULL);

@@ -1,7 +1,7 @@
 /* A long job that writes files: a progress bar, and signals that let it clear up before it stops.
  */
-#ifndef GLOAM_CLI_JOB_H
-#define GLOAM_CLI_JOB_H
+#ifndef GLOAM_CLI_LONG_JOB_H
+#define GLOAM_CLI_LONG_JOB_H
 
 #include <signal.h>
 
@@ -15,10 +15,10 @@ typedef struct {
     struct sigaction before[N_STOP_SIGNALS];
 } long_job;
 
-progress job_begin(long_job *, const char *label);
+progress long_job_begin(long_job *, const char *label);
 
 /* If a signal came, it now has its usual effect. */
-void job_end(long_job *);
+void long_job_end(long_job *);
 
 typedef struct {
     char text[32];
