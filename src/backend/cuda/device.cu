@@ -31,7 +31,7 @@ void Device::prepare(const void *kernel) {
     note(cudaFuncGetAttributes(&attributes, kernel));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               shared_limit - (int)attributes.sharedSizeBytes));
-    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
+    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVEOUT", 72)));
 }
 
 namespace {

@@ -16,9 +16,9 @@ struct Spread {
 Spread spread(const Device &device, const StripWork &work, int n_strips, int n_groups) {
     const int n_places = device.n_multiprocessors;
     const size_t n_tiles = (size_t)n_groups * n_strips * work.n_tiles * work.n_matrices;
-    const bool heavy = n_tiles > (size_t)knob("HEAVY", 100) * n_places;
-    const bool many = work.n_slots && n_groups > n_places / 4;
-    const int n_blocks = many ? 4 * n_places : n_places;
+    const bool heavy = n_tiles > (size_t)knob("HEAVY", 18) * n_places;
+    const bool many = work.n_slots && n_groups > n_places / knob("MANY", 4);
+    const int n_blocks = many ? knob("WAVES", 4) * n_places : n_places;
     return {heavy && !many ? 2 * HALF_WARPS : HALF_WARPS,
             CEIL_DIV(n_strips, MAX(n_blocks / n_groups, 1))};
 }
@@ -61,14 +61,14 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
 
     const int block_parts = strips_per_block * parts_per_strip;
     const int with_decoded = shared_bytes + block_parts * DecodedTile::BYTES;
-    const bool decodes = work.n_matrices == 1 && !work.n_slots && tiles_per_part == 1 &&
+    const bool decodes = knob("DECODED", 1) && work.n_matrices == 1 && !work.n_slots && tiles_per_part == 1 &&
                          block_parts <= s.n_warps && with_decoded <= room_for(s);
-    if (work.n_matrices == 2 && work.n_slots && work.n_rows == 1 && knob("TALL", 1) &&
+    if (work.n_matrices == 2 && work.n_slots && work.n_rows == 1 && knob("TALL", 0) &&
         device.shared_limit > 200000)
         shared_bytes = MAX(shared_bytes, 116 << 10);
     decoded_at = decodes ? shared_bytes : 0;
     shared_bytes = decodes ? with_decoded : shared_bytes;
 
     policy = (work.n_slots || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
-    tiles_ahead = s.n_warps == HALF_WARPS ? knob("AHEAD", 4) : knob("AHEAD_HEAVY", 2);
+    tiles_ahead = s.n_warps == HALF_WARPS ? knob("AHEAD", 2) : knob("AHEAD_HEAVY", 1);
 }
