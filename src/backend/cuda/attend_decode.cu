@@ -52,9 +52,8 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     take_turn();
     const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
     block.stage(n_rows, {}, [&](int row, int column) {
-        const Mix mix = merge_splits(a, query(row), column, 0, n_splits[row], 1);
-        const float share = 1 / mix.mass;
-        return Inputs{mix.low * share, mix.high * share};
+        const Mix mix = merge_splits<4>(a, query(row), column, 0, n_splits[row]);
+        return mix.sum * __fdividef(1, mix.mass);
     });
     block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
         out[query(row) * value_up.n_out + output] = *value;
@@ -80,8 +79,8 @@ struct Plan : Attention {
 void launch_absorb(Device &device, const attend_op &what, const Attention &a) {
     const int n_heads = what.queries ? a.n_heads : 0;
     const Weights key_up(what.key_up);
-    const StripLayout layout(
-        device, {MAX(key_up.n_strips, 1), MAX(key_up.n_tiles, 1), a.n_rows, n_heads + 1});
+    const StripLayout layout(device, {MAX(key_up.n_strips, 1), MAX(key_up.n_tiles, 1), a.n_rows,
+                                      n_heads + 1, 0, 1, 0, 16, MOST_RANK / 32});
     const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
     device.launch(absorb,
                   dim3(layout.n_groups(a.n_rows), n_blocks,

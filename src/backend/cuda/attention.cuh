@@ -31,7 +31,7 @@ struct Attention {
 
     int n_splits;   /* the most that any query has */
     int split_keys; /* 0 in decode */
-    bool streams;
+
     Half *mixes;       /* [queries, n_splits, rank]: the weighted mean of each split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
@@ -41,7 +41,7 @@ struct Attention {
           rank(cache.width - o.attend.rope.n_dims),
           queries(scratch.take<Half>((size_t)n_rows * n_heads * cache.width)), n_splits(1),
           split_keys(0),
-          streams(o.pass == PASS_DECODE && cache.row_bytes % 16 == 0 && knob("STREAMS", 1)),
+
           mixes(scratch.take<Half>(n_partials * rank)),
           log_masses(scratch.take<float>(n_partials)) {}
 
@@ -104,11 +104,10 @@ struct AttentionTile {
                              : nullptr;
     }
 
-    /* In decode a cache row is read once, and should not push the kernels' code out of the L2
-     * cache. */
+    /* Eight threads ask the L2 cache for a cache row. */
     DEVICE void prefetch(const uint8_t *row) const {
-        if (a.streams && row && threadIdx.x % 8 == 0)
-            prefetch_once(row, a.cache.row_bytes);
+        for (int at = threadIdx.x % 8 * 64; row && at < (int)a.cache.row_bytes; at += 8 * 64)
+            prefetch_line(row + at);
     }
 
     /* Eight threads start bringing a cache row into a tile, as F16, with zeros for what is not. */
@@ -242,41 +241,39 @@ DEVICE void rotate_queries(const attend_op &o, const Attention &a, int row, Wait
     }
 }
 
-/* Eight columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
+/* Four columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
 struct Mix {
-    float4 low, high;
+    float4 sum;
     float reference = NO_SCORE_YET, mass;
 
     DEVICE void add(const Mix &other) {
         const float top = fmaxf(reference, other.reference);
         const float own = fast_exp2(reference - top), theirs = fast_exp2(other.reference - top);
-        *this = {low * own + other.low * theirs, high * own + other.high * theirs, top,
-                 mass * own + other.mass * theirs};
+        *this = {sum * own + other.sum * theirs, top, mass * own + other.mass * theirs};
     }
 };
 
-/* Of a query's splits first, first + stride, and so on below `end`. */
-DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end,
-                        int stride) {
+/* Of a query's splits from `first` to below `end`. */
+template <int AT_ONCE> /* loads in flight */
+DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end) {
     const float *log_masses = a.log_masses + query * a.n_splits;
     const Half *mixes = a.mixes + query * a.n_splits * a.rank + column;
-    constexpr int AT_ONCE = 4; /* loads in flight */
-    Mix sum = {};
+
+    Mix all = {};
 #pragma unroll 1
-    for (; first < end; first += AT_ONCE * stride) {
-        uint4 means[AT_ONCE];
+    for (; first < end; first += AT_ONCE) {
+        uint2 means[AT_ONCE];
         float references[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (const int split = first + i * stride; split < end)
-                means[i] = *(const uint4 *)(mixes + split * a.rank),
+            if (const int split = first + i; split < end)
+                means[i] = *(const uint2 *)(mixes + split * a.rank),
                 references[i] = log_masses[split];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE && first + i * stride < end; i++)
-            sum.add({floats_from(means[i].x, means[i].y), floats_from(means[i].z, means[i].w),
-                     references[i], 1});
+        for (int i = 0; i < AT_ONCE && first + i < end; i++)
+            all.add({floats_from(means[i].x, means[i].y), references[i], 1});
     }
-    return sum;
+    return all;
 }
 
 constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* in a tile */

@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(WARPS * 32)
             tile.load(stage(turn), own_key, next_row, width);
         copies_commit();
         next_row = tile.locate(tile.first_key + (turn + 1) * KEYS + own_key);
-        tile.prefetch(next_row);
     };
 
     /* The queries pass through the last stage on their way to the registers. */

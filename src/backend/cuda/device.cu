@@ -31,7 +31,8 @@ void Device::prepare(const void *kernel) {
     note(cudaFuncGetAttributes(&attributes, kernel));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               shared_limit - (int)attributes.sharedSizeBytes));
-    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVEOUT", 72)));
+    note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                              knob("CARVEOUT", 100)));
 }
 
 namespace {
@@ -107,7 +108,8 @@ void launch_all(Device &device, const program &p, uint64_t *times) {
     for (size_t i = 0; i <= p.n_ops; i++) {
         if (times)
             device.launch(stamp, 1, 1, 0, times + i);
-        device.after_route = i > 0 && p.ops[i - 1].kind == OP_ROUTE;
+        device.previous = i > 0 ? &p.ops[i - 1] : nullptr;
+        device.next = i + 1 < p.n_ops ? &p.ops[i + 1] : nullptr;
         if (i < p.n_ops)
             p.ops[i].variant->run(&device, &p.ops[i]);
     }

@@ -23,8 +23,8 @@ struct Device : backend {
 
     uint8_t *scratch;
     size_t scratch_bytes;
-    unsigned *tickets; /* [N_TICKETS], zero between kernels: finds a group's last block */
-    bool after_route;  /* the operation just before, which changed nothing but the routes */
+    unsigned *tickets;         /* [N_TICKETS], zero between kernels: finds a group's last block */
+    const op *previous, *next; /* around the operation that is being launched, or NULL */
     Uploader *uploader;
     bool uploading; /* weights may still be on their way, and kernels read them before they wait */
     std::unordered_set<const void *> uploads, prepared_kernels;

@@ -109,14 +109,6 @@ DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
 /* What the L2 cache should expect of data: createpolicy's results for evict_first and _normal. */
 constexpr uint64_t READ_ONCE = 0x12F0000000000000, READ_AGAIN = 0x1000000000000000;
 
-/* One thread starts moving a 16-byte-aligned range into the L2 cache, to be read once. */
-DEVICE void prefetch_once(const uint8_t *from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
-                 "r"(bytes), "l"(READ_ONCE));
-#endif
-}
-
 /* Weights must not push activations out of the L1 cache. */
 DEVICE uint4 load_streaming(const uint4 *from, uint64_t policy) {
 #if __CUDA_ARCH__ >= 800

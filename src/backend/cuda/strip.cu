@@ -19,7 +19,9 @@ Spread spread(const Device &device, const StripWork &work, int n_strips, int n_g
     const bool heavy = n_tiles > (size_t)knob("HEAVY", 18) * n_places;
     const bool many = work.n_slots && n_groups > n_places / knob("MANY", 4);
     const int n_blocks = many ? knob("WAVES", 4) * n_places : n_places;
-    return {heavy && !many ? 2 * HALF_WARPS : HALF_WARPS,
+    return {many    ? HALF_WARPS
+            : heavy ? 2 * HALF_WARPS
+                    : work.light_warps,
             CEIL_DIV(n_strips, MAX(n_blocks / n_groups, 1))};
 }
 
@@ -39,7 +41,7 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     };
     const auto room_for = [&](const Spread &s) {
         const int whole = device.shared_limit - RESERVED_SHARED;
-        return s.n_warps == HALF_WARPS && whole > 128 << 10 ? whole / 2 : whole;
+        return s.n_warps <= HALF_WARPS && whole > 128 << 10 ? whole / 2 : whole;
     };
     row_bytes = work.n_tiles * TILE_COLUMNS * sizeof(Half) + 16; /* rows start in different banks */
     group_rows = MIN(work.n_rows, GROUP_ROWS);
@@ -57,18 +59,19 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     const int most_strips = MAX((room_for(s) - sums_at) / strip_bytes, 1);
     strips_per_block = CEIL_DIV(s.strips_per_block, CEIL_DIV(s.strips_per_block, most_strips));
     shared_bytes = sums_at + strips_per_block * strip_bytes;
-    n_threads = s.n_warps * 32;
 
     const int block_parts = strips_per_block * parts_per_strip;
+    const int busy_warps = MAX(block_parts, CEIL_DIV(group_rows * work.n_tiles, 2));
+    n_threads = 32 * ROUND_UP(MIN(s.n_warps, busy_warps), work.warp_multiple);
     const int with_decoded = shared_bytes + block_parts * DecodedTile::BYTES;
-    const bool decodes = knob("DECODED", 1) && work.n_matrices == 1 && !work.n_slots && tiles_per_part == 1 &&
-                         block_parts <= s.n_warps && with_decoded <= room_for(s);
-    if (work.n_matrices == 2 && work.n_slots && work.n_rows == 1 && knob("TALL", 0) &&
-        device.shared_limit > 200000)
-        shared_bytes = MAX(shared_bytes, 116 << 10);
+    const bool decodes = knob("DECODED", 1) && work.n_matrices == 1 && !work.n_slots &&
+                         tiles_per_part == 1 && block_parts <= s.n_warps &&
+                         with_decoded <= room_for(s);
     decoded_at = decodes ? shared_bytes : 0;
     shared_bytes = decodes ? with_decoded : shared_bytes;
 
     policy = (work.n_slots || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
-    tiles_ahead = s.n_warps == HALF_WARPS ? knob("AHEAD", 2) : knob("AHEAD_HEAVY", 1);
+    tiles_ahead = s.n_warps <= HALF_WARPS || tiles_per_part <= knob("SHORT", 2)
+                      ? knob("AHEAD", 2)
+                      : knob("AHEAD_HEAVY", 1);
 }

@@ -37,6 +37,8 @@ struct StripWork {
     int n_slots = 0;        /* planes that each row chooses for itself */
     int n_matrices = 1;     /* 2: gate and up */
     int n_extra_strips = 0; /* of other matrices, which must not affect the parts */
+    int light_warps = 16;   /* the most in a block, if there is little to do */
+    int warp_multiple = 2;  /* blocks have a multiple of this many warps */
 };
 
 /* How it is cut into blocks and parts, and where things lie in shared memory. */
@@ -61,13 +63,9 @@ struct StripLayout {
     }
 };
 
-/* Eight consecutive inputs. */
-struct Inputs {
-    float4 low, high;
-};
 /* Past the L1 cache, which is only sure to be current after a wait. */
-DEVICE Inputs load_inputs(const float *from) {
-    return {__ldcg((const float4 *)from), __ldcg((const float4 *)from + 1)};
+DEVICE float4 load_inputs(const float *from) {
+    return __ldcg((const float4 *)from);
 }
 
 /* c += the tile's 16 rows by the inputs. */
@@ -207,24 +205,30 @@ class StripBlock {
             });
     }
 
-    /* fetch(row, column) gives Inputs. */
+    /* fetch(row, column) gives four inputs. */
     template <class Fetch>
     DEVICE void stage(int n_rows, const rms_norm &norm, Fetch fetch) const {
 #pragma unroll 2
         for (int job = warp; job < n_rows * layout.n_tiles.value; job += warp_count()) {
             const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
-            const int column = tile * TILE_COLUMNS + lane_index() * 8;
-            const bool inside = column < matrices->n_in;
-            Inputs x = inside ? fetch(row, column) : Inputs{};
-            float own_squares = 0;
-            if (norm.weight && inside) {
-                const Inputs weight = load_inputs(norm.weight + column);
-                own_squares = add_dot(0, x.low, x.low) + add_dot(0, x.high, x.high);
-                x = {x.low * weight.low, x.high * weight.high};
+            const int first = tile * TILE_COLUMNS + lane_index() * 4;
+            float4 x[2], weight[2];
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const int column = first + i * 128;
+                x[i] = column < matrices->n_in ? fetch(row, column) : float4{};
+                weight[i] = column < matrices->n_in && norm.weight ? load_4(norm.weight + column)
+                                                                   : float4{};
             }
-            const HalfRange range(warp_max(max(magnitude_bits(x.low), magnitude_bits(x.high))));
-            *(uint4 *)(shared_memory() + row * layout.row_bytes + column * sizeof(Half)) =
-                halves_from(x.low * range.to_half, x.high * range.to_half);
+            float own_squares = 0;
+            if (norm.weight) {
+                own_squares = add_dot(0, x[0], x[0]) + add_dot(0, x[1], x[1]);
+                x[0] = x[0] * weight[0], x[1] = x[1] * weight[1];
+            }
+            const HalfRange range(warp_max(max(magnitude_bits(x[0]), magnitude_bits(x[1]))));
+            Half *halves = (Half *)(shared_memory() + row * layout.row_bytes) + first;
+            *(uint2 *)halves = halves_from(x[0] * range.to_half);
+            *(uint2 *)(halves + 128) = halves_from(x[1] * range.to_half);
             if (norm.weight)
                 own_squares = warp_sum(own_squares);
             if (lane_index() == 0) {

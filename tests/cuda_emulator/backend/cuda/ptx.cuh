@@ -58,7 +58,7 @@ DEVICE uint64_t clock_nanoseconds() {
 
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_earlier_kernels() {}
-DEVICE void prefetch_once(const uint8_t *, int) {}
+
 DEVICE void prefetch_line(const uint8_t *) {}
 DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
     assert(((uintptr_t)from | bytes) % 16 == 0);
