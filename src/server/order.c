@@ -139,7 +139,8 @@ static gloam_status require_call(steering *rules, const json_t *tools, const jso
     grammar *g = &rules->grammar;
     term names = TERM_NEVER;
     for (size_t i = 0; i < json_array_size(tools); i++)
-        if (!only || only == json_array_get(tools, i))
+        if ((!only || only == json_array_get(tools, i)) &&
+            transcript_can_name(tool_name(json_array_get(tools, i))))
             names = grammar_either(g, grammar_text(g, tool_name(json_array_get(tools, i))), names);
     const term layout = grammar_repeat(g, grammar_one_of(g, "\n"), 0, 1);
     const term tag = grammar_either(g, grammar_text(g, view_of(KEY_TAG)),
@@ -174,12 +175,14 @@ static gloam_status read_tool_choice(job *order, const json_t *body, gloam_error
     return read_format(&order->steering, member_of(body, "response_format"), error);
 }
 
-static gloam_status encode_chat(job *order, const chat_prompt *prompt, gloam_error *error) {
+static gloam_status encode_chat(job *order, chat_format format, const chat_prompt *prompt,
+                                gloam_error *error) {
     const steering *rules = &order->steering;
     TRY(chat_encode(&order->tokens, rules->tokenizer, prompt, error));
     transcript_start(&order->transcript, view_of_buffer(&prompt->text));
     /* GLM-4.5 opens its reasoning itself, which a grammar would keep it from doing. */
-    if (order->transcript.reply.part == REPLY_OPENING && rules->has_grammar) {
+    if (format == CHAT_GLM_4_5 && order->transcript.reply.part == REPLY_OPENING &&
+        rules->has_grammar) {
         const text_view opening = view_of("\n<think>");
         TRY(tokenizer_encode(&order->tokens, rules->tokenizer, opening, error));
         transcript_start(&order->transcript, opening);
@@ -211,7 +214,7 @@ gloam_status order_read_chat(job *order, json_t *body, const order_defaults *def
     if (status == GLOAM_OK)
         status = chat_render(&prompt, defaults->format, &talk, error);
     if (status == GLOAM_OK)
-        status = encode_chat(order, &prompt, error);
+        status = encode_chat(order, defaults->format, &prompt, error);
     chat_prompt_free(&prompt);
     conversation_free(&talk);
     return status;

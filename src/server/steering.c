@@ -63,6 +63,9 @@ static gloam_status steer_answer(int32_t *token, steering *self, const transcrip
     const bool is_first = self->n_answered++ == 0;
     if (is_first && self->calls == CALLS_REQUIRED)
         return force(token, self, CALL_TAG, error);
+    if (self->calls == CALLS_REQUIRED && !self->has_grammar && so_far->n_calls == 0 &&
+        tokenizer_is_stop(self->tokenizer, *token))
+        return force(token, self, transcript_closing_tag(so_far), error);
     const bool calls = view_equals(tokenizer_text(self->tokenizer, *token), view_of(CALL_TAG));
     if (calls && self->calls == CALLS_NONE) {
         logits[*token] = -INFINITY;

@@ -341,7 +341,44 @@ static const char *first_present(const json_t *schema, const char *const *keys) 
     return *keys;
 }
 
-static term union_of(compiler *c, const json_t *members) {
+/* Whether a "type" beside the member's keyword adds nothing to it. */
+static bool keeps_to_type(const compiler *c, const json_t *member, const json_t *schema) {
+    const json_t *target = schema_referred_to(member, c->root);
+    const unsigned types = schema_stated_types(target ? target : member);
+    return !json_object_get(schema, "type") || (types && !(types & ~schema_stated_types(schema)));
+}
+
+/* `key` is $ref or a union, which must say all that there is to say. */
+static term indirectly(compiler *c, const json_t *schema, const char *key) {
+    static const char *const keys[] = {"$ref",
+                                       "anyOf",
+                                       "oneOf",
+                                       "allOf",
+                                       "properties",
+                                       "required",
+                                       "items",
+                                       "prefixItems",
+                                       "enum",
+                                       "const",
+                                       "minimum",
+                                       "maximum",
+                                       "exclusiveMinimum",
+                                       "exclusiveMaximum",
+                                       "minLength",
+                                       "maxLength",
+                                       "minItems",
+                                       "maxItems"};
+    const json_t *members = json_object_get(schema, key);
+    const bool is_reference = strcmp(key, "$ref") == 0;
+    bool is_alone = !is_reference || keeps_to_type(c, schema, schema);
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        is_alone &= strcmp(keys[i], key) == 0 || !json_object_get(schema, keys[i]);
+    for (size_t i = 0; i < json_array_size(members); i++)
+        is_alone &= keeps_to_type(c, json_array_get(members, i), schema);
+    if (!is_alone || (strcmp(key, "allOf") == 0 && json_array_size(members) > 1))
+        return refuse(c, key, "cannot be enforced beside other constraints");
+    if (is_reference)
+        return reference(c, schema);
     term any = TERM_NEVER;
     for (size_t i = json_array_size(members); i-- > 0;)
         any = grammar_either(c->grammar, compile(c, json_array_get(members, i)), any);
@@ -349,37 +386,19 @@ static term union_of(compiler *c, const json_t *members) {
 }
 
 static term keywords(compiler *c, json_t *schema) {
-    static const char *const unenforced[] = {"pattern",
-                                             "multipleOf",
-                                             "not",
-                                             "if",
-                                             "contains",
-                                             "uniqueItems",
-                                             "patternProperties",
-                                             "propertyNames",
-                                             "minProperties",
-                                             "maxProperties",
-                                             "dependentRequired",
-                                             "dependentSchemas",
-                                             "dependencies",
-                                             "$dynamicRef",
-                                             NULL};
+    // clang-format off
+    static const char *const unenforced[] = {
+        "pattern", "multipleOf", "not", "if", "contains", "uniqueItems", "patternProperties",
+        "propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas",
+        "dependencies", "$dynamicRef", NULL};
+    // clang-format on
     static const char *const indirect[] = {"$ref", "anyOf", "oneOf", "allOf", NULL};
-    static const char *const direct[] = {
-        "properties", "required",  "items",    "prefixItems",      "enum",
-        "const",      "minimum",   "maximum",  "exclusiveMinimum", "exclusiveMaximum",
-        "minLength",  "maxLength", "minItems", "maxItems",         NULL};
     const char *key = first_present(schema, unenforced);
     if (key)
         return refuse(c, key, "cannot be enforced");
     key = first_present(schema, indirect);
-    if (key && first_present(schema, direct))
-        return refuse(c, key, "cannot be enforced beside other constraints");
-    if (json_array_size(json_object_get(schema, "allOf")) > 1)
-        return refuse(c, "allOf", "cannot be enforced with more than one schema");
     if (key)
-        return json_object_get(schema, "$ref") ? reference(c, schema)
-                                               : union_of(c, json_object_get(schema, key));
+        return indirectly(c, schema, key);
     const unsigned types =
         json_object_get(schema, "type") ? schema_stated_types(schema) : MAY_BE_ANY;
     if (json_object_get(schema, "const"))

@@ -116,6 +116,11 @@ static bool return_to_text(transcript *t, size_t end) {
     return enter(t, IN_TEXT, 0);
 }
 
+bool transcript_can_name(text_view name) {
+    return name.length > 0 && name.length < MAX_LOOKAHEAD / 2 && !view_contains(name, "<") &&
+           !view_contains(name, "\n") && utf8_strip(name).length == name.length;
+}
+
 static bool read_name(transcript *t, ending end) {
     const text_view rest = view_from(answer_of(t), t->n_read);
     const size_t length = view_find((text_view){rest.bytes, MIN(rest.length, MAX_LOOKAHEAD)}, "<");
@@ -124,7 +129,7 @@ static bool read_name(transcript *t, ending end) {
         call_goes_on(view_from(rest, length), end == TURN_ENDED ? end : GOES_ON);
     if (is_call == NOT_YET)
         return false;
-    if (is_call == NO || name.length == 0 || length == MAX_LOOKAHEAD || view_contains(name, "\n"))
+    if (is_call == NO || length == MAX_LOOKAHEAD || !transcript_can_name(name))
         return return_to_text(t, t->n_read);
     if (!open_block(t, BLOCK_CALL))
         return false;
@@ -238,7 +243,8 @@ void transcript_start(transcript *t, text_view prompt) {
     t->reply.after_tag = view_ends_with(prompt, view_of("think>"));
     if (view_ends_with(prompt, view_of("<think>")))
         t->reply.part = REPLY_REASONING;
-    else if (view_ends_with(prompt, view_of("<|assistant|>")))
+    else if (view_ends_with(prompt, view_of("<|assistant|>")) ||
+             view_ends_with(prompt, view_of("<|im_start|>assistant\n")))
         t->reply.part = REPLY_OPENING;
 }
 
@@ -257,6 +263,13 @@ gloam_status transcript_finish(transcript *t, bool turn_ended, gloam_error *erro
         read_reasoning(t, true);
     read_answer(t, turn_ended ? TURN_ENDED : CUT_OFF);
     return status_of(t, error);
+}
+
+const char *transcript_closing_tag(const transcript *t) {
+    const bool in_value =
+        t->state == IN_VALUE &&
+        !view_starts_with(view_from(answer_of(t), t->n_scanned), view_of(VALUE_END_TAG));
+    return in_value ? VALUE_END_TAG : CALL_END_TAG;
 }
 
 json_t *transcript_join(const transcript *t, block_kind kind) {

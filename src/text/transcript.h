@@ -47,6 +47,9 @@ typedef struct {
     bool failed;
 } transcript;
 
+/* Whether a call to a tool of this name can be read. */
+bool transcript_can_name(text_view);
+
 /* Takes up where a chat's prompt left off. An empty one stands for plain text. */
 void transcript_start(transcript *, text_view prompt);
 
@@ -54,6 +57,9 @@ gloam_status transcript_add(transcript *, text_view bytes, gloam_error *);
 
 /* Releases what was held back. `turn_ended`: by a stop token, as opposed to a limit. */
 gloam_status transcript_finish(transcript *, bool turn_ended, gloam_error *);
+
+/* The tag that closes what is open of a call. */
+const char *transcript_closing_tag(const transcript *);
 
 /* The text of all blocks of a kind that are not void; NULL without memory. */
 json_t *transcript_join(const transcript *, block_kind);

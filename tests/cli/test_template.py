@@ -16,22 +16,30 @@ TEMPLATES = {
     "glm-5.2": "GLM-5.2",
 }
 RECORDED_AS = {"glm-4.5": "glm-4.6", "glm-4.7": "glm-4.7-flash", "glm-5.2": "glm-5.2"}
-CASES = [case for case in read_json("chat-render.json")["cases"] if "chat" in case["route"]]
+CASES = read_json("chat-render.json")["cases"]
 FRAGMENTS = [
     *("", "Hi", " ", "\n", "\n\n", "\t", "\u3000", "\x1c", "\u180e", "\0", "王", "😀", '"', "\\"),
     *("<think>", "</think>", "/nothink", "<|user|>", "</arg_value>", "</", "\x7f"),
 ]
 
 
-def render(gloam, form, request):
+def render(gloam, form, request, api="chat"):
     body = json.dumps(request).encode()
-    return gloam("template", "render", "--format", form, "--api", "chat", stdin=body).stdout
+    return gloam("template", "render", "--format", form, "--api", api, stdin=body).stdout
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_recorded_prompts(gloam, case):
+    api = case["route"].split("/")[2]
     for form, name in RECORDED_AS.items():
-        assert render(gloam, form, case["request"]) == case["prompts"][name]
+        assert render(gloam, form, case["request"], api) == case["prompts"][name]
+
+
+@pytest.mark.parametrize("case", read_json("tool-parse.json")["cases"], ids=lambda case: case["id"])
+def test_recorded_outputs(gloam, case):
+    form = "glm-4.5" if case["style"] == "lines" else "glm-4.7"
+    parsed = gloam("template", "parse", "--format", form, stdin=json.dumps(case).encode()).stdout
+    assert parsed == json.dumps(case["expected"], ensure_ascii=False) + "\n"
 
 
 @functools.cache

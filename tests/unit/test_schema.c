@@ -1,0 +1,123 @@
+#include <stdio.h>
+
+#include "base/sizes.h"
+#include "support/test.h"
+#include "text/schema.h"
+
+/* The tables write ' for ". */
+static buffer with_quotes(const char *text) {
+    buffer quoted = {0};
+    for (; *text; text++)
+        buffer_append(&quoted, *text == '\'' ? "\"" : text, 1);
+    return quoted;
+}
+
+static gloam_status compile(grammar *g, const char *schema, gloam_error *error) {
+    buffer text = with_quotes(schema);
+    json_t *parsed = json_loads(text.data, 0, NULL);
+    assert_non_null(parsed);
+    const gloam_status status = schema_compile(g, parsed, error);
+    json_decref(parsed);
+    buffer_free(&text);
+    return status;
+}
+
+static bool matches(const char *schema, const char *sentence) {
+    grammar g = {0};
+    gloam_error error;
+    assert_ok(compile(&g, schema, &error), &error);
+    buffer text = with_quotes(sentence);
+    const bool allowed = grammar_allows(&g, view_of_buffer(&text));
+    assert_int_equal(grammar_take(&g, view_of_buffer(&text)), allowed);
+    const bool is_whole = allowed && g.is_whole;
+    buffer_free(&text);
+    grammar_free(&g);
+    return is_whole;
+}
+
+static void only_what_satisfies_the_schema_matches(void **state) {
+    (void)state;
+    static const struct {
+        const char *schema, *good[5], *bad[7];
+    } cases[] = {
+        {"{}",
+         {"{'a': [1, -2.5e3, null, {}], 'b':'\\u00e9\\n'}", "[\n  true\n]", "'\xE7\x8E\x8B'"},
+         {"{'a': 1,}", "01", "'\n'", "'\xE7'", "'\\ud800'", "[1"}},
+        {"{'type': 'object', 'properties': {'a': {'type': 'integer'}, 'b': {'enum': ['x', 1]}, "
+         "'c': {'const': null}}, 'required': ['b']}",
+         {"{'b': 'x'}", "{'a': 3, 'b': 1, 'c': null}"},
+         {"{}", "{'a': 3}", "{, 'b': 1}", "{'b': 2}", "{'a': 1.5, 'b': 1}", "{'b': 1, 'd': 1}"}},
+        {"{'type': 'object', 'additionalProperties': {'type': 'boolean'}}",
+         {"{}", "{'k': true}"},
+         {"{'k': 1}"}},
+        {"{'type': 'array', 'items': {'type': 'string', 'minLength': 1, 'maxLength': 2}, "
+         "'minItems': 1, 'maxItems': 2}",
+         {"['a']", "['ab', '\xE7\x8E\x8B\\t']"},
+         {"[]", "['']", "['abc']", "['a', 'b', 'c']"}},
+        {"{'type': 'array', 'prefixItems': [{'type': 'null'}], 'items': false}",
+         {"[null]"},
+         {"[1]", "[null, null]"}},
+        {"{'type': 'array', 'maxItems': 0}", {"[]"}, {"[1]"}},
+        {"{'type': 'number', 'exclusiveMinimum': 0, 'maximum': 1}",
+         {"0.05", "1"},
+         {"0", "0.0", "1.5", "-0.5", "1e3"}},
+        {"{'anyOf': [{'type': 'null'}, {'type': 'array', 'items': {'$ref': '#'}}]}",
+         {"[[], [[null]]]", "null"},
+         {"[[1]]"}},
+        {"{'$defs': {'a': {'anyOf': [{'$ref': '#/$defs/b'}, {'items': {'$ref': '#/$defs/b'}, "
+         "'type': 'array'}]}, 'b': {'$ref': '#/$defs/a'}}, '$ref': '#/$defs/a'}",
+         {"[]"},
+         {"1"}},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        for (const char *const *text = cases[i].good; *text; text++)
+            if (!matches(cases[i].schema, *text))
+                fail_msg("%s refuses %s", cases[i].schema, *text);
+        for (const char *const *text = cases[i].bad; *text; text++)
+            if (matches(cases[i].schema, *text))
+                fail_msg("%s lets %s through", cases[i].schema, *text);
+    }
+}
+
+static void bounds_of_integers_are_exact(void **state) {
+    (void)state;
+    static const int bounds[][2] = {{0, 0}, {-13, 107}, {-120, -9}, {19, 101}, {7, 10}};
+    for (size_t i = 0; i < COUNT_OF(bounds); i++)
+        for (int n = -130; n <= 130; n++) {
+            char schema[100], text[16];
+            snprintf(schema, sizeof schema,
+                     "{'type': 'integer', 'minimum': %d, 'exclusiveMaximum': %d}", bounds[i][0],
+                     bounds[i][1] + 1);
+            snprintf(text, sizeof text, "%d", n);
+            assert_int_equal(matches(schema, text), n >= bounds[i][0] && n <= bounds[i][1]);
+        }
+}
+
+static void what_cannot_be_enforced_is_refused(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"{'properties': {'a': {'pattern': 'x'}}}", "pattern cannot be enforced"},
+        {"{'$ref': '#'}", "leads to itself"},
+        {"{'$ref': 'other.json'}", "must lead to a member"},
+        {"{'anyOf': [{}], 'minimum': 1}", "beside other constraints"},
+        {"{'anyOf': [{}], 'type': 'null'}", "beside other constraints"},
+        {"{'anyOf': [{}], 'oneOf': [{}]}", "beside other constraints"},
+        {"{'type': 'integer', 'minimum': 2, 'maximum': 1}", "nothing matches"},
+        {"{'type': 'text'}", "names no JSON type"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        grammar g = {0};
+        gloam_error error;
+        assert_fails_with(compile(&g, cases[i][0], &error), &error, cases[i][1]);
+        grammar_free(&g);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(only_what_satisfies_the_schema_matches),
+        cmocka_unit_test(bounds_of_integers_are_exact),
+        cmocka_unit_test(what_cannot_be_enforced_is_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
