@@ -55,9 +55,9 @@ static void append_round(forward_pass *pass, const engine *self, const job *roun
             forward_draft(pass, (draft_inputs){io->tokens + first, NULL, drafted, NULL},
                           DRAFT_LATER);
         int32_t *drafts = round->drafts_given ? io->ignored : io->tokens + first + n;
-        sample_op choice = choice_for(&io->drafts, first, drafts);
-        choice.probabilities = io->confidences + first;
-        forward_head(pass, drafted, n_logits, choice);
+        sample_op draw = choice_for(&io->drafts, first, drafts);
+        draw.probabilities = io->confidences + first;
+        forward_head(pass, drafted, n_logits, draw);
     }
     append_decode(pass, self, n * (n_drafts + 1), n > 1);
     append_head(pass, self, buffers->x);
