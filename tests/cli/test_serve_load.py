@@ -102,7 +102,8 @@ def test_waiting_clients_hear_from_it_and_a_full_queue_refuses(start):
         idle.close()
         blocker.close()
         assert json.load(patient.getresponse())["choices"][0]["message"]["content"] == GREETING
-        assert all(b"Hello" in stream.read() for stream in streams.values())
+        ends = [b"[DONE]", b"message_stop", b"response.completed"]
+        assert all(end in stream.read() for end, stream in zip(ends, streams.values(), strict=True))
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(start):
