@@ -17,6 +17,8 @@ enum {
     cudaStreamCaptureModeRelaxed,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
     cudaFuncAttributePreferredSharedMemoryCarveout,
+    cudaAccessPropertyStreaming,
+    cudaLaunchAttributeAccessPolicyWindow,
     cudaLaunchAttributeProgrammaticStreamSerialization
 };
 
@@ -32,15 +34,22 @@ using cudaStream_t = Stream *;
 struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount;
-    size_t sharedMemPerBlockOptin;
+    size_t sharedMemPerBlockOptin, accessPolicyMaxWindowSize;
 };
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
+};
+struct cudaAccessPolicyWindow {
+    void *base_ptr;
+    size_t num_bytes;
+    float hitRatio;
+    int hitProp, missProp;
 };
 struct cudaLaunchAttribute {
     int id;
     struct {
         int programmaticStreamSerializationAllowed;
+        cudaAccessPolicyWindow accessPolicyWindow;
     } val;
 };
 struct cudaLaunchConfig_t {

@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr int ROW_QUADS = MOST_RANK / 4;
+
 /* The grid is (groups of rows, blocks of strips, heads). Planes past the heads prepare rows. */
 __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     absorb(const __grid_constant__ attend_op o, const __grid_constant__ Attention a,
@@ -37,24 +39,27 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
 __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     expand(const __grid_constant__ Attention a, const __grid_constant__ Weights value_up,
            const __grid_constant__ StripLayout layout, float *out) {
-    __shared__ int n_splits[GROUP_ROWS];
-
+    let_next_kernel_start(); /* it can decode its weights while attention runs */
     const int first_row = blockIdx.x * layout.group_rows;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     StripBlock<> block(layout, &value_up, blockIdx.y);
     block.fetch_weights(blockIdx.z);
+    const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
     /* A selection is ready too: the kernel before let this start only after its own wait. */
-    if ((int)threadIdx.x < n_rows) {
-        const int n = a.splits_of(first_row + threadIdx.x);
-        n_splits[threadIdx.x] = n > FEW_SPLITS ? 1 : n;
+    const int n_splits = a.splits_of(first_row + min(lane_index(), n_rows - 1));
+    await_earlier_kernels();
+
+    float4 *merged = (float4 *)(shared_memory() + layout.extra_at);
+#pragma unroll 1
+    for (int at = threadIdx.x; at < n_rows * ROW_QUADS; at += blockDim.x) {
+        const int row = at / ROW_QUADS, n = __shfl_sync(ALL_LANES, n_splits, row);
+        const Mix mix = merge_splits<FEW_SPLITS>(a, query(row), min(at % ROW_QUADS * 4, a.rank - 4),
+                                                 0, n > FEW_SPLITS ? 1 : n);
+        merged[at] = mix.sum * __fdividef(1, mix.mass);
     }
     __syncthreads();
-    take_turn();
-    const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
-    block.stage(n_rows, {}, [&](int row, int column) {
-        const Mix mix = merge_splits<4>(a, query(row), column, 0, n_splits[row]);
-        return mix.sum * __fdividef(1, mix.mass);
-    });
+    block.stage(n_rows, {},
+                [&](int row, int column) { return merged[row * ROW_QUADS + column / 4]; });
     block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
         out[query(row) * value_up.n_out + output] = *value;
     });
@@ -79,8 +84,9 @@ struct Plan : Attention {
 void launch_absorb(Device &device, const attend_op &what, const Attention &a) {
     const int n_heads = what.queries ? a.n_heads : 0;
     const Weights key_up(what.key_up);
-    const StripLayout layout(device, {MAX(key_up.n_strips, 1), MAX(key_up.n_tiles, 1), a.n_rows,
-                                      n_heads + 1, 0, 1, 0, 16, MOST_RANK / 32});
+    StripWork work = {MAX(key_up.n_strips, 1), MAX(key_up.n_tiles, 1), a.n_rows, n_heads + 1};
+    work.warp_multiple = MOST_RANK / 32; /* store_latent has a thread for each column */
+    const StripLayout layout(device, work);
     const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
     device.launch(absorb,
                   dim3(layout.n_groups(a.n_rows), n_blocks,
@@ -106,7 +112,10 @@ void run_attend_decode(backend *base, const op *o) {
     if (a.n_splits > FEW_SPLITS)
         launch_merge(device, a);
     const Weights value_up(what.value_up);
-    const StripLayout layout(device, {value_up.n_strips, value_up.n_tiles, a.n_rows, a.n_heads});
+    StripWork work = {value_up.n_strips, value_up.n_tiles, a.n_rows, a.n_heads};
+    work.warp_multiple = 4;
+    work.extra_row_bytes = ROW_QUADS * sizeof(float4);
+    const StripLayout layout(device, work);
     device.launch(expand,
                   dim3(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads),
                   layout.n_threads, layout.shared_bytes, a, value_up, layout, what.out);

@@ -253,25 +253,27 @@ struct Mix {
     }
 };
 
-/* Of a query's splits from `first` to below `end`. */
-template <int AT_ONCE> /* loads in flight */
+/* Of a query's splits from `first` to below `end`, which are at most MOST. */
+template <int MOST>
 DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end) {
-    const float *log_masses = a.log_masses + query * a.n_splits;
-    const Half *mixes = a.mixes + query * a.n_splits * a.rank + column;
-
+    const float *log_masses = a.log_masses + query * a.n_splits + first;
+    const Half *mixes = a.mixes + (query * a.n_splits + first) * a.rank + column;
+    uint2 means[MOST];
+    float logs[MOST];
     Mix all = {};
-#pragma unroll 1
-    for (; first < end; first += AT_ONCE) {
-        uint2 means[AT_ONCE];
-        float references[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            if (const int split = first + i; split < end)
-                means[i] = *(const uint2 *)(mixes + split * a.rank),
-                references[i] = log_masses[split];
+    for (int i = 0; i < MOST; i++) {
+        means[i] = first + i < end ? *(const uint2 *)(mixes + i * a.rank) : uint2{};
+        logs[i] = first + i < end ? log_masses[i] : -INFINITY;
+    }
 #pragma unroll
-        for (int i = 0; i < AT_ONCE && first + i < end; i++)
-            all.add({floats_from(means[i].x, means[i].y), references[i], 1});
+    for (const float log : logs)
+        all.reference = fmaxf(all.reference, log);
+#pragma unroll
+    for (int i = 0; i < MOST; i++) {
+        const float mass = fast_exp2(logs[i] - all.reference);
+        all.sum = all.sum + floats_from(means[i].x, means[i].y) * mass;
+        all.mass += mass;
     }
     return all;
 }

@@ -19,7 +19,7 @@ struct Softmax {
     DEVICE void advance(Scores &scores, float (&rescale)[2]) {
 #pragma unroll
         for (int q = 0; q < 2; q++) {
-            const float top = highest_score(scores, q, highest[q]);
+            const float top = ceilf(highest_score(scores, q, highest[q])); /* seldom changes */
             rescale[q] = fast_exp2(highest[q] - top);
             highest[q] = top;
             mass[q] *= rescale[q];
@@ -119,11 +119,12 @@ __global__ void __launch_bounds__(WARPS * 32)
         float rescale[2];
         softmax.advance(scores, rescale);
         const uint4 weights[2] = {operand_from(scores), operand_from(scores + 8)};
+        if (turn > 0 && __ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
+#pragma unroll
+            for (int i = 0; i < MOST_RANK / 8; i++)
+                mix[i / 8][i % 8] *= rescale[i / 2 % 2];
 #pragma unroll
         for (int slab = 0; slab < MOST_RANK / SLAB_COLUMNS; slab++) {
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                mix[slab][i] *= rescale[i / 2 % 2];
 #pragma unroll
             for (int key = 0; key < KEYS; key += 16) {
                 const uint4 b = keys.square<true>(slab, key, quarter);
@@ -163,6 +164,8 @@ void launch_attention_mma(Device &device, const Attention &a) {
     const int room = device.shared_limit - (int)sizeof(ScoreExchange);
     const int n_stages = MIN(room / STAGE_BYTES, MOST_STAGES);
     const bool full = a.cache.width == MOST_WIDTH && a.rank == MOST_RANK;
+    if (!a.split_keys && knob("WINDOW", 1))
+        device.read_once(a.cache.data);
     device.launch(full ? attend<true> : attend<false>, dim3(a.n_tiles(MMA_QUERIES), a.n_splits),
                   WARPS * 32, n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
 }

@@ -190,7 +190,7 @@ struct Plan : Experts {
         fetches_down =
             n_rows == 1 &&
                     routed.n_slots * routed.down.plane_bytes + shared.down.plane_bytes < 16 << 20
-                ? knob("DOWN", 1)
+                ? knob("DOWN", 2)
                 : 0;
     }
 
@@ -211,7 +211,7 @@ struct Plan : Experts {
         StripWork work = {gate.n_strips, gate.n_tiles, n_rows, 1, 0, 2};
         work.light_warps =
             knob("SHARED_WARPS", ROUTE_WARPS); /* so few fit beside the kernels before and after */
-        work.warp_multiple = ROUTE_WARPS;
+        work.warp_multiple = n_rows == 1 ? ROUTE_WARPS : knob("SHARED_MULTI", 2) * ROUTE_WARPS;
         const dim3 grid = lay_out(device, work);
         const int n_teams = layout.n_threads / (ROUTE_WARPS * 32);
         const Router router =

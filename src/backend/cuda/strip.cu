@@ -51,7 +51,8 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
         row_bits++;
     const Spread s = spread_for(group_rows);
 
-    backs_at = group_rows * row_bytes;
+    extra_at = group_rows * row_bytes;
+    backs_at = extra_at + group_rows * work.extra_row_bytes;
     squares_at = backs_at + work.n_tiles * GROUP_ROWS * sizeof(float);
     sums_at = squares_at + (work.n_tiles + 1) * GROUP_ROWS * sizeof(float);
     const int parts_per_strip = work.n_matrices * n_parts.value;
@@ -71,7 +72,7 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     shared_bytes = decodes ? with_decoded : shared_bytes;
 
     policy = (work.n_slots || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
-    tiles_ahead = s.n_warps <= HALF_WARPS || tiles_per_part <= knob("SHORT", 2)
+    tiles_ahead = s.n_warps <= HALF_WARPS || (work.n_rows == 1 && tiles_per_part <= 2)
                       ? knob("AHEAD", 2)
                       : knob("AHEAD_HEAVY", 1);
 }

@@ -33,12 +33,13 @@ struct Divisor {
 struct StripWork {
     int n_strips, n_tiles; /* of a plane */
     int n_rows;
-    int n_planes = 1;       /* that all rows meet */
-    int n_slots = 0;        /* planes that each row chooses for itself */
-    int n_matrices = 1;     /* 2: gate and up */
-    int n_extra_strips = 0; /* of other matrices, which must not affect the parts */
-    int light_warps = 16;   /* the most in a block, if there is little to do */
-    int warp_multiple = 2;  /* blocks have a multiple of this many warps */
+    int n_planes = 1;        /* that all rows meet */
+    int n_slots = 0;         /* planes that each row chooses for itself */
+    int n_matrices = 1;      /* 2: gate and up */
+    int n_extra_strips = 0;  /* of other matrices, which must not affect the parts */
+    int light_warps = 16;    /* the most in a block, if there is little to do */
+    int warp_multiple = 2;   /* blocks have a multiple of this many warps */
+    int extra_row_bytes = 0; /* of shared memory, for the kernel itself */
 };
 
 /* How it is cut into blocks and parts, and where things lie in shared memory. */
@@ -46,7 +47,7 @@ struct StripLayout {
     Divisor n_parts, n_tiles;
     int tiles_per_part, strips_per_block;
     int group_rows, row_bits; /* 1 << row_bits is at least group_rows */
-    int row_bytes, backs_at, squares_at, sums_at;
+    int row_bytes, extra_at, backs_at, squares_at, sums_at;
     int decoded_at; /* 0, or room for each warp's only tile as F16 */
     int n_threads, shared_bytes;
     int tiles_ahead; /* that a warp asks the L2 cache for */
