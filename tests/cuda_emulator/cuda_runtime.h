@@ -17,8 +17,6 @@ enum {
     cudaStreamCaptureModeRelaxed,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
     cudaFuncAttributePreferredSharedMemoryCarveout,
-    cudaAccessPropertyStreaming,
-    cudaLaunchAttributeAccessPolicyWindow,
     cudaLaunchAttributeProgrammaticStreamSerialization
 };
 
@@ -34,22 +32,15 @@ using cudaStream_t = Stream *;
 struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount;
-    size_t sharedMemPerBlockOptin, accessPolicyMaxWindowSize;
+    size_t sharedMemPerBlockOptin;
 };
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
-};
-struct cudaAccessPolicyWindow {
-    void *base_ptr;
-    size_t num_bytes;
-    float hitRatio;
-    int hitProp, missProp;
 };
 struct cudaLaunchAttribute {
     int id;
     struct {
         int programmaticStreamSerializationAllowed;
-        cudaAccessPolicyWindow accessPolicyWindow;
     } val;
 };
 struct cudaLaunchConfig_t {

@@ -189,7 +189,6 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     snprintf(device.device, sizeof device.device, "%.127s", card.name);
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
-    device.most_window_bytes = card.accessPolicyMaxWindowSize;
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = knob("SHARED_LIMIT", (int)card.sharedMemPerBlockOptin);
     device.overlaps = card.major >= 9 && knob("OVERLAP", 1);

@@ -25,8 +25,6 @@ struct Device : backend {
     size_t scratch_bytes;
     unsigned *tickets;         /* [N_TICKETS], zero between kernels: finds a group's last block */
     const op *previous, *next; /* around the operation that is being launched, or NULL */
-    cudaAccessPolicyWindow window;
-    size_t most_window_bytes;
     Uploader *uploader;
     bool uploading; /* weights may still be on their way, and kernels read them before they wait */
     std::unordered_set<const void *> uploads, prepared_kernels;
@@ -43,27 +41,12 @@ struct Device : backend {
                 Arguments... arguments) {
         if (prepared_kernels.insert((const void *)kernel).second)
             prepare((const void *)kernel);
-        cudaLaunchAttribute attributes[2] = {};
-        unsigned n_attributes = 0;
-        if (overlaps) {
-            attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-            attributes[n_attributes++].val.programmaticStreamSerializationAllowed = 1;
-        }
-        if (window.num_bytes) {
-            attributes[n_attributes].id = cudaLaunchAttributeAccessPolicyWindow;
-            attributes[n_attributes++].val.accessPolicyWindow = window;
-            window = {};
-        }
+        cudaLaunchAttribute overlap = {};
+        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        overlap.val.programmaticStreamSerializationAllowed = 1;
         const cudaLaunchConfig_t config = {grid,   dim3(n_threads), shared_bytes,
-                                           stream, attributes,      n_attributes};
+                                           stream, &overlap,        overlaps ? 1U : 0U};
         note(cudaLaunchKernelEx(&config, kernel, arguments...));
-    }
-
-    /* What the next launch reads from here on should leave the L2 cache before the kernels' code.
-     */
-    void read_once(void *first) {
-        window = {first, most_window_bytes, 1, cudaAccessPropertyStreaming,
-                  cudaAccessPropertyStreaming};
     }
 
     /* For a kernel that needs the L1 cache, and little shared memory. */
