@@ -15,7 +15,7 @@ foreach(source ${test_sources})
 endforeach()
 
 # The emulator's fibers switch stacks behind the sanitizers' backs.
-option(GLOAM_CUDA_EMULATOR "Test the CUDA kernels on the CPU" OFF)
+option(GLOAM_CUDA_EMULATOR "Test the CUDA kernels on the CPU" ON)
 if(GLOAM_CUDA_EMULATOR AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT GLOAM_SANITIZE)
   add_subdirectory(cuda_emulator)
 endif()

@@ -15,7 +15,16 @@ tidy() {
         sed '/ warnings\? generated\.$/d'
 }
 
-for linter in format tidy "python3 tools/layers.py" "ruff check" "ruff format --check" mypy; do
+# The CUDA sources as the emulator compiles them. Tracing every path through unrolled kernels would
+# take longer than all the tests.
+tidy_cuda() {
+    find src tests \( -name '*.cu' -o -name '*.cpp' \) -print0 |
+        xargs -0 -P "$jobs" -I {} clang-tidy --quiet --checks='-clang-analyzer-*' {} -- \
+            -x c++ -std=gnu++17 -mf16c -w -Wno-c++11-narrowing -Itests/cuda_emulator -Iinclude -Isrc 2>&1 |
+        sed '/ warnings\? generated\.$/d'
+}
+
+for linter in format tidy tidy_cuda "python3 tools/layers.py" "ruff check" "ruff format --check" mypy; do
     $linter || failed="$failed, $linter"
 done
 if [ -n "$failed" ]; then

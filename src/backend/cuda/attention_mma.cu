@@ -164,8 +164,7 @@ void launch_attention_mma(Device &device, const Attention &a) {
     const int room = device.shared_limit - (int)sizeof(ScoreExchange);
     const int n_stages = MIN(room / STAGE_BYTES, MOST_STAGES);
     const bool full = a.cache.width == MOST_WIDTH && a.rank == MOST_RANK;
-    if (!a.split_keys && knob("WINDOW", 1))
-        device.read_once(a.cache.data);
+
     device.launch(full ? attend<true> : attend<false>, dim3(a.n_tiles(MMA_QUERIES), a.n_splits),
                   WARPS * 32, n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
 }

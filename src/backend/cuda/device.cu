@@ -2,18 +2,11 @@
 #include "backend/cuda/device.cuh"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include <vector>
 
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/upload.cuh"
-
-int knob(const char *name, int otherwise) { // TUNING
-    const char *value = getenv(name);
-    return value ? atoi(value) : otherwise;
-}
 
 gloam_status Device::report(gloam_error *error) {
     const cudaError_t first = fault;
@@ -32,7 +25,7 @@ void Device::prepare(const void *kernel) {
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               shared_limit - (int)attributes.sharedSizeBytes));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                              knob("CARVEOUT", 100)));
+                              100 /* percent */));
 }
 
 namespace {
@@ -190,8 +183,8 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
     device.n_multiprocessors = card.multiProcessorCount;
-    device.shared_limit = knob("SHARED_LIMIT", (int)card.sharedMemPerBlockOptin);
-    device.overlaps = card.major >= 9 && knob("OVERLAP", 1);
+    device.shared_limit = (int)card.sharedMemPerBlockOptin;
+    device.overlaps = card.major >= 9;
     device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
 
     constexpr size_t TICKET_BYTES = Device::N_TICKETS * sizeof *device.tickets;

@@ -91,5 +91,3 @@ size_t bytes_of(const backend *base, const op *o) {
     Buffers(scratch, *o);
     return scratch.used;
 }
-
-int knob(const char *name, int otherwise); // TUNING

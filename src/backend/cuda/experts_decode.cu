@@ -29,7 +29,7 @@ struct Experts {
     Bank routed, shared;
     StripLayout layout;
     int n_shared_groups;
-    int fetches_down; /* all of the second phase's weights fit the L2 cache */
+    bool fetches_down; /* all of the second phase's weights fit the L2 cache */
 
     DEVICE bool is_shared() const {
         return (int)blockIdx.y < n_shared_groups;
@@ -119,12 +119,11 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
         block.stage(group.size, e.norm, [&](int row, int column) {
             return load_inputs(e.x + group.rows[row] * e.width + column);
         });
-    if (e.fetches_down == 1)
-        prefetch_down(e.routed.down, group.expert, blockIdx.x, gridDim.x);
+
     block.multiply(group.size, e.norm, [&](int row, int output, const float *values) {
         store_hidden(e.routed, group.pairs[row], output, values);
     });
-    if (e.fetches_down == 2)
+    if (e.fetches_down)
         prefetch_down(e.routed.down, group.expert, blockIdx.x, gridDim.x);
 }
 
@@ -187,11 +186,9 @@ struct Plan : Experts {
         };
         routed = bank(what.routed, routes.n_slots);
         shared = bank(what.shared, what.shared.gate.data ? 1 : 0);
-        fetches_down =
-            n_rows == 1 &&
-                    routed.n_slots * routed.down.plane_bytes + shared.down.plane_bytes < 16 << 20
-                ? knob("DOWN", 2)
-                : 0;
+        const size_t down_bytes =
+            routed.n_slots * routed.down.plane_bytes + shared.down.plane_bytes;
+        fetches_down = n_rows == 1 && down_bytes < 16 << 20;
     }
 
     /* Returns the grid: (blocks of strips, groups). */
@@ -209,9 +206,8 @@ struct Plan : Experts {
     void launch_shared(Device &device, const op *route) {
         const Weights &gate = *shared.gate_and_up;
         StripWork work = {gate.n_strips, gate.n_tiles, n_rows, 1, 0, 2};
-        work.light_warps =
-            knob("SHARED_WARPS", ROUTE_WARPS); /* so few fit beside the kernels before and after */
-        work.warp_multiple = n_rows == 1 ? ROUTE_WARPS : knob("SHARED_MULTI", 2) * ROUTE_WARPS;
+        work.light_warps = ROUTE_WARPS; /* so few fit beside the kernels before and after */
+        work.warp_multiple = n_rows == 1 ? ROUTE_WARPS : 2 * ROUTE_WARPS;
         const dim3 grid = lay_out(device, work);
         const int n_teams = layout.n_threads / (ROUTE_WARPS * 32);
         const Router router =

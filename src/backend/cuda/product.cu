@@ -252,17 +252,17 @@ void launch(Device &device, Product &p) {
     device.launch(product<CORES, ROWS, WARPS>, grid, WARPS * 32, shared_bytes, p);
 }
 
-/* Large blocks decode each weight for more rows, but small products have too few of them. */
+/* Large blocks decode each weight for more rows, but small products have too few of them to fill
+ * the card, and short ones spend their time starting and ending. */
 int rows_per_dense_block(const Device &device, Product &p, Cores cores) {
     const auto fills = [&](int rows, int n_warps, int percent) {
         const dim3 grid = lay_out(p, rows, n_warps);
         return p.n_rows > rows / 2 &&
                (int)(grid.x * grid.y * grid.z) * 100 >= device.n_multiprocessors * percent;
     };
-    if (cores == Cores::WGMMA && p.parts[0].weights.n_tiles >= knob("BIG_TILES", 3) &&
-        fills(128, 16, knob("BIG_FILL", 70)))
+    if (cores == Cores::WGMMA && p.parts[0].weights.n_tiles >= 3 && fills(128, 16, 70))
         return 128;
-    return fills(64, 8, knob("MID_FILL", 60)) ? 64 : 32;
+    return fills(64, 8, 60) ? 64 : 32;
 }
 
 } // namespace
@@ -273,9 +273,9 @@ void launch_to_halves(Device &device, const HalfRows &out, const float *in, cons
 }
 
 int rows_per_expert_block(Cores cores, int average_rows) {
-    if (cores == Cores::WGMMA && average_rows > knob("EXPERT_BIG", 56))
+    if (cores == Cores::WGMMA && average_rows > 56)
         return 128;
-    return average_rows > knob("EXPERT_MID", 24) ? 64 : FEWEST_BLOCK_ROWS;
+    return average_rows > 24 ? 64 : FEWEST_BLOCK_ROWS;
 }
 
 void launch_product(Device &device, Product p, Cores cores) {

@@ -3,26 +3,28 @@
 
 namespace {
 
-/* A light product takes half of each multiprocessor, and its successor waits in the other half. */
+/* A light product takes at most half of each multiprocessor, and its successor gets ready in the
+ * rest. Any other gains more from having all the warps. */
 constexpr int HALF_WARPS = MOST_STRIP_THREADS / 64;
+constexpr size_t LIGHT_TILES = 18;       /* for each multiprocessor */
 constexpr int RESERVED_SHARED = 3 << 10; /* a block's static variables, and the driver's */
 
 struct Spread {
     int n_warps, strips_per_block;
 };
 
-/* One block for each multiprocessor, unless there are too many groups to tell how many have work.
- */
+/* One block for each multiprocessor. Among many rows, though, the host cannot tell how many groups
+ * the routes make: smaller blocks then run in several waves. */
 Spread spread(const Device &device, const StripWork &work, int n_strips, int n_groups) {
     const int n_places = device.n_multiprocessors;
+    const auto strips_among = [&](int n_blocks) {
+        return CEIL_DIV(n_strips, MAX(n_blocks / n_groups, 1));
+    };
+    if (work.n_slots && n_groups > n_places / 4)
+        return {HALF_WARPS, strips_among(4 * n_places)};
     const size_t n_tiles = (size_t)n_groups * n_strips * work.n_tiles * work.n_matrices;
-    const bool heavy = n_tiles > (size_t)knob("HEAVY", 18) * n_places;
-    const bool many = work.n_slots && n_groups > n_places / knob("MANY", 4);
-    const int n_blocks = many ? knob("WAVES", 4) * n_places : n_places;
-    return {many    ? HALF_WARPS
-            : heavy ? 2 * HALF_WARPS
-                    : work.light_warps,
-            CEIL_DIV(n_strips, MAX(n_blocks / n_groups, 1))};
+    return {n_tiles > LIGHT_TILES * n_places ? 2 * HALF_WARPS : work.light_warps,
+            strips_among(n_places)};
 }
 
 } // namespace
@@ -65,14 +67,10 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     const int busy_warps = MAX(block_parts, CEIL_DIV(group_rows * work.n_tiles, 2));
     n_threads = 32 * ROUND_UP(MIN(s.n_warps, busy_warps), work.warp_multiple);
     const int with_decoded = shared_bytes + block_parts * DecodedTile::BYTES;
-    const bool decodes = knob("DECODED", 1) && work.n_matrices == 1 && !work.n_slots &&
-                         tiles_per_part == 1 && block_parts <= s.n_warps &&
-                         with_decoded <= room_for(s);
+    const bool decodes = work.n_matrices == 1 && !work.n_slots && tiles_per_part == 1 &&
+                         block_parts <= s.n_warps && with_decoded <= room_for(s);
     decoded_at = decodes ? shared_bytes : 0;
     shared_bytes = decodes ? with_decoded : shared_bytes;
 
     policy = (work.n_slots || work.n_rows <= group_rows) ? READ_ONCE : READ_AGAIN;
-    tiles_ahead = s.n_warps <= HALF_WARPS || (work.n_rows == 1 && tiles_per_part <= 2)
-                      ? knob("AHEAD", 2)
-                      : knob("AHEAD_HEAVY", 1);
 }

@@ -50,7 +50,7 @@ struct StripLayout {
     int row_bytes, extra_at, backs_at, squares_at, sums_at;
     int decoded_at; /* 0, or room for each warp's only tile as F16 */
     int n_threads, shared_bytes;
-    int tiles_ahead; /* that a warp asks the L2 cache for */
+
     uint64_t policy;
 
     StripLayout() = default;
@@ -161,10 +161,9 @@ class StripBlock {
 #pragma unroll 1
                     for (int i = 0; i < p.n_tiles; i++) {
                         weights.load(p.tiles + i * weights.BYTES, layout.policy);
-                        if (i + layout.tiles_ahead < p.n_tiles)
-                            warp_prefetch(p.tiles + (i + layout.tiles_ahead) * weights.BYTES,
-                                          weights.BYTES);
-                        else if (i == p.n_tiles - 1 && index + warp_count() < n_parts())
+                        if (i + 1 < p.n_tiles)
+                            warp_prefetch(p.tiles + (i + 1) * weights.BYTES, weights.BYTES);
+                        else if (index + warp_count() < n_parts())
                             prefetch(index + warp_count());
                         add_tile(weights, p.first_tile + i);
                     }
@@ -177,10 +176,11 @@ class StripBlock {
         }
     }
 
+    /* The L2 cache is kept one tile ahead of each warp; more measured slower. */
     DEVICE void prefetch(int index) const {
         const Part p = part(index);
         if (p.n_tiles > 0)
-            warp_prefetch(p.tiles, min(p.n_tiles, layout.tiles_ahead) * p.bytes_per_tile);
+            warp_prefetch(p.tiles, p.bytes_per_tile);
     }
 
   public:
