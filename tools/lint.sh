@@ -16,10 +16,11 @@ tidy() {
 }
 
 # The CUDA sources as the emulator compiles them. Tracing every path through unrolled kernels would
-# take longer than all the tests.
+# take longer than all the tests, and kernels keep small offsets in 32 bits on purpose.
 tidy_cuda() {
+    local skipped='-clang-analyzer-*,-bugprone-implicit-widening-of-multiplication-result'
     find src tests \( -name '*.cu' -o -name '*.cpp' \) -print0 |
-        xargs -0 -P "$jobs" -I {} clang-tidy --quiet --checks='-clang-analyzer-*' {} -- \
+        xargs -0 -P "$jobs" -I {} clang-tidy --quiet --checks="$skipped" {} -- \
             -x c++ -std=gnu++17 -mf16c -w -Wno-c++11-narrowing -Itests/cuda_emulator -Iinclude -Isrc 2>&1 |
         sed '/ warnings\? generated\.$/d'
 }
