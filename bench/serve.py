@@ -38,7 +38,8 @@ class Server:
     @contextlib.contextmanager
     def request(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            data = json.dumps(body) if body else None
+            connection.request("POST" if body else "GET", path, data)
             response = connection.getresponse()
             if response.status != 200:
                 sys.exit(f"{path}: {response.status} {response.read().decode()}")
@@ -139,11 +140,15 @@ def time_decode(options: argparse.Namespace) -> list[Json]:
             for baseline in baselines:
                 n_streams, bench_rate = baseline["sequences"], baseline["tokens_per_s"]
                 time_streams(server, n_streams, options.generate)  # records the programs
+                before = server.metrics()
                 rate = time_streams(server, n_streams, options.generate)
+                spent = {name: value - before[name] for name, value in server.metrics().items()}
+                engine_rate = spent["generated_tokens_total"] / spent["decode_seconds_total"]
                 results.append(
                     {
                         "streams": n_streams,
                         "tokens_per_s": round(rate, 1),
+                        "engine_tokens_per_s": round(engine_rate, 1),
                         "bench_tokens_per_s": round(bench_rate, 1),
                         "share": round(rate / bench_rate, 3),
                     }

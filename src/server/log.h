@@ -2,8 +2,6 @@
 #ifndef GLOAM_SERVER_LOG_H
 #define GLOAM_SERVER_LOG_H
 
-#include "base/buffer.h"
-
 /* Called from any thread, as printf is, for one line without its newline. */
 typedef void (*logger)(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

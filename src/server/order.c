@@ -9,7 +9,7 @@
 
 enum { MAX_STOP_BYTES = 1024, COMPLETION_TOKENS = 16 };
 
-/* These three leave the output as it is if the member is absent or null. */
+/* These two leave the output as it is if the member is absent or null. */
 
 static gloam_status read_real(float *real, const json_t *object, const char *key, double least,
                               double most, gloam_error *error) {
@@ -33,16 +33,6 @@ static gloam_status read_count(int32_t *count, const json_t *object, const char 
         return FAIL(error, GLOAM_ERROR_INPUT, "%s must be a whole number from %d to %d", key, least,
                     most);
     *count = (int32_t)number;
-    return GLOAM_OK;
-}
-
-static gloam_status read_switch(bool *on, const json_t *object, const char *key,
-                                gloam_error *error) {
-    const json_t *value = member_of(object, key);
-    if (value && !json_is_boolean(value))
-        return FAIL(error, GLOAM_ERROR_INPUT, "%s must be true or false", key);
-    if (value)
-        *on = json_is_true(value);
     return GLOAM_OK;
 }
 

@@ -4,6 +4,7 @@
 #define GLOAM_SERVER_STORE_H
 
 #include "backend/ops.h"
+#include "base/buffer.h"
 #include "server/log.h"
 
 typedef struct store store;

@@ -35,6 +35,15 @@ json_t *member_of(const json_t *object, const char *key) {
     return json_is_null(member) ? NULL : member;
 }
 
+gloam_status read_switch(bool *on, const json_t *object, const char *key, gloam_error *error) {
+    const json_t *value = member_of(object, key);
+    if (value && !json_is_boolean(value))
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s must be true or false", key);
+    if (value)
+        *on = json_is_true(value);
+    return GLOAM_OK;
+}
+
 gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *error) {
     return json_object_set_new(object, key, taken) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }

@@ -20,6 +20,9 @@ void python_json_escape(buffer *out, text_view text);
 /* NULL for a member that is absent or null. */
 json_t *member_of(const json_t *object, const char *key);
 
+/* Leaves `on` as it is for such a member, and fails for any other that is no boolean. */
+gloam_status read_switch(bool *on, const json_t *object, const char *key, gloam_error *);
+
 /* These take over the value, of which NULL stands for a lack of memory. */
 gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *);
 gloam_status append_item(json_t *array, json_t *taken, gloam_error *);

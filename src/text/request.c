@@ -25,11 +25,10 @@ bool request_apply_effort(conversation *talk, text_view word) {
 
 static gloam_status read_choice(choice *chosen, const json_t *object, const char *key,
                                 gloam_error *error) {
-    const json_t *value = member_of(object, key);
-    if (value && !json_is_boolean(value))
-        return FAIL(error, GLOAM_ERROR_INPUT, "%s must be true or false", key);
-    if (value)
-        *chosen = json_is_true(value) ? CHOICE_ON : CHOICE_OFF;
+    bool on = false;
+    TRY(read_switch(&on, object, key, error));
+    if (member_of(object, key))
+        *chosen = on ? CHOICE_ON : CHOICE_OFF;
     return GLOAM_OK;
 }
 
