@@ -19,6 +19,7 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</t
 UNSEEN_BYTES = ["\u0104", "\u00c0"]  # 4 and 192, for which SmolLM2 has no token either
 N_VOCABULARY, N_TOKENS, N_LAYERS = 272, 100, 2
 POSITIONS = list(range(0, N_TOKENS, 3))  # whose logits are kept
+CLEAR_MARGIN = 3e-3  # between the last chosen expert and the next; F16 moves scores by about 3e-4
 
 COMMON = dict(
     vocab_size=N_VOCABULARY, hidden_size=32, intermediate_size=64, num_hidden_layers=N_LAYERS,
@@ -77,6 +78,28 @@ def draft_logits(model: Any, block: Any, tokens: Any) -> Any:
     mask = torch.full((N_TOKENS, N_TOKENS), -torch.inf).triu(1)[None, None]
     y = block(x, attention_mask=mask, position_embeddings=turns)
     return model.lm_head(block.shared_head.norm(y))
+
+
+def routing_margin(model: Any, block: Any, tokens: Any) -> float:
+    """The closest that any router comes to choosing another expert."""
+    margins = [torch.inf]
+
+    def note(router: Any, inputs: Any) -> None:
+        scores = inputs[0] @ router.weight.T
+        if hasattr(router, "e_score_correction_bias"):
+            scores = scores.sigmoid() + router.e_score_correction_bias
+        best = scores.topk(model.config.num_experts_per_tok + 1).values
+        margins.append(float((best[..., -2] - best[..., -1]).min()))
+
+    mlps = [layer.mlp for layer in (*model.model.layers, block) if layer is not None]
+    hooks = [mlp.gate.register_forward_pre_hook(note) for mlp in mlps if hasattr(mlp, "gate")]
+    if block is None:
+        model(tokens[:, :-1])
+    else:
+        draft_logits(model, block, tokens)
+    for hook in hooks:
+        hook.remove()
+    return min(margins)
 
 
 def gguf_tensors(arch: str, weights: dict[str, Any], head_dim: int) -> dict[str, Any]:
@@ -154,14 +177,17 @@ def write_fixture(arch: str, config: Any) -> None:
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     randomize(model.eval())
     tokens = torch.randint(256, (1, N_TOKENS + 1))
+    block = make_mtp_block(model) if arch == "glm4moe" else None
+    # At a near tie, rounding may rightly choose another expert, which changes all later logits.
+    while routing_margin(model, block, tokens) < CLEAR_MARGIN:
+        tokens = torch.randint_like(tokens, 256)
     goldens = {
         "tokens": tokens[0].int(),
         "logit_positions": torch.tensor(POSITIONS).int(),
         "logits": model(tokens).logits[0, POSITIONS],
     }
     weights = dict(model.state_dict())
-    if arch == "glm4moe":
-        block = make_mtp_block(model)
+    if block is not None:
         weights |= block.state_dict(prefix=f"model.layers.{N_LAYERS}.")
         goldens["draft_logits"] = draft_logits(model, block, tokens)[0, POSITIONS]
     tensors = gguf_tensors(arch, weights, config.head_dim)
