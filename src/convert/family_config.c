@@ -35,10 +35,10 @@ static void refuse(reading *r, gloam_status status, const char *name, const char
 /* NULL if it is absent or null. Since transformers 5, RoPE's settings have an object of their own.
  */
 static const json_t *setting(const reading *r, const char *name) {
-    const json_t *places[] = {json_object_get(r->config, "rope_parameters"),
-                              json_object_get(r->config, "rope_scaling"), r->config};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const json_t *value = json_object_get(places[i], name);
+    static const char *const objects[] = {"rope_parameters", "rope_scaling", NULL};
+    for (size_t i = 0; i < COUNT_OF(objects); i++) {
+        const json_t *place = objects[i] ? json_object_get(r->config, objects[i]) : r->config;
+        const json_t *value = json_object_get(place, name);
         if (value && !json_is_null(value))
             return value;
     }

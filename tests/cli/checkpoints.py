@@ -1,5 +1,6 @@
 """Hugging Face folders, made by undoing the conversion of the GGUF files in tests/data."""
 
+import functools
 import json
 import re
 
@@ -61,6 +62,9 @@ class Model:
         return gguf.dequantize(self.tensors[name].data, self.tensors[name].tensor_type)
 
 
+known_model = functools.cache(Model)  # of a file in tests/data; the reader is slow
+
+
 def stored_tensors(model, config):
     for name in model.tensors:
         layer, stem, suffix = re.fullmatch(r"(?:blk\.(\d+)\.)?(.+)\.(\w+)", name).groups()
@@ -117,7 +121,7 @@ def write_safetensors(path, tensors):
 class Checkpoint:
     def __init__(self, family):
         path, config = FAMILIES[family]
-        self.original, self.config = Model(path), dict(config)
+        self.original, self.config = known_model(path), dict(config)
         self.tensors = dict(stored_tensors(self.original, config))
         self.tokenizer = tokenizer_of(self.original.keys)
 

@@ -3,16 +3,15 @@ import struct
 
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, Model
+from checkpoints import FAMILIES, Model, known_model
 from data import DSA, FLASH, GREETING, HELDOUT
 
 SMALL = FAMILIES["glm4moe"][0]
 
 
-@pytest.fixture(scope="module")
-def imatrix(gloam, tmp_path_factory):
-    path = tmp_path_factory.mktemp("imatrix") / "imatrix.gguf"
-    gloam("imatrix", DSA, "-f", HELDOUT, "-o", path, "-c", 64, "--chunks", 2, "-t", 1)
+def collect(gloam, model, folder):
+    path = folder / "imatrix.gguf"
+    gloam("imatrix", model, "-f", HELDOUT, "-o", path, "-c", 64, "--chunks", 2, "-t", 1)
     return path
 
 
@@ -23,7 +22,7 @@ def planned_types(gloam, model, *arguments):
 
 @pytest.mark.parametrize("model", [FLASH, DSA])
 def test_q4_k_m_has_the_types_that_llama_cpp_chose(gloam, model):
-    known = Model(model).types
+    known = known_model(model).types
     known |= {name: "F32" for name in known if "indexer.proj" in name}
     assert planned_types(gloam, model, "Q4_K_M") == known
 
@@ -81,7 +80,7 @@ def test_a_split_file_keeps_all_keys_and_joins_to_the_same_bytes(gloam, tmp_path
     assert "is an input" in gloam.complaint("quantize", parts[0], parts[2], "Q8_0")
     gloam("quantize", parts[0], joined, "Q4_K_S")
     assert joined.read_bytes() == whole.read_bytes()
-    assert Model(whole).keys == Model(FLASH).keys | {"general.file_type": 14}
+    assert Model(whole).keys == known_model(FLASH).keys | {"general.file_type": 14}
 
 
 def test_it_never_replaces_its_input(gloam, tmp_path):
@@ -92,14 +91,15 @@ def test_it_never_replaces_its_input(gloam, tmp_path):
     assert model.read_bytes() == SMALL.read_bytes()
 
 
-def test_an_importance_matrix_covers_every_matrix_expert_by_expert(imatrix):
-    model, matrix = Model(DSA), Model(imatrix)
+@pytest.mark.parametrize("path", [DSA, SMALL])
+def test_an_importance_matrix_covers_every_matrix_expert_by_expert(gloam, tmp_path, path):
+    model, matrix = known_model(path), Model(collect(gloam, path, tmp_path))
     for name, tensor in model.tensors.items():
         if len(tensor.shape) > 1 and "token_embd" not in name and "gate_inp" not in name:
             planes = tensor.shape[2] if len(tensor.shape) == 3 else 1
             assert list(matrix.tensors[f"{name}.in_sum2"].shape) == [tensor.shape[0], planes]
             assert matrix.values(f"{name}.counts").sum() > 0, name
-    n_rows = matrix.values("blk.2.attn_q_a.weight.counts").sum()
+    n_rows = matrix.values("blk.2.attn_output.weight.counts").sum()
     assert matrix.values("blk.2.ffn_down_exps.weight.counts").sum() == 2 * n_rows
 
 
@@ -107,7 +107,7 @@ def test_importance_is_the_sum_of_squared_inputs(gloam, tmp_path):
     """With one token, attention's mix is that token's own latent, so a layer is easy to follow."""
     (tmp_path / "text").write_text("a")
     gloam("imatrix", FLASH, "-f", tmp_path / "text", "-o", tmp_path / "matrix")
-    model, matrix = Model(FLASH), Model(tmp_path / "matrix")
+    model, matrix = known_model(FLASH), Model(tmp_path / "matrix")
 
     def weights(name):
         return model.values(f"blk.0.{name}.weight")
@@ -128,7 +128,8 @@ def test_importance_is_the_sum_of_squared_inputs(gloam, tmp_path):
         assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected**2), name
 
 
-def test_both_forms_of_importance_guide_alike(gloam, tmp_path, imatrix):
+def test_both_forms_of_importance_guide_alike(gloam, tmp_path):
+    imatrix = collect(gloam, DSA, tmp_path)
     matrix = Model(imatrix)
     names = [name.removesuffix(".in_sum2") for name in matrix.tensors if name.endswith("2")]
     old = struct.pack("<i", len(names))
@@ -144,8 +145,9 @@ def test_both_forms_of_importance_guide_alike(gloam, tmp_path, imatrix):
         gloam("quantize", DSA, tmp_path / "out", "F16", "--tensor-type=blk.2=Q2_K", *flags)
         return (tmp_path / "out").read_bytes()
 
-    assert quantized()[-(10**7) :] != quantized("--imatrix", imatrix)[-(10**7) :]
-    assert quantized("--imatrix", imatrix) == quantized("--imatrix", old_form)
+    guided, weights = quantized("--imatrix", imatrix), slice(-9_000_000, None)
+    assert len(guided) > 9_500_000 and guided[weights] != quantized()[weights]
+    assert guided == quantized("--imatrix", old_form)
     assert Model(tmp_path / "out").keys["quantize.imatrix.entries_count"] == len(names)
     wrong = ("quantize", FLASH, tmp_path / "out", "Q2_K", "--imatrix", imatrix)
     assert "another model's" in gloam.complaint(*wrong)

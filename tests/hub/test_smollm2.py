@@ -20,7 +20,7 @@ def folder(gloam):
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
-    """tokenizer.json as it stands: transformers' GPT-2 class leaves out its rule for digits."""
+    """tokenizer.json as it stands: AutoTokenizer's GPT-2 class leaves out its rule for digits."""
     return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
 
