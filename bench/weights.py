@@ -27,9 +27,8 @@ def random_blocks(kind: Type, spread: float, rng: np.random.Generator) -> Bytes:
     """POOL_BLOCKS valid blocks whose weights have zero mean and the given spread."""
     n = POOL_BLOCKS
     if kind == BF16:
-        return (
-            (rng.normal(0, spread, n).astype("<f4").view("<u4") >> 16).astype("<u2").view(np.uint8)
-        )
+        upper_halves = rng.normal(0, spread, n).astype("<f4").view("<u2")[1::2]
+        return np.frombuffer(upper_halves.tobytes(), np.uint8)
     blocks = np.frombuffer(bytearray(rng.bytes(n * kind.size)), np.uint8).reshape(n, kind.size)
     jitter = rng.uniform(0.8, 1.2, n)
     signed_jitter = jitter * rng.choice((-1.0, 1.0), n)
