@@ -1,4 +1,3 @@
-#include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/output.h"
@@ -6,15 +5,14 @@
 #include "text/request.h"
 
 static gloam_status read_request(json_t **request, const char *api, gloam_error *error) {
-    static const protocol *const protocols[] = {&chat_protocol, &messages_protocol,
-                                                &responses_protocol};
-    size_t i = 0;
-    while (i + 1 < COUNT_OF(protocols) && strcmp(api, protocols[i]->name) != 0)
-        i++;
+    const protocol *const *named =
+        (const protocol *const[]){&chat_protocol, &messages_protocol, &responses_protocol, NULL};
+    while (named[1] && strcmp(api, named[0]->name) != 0)
+        named++;
     buffer text = {0};
     gloam_status status = input_read_file(&text, "-", error);
     if (status == GLOAM_OK)
-        status = protocol_translate(request, protocols[i], view_of_buffer(&text), error);
+        status = protocol_translate(request, *named, view_of_buffer(&text), error);
     buffer_free(&text);
     return status;
 }

@@ -56,7 +56,7 @@ struct protocol {
 extern const protocol chat_protocol, completion_protocol, messages_protocol, responses_protocol;
 
 /* Parses a body, and gives it the form of a chat completion's. */
-gloam_status protocol_translate(json_t **request, const protocol *, text_view body, gloam_error *);
+gloam_status protocol_translate(json_t **request, const protocol *, text_view text, gloam_error *);
 
 /* For translating: each passes over what is absent. `keys` ends with NULL, and `format` holds its
  * "type" beside its "schema". */

@@ -41,8 +41,8 @@ static size_t scan(size_t *at, text_view text, const text_view *markers, size_t 
 /* Whether a key or the call's end comes next, after any layout. */
 static verdict call_goes_on(text_view text, ending end) {
     size_t n_layout = 0;
-    while (n_layout < MIN(text.length, MAX_LOOKAHEAD) &&
-           memchr(LAYOUT, text.bytes[n_layout], strlen(LAYOUT)))
+    while (n_layout < MIN(text.length, MAX_LOOKAHEAD) && text.bytes[n_layout] &&
+           strchr(LAYOUT, text.bytes[n_layout]))
         n_layout++;
     text = view_from(text, n_layout);
     const verdict key = starts_with(text, view_of(KEY_TAG), end);
