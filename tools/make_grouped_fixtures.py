@@ -82,7 +82,7 @@ def draft_logits(model: Any, block: Any, tokens: Any) -> Any:
 
 def routing_margin(model: Any, block: Any, tokens: Any) -> float:
     """The closest that any router comes to choosing another expert."""
-    margins = [torch.inf]
+    margins = [float("inf")]
 
     def note(router: Any, inputs: Any) -> None:
         scores = inputs[0] @ router.weight.T
