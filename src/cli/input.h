@@ -5,7 +5,7 @@
 #include "base/buffer.h"
 #include "cli/options.h"
 
-/* A file, or "-" for standard input, without a byte-order mark and with CRLF as LF. */
+/* A UTF-8 file, or "-" for standard input, without a byte-order mark and with CRLF as LF. */
 gloam_status input_read_file(buffer *text, const char *path, gloam_error *);
 
 /* The bytes of -p, or the file of -f, or else the bytes of standard input. */

@@ -20,11 +20,24 @@ gloam_status text_read_stream(buffer *text, FILE *stream, const char *name, int 
     return GLOAM_OK;
 }
 
+static gloam_status check_utf8(text_view text, const char *name, gloam_error *error) {
+    for (size_t i = 0, line = 1; i < text.length;) {
+        const utf8_character next = utf8_read(text.bytes + i, text.length - i);
+        if (next.state != UTF8_VALID)
+            return FAIL(error, GLOAM_ERROR_INPUT, "line %zu of %s is not UTF-8: save it as UTF-8",
+                        line, name);
+        line += next.code_point == '\n';
+        i += next.length;
+    }
+    return GLOAM_OK;
+}
+
 static gloam_status clean(buffer *text, const char *name, gloam_error *error) {
     const text_view saved = view_of_buffer(text), mark = view_of(UTF8_BYTE_ORDER_MARK);
     if (view_starts_with(saved, view_of("\xFF\xFE")) ||
         view_starts_with(saved, view_of("\xFE\xFF")))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is UTF-16: save it as UTF-8", name);
+    TRY(check_utf8(saved, name, error));
     size_t kept = 0;
     for (size_t i = view_starts_with(saved, mark) ? mark.length : 0; i < text->length; i++)
         if (text->data[i] != '\r' || text->data[i + 1] != '\n')

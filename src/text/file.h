@@ -9,7 +9,7 @@
 /* The rest of the stream, as it is. */
 gloam_status text_read_stream(buffer *text, FILE *, const char *name, int max_bytes, gloam_error *);
 
-/* A file, or "-" for standard input, without a byte-order mark and with CRLF as LF. */
+/* A UTF-8 file, or "-" for standard input, without a byte-order mark and with CRLF as LF. */
 gloam_status text_read_file(buffer *text, const char *path, int max_bytes, gloam_error *);
 
 #endif

@@ -1,3 +1,4 @@
+import pytest
 from data import read_json
 
 
@@ -11,6 +12,13 @@ def test_a_file_loses_its_byte_order_mark_and_carriage_returns(gloam, tmp_path):
     path.write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
     expected = gloam.json("tokenize", "demo", "-p", "a\nb\n")
     assert gloam.json("tokenize", "demo", "-f", path) == expected
+
+
+@pytest.mark.parametrize("command", ["tokenize", "perplexity", "run"])
+def test_a_file_in_another_encoding_is_refused_with_its_line(gloam, tmp_path, command):
+    path = tmp_path / "saved.txt"
+    path.write_bytes("tea\r\ncafé au lait\r\n".encode("cp1252"))
+    assert f"line 2 of {path} is not UTF-8" in gloam.complaint(command, "demo", "-f", path)
 
 
 def test_tokens_are_listed_with_their_bytes(gloam):
