@@ -200,7 +200,7 @@ const flag flags[] = {
      IN_RUN | IN_SERVE | IN_INFO | SHARED,
      "tokens of context (default: the model's, cut to what fits)", .max = MAX_POSITIONS},
     {"--ubatch-size", "-ub", "N", FLAG_INTEGER, AT(engine.chunk_rows), IN_ENGINE_USERS | SHARED,
-     "tokens in a prefill pass (default: the back end's)", .min = 1, .max = 1 << 16},
+     "tokens in a prefill pass (default: the back end's)", .min = 1, .max = 1 << 14},
     {"--cache-type", NULL, "f32|f16|bf16|q8_0|q4_0", FLAG_CHOICE, AT(engine.cache_type),
      IN_ENGINE_USERS | SHARED,
      .help = "type of the latent cache (default: f16; f32 on ref)", .any_case = true},

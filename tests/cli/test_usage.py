@@ -45,6 +45,7 @@ def test_version(gloam):
         ("run demo -n 1x", "whole number"),
         ("run demo -n 99999999999999999999", "whole number"),
         ("run demo --draft 16", "from 0 to 15"),
+        ("run demo -ub 16385", "from 1 to 16384"),
         ("run demo --temp nan", "needs a number"),
         ("run demo --top-p 1.5", "from 0 to 1"),
         ("run demo --backend gpu", "auto|ref|cpu|cuda"),
