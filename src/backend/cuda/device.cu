@@ -40,9 +40,13 @@ __global__ void stamp(uint64_t *time) {
     *time = clock_nanoseconds();
 }
 
-__global__ void probe(bool *has_wgmma) {
-    await_earlier_kernels();
-    *has_wgmma = HAS_WGMMA;
+/* What the code that the driver chose for this card can do. */
+struct Features {
+    bool overlaps, has_wgmma;
+};
+
+__global__ void probe(Features *features) {
+    *features = {CAN_OVERLAP, HAS_WGMMA};
 }
 
 size_t free_bytes(backend *base) {
@@ -184,15 +188,17 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = (int)card.sharedMemPerBlockOptin;
-    device.overlaps = card.major >= 9;
+
     device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
 
     constexpr size_t TICKET_BYTES = Device::N_TICKETS * sizeof *device.tickets;
     TRY(allocate(&device, (void **)&device.tickets, TICKET_BYTES, error));
     device.note(cudaMemsetAsync(device.tickets, 0, TICKET_BYTES, device.stream));
-    TRY(reserve(&device, sizeof(bool), error));
-    device.launch(probe, 1, 1, 0, (bool *)device.scratch);
-    TRY(read_back(&device, &device.has_wgmma, device.scratch, sizeof(bool), error));
+    TRY(reserve(&device, sizeof(Features), error));
+    device.launch(probe, 1, 1, 0, (Features *)device.scratch);
+    Features features = {};
+    TRY(read_back(&device, &features, device.scratch, sizeof features, error));
+    device.overlaps = features.overlaps, device.has_wgmma = features.has_wgmma;
     return uploader_open(device, options.n_threads, error);
 }
 

@@ -80,6 +80,11 @@ DEVICE uint64_t clock_nanoseconds() {
 /* From Hopper on, a kernel may start once all blocks of the one before it have called
  * let_next_kernel_start() or ended. Until it calls await_earlier_kernels(), which every kernel
  * must, it may read only what no running kernel writes. */
+#if __CUDA_ARCH__ >= 900
+constexpr bool CAN_OVERLAP = true;
+#else
+constexpr bool CAN_OVERLAP = false;
+#endif
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -56,6 +56,7 @@ DEVICE uint64_t clock_nanoseconds() {
     return __rdtsc();
 }
 
+constexpr bool CAN_OVERLAP = false;
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_earlier_kernels() {}
 
