@@ -145,7 +145,7 @@ static void judge_route(verdict *v, const comparison *c, int32_t row, const floa
         const double gap = wanted == NO_EXPERT || got == NO_EXPERT
                                ? INFINITY
                                : route_key(route, normed, wanted) - route_key(route, normed, got);
-        if (gap == 0 || fabs(gap) > ROUTE_NEAR_TIE)
+        if (gap == 0 || fabs(gap) > ROUTE_NEAR_TIE + c->route_slack)
             verdict_fail(v, "row %d, slot %zu has expert %d, not %d, whose score is %.3g higher",
                          row, i - first, got, wanted, gap);
     }

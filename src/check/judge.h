@@ -8,6 +8,7 @@ typedef struct {
     const mirror *start, *expected, *actual;
     int32_t row_stride; /* rows that `row_is_sampled` leaves out need only be finite */
     double tolerance;   /* of a row's relative L2 error */
+    double route_slack; /* how far scores may move, if the two sides had different inputs */
 } comparison;
 
 typedef struct {

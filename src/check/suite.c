@@ -125,8 +125,8 @@ static gloam_status check_variant(verdict *found, suite *s, const solved_case *c
     const op *o = &placed->op;
     mirror *result = &s->results[index];
     TRY(run_from(result, placed, &c->data.start, v, false, error));
-    const comparison against_reference = {&c->data.start, &c->expected, result, c->row_stride,
-                                          judge_tolerance(o->kind)};
+    const comparison against_reference = {
+        &c->data.start, &c->expected, result, c->row_stride, judge_tolerance(o->kind), 0};
     TRY(judge_results(found, &against_reference, error));
     const bool decode = o->pass == PASS_DECODE;
     if (!found->fault[0] && (decode || !s->filter->small))
@@ -177,8 +177,8 @@ static gloam_status check_twin(verdict *found, const suite *s, const solved_case
         if (!s->results[i].op.n_rows || !(is_unfused_form(variants[i].name, variants[index].name) ||
                                           is_unfused_form(variants[index].name, variants[i].name)))
             continue;
-        const comparison twins = {&c->data.start, &s->results[i], &s->results[index], 1,
-                                  UNFUSED_TOLERANCE};
+        const comparison twins = {
+            &c->data.start, &s->results[i], &s->results[index], 1, UNFUSED_TOLERANCE, 0};
         verdict between;
         TRY(judge_results(&between, &twins, error));
         if (between.fault[0])

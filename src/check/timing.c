@@ -41,6 +41,7 @@ typedef struct {
 typedef struct {
     const check_case *steps;
     size_t n_steps, n_repeats;
+    size_t first_timed;  /* the steps before it run once, beforehand */
     instance *instances; /* [n_repeats, n_steps] */
     op_cost cost;        /* of one repeat */
     double least_seconds;
@@ -100,11 +101,11 @@ static gloam_status place_instances(timer *t, benchmark *b, gloam_error *error) 
         if (one->placed.op.kind != OP_EXPERTS)
             continue;
         experts_op *experts = &one->placed.op.experts;
-        route_op *route = &one[-1].placed.op.route;
+
         TRY(place_routed(t, &b->steps[1].shape.experts.routed, error));
         experts->routed = t->routed;
-        experts->routes = route->routes;
-        route->in = experts->x;
+        /* The router keeps its own input: repeats would make all rows of x alike. */
+        experts->routes = one[-1].placed.op.route.routes;
     }
     return GLOAM_OK;
 }
@@ -132,19 +133,26 @@ static gloam_status time_program(double *best, backend *device, program *p, gloa
     return GLOAM_OK;
 }
 
-static gloam_status time_variant(timer *t, const benchmark *b, const variant *v,
-                                 gloam_error *error) {
+static gloam_status time_from(double *seconds, size_t first_step, timer *t, const benchmark *b,
+                              const variant *v, gloam_error *error) {
     selector forcing = {.backend = t->device};
     forcing.forced[v->kind][b->steps[0].shape.pass] = v;
     program p = {.replayed = true};
     gloam_status status = GLOAM_OK;
     for (size_t i = 0; status == GLOAM_OK && i < b->n_repeats * b->n_steps; i++)
-        status = program_append(&p, &forcing, &b->instances[i].placed.op, error);
-    double seconds = 0;
+        if (i % b->n_steps >= first_step)
+            status = program_append(&p, &forcing, &b->instances[i].placed.op, error);
     if (status == GLOAM_OK)
-        status = time_program(&seconds, t->device, &p, error);
+        status = time_program(seconds, t->device, &p, error);
     program_free(&p, t->device);
-    TRY(status);
+    return status;
+}
+
+static gloam_status time_variant(timer *t, const benchmark *b, const variant *v,
+                                 gloam_error *error) {
+    double seconds = 0;
+    for (size_t first = 0; first <= b->first_timed; first++)
+        TRY(time_from(&seconds, first, t, b, v, error));
     seconds /= (double)b->n_repeats;
     report_line(t->report, "%11.1f %7.1f %8.0f %6.1f%%  [%s] %s", seconds * 1e6,
                 b->cost.bytes / seconds / 1e9, b->cost.flops / seconds / 1e9,
@@ -181,15 +189,15 @@ static gloam_status time_variants(timer *t, benchmark *b, gloam_error *error) {
 }
 
 static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps,
-                               gloam_error *error) {
-    benchmark b = {.steps = steps, .n_steps = n_steps};
+                               size_t first_timed, gloam_error *error) {
+    benchmark b = {.steps = steps, .n_steps = n_steps, .first_timed = first_timed};
     const check_case *last = &steps[n_steps - 1];
     char described[CASE_NAME_BYTES];
     case_describe(described, last);
-    snprintf(b.name, sizeof b.name, "%s%s", n_steps > 1 ? "route+" : "", described);
+    snprintf(b.name, sizeof b.name, "%s%s", n_steps - first_timed > 1 ? "route+" : "", described);
     if (!filter_passes_case(t->filter, last->shape.kind, b.name))
         return GLOAM_OK;
-    for (size_t i = 0; i < n_steps; i++)
+    for (size_t i = first_timed; i < n_steps; i++)
         add_cost(&b, t, &steps[i]);
     /* A selection reads little of its cache, but each repeat holds all of it. */
     const cache_rows *cache = op_cache(&last->shape);
@@ -209,19 +217,20 @@ static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps
 }
 
 static gloam_status time_case(timer *t, check_case c, gloam_error *error) {
-    return time_steps(t, &c, 1, error);
+    return time_steps(t, &c, 1, 0, error);
 }
 
 static const case_rows ONE_ROW = {PASS_DECODE, 1, 1, 0}, PROMPT = {PASS_PREFILL, 512, 1, 0};
 
-static gloam_status time_chain(timer *t, case_rows rows, ffn routed, int32_t n_slots, bool shared,
+/* The whole chain, or the routed experts alone. */
+static gloam_status time_chain(timer *t, case_rows rows, ffn routed, int32_t n_slots, bool whole,
                                gloam_error *error) {
     const ffn one_expert = shape_ffn(routed.gate.type, routed.up.type, routed.down.type,
                                      routed.gate.n_in, routed.gate.n_out, 1);
     check_case chain[] = {shape_route(rows, routed.gate.n_in, routed.gate.n_planes, n_slots),
-                          shape_experts(rows, routed, n_slots, shared ? one_expert : NO_FFN)};
+                          shape_experts(rows, routed, n_slots, whole ? one_expert : NO_FFN)};
     chain[0].shape.route.bias = NULL; /* the roofline counts on uniform routing */
-    return time_steps(t, chain, COUNT_OF(chain), error);
+    return time_steps(t, chain, COUNT_OF(chain), whole ? 0 : 1, error);
 }
 
 static gloam_status time_experts(timer *t, ffn routed, int32_t fewest_slots, int32_t n_slots,

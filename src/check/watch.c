@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "check/cases.h"
@@ -38,6 +39,9 @@ typedef struct {
     size_t n_waiting, waiting_bytes;
     label_tally labels[MAX_LABELS];
     size_t n_labels;
+    buffer choices; /* of the compact pass, one operation after another */
+    size_t next_choice;
+    bool parted;         /* an attention output was wrong, so choices differ with good reason */
     gloam_status status; /* the first failure; callbacks cannot return one */
     gloam_error *error;
 } watcher;
@@ -79,8 +83,8 @@ static void judge_witness(void *context, size_t index, int thread) {
     (void)thread;
     witness *seen = &((watcher *)context)->waiting[index];
     mirror expected = {0};
-    comparison c = {&seen->start, &expected, &seen->actual, 1,
-                    judge_tolerance(seen->start.op.kind)};
+    comparison c = {
+        &seen->start, &expected, &seen->actual, 1, judge_tolerance(seen->start.op.kind), 0};
     seen->status = trial_reference(&expected, &c.row_stride, &seen->start, REFERENCE_FLOPS, NULL);
     if (seen->status == GLOAM_OK)
         seen->status = judge_results(&seen->found, &c, NULL);
@@ -142,17 +146,17 @@ static gloam_status replace_by_masked(masked_pass *pass, watcher *w, backend *de
     pool_for(w->pool, o->n_rows, mask_row, pass);
     if (pass->out_of_memory)
         return FAIL_MEMORY(w->error);
-    const comparison c = {&pass->actual, &pass->masked, &pass->actual, 1,
-                          judge_tolerance(OP_ATTEND)};
+    const comparison c = {
+        &pass->actual, &pass->masked, &pass->actual, 1, judge_tolerance(OP_ATTEND), 0};
     verdict found = {0};
     judge_outputs(&found, &c);
+    w->parted |= found.fault[0] != 0;
     record(w, o, &found);
     mirror view = {.op = *o, .reach = pass->actual.reach, .home = device};
     return mirror_copy(&view, &pass->masked, output, w->error);
 }
 
-static void mask_attention(void *user, backend *device, const op *o) {
-    watcher *w = user;
+static void mask_attention(watcher *w, backend *device, const op *o) {
     if (w->status != GLOAM_OK || o->kind != OP_ATTEND || !o->attend.queries ||
         !o->attend.selected.positions)
         return;
@@ -160,6 +164,95 @@ static void mask_attention(void *user, backend *device, const op *o) {
     w->status = replace_by_masked(&pass, w, device, o);
     mirror_close(&pass.masked);
     mirror_close(&pass.actual);
+}
+
+/* One flipped near tie in a router or an indexer moves the logits far more than rounding does. So
+ * the masked pass follows the compact pass's choices, once each is shown to be a near tie. */
+static const double ROUTE_SLACK = 0.01; /* what 2 % of a logit of 2 can do to its sigmoid */
+
+typedef struct {
+    void *at;
+    size_t bytes;
+} choice_array;
+
+/* False if the operation chooses nothing. */
+static bool choices_of(choice_array arrays[2], const op *o) {
+    const size_t row_bytes = (size_t)o->n_rows * sizeof(int32_t);
+    if (o->kind == OP_ROUTE) {
+        const routing *routes = &o->route.routes;
+        arrays[0] = (choice_array){routes->experts, row_bytes * routes->n_slots};
+        arrays[1] = (choice_array){routes->weights, row_bytes * routes->n_slots};
+        return true;
+    }
+    if (o->kind != OP_INDEX || !o->index.queries)
+        return false;
+    const selection *selected = &o->index.selected;
+    arrays[0] = (choice_array){selected->positions, row_bytes * selected->top_k};
+    arrays[1] = (choice_array){selected->counts, row_bytes};
+    return true;
+}
+
+static gloam_status keep_array(watcher *w, backend *device, choice_array array) {
+    void *host = malloc(array.bytes);
+    gloam_status status =
+        host ? device->read(device, host, array.at, array.bytes, w->error) : FAIL_MEMORY(w->error);
+    if (status == GLOAM_OK)
+        buffer_append(&w->choices, host, array.bytes);
+    free(host);
+    return w->choices.failed ? FAIL_MEMORY(w->error) : status;
+}
+
+static void keep_choices(void *user, backend *device, const op *o) {
+    watcher *w = user;
+    choice_array arrays[2];
+    for (size_t i = 0; i < 2 && w->status == GLOAM_OK && choices_of(arrays, o); i++)
+        w->status = keep_array(w, device, arrays[i]);
+}
+
+static gloam_status follow_choices(mirror *own, mirror *kept, watcher *w, backend *device,
+                                   const op *o) {
+    choice_array on_device[2], on_host[2];
+    if (!choices_of(on_device, o))
+        return GLOAM_OK;
+    TRY(fetch(own, w, device, o));
+    TRY(fetch(kept, w, device, o));
+    for (size_t i = 0; i < 2 && choices_of(on_host, &kept->op); i++) {
+        memcpy(on_host[i].at, w->choices.data + w->next_choice, on_host[i].bytes);
+        device->write(device, on_device[i].at, on_host[i].at, on_host[i].bytes);
+        w->next_choice += on_host[i].bytes;
+    }
+    const comparison c = {own, own, kept, 1, INFINITY /* weights are no choice */, ROUTE_SLACK};
+    verdict found = {0};
+    TRY((o->kind == OP_ROUTE ? judge_routes : judge_selections)(&found, &c, w->error));
+    record(w, o, &found);
+    return GLOAM_OK;
+}
+
+static void mask_and_follow(void *user, backend *device, const op *o) {
+    watcher *w = user;
+    mask_attention(w, device, o);
+    mirror own = {0}, kept = {0};
+    if (w->status == GLOAM_OK && !w->parted)
+        w->status = follow_choices(&own, &kept, w, device, o);
+    mirror_close(&kept);
+    mirror_close(&own);
+}
+
+static gloam_status run_spans(watcher *w, const observer *watching, const span *spans,
+                              size_t n_spans) {
+    gloam_status status = GLOAM_OK;
+    engine_observe(w->engine, watching);
+    for (size_t i = 0; i < n_spans && status == GLOAM_OK && w->status == GLOAM_OK; i++)
+        status = engine_step(w->engine, &spans[i], 1, w->error);
+    engine_observe(w->engine, NULL);
+    return status;
+}
+
+static gloam_status run_masked(watcher *w, const span *spans, size_t n_spans) {
+    const int32_t start = sequence_length(spans->sequence);
+    TRY(run_spans(w, &(observer){.after = keep_choices, .user = w}, spans, n_spans));
+    sequence_truncate(spans->sequence, start);
+    return run_spans(w, &(observer){.after = mask_and_follow, .user = w}, spans, n_spans);
 }
 
 static void summarize(const watcher *w, watch_mode mode) {
@@ -184,16 +277,15 @@ gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const
     w->error = error;
     gloam_status status = pool_open(&w->pool, 0, error);
     const observer reference = {.before = note_start, .after = note_result, .user = w};
-    const observer masked = {.after = mask_attention, .user = w};
-    engine_observe(e, mode == WATCH_MASKED ? &masked : &reference);
-    for (size_t i = 0; i < n_spans && status == GLOAM_OK && w->status == GLOAM_OK; i++)
-        status = engine_step(e, &spans[i], 1, error);
-    engine_observe(e, NULL);
+    if (status == GLOAM_OK)
+        status = mode == WATCH_MASKED ? run_masked(w, spans, n_spans)
+                                      : run_spans(w, &reference, spans, n_spans);
     /* After a step that failed on a NaN too: the comparisons show where it came from. */
     judge_waiting(w);
     summarize(w, mode);
     status = w->status == GLOAM_OK ? status : w->status;
     pool_close(w->pool);
+    buffer_free(&w->choices);
     free(w);
     return status;
 }

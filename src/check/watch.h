@@ -7,8 +7,8 @@
 
 typedef enum {
     WATCH_REFERENCE, /* every operation, against the reference back end */
-    /* Attention over a selection, against attend_masked, whose output the model then goes on with
-     */
+    /* Attention over a selection, against attend_masked, whose output the model then goes on with.
+     * The spans are of one sequence, and run twice. */
     WATCH_MASKED
 } watch_mode;
 
