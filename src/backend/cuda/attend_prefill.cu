@@ -5,6 +5,7 @@
 namespace {
 
 constexpr int MOST_SPLITS = 8, FEWEST_SPLIT_KEYS = 1024;
+constexpr int BLOCK_OVERHEAD_KEYS = 256; /* starting and ending a block takes as long as these */
 
 __global__ void prepare(const __grid_constant__ attend_op o, const __grid_constant__ Attention a) {
     store_latent(o, a, blockIdx.x, await_earlier_kernels);
@@ -36,8 +37,8 @@ void choose_splits(Attention &a, const Device &device, const op &o, int tile_que
     const int most = MIN((int)(partial_room(o) / n_queries(o)), n_keys / FEWEST_SPLIT_KEYS);
     a.split_keys = n_keys;
     const auto duration = [&](int n_splits) {
-        return CEIL_DIV(a.n_tiles(tile_queries) * n_splits, device.n_multiprocessors) *
-               (n_keys / (double)n_splits + FEWEST_SPLIT_KEYS / 4);
+        const int n_waves = CEIL_DIV(a.n_tiles(tile_queries) * n_splits, device.n_multiprocessors);
+        return n_waves * (n_keys / (double)n_splits + BLOCK_OVERHEAD_KEYS);
     };
     for (int n_splits = 2; n_splits <= most; n_splits++)
         if (duration(n_splits) < 0.95 * duration(a.n_splits))

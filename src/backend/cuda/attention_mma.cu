@@ -119,10 +119,11 @@ __global__ void __launch_bounds__(WARPS * 32)
         float rescale[2];
         softmax.advance(scores, rescale);
         const uint4 weights[2] = {operand_from(scores), operand_from(scores + 8)};
-        if (turn > 0 && __ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1))
+        if (turn > 0 && __ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1)) {
 #pragma unroll
             for (int i = 0; i < MOST_RANK / 8; i++)
                 mix[i / 8][i % 8] *= rescale[i / 2 % 2];
+        }
 #pragma unroll
         for (int slab = 0; slab < MOST_RANK / SLAB_COLUMNS; slab++) {
 #pragma unroll
