@@ -11,7 +11,8 @@
 
 constexpr int MOST_RANK = 512, MOST_WIDTH = 576, MOST_SLABS = MOST_WIDTH / SLAB_COLUMNS;
 constexpr int MOST_DECODE_SPLITS = 132; /* an H100's multiprocessors */
-constexpr int FEWEST_DECODE_SPLIT_KEYS = 32, FEW_SPLITS = 8;
+constexpr int FEWEST_DECODE_SPLIT_KEYS = 32;
+constexpr int FEW_SPLITS = 8;          /* which the kernel that reads them can merge by itself */
 constexpr float NO_SCORE_YET = -1e30F; /* finite, so that masked scores less it are not NaN */
 
 /* In decode, the splits depend on a row's own number of keys and on nothing else. */
@@ -29,9 +30,8 @@ struct Attention {
     int n_rows, n_heads, rank;
     Half *queries; /* [queries, cache.width], scaled so that scores are base-2 logarithms */
 
-    int n_splits;   /* the most that any query has */
-    int split_keys; /* 0 in decode */
-
+    int n_splits;      /* the most that any query has */
+    int split_keys;    /* 0 in decode */
     Half *mixes;       /* [queries, n_splits, rank]: the weighted mean of each split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
@@ -40,9 +40,7 @@ struct Attention {
           n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
           rank(cache.width - o.attend.rope.n_dims),
           queries(scratch.take<Half>((size_t)n_rows * n_heads * cache.width)), n_splits(1),
-          split_keys(0),
-
-          mixes(scratch.take<Half>(n_partials * rank)),
+          split_keys(0), mixes(scratch.take<Half>(n_partials * rank)),
           log_masses(scratch.take<float>(n_partials)) {}
 
     /* In dense prefill all rows see the same keys, so a tile of queries may span rows. */

@@ -15,8 +15,7 @@ constexpr int MOST_PAIRS = MAX_DECODE_ROWS * MAX_EXPERTS_USED;
 /* The routed experts, or the shared one, whose pairs are simply the rows. */
 struct Bank {
     Weights gate_and_up[2], down;
-    float *hidden; /* [pairs, down.n_in] */
-
+    float *hidden;  /* [pairs, down.n_in] */
     float *outputs; /* [pairs, width] */
     int n_slots;    /* 0: absent */
 };

@@ -50,8 +50,7 @@ struct StripLayout {
     int row_bytes, extra_at, backs_at, squares_at, sums_at;
     int decoded_at; /* 0, or room for each warp's only tile as F16 */
     int n_threads, shared_bytes;
-
-    uint64_t policy;
+    uint64_t policy; /* for the weights, in the L2 cache */
 
     StripLayout() = default;
     StripLayout(const Device &, const StripWork &);
