@@ -148,7 +148,7 @@ static void announce(const server *self) {
                 NI_NUMERICHOST | NI_NUMERICSERV);
     if (!self->options.guard.api_key && strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
         self->options.log("warning: without --api-key, anyone who reaches this address can use it");
-    self->options.log("%d requests at once, of up to %d tokens each, with a pool of %lld",
+    self->options.log("requests at once: %d, of up to %d tokens each, with a pool of %lld",
                       self->plan->n_sequences, self->plan->context,
                       (long long)self->plan->n_pages * PAGE_ROWS);
     self->options.log(strchr(host, ':') ? "listening on http://[%s]:%s"

@@ -10,8 +10,14 @@ gloam_status steering_allow_bias(steering *self, gloam_error *error) {
     return self->bias && self->seen ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
+/* A model whose reasoning was cut short tends to close it again. */
+static bool reasoning_was_cut(const steering *self) {
+    return self->reasoning_budget >= 0 &&
+           self->n_taken - self->n_answered >= self->reasoning_budget;
+}
+
 bool steering_needs_logits(const steering *self, const transcript *so_far) {
-    const bool is_bound = self->has_grammar || self->calls == CALLS_NONE;
+    const bool is_bound = self->has_grammar || self->calls == CALLS_NONE || reasoning_was_cut(self);
     return self->bias || (is_bound && so_far->reply.part != REPLY_REASONING);
 }
 
@@ -60,6 +66,12 @@ static void obey_grammar(int32_t *token, steering *self, float *logits, int32_t 
 
 static gloam_status steer_answer(int32_t *token, steering *self, const transcript *so_far,
                                  float *logits, int32_t position, gloam_error *error) {
+    if (reasoning_was_cut(self) && *token == tokenizer_find_added(self->tokenizer, "</think>")) {
+        logits[*token] = -INFINITY;
+        *token = draw(self, logits, position);
+        if (*token == TOKEN_NOT_FINITE)
+            return GLOAM_OK;
+    }
     const bool is_first = self->n_answered++ == 0;
     if (is_first && self->calls == CALLS_REQUIRED)
         return force(token, self, CALL_TAG, error);

@@ -180,8 +180,34 @@ static double bound(const json_t *schema, const char *key, double otherwise) {
     return json_is_number(limit) ? json_number_value(limit) : otherwise;
 }
 
-/* Within bounds there is no exponent, and a fraction only between two whole numbers that both lie
- * within them. */
+/* Magnitudes from `least` to `most` that have this whole part, and up to six decimals. */
+static term part_of_unit(const compiler *c, double whole, double least, double most) {
+    term fraction = TERM_NEVER;
+    for (int32_t n = 1; n <= 6 && whole < 1e9; n++) {
+        const double scale = pow(10, n), start = whole * scale;
+        double from = fmax(floor(least * scale), start),
+               to = fmin(ceil(most * scale), start + scale - 1);
+        from += from / scale < least;
+        to -= to / scale > most;
+        if (from > to)
+            continue;
+        char low[32], high[32];
+        snprintf(low, sizeof low, "%0*lld", n, (long long)(from - start));
+        snprintf(high, sizeof high, "%0*lld", n, (long long)(to - start));
+        fraction = grammar_either(c->grammar, digits_between(c, low, high, n), fraction);
+    }
+    return CHAIN(c, naturals(c, whole, whole), word(c, "."), fraction);
+}
+
+/* The numbers between a bound and the next whole number, of those from `least` to `most`. */
+static term beside_bound(const compiler *c, double limit, double least, double most) {
+    if (limit == floor(limit))
+        return TERM_NEVER;
+    return limit > 0 ? part_of_unit(c, floor(limit), least, most)
+                     : CHAIN(c, word(c, "-"), part_of_unit(c, floor(-limit), -most, -least));
+}
+
+/* Within bounds there is no exponent. */
 static term number(const compiler *c, const json_t *schema, bool is_whole) {
     grammar *g = c->grammar;
     const double least = bound(schema, "minimum", -INFINITY),
@@ -205,7 +231,11 @@ static term number(const compiler *c, const json_t *schema, bool is_whole) {
     }
     const term start = grammar_either(g, naturals(c, low, high - 1),
                                       CHAIN(c, minus, naturals(c, -high, -low - 1)));
-    return grammar_either(g, whole,
+    const double lowest = fmax(least, nextafter(above, INFINITY)),
+                 highest = fmin(most, nextafter(below, -INFINITY));
+    const term edges = grammar_either(g, beside_bound(c, fmax(least, above), lowest, highest),
+                                      beside_bound(c, fmin(most, below), lowest, highest));
+    return grammar_either(g, grammar_either(g, whole, edges),
                           CHAIN(c, start, point, grammar_repeat(g, c->digit, 0, MAX_DIGITS - 1),
                                 grammar_range(g, '1', '9')));
 }

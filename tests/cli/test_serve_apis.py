@@ -171,6 +171,12 @@ def test_reasoning_can_be_bounded_or_off(server):
     assert (answer["reasoning_content"], answer["content"]) == ("", GREETING)
 
 
+@pytest.mark.parametrize("budget", [0, 3])
+def test_reasoning_that_was_cut_is_not_closed_again(server, budget):
+    answer = server.chat("Tell me a story.", thinking_budget=budget, max_tokens=40)
+    assert answer["content"] and "</think>" not in answer["content"]
+
+
 def test_a_stop_string_ends_only_the_answer(server):
     answer = server.chat("Hello!", stop=["user", "y mod"])
     assert (answer["reasoning_content"], answer["content"]) == (

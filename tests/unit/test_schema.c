@@ -93,6 +93,21 @@ static void bounds_of_integers_are_exact(void **state) {
         }
 }
 
+static void fractional_bounds_are_exact(void **state) {
+    (void)state;
+    static const int hundredths[][2] = {{0, 99}, {10, 90}, {50, 150}, {-125, 7}, {-29, -7}};
+    for (size_t i = 0; i < COUNT_OF(hundredths); i++)
+        for (int n = -199; n <= 199; n++) {
+            const int low = hundredths[i][0], high = hundredths[i][1];
+            char schema[100], text[16];
+            snprintf(schema, sizeof schema,
+                     "{'type': 'number', 'minimum': %g, 'exclusiveMaximum': %g}", low / 100.0,
+                     high / 100.0);
+            snprintf(text, sizeof text, "%g", n / 100.0);
+            assert_int_equal(matches(schema, text), n >= low && n < high);
+        }
+}
+
 static void what_cannot_be_enforced_is_refused(void **state) {
     (void)state;
     static const char *const cases[][2] = {
@@ -117,6 +132,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_what_satisfies_the_schema_matches),
         cmocka_unit_test(bounds_of_integers_are_exact),
+        cmocka_unit_test(fractional_bounds_are_exact),
         cmocka_unit_test(what_cannot_be_enforced_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

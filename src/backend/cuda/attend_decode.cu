@@ -13,7 +13,6 @@ __global__ void __launch_bounds__(MOST_STRIP_THREADS)
     absorb(const __grid_constant__ attend_op o, const __grid_constant__ Attention a,
            const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
            int n_heads) {
-
     const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     if (head >= n_heads) {
