@@ -25,7 +25,7 @@ typedef struct {
     check_report *report;
     thread_pool *pool;
     peak_rates peak;
-    /* All of a layer's routed experts. Repeats share them, and their routers choose differently. */
+    /* All of a layer's routed experts. Repeats share them, and choose differently. */
     ffn routed;
     void *routed_host[3];
     size_t n_timed;
@@ -48,7 +48,6 @@ typedef struct {
 typedef struct {
     const check_case *steps;
     size_t n_steps, n_repeats;
-    size_t first_timed;  /* the steps before it run once, beforehand */
     instance *instances; /* [n_repeats, n_steps] */
     op_cost cost;        /* of one repeat */
     double least_seconds;
@@ -97,22 +96,34 @@ static void fill_instance(void *context, size_t index, int thread) {
     b->instances[index].status = case_fill(&b->instances[index].data, &recipe, index, NULL);
 }
 
+/* Experts without a router take turns, so that none is read again before all the others are. */
+static void deal_experts(const op *operation, int32_t n_experts, size_t repeat) {
+    const routing *routes = &operation->experts.routes;
+    const size_t n_slots = (size_t)operation->n_rows * routes->n_slots;
+    for (size_t slot = 0; slot < n_slots; slot++)
+        routes->experts[slot] = (int32_t)((repeat * n_slots + slot) % n_experts);
+}
+
 static gloam_status place_instances(timer *t, benchmark *b, gloam_error *error) {
+    const op *last = &b->steps[b->n_steps - 1].shape;
     pool_for(t->pool, b->n_repeats * b->n_steps, fill_instance, b);
     for (size_t i = 0; i < b->n_repeats * b->n_steps; i++) {
         instance *one = &b->instances[i];
         if (one->status != GLOAM_OK)
             return FAIL_MEMORY(error);
+        if (last->kind == OP_EXPERTS && b->n_steps == 1)
+            deal_experts(&one->data.start.op, last->experts.routed.gate.n_planes, i);
         TRY(mirror_clone(&one->placed, t->device, &one->data.start, BUFFER_ANY, error));
         TRY(mirror_upload(&one->placed, error));
         if (one->placed.op.kind != OP_EXPERTS)
             continue;
         experts_op *experts = &one->placed.op.experts;
 
-        TRY(place_routed(t, &b->steps[1].shape.experts.routed, error));
+        TRY(place_routed(t, &last->experts.routed, error));
         experts->routed = t->routed;
         /* The router keeps its own input: repeats would make all rows of x alike. */
-        experts->routes = one[-1].placed.op.route.routes;
+        if (b->n_steps > 1)
+            experts->routes = one[-1].placed.op.route.routes;
     }
     return GLOAM_OK;
 }
@@ -140,15 +151,14 @@ static gloam_status time_program(double *best, backend *device, program *p, gloa
     return GLOAM_OK;
 }
 
-static gloam_status time_from(double *seconds, size_t first_step, timer *t, const benchmark *b,
-                              const variant *v, gloam_error *error) {
+static gloam_status time_repeats(double *seconds, timer *t, const benchmark *b, const variant *v,
+                                 gloam_error *error) {
     selector forcing = {.backend = t->device};
     forcing.forced[v->kind][b->steps[0].shape.pass] = v;
     program p = {.replayed = true};
     gloam_status status = GLOAM_OK;
     for (size_t i = 0; status == GLOAM_OK && i < b->n_repeats * b->n_steps; i++)
-        if (i % b->n_steps >= first_step)
-            status = program_append(&p, &forcing, &b->instances[i].placed.op, error);
+        status = program_append(&p, &forcing, &b->instances[i].placed.op, error);
     if (status == GLOAM_OK)
         status = time_program(seconds, t->device, &p, error);
     program_free(&p, t->device);
@@ -169,8 +179,7 @@ static void compare_type(char *text, size_t size, double *q4_k_seconds, tensor_t
 static gloam_status time_variant(timer *t, const benchmark *b, const variant *v,
                                  gloam_error *error) {
     double seconds = 0;
-    for (size_t first = 0; first <= b->first_timed; first++)
-        TRY(time_from(&seconds, first, t, b, v, error));
+    TRY(time_repeats(&seconds, t, b, v, error));
     seconds /= (double)b->n_repeats;
     char compared[64] = "";
     if (t->q4_k_seconds)
@@ -211,16 +220,16 @@ static gloam_status time_variants(timer *t, benchmark *b, gloam_error *error) {
 }
 
 static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps,
-                               size_t first_timed, gloam_error *error) {
-    benchmark b = {.steps = steps, .n_steps = n_steps, .first_timed = first_timed};
+                               gloam_error *error) {
+    benchmark b = {.steps = steps, .n_steps = n_steps};
     const check_case *last = &steps[n_steps - 1];
     char described[CASE_NAME_BYTES];
     case_describe(described, last);
-    const char *prefix = t->q4_k_seconds ? "types: " : n_steps - first_timed > 1 ? "route+" : "";
+    const char *prefix = t->q4_k_seconds ? "types: " : n_steps > 1 ? "route+" : "";
     snprintf(b.name, sizeof b.name, "%s%s", prefix, described);
     if (!filter_passes_case(t->filter, last->shape.kind, b.name))
         return GLOAM_OK;
-    for (size_t i = first_timed; i < n_steps; i++)
+    for (size_t i = 0; i < n_steps; i++)
         add_cost(&b, t, &steps[i]);
     /* A selection reads little of its cache, but each repeat holds all of it. */
     const cache_rows *cache = op_cache(&last->shape);
@@ -240,7 +249,7 @@ static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps
 }
 
 static gloam_status time_case(timer *t, check_case c, gloam_error *error) {
-    return time_steps(t, &c, 1, 0, error);
+    return time_steps(t, &c, 1, error);
 }
 
 static const case_rows ONE_ROW = {PASS_DECODE, 1, 1, 0}, PROMPT = {PASS_PREFILL, 512, 1, 0};
@@ -253,7 +262,7 @@ static gloam_status time_chain(timer *t, case_rows rows, ffn routed, int32_t n_s
     check_case chain[] = {shape_route(rows, routed.gate.n_in, routed.gate.n_planes, n_slots),
                           shape_experts(rows, routed, n_slots, whole ? one_expert : NO_FFN)};
     chain[0].shape.route.bias = NULL; /* the roofline counts on uniform routing */
-    return time_steps(t, chain, COUNT_OF(chain), whole ? 0 : 1, error);
+    return whole ? time_steps(t, chain, COUNT_OF(chain), error) : time_case(t, chain[1], error);
 }
 
 static gloam_status time_experts(timer *t, ffn routed, int32_t fewest_slots, int32_t n_slots,
@@ -272,9 +281,8 @@ static gloam_status time_experts(timer *t, ffn routed, int32_t fewest_slots, int
 static gloam_status time_type(timer *t, case_rows rows, tensor_type type, gloam_error *error) {
     enum { WIDTH = 6144, HIDDEN = 2048, N_SLOTS = 8, PREFILL_EXPERTS = 16 };
     const double expert_bytes = 3.0 * HIDDEN * (double)quant_row_bytes(type, WIDTH);
-    const int32_t n_experts = rows.pass == PASS_DECODE
-                                  ? (int32_t)MAX(rotated_bytes(t) / expert_bytes, N_SLOTS)
-                                  : PREFILL_EXPERTS;
+    const int32_t n_repeats = (int32_t)ceil(rotated_bytes(t) / (N_SLOTS * expert_bytes));
+    const int32_t n_experts = rows.pass == PASS_DECODE ? n_repeats * N_SLOTS : PREFILL_EXPERTS;
     drop_routed(t);
     return time_chain(t, rows, shape_ffn(type, type, type, WIDTH, HIDDEN, n_experts), N_SLOTS,
                       false, error);
