@@ -48,24 +48,40 @@ void cpu_sample(workshop *shop, const op *operation) {
     for_each_row(shop, operation, sample_row);
 }
 
+/* A narrow matrix, such as the router, has too few panels for the threads. Then its rows are
+ * divided as well, into groups that are still worth unpacking a panel for. */
+static int32_t count_row_groups(const workshop *shop, const project_op *project, int32_t n_rows) {
+    enum { PANELS_PER_THREAD = 2, LEAST_ROWS = 16 };
+    int32_t n_panels = 0;
+    for (int32_t i = 0; i < project->n_matrices; i++)
+        n_panels += CEIL_DIV(project->matrices[i].n_out, PANEL);
+    return MAX(MIN(PANELS_PER_THREAD * (int32_t)shop->n_threads / n_panels, n_rows / LEAST_ROWS),
+               1);
+}
+
 static void project_rows(workshop *shop, const project_op *project, int32_t n_rows) {
     input_rows inputs = {.n_rows = n_rows, .width = project->matrices[0].n_in};
     for (int32_t i = 0; i < project->n_matrices; i++)
         inputs_serve(&inputs, &project->matrices[i]);
     inputs_prepare(&inputs, shop, project->in, project->norm);
     const thread_floats tiles = cpu_take_per_thread(shop, (size_t)n_rows * PANEL);
+    const size_t n_groups = count_row_groups(shop, project, n_rows);
+    const size_t n_products = n_groups * project->n_matrices;
+    product *products = cpu_take(shop, n_products, sizeof(product));
     if (!shop->scratch)
         return;
 
-    product products[MAX_PROJECTIONS];
-    for (int32_t i = 0; i < project->n_matrices; i++)
-        products[i] = (product){.weights = &project->matrices[i],
-                                .rows = inputs.rows,
-                                .n_rows = n_rows,
-                                .out = project->outs[i],
-                                .out_stride = project->matrices[i].n_out,
+    for (size_t i = 0; i < n_products; i++) {
+        const matrix *weights = &project->matrices[i / n_groups];
+        const size_t group = i % n_groups, first = n_rows * group / n_groups;
+        products[i] = (product){.weights = weights,
+                                .rows = inputs.rows + first,
+                                .n_rows = (int32_t)(n_rows * (group + 1) / n_groups - first),
+                                .out = project->outs[i / n_groups] + first * weights->n_out,
+                                .out_stride = weights->n_out,
                                 .accumulate = project->accumulate};
-    products_run(shop, products, project->n_matrices, tiles);
+    }
+    products_run(shop, products, n_products, tiles);
 }
 
 void cpu_project(workshop *shop, const op *operation) {
