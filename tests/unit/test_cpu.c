@@ -20,6 +20,7 @@ static const kernel_set *kernels_of(void **state) {
     if (*state == &name##_kernels && !processor_has(needs))                                        \
         skip();
     FAMILY_SETS(SKIP_IF_LACKING, )
+    cpu_prepare_grids();
     return *state;
 }
 
@@ -94,17 +95,6 @@ static void every_weight_of_the_vectors_is_decoded(void **state) {
     gguf_close(file);
 }
 
-static void grids_decode_alike_by_every_kind_of_look_up(void **state) {
-    kernels_of(state);
-    const grid_aids chosen = cpu_grids;
-    cpu_grids.permutes_bytes = false;
-    for (int gathers = 0; gathers < 2; gathers++) {
-        cpu_grids.gathers = gathers;
-        every_weight_of_the_vectors_is_decoded(state);
-    }
-    cpu_grids = chosen;
-}
-
 /* A row of one repeated byte, except for 1.0 in the F16 scales at a block's start or end. */
 static void fill_blocks(uint8_t *blocks, tensor_type type, uint8_t fill) {
     const size_t size = quant_format_of(type)->block_bytes,
@@ -141,6 +131,23 @@ static void the_largest_sums_do_not_overflow(void **state) {
             assert_exact_product(kernels, &weights, values);
         }
     }
+}
+
+/* Slow gathers work too, but permutes need the processor to have them. */
+static void grids_decode_alike_by_every_kind_of_look_up(void **state) {
+    kernels_of(state);
+    const bool can_permute = cpu_grids.permutes_bytes, gathered = cpu_grids.gathers;
+    for (int permutes = 0; permutes <= can_permute; permutes++)
+        for (int gathers = 0; gathers <= 1; gathers++) {
+            if (permutes == can_permute && gathers == gathered)
+                continue; /* the other tests' way */
+            cpu_grids.permutes_bytes = permutes;
+            cpu_grids.gathers = gathers;
+            every_weight_of_the_vectors_is_decoded(state);
+            the_largest_sums_do_not_overflow(state);
+        }
+    cpu_grids.permutes_bytes = can_permute;
+    cpu_grids.gathers = gathered;
 }
 
 static void inputs_of_any_size_reach_the_output(void **state) {
@@ -218,6 +225,7 @@ static void bits_do_not_depend_on_the_threads(void **state) {
     const ffn shared = shape_ffn(TYPE_Q8_0, TYPE_Q6_K, TYPE_BF16, 256, 96, 1);
     for (size_t i = 0; i < COUNT_OF(passes); i++) {
         assert_threads_agree(shape_project(passes[i], COUNT_OF(pair), pair));
+        assert_threads_agree(shape_project(passes[i], 1, &pair[1])); /* divided by rows too */
         assert_threads_agree(shape_experts(passes[i], routed, 3, shared));
         assert_threads_agree(
             shape_attend(passes[i], (attention_shape){5, 96, 64, 32, 64}, TYPE_F16, TYPE_Q5_0));

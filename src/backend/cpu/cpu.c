@@ -1,6 +1,7 @@
 /* The CPU back end: its table of variants, one for each operation and instruction set. */
 #include "backend/cpu/cpu.h"
 
+#include "backend/cpu/grids.h"
 #include "backend/host.h"
 #include "base/processor.h"
 
@@ -123,6 +124,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     *cpu = (cpu_backend){.base = host_backend(), .best = sets};
     while (!processor_has(cpu->best->needs))
         cpu->best++;
+    cpu_prepare_grids();
     backend *device = &cpu->base;
     gloam_status status = pool_open(&cpu->pool, options ? options->n_threads : 0, error);
     if (status == GLOAM_OK)

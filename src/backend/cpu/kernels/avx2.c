@@ -7,6 +7,8 @@
 #define KERNEL_SET avx2_kernels
 #define HAS_DOT_SHORTS
 #define HAS_GATHERS
+#define HAS_ZIPS
+#define HAS_IQ3_GATHERS
 enum { LANES = 8, N_REGISTERS = 16 };
 
 #include "backend/cpu/kernels/pairs.h"
@@ -61,9 +63,31 @@ INLINE words pick_bytes(words from, words indices) {
     return (words)_mm256_shuffle_epi8((__m256i)from, (__m256i)indices);
 }
 
-INLINE words gather_shorts(words indices, const uint16_t *table, int last) {
-    return (words)_mm256_mask_i32gather_epi32(_mm256_set1_epi32(table[last]), (const void *)table,
-                                              (__m256i)indices, (__m256i)((ints)indices < last), 2);
+INLINE void zip_bytes(words v[2]) {
+    const __m256i low = (__m256i)v[0], high = (__m256i)v[1];
+    v[0] = (words)_mm256_unpacklo_epi8(low, high);
+    v[1] = (words)_mm256_unpackhi_epi8(low, high);
+}
+
+INLINE void unzip_bytes(words v[2]) {
+    const words order = splat_table(0x0E0C0A0806040200, 0x0F0D0B0907050301);
+    const __m256i first = (__m256i)pick_bytes(v[0], order),
+                  second = (__m256i)pick_bytes(v[1], order);
+    v[0] = (words)_mm256_unpacklo_epi64(first, second);
+    v[1] = (words)_mm256_unpackhi_epi64(first, second);
+}
+
+/* A gather's mask. If GCC knows its value, it lets the gather wait for its register's old contents.
+ */
+INLINE __m256i all_lanes(void) {
+    __m256i all = _mm256_set1_epi32(-1);
+    __asm__("" : "+x"(all));
+    return all;
+}
+
+INLINE words gather_words(const void *table, words indices) {
+    return (words)_mm256_mask_i32gather_epi32(_mm256_setzero_si256(), table, (__m256i)indices,
+                                              all_lanes(), 8);
 }
 
 INLINE shorts multiply_pairs(words weights, words inputs, byte_range range) {

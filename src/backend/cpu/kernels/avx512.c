@@ -71,73 +71,11 @@ INLINE words pick_bytes(words from, words indices) {
     return (words)_mm512_shuffle_epi8((__m512i)from, (__m512i)indices);
 }
 
-INLINE words gather_shorts(words indices, const uint16_t *table, int last) {
-    const __mmask16 inner = _mm512_cmplt_epi32_mask((__m512i)indices, _mm512_set1_epi32(last));
-    return (words)_mm512_mask_i32gather_epi32(_mm512_set1_epi32(table[last]), inner,
-                                              (__m512i)indices, table, 2);
-}
-
-/* One of 128 entries: each permute replaces the indices that are its own, and keeps the others. */
-INLINE __m512i pick_shorts(const uint16_t *table, __m512i wanted) {
-    const __m512i bit = _mm512_set1_epi16(64);
-    const __m512i low = _mm512_mask2_permutex2var_epi16(_mm512_loadu_si512(table), wanted,
-                                                        _mm512_testn_epi16_mask(wanted, bit),
-                                                        _mm512_loadu_si512(table + 32));
-    return _mm512_mask2_permutex2var_epi16(_mm512_loadu_si512(table + 64), low,
-                                           _mm512_test_epi16_mask(wanted, bit),
-                                           _mm512_loadu_si512(table + 96));
-}
-
-INLINE void look_up_shorts(words *indices, int n, const uint16_t *table, int n_entries) {
-    if (n_entries > 256 && cpu_grids.gathers) {
-        look_up_by_gathers(indices, n, table, n_entries);
-        return;
-    }
-    if (n_entries > 1024) {
-        look_up_one_by_one(indices, n, table);
-        return;
-    }
-    FOR_UNROLLED (int done = 0; done < n; done++) {
-        const __m512i wanted = (__m512i)indices[done];
-        __m512i found[16];
-        int n_found = n_entries / 128;
-        FOR_UNROLLED (ptrdiff_t i = 0; i < n_found; i++)
-            found[i] = pick_shorts(table + 128 * i, wanted);
-        FOR_UNROLLED (int bit = 128; bit < n_entries; bit *= 2) {
-            const __mmask32 odd = _mm512_test_epi16_mask(wanted, _mm512_set1_epi16((short)bit));
-            n_found /= 2;
-            FOR_UNROLLED (ptrdiff_t i = 0; i < n_found; i++)
-                found[i] = _mm512_mask_blend_epi16(odd, found[2 * i], found[2 * i + 1]);
-        }
-        indices[done] = (words)found[0];
-    }
-}
-
-/* One of 256 entries. In assembly, so that the compiler uses VBMI nowhere else. */
-INLINE __m512i pick_among_bytes(const uint8_t *table, __m512i wanted) {
-    const __m512i *quarters = (const void *)table;
-    const __mmask64 odd = _mm512_test_epi8_mask(wanted, _mm512_set1_epi8(64));
-    const __mmask64 high = _mm512_movepi8_mask(wanted),
-                    later[] = {odd, high, _kand_mask64(odd, high)};
-    __m512i found;
-    __asm__ volatile("vpermb %2, %1, %0" : "=v"(found) : "v"(wanted), "m"(quarters[0]));
-    FOR_UNROLLED (int i = 0; i < 3; i++)
-        __asm__("vpermb %2, %1, %0%{%3%}"
-                : "+v"(found)
-                : "v"(wanted), "m"(quarters[i + 1]), "Yk"(later[i]));
-    return found;
-}
-
-INLINE void look_up_planes(words found[2], words indices, words ninths, uint32_t bits,
-                           const uint8_t *planes, int n_entries) {
-    FOR_UNROLLED (int i = 0; i < 2; i++, planes += n_entries) {
-        __m512i entries = pick_among_bytes(planes, (__m512i)indices);
-        if (n_entries > 256)
-            entries = _mm512_mask_blend_epi8(
-                _mm512_test_epi8_mask((__m512i)ninths, _mm512_set1_epi32((int)bits)), entries,
-                pick_among_bytes(planes + 256, (__m512i)indices));
-        found[i] = (words)entries;
-    }
+INLINE words gather_words(const void *table, words indices) {
+    __mmask16 all = 0xFFFF;
+    __asm__("" : "+Yk"(all)); /* or GCC lets the gather wait for its register's old contents */
+    return (words)_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), all, (__m512i)indices, table,
+                                              8);
 }
 
 INLINE ints dot_begin(ints start, byte_range range) {

@@ -62,11 +62,6 @@ INLINE words pick_bytes(words from, words indices) {
     return (words)vqtbl1q_u8((uint8x16_t)from, (uint8x16_t)indices & (NO_BYTE | 15));
 }
 
-INLINE void look_up_shorts(words *indices, int n, const uint16_t *table, int n_entries) {
-    (void)n_entries;
-    look_up_one_by_one(indices, n, table);
-}
-
 INLINE ints dot_begin(ints start, byte_range range) {
     (void)range;
     return start;

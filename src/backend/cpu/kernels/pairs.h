@@ -1,4 +1,4 @@
-/* For instruction sets that multiply bytes only in pairs, and cannot permute a large table. */
+/* For instruction sets that multiply bytes only in pairs. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
 #define GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
 
@@ -7,7 +7,6 @@
 enum { WIDE_FLIP = 0 };
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
-typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 
 /* Each short is the sum of two neighbouring products. Inputs are never -128, so it fits. */
 INLINE shorts multiply_pairs(words weights, words inputs, byte_range);
@@ -32,17 +31,6 @@ INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t w
 
 INLINE ints dot_end(ints sums, ints start, byte_range range) {
     return range == NARROW ? start + add_pairs((shorts)sums) : sums;
-}
-
-INLINE void look_up_shorts(words *indices, int n, const uint16_t *table, int n_entries) {
-#ifdef HAS_GATHERS
-    if (cpu_grids.gathers) {
-        look_up_by_gathers(indices, n, table, n_entries);
-        return;
-    }
-#endif
-    (void)n_entries;
-    look_up_one_by_one(indices, n, table);
 }
 
 #endif

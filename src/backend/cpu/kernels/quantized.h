@@ -5,11 +5,12 @@
 
 #include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/grid_decoders.h"
+#include "backend/cpu/kernels/iq3_decoders.h"
 #include "quant/half.h"
 
 #include <assert.h>
 
-enum { STRETCH_RUNS = SUPER_BLOCK / RUN, TILE_WIDTH = TILE_VECTORS * LANES, PANEL_STREAMS = 4 };
+enum { STRETCH_RUNS = BLOCK_RUNS, TILE_WIDTH = TILE_VECTORS * LANES, PANEL_STREAMS = 4 };
 
 static void quantize_run(input_run *restrict run, const float *restrict values) {
     int32_t largest_bits = 0; /* as integers, infinity and NaN are the largest */
@@ -157,18 +158,19 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
 
 /* The shapes of runs, which types share so that each tile is compiled once. */
 // clang-format off
-#define RUN_SHAPES(X)                              \
-    X(wide,           1, WIDE,   WIDE_FLIP, false) \
-    X(narrow_less_8,  1, NARROW, 8,         false) \
-    X(narrow_mins,    1, NARROW, 0,         true)  \
-    X(medium_less_16, 1, MEDIUM, 16,        false) \
-    X(medium_mins,    1, MEDIUM, 0,         true)  \
-    X(grid,           1, MEDIUM, GRID_BIAS, false) \
-    X(halves_mins,    2, NARROW, 0,         true)  \
-    X(halves_less_4,  2, NARROW, 4,         false) \
-    X(halves_less_32, 2, MEDIUM, 32,        false) \
-    X(grid_halves,    2, MEDIUM, GRID_BIAS, false) \
-    X(iq1_halves,     2, NARROW, IQ1_BIAS,  false)
+#define RUN_SHAPES(X)                                 \
+    X(wide,           1, WIDE,   .bias = WIDE_FLIP)   \
+    X(narrow_less_8,  1, NARROW, .bias = 8)           \
+    X(narrow_mins,    1, NARROW, .has_mins = true)    \
+    X(narrow_centred, 1, NARROW, .is_centred = true)  \
+    X(medium_less_16, 1, MEDIUM, .bias = 16)          \
+    X(medium_mins,    1, MEDIUM, .has_mins = true)    \
+    X(grid,           1, MEDIUM, .bias = GRID_BIAS)   \
+    X(halves_mins,    2, NARROW, .has_mins = true)    \
+    X(halves_less_4,  2, NARROW, .bias = 4)           \
+    X(halves_less_32, 2, MEDIUM, .bias = 32)          \
+    X(grid_halves,    2, MEDIUM, .bias = GRID_BIAS)   \
+    X(iq1_halves,     2, NARROW, .bias = IQ1_BIAS)
 
 /* Every quantised type: its id, its block, the block's weights, and its shape. */
 #define QUANTIZED_TYPES(X)                                \
@@ -189,7 +191,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ2_XS,  iq2_xs,  SUPER_BLOCK, grid_halves)    \
     X(TYPE_IQ2_S,   iq2_s,   SUPER_BLOCK, grid_halves)    \
     X(TYPE_IQ3_XXS, iq3_xxs, SUPER_BLOCK, grid)           \
-    X(TYPE_IQ3_S,   iq3_s,   SUPER_BLOCK, grid)           \
+    X(TYPE_IQ3_S,   iq3_s,   SUPER_BLOCK, narrow_centred) \
     X(TYPE_IQ1_S,   iq1_s,   SUPER_BLOCK, narrow_mins)    \
     X(TYPE_IQ1_M,   iq1_m,   SUPER_BLOCK, iq1_halves)
 // clang-format on

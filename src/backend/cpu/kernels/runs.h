@@ -6,8 +6,9 @@
 #define GLOAM_BACKEND_CPU_KERNELS_RUNS_H
 
 #include "backend/cpu/kernels/vector.h"
+#include "quant/blocks.h"
 
-enum { RUN_WORDS = RUN / 4, TILE_ROWS = 4, TILE_VECTORS = 2 };
+enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_ROWS = 4, TILE_VECTORS = 2 };
 
 /* RUN weights of each lane's row: scale * (byte - bias), or scale * byte - min. */
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
     byte_range range;
     int bias;
     bool has_mins;
+    bool is_centred; /* bytes from 0 to 15 stand for -7.5 to 7.5 */
 } run_shape;
 
 /* A block in each of LANES rows, and where its runs go: into a product with one input, at once, or
@@ -34,8 +36,8 @@ typedef struct {
     weight_run *unpacked;
     const input_run *input;
     floats sum;
-    uintptr_t ahead; /* LANES rows to prefetch, `ahead_bytes` with each run */
-    size_t ahead_bytes, n_runs;
+    uintptr_t ahead; /* moves through LANES rows to prefetch, `ahead_bytes` with each run */
+    size_t ahead_bytes;
 } block_stream;
 
 /* 16 bytes from `offset` in the block. */
@@ -80,7 +82,12 @@ INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
 }
 
 INLINE ints start_of(const input_run *x, run_shape shape, int part) {
-    return (ints)((words)minus_sum_of(x, shape, part) * (uint32_t)shape.bias);
+    words minus_sum = (words)minus_sum_of(x, shape, part);
+#ifdef __x86_64__
+    if (shape.bias) /* or GCC multiplies a scalar, and takes two more steps to make it a vector */
+        __asm__("" : "+v"(minus_sum));
+#endif
+    return (ints)(minus_sum * (uint32_t)shape.bias);
 }
 
 /* The exact dot products of one part of a run. */
@@ -123,11 +130,14 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
         dot_part(dots, w, n_vectors, x, n_rows, shape, part);
         FOR_UNROLLED (int r = 0; r < n_rows; r++) {
             FOR_UNROLLED (int v = 0; v < n_vectors; v++) {
-                const floats dot = to_floats(dots[r][v]), scale = w[v].scales[part];
+                const floats minus_sum = to_floats(minus_sum_of(x[r], shape, part));
+                const floats scale = w[v].scales[part];
+                floats dot = to_floats(dots[r][v]);
+                if (shape.is_centred)
+                    dot = multiply_add(minus_sum, splat(7.5F), dot); /* still exact */
                 floats term = part == 0 ? dot * scale : multiply_add(dot, scale, terms[r][v]);
                 if (shape.has_mins)
-                    term = multiply_add(to_floats(minus_sum_of(x[r], shape, part)), w[v].mins[part],
-                                        term);
+                    term = multiply_add(minus_sum, w[v].mins[part], term);
                 terms[r][v] = term;
             }
         }
@@ -135,6 +145,15 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
     FOR_UNROLLED (int r = 0; r < n_rows; r++)
         FOR_UNROLLED (int v = 0; v < n_vectors; v++)
             sums[r][v] = multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
+}
+
+/* Moves a product with one input on by a run. */
+INLINE const input_run *next_input(block_stream *s) {
+    prefetch_part(s->ahead, LANES * s->row_bytes, 0, s->ahead_bytes);
+    s->ahead += stream_step(s->ahead_bytes);
+    /* Or GCC gathers a whole block's prefetches into a burst, which halves the speed on Zen 4. */
+    __asm__ volatile("" : "+r"(s->ahead));
+    return s->input++;
 }
 
 INLINE void emit(block_stream *s, const weight_run *run) {
@@ -153,12 +172,8 @@ INLINE void emit(block_stream *s, const weight_run *run) {
         s->unpacked += TILE_VECTORS;
         return;
     }
-    prefetch_part(s->ahead, LANES * s->row_bytes, s->n_runs++, s->ahead_bytes);
-    /* Or GCC gathers a whole block's prefetches into a burst, which halves the speed on Zen 4. */
-    __asm__ volatile("" : "+r"(s->n_runs));
-
     tile_of_floats sums;
-    const input_run *input = s->input++;
+    const input_run *input = next_input(s);
     sums[0][0] = s->sum;
     add_run(sums, run, 1, &input, 1, s->shape);
     s->sum = sums[0][0];

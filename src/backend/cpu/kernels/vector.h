@@ -6,7 +6,6 @@
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 #define GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 
-#include "backend/cpu/grids.h"
 #include "backend/cpu/kernels.h"
 #include "base/sizes.h"
 
@@ -25,6 +24,8 @@
 #define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
 
+#define FOR_ROLLED _Pragma("GCC unroll 1") for
+
 /* Adding it leaves a small float's nearest integer in the low bits. */
 #define ROUNDER 0x1.8p23F
 
@@ -32,6 +33,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef float quad __attribute__((vector_size(16))); /* a vector is LANES / 4 of these */
 typedef int8_t byte_table __attribute__((vector_size(16)));
@@ -61,15 +63,15 @@ INLINE floats multiply_add(floats a, floats b, floats c);
 /* The low 4 bits of each byte of `indices` pick a byte of the same quad of `from`; with NO_BYTE, a
  * zero. */
 static words pick_bytes(words from, words indices);
-/* Replaces the index in each half of each word of `n` vectors by its entry. `n_entries` is a power
- * of two, 256 or more. */
-INLINE void look_up_shorts(words *indices, int n, const uint16_t *table, int n_entries);
 
-#ifdef HAS_BYTE_PERMUTES
-/* For each byte of `indices`, its entry in two planes of 256, or of 512: then the bytes of `ninths`
- * that have a bit of `bits` take the second half. It needs cpu_grids.permutes_bytes. */
-INLINE void look_up_planes(words found[2], words indices, words ninths, uint32_t bits,
-                           const uint8_t *planes, int n_entries);
+/* From a vector of low bytes and one of high bytes to shorts in any order, and back. Without
+ * HAS_ZIPS, lookups.h defines them. */
+INLINE void zip_bytes(words v[2]);
+INLINE void unzip_bytes(words v[2]);
+
+#ifdef HAS_GATHERS
+/* The words at `table + 8 * index`. */
+INLINE words gather_words(const void *table, words indices);
 #endif
 
 /* A dot product of bytes: each step adds, in each lane, four weights times the four inputs of
@@ -160,28 +162,13 @@ INLINE words pick_in_words(words from, uint32_t order) {
     return pick_bytes(from, order + (words)(lane_numbers() & 3) * 0x04040404);
 }
 
-#ifdef HAS_GATHERS
-/* The low half of each word is the entry. Lanes that want the last one do not read past it. */
-INLINE words gather_shorts(words indices, const uint16_t *table, int last);
-
-INLINE void look_up_by_gathers(words *indices, int n, const uint16_t *table, int n_entries) {
-    FOR_UNROLLED (int i = 0; i < n; i++)
-        indices[i] = (gather_shorts(indices[i] & 0xFFFF, table, n_entries - 1) & 0xFFFF) |
-                     gather_shorts(indices[i] >> 16, table, n_entries - 1) << 16;
+/* Each half of a word times the same half of `factors`. */
+INLINE words multiply_shorts(words v, uint32_t factors) {
+    return (words)((unsigned_shorts)v * (unsigned_shorts)(factors + (words){0}));
 }
-#endif
 
-/* look_up_shorts by plain loads. */
-INLINE void look_up_one_by_one(words *indices, int n, const uint16_t *table) {
-    __asm__("" : : "r"(indices) : "memory"); /* loading an index is cheaper than extracting it */
-    for (uint8_t *vector = (uint8_t *)indices; n > 0; n--, vector += sizeof *indices)
-        FOR_UNROLLED (size_t at = 0; at < sizeof *indices; at += sizeof(uint32_t)) {
-            uint32_t word;
-            memcpy(&word, vector + at, sizeof word);
-            word = table[word & 0xFFFF] | (uint32_t)table[word >> 16] << 16;
-            __asm__("" : "+r"(word)); /* and storing an entry than inserting it */
-            memcpy(vector + at, &word, sizeof word);
-        }
+INLINE words merge_bits(uint32_t mask, words inside, words outside) {
+    return (inside & mask) | (outside & ~mask);
 }
 
 /* A short panel repeats its last row. */
@@ -195,12 +182,17 @@ INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }
 
+/* How far each of prefetch_part's streams moves in a step. */
+INLINE size_t stream_step(size_t step_bytes) {
+    return CEIL_DIV(step_bytes, CEIL_DIV(step_bytes, CACHE_LINE));
+}
+
 /* Part `step` of a region that is prefetched `step_bytes` at a time. Each of its lines comes from
  * another stream, as a core that follows several fetches a quarter more in the same time. */
 INLINE void prefetch_part(uintptr_t region, size_t region_bytes, size_t step, size_t step_bytes) {
     const size_t n_streams = CEIL_DIV(step_bytes, CACHE_LINE);
     FOR_UNROLLED (size_t i = 0; i < n_streams; i++)
-        prefetch(region + i * (region_bytes / n_streams) + step * CEIL_DIV(step_bytes, n_streams));
+        prefetch(region + i * (region_bytes / n_streams) + step * stream_step(step_bytes));
 }
 
 #endif
