@@ -96,23 +96,32 @@ static void fill_instance(void *context, size_t index, int thread) {
     b->instances[index].status = case_fill(&b->instances[index].data, &recipe, index, NULL);
 }
 
-/* Experts without a router take turns, so that none is read again before all the others are. */
-static void deal_experts(const op *operation, int32_t n_experts, size_t repeat) {
+/* In decode, experts without a router take turns, so that none is read again before all the others
+ * are. Returns the repeats in a whole turn, or 0 for other operations. */
+static size_t repeats_per_turn(const benchmark *b) {
+    const op *shape = &b->steps[0].shape;
+    if (shape->kind != OP_EXPERTS || shape->pass != PASS_DECODE)
+        return 0;
+    return shape->experts.routed.gate.n_planes / (shape->n_rows * shape->experts.routes.n_slots);
+}
+
+static void deal_experts(const op *operation, size_t place_in_turn) {
     const routing *routes = &operation->experts.routes;
-    const size_t n_slots = (size_t)operation->n_rows * routes->n_slots;
-    for (size_t slot = 0; slot < n_slots; slot++)
-        routes->experts[slot] = (int32_t)((repeat * n_slots + slot) % n_experts);
+    const int32_t n_slots = operation->n_rows * routes->n_slots;
+    for (int32_t slot = 0; slot < n_slots; slot++)
+        routes->experts[slot] = (int32_t)place_in_turn * n_slots + slot;
 }
 
 static gloam_status place_instances(timer *t, benchmark *b, gloam_error *error) {
     const op *last = &b->steps[b->n_steps - 1].shape;
+    const size_t turn = repeats_per_turn(b);
     pool_for(t->pool, b->n_repeats * b->n_steps, fill_instance, b);
     for (size_t i = 0; i < b->n_repeats * b->n_steps; i++) {
         instance *one = &b->instances[i];
         if (one->status != GLOAM_OK)
             return FAIL_MEMORY(error);
-        if (last->kind == OP_EXPERTS && b->n_steps == 1)
-            deal_experts(&one->data.start.op, last->experts.routed.gate.n_planes, i);
+        if (turn)
+            deal_experts(&one->data.start.op, i % turn);
         TRY(mirror_clone(&one->placed, t->device, &one->data.start, BUFFER_ANY, error));
         TRY(mirror_upload(&one->placed, error));
         if (one->placed.op.kind != OP_EXPERTS)
@@ -236,6 +245,9 @@ static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps
     const double held = MAX(b.cost.bytes, cache ? (double)cache->row_bytes * last->depth / 4 : 0);
     const double most = last->shape.pass == PASS_DECODE ? MAX_DECODE_REPEATS : MAX_PREFILL_REPEATS;
     b.n_repeats = (size_t)MIN(ceil(rotated_bytes(t) / held), most);
+    const size_t turn = repeats_per_turn(&b);
+    if (turn && b.n_repeats > turn)
+        b.n_repeats -= b.n_repeats % turn;
     b.instances = calloc(b.n_repeats * n_steps, sizeof *b.instances);
     if (!b.instances)
         return FAIL_MEMORY(error);
