@@ -221,11 +221,12 @@ static void bits_do_not_depend_on_the_threads(void **state) {
         {PASS_DECODE, 1, 1, 700}, {PASS_DECODE, 6, 3, 300}, {PASS_PREFILL, 37, 1, 70}};
     const matrix pair[] = {shape_matrix(TYPE_Q4_K, 512, 333, 1),
                            shape_matrix(TYPE_F16, 512, 70, 1)};
+    const matrix narrow[] = {shape_matrix(TYPE_Q8_0, 512, 20, 1), pair[1]};
     const ffn routed = shape_ffn(TYPE_Q2_K, TYPE_Q2_K, TYPE_Q3_K, 256, 256, 8);
     const ffn shared = shape_ffn(TYPE_Q8_0, TYPE_Q6_K, TYPE_BF16, 256, 96, 1);
     for (size_t i = 0; i < COUNT_OF(passes); i++) {
         assert_threads_agree(shape_project(passes[i], COUNT_OF(pair), pair));
-        assert_threads_agree(shape_project(passes[i], 1, &pair[1])); /* divided by rows too */
+        assert_threads_agree(shape_project(passes[i], COUNT_OF(narrow), narrow));
         assert_threads_agree(shape_experts(passes[i], routed, 3, shared));
         assert_threads_agree(
             shape_attend(passes[i], (attention_shape){5, 96, 64, 32, 64}, TYPE_F16, TYPE_Q5_0));

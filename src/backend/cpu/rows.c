@@ -48,15 +48,15 @@ void cpu_sample(workshop *shop, const op *operation) {
     for_each_row(shop, operation, sample_row);
 }
 
-/* A narrow matrix, such as the router, has too few panels for the threads. Then its rows are
+/* A narrow matrix, such as the router, has too few panels for the threads. Then the inputs are
  * divided as well, into groups that are still worth unpacking a panel for. */
 static int32_t count_row_groups(const workshop *shop, const project_op *project, int32_t n_rows) {
     enum { PANELS_PER_THREAD = 2, LEAST_ROWS = 16 };
     int32_t n_panels = 0;
     for (int32_t i = 0; i < project->n_matrices; i++)
         n_panels += CEIL_DIV(project->matrices[i].n_out, PANEL);
-    return MAX(MIN(PANELS_PER_THREAD * (int32_t)shop->n_threads / n_panels, n_rows / LEAST_ROWS),
-               1);
+    const int32_t wanted = PANELS_PER_THREAD * (int32_t)shop->n_threads / MAX(n_panels, 1);
+    return MAX(MIN(wanted, n_rows / LEAST_ROWS), 1);
 }
 
 static void project_rows(workshop *shop, const project_op *project, int32_t n_rows) {
