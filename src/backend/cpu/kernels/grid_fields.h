@@ -2,7 +2,7 @@
  * 4 + k, 8 + k and 12 + k, which lie at the same bits of the entries' bytes.
  *
  * Each reads a whole block's indices, signs and scales, and leaves the weights to a loop over the
- * runs, which is kept rolled so that it fits the processor's cache of decoded instructions. */
+ * runs. Where that loop is long, it stays rolled to fit the cache of decoded instructions. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_GRID_FIELDS_H
 #define GLOAM_BACKEND_CPU_KERNELS_GRID_FIELDS_H
 
@@ -33,7 +33,8 @@ INLINE words two_bytes(words w, int half) {
 }
 
 /* The `n_bits` at bits `first` and `first + step` of a string of words, moved to bit `to` of the
- * two halves. Both lie in one word, and `to` is 7 or more. */
+ * two halves. Both lie in one word, and `to` is 7 or more. A field in the word's last byte is
+ * picked with a stray one, which the mask drops. */
 INLINE words two_fields(const words *w, int first, int step, int n_bits, int to) {
     const uint32_t a = first % 32, b = a + step;
     const words pairs =
