@@ -23,6 +23,7 @@ static unsigned iq3_entry(unsigned e) {
 static void add_grid(grid g, const uint16_t *entries, unsigned (*arrange)(unsigned)) {
     for (int i = 0; i < g.n_entries; i++) {
         const unsigned entry = arrange(entries[i]);
+        cpu_grids.entries[g.first + i] = (uint16_t)entry;
         cpu_grids.planes[0][g.first + i] = (uint8_t)entry;
         cpu_grids.planes[1][g.first + i] = (uint8_t)(entry >> 8);
         cpu_grids.spaced[g.first + i][3] = (uint16_t)entry;

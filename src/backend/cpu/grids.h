@@ -20,8 +20,9 @@ enum { IQ3_ENTRIES = 768, ALL_ENTRIES = 4608 };
 enum { GRID_BIAS = 64, WIDEST_VECTOR = 64 };
 
 typedef struct {
+    alignas(WIDEST_VECTOR) uint16_t entries[ALL_ENTRIES];
     /* The entries' low bytes, and their high bytes. */
-    alignas(WIDEST_VECTOR) uint8_t planes[2][ALL_ENTRIES];
+    uint8_t planes[2][ALL_ENTRIES];
     /* IQ1's entries are sorted, and each group of 32 has at most three high bytes. Here is each of
      * them, and the low byte of the index at which it starts. */
     struct {

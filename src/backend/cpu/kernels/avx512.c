@@ -7,7 +7,7 @@
 #define KERNEL_SET avx512_kernels
 #define HAS_DOT_SHORTS
 #define HAS_GATHERS
-#define HAS_BYTE_PERMUTES
+#define HAS_PERMUTES
 enum { LANES = 16, N_REGISTERS = 32, WIDE_FLIP = 0x80 };
 
 #include "backend/cpu/kernels/vector.h"

@@ -17,7 +17,7 @@ INLINE void split_indices(words planes[2], const iq3_block *block, int j, int ha
         planes[1] = (words)(((bytes)(block->ninths[j] & 0x08040201U << 4 * half) != 0) & 1);
 }
 
-/* Without permutes, each half's indices wait in a pair of vectors, where their entries replace
+/* Without planes, each half's indices wait in a pair of vectors, where their entries replace
  * them. */
 typedef words iq3_pairs[2 * BLOCK_RUNS][2];
 
@@ -64,14 +64,14 @@ INLINE void emit_iq3(block_stream *s, const iq3_block *block, grid g) {
         return;
     }
 #endif
-    const bool permuted = is_permuted(g);
+    const bool by_planes = uses_planes(g);
     iq3_pairs pairs;
-    if (!permuted)
+    if (!by_planes)
         begin_pairs(pairs, block, g);
     FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         weight_run run;
         words planes[2][2];
-        if (permuted)
+        if (by_planes)
             permute_entries(planes, block, j, g);
         else
             fetch_entries(planes, pairs, j, g);

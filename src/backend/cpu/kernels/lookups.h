@@ -18,10 +18,10 @@ INLINE void unzip_bytes(words v[2]) {
 }
 #endif
 
-#ifdef HAS_BYTE_PERMUTES
+#ifdef HAS_PERMUTES
 #include "backend/cpu/kernels/permutes.h"
 #else
-INLINE bool is_permuted(grid g) {
+INLINE bool uses_planes(grid g) {
     (void)g;
     return false;
 }
@@ -57,7 +57,7 @@ INLINE void load_entries(words *indices, grid g) {
 
 /* Replaces the index in each half of each word by its entry. */
 INLINE void look_up_shorts(words v[2], grid g) {
-    if (is_permuted(g)) {
+    if (uses_planes(g)) {
         words planes[2] = {v[0], v[1]};
         unzip_bytes(planes);
         permute_planes(planes, g);
@@ -65,6 +65,13 @@ INLINE void look_up_shorts(words v[2], grid g) {
         v[0] = planes[0], v[1] = planes[1];
         return;
     }
+#ifdef HAS_PERMUTES
+    if (g.n_entries <= MOST_PERMUTED_SHORTS) {
+        FOR_UNROLLED (int i = 0; i < 2; i++)
+            v[i] = permute_shorts(v[i], g);
+        return;
+    }
+#endif
 #ifdef HAS_GATHERS
     if (cpu_grids.gathers) {
         FOR_UNROLLED (int i = 0; i < 2; i++)

@@ -1,5 +1,5 @@
-/* Look-ups of 64 bytes at once with AVX-512 VBMI, for processors with cpu_grids.permutes_bytes.
- * Its one instruction is in assembly, so that the compiler uses VBMI nowhere else. */
+/* Look-ups by AVX-512's permutes: of bytes where cpu_grids.permutes_bytes allows, and otherwise of
+ * shorts. VBMI's one instruction is in assembly, so that the compiler uses VBMI nowhere else. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_PERMUTES_H
 #define GLOAM_BACKEND_CPU_KERNELS_PERMUTES_H
 
@@ -7,6 +7,32 @@
 #include "backend/cpu/kernels/vector.h"
 
 #include <immintrin.h>
+
+/* One of 128 entries: each permute replaces the indices that are its own, and keeps the others. */
+INLINE __m512i permute_128_shorts(const uint16_t *table, __m512i wanted) {
+    const __m512i *quarters = (const void *)table, bit = _mm512_set1_epi16(64);
+    const __m512i low = _mm512_mask2_permutex2var_epi16(
+        quarters[0], wanted, _mm512_testn_epi16_mask(wanted, bit), quarters[1]);
+    return _mm512_mask2_permutex2var_epi16(quarters[2], low, _mm512_test_epi16_mask(wanted, bit),
+                                           quarters[3]);
+}
+
+enum { MOST_PERMUTED_SHORTS = 512 }; /* plain loads are as fast for more */
+
+INLINE words permute_shorts(words indices, grid g) {
+    const __m512i wanted = (__m512i)indices;
+    __m512i found[MOST_PERMUTED_SHORTS / 128];
+    int n_found = g.n_entries / 128;
+    FOR_UNROLLED (ptrdiff_t i = 0; i < n_found; i++)
+        found[i] = permute_128_shorts(cpu_grids.entries + g.first + 128 * i, wanted);
+    FOR_UNROLLED (int bit = 7; bit < __builtin_ctz(g.n_entries); bit++) {
+        const __mmask32 odd = _mm512_test_epi16_mask(wanted, _mm512_set1_epi16((short)(1 << bit)));
+        n_found /= 2;
+        FOR_UNROLLED (ptrdiff_t i = 0; i < n_found; i++)
+            found[i] = _mm512_mask_blend_epi16(odd, found[2 * i], found[2 * i + 1]);
+    }
+    return (words)found[0];
+}
 
 INLINE words permute(const uint8_t *table, words indices) {
     words found;
@@ -63,7 +89,7 @@ INLINE words climb_iq1_steps(words low, words high) {
 }
 
 /* Tables of 1,024 entries take longer to permute than to gather from, where gathers are fast. */
-INLINE bool is_permuted(grid g) {
+INLINE bool uses_planes(grid g) {
     return cpu_grids.permutes_bytes && !(cpu_grids.gathers && g.n_entries >= 1024);
 }
 
