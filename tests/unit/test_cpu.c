@@ -11,6 +11,7 @@
 #include "check/judge.h"
 #include "check/trial.h"
 #include "format/gguf.h"
+#include "quant/synthetic.h"
 #include "support/test.h"
 
 enum { WIDTH = 512, MOST_ROWS = 3 };
@@ -93,6 +94,41 @@ static void every_weight_of_the_vectors_is_decoded(void **state) {
     }
     assert_int_equal(__builtin_popcountll(types), 23);
     gguf_close(file);
+}
+
+/* Batches that leave every remainder of a tile of inputs, and rows of weights that end within a
+ * stretch of unpacked weights. */
+static void a_batch_has_the_bits_of_its_rows(void **state) {
+    enum { N_ROWS = 17 };
+    const kernel_set *kernels = kernels_of(state);
+    const int32_t batches[] = {2, 3, 4, 5, 6, 7, N_ROWS};
+    static input_run runs[N_ROWS][WIDTH / RUN];
+    static uint8_t blocks[PANEL * 2 * WIDTH];
+    uint64_t rng = 1;
+    for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++) {
+        const quant_format *format = quant_format_of(type);
+        if (!format || is_float_type(type))
+            continue;
+        panel weights = panel_of(blocks, type, PANEL);
+        weights.n_in = WIDTH - (format->block_weights == RUN ? 3 * RUN : 0);
+        weights.row_bytes = quant_row_bytes(type, weights.n_in);
+        quant_fill_random(blocks, type, (size_t)PANEL * weights.n_in, 1, &rng);
+        input_row rows[N_ROWS];
+        float alone[N_ROWS][PANEL], together[N_ROWS][PANEL], values[WIDTH];
+        for (size_t r = 0; r < N_ROWS; r++) {
+            quant_fill_random(values, TYPE_F32, WIDTH, 1, &rng);
+            input_run *own = runs[r * 7 % N_ROWS]; /* experts' rows lie anywhere */
+            kernels->quantize(own, NULL, values, weights.n_in, order_of(type));
+            rows[r] = (input_row){.runs = {own, own}};
+            kernels->multiply(alone[r], &weights, &rows[r], 1);
+        }
+        for (size_t i = 0; i < COUNT_OF(batches); i++) {
+            memcpy(together, alone, sizeof alone);
+            memset(together, 0xFF, batches[i] * sizeof *together);
+            kernels->multiply(together[0], &weights, rows, batches[i]);
+            assert_memory_equal(alone, together, sizeof alone);
+        }
+    }
 }
 
 /* A row of one repeated byte, except for 1.0 in the F16 scales at a block's start or end. */
@@ -239,6 +275,7 @@ static void bits_do_not_depend_on_the_threads(void **state) {
 #define EACH_SET_TESTS                                                                             \
     KERNEL_SETS(WITH, every_weight_of_the_vectors_is_decoded)                                      \
     KERNEL_SETS(WITH, grids_decode_alike_by_every_kind_of_look_up)                                 \
+    KERNEL_SETS(WITH, a_batch_has_the_bits_of_its_rows)                                            \
     KERNEL_SETS(WITH, the_largest_sums_do_not_overflow)                                            \
     KERNEL_SETS(WITH, inputs_of_any_size_reach_the_output)                                         \
     KERNEL_SETS(WITH, silu_is_accurate_everywhere)
