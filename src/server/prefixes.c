@@ -106,7 +106,7 @@ static void drop(prefixes *self, entry *e, bool from_memory, bool from_disk) {
 }
 
 static bool save(prefixes *self, entry *e) {
-    page_file *contents = store_has_room(self->store) ? malloc(e->stored.bytes) : NULL;
+    page_file *contents = store_new_file(self->store);
     if (!contents)
         return false;
     *contents = (page_file){.n_tokens = e->n_tokens};

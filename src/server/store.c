@@ -14,6 +14,7 @@
 #include <xxhash.h>
 
 #include "base/platform.h"
+#include "server/wait.h"
 
 #define MAGIC "gloampg"
 #define NAME_FORMAT "%016" PRIx64 "%016" PRIx64 "-%016" PRIx64 "%016" PRIx64 ".page"
@@ -21,6 +22,8 @@
 #define UNFINISHED ".part"
 
 enum { FORMAT_VERSION = 1, MAX_QUEUED_BYTES = 256 << 20, NANOSECONDS = 1000000000 };
+
+static const double SPARE_SECONDS = 0.9;
 
 typedef enum { CHORE_WRITE, CHORE_TOUCH, CHORE_REMOVE } chore_kind;
 
@@ -41,6 +44,8 @@ struct store {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     STAILQ_HEAD(, chore) chores; /* the first stays until it is done */
+    /* Finished writes, whose memory serves the next: fresh memory faults on every 4 KB. */
+    STAILQ_HEAD(, chore) spares;
     size_t queued_bytes;
     bool is_closing;
 };
@@ -112,26 +117,45 @@ static void do_chore(store *self, const chore *next) {
                   AT_SYMLINK_NOFOLLOW);
 }
 
-static size_t chore_bytes(const chore *queued) {
-    return sizeof *queued + (queued->file ? queued->page.bytes : 0);
+static size_t chore_bytes(const store *self, const chore *queued) {
+    return sizeof *queued + (queued->file ? store_file_bytes(self, PAGE_ROWS) : 0);
+}
+
+/* Under the lock. NULL if there is none. */
+static page_file *take_spare(store *self) {
+    chore *spare = STAILQ_FIRST(&self->spares);
+    if (!spare)
+        return NULL;
+    page_file *file = spare->file;
+    STAILQ_REMOVE_HEAD(&self->spares, link);
+    free(spare);
+    return file;
+}
+
+/* Under the lock. The spares are freed once the writer has been idle for SPARE_SECONDS. */
+static chore *await_chore(store *self) {
+    if (STAILQ_EMPTY(&self->chores) && !self->is_closing)
+        wait_briefly(&self->changed, &self->lock, SPARE_SECONDS);
+    while (STAILQ_EMPTY(&self->chores) && !STAILQ_EMPTY(&self->spares))
+        free(take_spare(self));
+    while (STAILQ_EMPTY(&self->chores) && !self->is_closing)
+        pthread_cond_wait(&self->changed, &self->lock);
+    return STAILQ_FIRST(&self->chores);
 }
 
 static void *do_chores(void *argument) {
     store *self = argument;
     pthread_mutex_lock(&self->lock);
-    while (!self->is_closing || !STAILQ_EMPTY(&self->chores)) {
-        chore *next = STAILQ_FIRST(&self->chores);
-        if (!next) {
-            pthread_cond_wait(&self->changed, &self->lock);
-            continue;
-        }
+    for (chore *next; (next = await_chore(self));) {
         pthread_mutex_unlock(&self->lock);
         do_chore(self, next);
-        free(next->file);
         pthread_mutex_lock(&self->lock);
         STAILQ_REMOVE_HEAD(&self->chores, link);
-        self->queued_bytes -= chore_bytes(next);
-        free(next);
+        self->queued_bytes -= chore_bytes(self, next);
+        if (next->file)
+            STAILQ_INSERT_HEAD(&self->spares, next, link);
+        else
+            free(next);
         pthread_cond_broadcast(&self->changed);
     }
     pthread_mutex_unlock(&self->lock);
@@ -147,16 +171,25 @@ static void queue_chore(store *self, chore_kind kind, const stored_page *page, p
     *added = (chore){.kind = kind, .page = *page, .file = file};
     pthread_mutex_lock(&self->lock);
     STAILQ_INSERT_TAIL(&self->chores, added, link);
-    self->queued_bytes += chore_bytes(added);
+    self->queued_bytes += chore_bytes(self, added);
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
 }
 
-bool store_has_room(store *self) {
+static bool has_room(store *self) {
     pthread_mutex_lock(&self->lock);
-    const bool has_room = self->queued_bytes < MAX_QUEUED_BYTES;
+    const bool is_short = self->queued_bytes < MAX_QUEUED_BYTES;
     pthread_mutex_unlock(&self->lock);
-    return has_room;
+    return is_short;
+}
+
+page_file *store_new_file(store *self) {
+    if (!has_room(self))
+        return NULL;
+    pthread_mutex_lock(&self->lock);
+    page_file *spare = take_spare(self);
+    pthread_mutex_unlock(&self->lock);
+    return spare ? spare : malloc(store_file_bytes(self, PAGE_ROWS));
 }
 
 void store_write(store *self, const stored_page *page, page_file *file) {
@@ -164,7 +197,7 @@ void store_write(store *self, const stored_page *page, page_file *file) {
 }
 
 void store_touch(store *self, const stored_page *page) {
-    if (store_has_room(self))
+    if (has_room(self))
         queue_chore(self, CHORE_TOUCH, page, NULL);
 }
 
@@ -247,7 +280,8 @@ gloam_status store_open(store **opened, const char *folder, size_t row_bytes, lo
                     .log = log,
                     .lock = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER,
-                    .chores = STAILQ_HEAD_INITIALIZER(self->chores)};
+                    .chores = STAILQ_HEAD_INITIALIZER(self->chores),
+                    .spares = STAILQ_HEAD_INITIALIZER(self->spares)};
     /* A folder of its own, since the given one may hold other things and be open to others. */
     buffer path = {0};
     buffer_format(&path, "%s/pages", folder);

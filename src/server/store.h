@@ -55,10 +55,10 @@ gloam_status store_list(buffer *pages, store *, gloam_error *);
 /* False if it is missing or damaged. With its rows, `file` needs room for a whole page. */
 bool store_read(page_file *file, store *, page_key, bool with_rows);
 
-/* Whether the queue is short enough for another write. */
-bool store_has_room(store *);
+/* Room for a whole page, to write or to free. NULL if the queue is too long for another write. */
+page_file *store_new_file(store *);
 
-/* Takes over the file, which is from malloc. */
+/* Takes over the file, which is from store_new_file. */
 void store_write(store *, const stored_page *, page_file *);
 void store_touch(store *, const stored_page *);
 void store_remove(store *, const stored_page *);

@@ -74,7 +74,7 @@ static void save(const page_plan *plan, size_t row_bytes) {
     store *disk;
     REQUIRE_OK(store_open(&disk, fuzz_scratch("").text, row_bytes, ignore, NULL));
     const size_t page_bytes = store_file_bytes(disk, PAGE_ROWS);
-    page_file *files[] = {malloc(page_bytes), malloc(page_bytes), malloc(page_bytes)};
+    page_file *files[] = {malloc(page_bytes), store_new_file(disk), malloc(page_bytes)};
     REQUIRE(files[0] && files[1] && files[2]);
     const page_key key = fill(files[0], plan, row_bytes);
     const int32_t n_tokens = files[0]->n_tokens;
