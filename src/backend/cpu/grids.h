@@ -2,6 +2,8 @@
 #ifndef GLOAM_BACKEND_CPU_GRIDS_H
 #define GLOAM_BACKEND_CPU_GRIDS_H
 
+#include "backend/cpu/kernels.h"
+
 #include <stdalign.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -17,7 +19,7 @@ static const grid IQ2_XXS_GRID = {768, 256}, IQ2_XS_GRID = {1024, 512}, IQ2_S_GR
 static const grid IQ1_GRID = {2560, 2048};
 enum { IQ3_ENTRIES = 768, ALL_ENTRIES = 4608 };
 
-enum { GRID_BIAS = 64, WIDEST_VECTOR = 64 };
+enum { GRID_BIAS = 64, WIDEST_VECTOR = MAX_LANES * sizeof(float) };
 
 typedef struct {
     alignas(WIDEST_VECTOR) uint16_t entries[ALL_ENTRIES];

@@ -36,7 +36,7 @@ INLINE shorts multiply_eight(const iq3_block *block, int j, int i, const int8_t 
             iq3_index(block, j, i / 2, (int)word % 4, g), all_lanes(), 4);
         const __m256i flipped = _mm256_sign_epi8((__m256i)splat_word(inputs + 4 * word),
                                                  (__m256i)(k ? signs : signs << 4));
-        products += (shorts)_mm256_maddubs_epi16(levels, flipped);
+        products += multiply_pairs((words)levels, (words)flipped, MEDIUM);
     }
     return products;
 }
