@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "base/digest.h"
 #include "engine/generation.h"
 #include "server/steering.h"
 
@@ -30,6 +31,9 @@ typedef struct job {
     int32_t n_top_logprobs;
     bool ignores_stop_tokens;
     bool is_streamed; /* `changed` is signalled for every token, not only at the end */
+    /* Requests share cached text only within a scope. It starts as a hash of the API key, and is
+     * extended by any cache_salt. */
+    digest scope;
     atomic_bool is_abandoned;
 
     /* The scheduler's. */
