@@ -1,5 +1,6 @@
 #include "text/json.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
@@ -91,18 +92,47 @@ static size_t lexeme_length(text_view text) {
     return text.length;
 }
 
-static void quote_big_integers(buffer *quoted, text_view text) {
+typedef enum { NO_SURROGATE, HIGH_SURROGATE, LOW_SURROGATE } surrogate;
+
+enum { ESCAPE_BYTES = sizeof "\\uD83D" - 1 };
+
+/* Which half of a surrogate pair the NUL-terminated text starts with, as an escape. */
+static surrogate surrogate_at(const char *text) {
+    if (text[0] != '\\' || text[1] != 'u' || tolower((uint8_t)text[2]) != 'd')
+        return NO_SURROGATE;
+    for (int i = 3; i < ESCAPE_BYTES; i++)
+        if (!isxdigit((uint8_t)text[i]))
+            return NO_SURROGATE;
+    const int digit = tolower((uint8_t)text[3]);
+    return digit < '8' ? NO_SURROGATE : digit < 'c' ? HIGH_SURROGATE : LOW_SURROGATE;
+}
+
+static void replace_lone_surrogates(char *text) {
+    while ((text = strchr(text, '\\')) && text[1]) {
+        const surrogate half = surrogate_at(text);
+        const bool is_pair =
+            half == HIGH_SURROGATE && surrogate_at(text + ESCAPE_BYTES) == LOW_SURROGATE;
+        if (half != NO_SURROGATE && !is_pair)
+            memmove(text + 2, (const char[]){'F', 'F', 'F', 'D'}, 4);
+        text += is_pair ? 2 * ESCAPE_BYTES : 2;
+    }
+}
+
+/* Rewrites what Python reads and jansson refuses: big integers and lone surrogates. */
+static void repair(buffer *repaired, text_view text) {
     buffer terminated = {0};
     buffer_append(&terminated, text.bytes, text.length);
+    if (terminated.data)
+        replace_lone_surrogates(terminated.data);
     for (text = view_of_buffer(&terminated); text.length > 0;) {
         const size_t length = lexeme_length(text);
         const char *after = text.bytes + length;
         /* In place of a key it must stay a fault. */
         const bool is_big =
             is_big_integer(text.bytes, length) && after[strspn(after, " \t\r\n")] != ':';
-        buffer_append_text(quoted, is_big ? "\"" BIG_INTEGER_MARK : "");
-        buffer_append(quoted, text.bytes, length);
-        buffer_append_text(quoted, is_big ? "\"" : "");
+        buffer_append_text(repaired, is_big ? "\"" BIG_INTEGER_MARK : "");
+        buffer_append(repaired, text.bytes, length);
+        buffer_append_text(repaired, is_big ? "\"" : "");
         text = view_from(text, length);
     }
     buffer_free(&terminated);
@@ -112,11 +142,12 @@ gloam_status python_json_read(json_t **value, text_view text, gloam_error *error
     const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
     json_error_t fault;
     *value = json_loadb(text.bytes, text.length, flags, &fault);
-    if (!*value && json_error_code(&fault) == json_error_numeric_overflow) {
-        buffer quoted = {0};
-        quote_big_integers(&quoted, text);
-        *value = json_loadb(buffer_text(&quoted), quoted.length, flags, &fault);
-        buffer_free(&quoted);
+    if (!*value && (json_error_code(&fault) == json_error_numeric_overflow ||
+                    view_contains(text, "\\ud") || view_contains(text, "\\uD"))) {
+        buffer repaired = {0};
+        repair(&repaired, text);
+        *value = json_loadb(buffer_text(&repaired), repaired.length, flags, &fault);
+        buffer_free(&repaired);
     }
     if (!*value)
         return FAIL(error, GLOAM_ERROR_INPUT, "invalid JSON on line %d, around column %d: %s",
@@ -124,17 +155,33 @@ gloam_status python_json_read(json_t **value, text_view text, gloam_error *error
     return GLOAM_OK;
 }
 
+void json_count_values(json_counts *counts, text_view text) {
+    counts->n_values++;
+    for (size_t at = 0; at < text.length; at++) {
+        const char byte = text.bytes[at];
+        if (byte == '"')
+            at += lexeme_length(view_from(text, at)) - 1;
+        counts->n_containers += byte == '{' || byte == '[';
+        counts->n_values += byte == '{' || byte == '[' || byte == ',';
+    }
+}
+
 void python_json_escape(buffer *out, text_view text) {
     static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    size_t n_written = 0;
     for (size_t i = 0; i < text.length; i++) {
-        const char *found = memchr(escaped, text.bytes[i], sizeof escaped - 1);
+        const uint8_t byte = (uint8_t)text.bytes[i];
+        if (byte >= 0x20 && byte != '"' && byte != '\\')
+            continue;
+        buffer_append(out, text.bytes + n_written, i - n_written);
+        n_written = i + 1;
+        const char *found = memchr(escaped, byte, sizeof escaped - 1);
         if (found)
-            buffer_format(out, "\\%c", letters[found - escaped]);
-        else if ((uint8_t)text.bytes[i] < 0x20)
-            buffer_format(out, "\\u%04x", text.bytes[i]);
+            buffer_append(out, (char[]){'\\', letters[found - escaped]}, 2);
         else
-            buffer_append(out, &text.bytes[i], 1);
+            buffer_format(out, "\\u%04x", byte);
     }
+    buffer_append(out, text.bytes + n_written, text.length - n_written);
 }
 
 static void write_string(buffer *out, text_view text) {

@@ -6,11 +6,19 @@
 
 #include "text/view.h"
 
-/* Any JSON value. An integer past 64 bits, which jansson refuses, becomes a string that only
- * the python_json functions know from others. */
+/* Reads any JSON value. An integer past 64 bits, which jansson refuses, becomes a string that only
+ * the python_json functions can tell from others. Half of a surrogate pair becomes U+FFFD. */
 gloam_status python_json_read(json_t **value, text_view text, gloam_error *);
 bool python_json_is_text(const json_t *value);
 double python_json_number(const json_t *value); /* NaN for what is none */
+
+typedef struct {
+    size_t n_values, n_containers; /* Containers are objects and lists. */
+} json_counts;
+
+/* Adds a text's values to the counts without parsing it, to bound the memory that parsing takes.
+ * An empty container counts as holding one value. */
+void json_count_values(json_counts *, text_view text);
 
 /* Appends what json.dumps(value, ensure_ascii=False) gives. */
 void python_json_write(buffer *out, json_t *value);
@@ -24,7 +32,7 @@ json_t *member_of(const json_t *object, const char *key);
 /* Leaves `on` as it is for such a member, and fails for any other that is no boolean. */
 gloam_status read_switch(bool *on, const json_t *object, const char *key, gloam_error *);
 
-/* These take over the value, of which NULL stands for a lack of memory. */
+/* These take over the value. If it is NULL, they report that memory has run out. */
 gloam_status set_member(json_t *object, const char *key, json_t *taken, gloam_error *);
 gloam_status append_item(json_t *array, json_t *taken, gloam_error *);
 
