@@ -90,11 +90,12 @@ typedef struct {
     matrix gate, up, down;
 } ffn;
 
-/* out[r] = row tokens[r] of the table. A negative token reads row 0. */
+/* out[r] = scale * row tokens[r] of the table. A negative token reads row 0. */
 typedef struct {
     matrix table;          /* is_table */
     const int32_t *tokens; /* [n_rows] */
     float *out;            /* [n_rows, table.n_in] */
+    float scale;
 } embed_op;
 
 /* out[r] = norm(in[sources ? sources[r] : r]): with no weight, a gather. */

@@ -41,7 +41,7 @@ ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width,
 check_case shape_embed(case_rows rows, matrix table) {
     check_case c = begin(OP_EMBED, rows);
     table.is_table = true;
-    c.shape.embed = (embed_op){table, CASE_PRESENT, CASE_PRESENT};
+    c.shape.embed = (embed_op){table, CASE_PRESENT, CASE_PRESENT, 1.5F};
     return c;
 }
 

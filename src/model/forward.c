@@ -196,7 +196,7 @@ void forward_trunk(forward_pass *pass) {
 }
 
 static void emit_embed(forward_pass *pass, int32_t layer, float *out, const int32_t *tokens) {
-    const embed_op embed = {pass->network->weights->embedding, tokens, out};
+    const embed_op embed = {pass->network->weights->embedding, tokens, out, 1};
     emit(pass, layer, "embedding", (op){.kind = OP_EMBED, .embed = embed});
 }
 

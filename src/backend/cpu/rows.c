@@ -18,7 +18,10 @@ static void embed_row(void *context, size_t row, int thread) {
     const row_job *job = context;
     const embed_op *embed = &job->operation->embed;
     const panel token = panel_at(&embed->table, 0, MAX(embed->tokens[row], 0));
-    job->kernels->decode(embed->out + row * token.n_in, token.type, token.data, token.n_in);
+    float *out = embed->out + row * token.n_in;
+    job->kernels->decode(out, token.type, token.data, token.n_in);
+    for (size_t i = 0; embed->scale != 1 && i < (size_t)token.n_in; i++)
+        out[i] *= embed->scale;
 }
 
 void cpu_embed(workshop *shop, const op *operation) {

@@ -68,7 +68,7 @@ __global__ void embed(embed_op e, Weights table) {
     const size_t width = e.table.n_in, i = blockIdx.y * blockDim.x + threadIdx.x;
     if (i < width)
         e.out[blockIdx.x * width + i] =
-            table_value(table, max(e.tokens[blockIdx.x], 0) * width + i);
+            e.scale * table_value(table, max(e.tokens[blockIdx.x], 0) * width + i);
 }
 
 __global__ void normalize(normalize_op n) {

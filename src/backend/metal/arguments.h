@@ -71,6 +71,11 @@ typedef struct {
     int32_t n_in, n_out;
 } weights_layout;
 
+typedef struct {
+    weights_layout table;
+    float scale;
+} embed_arguments;
+
 /* Strides count floats. With routes, a row of the output belongs to a slot, and so does a row of
  * the input unless `slots_per_input` of them share it. */
 typedef struct {

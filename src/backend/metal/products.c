@@ -75,11 +75,11 @@ void encode_normalize(encoding *e) {
 
 void encode_embed(encoding *e) {
     const embed_op *o = &e->op->embed;
-    const weights_layout layout = layout_of(&o->table);
+    const embed_arguments a = {layout_of(&o->table), o->scale};
     launch_kernel(
         e, &(launch){KERNEL_embed_rows, .constants = {[CONSTANT_TYPE] = o->table.type},
-                     ARGUMENTS(layout), BUFFERS(o->table.data, o->tokens, o->out),
-                     .n_groups = {CEIL_DIV(layout.n_in, SIMD_LANES * RUN_WEIGHTS), e->op->n_rows},
+                     ARGUMENTS(a), BUFFERS(o->table.data, o->tokens, o->out),
+                     .n_groups = {CEIL_DIV(a.table.n_in, SIMD_LANES * RUN_WEIGHTS), e->op->n_rows},
                      .n_threads = SIMD_LANES});
 }
 

@@ -43,6 +43,8 @@ void ref_embed(backend *device, const op *operation) {
     const size_t width = embed->table.n_in;
     for (int32_t r = 0; r < operation->n_rows; r++)
         decode_row(embed->out + r * width, &embed->table, 0, MAX(embed->tokens[r], 0));
+    for (size_t i = 0; i < operation->n_rows * width; i++)
+        embed->out[i] *= embed->scale;
 }
 
 void ref_normalize(backend *device, const op *operation) {

@@ -1,16 +1,17 @@
 /* Kernels that only pass over their rows. */
 
 /* Grid: runs, rows. */
-kernel void embed_rows(constant weights_layout &layout, device const uint8_t *table,
+kernel void embed_rows(constant embed_arguments &a, device const uint8_t *table,
                        device const int *tokens, device float4 *out, THREAD_PLACE) {
-    const int index = int(group.x) * SIMD_LANES + tid, n = layout.n_in;
+    const int index = int(group.x) * SIMD_LANES + tid, n = a.table.n_in;
     if (RUN_WEIGHTS * index >= n)
         return;
     const int token = max(tokens[group.y], 0);
-    const Run run = weight_run(TYPE, weight_row(table, layout, 0, token), index, n);
+    const Run run = weight_run(TYPE, weight_row(table, a.table, 0, token), index, n);
     FOR_UNROLLED (i, 4)
         if (4 * index + i < n / 4)
-            out[ulong(group.y) * ulong(n / 4) + ulong(4 * index + i)] = run_values(run, i);
+            out[ulong(group.y) * ulong(n / 4) + ulong(4 * index + i)] =
+                run_values(run, i) * a.scale;
 }
 
 /* Grid: rows. */
