@@ -237,11 +237,14 @@ def test_logprobs_are_the_models(server):
     case = golden(FLASH, "alice")
     scores = server.complete(case["prompt_ids"], max_tokens=4, logprobs=20)["logprobs"]
     assert len(scores["tokens"]) == 4
-    for chosen, top, margin in zip(
-        scores["token_logprobs"], scores["top_logprobs"], case["margins"], strict=False
-    ):
-        best, second, *_ = top.values()
-        assert chosen == best and best - second == pytest.approx(margin, abs=0.25)
+    for chosen, top in zip(scores["token_logprobs"], scores["top_logprobs"], strict=True):
+        assert chosen == next(iter(top.values()))
+    # The golden text starts with two near ties, so each step is given the golden tokens before it.
+    for step, margin in enumerate(case["margins"][:4]):
+        prompt = case["prompt_ids"] + case["ids"][:step]
+        scores = server.complete(prompt, max_tokens=1, logprobs=20)["logprobs"]
+        best, second, *_ = scores["top_logprobs"][0].values()
+        assert best - second == pytest.approx(margin, abs=0.25)
     answer = server.chat("Hello!", reasoning_effort="none", logprobs=True, top_logprobs=2)
     scores = answer["logprobs"]["content"]
     assert b"".join(bytes(score["bytes"]) for score in scores).decode() == GREETING

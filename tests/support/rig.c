@@ -1,5 +1,6 @@
 #include "support/rig.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,13 +23,28 @@ int rig_tear_down(void **state) {
     return 0;
 }
 
+/* Whether the variant exists here, and is not the one that "cpu" runs anyway. */
+static bool is_slower_variant(const backend *device, const char *name) {
+    op embed = {.kind = OP_EMBED};
+    const selector best = {.backend = device};
+    gloam_error error;
+    assert_ok(selector_choose(&embed, &best, &error), &error);
+    for (const variant *later = embed.variant + 1; later->kind == OP_EMBED; later++)
+        if (strcmp(later->name, name) == 0)
+            return true;
+    return false;
+}
+
 rig *rig_of(void **state) {
     rig *self = *state;
     backend *device;
     gloam_error error;
     if (backend_open(&device, NULL, self->backend, &(backend_options){.n_threads = 1}, &error) ==
         GLOAM_OK) {
+        const bool is_wanted = !self->variant || is_slower_variant(device, self->variant);
         device->close(device);
+        if (!is_wanted)
+            skip();
     } else {
         assert_true(is_gpu(self->backend));
         print_message("%s\n", error.message);
@@ -50,6 +66,15 @@ void rig_start(rig *self, engine_options options) {
     options.backend = options.backend ? options.backend : self->backend;
     /* The tiny models gain nothing from more, and tests run side by side. */
     options.n_threads = options.n_threads ? options.n_threads : 1;
+    char requests[OP_KIND_COUNT][32];
+    const char *kernels[OP_KIND_COUNT];
+    for (op_kind kind = 0;
+         self->variant && strcmp(options.backend, "cpu") == 0 && kind < OP_KIND_COUNT; kind++) {
+        snprintf(requests[kind], sizeof requests[kind], "%s=%s", op_kind_name(kind),
+                 kind == OP_SAMPLE ? "portable" : self->variant);
+        kernels[options.n_kernels++] = requests[kind];
+        options.kernels = kernels;
+    }
     assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
     self->sequence = rig_new_sequence(self);
 }

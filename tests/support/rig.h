@@ -16,6 +16,7 @@ typedef struct {
     const int32_t *text; /* the goldens' N_GOLDEN_ROWS + 1 tokens */
     engine *engine;
     sequence *sequence;
+    const char *variant; /* of the CPU's kernels, forced on every operation; NULL: the best */
 } rig;
 
 int rig_set_up(void **state);
@@ -32,7 +33,21 @@ int rig_tear_down(void **state);
 #define ON_TUNED(test) ON_BOTH(test, "cpu"), ON_BOTH(test, "cuda"), ON_BOTH(test, "metal")
 #define ON_ALL(test) ON_BOTH(test, "ref"), ON_TUNED(test)
 
-/* The test's rig. Skips the test if its back end cannot open on this machine. */
+/* "cpu" runs the best variant that the processor has, and these entries run the slower ones. */
+#ifdef __aarch64__
+#define SECOND_VARIANT "dotprod"
+#else
+#define SECOND_VARIANT "avx2"
+#endif
+#define ON_CPU(variant_name, test, model)                                                          \
+    {                                                                                              \
+#test " on cpu " variant_name " with " model, test, rig_set_up, rig_tear_down,             \
+            &(rig){.backend = "cpu", .path = (model), .variant = (variant_name) },                 \
+    }
+#define ON_SLOWER_CPUS(test, model)                                                                \
+    ON_CPU(SECOND_VARIANT, test, model), ON_CPU("portable", test, model)
+
+/* The test's rig. Skips the test if its back end or variant cannot run on this machine. */
 rig *rig_of(void **state);
 
 /* Replaces the rig's engine, on its own back end unless the options name one, and its sequence. */

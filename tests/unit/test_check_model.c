@@ -57,7 +57,9 @@ static void a_fault_in_one_layer_is_found_there(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_ALL(every_operation_matches_the_reference),
-                                       ON(a_fault_in_one_layer_is_found_there, "ref", TINY_DSA)};
+    const struct CMUnitTest tests[] = {
+        ON_ALL(every_operation_matches_the_reference),
+        ON_SLOWER_CPUS(every_operation_matches_the_reference, TINY_DSA),
+        ON(a_fault_in_one_layer_is_found_there, "ref", TINY_DSA)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -473,6 +473,7 @@ static void a_profile_covers_what_is_described(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_TUNED(a_row_has_the_same_bits_in_any_batch),
+        ON_SLOWER_CPUS(a_row_has_the_same_bits_in_any_batch, TINY_DSA),
         ON_TUNED(a_long_decode_span_equals_its_tokens_one_by_one),
         ON(a_step_mixes_prefill_and_decode, "ref", TINY_DSA),
         ON_TUNED(forks_do_not_disturb_each_other),

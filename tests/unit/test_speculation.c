@@ -111,38 +111,113 @@ static void draft_logits_are_the_goldens(void **state) {
     assert_true(worst < (exact ? 1e-3 : 0.5));
 }
 
+/* One round of drafts along a golden text. */
+typedef struct {
+    int32_t start, n_accepted;
+    bool has_near_tie; /* Rounding alone could change n_accepted. */
+} draft_round;
+
+typedef struct {
+    draft_round at[160];
+    int32_t count;
+} round_list;
+
+/* How far the best logit is above the second. */
+static float lead_of(const float *logits) {
+    int32_t best[2];
+    select_top(best, logits, TINY_VOCABULARY, 2);
+    return fabsf(logits[best[0]] - logits[best[1]]);
+}
+
+static draft_round run_round(rig *self, const golden_case *example, int32_t n_drafts) {
+    static const float near_tie = 0.25F; /* what rounding can move a difference of two logits by */
+    static draft_logits caught;
+    const int32_t end = example->n_prompt + example->n_answer - 1;
+    draft_round round = {.start = sequence_length(self->sequence)};
+    draft_span part = {self->sequence, .token = example->tokens[round.start]};
+    gloam_error error;
+    caught.n_depths = 0;
+    if (strcmp(self->backend, "ref") == 0)
+        engine_observe(self->engine, &(observer){.after = catch_draft_logits, .user = &caught});
+    assert_ok(engine_draft(self->engine, &part, 1, n_drafts, true, &error), &error);
+    engine_observe(self->engine, NULL);
+    round.n_accepted =
+        sequence_common_prefix(self->sequence, example->tokens, end) - round.start - 1;
+    for (int32_t depth = 0; depth < MIN(round.n_accepted + 1, caught.n_depths); depth++)
+        round.has_near_tie |=
+            lead_of(caught.logits[depth][0]) < near_tie ||
+            example->margins[round.start + 1 + depth - example->n_prompt] < near_tie;
+    return round;
+}
+
+/* Drafts along the golden text. With a guide, each round starts where the guide's did: otherwise
+ * one flipped tie would shift all the rounds after it. */
+static round_list run_rounds(rig *self, const char *name, int32_t n_drafts,
+                             const round_list *guide) {
+    const golden_case example = golden_case_named(&self->golden, name);
+    round_list rounds = {0};
+    sequence_truncate(self->sequence, 0);
+    rig_prefill(self, self->sequence, example.tokens, example.n_prompt);
+    while (sequence_length(self->sequence) < example.n_prompt + example.n_answer - 1) {
+        assert_true(rounds.count < (int32_t)COUNT_OF(rounds.at));
+        const draft_round own = rounds.at[rounds.count] = run_round(self, &example, n_drafts);
+        const int32_t n_accepted = (guide ? guide : &rounds)->at[rounds.count++].n_accepted;
+        const int32_t next = own.start + 1 + n_accepted;
+        if (n_accepted == own.n_accepted && sequence_length(self->sequence) == next)
+            continue;
+        const int32_t kept = own.start + MIN(n_accepted, own.n_accepted);
+        sequence_truncate(self->sequence, kept);
+        free(rig_logits(self, self->sequence, example.tokens + kept, next - kept, PASS_DECODE));
+    }
+    return rounds;
+}
+
+static const char *const DRAFTED_TEXTS[] = {"hello", "weather-no-tool", "alice"};
+
+/* The rounds of `ref` for each text, which are computed once for each model. */
+static const round_list *reference_rounds(const rig *self, int32_t n_drafts) {
+    static round_list known[2][N_DEPTHS][COUNT_OF(DRAFTED_TEXTS)];
+    round_list *rounds = known[strcmp(self->path, TINY_DSA) == 0][n_drafts - 1];
+    if (rounds->count)
+        return rounds;
+    rig ref = {"ref", self->path, .model = self->model, .golden = self->golden};
+    rig_start(&ref, (engine_options){.draft = n_drafts});
+    for (size_t c = 0; c < COUNT_OF(DRAFTED_TEXTS); c++)
+        rounds[c] = run_rounds(&ref, DRAFTED_TEXTS[c], n_drafts, NULL);
+    engine_close(ref.engine);
+    return rounds;
+}
+
+/* The goldens hold only totals, which a few near ties between drafts move by several percent. So
+ * `ref` is held to the totals, and a tuned path to each round of `ref` that has no near tie. */
 static void acceptance_is_the_goldens(void **state) {
-    static const char *const names[] = {"hello", "weather-no-tool", "alice"};
     rig *self = rig_of(state);
     for (int32_t n_drafts = 1; n_drafts <= N_DEPTHS; n_drafts++) {
+        const round_list *expected = reference_rounds(self, n_drafts);
         rig_start(self, (engine_options){.draft = n_drafts});
         double n_rounds = 0, n_accepted = 0, n_golden_rounds = 0, n_golden_accepted = 0;
-        for (size_t c = 0; c < COUNT_OF(names); c++) {
-            const golden_case example = golden_case_named(&self->golden, names[c]);
-            const json_t *golden =
-                json_array_get(json_object_get(example.facts, "mtp"), n_drafts - 1);
+        int32_t n_clear = 0, n_same = 0;
+        for (size_t c = 0; c < COUNT_OF(DRAFTED_TEXTS); c++) {
+            const json_t *facts = golden_case_named(&self->golden, DRAFTED_TEXTS[c]).facts;
+            const json_t *golden = json_array_get(json_object_get(facts, "mtp"), n_drafts - 1);
             n_golden_rounds += json_number_value(json_object_get(golden, "rounds"));
             n_golden_accepted += json_number_value(json_object_get(golden, "accepted"));
-            /* The golden text is followed wherever a tuned path would leave it at a near tie. */
-            const int32_t end = example.n_prompt + example.n_answer - 1;
-            sequence_truncate(self->sequence, 0);
-            rig_prefill(self, self->sequence, example.tokens, example.n_prompt);
-            for (int32_t at = example.n_prompt; at < end; at = sequence_length(self->sequence)) {
-                draft_span round = {self->sequence, .token = example.tokens[at]};
-                gloam_error error;
-                assert_ok(engine_draft(self->engine, &round, 1, n_drafts, true, &error), &error);
-                const int32_t n_same = sequence_common_prefix(self->sequence, example.tokens, end);
+            const round_list found = run_rounds(self, DRAFTED_TEXTS[c], n_drafts, &expected[c]);
+            for (int32_t i = 0; i < found.count; i++) {
+                const draft_round *round = &expected[c].at[i];
                 n_rounds++;
-                n_accepted += n_same - at - 1;
-                sequence_truncate(self->sequence, n_same);
-                if (n_same < end && !sequence_can_draft(self->sequence))
-                    rig_prefill(self, self->sequence, example.tokens + n_same, 1);
+                n_accepted += round->n_accepted;
+                n_clear += !round->has_near_tie;
+                n_same += !round->has_near_tie && found.at[i].n_accepted == round->n_accepted;
             }
         }
         const double share = n_accepted / n_rounds / n_drafts;
         const double golden_share = n_golden_accepted / n_golden_rounds / n_drafts;
-        print_message("%d a round: %.3f accepted, against %.3f\n", n_drafts, share, golden_share);
+        print_message("%d a round: %.3f accepted, against %.3f; %d of %d clear rounds agree\n",
+                      n_drafts, share, golden_share, n_same, n_clear);
         assert_float_equal(share, golden_share, 0.04);
+        /* A near tie in a router or an indexer can still change a round now and then. */
+        assert_true(n_clear > n_rounds / 2 && n_same >= 0.97 * n_clear);
     }
 }
 
@@ -319,7 +394,10 @@ static void sampled_tokens_follow_the_models_distribution(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_ALL(draft_logits_are_the_goldens),
+        ON_SLOWER_CPUS(draft_logits_are_the_goldens, TINY_DSA),
         ON_TUNED(acceptance_is_the_goldens),
+        ON_SLOWER_CPUS(acceptance_is_the_goldens, TINY_FLASH),
+        ON_SLOWER_CPUS(the_text_is_the_same_with_any_drafting, TINY_DSA),
         ON_TUNED(the_text_is_the_same_with_any_drafting),
         ON_TUNED(several_sequences_get_what_each_gets_alone),
         ON_TUNED(stops_fall_inside_accepted_runs),
