@@ -85,8 +85,7 @@ static void set_round_inputs(step_io *io, const draft_span *part, int32_t place,
     }
 }
 
-static gloam_status accept(draft_span *part, int32_t place, const job *round, const step_io *io,
-                           gloam_error *error) {
+static void accept(draft_span *part, int32_t place, const job *round, const step_io *io) {
     sequence *text = part->sequence;
     const engine *self = text->engine;
     const int32_t first_check = place * (round->n_drafts + 1);
@@ -94,7 +93,10 @@ static gloam_status accept(draft_span *part, int32_t place, const job *round, co
     int32_t n = 0;
     while (n < round->n_drafts && chosen[n] == io->tokens[(n + 1) * round->n_rows + place])
         n++;
-    TRY(chosen_check(chosen, n + 1, error));
+    text->met_nan = false;
+    chosen_check(text, chosen, n + 1);
+    if (text->met_nan)
+        return;
     part->n_accepted = n;
     memcpy(part->chosen, chosen, (n + 1) * sizeof *chosen);
     for (int32_t i = 0; i < round->n_drafts; i++)
@@ -107,7 +109,6 @@ static gloam_status accept(draft_span *part, int32_t place, const job *round, co
     text->n_slots = text->length - 1;
     keep_rows(text, self->network.buffers.x + (size_t)(first_check + n) * self->model->config.width,
               1);
-    return GLOAM_OK;
 }
 
 static gloam_status check_part(const engine *self, const draft_span *part, int32_t n_drafts,
@@ -209,6 +210,8 @@ gloam_status engine_draft(engine *self, draft_span *spans, size_t n_spans, int32
     TRY(send_check(&round, self, spans, pipeline_finish, error));
     TRY(run_job(&round, self, JOB_ROUND, error));
     for (int32_t place = 0; place < round.job.n_rows; place++)
-        TRY(accept(&spans[place], place, &round.job, &round.io, error));
+        accept(&spans[place], place, &round.job, &round.io);
+    for (size_t i = 0; i < n_spans; i++)
+        TRY(sequence_status(spans[i].sequence, error));
     return GLOAM_OK;
 }

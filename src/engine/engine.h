@@ -120,6 +120,9 @@ void sequence_free(sequence *); /* accepts NULL */
 int32_t sequence_length(const sequence *);
 const int32_t *sequence_tokens(const sequence *);
 
+/* Whether its part of the last step or round met a NaN or an infinity, and was left unfinished. */
+bool sequence_met_nan(const sequence *);
+
 /* How many of `tokens`, from the first, it already holds. */
 int32_t sequence_common_prefix(const sequence *, const int32_t *tokens, int32_t n_tokens);
 
@@ -152,7 +155,8 @@ typedef struct {
 
 /* Runs spans of different sequences and waits for them: the decode spans together, then each
  * prefill span chunk by chunk. Bad tokens and overflow are refused before anything changes; after
- * another failure each sequence holds a prefix of what was asked for. */
+ * another failure each sequence holds a prefix of what was asked for. A sequence that meets a NaN
+ * fails alone: the others are completed, and then GLOAM_ERROR_NUMERIC is returned. */
 gloam_status engine_step(engine *, const span *, size_t n_spans, gloam_error *);
 
 /* In a pipeline, lets the earlier stages start on decode spans while other steps are taken. The

@@ -73,6 +73,11 @@ void generation_revise(generation *self, int32_t index, int32_t token) {
     take_tokens(self, &token, 1);
 }
 
+/* A NaN stops only the generation that met it, and is reported once the others have advanced. */
+static gloam_status unless_nan(gloam_status status) {
+    return status == GLOAM_ERROR_NUMERIC ? GLOAM_OK : status;
+}
+
 static gloam_status read_chunk(engine *owner, generation *self, gloam_error *error) {
     const generation_request *request = &self->request;
     const int32_t n_read = self->sequence->length, n_left = request->n_prompt - n_read;
@@ -89,9 +94,11 @@ static gloam_status read_chunk(engine *owner, generation *self, gloam_error *err
                         .chosen = &first_token,
                         .logits = self->logits};
     const double start = clock_seconds();
-    TRY(engine_step(owner, &chunk, 1, error));
+    TRY(unless_nan(engine_step(owner, &chunk, 1, error)));
     self->stats.prefill_seconds += clock_seconds() - start;
-    if (last && request->max_tokens == 0)
+    if (self->sequence->met_nan)
+        self->stop = STOP_NAN;
+    else if (last && request->max_tokens == 0)
         self->stop = STOP_LIMIT;
     else if (last)
         take_tokens(self, &first_token, 1);
@@ -158,7 +165,8 @@ static gloam_status run_mtp(engine *owner, group *round, int32_t n_drafts, gloam
     if (round->only_begins)
         return engine_begin_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round),
                                   error);
-    TRY(engine_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round), error));
+    TRY(unless_nan(
+        engine_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round), error)));
     for (int32_t i = 0; i < round->n_members; i++) {
         member *part = &round->members[i];
         part->n_drafts = n_drafts;
@@ -186,7 +194,7 @@ static gloam_status run_lookup(engine *owner, group *round, int32_t n_drafts, gl
     }
     if (round->only_begins)
         return engine_begin_step(owner, spans, round->n_members, error);
-    TRY(engine_step(owner, spans, round->n_members, error));
+    TRY(unless_nan(engine_step(owner, spans, round->n_members, error)));
     for (member *part = round->members; part < round->members + round->n_members; part++)
         while (part->n_accepted < part->n_drafts &&
                part->chosen[part->n_accepted] == part->inputs[part->n_accepted + 1])
@@ -196,6 +204,10 @@ static gloam_status run_lookup(engine *owner, group *round, int32_t n_drafts, gl
 
 static void settle(const member *part, draft_source source, double seconds) {
     generation *self = part->generation;
+    if (self->sequence->met_nan) {
+        self->stop = STOP_NAN;
+        return;
+    }
     record_round(&self->mtp_record, source == SOURCE_MTP ? part->n_drafts : 0, part->n_accepted);
     if (part->lookup_record) { /* these drafts can be judged whether or not they were used */
         int32_t n_right = 0;
@@ -324,5 +336,10 @@ gloam_status generation_advance(engine *owner, generation *const *generations, s
             reader = generations[i];
     }
     TRY((owner->ring ? overlap_rounds : run_rounds)(owner, all, error));
-    return reader ? read_chunk(owner, reader, error) : GLOAM_OK;
+    if (reader)
+        TRY(read_chunk(owner, reader, error));
+    for (size_t i = 0; i < n_generations; i++)
+        if (generations[i]->stop == STOP_NAN)
+            return sequence_status(generations[i]->sequence, error);
+    return GLOAM_OK;
 }

@@ -15,7 +15,7 @@ typedef struct {
     size_t n_stop_tokens;
 } generation_request;
 
-typedef enum { STOP_NONE, STOP_TOKEN, STOP_LIMIT, STOP_CONTEXT } stop_reason;
+typedef enum { STOP_NONE, STOP_TOKEN, STOP_LIMIT, STOP_CONTEXT, STOP_NAN } stop_reason;
 
 typedef struct {
     int32_t n_reused;               /* prompt tokens that the sequence already held */
@@ -55,7 +55,8 @@ int32_t generation_n_reading(const generation *);
 
 /* Gives each generation that is past its prompt one token or more, then reads one chunk of the
  * first prompt that is unfinished. Stopped generations are left alone. All are of this engine, on
- * different sequences. After a failure, they must all be started again.
+ * different sequences. GLOAM_ERROR_NUMERIC means that some stopped with STOP_NAN, and that the
+ * others advanced as usual. After any other failure, they must all be started again.
  *
  * In a pipeline they go through the stages in groups, and a call gives tokens to one at most. */
 gloam_status generation_advance(engine *, generation *const *, size_t n_generations, gloam_error *);

@@ -72,6 +72,10 @@ const int32_t *sequence_tokens(const sequence *text) {
     return text->tokens;
 }
 
+bool sequence_met_nan(const sequence *text) {
+    return text->met_nan;
+}
+
 float *sequence_kept(const sequence *text) {
     return text->engine->kept + (size_t)text->first_kept * text->engine->model->config.width;
 }

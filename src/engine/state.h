@@ -25,6 +25,7 @@ struct sequence {
     /* MTP slots below n_slots are filled. The stream at positions n_slots to length - 1 is kept in
      * the back end's memory, from row `first_kept` of engine.kept. */
     int32_t n_slots, first_kept;
+    bool met_nan;
     lookup_table lookup;
     /* The drafts of a round that has been begun and not finished. */
     int32_t n_drafted, drafted[MAX_DRAFTS];
@@ -128,8 +129,11 @@ void row_inputs_set(row_inputs *, int32_t row, const sequence *, int32_t positio
 /* Writes chunk_inputs for n_rows positions from `first`; their tokens lie `ahead` of them. */
 void chunk_inputs_write(const sequence *, int32_t first, int32_t n_rows, int32_t ahead);
 
-/* GLOAM_ERROR_NUMERIC if one of these choices met a logit that is not finite. */
-gloam_status chosen_check(const int32_t *chosen, int32_t n_chosen, gloam_error *);
+/* Marks the sequence if one of these choices met a logit that is not finite. */
+void chosen_check(sequence *, const int32_t *chosen, int32_t n_chosen);
+
+/* GLOAM_ERROR_NUMERIC if the sequence is so marked. */
+gloam_status sequence_status(const sequence *, gloam_error *);
 
 /* draft.c */
 

@@ -44,12 +44,16 @@ void chunk_inputs_write(const sequence *text, int32_t first, int32_t n_rows, int
                          chunk_inputs_of(text, first, n_rows, ahead), 3 * sizeof(int32_t) * n_rows);
 }
 
-gloam_status chosen_check(const int32_t *chosen, int32_t n_chosen, gloam_error *error) {
+void chosen_check(sequence *text, const int32_t *chosen, int32_t n_chosen) {
     for (int32_t i = 0; i < n_chosen; i++)
-        if (chosen[i] == TOKEN_NOT_FINITE)
-            return FAIL(error, GLOAM_ERROR_NUMERIC,
-                        "the model produced a NaN or an infinity; its file may be damaged");
-    return GLOAM_OK;
+        text->met_nan |= chosen[i] == TOKEN_NOT_FINITE;
+}
+
+gloam_status sequence_status(const sequence *text, gloam_error *error) {
+    if (!text->met_nan)
+        return GLOAM_OK;
+    return FAIL(error, GLOAM_ERROR_NUMERIC,
+                "the model produced a NaN or an infinity; its file may be damaged");
 }
 
 /* The index of the span's first token whose output is wanted. */
@@ -80,7 +84,7 @@ static gloam_status deliver(engine *self, const piece *rows, const step_io *io,
         return GLOAM_OK;
     const size_t output = rows->first + n_skipped - first_output(part);
     const size_t n_logits = self->model->config.n_vocabulary;
-    TRY(chosen_check(io->chosen + row, n_wanted, error));
+    chosen_check(part->sequence, io->chosen + row, n_wanted);
     if (part->chosen)
         memcpy(part->chosen + output, io->chosen + row, n_wanted * sizeof *part->chosen);
     if (!part->logits)
@@ -101,6 +105,8 @@ static void stage(const piece *rows, int32_t position) {
 
 static gloam_status commit(engine *self, const piece *rows, gloam_error *error) {
     sequence *text = rows->span->sequence;
+    if (text->met_nan)
+        return GLOAM_OK;
     text->length += rows->n_rows;
     if (!self->plan.mtp)
         return GLOAM_OK;
@@ -143,7 +149,8 @@ static gloam_status decode(engine *self, const span *spans, size_t n_spans, bool
                            gloam_error *error) {
     decode_batch batch = {.only_begins = only_begins};
     for (const span *part = spans; part < spans + n_spans; part++)
-        for (int32_t first = 0; part->pass == PASS_DECODE && first < part->n_tokens;) {
+        for (int32_t first = 0;
+             part->pass == PASS_DECODE && first < part->n_tokens && !part->sequence->met_nan;) {
             const int32_t n_rows = MIN(part->n_tokens - first, MAX_DECODE_ROWS - batch.n_rows);
             batch.pieces[batch.n_pieces++] = (piece){part, first, n_rows, batch.n_rows};
             batch.n_rows += n_rows;
@@ -196,7 +203,8 @@ static gloam_status begin_chunks(engine *self, const span *part, int32_t first,
 
 static gloam_status prefill(engine *self, const span *part, gloam_error *error) {
     const sequence *text = part->sequence;
-    for (int32_t first = 0; first < part->n_tokens; first += self->plan.chunk_rows) {
+    for (int32_t first = 0; first < part->n_tokens && !text->met_nan;
+         first += self->plan.chunk_rows) {
         const piece chunk = {part, first, MIN(part->n_tokens - first, self->plan.chunk_rows), 0};
         const job work = {
             .kind = JOB_CHUNK, .n_rows = chunk.n_rows, .length = text->length + chunk.n_rows};
@@ -218,6 +226,7 @@ static gloam_status check_spans(const engine *self, const span *spans, size_t n_
     for (size_t i = 0; i < n_spans; i++) {
         const span *part = &spans[i];
         assert(part->sequence->engine == self);
+        part->sequence->met_nan = false;
         for (size_t j = 0; j < i; j++)
             assert(spans[j].sequence != part->sequence);
         TRY(engine_check_tokens(self, part->sequence->length, part->tokens,
@@ -238,5 +247,7 @@ gloam_status engine_step(engine *self, const span *spans, size_t n_spans, gloam_
     for (size_t i = 0; i < n_spans; i++)
         if (spans[i].pass == PASS_PREFILL)
             TRY(prefill(self, &spans[i], error));
+    for (size_t i = 0; i < n_spans; i++)
+        TRY(sequence_status(spans[i].sequence, error));
     return GLOAM_OK;
 }
