@@ -47,6 +47,7 @@ struct backend {
     char card[16];    /* tells one GPU from another; zeros on the host */
     bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
     int32_t prefill_rows; /* the chunk size that suits it */
+    int32_t decode_rows;  /* the most rows that an operation may have in decode */
     const variant *variants;
     size_t n_variants;
     size_t driver_bytes; /* of its own memory, what a program takes besides its allocations */

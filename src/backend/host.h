@@ -5,8 +5,8 @@
 #include "backend/backend.h"
 
 /* A back end whose memory is the heap, whose weights stay where they are mapped, and whose `run`
- * calls each operation's variant in turn. Its name, device, prefill_rows, variants, close, reserve
- * and measure_peak are left to fill. */
+ * calls each operation's variant in turn. Its name, device, limits on rows, variants, close,
+ * reserve and measure_peak are left to fill. */
 backend host_backend(void);
 
 /* Makes `*scratch`, of `*size` bytes, at least `bytes` large. Its contents are not kept. */

@@ -127,6 +127,7 @@ static gloam_status open_split(const fitting *f, gloam_error *error) {
                                  .width = config->width,
                                  .n_slots = self->plan.n_experts_used,
                                  .chunk_rows = self->plan.chunk_rows,
+                                 .decode_rows = self->backend->decode_rows,
                                  .fixed = f->options->fixed_placement};
     TRY(split_open(&self->split, f->options->n_threads, error));
     for (int32_t i = 0; i < self->split.n_layers; i++) {

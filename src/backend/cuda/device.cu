@@ -248,6 +248,7 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     Device *device = new Device();
     device->name = "cuda";
     device->prefill_rows = 4096;
+    device->decode_rows = MAX_DECODE_ROWS;
     list_variants(*device);
     device->close = close_device;
     device->free_bytes = free_bytes;

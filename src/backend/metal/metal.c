@@ -79,6 +79,7 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
     self->base =
         (backend){.name = "metal",
                   .prefill_rows = 2048,
+                  .decode_rows = MAX_DECODE_ROWS,
                   .most_allocation_bytes = self->facts.most_buffer_bytes,
                   .unproven = random_hash(random_hash(0, metal_source), self->facts.system),
                   .close = close_device,

@@ -22,7 +22,7 @@ void split_close(expert_split *self) {
 }
 
 int32_t split_cpu_rows(const expert_split *self) {
-    return MAX(MIN(self->chunk_rows, MOST_CPU_ROWS), MAX_DECODE_ROWS);
+    return MAX(MIN(self->chunk_rows, MOST_CPU_ROWS), self->decode_rows);
 }
 
 gloam_status split_add_layer(expert_split *self, int32_t index, const ffn *host, rms_norm norm,
@@ -33,7 +33,7 @@ gloam_status split_add_layer(expert_split *self, int32_t index, const ffn *host,
         op *largest = &layer->on_cpu[pass];
         *largest = (op){.kind = OP_EXPERTS,
                         .pass = pass,
-                        .n_rows = pass == PASS_DECODE ? MAX_DECODE_ROWS : split_cpu_rows(self),
+                        .n_rows = pass == PASS_DECODE ? self->decode_rows : split_cpu_rows(self),
                         .layer = index,
                         .label = "absent experts",
                         .experts = {.norm = norm,

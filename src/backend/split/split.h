@@ -30,7 +30,7 @@ typedef struct {
 typedef struct expert_split {
     split_layer *layers; /* by an operation's `layer` */
     int32_t n_layers;
-    int32_t width, n_slots, chunk_rows;
+    int32_t width, n_slots, chunk_rows, decode_rows;
     bool fixed; /* nothing depends on earlier passes or on a clock */
 
     const mapped_file *files; /* that the back end may lock in memory, to send from them directly */
