@@ -36,7 +36,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 list(FILTER library_sources EXCLUDE REGEX /src/backend/metal/)
 add_library(gloam_core STATIC ${library_sources})
 target_include_directories(gloam_core PUBLIC include src)
-target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads m)
+target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads ${CMAKE_DL_LIBS} m)
 include(cmake/cuda.cmake)
 include(cmake/metal.cmake)
 

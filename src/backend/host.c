@@ -4,13 +4,13 @@
 #include <string.h>
 
 #include "backend/matrices.h"
-#include "base/clock.h"
-#include "base/platform.h"
+#include "base/os/clock.h"
+#include "base/os/memory.h"
 #include "base/sizes.h"
 
 static size_t host_free_bytes(backend *device) {
     (void)device;
-    return platform_free_bytes();
+    return os_free_bytes();
 }
 
 static gloam_status host_allocate(backend *device, void **address, size_t bytes,

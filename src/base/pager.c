@@ -83,7 +83,7 @@ static void make_latest(pager *self, block *needed) {
         block *oldest = self->ends.later;
         leave_ring(self, oldest);
         oldest->fetched = 0;
-        platform_let_go(oldest->bytes, oldest->size);
+        os_evict(oldest->bytes, oldest->size);
     }
     needed->earlier = self->ends.earlier;
     needed->later = &self->ends;
@@ -102,12 +102,12 @@ static void need_in_file(pager *self, paged_file *paged, const uint8_t *at, cons
         const size_t offset = at - needed->bytes;
         const size_t first = offset - MIN(offset, (uintptr_t)at % PIECE_BYTES);
         const size_t last = MIN(needed->size, offset + bytes_to_boundary(at, PIECE_BYTES));
-        platform_prefetch(needed->bytes + first, last - first);
+        os_prefetch(needed->bytes + first, last - first);
     }
 }
 
 void pager_need(pager *self, const void *bytes, size_t size) {
     for (paged_file *paged = self ? self->files : NULL; paged; paged = paged->next)
-        if (platform_maps(&paged->file, bytes))
+        if (os_mapping_contains(&paged->file, bytes))
             need_in_file(self, paged, bytes, (const uint8_t *)bytes + size);
 }

@@ -3,7 +3,7 @@
 #ifndef GLOAM_BASE_PAGER_H
 #define GLOAM_BASE_PAGER_H
 
-#include "base/platform.h"
+#include "base/os/mapping.h"
 
 /* What is counted, and let go, at once: the most that one page fault can map. */
 enum { PAGER_BLOCK_BYTES = 2 << 20 };

@@ -2,26 +2,25 @@
  * turned up. So a thread that the system has set aside delays nobody unless it holds a task. */
 #include "base/pool.h"
 
-#include "base/processor.h"
-
-#include <pthread.h>
-#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "base/os/memory.h"
+#include "base/os/processor.h"
+#include "base/os/thread.h"
 
 /* About 10 us of spinning, then 1 ms of yielding on an idle machine: a decode step's gaps. */
 enum { N_SPINS = 400, N_YIELDS = 2000, CACHE_LINE = 64 };
 
 typedef struct {
-    pthread_cond_t signal;
+    os_condition signal;
     atomic_int n_sleepers;
-} waiting_room;
+} wait_queue;
 
 typedef struct {
     thread_pool *pool;
-    pthread_t handle;
+    os_thread *handle;
     int number;
 } worker;
 
@@ -34,8 +33,8 @@ struct thread_pool {
 
     alignas(CACHE_LINE) atomic_llong n_unfinished;
 
-    alignas(CACHE_LINE) pthread_mutex_t lock;
-    waiting_room idle, finishing;
+    alignas(CACHE_LINE) os_mutex lock;
+    wait_queue idle, finishing;
     worker *workers;
     int n_workers;
 };
@@ -56,29 +55,29 @@ static bool has_finished(thread_pool *pool) {
     return pool->n_unfinished == 0;
 }
 
-static void wait_until(thread_pool *pool, waiting_room *room, bool (*ready)(thread_pool *)) {
+static void wait_until(thread_pool *pool, wait_queue *queue, bool (*ready)(thread_pool *)) {
     for (int i = 0; i < N_SPINS + N_YIELDS; i++) {
         if (ready(pool))
             return;
         if (i < N_SPINS)
             relax();
         else
-            sched_yield();
+            os_yield();
     }
-    pthread_mutex_lock(&pool->lock);
-    room->n_sleepers++;
+    os_lock(&pool->lock);
+    queue->n_sleepers++;
     while (!ready(pool))
-        pthread_cond_wait(&room->signal, &pool->lock);
-    room->n_sleepers--;
-    pthread_mutex_unlock(&pool->lock);
+        os_wait(&queue->signal, &pool->lock);
+    queue->n_sleepers--;
+    os_unlock(&pool->lock);
 }
 
-static void wake(thread_pool *pool, waiting_room *room) {
-    if (room->n_sleepers == 0)
+static void wake(thread_pool *pool, wait_queue *queue) {
+    if (queue->n_sleepers == 0)
         return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&room->signal);
-    pthread_mutex_unlock(&pool->lock);
+    os_lock(&pool->lock);
+    os_wake_all(&queue->signal);
+    os_unlock(&pool->lock);
 }
 
 /* A loop cannot end while a claimed task is uncounted, so its fields hold still here. */
@@ -90,13 +89,12 @@ static void run_tasks(thread_pool *pool, int thread) {
         wake(pool, &pool->finishing);
 }
 
-static void *work(void *argument) {
+static void work(void *argument) {
     const worker *self = argument;
     while (!self->pool->closing) {
         run_tasks(self->pool, self->number);
         wait_until(self->pool, &self->pool->idle, has_work);
     }
-    return NULL;
 }
 
 void pool_for(thread_pool *pool, size_t n_tasks, pool_task *task, void *context) {
@@ -122,13 +120,13 @@ gloam_status pool_open(thread_pool **opened, int n_threads, gloam_error *error) 
     if (n_threads == 0)
         n_threads = processor_usable_cores("");
 
-    thread_pool *pool = aligned_alloc(alignof(thread_pool), sizeof *pool);
+    thread_pool *pool = os_allocate_aligned(sizeof *pool, alignof(thread_pool));
     if (!pool)
         return FAIL_MEMORY(error);
-    *pool = (thread_pool){.lock = PTHREAD_MUTEX_INITIALIZER,
-                          .idle.signal = PTHREAD_COND_INITIALIZER,
-                          .finishing.signal = PTHREAD_COND_INITIALIZER,
-                          .workers = calloc((size_t)n_threads, sizeof(worker))};
+    *pool = (thread_pool){.workers = calloc((size_t)n_threads, sizeof(worker))};
+    os_mutex_init(&pool->lock);
+    os_condition_init(&pool->idle.signal);
+    os_condition_init(&pool->finishing.signal);
     if (!pool->workers) {
         pool_close(pool);
         return FAIL_MEMORY(error);
@@ -136,11 +134,11 @@ gloam_status pool_open(thread_pool **opened, int n_threads, gloam_error *error) 
     for (; pool->n_workers < n_threads - 1; pool->n_workers++) {
         worker *next = &pool->workers[pool->n_workers];
         *next = (worker){.pool = pool, .number = pool->n_workers + 1};
-        const int failure = pthread_create(&next->handle, NULL, work, next);
-        if (failure) {
+        const gloam_status status = os_thread_start(&next->handle, work, next, error);
+        if (status != GLOAM_OK) {
             pool_close(pool);
-            return FAIL(error, GLOAM_ERROR_MEMORY, "cannot start %d threads: %s", n_threads,
-                        strerror(failure));
+            error_prefix(error, "cannot start %d threads", n_threads);
+            return status;
         }
     }
     *opened = pool;
@@ -153,12 +151,12 @@ void pool_close(thread_pool *pool) {
     pool->closing = true;
     wake(pool, &pool->idle);
     for (int i = 0; i < pool->n_workers; i++)
-        pthread_join(pool->workers[i].handle, NULL);
-    pthread_cond_destroy(&pool->idle.signal);
-    pthread_cond_destroy(&pool->finishing.signal);
-    pthread_mutex_destroy(&pool->lock);
+        os_thread_join(pool->workers[i].handle);
+    os_condition_destroy(&pool->idle.signal);
+    os_condition_destroy(&pool->finishing.signal);
+    os_mutex_destroy(&pool->lock);
     free(pool->workers);
-    free(pool);
+    os_release_aligned(pool);
 }
 
 int pool_size(const thread_pool *pool) {

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/caches.h"
-#include "base/platform.h"
+#include "base/os/file.h"
+#include "base/os/process.h"
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/check.h"
@@ -131,14 +131,14 @@ static gloam_status prove_once(const buffer *list, backend *device, gloam_error 
     for (size_t i = 0; i < n_trials(list); i++)
         hash = random_at(hash, trials_of(list)[i].hash);
     buffer stamp = {0};
-    const bool can_remember = caches_folder(&stamp);
+    const bool can_remember = os_cache_folder(&stamp);
     buffer_format(&stamp, "/proven/%016" PRIx64, hash);
     const char *path = can_remember && !stamp.failed ? buffer_text(&stamp) : NULL;
 
     gloam_status status = GLOAM_OK;
     if (!path || access(path, F_OK) != 0) {
         status = run_trials(list, device, error);
-        FILE *file = path && status == GLOAM_OK && platform_make_parents(path, NULL) == GLOAM_OK
+        FILE *file = path && status == GLOAM_OK && os_make_parents(path, NULL) == GLOAM_OK
                          ? fopen(path, "w")
                          : NULL;
         if (file)

@@ -7,7 +7,7 @@
 
 #include "backend/cost.h"
 #include "backend/program.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "check/cases.h"

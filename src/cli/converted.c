@@ -1,55 +1,40 @@
 #include "cli/converted.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include "base/platform.h"
+#include "base/os/file.h"
 #include "base/random.h"
 #include "cli/hub_settings.h"
 #include "cli/long_job.h"
 
-static uint64_t hash_text(uint64_t hash, const char *text) {
-    for (; *text; text++)
-        hash = random_at(hash, (uint8_t)*text);
-    return hash;
+static bool has_suffix(const char *name, const char *suffix) {
+    return view_ends_with(view_of(name), view_of(suffix));
 }
 
-/* Changes with gloam's version, and when a file that conversion may read changes. */
-static uint64_t fingerprint(const char *folder) {
-    uint64_t sum = hash_text(0, GLOAM_VERSION);
-    DIR *files = opendir(folder);
-    for (const struct dirent *entry; files && (entry = readdir(files));) {
-        const char *type = strrchr(entry->d_name, '.');
-        struct stat facts;
-        if (type &&
-            (!strcmp(type, ".json") || !strcmp(type, ".jinja") || !strcmp(type, ".safetensors")) &&
-            fstatat(dirfd(files), entry->d_name, &facts, 0) == 0)
-            sum += hash_text(random_at(facts.st_size, platform_modified_ns(&facts)), entry->d_name);
-    }
-    if (files)
-        closedir(files);
-    return sum;
+static void add_to_fingerprint(void *sum, const char *name, const char *path) {
+    if (!has_suffix(name, ".json") && !has_suffix(name, ".jinja") &&
+        !has_suffix(name, ".safetensors"))
+        return;
+    const os_file_info file = os_path_info(path);
+    /* A copy can keep the time of modification, but never the time of change. */
+    *(uint64_t *)sum += random_hash(random_at(file.size, file.changed_ns), name);
+}
+
+static void remove_if_gguf(void *unused, const char *name, const char *path) {
+    (void)unused;
+    if (has_suffix(name, ".gguf"))
+        os_remove(path);
 }
 
 /* A conversion's folder holds nothing else, so any GGUF file in it is out of date. */
 static void remove_conversions(const char *path) {
-    char folder[PATH_MAX];
+    char folder[OS_MAX_PATH];
     snprintf(folder, sizeof folder, "%.*s", (int)(strrchr(path, '/') - path), path);
-    DIR *files = opendir(folder);
-    for (const struct dirent *entry; files && (entry = readdir(files));)
-        if (view_ends_with(view_of(entry->d_name), view_of(".gguf")))
-            unlinkat(dirfd(files), entry->d_name, 0);
-    if (files)
-        closedir(files);
+    os_list_folder(folder, remove_if_gguf, NULL, NULL);
 }
 
 static gloam_status write_conversion(const conversion *plan, const char *path, gloam_error *error) {
-    TRY(platform_make_parents(path, error));
+    TRY(os_make_parents(path, error));
     remove_conversions(path);
     fprintf(stderr, "gloam: converting once, to %s (%s)\n", path, size_in_words(plan->bytes).text);
     long_job job;
@@ -59,19 +44,27 @@ static gloam_status write_conversion(const conversion *plan, const char *path, g
     return status;
 }
 
-gloam_status converted_path(buffer *path, const located_model *folder, gloam_error *error) {
+/* The name changes with gloam's version, and when a file that conversion may read changes. */
+static gloam_status name_conversion(buffer *path, const located_model *folder, gloam_error *error) {
     hub_settings settings;
     hub_access cache;
-    char real[PATH_MAX];
     TRY(hub_settings_read(&cache, &settings, error));
-    if (!realpath(folder->path.data, real))
-        return FAIL(error, GLOAM_ERROR_IO, "cannot open %s: %s", folder->path.data,
-                    strerror(errno));
+    uint64_t fingerprint = random_hash(0, GLOAM_VERSION);
+    TRY(os_list_folder(folder->path.data, add_to_fingerprint, &fingerprint, error));
+    buffer real = {0};
+    const gloam_status status = os_real_path(&real, folder->path.data, error);
+    const uint64_t source =
+        random_hash(random_hash(0, buffer_text(&real)), buffer_text(&folder->mix));
+    buffer_free(&real);
+    TRY(status);
     buffer_format(path, "%s/gloam/converted/%.100s-%016" PRIx64 "/%016" PRIx64 ".gguf", cache.home,
-                  buffer_text(&folder->title),
-                  hash_text(hash_text(0, real), buffer_text(&folder->mix)), fingerprint(real));
-    TRY(buffer_status(path, error));
-    if (access(path->data, F_OK) == 0)
+                  buffer_text(&folder->title), source, fingerprint);
+    return buffer_status(path, error);
+}
+
+gloam_status converted_path(buffer *path, const located_model *folder, gloam_error *error) {
+    TRY(name_conversion(path, folder, error));
+    if (os_exists(path->data))
         return GLOAM_OK;
     const convert_options how = {.name = buffer_text(&folder->title),
                                  .mix = folder->mix.length > 0 ? folder->mix.data : NULL};

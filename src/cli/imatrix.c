@@ -1,3 +1,4 @@
+#include "base/os/file.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/input.h"
@@ -16,7 +17,7 @@ static gloam_status collect(collection *c, const options *given, gloam_error *er
     TRY(input_read_file(&c->text, given->file, error));
     TRY(load_model(&c->model, given->model, NULL, error));
     TRY(convert_check_target(given->output, c->model->file, error));
-    TRY(platform_check_room(given->output, 1, error));
+    TRY(os_check_room(given->output, 1, error));
     TRY(tokenizer_encode(&c->tokens, c->model->tokenizer, view_of_buffer(&c->text), error));
     if (c->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is empty", given->file);

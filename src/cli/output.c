@@ -4,7 +4,7 @@
 #include <math.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 
 gloam_status output_flush(gloam_error *error) {
     if (fflush(stdout) == 0 && !ferror(stdout))

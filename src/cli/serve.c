@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/caches.h"
+#include "base/os/process.h"
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "server/server.h"
@@ -31,7 +31,7 @@ static gloam_status choose_folder(buffer *folder, const options *given, gloam_er
                     "--cache-dir is empty; --cache-disk 0 turns the disk cache off");
     if (given->cache_folder)
         buffer_append_text(folder, given->cache_folder);
-    else if (!caches_folder(folder))
+    else if (!os_cache_folder(folder))
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "HOME is not set: give --cache-dir, or --cache-disk 0");
     return buffer_status(folder, error);

@@ -7,8 +7,9 @@
 #include <string.h>
 
 #include "backend/open.h"
-#include "base/platform.h"
-#include "base/processor.h"
+#include "base/os/mapping.h"
+#include "base/os/memory.h"
+#include "base/os/processor.h"
 #include "base/sizes.h"
 #include "cluster/division.h"
 #include "cluster/launcher.h"
@@ -184,7 +185,7 @@ static gloam_status share_surveys(const planning *p, gloam_error *error) {
 /* Opening and comparing a model touch all of its layers, which this rank will not need again. */
 static void let_go(const gguf *file) {
     for (size_t i = 0; file && i < file->n_parts; i++)
-        platform_let_go(file->parts[i].bytes, file->parts[i].size);
+        os_evict(file->parts[i].bytes, file->parts[i].size);
 }
 
 static gloam_status introduce(planning *p, gloam_error *error) {
@@ -226,7 +227,7 @@ static gloam_status survey_device(const planning *p, backend *device, gloam_erro
     memcpy(own->device, device->device, sizeof own->device);
     memcpy(own->card, device->card, sizeof own->card);
     own->device_bytes = device->free_bytes(device);
-    own->host_bytes = platform_free_bytes();
+    own->host_bytes = os_free_bytes();
     own->device_cap = p->options.vram_bytes;
     own->host_cap = p->options.ram_bytes;
     TRY(share_surveys(p, error));

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/platform.h"
-#include "base/processor.h"
+#include "base/os/process.h"
+#include "base/os/processor.h"
 #include "server/store.h"
 
 enum { PAUSE_MICROSECONDS = 300000 };
@@ -30,7 +30,7 @@ void launcher_mute_warnings(void) {
 }
 
 static bool is_mpirun(pid_t process) {
-    return platform_runs_program(process, "orterun") || platform_runs_program(process, "mpirun");
+    return os_runs_program(process, "orterun") || os_runs_program(process, "mpirun");
 }
 
 /* It passes on this rank's last words, and takes a second signal as the order not to wait. */

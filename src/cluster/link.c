@@ -16,7 +16,7 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 #include "cluster/launcher.h"
 

@@ -78,7 +78,7 @@ static gloam_status add_indexed_shards(checkpoint *self, json_t *index, gloam_er
                         INDEX_FILE " does not put tensor %s in a file of this folder", tensor);
         bool is_open = checkpoint_has(self, tensor);
         for (size_t i = 0; !is_open && i < count_shards(self); i++)
-            is_open = platform_is_file(&shards_of(self)[i].file, path_of(self, name).text);
+            is_open = os_mapping_is_of(&shards_of(self)[i].file, path_of(self, name).text);
         if (!is_open)
             TRY(add_shard(self, name, error));
         if (!checkpoint_has(self, tensor))

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/os/file.h"
 #include "base/sizes.h"
 #include "convert/encoder.h"
 #include "convert/mix.h"
@@ -74,7 +75,7 @@ void convert_part_path(buffer *part_path, const conversion *self, const char *pa
 }
 
 static gloam_status refuse_input(const char *path, const mapped_file *input, gloam_error *error) {
-    if (platform_is_file(input, path))
+    if (os_mapping_is_of(input, path))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is an input; write to another file", path);
     return GLOAM_OK;
 }
@@ -85,10 +86,10 @@ gloam_status convert_check_target(const char *path, const gguf *input, gloam_err
     for (size_t i = 0; input && i < input->n_parts; i++)
         TRY(refuse_input(path, &input->parts[i], error));
     mapped_file old;
-    TRY(platform_map_file(&old, path, error));
+    TRY(os_map_file(&old, path, error));
     const bool is_replaceable =
         old.size == 0 || (old.size >= 4 && memcmp(old.bytes, "GGUF", 4) == 0);
-    platform_unmap_file(&old);
+    os_unmap_file(&old);
     if (!is_replaceable)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s exists, and is not a GGUF file to replace", path);
     return GLOAM_OK;
@@ -167,7 +168,7 @@ static gloam_status name_parts(output_part *parts, const conversion *self, const
         TRY(refuse_input(part->path.data, &self->importance.file, error));
         TRY(convert_check_target(part->path.data, self->source.file, error));
     }
-    return platform_check_room(path, self->bytes, error);
+    return os_check_room(path, self->bytes, error);
 }
 
 static gloam_status write_parts(output_part *parts, const conversion *self, tensor_encoder *encoder,

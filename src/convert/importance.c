@@ -115,7 +115,7 @@ static gloam_status read_old_form(importance_matrix *self, model_source *source,
 
 gloam_status importance_read(importance_matrix *self, model_source *source, const char *path,
                              gloam_error *error) {
-    TRY(platform_map_file(&self->file, path, error));
+    TRY(os_map_file(&self->file, path, error));
     const bool is_gguf = self->file.size >= 4 && memcmp(self->file.bytes, "GGUF", 4) == 0;
     gloam_status status =
         is_gguf ? read_gguf(self, source, error) : read_old_form(self, source, error);
@@ -131,5 +131,5 @@ void importance_close(importance_matrix *self) {
         free(((float **)self->vectors.data)[i]);
     buffer_free(&self->vectors);
     buffer_free(&self->dataset);
-    platform_unmap_file(&self->file);
+    os_unmap_file(&self->file);
 }

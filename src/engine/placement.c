@@ -4,6 +4,7 @@
  * ones, to the disk. A default context gives way first, but only down to a useful length. */
 #include <stdio.h>
 
+#include "base/os/memory.h"
 #include "base/sizes.h"
 #include "engine/state.h"
 
@@ -185,7 +186,7 @@ static void lock_weights(engine *self, size_t room) {
     const gguf *file = self->model->file;
     const size_t bytes =
         file->bytes + (self->model->draft_file ? self->model->draft_file->bytes : 0);
-    if (file->n_parts == 0 || bytes > room || bytes > platform_free_bytes() / 4 * 3)
+    if (file->n_parts == 0 || bytes > room || bytes > os_free_bytes() / 4 * 3)
         return;
     self->split.files = file->parts;
     self->split.n_files = file->n_parts;
@@ -338,8 +339,8 @@ gloam_status placement_make(engine *self, const engine_options *options, gloam_e
     const size_t n_on_host = 1 + options->stage.n_beside_on_host,
                  n_on_gpu = 1 + options->stage.n_beside_on_gpu;
     const size_t slack = HOST_SLACK_BYTES + (device->host_memory ? 0 : DRIVER_SLACK_BYTES);
-    plan->host = budget_of((device->host_memory ? free_bytes : platform_free_bytes()) / n_on_host,
-                           options->ram_bytes, platform_used_bytes() + slack);
+    plan->host = budget_of((device->host_memory ? free_bytes : os_free_bytes()) / n_on_host,
+                           options->ram_bytes, os_used_bytes() + slack);
     plan->memory = device->host_memory ? plan->host
                                        : budget_of(free_bytes / n_on_gpu, options->vram_bytes,
                                                    device->driver_bytes);

@@ -19,7 +19,7 @@ void gguf_close(gguf *file) {
     if (!file)
         return;
     for (size_t i = 0; i < file->n_parts; i++)
-        platform_unmap_file(&file->parts[i]);
+        os_unmap_file(&file->parts[i]);
     free(file->parts);
     free(file->values);
     free(file->tensors);
@@ -48,7 +48,7 @@ static gloam_status open_part(gguf **part, split_keys *split, const char *path,
     if (!file->parts)
         return FAIL_MEMORY(error);
     file->n_parts = 1;
-    TRY(platform_map_file(file->parts, path, error));
+    TRY(os_map_file(file->parts, path, error));
     const gloam_status status =
         parse_part(file, split, file->parts->bytes, file->parts->size, error);
     if (status == GLOAM_OK)

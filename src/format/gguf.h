@@ -4,7 +4,7 @@
 #define GLOAM_FORMAT_GGUF_H
 
 #include "base/error.h"
-#include "base/platform.h"
+#include "base/os/mapping.h"
 #include "quant/quant.h"
 
 enum {

@@ -55,7 +55,7 @@ static gloam_status parse(safetensors *self, gloam_error *error) {
 
 gloam_status safetensors_open(safetensors *self, const char *path, gloam_error *error) {
     *self = (safetensors){0};
-    TRY(platform_map_file(&self->file, path, error));
+    TRY(os_map_file(&self->file, path, error));
     const gloam_status status = parse(self, error);
     if (status != GLOAM_OK)
         error_prefix(error, "%s", path);
@@ -64,7 +64,7 @@ gloam_status safetensors_open(safetensors *self, const char *path, gloam_error *
 
 void safetensors_close(safetensors *self) {
     json_decref(self->header);
-    platform_unmap_file(&self->file);
+    os_unmap_file(&self->file);
 }
 
 static size_t value_bytes(const stored_matrix *m, size_t n) {

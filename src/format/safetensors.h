@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "base/platform.h"
+#include "base/os/mapping.h"
 #include "quant/quant.h"
 
 /* A matrix in host memory, of any alignment. A vector is one row. */

@@ -10,7 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/platform.h"
+#include "base/os/file.h"
+#include "base/os/mapping.h"
 #include "base/sizes.h"
 #include "hub/http.h"
 #include "hub/hub.h"
@@ -117,7 +118,7 @@ static gloam_status receive(void *user, size_t offset, const char *bytes, size_t
 
 static gloam_status hash_what_came_before(download *d, gloam_error *error) {
     mapped_file before;
-    TRY(platform_map_file(&before, d->partial.text, error));
+    TRY(os_map_file(&before, d->partial.text, error));
     crypto_hash_sha256_init(&d->hash);
     d->length = before.size;
     gloam_status status = GLOAM_OK;
@@ -126,7 +127,7 @@ static gloam_status hash_what_came_before(download *d, gloam_error *error) {
                                   MIN(HASHED_AT_ONCE, before.size - at));
         status = report(d, error);
     }
-    platform_unmap_file(&before);
+    os_unmap_file(&before);
     return status == GLOAM_OK && d->length > d->file->size ? start_over(d, error) : status;
 }
 
@@ -197,7 +198,7 @@ static gloam_status set_link(const char *path, const char *target, gloam_error *
     cache_path old = {0};
     if (readlink(path, old.text, PATH_MAX) > 0 && strcmp(old.text, target) == 0)
         return GLOAM_OK;
-    TRY(platform_make_parents(path, error));
+    TRY(os_make_parents(path, error));
     unlink(path);
     return symlink(target, path) == 0 ? GLOAM_OK : fail_to_write(path, error);
 }
@@ -221,7 +222,7 @@ static gloam_status link_file(const hub_model *model, const hub_access *access,
 static gloam_status write_reference(const hub_model *model, const hub_access *access,
                                     gloam_error *error) {
     const cache_path path = in_repository(model, access, "refs", "main", "");
-    TRY(platform_make_parents(path.text, error));
+    TRY(os_make_parents(path.text, error));
     FILE *stream = fopen(path.text, "we");
     if (stream)
         fputs(model->commit, stream);
@@ -233,8 +234,8 @@ gloam_status hub_pull(buffer *path, const hub_model *model, const hub_access *ac
     download d = {.access = access};
     hub_measure(&(size_t){0}, &d.n_total, model, access);
     const cache_path blobs = in_repository(model, access, "blobs", "", "");
-    TRY(platform_make_parents(blobs.text, error));
-    TRY(platform_check_room(blobs.text, d.n_total, error));
+    TRY(os_make_parents(blobs.text, error));
+    TRY(os_check_room(blobs.text, d.n_total, error));
     for (d.file = files_of(model); d.file < files_of(model) + count_files(model); d.file++)
         if (!has_blob(model, access, d.file))
             TRY(fetch_blob(&d, model, error));

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "base/processor.h"
+#include "base/os/processor.h"
 #include "base/sizes.h"
 #include "quant/blocks.h"
 #include "quant/codebooks.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 #include "engine/stage.h"
 #include "server/wait.h"

@@ -33,7 +33,7 @@ prefix_id identity_of_contents(const gguf *file) {
 /* The time of a file catches an edit past the samples. */
 static prefix_id mix_file(prefix_id id, const gguf *file) {
     for (size_t i = 0; i < file->n_parts; i++)
-        id = MIX(id, file->parts[i].modified);
+        id = MIX(id, file->parts[i].info.modified_ns);
     return mix_contents(id, file, SAMPLE_BYTES);
 }
 

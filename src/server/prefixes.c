@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 
 enum { N_BUCKETS = 1 << 16, NO_PAGE = -1 };

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 #include "engine/stage.h"
 #include "server/wait.h"

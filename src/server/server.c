@@ -6,8 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/platform.h"
+#include "base/os/clock.h"
+#include "base/os/memory.h"
+#include "base/os/process.h"
 #include "model/model.h"
 #include "server/exchange.h"
 #include "server/identity.h"
@@ -140,7 +141,7 @@ static void on_request_end(void *self, struct MHD_Connection *connection, void *
         exchange_free(e);
     *state = NULL;
     if (was_large)
-        platform_trim_heaps();
+        os_trim_heaps();
 }
 
 static void on_connection(void *argument, struct MHD_Connection *connection, void **state,
@@ -168,9 +169,9 @@ static void announce(const server *self) {
 }
 
 static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *error) {
-    platform_allow_descriptors(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS + N_OTHER_DESCRIPTORS);
-    platform_let_heaps_shrink();
-    platform_trim_heaps();
+    os_allow_open_files(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS + N_OTHER_DESCRIPTORS);
+    os_let_heaps_shrink();
+    os_trim_heaps();
     if (listen(self->socket, SOMAXCONN) != 0)
         return FAIL(error, GLOAM_ERROR_IO, "cannot listen: %s", strerror(errno));
     // clang-format off

@@ -13,7 +13,6 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/platform.h"
 #include "server/wait.h"
 
 #define MAGIC "gloampg"
@@ -247,7 +246,8 @@ gloam_status store_list(buffer *pages, store *self, gloam_error *error) {
             fstatat(folder, item->d_name, &facts, AT_SYMLINK_NOFOLLOW) != 0 ||
             !S_ISREG(facts.st_mode))
             continue;
-        const stored_page page = {key, (size_t)facts.st_size, platform_modified_ns(&facts)};
+        const stored_page page = {key, (size_t)facts.st_size,
+                                  facts.st_mtime * (int64_t)NANOSECONDS + facts.st_mtim.tv_nsec};
         buffer_append(pages, &page, sizeof page);
     }
     return buffer_status(pages, error);

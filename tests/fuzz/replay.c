@@ -8,9 +8,9 @@ int main(int n_arguments, char **arguments) {
     for (int i = 1; i < n_arguments; i++) {
         mapped_file input;
         fprintf(stderr, "%s\n", arguments[i]);
-        REQUIRE_OK(platform_map_file(&input, arguments[i], NULL));
+        REQUIRE_OK(os_map_file(&input, arguments[i], NULL));
         LLVMFuzzerTestOneInput(input.bytes ? input.bytes : (const uint8_t *)"", input.size);
-        platform_unmap_file(&input);
+        os_unmap_file(&input);
     }
     return 0;
 }

@@ -27,10 +27,10 @@ const gloam_model *fuzz_model(void) {
     if (model)
         return model;
     mapped_file header;
-    REQUIRE_OK(platform_map_file(&header, "seeds/gguf/glm-5.2-bf16", NULL));
+    REQUIRE_OK(os_map_file(&header, "seeds/gguf/glm-5.2-bf16", NULL));
     const text_view file = fuzz_add_weights((text_view){(const char *)header.bytes, header.size});
     REQUIRE_OK(model_open_memory(&model, file.bytes, file.length, NULL, NULL));
-    platform_unmap_file(&header);
+    os_unmap_file(&header);
     return model;
 }
 

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #include "base/buffer.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 #include "metal_emulator/emulator.h"
 #include "metal_emulator/probes.h"

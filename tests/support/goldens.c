@@ -20,7 +20,7 @@ goldens goldens_open(const char *model_path) {
     snprintf(path, sizeof path, "tests/data/goldens/%.*s.json", stem, name);
     golden.facts = json_load_file(path, 0, NULL);
     snprintf(path, sizeof path, "tests/data/goldens/%.*s.safetensors", stem, name);
-    assert_ok(platform_map_file(&golden.tensors, path, &error), &error);
+    assert_ok(os_map_file(&golden.tensors, path, &error), &error);
     golden.header = json_loadb((const char *)golden.tensors.bytes + sizeof(uint64_t),
                                header_bytes(&golden), 0, NULL);
     assert_true(golden.facts && golden.header);
@@ -30,7 +30,7 @@ goldens goldens_open(const char *model_path) {
 void goldens_close(goldens *golden) {
     json_decref(golden->facts);
     json_decref(golden->header);
-    platform_unmap_file(&golden->tensors);
+    os_unmap_file(&golden->tensors);
 }
 
 static json_int_t first_of(const goldens *golden, const char *name, const char *list) {

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "base/platform.h"
+#include "base/os/mapping.h"
 
 enum { N_GOLDEN_ROWS = 400, MAX_CASE_TOKENS = 1280 };
 

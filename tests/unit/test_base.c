@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "base/buffer.h"
-#include "base/platform.h"
+#include "base/os/memory.h"
 #include "support/test.h"
 
 static void a_buffer_grows_and_stays_a_string(void **state) {
@@ -33,15 +33,15 @@ static void a_lost_append_is_remembered(void **state) {
 static void pages_start_zeroed(void **state) {
     (void)state;
     const size_t size = (size_t)1 << 30;
-    char *pages = platform_allocate_pages(size);
+    char *pages = os_allocate_pages(size);
     assert_non_null(pages);
     assert_int_equal(pages[0] | pages[size - 1], 0);
-    platform_release_pages(pages, size);
+    os_release_pages(pages, size);
 }
 
 static void free_memory_is_part_of_what_is_installed(void **state) {
     (void)state;
-    assert_in_range(platform_free_bytes(), 1, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    assert_in_range(os_free_bytes(), 1, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-#include "base/platform.h"
+#include "base/os/mapping.h"
 #include "base/sizes.h"
 #include "support/test.h"
 #include "text/chat.h"
@@ -39,11 +39,11 @@ static void the_template_decides(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         mapped_file file;
         gloam_error error;
-        assert_ok(platform_map_file(&file, cases[i][0], &error), &error);
+        assert_ok(os_map_file(&file, cases[i][0], &error), &error);
         const text_view template = {(const char *)file.bytes, file.size};
         assert_string_equal(format_of("glm4moe", template), cases[i][1]);
         assert_string_equal(format_of("glm-dsa", template), cases[i][1]);
-        platform_unmap_file(&file);
+        os_unmap_file(&file);
     }
     assert_string_equal(format_of("glm-dsa", view_of("'low' Reasoning Effort")), "glm-5.3");
 }

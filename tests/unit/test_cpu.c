@@ -5,7 +5,7 @@
 #include "backend/cpu/grids.h"
 #include "backend/cpu/kernels.h"
 #include "backend/selector.h"
-#include "base/processor.h"
+#include "base/os/processor.h"
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/judge.h"

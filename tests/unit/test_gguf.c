@@ -41,10 +41,10 @@ static void rewriting_a_file_gives_the_same_bytes(void **state) {
     gloam_error error;
     rewrite *edit = rewrite_open(TINY_DSA);
     mapped_file copy;
-    assert_ok(platform_map_file(&copy, rewrite_save(edit, "copy.gguf").text, &error), &error);
+    assert_ok(os_map_file(&copy, rewrite_save(edit, "copy.gguf").text, &error), &error);
     assert_int_equal(copy.size, edit->source->bytes);
     assert_int_equal(memcmp(copy.bytes, edit->source->parts->bytes, copy.size), 0);
-    platform_unmap_file(&copy);
+    os_unmap_file(&copy);
     rewrite_close(edit);
 }
 

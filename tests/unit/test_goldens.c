@@ -102,7 +102,7 @@ static void assert_perplexity(rig *self, engine_options options, pass_kind pass)
     mapped_file file;
     token_list text = {0};
     gloam_error error;
-    assert_ok(platform_map_file(&file, "tests/data/heldout.txt", &error), &error);
+    assert_ok(os_map_file(&file, "tests/data/heldout.txt", &error), &error);
     const text_view view = {(const char *)file.bytes, file.size};
     assert_ok(tokenizer_encode(&text, self->model->tokenizer, view, &error), &error);
     rig_start(self, options);
@@ -121,7 +121,7 @@ static void assert_perplexity(rig *self, engine_options options, pass_kind pass)
     const double expected = json_number_value(
         json_object_get(json_object_get(self->golden.facts, "perplexity"), "all"));
     token_list_free(&text);
-    platform_unmap_file(&file);
+    os_unmap_file(&file);
     print_message("perplexity %.4f, against %.4f\n", perplexity, expected);
     assert_float_equal(perplexity, expected, 0.01 * expected);
 }

@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/os/processor.h"
 #include "base/pool.h"
-#include "base/processor.h"
 #include "support/scratch.h"
 #include "support/test.h"
 

@@ -3,7 +3,7 @@
 
 #include "backend/cpu/grids.h"
 #include "backend/host.h"
-#include "base/processor.h"
+#include "base/os/processor.h"
 
 #include <stdio.h>
 #include <stdlib.h>

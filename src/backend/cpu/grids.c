@@ -1,6 +1,6 @@
 #include "backend/cpu/grids.h"
 
-#include "base/processor.h"
+#include "base/os/processor.h"
 #include "base/sizes.h"
 #include "quant/codebooks.h"
 

@@ -1,7 +1,7 @@
 /* The roofline's limits: reading memory, and products of bytes, on all threads. */
 #include "backend/cpu/cpu.h"
-#include "base/clock.h"
-#include "base/platform.h"
+#include "base/os/clock.h"
+#include "base/os/memory.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -44,14 +44,13 @@ static double pieces_per_second(thread_pool *pool, size_t n_pieces, pool_task *t
 gloam_status cpu_measure_peak(const workshop *shop, peak_rates *peak, gloam_error *error) {
     /* 256 to 768 MB: several times the caches of that many cores. */
     const size_t n_pieces = MIN(MAX(16 * shop->n_threads, 128), 384);
-    trial job = {.kernels = shop->kernels,
-                 .memory = platform_allocate_pages(n_pieces * PIECE_BYTES)};
+    trial job = {.kernels = shop->kernels, .memory = os_allocate_pages(n_pieces * PIECE_BYTES)};
     if (!job.memory)
         return FAIL_MEMORY(error);
     pool_for(shop->pool, n_pieces, fill_piece, &job);
     peak->bytes_per_s = PIECE_BYTES * pieces_per_second(shop->pool, n_pieces, read_piece, &job);
     peak->flops_per_s = 2.0 * PIECE_PRODUCTS *
                         pieces_per_second(shop->pool, 8 * shop->n_threads, multiply_piece, &job);
-    platform_release_pages(job.memory, n_pieces * PIECE_BYTES);
+    os_release_pages(job.memory, n_pieces * PIECE_BYTES);
     return GLOAM_OK;
 }

@@ -3,7 +3,7 @@
 #include "backend/cuda/tiles.cuh"
 
 extern "C" {
-#include "base/clock.h"
+#include "base/os/clock.h"
 }
 
 namespace {

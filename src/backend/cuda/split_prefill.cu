@@ -5,7 +5,7 @@
 #include "backend/cuda/split.cuh"
 
 extern "C" {
-#include "base/clock.h"
+#include "base/os/clock.h"
 }
 
 namespace {

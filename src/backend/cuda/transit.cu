@@ -3,7 +3,7 @@
 #include "backend/cuda/upload.cuh"
 
 extern "C" {
-#include "base/clock.h"
+#include "base/os/clock.h"
 }
 
 namespace {
@@ -114,7 +114,7 @@ bool Transit::has_arrived(int index) const {
 bool Transit::can_send_directly(const matrix &m) const {
     return travels_unchanged(m) &&
            std::any_of(split.files, split.files + n_locked,
-                       [&](const mapped_file &file) { return platform_maps(&file, m.data); });
+                       [&](const mapped_file &file) { return os_mapping_contains(&file, m.data); });
 }
 
 /* Staging a convoy overlaps the journey of the one before, so the slower sets the pace. */

@@ -4,7 +4,7 @@
 #include "backend/cuda/device.cuh"
 
 extern "C" {
-#include "base/platform.h"
+#include "base/os/mapping.h"
 }
 
 gloam_status uploader_open(Device &, int n_threads, gloam_error *);

@@ -4,7 +4,7 @@
 
 #include "backend/host.h"
 #include "backend/ref/kernels.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/sizes.h"
 
 static const variant variants[] = {

@@ -1,4 +1,4 @@
-#include "base/processor.h"
+#include "base/os/processor.h"
 
 #include "base/sizes.h"
 
@@ -147,9 +147,9 @@ int processor_usable_cores(const char *root) {
     return (int)MAX(MIN(cores, quota), 1);
 }
 
-affinity_mask processor_affinity_of(pid_t process) {
+affinity_mask processor_affinity_of(int64_t process) {
     affinity_mask mask = {0};
-    sched_getaffinity(process, sizeof mask, (cpu_set_t *)&mask);
+    sched_getaffinity((pid_t)process, sizeof mask, (cpu_set_t *)&mask);
     return mask;
 }
 
@@ -157,7 +157,7 @@ void processor_set_affinity(const affinity_mask *mask) {
     sched_setaffinity(0, sizeof *mask, (const cpu_set_t *)mask);
 }
 #else
-affinity_mask processor_affinity_of(pid_t process) {
+affinity_mask processor_affinity_of(int64_t process) {
     (void)process;
     return (affinity_mask){0};
 }

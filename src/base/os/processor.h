@@ -1,10 +1,9 @@
 /* What the host's processor offers this process. */
-#ifndef GLOAM_BASE_PROCESSOR_H
-#define GLOAM_BASE_PROCESSOR_H
+#ifndef GLOAM_BASE_OS_PROCESSOR_H
+#define GLOAM_BASE_OS_PROCESSOR_H
 
 #include <stdbool.h>
 #include <stdint.h>
-#include <sys/types.h>
 
 /* The physical cores in the affinity mask, capped by the control groups' quotas; at least 1.
  * `root` goes before /proc and /sys, and is "" for this machine. */
@@ -16,7 +15,7 @@ typedef struct {
 
 /* The hardware threads that a process may run on, and the choice of them for the calling thread.
  * macOS has no such thing: there the mask is empty, and an empty one changes nothing. */
-affinity_mask processor_affinity_of(pid_t);
+affinity_mask processor_affinity_of(int64_t process);
 void processor_set_affinity(const affinity_mask *);
 
 typedef enum {

@@ -1,0 +1,64 @@
+#include "base/os/process.h"
+
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/sizes.h"
+
+const char *os_environment(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+const char *os_home_folder(void) {
+    return os_environment("HOME");
+}
+
+bool os_cache_folder(buffer *path) {
+    const char *caches = os_environment("XDG_CACHE_HOME"), *home = os_home_folder();
+    if (caches && caches[0] == '/') /* The XDG specification has a relative path ignored. */
+        buffer_format(path, "%s/gloam", caches);
+    else if (home)
+        buffer_format(path, "%s/.cache/gloam", home);
+    else
+        return false;
+    return true;
+}
+
+void os_host_name(char *name, size_t size) {
+    memset(name, 0, size);
+    gethostname(name, size - 1);
+}
+
+void os_allow_open_files(size_t count) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count)
+        return;
+    limit.rlim_cur = MIN(limit.rlim_max, count);
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+int64_t os_process_id(void) {
+    return getpid();
+}
+
+int64_t os_parent_id(void) {
+    return getppid();
+}
+
+bool os_runs_program(int64_t process, const char *name) {
+    char link[64], program[PATH_MAX] = "";
+    snprintf(link, sizeof link, "/proc/%d/exe", (int)process);
+    const char *slash =
+        readlink(link, program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    return slash && strcmp(slash + 1, name) == 0;
+}
+
+void os_terminate(int64_t process) {
+    kill((pid_t)process, SIGTERM);
+}
