@@ -175,7 +175,10 @@ static gloam_status write_parts(output_part *parts, const conversion *self, tens
                                 gloam_error *error) {
     for (size_t i = 0; i < self->n_parts; i++) {
         TRY(open_part(&parts[i], self, i, error));
-        TRY(encoder_write(encoder, parts[i].writer, parts[i].first, parts[i].end, error));
+        const gloam_status status =
+            encoder_write(encoder, parts[i].writer, parts[i].first, parts[i].end, error);
+        TRY(source_check_files(&self->source, error));
+        TRY(status);
     }
     for (size_t i = 0; i < self->n_parts; i++) {
         const gloam_status status = gguf_writer_commit(parts[i].writer, error);

@@ -59,8 +59,10 @@ static gloam_status read_entries(importance_matrix *self, model_source *source, 
     }
     const gguf_value *datasets = gguf_find(file, "imatrix.datasets");
     if (datasets && datasets->is_array && datasets->type == GGUF_STRING && datasets->count > 0) {
+        /* The length is read from the file again, which may have changed since it was checked. */
         const gguf_string first = gguf_next_string(&(const void *){datasets->data});
-        buffer_append(&self->dataset, first.data, first.length);
+        buffer_append(&self->dataset, first.data,
+                      MIN(first.length, datasets->bytes - sizeof(uint64_t)));
     }
     return gguf_get_integer(&self->n_chunks, file, "imatrix.chunk_count", 0, UINT32_MAX, error);
 }
@@ -119,6 +121,7 @@ gloam_status importance_read(importance_matrix *self, model_source *source, cons
     const bool is_gguf = self->file.size >= 4 && memcmp(self->file.bytes, "GGUF", 4) == 0;
     gloam_status status =
         is_gguf ? read_gguf(self, source, error) : read_old_form(self, source, error);
+    TRY(os_check_mapping(&self->file, error));
     if (status == GLOAM_OK && self->n_entries == 0)
         status = FAIL(error, GLOAM_ERROR_INPUT, "it has no entry for any tensor of this model");
     if (status != GLOAM_OK)

@@ -28,6 +28,13 @@ void source_close(model_source *self) {
     free(self->rope_divisors);
 }
 
+gloam_status source_check_files(const model_source *self, gloam_error *error) {
+    const buffer shards = self->checkpoint ? self->checkpoint->shards : (buffer){0};
+    for (size_t i = 0; i < shards.length / sizeof(safetensors); i++)
+        TRY(os_check_mapping(&((const safetensors *)shards.data)[i].file, error));
+    return gguf_check_unchanged(self->file, error);
+}
+
 static const source_piece *pieces_of(const model_source *self, const source_tensor *tensor) {
     return (const source_piece *)self->pieces.data + tensor->first_piece;
 }

@@ -56,6 +56,9 @@ gloam_status source_open_gguf(model_source *, const char *path, text_view image,
 gloam_status source_open_checkpoint(model_source *, const char *folder, mtp_choice, gloam_error *);
 void source_close(model_source *);
 
+/* Fails if a file that the rows come from has changed since it was opened. */
+gloam_status source_check_files(const model_source *, gloam_error *);
+
 source_tensor *source_tensors(const model_source *);
 size_t source_count(const model_source *);
 size_t source_tensor_bytes(const source_tensor *);

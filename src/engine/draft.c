@@ -207,8 +207,10 @@ gloam_status engine_draft(engine *self, draft_span *spans, size_t n_spans, int32
                           bool short_head, gloam_error *error) {
     draft_round round;
     TRY(prepare_round(&round, self, spans, n_spans, n_drafts, short_head, error));
+    TRY(model_check_files(self->model, error));
     TRY(send_check(&round, self, spans, pipeline_finish, error));
     TRY(run_job(&round, self, JOB_ROUND, error));
+    TRY(model_check_files(self->model, error));
     for (int32_t place = 0; place < round.job.n_rows; place++)
         accept(&spans[place], place, &round.job, &round.io);
     for (size_t i = 0; i < n_spans; i++)

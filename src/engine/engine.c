@@ -105,7 +105,8 @@ gloam_status engine_load(engine *self, gloam_error *error) {
     }
     TRY(sequences_create(self, error));
     TRY(pipeline_wait(self, error));
-    return device->finish(device, error);
+    TRY(device->finish(device, error));
+    return model_check_files(self->model, error);
 }
 
 gloam_status engine_open(engine **opened, const gloam_model *model, const engine_options *options,

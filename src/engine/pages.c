@@ -62,7 +62,7 @@ gloam_status page_read(void *bytes, engine *self, int32_t page, int32_t n_rows,
         if (part)
             TRY(self->backend->read(self->backend, (char *)bytes + offset, part, size, error));
     }
-    return GLOAM_OK;
+    return model_check_files(self->model, error);
 }
 
 void page_write(engine *self, int32_t page, const void *bytes, int32_t n_rows) {

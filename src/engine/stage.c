@@ -98,7 +98,8 @@ static gloam_status run_pass(engine *self, buffer *message, gloam_error *error) 
                          message->data + sizeof pass, order_input_bytes(pass));
     stage_take_stream(self, message);
     TRY(passes_run(self, work, 0, error));
-    return give_stream(message, self, error);
+    TRY(give_stream(message, self, error));
+    return model_check_files(self->model, error);
 }
 
 static gloam_status obey(engine *self, buffer *message, gloam_error *error) {

@@ -243,10 +243,12 @@ gloam_status engine_begin_step(engine *self, const span *spans, size_t n_spans,
 
 gloam_status engine_step(engine *self, const span *spans, size_t n_spans, gloam_error *error) {
     TRY(check_spans(self, spans, n_spans, error));
+    TRY(model_check_files(self->model, error));
     TRY(decode(self, spans, n_spans, false, error));
     for (size_t i = 0; i < n_spans; i++)
         if (spans[i].pass == PASS_PREFILL)
             TRY(prefill(self, &spans[i], error));
+    TRY(model_check_files(self->model, error));
     for (size_t i = 0; i < n_spans; i++)
         TRY(sequence_status(spans[i].sequence, error));
     return GLOAM_OK;

@@ -38,6 +38,27 @@ static gloam_status parse_part(gguf *part, split_keys *split, const uint8_t *byt
                             error);
 }
 
+gloam_status gguf_check_unchanged(const gguf *file, gloam_error *error) {
+    for (size_t i = 0; file && i < file->n_parts; i++)
+        TRY(os_check_mapping(&file->parts[i], error));
+    return GLOAM_OK;
+}
+
+/* Moves keys, values and names to a copy, so that the lengths that were checked cannot change. */
+static gloam_status copy_header(gguf *part, gloam_error *error) {
+    const char *mapped = (const char *)part->parts->bytes;
+    const char *copy = (const char *)os_copy_header(part->parts, part->header_bytes);
+    if (!copy)
+        return FAIL_MEMORY(error);
+    for (gguf_value *value = part->values; value < part->values + part->n_values; value++) {
+        value->key.data = copy + (value->key.data - mapped);
+        value->data = copy + ((const char *)value->data - mapped);
+    }
+    for (gguf_tensor *tensor = part->tensors; tensor < part->tensors + part->n_tensors; tensor++)
+        tensor->name.data = copy + (tensor->name.data - mapped);
+    return GLOAM_OK;
+}
+
 /* Close `*part` after a failure too. */
 static gloam_status open_part(gguf **part, split_keys *split, const char *path,
                               gloam_error *error) {
@@ -49,8 +70,10 @@ static gloam_status open_part(gguf **part, split_keys *split, const char *path,
         return FAIL_MEMORY(error);
     file->n_parts = 1;
     TRY(os_map_file(file->parts, path, error));
-    const gloam_status status =
-        parse_part(file, split, file->parts->bytes, file->parts->size, error);
+    gloam_status status = parse_part(file, split, file->parts->bytes, file->parts->size, error);
+    if (status == GLOAM_OK)
+        status = copy_header(file, error);
+    TRY(gguf_check_unchanged(file, error));
     if (status == GLOAM_OK)
         return status;
     if (fnmatch("*.part[0-9]*of[0-9]*", path, 0) == 0)

@@ -68,6 +68,8 @@ typedef struct gguf {
     size_t n_tensors;
     size_t bytes; /* of all parts */
 
+    size_t header_bytes; /* of the first part */
+
     mapped_file *parts; /* none for bytes in memory */
     size_t n_parts;
     const gguf_string **sorted_keys, **sorted_names;
@@ -78,6 +80,10 @@ gloam_status gguf_open(gguf **file, const char *path, gloam_error *error);
 
 /* The bytes of a whole file, which must outlive it. */
 gloam_status gguf_open_memory(gguf **file, const void *bytes, size_t size, gloam_error *error);
+
+/* Fails, naming the part, if one has been overwritten or truncated since it was opened. Keys and
+ * names are copies, but tensors are not: call this after reading them, before using the result. */
+gloam_status gguf_check_unchanged(const gguf *file, gloam_error *error); /* accepts NULL */
 
 void gguf_close(gguf *file); /* accepts NULL */
 

@@ -267,5 +267,6 @@ gloam_status gguf_parse(gguf *file, const uint8_t *bytes, size_t size, gloam_err
     extent *places = calloc(file->n_tensors + 1, sizeof *places);
     const gloam_status status = places ? read_tensors(&in, file, places) : FAIL_MEMORY(error);
     free(places);
+    file->header_bytes = in.at;
     return status;
 }

@@ -57,6 +57,7 @@ gloam_status safetensors_open(safetensors *self, const char *path, gloam_error *
     *self = (safetensors){0};
     TRY(os_map_file(&self->file, path, error));
     const gloam_status status = parse(self, error);
+    TRY(os_check_mapping(&self->file, error));
     if (status != GLOAM_OK)
         error_prefix(error, "%s", path);
     return status;

@@ -16,6 +16,11 @@ void model_close(gloam_model *model) {
     free(model);
 }
 
+gloam_status model_check_files(const gloam_model *model, gloam_error *error) {
+    TRY(gguf_check_unchanged(model->file, error));
+    return gguf_check_unchanged(model->draft_file, error);
+}
+
 /* The name goes to terminals and into JSON. */
 static bool is_plain_text(gguf_string text) {
     for (size_t i = 0; i < text.length; i++)
@@ -88,6 +93,8 @@ static gloam_status open_from(gloam_model **opened, gguf *file, const char *labe
         error_prefix(error, "%s", label);
     else if (draft_path)
         status = attach_draft(model, draft_path, error);
+    if (model_check_files(model, error) != GLOAM_OK)
+        status = GLOAM_ERROR_IO;
     if (status == GLOAM_OK)
         *opened = model;
     else

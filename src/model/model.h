@@ -150,6 +150,10 @@ gloam_status model_open(gloam_model **model, const char *path, const char *draft
 gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t size,
                                const char *draft_path, gloam_error *error);
 
+/* Fails, naming the file, if one of the model's has been overwritten or truncated since it was
+ * opened. Whoever reads weights calls it afterwards, and discards the result if it fails. */
+gloam_status model_check_files(const gloam_model *model, gloam_error *error);
+
 void model_close(gloam_model *model); /* accepts NULL */
 
 #endif

@@ -121,10 +121,12 @@ static void a_wrong_shape_in_any_tensor_is_refused(void **state) {
     rewrite *edit = rewrite_open(TINY_DSA);
     const mapped_file *source = edit->source->parts;
     uint8_t *bytes = memcpy(rewrite_allocate(edit, source->size), source->bytes, source->size);
+    /* Names point into a copy of the header, whose first key follows 32 bytes of counts. */
+    const char *header = edit->source->values[0].key.data - 32;
     for (const gguf_tensor *t = edit->tensors; t < edit->tensors + edit->n_tensors; t++) {
         /* The last dimension, which follows the name, the number of dimensions and the others. */
-        uint8_t *field = bytes + ((const uint8_t *)t->name.data - source->bytes) + t->name.length +
-                         sizeof(uint32_t) + sizeof(int64_t) * (t->n_dims - 1);
+        uint8_t *field = bytes + (t->name.data - header) + t->name.length + sizeof(uint32_t) +
+                         sizeof(int64_t) * (t->n_dims - 1);
         memcpy(field, &(int64_t){t->ne[t->n_dims - 1] - 1}, sizeof(int64_t));
         gloam_model *model;
         if (model_open_memory(&model, bytes, source->size, NULL, NULL) != GLOAM_ERROR_INPUT)

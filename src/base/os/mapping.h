@@ -25,6 +25,10 @@ void os_unmap_file(mapped_file *);
  * deleting leave the bytes intact, and pass. Any thread may call it. */
 gloam_status os_check_mapping(const mapped_file *, gloam_error *);
 
+/* A copy of the file's first bytes that no other process can change, and that lasts as long as the
+ * mapping. Call it once at most. Returns NULL if memory has run out. */
+const uint8_t *os_copy_header(const mapped_file *, size_t size);
+
 static inline bool os_mapping_contains(const mapped_file *file, const void *address) {
     return (uintptr_t)address - (uintptr_t)file->bytes < file->size;
 }

@@ -5,15 +5,19 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/os/clock.h"
 #include "base/os/posix/bus_errors.h"
 #include "base/os/posix/descriptor.h"
 #include "base/os/process.h"
 #include "base/os/thread.h"
 #include "base/random.h"
 
+static const double SECOND_LOOK_SECONDS = 0.02;
+
 typedef struct mapping_watch {
     int descriptor; /* It stays open, since the path may come to name another file. */
     guarded_range *range;
+    uint8_t *header;
     os_mutex lock;
     struct stat accepted; /* The file's state at the last check that passed. */
     uint64_t name_hash;   /* Of its name at that time. */
@@ -80,6 +84,7 @@ void os_unmap_file(mapped_file *file) {
     if (watch->descriptor >= 0)
         close(watch->descriptor);
     os_mutex_destroy(&watch->lock);
+    free(watch->header);
     free(watch);
     *file = (mapped_file){0};
 }
@@ -122,8 +127,11 @@ gloam_status os_check_mapping(const mapped_file *file, gloam_error *error) {
     bus_errors_rearm();
     mapping_watch *watch = file->watch;
     os_lock(&watch->lock);
-    if (!watch->fault)
+    if (!watch->fault && find_fault(watch)) {
+        /* A rename that is under way shows its new time of change before its new name. */
+        clock_sleep(SECOND_LOOK_SECONDS);
         watch->fault = find_fault(watch);
+    }
     const char *fault = watch->fault;
     os_unlock(&watch->lock);
     if (fault)
@@ -132,6 +140,14 @@ gloam_status os_check_mapping(const mapped_file *file, gloam_error *error) {
                     "is in use, rename the new one over it",
                     watch->path, fault);
     return GLOAM_OK;
+}
+
+const uint8_t *os_copy_header(const mapped_file *file, size_t size) {
+    uint8_t *copy = file->watch->header = malloc(size);
+    if (copy)
+        memcpy(copy, file->bytes, size);
+    os_evict(file->bytes, size);
+    return copy;
 }
 
 bool os_mapping_is_of(const mapped_file *file, const char *path) {
