@@ -67,7 +67,8 @@ typedef struct {
     int32_t width;
     size_t row_bytes;
     /* Each 32 values are turned by H32 / sqrt(32) before encoding, and back after decoding, which
-     * spreads their outliers. Only for `attend`, with Q4_0 and R a multiple of 32. */
+     * spreads their outliers. Only with Q4_0: for `grouped`, and for `attend` if R is a multiple
+     * of 32. */
     bool rotated;
 } cache_rows;
 

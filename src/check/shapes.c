@@ -112,6 +112,7 @@ check_case shape_grouped(case_rows rows, grouped_shape shape, tensor_type cache)
                      .values = {.in = CASE_PRESENT, .bias = CASE_PRESENT},
                      .scale = 1 / sqrtf((float)shape.head_dims),
                      .out = CASE_PRESENT};
+    c.shape.grouped.cache.rotated = cache == TYPE_Q4_0;
     return c;
 }
 

@@ -109,8 +109,8 @@ static gloam_status score_row(distribution *d, scorer *s, size_t row, size_t nex
     d->logits = s->logits + row * (size_t)n_logits;
     d->top = sampling_choose(d->logits, n_logits, &(sampling){0}, 0);
     if (d->top == TOKEN_NOT_FINITE || !isfinite(d->logits[s->tokens.ids[next]]))
-        return FAIL(error, GLOAM_ERROR_NUMERIC,
-                    "the model produced a NaN or an infinity at token %zu of the text", next);
+        return FAIL(error, GLOAM_ERROR_NUMERIC, "at token %zu of the text, " NOT_FINITE_MESSAGE,
+                    next);
     double total = 0;
     for (int32_t i = 0; i < n_logits; i++)
         total += exp((double)d->logits[i] - d->logits[d->top]);

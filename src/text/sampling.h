@@ -25,6 +25,11 @@ typedef struct {
 /* In place of a token, when a logit is NaN or +infinity, or all are -infinity. */
 enum { TOKEN_NOT_FINITE = -1 };
 
+/* What to tell the user then. With these flags no value passes through F16. */
+#define NOT_FINITE_MESSAGE                                                                         \
+    "the model produced a NaN or an infinity. Its values may overflow F16, which caches and GPUs " \
+    "use: run it with --backend cpu --cache-type f32. If that fails too, its file is damaged"
+
 /* Gumbel noise for `token` as the candidate at `position` of its sequence. */
 SHARED_WITH_KERNELS float sampling_noise(uint64_t seed, int32_t position, int32_t token) {
     const uint64_t bits = random_at(random_at(seed, (uint64_t)position), (uint64_t)token);

@@ -17,13 +17,20 @@ static void prepare_row(void *context, size_t row, int thread) {
     rope_turns(turns, grouped->rope, grouped->places.positions[row]);
     grouped_entry(entry, grouped, (int32_t)row, turns);
     cache_store(&grouped->cache, &grouped->places, (int32_t)row, entry);
-    if (grouped->queries.in)
-        grouped_queries(job->queries + row * grouped->n_heads * grouped->head_dims, grouped,
-                        (int32_t)row, turns);
+    if (!grouped->queries.in)
+        return;
+    const int32_t width = grouped->n_heads * grouped->head_dims;
+    float *queries = job->queries + row * width;
+    grouped_queries(queries, grouped, (int32_t)row, turns);
+    /* Rotating the queries, and the results back, is far less work than rotating each cache row. */
+    if (grouped->cache.rotated)
+        hadamard_apply(queries, width);
 }
 
 static void finish_head(void *context, size_t row, size_t head, float *values) {
     const grouped_op *grouped = ((const grouped_job *)context)->grouped;
+    if (grouped->cache.rotated)
+        hadamard_apply(values, grouped->head_dims);
     memcpy(grouped->out + (row * grouped->n_heads + head) * grouped->head_dims, values,
            grouped->head_dims * sizeof *values);
 }

@@ -100,6 +100,8 @@ __global__ void __launch_bounds__(MOST_HEAD_DIMS)
         const int head = at - 2 * g.n_groups;
         if (head >= 0)
             prepare_head(g, g.queries, g.n_heads, head, turns, [&](int i, float value) {
+                if (g.cache.rotated)
+                    value = warp_hadamard(value);
                 g.turned[((size_t)row * g.n_heads + head) * g.head_dims + i] =
                     half_from(value * g.scale * (float)M_LOG2E);
             });
@@ -350,6 +352,16 @@ __global__ void __launch_bounds__(MERGE_WARPS * 32) merge(const __grid_constant_
     *(float4 *)(g.out + (size_t)blockIdx.x * g.head_dims + column) = sum * (1 / mass);
 }
 
+/* Over a rotated cache the queries were rotated too, so the results must be rotated back. A block
+ * takes one head, whose width is then a multiple of 32. */
+__global__ void __launch_bounds__(MOST_HEAD_DIMS) rotate_back(const __grid_constant__ Grouped g) {
+    if (g.is_decode())
+        let_next_kernel_start();
+    await_earlier_kernels();
+    float &value = g.out[(size_t)blockIdx.x * g.head_dims + threadIdx.x];
+    value = warp_hadamard(value);
+}
+
 template <int SLABS, int STRIPS>
 void launch_attend(Device &device, const Grouped &g) {
     device.launch(g.cache.type == TYPE_F16 ? attend<SLABS, STRIPS, true>
@@ -402,4 +414,6 @@ void run_grouped(backend *base, const op *o) {
                                                                                           g);
     if (g.needs_merge())
         device.launch(merge, g.n_rows * g.n_heads, MERGE_WARPS * 32, 0, g);
+    if (g.cache.rotated)
+        device.launch(rotate_back, g.n_rows * g.n_heads, g.head_dims, 0, g);
 }

@@ -254,6 +254,7 @@ void encode_grouped(encoding *e) {
         heads queries = grouped_heads(o, &o->queries, o->n_heads);
         queries.in += skipped;
         queries.out = a.queries;
+        queries.steps.is_rotated = o->cache.rotated;
         queries.steps.group_heads = group_heads;
         queries.steps.out_row_bytes /= o->n_groups;
         queries.steps.out_group_bytes = rows.n_rows * queries.steps.out_row_bytes;
