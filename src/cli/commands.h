@@ -21,6 +21,7 @@ enum {
     IN_PARSE = 1 << 21,
     IN_COMPLETION = 1 << 22,
     IN_MANUAL = 1 << 23,
+    IN_CLEAR = 1 << 24,
     /* Those for which gloam-mpi divides the model among its ranks. */
     IN_STAGES = IN_RUN | IN_SERVE | IN_BENCH | IN_PERPLEXITY | IN_INFO,
     /* Accepted by every command that takes a model, with a note where it has no effect. */
@@ -85,6 +86,7 @@ gloam_status command_tokenize(const options *, gloam_error *);
 gloam_status command_render(const options *, gloam_error *);
 gloam_status command_parse(const options *, gloam_error *);
 gloam_status command_serve(const options *, gloam_error *);
+gloam_status command_clear_cache(const options *, gloam_error *);
 gloam_status command_completion(const options *, gloam_error *);
 gloam_status command_manual(const options *, gloam_error *);
 

@@ -47,10 +47,10 @@ typedef struct {
     bool time, verbose;
 
     /* serve, which also takes `reasoning_effort` */
-    const char *host, *api_key, *cache_folder;
-    text_list other_hosts;
+    const char *host, *api_key_file, *cache_folder;
+    text_list api_keys, other_hosts;
     int32_t port, max_waiting, idle_seconds, reasoning_budget;
-    float disk_gigabytes;
+    float disk_gigabytes, cache_days;
     bool keep_reasoning;
 
     /* convert and quantize; imatrix also takes `max_windows` */

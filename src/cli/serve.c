@@ -1,20 +1,17 @@
-#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/os/process.h"
+#include "base/os/signals.h"
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "server/server.h"
+#include "text/file.h"
 #include "text/request.h"
+#include "text/utf8.h"
 
-static atomic_bool stop;
-
-static void note_stop(int signal_number) {
-    (void)signal_number;
-    stop = true;
-}
+enum { MAX_KEY_FILE_BYTES = 1 << 20, SECONDS_PER_DAY = 86400 };
 
 __attribute__((format(printf, 1, 2))) static void log_line(const char *format, ...) {
     char line[sizeof(gloam_error) + 256];
@@ -37,6 +34,61 @@ static gloam_status choose_folder(buffer *folder, const options *given, gloam_er
     return buffer_status(folder, error);
 }
 
+/* With saving off there is no folder, but gloam 0.1's unencrypted pages are deleted all the same.
+ */
+static gloam_status prepare_folder(buffer *folder, const options *given, gloam_error *error) {
+    if (given->disk_gigabytes > 0)
+        return choose_folder(folder, given, error);
+    if (choose_folder(folder, given, NULL) == GLOAM_OK &&
+        folder_delete_unencrypted(folder->data, error) != GLOAM_OK)
+        log_line("warning: %s", error->message);
+    buffer_free(folder);
+    return GLOAM_OK;
+}
+
+/* A source of keys that holds none is a mistake, which must not leave the server open. */
+static gloam_status add_keys(buffer *hashes, text_view lines, const char *source,
+                             gloam_error *error) {
+    const size_t length_before = hashes->length;
+    while (lines.length > 0) {
+        const size_t end = view_find(lines, "\n");
+        const text_view key = utf8_strip((text_view){lines.bytes, end});
+        const digest hash = guard_hash_key(key);
+        if (key.length > 0)
+            buffer_append(hashes, &hash, sizeof hash);
+        lines = view_from(lines, end + (end < lines.length));
+    }
+    TRY(buffer_status(hashes, error));
+    return hashes->length > length_before ? GLOAM_OK
+                                          : FAIL(error, GLOAM_ERROR_INPUT, "%s is empty", source);
+}
+
+/* Comments are blanked, so that a line such as "# Alice" does not become a key. */
+static gloam_status read_key_file(buffer *hashes, const char *path, gloam_error *error) {
+    buffer text = {0};
+    gloam_status status = text_read_file(&text, path, MAX_KEY_FILE_BYTES, error);
+    for (size_t i = 0; status == GLOAM_OK && i < text.length; i++) {
+        i += strspn(text.data + i, " \t");
+        const size_t length = strcspn(text.data + i, "\n");
+        if (text.data[i] == '#')
+            memset(text.data + i, ' ', length);
+        i += length;
+    }
+    if (status == GLOAM_OK)
+        status = add_keys(hashes, view_of_buffer(&text), path, error);
+    buffer_free(&text);
+    return status;
+}
+
+static gloam_status read_keys(buffer *hashes, const options *given, gloam_error *error) {
+    for (size_t i = 0; i < given->api_keys.count; i++)
+        TRY(add_keys(hashes, view_of(given->api_keys.items[i]), "--api-key", error));
+    if (given->api_key_file)
+        TRY(read_key_file(hashes, given->api_key_file, error));
+    const char *variable = hashes->length == 0 ? os_environment("GLOAM_API_KEY") : NULL;
+    return variable ? add_keys(hashes, view_of(variable), "GLOAM_API_KEY", error) : GLOAM_OK;
+}
+
 static gloam_status choose_defaults(order_defaults *defaults, const options *given,
                                     const gloam_model *model, gloam_error *error) {
     conversation talk = {0};
@@ -53,14 +105,16 @@ static gloam_status choose_defaults(order_defaults *defaults, const options *giv
 }
 
 static gloam_status serve(const options *given, const gloam_model *model, const char *folder,
-                          gloam_error *error) {
-    server_options wanted = {
-        .guard = {given->api_key, given->host, given->other_hosts.items, given->other_hosts.count},
-        .port = given->port,
-        .max_waiting = given->max_waiting,
-        .idle_seconds = given->idle_seconds,
-        .disk = {folder, (size_t)(given->disk_gigabytes * 1e9)},
-        .log = log_line};
+                          const buffer *keys, gloam_error *error) {
+    server_options wanted = {.guard = {(const digest *)(void *)keys->data,
+                                       keys->length / sizeof(digest), given->host,
+                                       given->other_hosts.items, given->other_hosts.count},
+                             .port = given->port,
+                             .max_waiting = given->max_waiting,
+                             .idle_seconds = given->idle_seconds,
+                             .disk = {folder, (size_t)(given->disk_gigabytes * 1e9),
+                                      (double)given->cache_days * SECONDS_PER_DAY},
+                             .log = log_line};
     TRY(choose_defaults(&wanted.defaults, given, model, error));
     load_print_notes(given, model);
     server *listener;
@@ -69,13 +123,9 @@ static gloam_status serve(const options *given, const gloam_model *model, const 
     engine *runner = NULL;
     gloam_status status = load_engine(&runner, model, settings, error);
     if (status == GLOAM_OK) {
-        /* The same signal again ends the program at once. */
-        const struct sigaction drain = {.sa_handler = note_stop,
-                                        .sa_flags = SA_RESTART | SA_RESETHAND};
-        sigaction(SIGTERM, &drain, NULL);
-        sigaction(SIGINT, &drain, NULL);
-        signal(SIGXFSZ, SIG_IGN); /* a limit on files is one more way for a write to fail */
-        status = server_run(listener, model, runner, &settings, &stop, error);
+        os_ignore_write_signals();
+        const atomic_bool *stop = os_catch_signals(OS_INTERRUPT | OS_TERMINATE);
+        status = server_run(listener, model, runner, &settings, stop, error);
     }
     engine_close(runner);
     server_free(listener);
@@ -83,17 +133,29 @@ static gloam_status serve(const options *given, const gloam_model *model, const 
 }
 
 gloam_status command_serve(const options *given, gloam_error *error) {
-    if (given->api_key && !given->api_key[0])
-        return FAIL(error, GLOAM_ERROR_INPUT, "--api-key is empty");
-    buffer folder = {0};
+    buffer folder = {0}, keys = {0};
     gloam_model *model = NULL;
-    gloam_status status =
-        given->disk_gigabytes > 0 ? choose_folder(&folder, given, error) : GLOAM_OK;
+    gloam_status status = read_keys(&keys, given, error);
+    if (status == GLOAM_OK)
+        status = prepare_folder(&folder, given, error);
     if (status == GLOAM_OK)
         status = load_model(&model, given->model, given->draft_model, error);
     if (status == GLOAM_OK)
-        status = serve(given, model, folder.data, error);
+        status = serve(given, model, folder.data, &keys, error);
     model_close(model);
+    buffer_free(&folder);
+    buffer_free(&keys);
+    return status;
+}
+
+gloam_status command_clear_cache(const options *given, gloam_error *error) {
+    buffer folder = {0};
+    size_t n_bytes = 0;
+    gloam_status status = choose_folder(&folder, given, error);
+    if (status == GLOAM_OK)
+        status = folder_clear(&n_bytes, folder.data, error);
+    if (status == GLOAM_OK)
+        printf("Deleted %.1f MB of saved pages from %s\n", (double)n_bytes / 1e6, folder.data);
     buffer_free(&folder);
     return status;
 }

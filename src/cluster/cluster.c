@@ -126,7 +126,7 @@ gloam_status cluster_compare(cluster *self, const char *settings, gloam_error *e
 /* ---- What each rank has ---- */
 
 typedef struct {
-    prefix_id model;
+    digest model;
     uint64_t cores;
     int32_t context, n_sequences, pool_tokens; /* asked for */
     bool with_mtp;
@@ -201,7 +201,7 @@ static gloam_status introduce(planning *p, gloam_error *error) {
     let_go(p->model->file);
     TRY(share_surveys(p, error));
     for (int rank = 1; rank < n_ranks(self); rank++)
-        if (!prefix_id_equals(p->surveys[rank].model, p->surveys[0].model))
+        if (!digest_equals(p->surveys[rank].model, p->surveys[0].model))
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "rank %d on %s has a different model file than rank 0", rank,
                         link_host(self->link, rank));

@@ -4,10 +4,10 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/os/process.h"
 #include "base/os/processor.h"
-#include "server/store.h"
 
 enum { PAUSE_MICROSECONDS = 300000 };
 
@@ -19,7 +19,7 @@ void launcher_unbind(void) {
 
 uint64_t launcher_cores(void) {
     const affinity_mask cores = processor_affinity_of(getpid());
-    return prefix_id_of((prefix_id){0}, &cores, sizeof cores).low;
+    return XXH3_64bits(&cores, sizeof cores);
 }
 
 /* The setting of this name would also hide why a job does not start. */

@@ -4,17 +4,21 @@
 
 #include <microhttpd.h>
 
+#include "server/bodies.h"
+#include "server/connections.h"
 #include "server/scheduler.h"
 #include "server/server.h"
 
 struct server {
     server_options options;
-    int socket; /* until the daemon takes it */
+    os_socket socket; /* until the daemon takes it */
     json_t *model_name;
     const engine *engine;
     int64_t started;
     scheduler *scheduler;
+    connections *connections;
     atomic_int n_connections, n_exchanges;
+    atomic_size_t body_bytes; /* charged to all requests together */
 };
 
 typedef struct exchange exchange;
@@ -35,6 +39,8 @@ struct exchange {
     failure refusal;    /* settled by the headers */
     buffer body;
     size_t body_bytes; /* which outlasts the body */
+    body_charge charge;
+    bool is_unread; /* it was refused before its body was read */
     double start;
     unsigned http_status; /* 0 until an answer is queued */
 

@@ -1,20 +1,20 @@
 #include "server/guard.h"
 
-#include <arpa/inet.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <strings.h>
+
+#include "base/os/socket.h"
 
 /* A web page can point its own name at this machine, but cannot make that name an address or
  * localhost. */
 static bool is_own_host(const guard *rules, const char *host) {
     char name[256];
-    struct in6_addr address;
     const bool is_ipv6 = host[0] == '[';
     snprintf(name, sizeof name, "%.*s", (int)strcspn(host + is_ipv6, is_ipv6 ? "]" : ":"),
              host + is_ipv6);
-    bool is_own = inet_pton(is_ipv6 ? AF_INET6 : AF_INET, name, &address) == 1 ||
-                  strcasecmp(name, "localhost") == 0 || strcasecmp(name, rules->host) == 0;
+    bool is_own = os_is_ip_address(name, is_ipv6) || strcasecmp(name, "localhost") == 0 ||
+                  strcasecmp(name, rules->host) == 0;
     for (size_t i = 0; i < rules->n_other_hosts; i++)
         is_own |= strcasecmp(name, rules->other_hosts[i]) == 0;
     return is_own;
@@ -24,17 +24,36 @@ static const char *after_prefix(const char *text, const char *prefix) {
     return text && strncasecmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
-/* Digests are compared, so that the time tells nothing of the key's length either. */
-static bool is_key(const char *given, const char *key) {
-    if (!given)
-        return false;
-    uint8_t digests[2][crypto_hash_sha256_BYTES];
-    crypto_hash_sha256(digests[0], (const uint8_t *)given, strlen(given));
-    crypto_hash_sha256(digests[1], (const uint8_t *)key, strlen(key));
-    return sodium_memcmp(digests[0], digests[1], sizeof digests[0]) == 0;
+digest guard_hash_key(text_view key) {
+    return digest_extend((digest){0}, key.bytes, key.length);
 }
 
-failure guard_check(const guard *rules, credentials given, bool needs_key) {
+/* Hashes are compared, so that the time tells nothing of a key's length either. */
+static bool is_accepted(const guard *rules, digest key) {
+    bool is_known = rules->n_keys == 0;
+    for (size_t i = 0; i < rules->n_keys; i++)
+        is_known |= sodium_memcmp(&key, &rules->keys[i], sizeof key) == 0;
+    return is_known;
+}
+
+/* A client may fill both headers. Keys that the server does not have count for nothing. */
+static bool find_key(digest *scope, const guard *rules, credentials given) {
+    const char *keys[] = {given.api_key, after_prefix(given.authorization, "Bearer ")};
+    digest found[2];
+    size_t n_found = 0;
+    for (size_t i = 0; i < 2; i++) {
+        if (!keys[i] || !keys[i][0])
+            continue;
+        found[n_found] = guard_hash_key(view_of(keys[i]));
+        n_found += is_accepted(rules, found[n_found]);
+    }
+    if (n_found == 2 && digest_equals(found[0], found[1]))
+        n_found = 1;
+    *scope = digest_extend((digest){0}, found, n_found * sizeof *found);
+    return n_found > 0 || rules->n_keys == 0;
+}
+
+failure guard_check(digest *scope, const guard *rules, credentials given, bool needs_key) {
     const char *behind_proxy = after_prefix(given.origin, "https://");
     const char *origin_host = behind_proxy ? behind_proxy : after_prefix(given.origin, "http://");
     if (given.host && !is_own_host(rules, given.host))
@@ -42,8 +61,7 @@ failure guard_check(const guard *rules, credentials given, bool needs_key) {
                          "the Host header names another server; allow that name with --allow-host"};
     if (given.origin && !(origin_host && given.host && strcasecmp(origin_host, given.host) == 0))
         return (failure){403, "forbidden", "requests from other web pages are refused"};
-    if (needs_key && rules->api_key && !is_key(given.api_key, rules->api_key) &&
-        !is_key(after_prefix(given.authorization, "Bearer "), rules->api_key))
+    if (!find_key(scope, rules, given) && needs_key)
         return (failure){401, "invalid_api_key", "the API key is missing or wrong"};
     return (failure){0};
 }

@@ -2,11 +2,13 @@
 #ifndef GLOAM_SERVER_GUARD_H
 #define GLOAM_SERVER_GUARD_H
 
+#include "base/digest.h"
 #include "server/protocol.h"
 
 typedef struct {
-    const char *api_key; /* or NULL */
-    const char *host;    /* that it listens on */
+    const digest *keys; /* guard_hash_key of each API key; without any, none is asked for */
+    size_t n_keys;
+    const char *host; /* that it listens on */
     const char *const *other_hosts;
     size_t n_other_hosts;
 } guard;
@@ -16,7 +18,10 @@ typedef struct {
     const char *host, *origin, *authorization, *api_key;
 } credentials;
 
-/* Why the request is refused; a status of 0 if it is not. */
-failure guard_check(const guard *, credentials, bool needs_key);
+digest guard_hash_key(text_view key);
+
+/* Why the request is refused; a status of 0 if it is not. `scope` becomes a hash of its key, so
+ * that callers with different keys share no cached text, even where no key is required. */
+failure guard_check(digest *scope, const guard *, credentials, bool needs_key);
 
 #endif

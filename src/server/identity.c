@@ -1,39 +1,38 @@
 #include "server/identity.h"
 
+#include <xxhash.h>
+
 #include "base/sizes.h"
 #include "engine/stage.h"
 
 enum { SAMPLE_BYTES = 1024, CONTENTS_BYTES = 128 << 20 };
 
-#define MIX(id, value) prefix_id_of(id, &(value), sizeof(value))
+#define MIX(id, value) digest_extend(id, &(value), sizeof(value))
 
-static prefix_id mix_text(prefix_id id, const char *text) {
-    return prefix_id_of(id, text, strlen(text));
-}
-
-/* Reading all of the weights would take minutes. The start of each tensor tells models apart. */
-static prefix_id mix_contents(prefix_id id, const gguf *file, size_t sample_bytes) {
+/* Reading all of the weights would take minutes, so only the start of each tensor counts. */
+static digest mix_contents(digest id, const gguf *file, size_t sample_bytes) {
     for (const gguf_value *value = file->values; value < file->values + file->n_values; value++) {
-        id = prefix_id_of(id, value->key.data, value->key.length);
-        id = prefix_id_of(id, value->data, value->bytes);
+        const XXH128_hash_t contents = XXH3_128bits(value->data, value->bytes);
+        id = MIX(digest_extend(id, value->key.data, value->key.length), contents);
     }
     for (const gguf_tensor *tensor = file->tensors; tensor < file->tensors + file->n_tensors;
          tensor++) {
-        id = prefix_id_of(id, tensor->name.data, tensor->name.length);
-        id = MIX(MIX(id, tensor->type), tensor->ne);
-        id = prefix_id_of(id, tensor->data, MIN(tensor->bytes, sample_bytes));
+        const XXH128_hash_t sample = XXH3_128bits(tensor->data, MIN(tensor->bytes, sample_bytes));
+        id = digest_extend(id, tensor->name.data, tensor->name.length);
+        id = MIX(MIX(MIX(id, tensor->type), tensor->ne), sample);
     }
     return id;
 }
 
-prefix_id identity_of_contents(const gguf *file) {
-    return mix_contents((prefix_id){0}, file, MAX(CONTENTS_BYTES / file->n_tensors, SAMPLE_BYTES));
+digest identity_of_contents(const gguf *file) {
+    return mix_contents((digest){0}, file, MAX(CONTENTS_BYTES / file->n_tensors, SAMPLE_BYTES));
 }
 
-/* The time of a file catches an edit past the samples. */
-static prefix_id mix_file(prefix_id id, const gguf *file) {
-    for (size_t i = 0; i < file->n_parts; i++)
-        id = MIX(id, file->parts[i].info.modified_ns);
+/* A file's inode and change time catch an edit past the samples. Unlike the modification time, they
+ * cannot be set back or copied to another file. */
+static digest mix_file(digest id, const gguf *file) {
+    for (const mapped_file *part = file->parts; part < file->parts + file->n_parts; part++)
+        id = MIX(MIX(MIX(id, part->info.inode), part->info.changed_ns), part->info.modified_ns);
     return mix_contents(id, file, SAMPLE_BYTES);
 }
 
@@ -44,28 +43,27 @@ static int32_t placement_of(const engine_plan *plan, const engine_options *optio
 }
 
 /* Where layers are cut changes no row, as long as all stages compute alike. */
-static prefix_id mix_stages(prefix_id id, const engine *runner, const engine_options *options) {
+static digest mix_stages(digest id, const engine *runner, const engine_options *options) {
     const ring *others = engine_ring(runner);
     for (int32_t i = 0; others && i < others->n_stages; i++) {
         const stage_summary *stage = &others->stages[i];
         const int32_t placement = placement_of(&stage->plan, options);
         if (strcmp(stage->backend, engine_backend(runner)->name) != 0 ||
             placement != placement_of(engine_plan_of(runner), options))
-            id = MIX(MIX(mix_text(id, stage->backend), stage->layers), placement);
+            id = MIX(MIX(digest_extend_text(id, stage->backend), stage->layers), placement);
     }
     return id;
 }
 
-prefix_id identity_of(const gloam_model *model, const engine *runner,
-                      const engine_options *options) {
+digest identity_of(const gloam_model *model, const engine *runner, const engine_options *options) {
     const engine_plan *plan = engine_plan_of(runner);
     const int32_t settings[] = {plan->cache_type, plan->index_cache_type, plan->mtp,
                                 plan->n_experts_used, placement_of(plan, options)};
-    prefix_id id = mix_file(mix_text((prefix_id){0}, GLOAM_VERSION), model->file);
+    digest id = mix_file(digest_extend_text((digest){0}, GLOAM_VERSION), model->file);
     if (model->draft_file)
         id = mix_file(id, model->draft_file);
     for (size_t i = 0; i < options->n_kernels; i++)
-        id = mix_text(id, options->kernels[i]);
-    id = mix_stages(mix_text(id, engine_backend(runner)->name), runner, options);
+        id = digest_extend_text(id, options->kernels[i]);
+    id = mix_stages(digest_extend_text(id, engine_backend(runner)->name), runner, options);
     return MIX(MIX(id, settings), options->min_expert_weight);
 }

@@ -14,6 +14,7 @@ void job_init(job *self) {
 
 void job_free(job *self) {
     token_list_free(&self->tokens);
+    prefix_chain_free(&self->chain);
     steering_free(&self->steering);
     free(self->logits);
     transcript_free(&self->transcript);

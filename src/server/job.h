@@ -9,6 +9,7 @@
 
 #include "base/digest.h"
 #include "engine/generation.h"
+#include "server/prefixes.h"
 #include "server/steering.h"
 
 enum { MAX_TOP_LOGPROBS = 20, NO_LOGPROBS = -1 };
@@ -38,6 +39,7 @@ typedef struct job {
 
     /* The scheduler's. */
     token_list tokens; /* the prompt, then what was generated */
+    prefix_chain chain;
     steering steering;
     float *logits;            /* [2, vocabulary]: as they came, and steered */
     generation_stats counted; /* of its present generation */

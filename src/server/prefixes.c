@@ -2,145 +2,71 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
 
-enum { N_BUCKETS = 1 << 16, NO_PAGE = -1 };
+enum { N_BUCKETS = 1 << 16 };
 
-/* A page that is resident, or filed, or both. One that is filed may still be unsaved. */
+/* A page in the engine's pool. */
 typedef struct entry {
-    stored_page stored;
-    int32_t page;     /* NO_PAGE unless it is resident */
-    int32_t n_tokens; /* 0 until its file has been looked into */
-    bool is_filed, is_unsaved;
+    digest parent, id; /* of the text before it, and up to its end */
+    int32_t page, n_tokens;
+    int32_t n_repeatable; /* if not 0, this many of its tokens are also saved as a page */
+    int64_t last_use;     /* in nanoseconds since 1970 */
+    bool is_unsaved;
     LIST_ENTRY(entry) in_bucket;
-    TAILQ_ENTRY(entry) in_resident, in_filed, in_unsaved;
+    TAILQ_ENTRY(entry) in_resident, in_unsaved;
     int32_t tokens[PAGE_ROWS];
 } entry;
 
-struct prefixes {
+struct prefix_cache {
     engine *engine;
-    prefix_id root;
+    digest identity;
     store *store; /* or NULL */
-    size_t max_disk_bytes;
-    prefix_counts counts;
-    TAILQ_HEAD(, entry) resident, filed, unsaved; /* the next to go comes first */
-    LIST_HEAD(bucket, entry) buckets[N_BUCKETS];  /* by parent, so that siblings are together */
-    entry **path;                                 /* room for a text's pages */
-    page_file *file;                              /* room for one */
+    size_t n_resident, n_unsaved;
+    TAILQ_HEAD(, entry) resident, unsaved;       /* the next to go comes first */
+    LIST_HEAD(bucket, entry) buckets[N_BUCKETS]; /* by parent, so that siblings are together */
 };
 
-static struct bucket *bucket_of(prefixes *self, prefix_id parent) {
-    return &self->buckets[parent.low % N_BUCKETS];
+/* ---- Hashes ---- */
+
+static digest id_after(digest parent, const int32_t *tokens, int32_t n_tokens) {
+    return digest_extend(parent, tokens, n_tokens * sizeof *tokens);
 }
 
-static page_key key_of(prefix_id parent, const int32_t *tokens, int32_t n_tokens) {
-    return (page_key){parent, prefix_id_of(parent, tokens, n_tokens * sizeof *tokens)};
+/* The id of the text before the page of that index. */
+static digest chain_at(const prefix_chain *chain, int32_t index) {
+    return ((const digest *)(void *)chain->ids.data)[index];
 }
 
-static entry *find(prefixes *self, page_key key) {
-    entry *e = LIST_FIRST(bucket_of(self, key.parent));
-    while (e && !prefix_id_equals(e->stored.key.id, key.id))
-        e = LIST_NEXT(e, in_bucket);
-    return e;
-}
-
-static entry *create(prefixes *self, stored_page stored) {
-    entry *e = malloc(sizeof *e);
-    if (!e)
-        return NULL;
-    *e = (entry){.stored = stored, .page = NO_PAGE};
-    LIST_INSERT_HEAD(bucket_of(self, stored.key.parent), e, in_bucket);
-    return e;
-}
-
-static void set_tokens(entry *e, const int32_t *tokens, int32_t n_tokens) {
-    memcpy(e->tokens, tokens, n_tokens * sizeof *tokens);
-    e->n_tokens = n_tokens;
-}
-
-static void make_resident(prefixes *self, entry *e, int32_t page) {
-    e->page = page;
-    TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
-    self->counts.n_resident++;
-}
-
-static void file(prefixes *self, entry *e) {
-    e->is_filed = true;
-    TAILQ_INSERT_TAIL(&self->filed, e, in_filed);
-    self->counts.disk_bytes += e->stored.bytes;
-}
-
-static void mark_saved(prefixes *self, entry *e) {
-    e->is_unsaved = false;
-    TAILQ_REMOVE(&self->unsaved, e, in_unsaved);
-    self->counts.n_unsaved--;
-}
-
-/* Takes it out of one tier or both, and frees it if that leaves it in neither. */
-static void drop(prefixes *self, entry *e, bool from_memory, bool from_disk) {
-    if (e->is_filed && (from_disk || e->is_unsaved)) {
-        if (e->is_unsaved)
-            mark_saved(self, e);
-        else
-            store_remove(self->store, &e->stored);
-        e->is_filed = false;
-        TAILQ_REMOVE(&self->filed, e, in_filed);
-        self->counts.disk_bytes -= e->stored.bytes;
+/* False without memory. */
+static bool chain_extend(prefix_chain *chain, const int32_t *tokens, int32_t n_tokens) {
+    for (int32_t i = (int32_t)(chain->ids.length / sizeof(digest)) - 1;
+         i < n_tokens / PAGE_ROWS && !chain->ids.failed; i++) {
+        const digest id = id_after(chain_at(chain, i), tokens + (size_t)i * PAGE_ROWS, PAGE_ROWS);
+        buffer_append(&chain->ids, &id, sizeof id);
     }
-    if (e->page != NO_PAGE && from_memory) {
-        engine_release_page(self->engine, e->page);
-        e->page = NO_PAGE;
-        TAILQ_REMOVE(&self->resident, e, in_resident);
-        self->counts.n_resident--;
-    }
-    if (e->page == NO_PAGE && !e->is_filed) {
-        LIST_REMOVE(e, in_bucket);
-        free(e);
-    }
+    return !chain->ids.failed;
 }
 
-static bool save(prefixes *self, entry *e) {
-    page_file *contents = store_new_file(self->store);
-    if (!contents)
-        return false;
-    *contents = (page_file){.n_tokens = e->n_tokens};
-    memcpy(contents->tokens, e->tokens, sizeof e->tokens);
-    if (engine_read_page(contents->rows, self->engine, e->page, e->n_tokens, NULL) == GLOAM_OK)
-        store_write(self->store, &e->stored, contents);
-    else
-        free(contents);
-    mark_saved(self, e);
-    return true;
+gloam_status prefix_chain_create(prefix_chain *chain, const prefix_cache *self, digest scope,
+                                 const int32_t *tokens, int32_t n_tokens, gloam_error *error) {
+    const digest root = digest_extend(self->identity, &scope, sizeof scope);
+    *chain = (prefix_chain){0};
+    buffer_append(&chain->ids, &root, sizeof root);
+    return chain_extend(chain, tokens, n_tokens) ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
-void prefixes_save(prefixes *self, double deadline) {
-    while (!TAILQ_EMPTY(&self->unsaved) && clock_seconds() < deadline &&
-           save(self, TAILQ_FIRST(&self->unsaved)))
-        continue;
+void prefix_chain_free(prefix_chain *chain) {
+    buffer_free(&chain->ids);
 }
 
-void prefixes_make_room(prefixes *self, int32_t n_pages) {
-    for (entry *e = TAILQ_FIRST(&self->resident), *next;
-         e && engine_n_free_pages(self->engine) < n_pages; e = next) {
-        next = TAILQ_NEXT(e, in_resident);
-        if (e->is_unsaved)
-            save(self, e);
-        drop(self, e, true, false);
-    }
-}
+/* ---- Entries ---- */
 
-static void trim_disk(prefixes *self) {
-    for (entry *e = TAILQ_FIRST(&self->filed), *next;
-         e && self->counts.disk_bytes > self->max_disk_bytes; e = next) {
-        next = TAILQ_NEXT(e, in_filed);
-        drop(self, e, false, true);
-    }
+static struct bucket *bucket_of(prefix_cache *self, digest parent) {
+    return &self->buckets[digest_index(parent, N_BUCKETS)];
 }
 
 static int32_t n_in_common(const entry *e, const int32_t *tokens, int32_t n_tokens) {
@@ -150,25 +76,15 @@ static int32_t n_in_common(const entry *e, const int32_t *tokens, int32_t n_toke
     return n;
 }
 
-/* The page after `parent` that goes furthest with these tokens, a resident one among equals. */
-static entry *best_child(int32_t *n_common, prefixes *self, prefix_id parent, const int32_t *tokens,
-                         int32_t n_tokens) {
-    entry *best = find(self, key_of(parent, tokens, n_tokens));
-    *n_common = best ? n_tokens : 0;
-    if (best)
-        return best;
-    for (entry *e = LIST_FIRST(bucket_of(self, parent)), *next; e; e = next) {
-        next = LIST_NEXT(e, in_bucket);
-        if (!prefix_id_equals(e->stored.key.parent, parent))
-            continue;
-        if (e->n_tokens == 0 && !store_read(self->file, self->store, e->stored.key, false)) {
-            drop(self, e, false, true);
-            continue;
-        }
-        if (e->n_tokens == 0)
-            set_tokens(e, self->file->tokens, self->file->n_tokens);
-        const int32_t n = n_in_common(e, tokens, n_tokens);
-        if (n > *n_common || (best && n == *n_common && e->page != NO_PAGE)) {
+/* The page after `parent` that goes furthest with these tokens; NULL if none has the first. */
+static entry *best_child(int32_t *n_common, prefix_cache *self, digest parent,
+                         const int32_t *tokens, int32_t n_tokens) {
+    entry *best = NULL;
+    *n_common = 0;
+    for (entry *e = LIST_FIRST(bucket_of(self, parent)); e && *n_common < n_tokens;
+         e = LIST_NEXT(e, in_bucket)) {
+        const int32_t n = digest_equals(e->parent, parent) ? n_in_common(e, tokens, n_tokens) : 0;
+        if (n > *n_common) {
             best = e;
             *n_common = n;
         }
@@ -176,184 +92,310 @@ static entry *best_child(int32_t *n_common, prefixes *self, prefix_id parent, co
     return best;
 }
 
-static bool load(prefixes *self, entry *e) {
-    prefixes_make_room(self, 1);
-    if (engine_n_free_pages(self->engine) == 0)
-        return false;
-    if (!store_read(self->file, self->store, e->stored.key, true)) {
-        drop(self, e, false, true);
-        return false;
-    }
-    set_tokens(e, self->file->tokens, self->file->n_tokens);
-    make_resident(self, e, engine_write_page(self->engine, self->file->rows, e->n_tokens));
-    return true;
+static void set_unsaved(prefix_cache *self, entry *e, bool is_unsaved) {
+    if (!self->store || e->is_unsaved == is_unsaved)
+        return;
+    e->is_unsaved = is_unsaved;
+    self->n_unsaved += is_unsaved ? 1 : -1;
+    if (is_unsaved)
+        TAILQ_INSERT_TAIL(&self->unsaved, e, in_unsaved);
+    else
+        TAILQ_REMOVE(&self->unsaved, e, in_unsaved);
 }
 
-bool prefixes_restore(prefixes *self, sequence *text, const int32_t *tokens, int32_t n_tokens,
-                      double deadline) {
-    prefix_id parent = self->root;
-    for (int32_t start = 0; start < n_tokens; start += PAGE_ROWS) {
-        const int32_t n_rows = MIN(n_tokens - start, PAGE_ROWS),
-                      n_settled = sequence_settled_length(text);
-        if (start + n_rows > n_settled) {
-            int32_t n_common;
-            entry *e = best_child(&n_common, self, parent, tokens + start, n_rows);
-            if (!e || start + n_common <= n_settled || start + n_common < sequence_length(text))
-                return true;
-            const bool is_on_disk = e->page == NO_PAGE;
-            if (is_on_disk && !load(self, e))
-                return true;
-            sequence_truncate(text, start);
-            sequence_append_page(text, e->page, tokens + start, n_common);
-            if (n_common < PAGE_ROWS)
-                return true;
-            if (is_on_disk && clock_seconds() > deadline)
-                return false;
-        }
-        parent = key_of(parent, tokens + start, n_rows).id;
-    }
-    return true;
+static void drop(prefix_cache *self, entry *e) {
+    set_unsaved(self, e, false);
+    engine_release_page(self->engine, e->page);
+    TAILQ_REMOVE(&self->resident, e, in_resident);
+    LIST_REMOVE(e, in_bucket);
+    self->n_resident--;
+    free(e);
 }
 
 /* A page that has grown makes its earlier, shorter forms useless. */
-static void drop_shorter_forms(prefixes *self, const entry *longer) {
-    const prefix_id parent = longer->stored.key.parent;
-    for (entry *e = LIST_FIRST(bucket_of(self, parent)), *next; e; e = next) {
+static void drop_shorter_forms(prefix_cache *self, const entry *longer) {
+    for (entry *e = LIST_FIRST(bucket_of(self, longer->parent)), *next; e; e = next) {
         next = LIST_NEXT(e, in_bucket);
-        if (e != longer && e->n_tokens > 0 && prefix_id_equals(e->stored.key.parent, parent) &&
+        if (e != longer && digest_equals(e->parent, longer->parent) &&
             n_in_common(e, longer->tokens, longer->n_tokens) == e->n_tokens)
-            drop(self, e, true, true);
+            drop(self, e);
     }
 }
 
-/* The entry that now holds the sequence's page of that index; NULL without memory. */
-static entry *keep_page(prefixes *self, const sequence *text, prefix_id parent, int32_t index,
-                        int32_t n_rows) {
-    const int32_t *tokens = sequence_tokens(text) + (size_t)index * PAGE_ROWS;
-    const page_key key = key_of(parent, tokens, n_rows);
-    int32_t n_common = n_rows;
-    entry *e =
-        n_rows < PAGE_ROWS ? best_child(&n_common, self, parent, tokens, n_rows) : find(self, key);
-    if (e && n_common == n_rows && !prefix_id_equals(e->stored.key.id, key.id))
-        return e; /* a longer page starts with these tokens */
-    if (!e || n_common < n_rows)
-        e = create(self, (stored_page){.key = key});
-    if (e && e->page == NO_PAGE) {
-        set_tokens(e, tokens, n_rows);
-        make_resident(self, e, sequence_hold_page(text, index));
-        drop_shorter_forms(self, e);
+/* A page is of no use without those before it, so each counts as used a moment after its successor.
+ * The files' times carry that order over a restart. */
+static int64_t time_of_use(int64_t now, int32_t page_index) {
+    return now - page_index * INT64_C(1000);
+}
+
+/* Takes over the hold on `page`. NULL without memory. */
+static entry *add_entry(prefix_cache *self, int32_t page, const prefix_chain *chain, int32_t index,
+                        const int32_t *tokens, int32_t n_tokens) {
+    entry *e = malloc(sizeof *e);
+    if (!e) {
+        engine_release_page(self->engine, page);
+        return NULL;
     }
-    if (e && self->store && !e->is_filed) {
-        e->stored.bytes = store_file_bytes(self->store, n_rows);
-        file(self, e);
-        e->is_unsaved = true;
-        TAILQ_INSERT_TAIL(&self->unsaved, e, in_unsaved);
-        self->counts.n_unsaved++;
-    }
+    const digest parent = chain_at(chain, index);
+    *e = (entry){.parent = parent,
+                 .id = n_tokens == PAGE_ROWS ? chain_at(chain, index + 1)
+                                             : id_after(parent, tokens, n_tokens),
+                 .page = page,
+                 .n_tokens = n_tokens,
+                 .last_use = time_of_use(clock_date_ns(), index)};
+    memcpy(e->tokens, tokens, n_tokens * sizeof *tokens);
+    LIST_INSERT_HEAD(bucket_of(self, parent), e, in_bucket);
+    TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
+    self->n_resident++;
+    drop_shorter_forms(self, e);
     return e;
 }
 
-static void mark_used(prefixes *self, entry *e, int64_t time) {
-    e->stored.last_use = time;
-    if (e->page != NO_PAGE) {
-        TAILQ_REMOVE(&self->resident, e, in_resident);
-        TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
-    }
-    if (e->is_filed) {
-        TAILQ_REMOVE(&self->filed, e, in_filed);
-        TAILQ_INSERT_TAIL(&self->filed, e, in_filed);
+/* ---- Saving ---- */
+
+static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t n_tokens) {
+    return (stored_page){.id = n_tokens == e->n_tokens ? e->id
+                                                       : id_after(e->parent, e->tokens, n_tokens),
+                         .parent = e->parent,
+                         .bytes = n_tokens * engine_position_bytes(self->engine),
+                         .last_use = e->last_use};
+}
+
+/* False if the disk is behind. A page that cannot be read from the engine is passed over. */
+static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
+    void *contents = store_buffer(self->store);
+    const stored_page page = stored_form(self, e, n_tokens);
+    if (contents && engine_read_page(contents, self->engine, e->page, n_tokens, NULL) == GLOAM_OK)
+        store_write(self->store, &page);
+    return contents != NULL;
+}
+
+static bool save(prefix_cache *self, entry *e) {
+    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable)) ||
+        !save_rows(self, e, e->n_tokens))
+        return false;
+    set_unsaved(self, e, false);
+    return true;
+}
+
+/* A page that is still in use is saved again if its file was evicted or deleted. */
+static void note_lost_pages(prefix_cache *self) {
+    for (stored_page lost; store_take_lost(&lost, self->store);)
+        for (entry *e = LIST_FIRST(bucket_of(self, lost.parent)); e; e = LIST_NEXT(e, in_bucket))
+            if (digest_equals(e->id, lost.id))
+                set_unsaved(self, e, true);
+}
+
+bool prefixes_save(prefix_cache *self, double deadline) {
+    if (!self->store)
+        return false;
+    note_lost_pages(self);
+    while (self->n_unsaved > 0 && clock_seconds() < deadline &&
+           save(self, TAILQ_FIRST(&self->unsaved)))
+        continue;
+    return self->n_unsaved > 0 && !store_state_of(self->store).is_failing;
+}
+
+void prefixes_make_room(prefix_cache *self, int32_t n_pages) {
+    for (entry *e = TAILQ_FIRST(&self->resident), *next;
+         e && engine_n_free_pages(self->engine) < n_pages; e = next) {
+        next = TAILQ_NEXT(e, in_resident);
+        if (e->is_unsaved)
+            save(self, e);
+        drop(self, e);
     }
 }
 
-void prefixes_keep(prefixes *self, const sequence *text, bool is_final) {
-    const int32_t n_settled = sequence_settled_length(text);
-    const int32_t n_pages = is_final ? CEIL_DIV(n_settled, PAGE_ROWS) : n_settled / PAGE_ROWS;
+/* ---- Restoring ---- */
+
+/* The text that a sequence is being brought to. */
+typedef struct {
+    sequence *sequence;
+    const prefix_chain *chain;
+    const int32_t *tokens;
+    int32_t n_tokens;
+} restore_target;
+
+/* Gives the sequence the first n_tokens of a page, in place of what it has of that page. */
+static void append(const restore_target *to, int32_t index, const entry *e, int32_t n_tokens) {
+    sequence_truncate(to->sequence, index * PAGE_ROWS);
+    sequence_append_page(to->sequence, e->page, e->tokens, n_tokens);
+}
+
+/* Loads pages of n_rows each, from that index on, and appends them. Returns how many it could. */
+static int32_t load(prefix_cache *self, const restore_target *to, int32_t index, stored_page *pages,
+                    int32_t n_pages, int32_t n_rows) {
+    const void *contents[MAX_PAGES_READ];
+    const int32_t n_read = store_read(contents, self->store, pages, n_pages);
+    for (int32_t i = 0; i < n_read; i++) {
+        prefixes_make_room(self, 1);
+        if (engine_n_free_pages(self->engine) == 0 ||
+            pages[i].bytes != n_rows * engine_position_bytes(self->engine))
+            return i;
+        const entry *e =
+            add_entry(self, engine_write_page(self->engine, contents[i], n_rows), to->chain,
+                      index + i, to->tokens + (size_t)(index + i) * PAGE_ROWS, n_rows);
+        if (!e)
+            return i;
+        append(to, index + i, e, n_rows);
+    }
+    return n_read;
+}
+
+/* The first is tried without a hint, since another server may have written it. */
+static int32_t load_whole_pages(prefix_cache *self, const restore_target *to, int32_t index) {
+    stored_page pages[MAX_PAGES_READ];
     int32_t n = 0;
-    for (prefix_id parent = self->root; n < n_pages; parent = self->path[n++]->stored.key.id) {
-        self->path[n] = keep_page(self, text, parent, n, MIN(n_settled - n * PAGE_ROWS, PAGE_ROWS));
-        if (!self->path[n])
+    for (; n < MIN(to->n_tokens / PAGE_ROWS - index, MAX_PAGES_READ); n++) {
+        const int32_t *tokens = to->tokens + (size_t)(index + n) * PAGE_ROWS;
+        int32_t n_resident;
+        pages[n] = (stored_page){.id = chain_at(to->chain, index + n + 1)};
+        best_child(&n_resident, self, chain_at(to->chain, index + n), tokens, PAGE_ROWS);
+        if (n > 0 && (n_resident == PAGE_ROWS || !store_may_have(self->store, pages[n].id)))
             break;
     }
-    /* A page is of no use without those before it, so each counts as used after its successor. The
-     * files' times carry that order over a restart. */
-    struct timespec now;
-    timespec_get(&now, TIME_UTC);
-    while (n-- > 0) {
-        entry *e = self->path[n];
-        mark_used(self, e, now.tv_sec * INT64_C(1000000000) + now.tv_nsec - n * INT64_C(1000));
-        if (is_final && e->is_filed && !e->is_unsaved)
-            store_touch(self->store, &e->stored);
+    return n > 0 ? load(self, to, index, pages, n, PAGE_ROWS) : 0;
+}
+
+/* Loads the longest part of a page that has more than `n_known` tokens. */
+static bool load_part(prefix_cache *self, const restore_target *to, int32_t index,
+                      int32_t n_known) {
+    const int32_t start = index * PAGE_ROWS;
+    for (int32_t n = MIN(to->n_tokens - start, PAGE_ROWS - 1); n > n_known; n--) {
+        stored_page part = {.id = id_after(chain_at(to->chain, index), to->tokens + start, n)};
+        if (store_may_have(self->store, part.id) && load(self, to, index, &part, 1, n) == 1)
+            return true;
     }
-    trim_disk(self);
+    return false;
 }
 
-static int by_last_use(const void *a, const void *b) {
-    const stored_page *first = a, *second = b;
-    return (first->last_use > second->last_use) - (first->last_use < second->last_use);
-}
-
-static gloam_status open_disk(prefixes *self, const char *folder, logger log, gloam_error *error) {
-    TRY(store_open(&self->store, folder, engine_position_bytes(self->engine), log, error));
-    self->file = malloc(store_file_bytes(self->store, PAGE_ROWS));
-    buffer listing = {0};
-    gloam_status status =
-        self->file ? store_list(&listing, self->store, error) : FAIL_MEMORY(error);
-    stored_page *pages = (stored_page *)(void *)listing.data;
-    const size_t n_pages = listing.length / sizeof *pages;
-    if (n_pages > 0)
-        qsort(pages, n_pages, sizeof *pages, by_last_use);
-    for (size_t i = 0; i < n_pages && status == GLOAM_OK; i++) {
-        entry *e = create(self, pages[i]);
-        if (e)
-            file(self, e);
-        else
-            status = FAIL_MEMORY(error);
+bool prefixes_restore(prefix_cache *self, sequence *text, prefix_chain *chain,
+                      const int32_t *tokens, int32_t n_tokens, double deadline) {
+    const restore_target to = {text, chain, tokens, n_tokens};
+    if (!chain_extend(chain, tokens, n_tokens))
+        return true;
+    for (;;) {
+        const int32_t index = sequence_settled_length(text) / PAGE_ROWS, start = index * PAGE_ROWS;
+        const int32_t n_wanted = MIN(n_tokens - start, PAGE_ROWS);
+        /* A page is of use if it settles more than the sequence has, and loses nothing. */
+        const int32_t n_held =
+            MAX(sequence_settled_length(text), sequence_length(text) - 1) - start;
+        if (n_wanted <= n_held)
+            return true;
+        int32_t n_common;
+        const entry *e =
+            best_child(&n_common, self, chain_at(chain, index), tokens + start, n_wanted);
+        if (n_common > n_held)
+            append(&to, index, e, n_common);
+        if (n_common == PAGE_ROWS)
+            continue;
+        if (n_common == n_wanted || !self->store)
+            return true;
+        if (load_whole_pages(self, &to, index) == 0) {
+            load_part(self, &to, index, MAX(n_common, n_held));
+            return true;
+        }
+        if (clock_seconds() > deadline)
+            return false;
     }
-    buffer_free(&listing);
-    trim_disk(self);
-    return status;
 }
 
-gloam_status prefixes_open(prefixes **opened, engine *runner, prefix_id root,
+/* ---- Keeping ---- */
+
+/* The entry that holds the sequence's page of that index, or a longer form of it; NULL without
+ * memory. */
+static entry *keep_page(prefix_cache *self, const sequence *text, const prefix_chain *chain,
+                        int32_t index) {
+    const int32_t *tokens = sequence_tokens(text) + (size_t)index * PAGE_ROWS;
+    const int32_t n_rows = MIN(sequence_settled_length(text) - index * PAGE_ROWS, PAGE_ROWS);
+    int32_t n_common;
+    entry *e = best_child(&n_common, self, chain_at(chain, index), tokens, n_rows);
+    if (n_common == n_rows)
+        return e;
+    e = add_entry(self, sequence_hold_page(text, index), chain, index, tokens, n_rows);
+    if (e)
+        set_unsaved(self, e, true);
+    return e;
+}
+
+void prefixes_share(prefix_cache *self, const sequence *text, prefix_chain *chain) {
+    const int32_t n_settled = sequence_settled_length(text);
+    if (chain_extend(chain, sequence_tokens(text), n_settled))
+        for (; chain->n_shared < n_settled / PAGE_ROWS; chain->n_shared++)
+            keep_page(self, text, chain, chain->n_shared);
+}
+
+static void mark_used(prefix_cache *self, entry *e, int64_t time) {
+    e->last_use = time;
+    TAILQ_REMOVE(&self->resident, e, in_resident);
+    TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
+    if (!self->store || e->is_unsaved)
+        return;
+    const stored_page whole = stored_form(self, e, e->n_tokens);
+    store_touch(self->store, &whole);
+    if (e->n_repeatable > 0) {
+        const stored_page part = stored_form(self, e, e->n_repeatable);
+        store_touch(self->store, &part);
+    }
+}
+
+void prefixes_keep(prefix_cache *self, const sequence *text, prefix_chain *chain,
+                   int32_t n_repeatable) {
+    const int32_t n_settled = sequence_settled_length(text);
+    const int64_t now = clock_date_ns();
+    prefixes_share(self, text, chain);
+    chain->n_shared = 0;
+    for (int32_t i = CEIL_DIV(n_settled, PAGE_ROWS) - 1; i >= 0 && !chain->ids.failed; i--) {
+        entry *e = keep_page(self, text, chain, i);
+        const int32_t n_rows = n_repeatable - i * PAGE_ROWS;
+        if (!e)
+            continue;
+        if (n_repeatable <= n_settled && n_rows > 0 && n_rows < e->n_tokens &&
+            n_rows != e->n_repeatable) {
+            e->n_repeatable = n_rows;
+            set_unsaved(self, e, true);
+        }
+        mark_used(self, e, time_of_use(now, i));
+    }
+}
+
+gloam_status prefixes_open(prefix_cache **opened, engine *runner, digest identity,
                            const disk_options *disk, logger log, gloam_error *error) {
-    prefixes *self = calloc(1, sizeof *self);
+    prefix_cache *self = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
     self->engine = runner;
-    self->root = root;
-    self->max_disk_bytes = disk->max_bytes;
+    self->identity = identity;
     TAILQ_INIT(&self->resident);
-    TAILQ_INIT(&self->filed);
     TAILQ_INIT(&self->unsaved);
-    self->path = calloc(CEIL_DIV(engine_plan_of(runner)->context, PAGE_ROWS), sizeof(entry *));
-    gloam_status status = self->path ? GLOAM_OK : FAIL_MEMORY(error);
-    if (status == GLOAM_OK && disk->folder)
-        status = open_disk(self, disk->folder, log, error);
+    const gloam_status status =
+        disk->path
+            ? store_open(&self->store, disk, PAGE_ROWS * engine_position_bytes(runner), log, error)
+            : GLOAM_OK;
     if (status == GLOAM_OK)
         *opened = self;
     else
-        prefixes_close(self);
+        free(self);
     return status;
 }
 
-void prefixes_close(prefixes *self) {
+void prefixes_close(prefix_cache *self) {
     if (!self)
         return;
-    for (prefixes_save(self, INFINITY); self->counts.n_unsaved > 0; prefixes_save(self, INFINITY))
-        usleep(1000);
+    size_t n_left = SIZE_MAX;
+    while (self->store && store_flush(self->store) && prefixes_save(self, INFINITY) &&
+           self->n_unsaved < n_left)
+        n_left = self->n_unsaved;
     store_close(self->store);
-    for (size_t i = 0; i < N_BUCKETS; i++)
-        for (entry *e = LIST_FIRST(&self->buckets[i]), *next; e; e = next) {
-            next = LIST_NEXT(e, in_bucket);
-            if (e->page != NO_PAGE)
-                engine_release_page(self->engine, e->page);
-            free(e);
-        }
-    free(self->path);
-    free(self->file);
+    for (entry *e = TAILQ_FIRST(&self->resident), *next; e; e = next) {
+        next = TAILQ_NEXT(e, in_resident);
+        engine_release_page(self->engine, e->page);
+        free(e);
+    }
     free(self);
 }
 
-prefix_counts prefixes_count(const prefixes *self) {
-    return self->counts;
+prefix_counts prefixes_count(const prefix_cache *self) {
+    const store_state disk = self->store ? store_state_of(self->store) : (store_state){0};
+    return (prefix_counts){self->n_resident, self->n_unsaved + disk.n_queued, disk.disk_bytes};
 }

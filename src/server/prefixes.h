@@ -1,46 +1,61 @@
-/* The prefix cache: pages of earlier texts, in the engine's pool and on disk, found by the tokens
- * that lead to them. Each tier drops what was used longest ago, and a text's end before its start.
- * Only the engine's thread uses it. */
+/* The prefix cache: pages of earlier texts, in the engine's pool and on disk, found by a
+ * cryptographic hash of the tokens that lead to them. Each tier drops what was used longest ago,
+ * and a text's end before its start. Only the engine's thread uses it.
+ *
+ * In memory, a text is matched up to the first token that differs. A page on disk can only be read
+ * by someone who has all of its tokens, so there a match ends at the end of a page, or where an
+ * earlier prompt or answer ended. */
 #ifndef GLOAM_SERVER_PREFIXES_H
 #define GLOAM_SERVER_PREFIXES_H
 
 #include "engine/pages.h"
 #include "server/store.h"
 
-typedef struct prefixes prefixes;
+typedef struct prefix_cache prefix_cache;
 
+/* The hashes of one growing text, so that none is computed twice. */
 typedef struct {
-    const char *folder; /* NULL: nothing goes to disk */
-    size_t max_bytes;   /* of the folder's pages, those of other models included */
-} disk_options;
+    buffer ids;       /* digests: of the empty text, then of the text up to the end of each page */
+    int32_t n_shared; /* whole pages that prefixes_share has offered */
+} prefix_chain;
 
-/* `root` is the id of the empty text. The engine must outlive the cache. */
-gloam_status prefixes_open(prefixes **, engine *, prefix_id root, const disk_options *, logger,
-                           gloam_error *);
+/* `identity` stands for the model and its settings. With a NULL disk->path, nothing is saved. The
+ * engine must outlive the cache. */
+gloam_status prefixes_open(prefix_cache **, engine *, digest identity, const disk_options *disk,
+                           logger, gloam_error *);
 
-/* Writes what is unsaved. Accepts NULL. */
-void prefixes_close(prefixes *);
+/* Saves what is unsaved. Accepts NULL. */
+void prefixes_close(prefix_cache *);
+
+/* Hashes a text. Only texts of the same scope share pages. For any thread. */
+gloam_status prefix_chain_create(prefix_chain *, const prefix_cache *, digest scope,
+                                 const int32_t *tokens, int32_t n_tokens, gloam_error *);
+void prefix_chain_free(prefix_chain *);
 
 /* Extends a sequence that holds a start of `tokens` by what the cache has of them. False if it
  * stopped for the deadline, a time of clock_seconds, and there may be more. */
-bool prefixes_restore(prefixes *, sequence *, const int32_t *tokens, int32_t n_tokens,
-                      double deadline);
+bool prefixes_restore(prefix_cache *, sequence *, prefix_chain *, const int32_t *tokens,
+                      int32_t n_tokens, double deadline);
 
-/* Shares the settled pages of a sequence. Only when it will grow no more is a part of a page kept.
- */
-void prefixes_keep(prefixes *, const sequence *, bool is_final);
+/* Offers the whole pages of a sequence that is still growing to other sequences. */
+void prefixes_share(prefix_cache *, const sequence *, prefix_chain *);
+
+/* Keeps all of a sequence that will grow no more. Its first `n_repeatable` tokens, which a repeat
+ * of the request would ask for, can be restored from the disk without those that follow. */
+void prefixes_keep(prefix_cache *, const sequence *, prefix_chain *, int32_t n_repeatable);
 
 /* Lets go of pages until that many are free, or it holds none. */
-void prefixes_make_room(prefixes *, int32_t n_pages);
+void prefixes_make_room(prefix_cache *, int32_t n_pages);
 
-/* Hands pages to the disk until the deadline, or until the disk falls behind. */
-void prefixes_save(prefixes *, double deadline);
+/* Hands pages to the disk until the deadline, or until the disk falls behind. Returns whether it
+ * should soon be called again. */
+bool prefixes_save(prefix_cache *, double deadline);
 
 typedef struct {
     size_t n_resident, n_unsaved; /* pages */
     size_t disk_bytes;
 } prefix_counts;
 
-prefix_counts prefixes_count(const prefixes *);
+prefix_counts prefixes_count(const prefix_cache *);
 
 #endif

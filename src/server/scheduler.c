@@ -27,12 +27,13 @@ typedef struct {
 
 struct scheduler {
     engine *engine;
-    prefixes *cache;
+    prefix_cache *cache;
     seat *seats; /* [n_sequences]: first the n_running, oldest first, then the empty ones */
     generation **batch;
     int32_t n_running, max_jobs;
     uint64_t turn;
     double save_seconds; /* earned and not yet spent */
+    bool has_more_to_save;
     scheduler_figures figures;
 
     pthread_mutex_t lock;
@@ -42,7 +43,7 @@ struct scheduler {
     size_t n_waiting, n_refused;
 };
 
-gloam_status scheduler_create(scheduler **created, engine *runner, prefixes *cache,
+gloam_status scheduler_create(scheduler **created, engine *runner, prefix_cache *cache,
                               int32_t max_waiting, gloam_error *error) {
     const int32_t n_seats = engine_plan_of(runner)->n_sequences;
     scheduler *self = malloc(sizeof *self);
@@ -77,6 +78,8 @@ void scheduler_free(scheduler *self) {
 }
 
 gloam_status scheduler_submit(scheduler *self, job *added, gloam_error *error) {
+    TRY(prefix_chain_create(&added->chain, self->cache, added->scope, added->tokens.ids,
+                            (int32_t)added->tokens.count, error));
     gloam_status status = GLOAM_OK;
     pthread_mutex_lock(&self->lock);
     if (self->reported.is_stopping)
@@ -131,7 +134,7 @@ static job *vacate(scheduler *self, int32_t index, bool is_sound) {
     const seat left = self->seats[index];
     const int32_t length = sequence_length(left.sequence);
     if (is_sound && sequence_settle(left.sequence, left.job->tokens.ids[length], NULL) == GLOAM_OK)
-        prefixes_keep(self->cache, left.sequence, true);
+        prefixes_keep(self->cache, left.sequence, &left.job->chain, left.job->n_prompt - 1);
     sequence_truncate(left.sequence, 0);
     self->figures.n_proposed += left.generation.stats.n_proposed;
     self->figures.n_accepted += left.generation.stats.n_accepted;
@@ -199,6 +202,8 @@ static void seat_jobs(scheduler *self) {
 static void collect(scheduler *self, int32_t index, gloam_status status, gloam_error error) {
     seat *place = &self->seats[index];
     bool is_over = true;
+    if (status == GLOAM_ERROR_NUMERIC && place->generation.stop != STOP_NAN)
+        status = GLOAM_OK; /* the NaN was another request's */
     if (status == GLOAM_OK) {
         status = job_take(&is_over, place->job, &place->generation, &error);
         self->figures.n_generated += place->generation.n_tokens;
@@ -252,7 +257,7 @@ static bool restore(scheduler *self, const seat *reader) {
     const int32_t n_before = sequence_length(reader->sequence);
     /* The last token is always computed, for its logits. */
     const bool is_complete =
-        prefixes_restore(self->cache, reader->sequence, work->tokens.ids,
+        prefixes_restore(self->cache, reader->sequence, &work->chain, work->tokens.ids,
                          (int32_t)work->tokens.count - 1, clock_seconds() + RESTORE_SECONDS);
     const int32_t n_restored =
         work->n_generated > 0 ? 0 : sequence_length(reader->sequence) - n_before;
@@ -279,7 +284,7 @@ static void read_prompt(scheduler *self) {
     const gloam_status status = advance(self, 1, n_pages, &self->figures.prefill_seconds, &error);
     if (status == GLOAM_OK) {
         self->figures.n_computed += n_rows;
-        prefixes_keep(self->cache, reader->sequence, false);
+        prefixes_share(self->cache, reader->sequence, &reader->job->chain);
     }
     collect(self, (int32_t)(reader - self->seats), status, error);
 }
@@ -288,7 +293,7 @@ static void save(scheduler *self) {
     const double start = clock_seconds();
     if (self->n_running == 0)
         self->save_seconds = IDLE_SAVE_SECONDS;
-    prefixes_save(self->cache, start + self->save_seconds);
+    self->has_more_to_save = prefixes_save(self->cache, start + self->save_seconds);
     self->save_seconds = fmin(self->save_seconds - (clock_seconds() - start), 0);
 }
 
@@ -299,7 +304,7 @@ static bool begin_turn(scheduler *self, const atomic_bool *stop) {
     update_report(self);
     if (self->n_running == 0 && self->n_waiting == 0)
         wait_briefly(&self->submitted, &self->lock,
-                     self->figures.cache.n_unsaved > 0 ? IDLE_SAVE_SECONDS / 5 : IDLE_SECONDS);
+                     self->has_more_to_save ? IDLE_SAVE_SECONDS / 5 : IDLE_SECONDS);
     seat_jobs(self);
     update_report(self);
     const bool goes_on = !self->figures.is_stopping || self->n_running > 0;

@@ -10,7 +10,7 @@
 typedef struct scheduler scheduler;
 
 /* It takes all of the engine's sequences. The engine and the cache must outlive it. */
-gloam_status scheduler_create(scheduler **, engine *, prefixes *, int32_t max_waiting,
+gloam_status scheduler_create(scheduler **, engine *, prefix_cache *, int32_t max_waiting,
                               gloam_error *);
 void scheduler_free(scheduler *); /* accepts NULL */
 

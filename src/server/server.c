@@ -1,10 +1,7 @@
 /* Listening, and taking in requests within the limits. */
 #include <errno.h>
-#include <netdb.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/os/clock.h"
 #include "base/os/memory.h"
@@ -24,25 +21,8 @@ enum {
 
 static const failure too_large = {413, "request_too_large", "the request is larger than 32 MiB"};
 
-static gloam_status bind_socket(server *self, gloam_error *error) {
-    const char *host = self->options.guard.host;
-    const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    struct addrinfo *found;
-    char port[16];
-    snprintf(port, sizeof port, "%d", self->options.port);
-    const int fault = getaddrinfo(host, port, &wanted, &found);
-    if (fault != 0)
-        return FAIL(error, GLOAM_ERROR_INPUT, "cannot listen on %s: %s", host, gai_strerror(fault));
-    self->socket = socket(found->ai_family, SOCK_STREAM, 0);
-    gloam_status status = GLOAM_OK;
-    if (self->socket < 0 ||
-        setsockopt(self->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        bind(self->socket, found->ai_addr, found->ai_addrlen) != 0)
-        status = FAIL(error, GLOAM_ERROR_IO, "cannot listen on %s, port %s: %s", host, port,
-                      strerror(errno));
-    freeaddrinfo(found);
-    return status;
-}
+static const failure no_room = {503, "server_is_overloaded",
+                                "the server holds too many large requests"};
 
 gloam_status server_create(server **created, const server_options *options, gloam_error *error) {
     if (sodium_init() < 0)
@@ -51,8 +31,9 @@ gloam_status server_create(server **created, const server_options *options, gloa
     server *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    *self = (server){.options = *options, .socket = -1, .started = time(NULL)};
-    const gloam_status status = bind_socket(self, error);
+    *self = (server){.options = *options, .socket = OS_NO_SOCKET, .started = time(NULL)};
+    const gloam_status status =
+        os_socket_bind(&self->socket, options->guard.host, options->port, error);
     if (status == GLOAM_OK)
         *created = self;
     else
@@ -63,8 +44,7 @@ gloam_status server_create(server **created, const server_options *options, gloa
 void server_free(server *self) {
     if (!self)
         return;
-    if (self->socket >= 0)
-        close(self->socket);
+    os_socket_close(self->socket);
     json_decref(self->model_name);
     free(self);
 }
@@ -73,11 +53,11 @@ static const char *header(const exchange *e, const char *name) {
     return MHD_lookup_connection_value(e->connection, MHD_HEADER_KIND, name);
 }
 
-static failure judge_headers(const exchange *e, const char *method) {
+static failure judge_headers(exchange *e, const char *method) {
     const credentials given = {header(e, "Host"), header(e, "Origin"), header(e, "Authorization"),
                                header(e, "X-Api-Key")};
-    const failure why =
-        guard_check(&e->server->options.guard, given, !e->route || !e->route->needs_no_key);
+    const failure why = guard_check(&e->job.scope, &e->server->options.guard, given,
+                                    !e->route || !e->route->needs_no_key);
     if (why.http_status)
         return why;
     if (e->server->n_connections > MAX_CONNECTIONS)
@@ -96,8 +76,15 @@ static void take_body(exchange *e, const char *bytes, size_t size) {
     e->body_bytes += size;
     if (!e->refusal.http_status && e->body_bytes > MAX_BODY_BYTES)
         e->refusal = too_large;
-    if (!e->refusal.http_status)
+    if (!e->refusal.http_status &&
+        !body_charge_add(&e->charge, &e->server->body_bytes, bytes, size))
+        e->refusal = no_room;
+    if (!e->refusal.http_status) {
         buffer_append(&e->body, bytes, size);
+    } else {
+        buffer_free(&e->body);
+        body_charge_release(&e->charge, &e->server->body_bytes);
+    }
 }
 
 static void answer(exchange *e) {
@@ -107,78 +94,98 @@ static void answer(exchange *e) {
         exchange_refuse(e, status == GLOAM_OK ? e->refusal : failure_of(status, &error));
 }
 
+/* NULL if there was no memory for it. */
+static client_connection *connection_of(struct MHD_Connection *link) {
+    return MHD_get_connection_info(link, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
 /* Called for the headers, for each piece of the body, and once more. A refusal waits for the body's
- * end, since a connection that is closed with bytes unread may lose its answer. */
-static enum MHD_Result on_request(void *self, struct MHD_Connection *connection, const char *path,
+ * end, so that the connection can be used again, unless the body is known to be too large. */
+static enum MHD_Result on_request(void *self, struct MHD_Connection *link, const char *path,
                                   const char *method, const char *version, const char *piece,
                                   size_t *piece_bytes, void **state) {
     (void)version;
+    client_connection *client = connection_of(link);
     exchange *e = *state;
     if (!e) {
-        e = *state = exchange_create(self, connection, route_at(path));
+        e = *state = client ? exchange_create(self, link, route_at(path)) : NULL;
         if (!e)
             return MHD_NO;
+        connection_note_headers(client);
         const char *length = header(e, MHD_HTTP_HEADER_CONTENT_LENGTH);
         e->refusal = judge_headers(e, method);
-        if (!length || strtoull(length, NULL, 10) <= MAX_BODY_BYTES)
+        e->is_unread = length && strtoull(length, NULL, 10) > MAX_BODY_BYTES;
+        if (!e->is_unread)
             return MHD_YES;
         e->refusal = e->refusal.http_status ? e->refusal : too_large;
     } else if (*piece_bytes > 0) {
+        connection_note_body(client, *piece_bytes);
         take_body(e, piece, *piece_bytes);
         *piece_bytes = 0;
         return MHD_YES;
     }
+    connection_note_received(client);
     answer(e);
     return e->http_status ? MHD_YES : MHD_NO;
 }
 
-static void on_request_end(void *self, struct MHD_Connection *connection, void **state,
+static void on_request_end(void *argument, struct MHD_Connection *link, void **state,
                            enum MHD_RequestTerminationCode why) {
-    (void)self, (void)connection, (void)why;
+    (void)why;
+    server *self = argument;
     exchange *e = *state;
-    const bool was_large = e && e->body_bytes >= LARGE_BODY_BYTES;
-    if (e)
-        exchange_free(e);
+    if (!e)
+        return;
+    const bool was_large = e->body_bytes >= LARGE_BODY_BYTES, is_unread = e->is_unread;
+    body_charge charge = e->charge;
+    exchange_free(e);
     *state = NULL;
+    body_charge_release(&charge, &self->body_bytes);
     if (was_large)
         os_trim_heaps();
+    connection_note_answered(connection_of(link));
+    if (is_unread)
+        connection_drain(connection_of(link));
 }
 
-static void on_connection(void *argument, struct MHD_Connection *connection, void **state,
+static void on_connection(void *argument, struct MHD_Connection *link, void **state,
                           enum MHD_ConnectionNotificationCode change) {
-    (void)connection, (void)state;
     server *self = argument;
-    self->n_connections += change == MHD_CONNECTION_NOTIFY_STARTED ? 1 : -1;
+    if (change == MHD_CONNECTION_NOTIFY_STARTED) {
+        self->n_connections++;
+        *state = connection_add(
+            self->connections,
+            MHD_get_connection_info(link, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+    } else {
+        self->n_connections--;
+        connection_remove(*state);
+    }
 }
 
 static void announce(const server *self) {
     const engine_plan *plan = engine_plan_of(self->engine);
-    struct sockaddr_storage address = {0};
-    socklen_t size = sizeof address;
-    char host[NI_MAXHOST] = "", port[NI_MAXSERV] = "";
-    getsockname(self->socket, (struct sockaddr *)&address, &size);
-    getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    if (!self->options.guard.api_key && strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
+    const os_address address = os_socket_address(self->socket);
+    const char *host = address.host;
+    if (self->options.guard.n_keys == 0 && strncmp(host, "127.", 4) != 0 &&
+        strcmp(host, "::1") != 0)
         self->options.log("warning: without --api-key, anyone who reaches this address can use it");
     self->options.log("requests at once: %d, of up to %d tokens each, with a pool of %lld",
                       plan->n_sequences, plan->context, (long long)plan->n_pages * PAGE_ROWS);
     self->options.log(strchr(host, ':') ? "listening on http://[%s]:%s"
                                         : "listening on http://%s:%s",
-                      host, port);
+                      host, address.port);
 }
 
 static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *error) {
     os_allow_open_files(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS + N_OTHER_DESCRIPTORS);
     os_let_heaps_shrink();
     os_trim_heaps();
-    if (listen(self->socket, SOMAXCONN) != 0)
-        return FAIL(error, GLOAM_ERROR_IO, "cannot listen: %s", strerror(errno));
+    TRY(os_socket_listen(self->socket, error));
     // clang-format off
     struct MHD_Daemon *daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC,
         0, NULL, NULL, on_request, self,
-        MHD_OPTION_LISTEN_SOCKET, self->socket,
+        MHD_OPTION_LISTEN_SOCKET, (MHD_socket)self->socket,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)self->options.idle_seconds,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)8 << 20, /* JSON is read and written by recursion */
@@ -189,11 +196,11 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
     if (!daemon)
         return FAIL(error, GLOAM_ERROR_IO, "cannot start the HTTP server: %s", strerror(errno));
     announce(self);
-    self->socket = -1;
+    self->socket = OS_NO_SOCKET;
     scheduler_run(self->scheduler, stop);
     const double deadline = clock_seconds() + LAST_WORDS_SECONDS;
     while (self->n_exchanges > 0 && clock_seconds() < deadline)
-        usleep(10000);
+        clock_sleep(0.01);
     MHD_stop_daemon(daemon);
     return GLOAM_OK;
 }
@@ -204,13 +211,16 @@ gloam_status server_run(server *self, const gloam_model *model, engine *runner,
     const server_options *options = &self->options;
     self->engine = runner;
     self->model_name = json_of_any_bytes(view_of(model->name));
-    prefixes *cache = NULL;
+    prefix_cache *cache = NULL;
     gloam_status status = prefixes_open(&cache, runner, identity_of(model, runner, settings),
                                         &options->disk, options->log, error);
     if (status == GLOAM_OK)
         status = scheduler_create(&self->scheduler, runner, cache, options->max_waiting, error);
     if (status == GLOAM_OK)
+        status = connections_create(&self->connections, options->idle_seconds, error);
+    if (status == GLOAM_OK)
         status = serve(self, stop, error);
+    connections_free(self->connections);
     scheduler_free(self->scheduler);
     prefixes_close(cache);
     return status;

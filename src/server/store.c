@@ -1,312 +1,327 @@
 #include "server/store.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <pthread.h>
-#include <stdio.h>
+#include <assert.h>
+#include <math.h>
+#include <sodium.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
-#include <sys/stat.h>
-#include <unistd.h>
-#include <xxhash.h>
 
-#include "server/wait.h"
+#include "base/os/clock.h"
+#include "base/os/thread.h"
+#include "base/pool.h"
 
-#define MAGIC "gloampg"
-#define NAME_FORMAT "%016" PRIx64 "%016" PRIx64 "-%016" PRIx64 "%016" PRIx64 ".page"
-#define NAME_PATTERN "%16" SCNx64 "%16" SCNx64 "-%16" SCNx64 "%16" SCNx64 ".page"
-#define UNFINISHED ".part"
+#define MAGIC "gloampg2"
 
-enum { FORMAT_VERSION = 1, MAX_QUEUED_BYTES = 256 << 20, NANOSECONDS = 1000000000 };
+enum { MAX_QUEUED_BYTES = 256 << 20, N_READERS = 4 };
 
-static const double SPARE_SECONDS = 0.9;
+/* How long the writer rests after a failure, and how long it is idle before it frees its spares. */
+static const double REST_SECONDS = 0.9;
+static const double MAX_SWEEP_SECONDS = 3600; /* between two searches for expired pages */
 
-typedef enum { CHORE_WRITE, CHORE_TOUCH, CHORE_REMOVE } chore_kind;
+/* The page's contents are encrypted with XChaCha20-Poly1305. */
+typedef struct {
+    char magic[8];
+    uint8_t nonce[crypto_aead_xchacha20poly1305_ietf_NPUBBYTES];
+    uint8_t tag[crypto_aead_xchacha20poly1305_ietf_ABYTES];
+    uint8_t contents[];
+} page_file;
 
-typedef struct chore {
-    chore_kind kind;
+typedef struct task {
     stored_page page;
-    page_file *file;
-    STAILQ_ENTRY(chore) link;
-} chore;
+    bool writes; /* otherwise it only records a use, and has no contents */
+    STAILQ_ENTRY(task) link;
+    _Alignas(16) uint8_t contents[];
+} task;
+
+typedef STAILQ_HEAD(, task) task_list;
 
 struct store {
-    DIR *folder;
-    size_t row_bytes;
+    page_folder *folder;
+    size_t max_page_bytes;
+    double sweep_seconds;
     logger log;
-    pthread_t writer;
-    bool is_failing; /* the writer's: its last write failed, and was reported */
+    thread_pool *readers;
+    page_file *read_files[MAX_PAGES_READ];
+    task *next_write; /* whose contents store_buffer has handed out */
+    os_thread *writer;
+    page_file *written_file; /* the writer's */
 
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    STAILQ_HEAD(, chore) chores; /* the first stays until it is done */
-    /* Finished writes, whose memory serves the next: fresh memory faults on every 4 KB. */
-    STAILQ_HEAD(, chore) spares;
-    size_t queued_bytes;
-    bool is_closing;
+    os_mutex lock;
+    os_condition changed;
+    task_list queue;  /* the first stays until it is done */
+    task_list spares; /* finished writes, since fresh memory faults on every 4 KB */
+    task_list lost;
+    size_t queued_bytes, n_queued_writes, n_failures;
+    bool is_failing, is_closing;
 };
 
-prefix_id prefix_id_of(prefix_id before, const void *bytes, size_t size) {
-    const XXH128_hash_t own = XXH3_128bits(bytes, size);
-    const uint64_t both[] = {before.high, before.low, own.high64, own.low64};
-    const XXH128_hash_t joined = XXH3_128bits(both, sizeof both);
-    return (prefix_id){joined.high64, joined.low64};
+static digest name_of(digest id) {
+    return digest_extend_text(id, "name of the file");
 }
 
-typedef struct {
-    char text[128];
-} file_name;
-
-static file_name name_of(page_key key, const char *suffix) {
-    file_name name;
-    snprintf(name.text, sizeof name.text, NAME_FORMAT "%s", key.parent.high, key.parent.low,
-             key.id.high, key.id.low, suffix);
-    return name;
+static digest key_of(digest id) {
+    return digest_extend_text(id, "key for the contents");
 }
 
-size_t store_file_bytes(const store *self, int32_t n_tokens) {
-    return sizeof(page_file) + n_tokens * self->row_bytes;
-}
-
-static uint64_t checksum_of(const store *self, const page_file *file, page_key key) {
-    return XXH3_64bits_withSeed(file->rows, file->n_tokens * self->row_bytes, key.id.low);
-}
-
-static FILE *open_file(const store *self, const char *name, bool writes) {
-    const int flags = (writes ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY) | O_CLOEXEC | O_NOFOLLOW;
-    const int descriptor = openat(dirfd(self->folder), name, flags, 0600);
-    FILE *stream = descriptor < 0 ? NULL : fdopen(descriptor, writes ? "wb" : "rb");
-    if (descriptor >= 0 && !stream)
-        close(descriptor);
-    return stream;
-}
-
-/* It gets its name only once it is whole. Nothing is synced: what a power cut spoils fails its
- * checksum. */
-static void write_file(store *self, const stored_page *page, page_file *file) {
-    const int folder = dirfd(self->folder);
-    const file_name draft = name_of(page->key, UNFINISHED);
+static gloam_status write_page(store *self, const task *next, gloam_error *error) {
+    page_file *file = self->written_file;
+    const stored_page *page = &next->page;
+    const digest key = key_of(page->id);
     memcpy(file->magic, MAGIC, sizeof file->magic);
-    file->version = FORMAT_VERSION;
-    file->checksum = checksum_of(self, file, page->key);
-    FILE *stream = open_file(self, draft.text, true);
-    bool written = stream && fwrite(file, page->bytes, 1, stream) == 1;
-    written &= stream && fclose(stream) == 0;
-    written = written && renameat(folder, draft.text, folder, name_of(page->key, "").text) == 0;
-    if (!written && !self->is_failing)
-        self->log("cannot write to the cache folder: %s", strerror(errno));
-    if (!written)
-        unlinkat(folder, draft.text, 0);
-    self->is_failing = !written;
+    randombytes_buf(file->nonce, sizeof file->nonce);
+    crypto_aead_xchacha20poly1305_ietf_encrypt_detached(file->contents, file->tag, NULL,
+                                                        next->contents, page->bytes, NULL, 0, NULL,
+                                                        file->nonce, key.bytes);
+    return folder_write(self->folder, name_of(page->id), file, sizeof *file + page->bytes,
+                        page->last_use, error);
 }
 
-static void do_chore(store *self, const chore *next) {
-    const file_name name = name_of(next->page.key, "");
-    const struct timespec time = {next->page.last_use / NANOSECONDS,
-                                  next->page.last_use % NANOSECONDS};
-    if (next->kind == CHORE_WRITE)
-        write_file(self, &next->page, next->file);
-    if (next->kind == CHORE_REMOVE)
-        unlinkat(dirfd(self->folder), name.text, 0);
-    else
-        utimensat(dirfd(self->folder), name.text, (struct timespec[]){time, time},
-                  AT_SYMLINK_NOFOLLOW);
+static bool read_page(page_file *file, const store *self, stored_page *page) {
+    const digest key = key_of(page->id);
+    const size_t size =
+        folder_read(file, sizeof *file + self->max_page_bytes, self->folder, name_of(page->id));
+    page->bytes = size - sizeof *file;
+    return size >= sizeof *file && memcmp(file->magic, MAGIC, sizeof file->magic) == 0 &&
+           crypto_aead_xchacha20poly1305_ietf_decrypt_detached(file->contents, NULL, file->contents,
+                                                               page->bytes, file->tag, NULL, 0,
+                                                               file->nonce, key.bytes) == 0;
 }
 
-static size_t chore_bytes(const store *self, const chore *queued) {
-    return sizeof *queued + (queued->file ? store_file_bytes(self, PAGE_ROWS) : 0);
+static size_t task_bytes(const store *self, bool writes) {
+    return sizeof(task) + (writes ? self->max_page_bytes : 0);
 }
 
-/* Under the lock. NULL if there is none. */
-static page_file *take_spare(store *self) {
-    chore *spare = STAILQ_FIRST(&self->spares);
-    if (!spare)
-        return NULL;
-    page_file *file = spare->file;
-    STAILQ_REMOVE_HEAD(&self->spares, link);
-    free(spare);
-    return file;
+/* NULL if the list is empty. */
+static task *take_first(task_list *list) {
+    task *first = STAILQ_FIRST(list);
+    if (first)
+        STAILQ_REMOVE_HEAD(list, link);
+    return first;
 }
 
-/* Under the lock. The spares are freed once the writer has been idle for SPARE_SECONDS. */
-static chore *await_chore(store *self) {
-    if (STAILQ_EMPTY(&self->chores) && !self->is_closing)
-        wait_briefly(&self->changed, &self->lock, SPARE_SECONDS);
-    while (STAILQ_EMPTY(&self->chores) && !STAILQ_EMPTY(&self->spares))
-        free(take_spare(self));
-    while (STAILQ_EMPTY(&self->chores) && !self->is_closing)
-        pthread_cond_wait(&self->changed, &self->lock);
-    return STAILQ_FIRST(&self->chores);
+static void free_tasks(task_list *list) {
+    for (task *first; (first = take_first(list));)
+        free(first);
 }
 
-static void *do_chores(void *argument) {
-    store *self = argument;
-    pthread_mutex_lock(&self->lock);
-    for (chore *next; (next = await_chore(self));) {
-        pthread_mutex_unlock(&self->lock);
-        do_chore(self, next);
-        pthread_mutex_lock(&self->lock);
-        STAILQ_REMOVE_HEAD(&self->chores, link);
-        self->queued_bytes -= chore_bytes(self, next);
-        if (next->file)
-            STAILQ_INSERT_HEAD(&self->spares, next, link);
-        else
-            free(next);
-        pthread_cond_broadcast(&self->changed);
-    }
-    pthread_mutex_unlock(&self->lock);
-    return NULL;
-}
-
-static void queue_chore(store *self, chore_kind kind, const stored_page *page, page_file *file) {
-    chore *added = malloc(sizeof *added);
-    if (!added) {
-        free(file);
+/* Called with the lock, which it releases meanwhile. A write that fails stays in the queue. */
+static void run_first_task(store *self) {
+    task *next = STAILQ_FIRST(&self->queue);
+    gloam_error error;
+    os_unlock(&self->lock);
+    const bool is_done =
+        next->writes ? write_page(self, next, &error) == GLOAM_OK
+                     : folder_touch(self->folder, name_of(next->page.id), next->page.last_use);
+    os_lock(&self->lock);
+    if (next->writes && !is_done && !self->is_failing)
+        self->log("cannot write to the cache folder, and will keep trying: %s", error.message);
+    if (next->writes)
+        self->is_failing = !is_done;
+    os_wake_all(&self->changed);
+    if (self->is_failing) {
+        self->n_failures++;
         return;
     }
-    *added = (chore){.kind = kind, .page = *page, .file = file};
-    pthread_mutex_lock(&self->lock);
-    STAILQ_INSERT_TAIL(&self->chores, added, link);
-    self->queued_bytes += chore_bytes(self, added);
-    pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
+    take_first(&self->queue);
+    self->queued_bytes -= task_bytes(self, next->writes);
+    self->n_queued_writes -= next->writes;
+    if (next->writes || !is_done)
+        STAILQ_INSERT_HEAD(next->writes ? &self->spares : &self->lost, next, link);
+    else
+        free(next);
 }
 
-static bool has_room(store *self) {
-    pthread_mutex_lock(&self->lock);
-    const bool is_short = self->queued_bytes < MAX_QUEUED_BYTES;
-    pthread_mutex_unlock(&self->lock);
-    return is_short;
+static void run_writer(void *argument) {
+    store *self = argument;
+    double next_sweep = clock_seconds() + self->sweep_seconds, last_work = 0;
+    os_lock(&self->lock);
+    while (!self->is_closing) {
+        if (!STAILQ_EMPTY(&self->queue)) {
+            run_first_task(self);
+            last_work = clock_seconds();
+        } else if (clock_seconds() > last_work + REST_SECONDS) {
+            free_tasks(&self->spares);
+        }
+        if ((STAILQ_EMPTY(&self->queue) || self->is_failing) && !self->is_closing)
+            os_wait_for(&self->changed, &self->lock, REST_SECONDS);
+        if (clock_seconds() > next_sweep) {
+            os_unlock(&self->lock);
+            folder_sweep(self->folder, NULL);
+            next_sweep = clock_seconds() + self->sweep_seconds;
+            os_lock(&self->lock);
+        }
+    }
+    os_unlock(&self->lock);
 }
 
-page_file *store_new_file(store *self) {
-    if (!has_room(self))
-        return NULL;
-    pthread_mutex_lock(&self->lock);
-    page_file *spare = take_spare(self);
-    pthread_mutex_unlock(&self->lock);
-    return spare ? spare : malloc(store_file_bytes(self, PAGE_ROWS));
+static void enqueue(store *self, task *added, const stored_page *page, bool writes) {
+    added->page = *page;
+    added->writes = writes;
+    os_lock(&self->lock);
+    STAILQ_INSERT_TAIL(&self->queue, added, link);
+    self->queued_bytes += task_bytes(self, writes);
+    self->n_queued_writes += writes;
+    if (!self->is_failing)
+        os_wake_all(&self->changed);
+    os_unlock(&self->lock);
 }
 
-void store_write(store *self, const stored_page *page, page_file *file) {
-    queue_chore(self, CHORE_WRITE, page, file);
+/* NULL while the queue is full. */
+static task *new_task(store *self, bool writes) {
+    os_lock(&self->lock);
+    const bool has_room = self->queued_bytes < (size_t)MAX_QUEUED_BYTES * (writes ? 4 : 5) / 4;
+    task *spare = has_room && writes ? take_first(&self->spares) : NULL;
+    os_unlock(&self->lock);
+    return spare || !has_room ? spare : malloc(task_bytes(self, writes));
+}
+
+void *store_buffer(store *self) {
+    if (!self->next_write)
+        self->next_write = new_task(self, true);
+    return self->next_write ? self->next_write->contents : NULL;
+}
+
+void store_write(store *self, const stored_page *page) {
+    assert(self->next_write && page->bytes <= self->max_page_bytes);
+    enqueue(self, self->next_write, page, true);
+    self->next_write = NULL;
 }
 
 void store_touch(store *self, const stored_page *page) {
-    if (has_room(self))
-        queue_chore(self, CHORE_TOUCH, page, NULL);
+    task *added = new_task(self, false);
+    if (added)
+        enqueue(self, added, page, false);
 }
 
-void store_remove(store *self, const stored_page *page) {
-    queue_chore(self, CHORE_REMOVE, page, NULL);
-}
-
-static bool is_being_written(const store *self, page_key key) {
-    for (const chore *c = STAILQ_FIRST(&self->chores); c; c = STAILQ_NEXT(c, link))
-        if (c->kind == CHORE_WRITE && prefix_id_equals(c->page.key.id, key.id))
-            return true;
-    return false;
-}
-
-bool store_read(page_file *file, store *self, page_key key, bool with_rows) {
-    pthread_mutex_lock(&self->lock);
-    while (is_being_written(self, key))
-        pthread_cond_wait(&self->changed, &self->lock);
-    pthread_mutex_unlock(&self->lock);
-
-    FILE *stream = open_file(self, name_of(key, "").text, false);
-    if (!stream)
+bool store_take_lost(stored_page *page, store *self) {
+    os_lock(&self->lock);
+    task *lost = take_first(&self->lost);
+    os_unlock(&self->lock);
+    if (!lost)
         return false;
-    const size_t n_read = fread(file, 1, store_file_bytes(self, with_rows ? PAGE_ROWS : 0), stream);
-    fclose(stream);
-    if (n_read < sizeof *file || memcmp(file->magic, MAGIC, sizeof file->magic) != 0 ||
-        file->version != FORMAT_VERSION || file->n_tokens < 1 || file->n_tokens > PAGE_ROWS)
-        return false;
-    if (!prefix_id_equals(
-            key.id, prefix_id_of(key.parent, file->tokens, file->n_tokens * sizeof *file->tokens)))
-        return false;
-    return !with_rows || (n_read == store_file_bytes(self, file->n_tokens) &&
-                          file->checksum == checksum_of(self, file, key));
+    *page = lost->page;
+    free(lost);
+    return true;
 }
 
-gloam_status store_list(buffer *pages, store *self, gloam_error *error) {
-    const int folder = dirfd(self->folder);
-    for (const struct dirent *item; (item = readdir(self->folder));) {
-        page_key key;
-        struct stat facts;
-        if (sscanf(item->d_name, NAME_PATTERN, &key.parent.high, &key.parent.low, &key.id.high,
-                   &key.id.low) != 4)
-            continue;
-        if (strcmp(item->d_name, name_of(key, UNFINISHED).text) == 0)
-            unlinkat(folder, item->d_name, 0);
-        if (strcmp(item->d_name, name_of(key, "").text) != 0 ||
-            fstatat(folder, item->d_name, &facts, AT_SYMLINK_NOFOLLOW) != 0 ||
-            !S_ISREG(facts.st_mode))
-            continue;
-        const stored_page page = {key, (size_t)facts.st_size,
-                                  facts.st_mtime * (int64_t)NANOSECONDS + facts.st_mtim.tv_nsec};
-        buffer_append(pages, &page, sizeof page);
+/* Whether the page still waits to be written. If so, and `contents` is given, it is copied. */
+static bool read_queued(void *contents, store *self, stored_page *page) {
+    os_lock(&self->lock);
+    const task *found = self->n_queued_writes > 0 ? STAILQ_FIRST(&self->queue) : NULL;
+    while (found && !(found->writes && digest_equals(found->page.id, page->id)))
+        found = STAILQ_NEXT(found, link);
+    if (found && contents) {
+        page->bytes = found->page.bytes;
+        memcpy(contents, found->contents, page->bytes);
     }
-    return buffer_status(pages, error);
+    os_unlock(&self->lock);
+    return found != NULL;
 }
 
-static gloam_status open_folder(DIR **folder, char *path, gloam_error *error) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
+bool store_may_have(store *self, digest id) {
+    return read_queued(NULL, self, &(stored_page){.id = id}) ||
+           folder_may_have(self->folder, name_of(id));
+}
+
+typedef struct {
+    store *store;
+    stored_page *pages;
+    bool are_read[MAX_PAGES_READ];
+} read_batch;
+
+static void read_one(void *context, size_t index, int thread) {
+    (void)thread;
+    read_batch *batch = context;
+    stored_page *page = &batch->pages[index];
+    page_file *file = batch->store->read_files[index];
+    batch->are_read[index] =
+        read_queued(file->contents, batch->store, page) || read_page(file, batch->store, page);
+}
+
+int32_t store_read(const void **contents, store *self, stored_page *pages, int32_t n_pages) {
+    assert(n_pages <= MAX_PAGES_READ);
+    read_batch batch = {.store = self, .pages = pages};
+    pool_for(self->readers, (size_t)n_pages, read_one, &batch);
+    int32_t n_read = 0;
+    for (; n_read < n_pages && batch.are_read[n_read]; n_read++)
+        contents[n_read] = self->read_files[n_read]->contents;
+    return n_read;
+}
+
+bool store_flush(store *self) {
+    os_lock(&self->lock);
+    const size_t n_earlier_failures = self->n_failures;
+    os_wake_all(&self->changed);
+    while (!STAILQ_EMPTY(&self->queue) && self->n_failures == n_earlier_failures)
+        os_wait(&self->changed, &self->lock);
+    const bool is_empty = STAILQ_EMPTY(&self->queue);
+    os_unlock(&self->lock);
+    return is_empty;
+}
+
+store_state store_state_of(store *self) {
+    os_lock(&self->lock);
+    const store_state state = {self->n_queued_writes, folder_bytes(self->folder), self->is_failing};
+    os_unlock(&self->lock);
+    return state;
+}
+
+static gloam_status start(store *self, const disk_options *options, gloam_error *error) {
+    if (sodium_init() < 0)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot start libsodium");
+    TRY(folder_open(&self->folder, options, error));
+    TRY(pool_open(&self->readers, N_READERS, error));
+    for (int i = 0; i <= MAX_PAGES_READ; i++) {
+        page_file **file = i < MAX_PAGES_READ ? &self->read_files[i] : &self->written_file;
+        *file = malloc(sizeof(page_file) + self->max_page_bytes);
+        if (!*file)
+            return FAIL_MEMORY(error);
     }
-    if ((mkdir(path, 0700) != 0 && errno != EEXIST) || !(*folder = opendir(path)))
-        return FAIL(error, GLOAM_ERROR_IO, "cannot use the cache folder %s: %s", path,
-                    strerror(errno));
-    struct stat facts;
-    if (fstat(dirfd(*folder), &facts) == 0 && facts.st_uid == geteuid() &&
-        fchmod(dirfd(*folder), 0700) == 0)
-        return GLOAM_OK;
-    closedir(*folder);
-    return FAIL(error, GLOAM_ERROR_IO, "cannot make the cache folder %s private to this user",
-                path);
+    return os_thread_start(&self->writer, run_writer, self, error);
 }
 
-gloam_status store_open(store **opened, const char *folder, size_t row_bytes, logger log,
-                        gloam_error *error) {
+gloam_status store_open(store **opened, const disk_options *options, size_t max_page_bytes,
+                        logger log, gloam_error *error) {
     store *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    *self = (store){.row_bytes = row_bytes,
+    *self = (store){.max_page_bytes = max_page_bytes,
+                    .sweep_seconds = fmin(options->max_age_seconds, MAX_SWEEP_SECONDS),
                     .log = log,
-                    .lock = PTHREAD_MUTEX_INITIALIZER,
-                    .changed = PTHREAD_COND_INITIALIZER,
-                    .chores = STAILQ_HEAD_INITIALIZER(self->chores),
-                    .spares = STAILQ_HEAD_INITIALIZER(self->spares)};
-    /* A folder of its own, since the given one may hold other things and be open to others. */
-    buffer path = {0};
-    buffer_format(&path, "%s/pages", folder);
-    gloam_status status =
-        path.failed ? FAIL_MEMORY(error) : open_folder(&self->folder, path.data, error);
-    buffer_free(&path);
-    if (status == GLOAM_OK && pthread_create(&self->writer, NULL, do_chores, self) != 0) {
-        closedir(self->folder);
-        status = FAIL(error, GLOAM_ERROR_MEMORY, "cannot start a thread");
-    }
+                    .queue = STAILQ_HEAD_INITIALIZER(self->queue),
+                    .spares = STAILQ_HEAD_INITIALIZER(self->spares),
+                    .lost = STAILQ_HEAD_INITIALIZER(self->lost)};
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->changed);
+    const gloam_status status = start(self, options, error);
     if (status == GLOAM_OK)
         *opened = self;
     else
-        free(self);
+        store_close(self);
     return status;
 }
 
 void store_close(store *self) {
     if (!self)
         return;
-    pthread_mutex_lock(&self->lock);
-    self->is_closing = true;
-    pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
-    pthread_join(self->writer, NULL);
-    closedir(self->folder);
+    if (self->writer) {
+        store_flush(self);
+        os_lock(&self->lock);
+        self->is_closing = true;
+        os_wake_all(&self->changed);
+        os_unlock(&self->lock);
+        os_thread_join(self->writer);
+    }
+    free_tasks(&self->queue);
+    free_tasks(&self->spares);
+    free_tasks(&self->lost);
+    free(self->next_write);
+    free(self->written_file);
+    for (int i = 0; i < MAX_PAGES_READ; i++)
+        free(self->read_files[i]);
+    pool_close(self->readers);
+    folder_close(self->folder);
+    os_condition_destroy(&self->changed);
+    os_mutex_destroy(&self->lock);
     free(self);
 }

@@ -1,5 +1,6 @@
 """The prefix cache, in memory and on disk."""
 
+import os
 import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from data import DSA, FLASH
 from serving import MESSAGES, PROSE, Server, await_true, passkey_chat, user
+from test_bad_files import data_offset
 
 CHAT = passkey_chat(48213, 700)
 ANSWER = "The passkey is 48213."
@@ -33,7 +35,9 @@ def test_reuse_goes_up_to_the_first_differing_token(start):
         assert server.complete(tokens, max_tokens=1)["cached_tokens"] == 0
         assert [reused(server, n) for n in (150, 128, 70, 1)] == [150, 128, 70, 1]
     with start() as server:
-        assert [reused(server, n) for n in (149, 64, 63)] == [149, 64, 63]
+        # On disk, a page is found only by all of its tokens.
+        assert [reused(server, n) for n in (63, 127)] == [0, 64]
+        assert server.complete(tokens, max_tokens=1)["cached_tokens"] == 149
 
 
 def test_a_new_turn_costs_only_itself_even_after_a_side_request(start):
@@ -88,14 +92,27 @@ def test_another_model_or_setting_misses(start, tmp_path):
         assert server.complete("Once upon a time")["cached_tokens"] == 0
 
 
+def test_an_edit_deep_in_a_tensor_misses_though_the_time_is_kept(start, tmp_path):
+    def reused():
+        with start(model=copy) as server:
+            return server.complete("Once upon a time", max_tokens=1)["cached_tokens"]
+
+    copy = shutil.copy(DSA, tmp_path / "model.gguf")
+    assert reused() == 0 and reused() > 0
+    before = copy.stat()
+    copy.write_bytes(flip(data_offset("token_embd.weight") + 50_000)(copy.read_bytes()))
+    os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert reused() == 0
+
+
 def flip(at):
     return lambda data: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
 @pytest.mark.parametrize(
     "damage",
-    [flip(0), flip(16), flip(22), flip(30), flip(900), lambda data: data[:-1], lambda _: b""],
-    ids=["magic", "version", "count", "token", "row", "cut", "empty"],
+    [flip(0), flip(7), flip(22), flip(40), flip(900), lambda data: data[:-1], lambda _: b""],
+    ids=["magic", "version", "nonce", "tag", "row", "cut", "empty"],
 )
 def test_a_damaged_page_is_a_miss_and_is_replaced(start, damage):
     with start() as server:
@@ -114,7 +131,7 @@ def test_a_kill_during_writes_leaves_nothing_harmful(start):
         await_true(lambda: any(server.pages.iterdir()))
         server.kill()
         connection.close()
-    half_written = server.pages / f"{32 * '1'}-{32 * '2'}.page.part"
+    half_written = server.pages / f"{64 * '1'}.page.partial"
     half_written.write_bytes(b"gloampg")
     (server.pages / "notes.txt").write_text("mine")
     with start() as server:
@@ -130,7 +147,45 @@ def test_a_full_disk_costs_only_the_saving(start):
         recall(server)
         assert recall(server) == 1
     assert "cannot write to the cache folder" in server.log()
-    assert not list(server.pages.glob("*.part"))
+    assert not list(server.pages.glob("*.partial"))
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it changes another process's limit")
+def test_a_failed_save_is_made_once_there_is_room(start):
+    unlimited = resource.RLIM_INFINITY
+    with start(
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, unlimited))
+    ) as server:
+        recall(server)
+        await_true(lambda: "cannot write to the cache folder" in server.log())
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        await_true(lambda: server.metric("pages_unsaved") == 0)
+        server.kill()
+    with start() as server:
+        assert recall(server) == 1
+
+
+def test_pages_in_use_are_saved_again_after_their_folder_is_deleted(start):
+    with start() as server:
+        recall(server)
+        await_true(lambda: server.metric("pages_unsaved") == 0)
+        shutil.rmtree(server.pages.parent)
+        recall(server)
+    with start() as server:
+        assert recall(server) == 1
+
+
+def test_two_servers_keep_one_folder_within_its_size(gloam, start, tmp_path):
+    flags = ("--cache-disk", 0.001, "--cache-dir", tmp_path / "cache")
+    with start(*flags) as first, Server(gloam, tmp_path / "other", DSA, *flags) as second:
+        tokens = first.tokens(PROSE)[:200]
+        for i, server in enumerate(4 * [first, second]):
+            server.complete([i, *tokens], max_tokens=1)
+            await_true(lambda server=server: server.metric("pages_unsaved") == 0)
+            size = sum(file.stat().st_size for file in first.pages.iterdir())
+            assert size <= 1_000_000
+        assert size > 700_000
+        assert first.complete([7, *tokens], max_tokens=1)["cached_tokens"] >= 192
 
 
 def test_a_full_pool_falls_back_on_the_disk_and_a_full_folder_drops_the_oldest(start):

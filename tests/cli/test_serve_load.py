@@ -210,6 +210,23 @@ def test_a_nan_ends_its_request_and_not_the_server(start, tmp_path):
         server.fetch("/health")
 
 
+def test_a_request_that_meets_a_nan_fails_alone_and_is_not_cached(start, tmp_path):
+    path = tmp_path / "damaged.gguf"
+    # The scale of the first block of token 0's embedding.
+    path.write_bytes(patched(data_offset("token_embd.weight"), "<e", float("nan")))
+    with start(*LONG_CONTEXT, model=path) as server:
+        neighbour = server.send(COMPLETIONS, ENDLESS | {"logit_bias": {0: -100}})
+        await_true(lambda: server.metric("generated_tokens_total") > 0)
+        for body in (
+            {"prompt": 100 * [7], "logit_bias": {0: 100}},
+            {"prompt": 10 * [8] + [0] + 90 * [8]},
+        ):
+            assert "NaN" in server.fetch(COMPLETIONS, body, status=500)
+        assert server.metric("requests_failed_total") == 2
+        assert server.metric("requests_running") == 1 and server.metric("pages_cached") <= 1
+        neighbour.close()
+
+
 def test_what_stops_it_from_starting_is_named(gloam, start, tmp_path):
     (tmp_path / "file").touch()
     flags = ("serve", "demo", "--backend", "cpu", "--cache-dir")

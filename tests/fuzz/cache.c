@@ -1,5 +1,5 @@
-/* An input is a list of pages to save, each with its rows and any damage to its file. They get
- * sound names and checksums first, so that any rows reach the model. */
+/* An input is a list of pages to save, each with its rows and any damage to its file. They are
+ * properly named and encrypted first, so that any rows reach the model. */
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,24 +22,25 @@ typedef struct {
     uint8_t rows[25]; /* repeated */
 } page_plan;
 
-static const prefix_id root = {1, 2};
+static const digest identity = {{1}}, scope = {{2}};
 static int32_t text[N_TEXT_TOKENS + 1];
 
 static void ignore(const char *format, ...) {
     (void)format;
 }
 
-static page_key fill(page_file *file, const page_plan *plan, size_t row_bytes) {
-    prefix_id parent = root;
-    const int32_t *tokens = text;
+static stored_page fill(char *rows, const page_plan *plan, size_t row_bytes) {
+    digest parent = digest_extend(identity, &scope, sizeof scope);
+    const int32_t *tokens = text, n_tokens = 1 + plan->n_tokens % PAGE_ROWS;
     for (int i = 0; i < plan->index % N_TEXT_PAGES; i++, tokens += PAGE_ROWS)
-        parent = prefix_id_of(parent, tokens, PAGE_ROWS * sizeof *tokens);
-    *file = (page_file){.n_tokens = 1 + plan->n_tokens % PAGE_ROWS};
-    for (int32_t i = 0; i < file->n_tokens; i++)
-        file->tokens[i] = i < plan->n_shared ? tokens[i] : -i;
-    for (size_t i = 0; i < file->n_tokens * row_bytes; i++)
-        file->rows[i] = (char)plan->rows[i % sizeof plan->rows];
-    return (page_key){parent, prefix_id_of(parent, file->tokens, file->n_tokens * sizeof *tokens)};
+        parent = digest_extend(parent, tokens, PAGE_ROWS * sizeof *tokens);
+    int32_t own[PAGE_ROWS];
+    for (int32_t i = 0; i < n_tokens; i++)
+        own[i] = i < plan->n_shared ? tokens[i] : -i;
+    for (size_t i = 0; i < n_tokens * row_bytes; i++)
+        rows[i] = (char)plan->rows[i % sizeof plan->rows];
+    return (stored_page){digest_extend(parent, own, n_tokens * sizeof *own), parent,
+                         n_tokens * row_bytes, plan->byte};
 }
 
 static glob_t list_files(void) {
@@ -60,7 +61,7 @@ static void damage(const char *path, const page_plan *plan) {
     case CUT: buffer_truncate(&bytes, place); break;
     case EXTENDED: buffer_append(&bytes, plan->rows, place % sizeof plan->rows); break;
     default:
-        buffer_append_text(&name, plan->place[1] % 2 ? ".part" : "");
+        buffer_append_text(&name, plan->place[1] % 2 ? ".partial" : "");
         if (plan->byte > '/' && plan->byte <= 'z')
             name.data[name.length - 1 - place % strlen(strrchr(path, '/') + 1)] = (char)plan->byte;
     }
@@ -71,45 +72,45 @@ static void damage(const char *path, const page_plan *plan) {
 
 /* A page reads back as it was written or, only after damage, not at all. */
 static void save(const page_plan *plan, size_t row_bytes) {
+    const fuzz_path folder = fuzz_scratch("");
     store *disk;
-    REQUIRE_OK(store_open(&disk, fuzz_scratch("").text, row_bytes, ignore, NULL));
-    const size_t page_bytes = store_file_bytes(disk, PAGE_ROWS);
-    page_file *files[] = {malloc(page_bytes), store_new_file(disk), malloc(page_bytes)};
-    REQUIRE(files[0] && files[1] && files[2]);
-    const page_key key = fill(files[0], plan, row_bytes);
-    const int32_t n_tokens = files[0]->n_tokens;
-    store_write(disk, &(stored_page){key, store_file_bytes(disk, n_tokens), plan->byte},
-                memcpy(files[1], files[0], page_bytes));
-    REQUIRE(store_read(files[2], disk, key, true));
+    REQUIRE_OK(store_open(&disk, &(disk_options){folder.text, SIZE_MAX, INFINITY},
+                          PAGE_ROWS * row_bytes, ignore, NULL));
+    char *rows = malloc(PAGE_ROWS * row_bytes), *queued = store_buffer(disk);
+    REQUIRE(rows && queued);
+    stored_page page = fill(rows, plan, row_bytes);
+    memcpy(queued, rows, page.bytes);
+    store_write(disk, &page);
+    const void *read;
+    REQUIRE(store_flush(disk) && store_read(&read, disk, &page, 1) == 1);
     glob_t found = list_files();
     if (plan->damage % DAMAGE_COUNT != INTACT)
         damage(found.gl_pathv[plan->index / N_TEXT_PAGES % found.gl_pathc], plan);
     globfree(&found);
-    if (store_read(files[2], disk, key, true))
-        REQUIRE(files[2]->n_tokens == n_tokens &&
-                !memcmp(files[2]->tokens, files[0]->tokens, n_tokens * sizeof(int32_t)) &&
-                !memcmp(files[2]->rows, files[0]->rows, n_tokens * row_bytes));
+    REQUIRE(store_read(&read, disk, &page, 1) == 0 || !memcmp(read, rows, page.bytes));
     store_close(disk);
-    free(files[0]);
-    free(files[2]);
+    free(rows);
 }
 
 /* What is restored is a start of the text, the model can go on from it, and no page is lost. */
 static void resume(engine *runner, size_t max_disk_bytes) {
     const int32_t n_free = engine_n_free_pages(runner);
     const fuzz_path folder = fuzz_scratch("");
-    prefixes *cache;
+    prefix_cache *cache;
     sequence *seat;
-    REQUIRE_OK(prefixes_open(&cache, runner, root, &(disk_options){folder.text, max_disk_bytes},
-                             ignore, NULL));
+    REQUIRE_OK(prefixes_open(&cache, runner, identity,
+                             &(disk_options){folder.text, max_disk_bytes, INFINITY}, ignore, NULL));
     REQUIRE_OK(sequence_create(&seat, runner, NULL));
-    REQUIRE(prefixes_restore(cache, seat, text, N_TEXT_TOKENS - 1, INFINITY));
+    prefix_chain chain;
+    REQUIRE_OK(prefix_chain_create(&chain, cache, scope, text, 0, NULL));
+    REQUIRE(prefixes_restore(cache, seat, &chain, text, N_TEXT_TOKENS - 1, INFINITY));
     const int32_t length = sequence_length(seat);
     REQUIRE(sequence_common_prefix(seat, text, N_TEXT_TOKENS) == length);
     const span next = {seat, text + length, 1, PASS_DECODE, OUTPUT_LAST, .chosen = &(int32_t){0}};
     const gloam_status status = engine_step(runner, &next, 1, NULL);
     REQUIRE(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
-    prefixes_keep(cache, seat, true);
+    prefixes_keep(cache, seat, &chain, length);
+    prefix_chain_free(&chain);
     sequence_free(seat);
     prefixes_close(cache);
     REQUIRE(engine_n_free_pages(runner) == n_free);
@@ -132,6 +133,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (size_t i = 0; i < found.gl_pathc; i++)
         unlink(found.gl_pathv[i]);
     globfree(&found);
-    REQUIRE(rmdir(fuzz_scratch("pages").text) == 0);
+    REQUIRE(rmdir(fuzz_scratch("pages").text) == 0 && unlink(fuzz_scratch("pages.lock").text) == 0);
     return 0;
 }

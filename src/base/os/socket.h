@@ -24,6 +24,12 @@ bool os_socket_peer_has_closed(os_socket);
 /* Ends a connection, and wakes any thread that waits on it. Its owner must still close it. */
 void os_socket_shut_down(os_socket);
 
+/* Tells the other end that nothing more will be sent. */
+void os_socket_end_sending(os_socket);
+
+/* Waits up to `seconds` for input, and throws it away. Returns false once the input has ended. */
+bool os_socket_discard(size_t *n_bytes, os_socket, double seconds);
+
 /* Whether the text is an IPv4 address, or an IPv6 address without brackets. */
 bool os_is_ip_address(const char *text, bool is_ipv6);
 

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -61,6 +62,18 @@ bool os_socket_peer_has_closed(os_socket connection) {
 
 void os_socket_shut_down(os_socket connection) {
     shutdown((int)connection, SHUT_RDWR);
+}
+
+void os_socket_end_sending(os_socket connection) {
+    shutdown((int)connection, SHUT_WR);
+}
+
+bool os_socket_discard(size_t *n_bytes, os_socket connection, double seconds) {
+    char input[64 << 10];
+    poll(&(struct pollfd){(int)connection, POLLIN, 0}, 1, (int)(1000 * seconds));
+    const ssize_t n = recv((int)connection, input, sizeof input, MSG_DONTWAIT);
+    *n_bytes = n > 0 ? (size_t)n : 0;
+    return n > 0 || (n < 0 && (errno == EAGAIN || errno == EINTR));
 }
 
 bool os_is_ip_address(const char *text, bool is_ipv6) {

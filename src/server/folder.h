@@ -1,0 +1,46 @@
+/* The folder that holds saved pages. Several processes may share it: each changes it only under a
+ * lock, and together they keep it within its size. One thread at a time uses a page_folder. */
+#ifndef GLOAM_SERVER_FOLDER_H
+#define GLOAM_SERVER_FOLDER_H
+
+#include "base/buffer.h"
+#include "base/digest.h"
+
+typedef struct {
+    const char *path;       /* of the cache; the pages are in a folder of their own inside it */
+    size_t max_bytes;       /* of all pages, those of other models and processes included */
+    double max_age_seconds; /* since a page was last used */
+} disk_options;
+
+typedef struct page_folder page_folder;
+
+/* Creates what is missing of the folder, private to the user, and sweeps it. */
+gloam_status folder_open(page_folder **, const disk_options *, gloam_error *);
+void folder_close(page_folder *); /* accepts NULL */
+
+/* Deletes expired pages, unfinished ones, and the unencrypted ones of gloam 0.1. */
+gloam_status folder_sweep(page_folder *, gloam_error *);
+
+/* Saves a file, after deleting the least recently used ones to make room. Times are in nanoseconds
+ * since 1970. */
+gloam_status folder_write(page_folder *, digest name, const void *bytes, size_t size,
+                          int64_t last_use, gloam_error *);
+
+/* False if there is no such file. */
+bool folder_touch(page_folder *, digest name, int64_t last_use);
+
+/* The next three are for any thread. */
+
+/* Returns the file's size, or 0 if it is missing, has expired or is larger than `room`. */
+size_t folder_read(void *bytes, size_t room, const page_folder *, digest name);
+
+/* A hint that costs no system call. It misses what others have written since the last sweep. */
+bool folder_may_have(const page_folder *, digest name);
+
+size_t folder_bytes(const page_folder *);
+
+/* These two work on the cache at `path`, and create nothing if it has no pages. */
+gloam_status folder_clear(size_t *n_bytes_freed, const char *path, gloam_error *);
+gloam_status folder_delete_unencrypted(const char *path, gloam_error *);
+
+#endif
