@@ -24,16 +24,16 @@ gloam_status answer_prompt_chat(answer *a, const speaker *s, gloam_error *error)
     gloam_status status = chat_render(&prompt, s->format, &s->talk, error);
     if (status == GLOAM_OK)
         status = chat_encode(&a->prompt, s->model->tokenizer, &prompt, error);
-    a->reply.part = prompt.in_reasoning ? REPLY_REASONING : REPLY_OPENING;
+    reply_start(&a->reply, s->model->tokenizer,
+                prompt.in_reasoning ? REPLY_REASONING : REPLY_OPENING);
     chat_prompt_free(&prompt);
     return status;
 }
 
-static gloam_status take_tokens(answer *a, const generation *g, const tokenizer *t,
-                                gloam_error *error) {
+static gloam_status take_tokens(answer *a, const generation *g, gloam_error *error) {
     TRY(token_list_append(&a->tokens, g->tokens, (size_t)g->n_tokens, error));
     for (int32_t i = 0; i < g->n_tokens - (g->stop == STOP_TOKEN); i++)
-        TRY(reply_add(&a->reply, tokenizer_text(t, g->tokens[i]), error));
+        TRY(reply_add_token(&a->reply, g->tokens[i], error));
     a->stats = g->stats;
     a->stop = g->stop;
     return GLOAM_OK;
@@ -57,7 +57,7 @@ static gloam_status generate(answer *a, const speaker *s, display *d, progress_b
             progress_show(bar, (size_t)sequence_length(s->sequence), a->prompt.count);
         else
             progress_end(bar);
-        TRY(take_tokens(a, &g, s->model->tokenizer, error));
+        TRY(take_tokens(a, &g, error));
         if (!s->given->json)
             TRY(display_reply(d, &a->reply, error));
     }

@@ -42,7 +42,7 @@ static gloam_status read_prompt(answer *a, speaker *s, buffer *text, gloam_error
     if (s->given->raw) {
         if (prompt.length == 0)
             return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
-        a->reply.part = REPLY_ANSWER;
+        reply_start(&a->reply, s->model->tokenizer, REPLY_ANSWER);
         return tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error);
     }
     if (s->given->file)

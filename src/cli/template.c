@@ -59,9 +59,9 @@ static gloam_status parse_output(transcript *parsed, const json_t *given, chat_f
         return FAIL(error, GLOAM_ERROR_INPUT, "the input needs the model's text as \"output\"");
     const bool turn_ended = !member_is(given, "stopped_by", "max_tokens");
     parsed->tools = json_object_get(given, "tools");
-    transcript_start(parsed, prompt
-                                 ? view_of_json(prompt)
-                                 : view_of(format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>"));
+    const char *opening =
+        format >= CHAT_CHATML || format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>";
+    transcript_start(parsed, NULL, format, prompt ? view_of_json(prompt) : view_of(opening));
     TRY(transcript_add(parsed, view_of_json(output), error));
     TRY(transcript_finish(parsed, turn_ended, error));
     return output_json(json_of_transcript(parsed, turn_ended), error);

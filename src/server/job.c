@@ -89,7 +89,7 @@ static gloam_status take_token(job *self, generation *g, int32_t index, gloam_er
         buffer_append(&self->scores, &scores, sizeof scores);
         TRY(buffer_status(&self->scores, error));
     }
-    TRY(transcript_add(&self->transcript, tokenizer_text(words, token), error));
+    TRY(transcript_add_token(&self->transcript, token, error));
     /* Accepted drafts go no further than the end, or than where tokens need their logits. */
     if (self->transcript.ended || steering_needs_logits(&self->steering, &self->transcript))
         generation_revise(g, index, token);

@@ -6,7 +6,6 @@
 #include "base/sizes.h"
 #include "text/arguments.h"
 #include "text/request.h"
-#include "text/schema.h"
 
 enum { MAX_STOP_BYTES = 1024, COMPLETION_TOKENS = 16 };
 
@@ -61,8 +60,7 @@ static gloam_status read_biases(steering *rules, const json_t *body, gloam_error
     TRY(read_real(&rules->presence_penalty, body, "presence_penalty", -2, 2, error));
     if (biases && !json_is_object(biases))
         return FAIL(error, GLOAM_ERROR_INPUT, "logit_bias must be an object");
-    if (rules->frequency_penalty != 0 || rules->presence_penalty != 0 ||
-        json_object_size(biases) > 0)
+    if (json_object_size(biases) > 0)
         TRY(steering_allow_bias(rules, error));
     const char *key;
     json_object_foreach(biases, key, value) {
@@ -100,14 +98,9 @@ static gloam_status read_format(steering *rules, const json_t *format, gloam_err
         !(member_is(format, "type", "json_schema") && schema))
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "the response format must be text, json_object, or json_schema with a schema");
-    schema = schema ? json_incref(schema) : json_pack("{ss}", "type", "object");
-    const gloam_status status =
-        schema ? schema_compile(&rules->grammar, schema, error) : FAIL_MEMORY(error);
-    json_decref(schema);
-    if (status != GLOAM_OK)
-        error_prefix(error, "the response's schema");
-    rules->has_grammar = true;
-    return status;
+    rules->answer_syntax = GRAMMAR_JSON_SCHEMA;
+    rules->answer_source = schema;
+    return GLOAM_OK;
 }
 
 static gloam_status read_common(job *order, json_t *body, const order_defaults *defaults,
@@ -124,30 +117,7 @@ static gloam_status read_common(job *order, json_t *body, const order_defaults *
     return read_stops(&order->transcript, body, error);
 }
 
-/* The model writes the call in its own tags, and only the name is held to the tools on offer. */
-static gloam_status require_call(steering *rules, const json_t *tools, const json_t *only,
-                                 gloam_error *error) {
-    grammar *g = &rules->grammar;
-    if (!only && json_array_size(tools) > MAX_READINGS)
-        return FAIL(error, GLOAM_ERROR_INPUT,
-                    "tool_choice can require a call among at most %d tools", MAX_READINGS);
-    term names = TERM_NEVER;
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if ((!only || only == json_array_get(tools, i)) &&
-            transcript_can_name(tool_name(json_array_get(tools, i))))
-            names = grammar_either(g, grammar_text(g, tool_name(json_array_get(tools, i))), names);
-    const term layout = grammar_repeat(g, grammar_one_of(g, "\n"), 0, 1);
-    const term tag = grammar_either(g, grammar_text(g, view_of(KEY_TAG)),
-                                    grammar_text(g, view_of(CALL_END_TAG)));
-    rules->calls = CALLS_REQUIRED;
-    rules->has_grammar = true;
-    if (grammar_begin(g, grammar_then(g, names, grammar_then(g, layout, tag)), NULL) != GLOAM_OK)
-        return FAIL(error, GLOAM_ERROR_INPUT,
-                    "tool_choice requires a call, but there is no tool to call");
-    return GLOAM_OK;
-}
-
-static gloam_status read_tool_choice(job *order, const json_t *body, gloam_error *error) {
+static gloam_status read_tool_choice(job *order, json_t *body, gloam_error *error) {
     const json_t *tools = member_of(body, "tools"), *chosen = member_of(body, "tool_choice");
     bool in_parallel = true;
     TRY(read_switch(&in_parallel, body, "parallel_tool_calls", error));
@@ -155,11 +125,16 @@ static gloam_status read_tool_choice(job *order, const json_t *body, gloam_error
     order->transcript.tools = tools;
     if (json_is_object(chosen)) {
         const json_t *only = tool_named(tools, tool_name(chosen));
-        return only ? require_call(&order->steering, tools, only, error)
-                    : FAIL(error, GLOAM_ERROR_INPUT, "tool_choice names none of the tools");
+        if (!only)
+            return FAIL(error, GLOAM_ERROR_INPUT, "tool_choice names none of the tools");
+        TRY(set_member(body, "allowed_names", json_pack("[o]", json_of_view(tool_name(only))),
+                       error));
+        order->steering.allowed_tools = member_of(body, "allowed_names");
     }
-    if (member_is(body, "tool_choice", "required"))
-        return require_call(&order->steering, tools, NULL, error);
+    if (json_is_object(chosen) || member_is(body, "tool_choice", "required")) {
+        order->steering.calls = CALLS_REQUIRED;
+        return GLOAM_OK;
+    }
     if (member_is(body, "tool_choice", "none")) {
         order->steering.calls = json_array_size(tools) > 0 ? CALLS_NONE : CALLS_AUTO;
         order->transcript.tools = NULL;
@@ -173,14 +148,8 @@ static gloam_status encode_chat(job *order, chat_format format, const chat_promp
                                 gloam_error *error) {
     const steering *rules = &order->steering;
     TRY(chat_encode(&order->tokens, rules->tokenizer, prompt, error));
-    transcript_start(&order->transcript, view_of_buffer(&prompt->text));
-    /* GLM-4.5 opens its reasoning itself, which a grammar would keep it from doing. */
-    if (format == CHAT_GLM_4_5 && order->transcript.reply.part == REPLY_OPENING &&
-        rules->has_grammar) {
-        const text_view opening = view_of("\n<think>");
-        TRY(tokenizer_encode(&order->tokens, rules->tokenizer, opening, error));
-        transcript_start(&order->transcript, opening);
-    }
+    transcript_start(&order->transcript, rules->tokenizer, format, view_of_buffer(&prompt->text));
+    TRY(steering_start(&order->steering, &order->transcript, &order->tokens, error));
     order->n_prompt = (int32_t)order->tokens.count;
     return GLOAM_OK;
 }
@@ -242,7 +211,8 @@ gloam_status order_read_completion(job *order, json_t *body, const order_default
     TRY(read_count(&order->n_top_logprobs, body, "logprobs", 0, MAX_TOP_LOGPROBS, error));
     TRY(read_format(&order->steering, member_of(body, "response_format"), error));
     TRY(encode_raw(&order->tokens, defaults->tokenizer, member_of(body, "prompt"), error));
-    transcript_start(&order->transcript, view_of(""));
+    transcript_start(&order->transcript, defaults->tokenizer, defaults->format, view_of(""));
+    TRY(steering_start(&order->steering, &order->transcript, &order->tokens, error));
     order->n_prompt = (int32_t)order->tokens.count;
     return order->n_prompt > 0 ? GLOAM_OK
                                : FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");

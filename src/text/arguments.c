@@ -4,8 +4,8 @@
 #include "text/chat.h"
 #include "text/utf8.h"
 
-/* Schemas looked at for one argument: references can form a cycle. */
-enum { MAX_VISITS = 256 };
+/* How much of a schema is looked at for one argument. References can form a cycle. */
+enum { MAX_VISITS = 1 << 14, MAX_DEPTH = 32 };
 
 text_view tool_name(const json_t *tool) {
     return view_of_json(json_object_get(tool_function(tool), "name"));
@@ -22,31 +22,152 @@ const json_t *tool_parameters(const json_t *tools, text_view name) {
     return json_object_get(tool_function(tool_named(tools, name)), "parameters");
 }
 
-static unsigned types_of(const json_t *schema, const json_t *root, int *n_visits) {
-    static const char *const unions[] = {"anyOf", "oneOf", "allOf"};
-    if (!schema || ++*n_visits > MAX_VISITS)
-        return 0;
-    unsigned types = schema_stated_types(schema);
-    if (types)
-        return types;
-    const json_t *choices = json_object_get(schema, "enum"),
-                 *only = json_object_get(schema, "const");
-    for (size_t i = 0; i < json_array_size(choices); i++)
-        types |= schema_types_of_value(json_array_get(choices, i));
-    types |= only ? schema_types_of_value(only) : 0;
-    for (size_t u = 0; u < COUNT_OF(unions); u++) {
-        const json_t *members = json_object_get(schema, unions[u]);
-        for (size_t i = 0; i < json_array_size(members); i++)
-            types |= types_of(json_array_get(members, i), root, n_visits);
-    }
-    return types | types_of(schema_referred_to(schema, root), root, n_visits);
+typedef struct {
+    const json_t *root;
+    text_view key;
+    bool takes_unnamed;   /* Whether additionalProperties and its like may answer. */
+    const json_t *values; /* The call's other arguments, which rule out alternatives, or NULL. */
+    bool is_complete;
+    int n_visits, depth;
+} search;
+
+/* Throughout, no types means that a schema does not say. */
+typedef unsigned type_finder(search *, const json_t *schema);
+
+static unsigned common_types(unsigned a, unsigned b) {
+    return a & b ? a & b : a | b;
 }
 
-unsigned argument_types(const json_t *parameters, text_view key) {
-    const json_t *properties = json_object_get(parameters, "properties");
-    const json_t *schema = json_object_getn(properties, key.bytes, key.length);
-    return types_of(schema ? schema : json_object_get(parameters, "additionalProperties"),
-                    parameters, &(int){0});
+/* Adds to `own` what the subschemas say that apply to the same value. */
+static unsigned with_subschemas(search *s, const json_t *schema, unsigned own, type_finder *find) {
+    static const char *const unions[] = {"anyOf", "oneOf"};
+    if (s->depth == MAX_DEPTH)
+        return own;
+    s->depth++;
+    const json_t *all = json_object_get(schema, "allOf");
+    unsigned types = common_types(own, find(s, schema_referred_to(schema, s->root)));
+    for (size_t i = 0; i < json_array_size(all) && s->n_visits < MAX_VISITS; i++)
+        types = common_types(types, find(s, json_array_get(all, i)));
+    for (size_t u = 0; u < COUNT_OF(unions); u++) {
+        const json_t *alternatives = json_object_get(schema, unions[u]);
+        unsigned any = 0;
+        for (size_t i = 0; i < json_array_size(alternatives) && s->n_visits < MAX_VISITS; i++)
+            any |= find(s, json_array_get(alternatives, i));
+        types = common_types(types, any);
+    }
+    s->depth--;
+    return types;
+}
+
+static unsigned value_types(search *s, const json_t *schema) {
+    if (++s->n_visits > MAX_VISITS || !json_is_object(schema))
+        return 0;
+    const json_t *choices = json_object_get(schema, "enum"),
+                 *only = json_object_get(schema, "const");
+    unsigned listed = only ? schema_types_of_value(only) : 0;
+    for (size_t i = 0; i < json_array_size(choices) && s->n_visits++ < MAX_VISITS; i++)
+        listed |= schema_types_of_value(json_array_get(choices, i));
+    unsigned types = common_types(schema_stated_types(schema), listed);
+    types = with_subschemas(s, schema, types, value_types);
+    if (!types && (member_of(schema, "pattern") || member_of(schema, "minLength") ||
+                   member_of(schema, "maxLength")))
+        return MAY_BE_STRING;
+    return types && json_is_true(member_of(schema, "nullable")) ? types | MAY_BE_NULL : types;
+}
+
+static bool spells(text_view text, json_t *value) {
+    if (python_json_is_text(value))
+        return view_equals(text, view_of_json(value));
+    json_t *read;
+    python_json_read(&read, text, NULL);
+    const bool is_same =
+        json_equal(read, value) || python_json_number(read) == python_json_number(value);
+    json_decref(read);
+    return is_same;
+}
+
+/* Whether the text is one of the values that the schema lists, if it lists any. */
+static bool is_listed(search *s, text_view text, const json_t *schema) {
+    const json_t *target = schema_referred_to(schema, s->root);
+    const json_t *choices = json_object_get(target ? target : schema, "enum");
+    json_t *only = json_object_get(target ? target : schema, "const");
+    for (size_t i = 0; i < json_array_size(choices); i++)
+        if (++s->n_visits > MAX_VISITS || spells(text, json_array_get(choices, i)))
+            return true;
+    return only ? spells(text, only) : !choices;
+}
+
+/* Whether the other arguments leave this object schema possible, as a discriminator decides. */
+static bool fits_values(search *s, const json_t *schema) {
+    const json_t *properties = json_object_get(schema, "properties"),
+                 *required = json_object_get(schema, "required");
+    const bool is_closed = json_is_false(json_object_get(schema, "additionalProperties"));
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)s->values, key, value) {
+        const json_t *property = json_object_get(properties, key);
+        if (++s->n_visits > MAX_VISITS ||
+            (property ? !is_listed(s, view_of_json(value), property) : is_closed))
+            return false;
+    }
+    for (size_t i = 0; s->is_complete && i < json_array_size(required); i++)
+        if (++s->n_visits > MAX_VISITS ||
+            !json_object_get(s->values, view_of_json(json_array_get(required, i)).bytes))
+            return false;
+    return true;
+}
+
+static unsigned declared_types(search *s, const json_t *property) {
+    const unsigned types = value_types(s, property);
+    return types || !property || json_is_false(property) ? types : MAY_BE_ANY;
+}
+
+static unsigned unnamed_types(search *s, const json_t *schema) {
+    return declared_types(s, json_object_get(schema, "additionalProperties"));
+}
+
+static unsigned member_types(search *s, const json_t *schema) {
+    if (++s->n_visits > MAX_VISITS || !json_is_object(schema) ||
+        (s->values && !fits_values(s, schema)))
+        return 0;
+    const json_t *properties = json_object_get(schema, "properties");
+    const json_t *property = json_object_getn(properties, s->key.bytes, s->key.length);
+    unsigned types = s->takes_unnamed ? unnamed_types(s, schema) : declared_types(s, property);
+    if (json_object_get(schema, "if") && s->depth < MAX_DEPTH) {
+        s->depth++;
+        const bool is_met = !s->values || fits_values(s, json_object_get(schema, "if"));
+        unsigned either = is_met ? member_types(s, json_object_get(schema, "then")) : 0;
+        if (!is_met || !s->is_complete)
+            either |= member_types(s, json_object_get(schema, "else"));
+        types = common_types(types, either);
+        s->depth--;
+    }
+    return with_subschemas(s, schema, types, member_types);
+}
+
+bool argument_is_named(const json_t *parameters, text_view key) {
+    return member_types(&(search){parameters, key, .values = NULL}, parameters) != 0;
+}
+
+unsigned argument_types(const json_t *parameters, text_view key, const json_t *values,
+                        bool is_complete) {
+    /* Each search is less exacting than the one before, for calls that break their schema. */
+    search searches[] = {{parameters, key, .values = values, .is_complete = is_complete},
+                         {parameters, key, .values = values},
+                         {parameters, key, .values = NULL},
+                         {parameters, key, .takes_unnamed = true}};
+    unsigned types = 0;
+    for (size_t i = 0; i < COUNT_OF(searches) && !types; i++)
+        types = member_types(&searches[i], parameters);
+    return types;
+}
+
+bool argument_depends_on_others(const json_t *parameters, unsigned types) {
+    static const char *const keywords[] = {"anyOf", "oneOf", "allOf", "$ref", "if"};
+    bool has_alternatives = false;
+    for (size_t i = 0; i < COUNT_OF(keywords); i++)
+        has_alternatives |= json_object_get(parameters, keywords[i]) != NULL;
+    return has_alternatives && (types & MAY_BE_STRING) && types != MAY_BE_STRING;
 }
 
 static text_view from_python(text_view value) {
@@ -72,10 +193,14 @@ static unsigned types_spelt_by(text_view spelling) {
     return types;
 }
 
+bool argument_is_of_types(text_view value, unsigned types) {
+    return types_spelt_by(value) & (types ? types : MAY_BE_ANY) & ~MAY_BE_STRING;
+}
+
 void argument_write(buffer *out, text_view value, unsigned types) {
     const bool may_be_text = !types || (types & MAY_BE_STRING);
     const text_view spelling = may_be_text ? utf8_strip(value) : from_python(utf8_strip(value));
-    if (types_spelt_by(spelling) & (types ? types : MAY_BE_ANY) & ~MAY_BE_STRING) {
+    if (argument_is_of_types(spelling, types)) {
         buffer_append(out, spelling.bytes, spelling.length);
     } else {
         buffer_append_text(out, "\"");

@@ -451,7 +451,7 @@ static term compile(compiler *c, json_t *schema) {
     return value;
 }
 
-gloam_status schema_compile(grammar *g, json_t *schema, gloam_error *error) {
+gloam_status schema_compile(term *value, grammar *g, json_t *schema, gloam_error *error) {
     compiler c = {.grammar = g, .root = schema, .referred = json_object(), .error = error};
     /* Layout is bounded, or a model could fill its context with it. */
     const term indent = grammar_repeat(g, grammar_one_of(g, " \t"), 0, MAX_INDENT);
@@ -462,8 +462,8 @@ gloam_status schema_compile(grammar *g, json_t *schema, gloam_error *error) {
     c.character = character(&c);
     c.anything = grammar_declare(g);
     grammar_define(g, c.anything, of_types(&c, NULL, MAY_BE_ANY));
-    const term value = compile(&c, schema);
+    *value = compile(&c, schema);
     json_decref(c.referred);
     TRY(c.status);
-    return grammar_begin(g, value, error);
+    return grammar_begin(g, *value, error);
 }

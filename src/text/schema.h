@@ -5,8 +5,8 @@
 #include "text/grammar.h"
 #include "text/schema_types.h"
 
-/* Begins a zeroed grammar, which must be freed after a failure too. Its sentences satisfy the
+/* Adds a term to the grammar. Its sentences satisfy the
  * schema, and have their properties in its order. What cannot be enforced is refused. */
-gloam_status schema_compile(grammar *, json_t *schema, gloam_error *);
+gloam_status schema_compile(term *, grammar *, json_t *schema, gloam_error *);
 
 #endif

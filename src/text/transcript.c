@@ -3,51 +3,9 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
-#include "text/arguments.h"
 #include "text/json.h"
 
-#define KEY_END_TAG "</arg_key>"
-#define VALUE_TAG "<arg_value>"
-#define VALUE_END_TAG "</arg_value>"
-#define LAYOUT " \t\r\n"
-
-/* How far ahead a tag is awaited after a name or a value, so that waiting takes linear time. */
-enum { MAX_LOOKAHEAD = 512 };
-
-/* Whether more output may follow, and if not, why. */
-typedef enum { GOES_ON, CUT_OFF, TURN_ENDED } ending;
-
 typedef enum { NO, NOT_YET, YES } verdict;
-
-static verdict starts_with(text_view text, text_view marker, ending end) {
-    if (view_starts_with(text, marker))
-        return YES;
-    return end == GOES_ON && view_starts_with(marker, text) ? NOT_YET : NO;
-}
-
-/* Moves *at to the first marker and returns its index. Without one it returns n_markers, and *at is
- * where one may yet start. */
-static size_t scan(size_t *at, text_view text, const text_view *markers, size_t n_markers,
-                   ending end) {
-    for (; *at < text.length; ++*at)
-        for (size_t i = 0; i < n_markers; i++) {
-            const verdict found = starts_with(view_from(text, *at), markers[i], end);
-            if (found != NO)
-                return found == YES ? i : n_markers;
-        }
-    return n_markers;
-}
-
-/* Whether a key or the call's end comes next, after any layout. */
-static verdict call_goes_on(text_view text, ending end) {
-    size_t n_layout = 0;
-    while (n_layout < MIN(text.length, MAX_LOOKAHEAD) && text.bytes[n_layout] &&
-           strchr(LAYOUT, text.bytes[n_layout]))
-        n_layout++;
-    text = view_from(text, n_layout);
-    const verdict key = starts_with(text, view_of(KEY_TAG), end);
-    return key != NO ? key : starts_with(text, view_of(CALL_END_TAG), end);
-}
 
 static block *last_block(const transcript *t) {
     return &t->blocks[t->n_blocks - 1];
@@ -66,172 +24,203 @@ static bool open_block(transcript *t, block_kind kind) {
     return true;
 }
 
-static void put(transcript *t, block_kind kind, text_view text) {
-    if (text.length == 0)
+/* Adds the bytes start..end-1 of a tagged text to the reasoning or the text. */
+static void put(transcript *t, block_kind kind, text_view tagged, size_t start, size_t end) {
+    if (start == end)
         return;
     if ((t->n_blocks > 0 && last_block(t)->kind == kind) || open_block(t, kind))
-        buffer_append(&last_block(t)->text, text.bytes, text.length);
+        tagged_spell(&last_block(t)->text, (text_view){tagged.bytes + start, end - start});
+    t->run_start = SIZE_MAX;
 }
 
-static text_view answer_of(const transcript *t) {
-    return view_of_buffer(&t->reply.answer);
+static void put_text(transcript *t, text_view answer, size_t end) {
+    put(t, BLOCK_TEXT, answer, t->n_read, end);
+    t->n_read = end;
 }
 
-static text_view scanned(const transcript *t) {
-    return (text_view){answer_of(t).bytes + t->n_read, t->n_scanned - t->n_read};
+/* A stop string matches a tag by its spelling. */
+static verdict starts_with_stop(text_view tagged, text_view stop, output_state output) {
+    for (size_t i = 0; i < tagged.length && stop.length > 0; i++) {
+        const tag which = tag_of_byte(tagged.bytes[i]);
+        text_view next = which ? view_of(tag_spelling(which)) : (text_view){tagged.bytes + i, 1};
+        next.length = MIN(next.length, stop.length);
+        if (!view_starts_with(stop, next))
+            return NO;
+        stop = view_from(stop, next.length);
+    }
+    if (stop.length == 0)
+        return YES;
+    return output == OUTPUT_GOES_ON ? NOT_YET : NO;
 }
 
-/* Settles what was scanned and n_more bytes. True, for the readers below: each says whether it has
- * led to another state. */
-static bool enter(transcript *t, transcript_state next, size_t n_more) {
-    t->n_read = t->n_scanned += n_more;
-    t->state = next;
+static verdict find_stop(transcript *t, text_view rest, output_state output) {
+    const bool is_early = t->min_tokens > 0 && t->n_tokens <= t->min_tokens;
+    for (size_t i = 0; i < json_array_size(t->stops) && !is_early; i++) {
+        const json_t *stop = json_array_get(t->stops, i);
+        const verdict found = starts_with_stop(rest, view_of_json(stop), output);
+        t->ended = found == YES;
+        t->stop = t->ended ? stop : NULL;
+        if (found != NO)
+            return found;
+    }
+    return NO;
+}
+
+/* Up to two newlines before the tag belong to the call. */
+static verdict find_call(transcript *t, text_view answer, size_t at, output_state output) {
+    for (const size_t limit = MIN(at + 2, answer.length); at < limit && answer.bytes[at] == '\n';)
+        at++;
+    if (at == answer.length)
+        return output == OUTPUT_GOES_ON && t->reply.keeps_call_tags ? NOT_YET : NO;
+    if (tag_of_byte(answer.bytes[at]) != TAG_CALL)
+        return NO;
+    t->call_start = at + 1;
+    t->call.tools = t->tools;
+    t->state = IN_CALL;
+    return YES;
+}
+
+static void read_text(transcript *t, text_view answer, output_state output) {
+    size_t at = t->n_read;
+    while (at < answer.length && find_stop(t, view_from(answer, at), output) == NO &&
+           find_call(t, answer, at, output) == NO)
+        at++;
+    put_text(t, answer, at);
+}
+
+/* A call gets its block once it has the start of its arguments. */
+static void put_arguments(transcript *t) {
+    const text_view arguments = view_of_buffer(&t->call.arguments);
+    t->failed |= t->call.arguments.failed || t->call.name.failed;
+    if (arguments.length > 0 && !t->call_has_block && open_block(t, BLOCK_CALL)) {
+        buffer_append(&last_block(t)->name, buffer_text(&t->call.name), t->call.name.length);
+        t->call_has_block = true;
+    }
+    if (t->call_has_block) {
+        const text_view added = view_from(arguments, last_block(t)->text.length);
+        buffer_append(&last_block(t)->text, added.bytes, added.length);
+    }
+}
+
+static void read_call(transcript *t, text_view answer, output_state output) {
+    const text_view text = view_from(answer, t->call_start);
+    const call_status status = transcript_has_json_calls(t)
+                                   ? call_read_json(&t->call, text, output)
+                                   : call_read_tags(&t->call, text, output);
+    put_arguments(t);
+    if (status == CALL_PENDING || t->failed)
+        return;
+    if (status == CALL_WHOLE) {
+        last_block(t)->is_void = false;
+        t->n_calls++;
+        t->ended = t->one_call;
+        t->run_start = MIN(t->run_start, t->n_read);
+        t->n_read = t->call_start + t->call.n_read;
+        t->state = AFTER_CALL;
+    } else {
+        put_text(t, answer, t->call_start + (status == CALL_ABSENT ? t->call.n_read : 0));
+        t->depth = 1;
+        t->state = status == CALL_ABSENT ? IN_TEXT : IN_GARBLED_CALL;
+    }
+    t->call_has_block = false;
+    call_reader_reset(&t->call);
+}
+
+/* A garbled call is text up to its own closing tag, so that a call that it quotes is text too. */
+static void read_garbled_call(transcript *t, text_view answer) {
+    size_t at = t->n_read;
+    for (; at < answer.length && t->depth > 0; at++) {
+        const tag which = tag_of_byte(answer.bytes[at]);
+        t->depth += (which == TAG_CALL) - (which == TAG_CALL_END);
+    }
+    put_text(t, answer, at);
+    t->state = t->depth > 0 ? IN_GARBLED_CALL : IN_TEXT;
+}
+
+/* Skips the layout after a call, and a closing tag that was doubled. */
+static void read_after_call(transcript *t, text_view answer) {
+    for (; t->n_read < answer.length; t->n_read++) {
+        const char byte = answer.bytes[t->n_read];
+        if (tag_of_byte(byte) != TAG_CALL_END && !(byte && strchr(CALL_LAYOUT, byte))) {
+            t->state = IN_TEXT;
+            return;
+        }
+    }
+}
+
+static void read_answer(transcript *t, text_view answer, output_state output) {
+    transcript_state before;
+    do {
+        before = t->state;
+        if (t->ended || t->failed)
+            return;
+        switch (t->state) {
+        case IN_TEXT: read_text(t, answer, output); break;
+        case IN_CALL: read_call(t, answer, output); break;
+        case IN_GARBLED_CALL: read_garbled_call(t, answer); break;
+        case AFTER_CALL: read_after_call(t, answer); break;
+        }
+    } while (t->state != before);
+}
+
+static void put_reasoning(transcript *t, size_t end) {
+    put(t, BLOCK_REASONING, view_of_buffer(&t->reply.reasoning), t->n_reasoning_read, end);
+    t->n_reasoning_read = end;
+}
+
+/* Reasoning is held back from its first call on, until it is clear whether an answer follows. */
+static void put_reasoning_before_calls(transcript *t) {
+    const text_view reasoning = view_of_buffer(&t->reply.reasoning);
+    size_t end = t->n_reasoning_read;
+    while (end < reasoning.length && tag_of_byte(reasoning.bytes[end]) != TAG_CALL)
+        end++;
+    put_reasoning(t, end);
+}
+
+static text_view held_reasoning(const transcript *t) {
+    return view_from(view_of_buffer(&t->reply.reasoning), t->n_reasoning_read);
+}
+
+static bool has_answer(const transcript *t) {
+    const text_view answer = view_of_buffer(&t->reply.answer);
+    return t->reply.part == REPLY_ANSWER && strspn(answer.bytes, CALL_LAYOUT) < answer.length;
+}
+
+bool transcript_holds_call(const transcript *t) {
+    text_view held = held_reasoning(t);
+    while (held.length > 0 && strchr(CALL_LAYOUT, held.bytes[held.length - 1]))
+        held.length--;
+    return held.length > 0 && tag_of_byte(held.bytes[held.length - 1]) == TAG_CALL_END &&
+           !has_answer(t);
+}
+
+/* The turn has ended. Takes the calls with which the reasoning ends, and says if there were any. */
+static bool take_held_calls(transcript *t) {
+    if (!transcript_holds_call(t))
+        return false;
+    const text_view held = held_reasoning(t);
+    transcript trial = {.tools = t->tools, .format = t->format, .run_start = SIZE_MAX};
+    read_answer(&trial, held, OUTPUT_TURN_ENDED);
+    const size_t start = trial.run_start;
+    t->failed |= trial.failed;
+    transcript_free(&trial);
+    if (start == SIZE_MAX)
+        return false;
+    put_reasoning(t, t->n_reasoning_read + start);
+    read_answer(t, view_from(held, start), OUTPUT_TURN_ENDED);
     return true;
 }
 
-static bool read_text(transcript *t, ending end) {
-    static const char *const openings[] = {"\n\n" CALL_TAG, "\n" CALL_TAG, CALL_TAG};
-    text_view markers[MAX_STOP_STRINGS + COUNT_OF(openings)];
-    const size_t n_stops = json_array_size(t->stops);
-    size_t n = 0;
-    for (; n < n_stops; n++)
-        markers[n] = view_of_json(json_array_get(t->stops, n));
-    for (size_t i = 0; i < COUNT_OF(openings) && json_array_size(t->tools) > 0; i++)
-        markers[n++] = view_of(openings[i]);
-
-    const size_t found = scan(&t->n_scanned, answer_of(t), markers, n, end);
-    put(t, BLOCK_TEXT, scanned(t));
-    t->call_start = t->n_read = t->n_scanned;
-    if (found < n_stops) {
-        t->stop = json_array_get(t->stops, found);
-        t->ended = true;
-    }
-    return found >= n_stops && found < n && enter(t, IN_NAME, markers[found].length);
-}
-
-/* What began as a call is none, up to `end` at least. */
-static bool return_to_text(transcript *t, size_t end) {
-    put(t, BLOCK_TEXT, (text_view){answer_of(t).bytes + t->call_start, end - t->call_start});
-    t->n_scanned = end;
-    return enter(t, IN_TEXT, 0);
-}
-
-bool transcript_can_name(text_view name) {
-    return name.length > 0 && name.length < MAX_LOOKAHEAD / 2 && !view_contains(name, "<") &&
-           !view_contains(name, "\n") && utf8_strip(name).length == name.length;
-}
-
-static bool read_name(transcript *t, ending end) {
-    const text_view rest = view_from(answer_of(t), t->n_read);
-    const size_t length = view_find((text_view){rest.bytes, MIN(rest.length, MAX_LOOKAHEAD)}, "<");
-    const text_view name = utf8_strip((text_view){rest.bytes, length});
-    const verdict is_call =
-        call_goes_on(view_from(rest, length), end == TURN_ENDED ? end : GOES_ON);
-    if (is_call == NOT_YET)
-        return false;
-    if (is_call == NO || length == MAX_LOOKAHEAD || !transcript_can_name(name))
-        return return_to_text(t, t->n_read);
-    if (!open_block(t, BLOCK_CALL))
-        return false;
-    buffer_append(&last_block(t)->name, name.bytes, name.length);
-    buffer_append_text(&last_block(t)->text, "{");
-    t->parameters = tool_parameters(t->tools, name);
-    return enter(t, IN_CALL, length);
-}
-
-static bool close_call(transcript *t, size_t tag_length) {
-    buffer_append_text(&last_block(t)->text, "}");
-    last_block(t)->is_void = false;
-    t->n_calls++;
-    t->ended = t->one_call;
-    return enter(t, AFTER_CALL, tag_length);
-}
-
-static bool read_call(transcript *t, ending end) {
-    const text_view markers[] = {view_of(KEY_TAG), view_of(CALL_END_TAG)};
-    switch (scan(&t->n_scanned, answer_of(t), markers, COUNT_OF(markers), end)) {
-    case 0: return enter(t, IN_KEY, markers[0].length);
-    case 1: return close_call(t, markers[1].length);
-    default: return end == TURN_ENDED && close_call(t, 0);
-    }
-}
-
-static bool read_key(transcript *t, ending end) {
-    const text_view markers[] = {view_of(VALUE_TAG), view_of(CALL_END_TAG)};
-    const size_t found = scan(&t->n_scanned, answer_of(t), markers, COUNT_OF(markers), end);
-    if (found != 0)
-        return found == 1 && close_call(t, markers[1].length);
-    /* jansson reads no object that has a NUL in a key. */
-    const size_t length = strnlen(scanned(t).bytes, view_find(scanned(t), KEY_END_TAG));
-    const text_view key = utf8_strip((text_view){scanned(t).bytes, length});
-    buffer *arguments = &last_block(t)->text;
-    t->value_types = argument_types(t->parameters, key);
-    buffer_append_text(arguments, arguments->length > 1 ? ", \"" : "\"");
-    python_json_escape(arguments, key);
-    buffer_append_text(arguments, t->value_types == MAY_BE_STRING ? "\": \"" : "\": ");
-    return enter(t, IN_VALUE, markers[0].length);
-}
-
-/* A value may hold its own closing tag, so that counts only where the call goes on after it. */
-static bool scan_value(transcript *t, ending end) {
-    const text_view tag = view_of(VALUE_END_TAG);
-    while (scan(&t->n_scanned, answer_of(t), &tag, 1, GOES_ON) == 0) {
-        const verdict closes =
-            call_goes_on(view_from(answer_of(t), t->n_scanned + tag.length), GOES_ON);
-        if (closes != NO)
-            return closes == YES || end == TURN_ENDED;
-        t->n_scanned += tag.length;
-    }
-    return false;
-}
-
-/* A string goes out as it comes, and anything else when it is whole. */
-static bool read_value(transcript *t, ending end) {
-    const bool is_whole = scan_value(t, end);
-    buffer *arguments = &last_block(t)->text;
-    if (t->value_types == MAY_BE_STRING) {
-        python_json_escape(arguments, scanned(t));
-        buffer_append_text(arguments, is_whole ? "\"" : "");
-        t->n_read = t->n_scanned;
-    } else if (is_whole) {
-        argument_write(arguments, scanned(t), t->value_types);
-    }
-    return is_whole && enter(t, IN_CALL, strlen(VALUE_END_TAG));
-}
-
-static bool read_layout(transcript *t, ending end) {
-    (void)end;
-    t->n_scanned += strspn(answer_of(t).bytes + t->n_scanned, LAYOUT);
-    return t->n_scanned < answer_of(t).length && enter(t, IN_TEXT, 0);
-}
-
-static void read_answer(transcript *t, ending end) {
-    static bool (*const readers[])(transcript *, ending) = {
-        [IN_TEXT] = read_text, [IN_NAME] = read_name,   [IN_CALL] = read_call,
-        [IN_KEY] = read_key,   [IN_VALUE] = read_value, [AFTER_CALL] = read_layout};
-    while (!t->ended && readers[t->state](t, end))
-        continue;
-    if (end == TURN_ENDED && (t->state == IN_KEY || t->state == IN_VALUE))
-        return_to_text(t, answer_of(t).length);
-}
-
-/* Reasoning is held back from a call on: if it is never closed, the call is meant. */
-static void read_reasoning(transcript *t, bool all) {
-    const text_view reasoning = view_of_buffer(&t->reply.reasoning), tag = view_of(CALL_TAG);
-    const size_t start = t->n_reasoning_read;
-    scan(&t->n_reasoning_read, reasoning, &tag, !all && json_array_size(t->tools) > 0, GOES_ON);
-    put(t, BLOCK_REASONING, (text_view){reasoning.bytes + start, t->n_reasoning_read - start});
-}
-
-/* The reply has made all of the reasoning its answer. */
-static void read_unclosed_reasoning(transcript *t) {
-    read_reasoning(t, false);
-    if (view_ends_with(utf8_strip(view_from(answer_of(t), t->n_reasoning_read)),
-                       view_of(CALL_END_TAG))) {
-        t->n_read = t->n_scanned = t->n_reasoning_read;
-    } else if (t->n_blocks > 0) {
+/* Reasoning that was never closed is the answer. An answer follows each call in it, so it has none.
+ */
+static void read_reasoning_as_answer(transcript *t) {
+    buffer spelled = {0};
+    if (t->n_blocks > 0)
         last_block(t)->is_void = true;
-    }
+    tagged_spell(&spelled, view_of_buffer(&t->reply.answer));
+    read_answer(t, view_of_buffer(&spelled), OUTPUT_TURN_ENDED);
+    t->failed |= spelled.failed;
+    buffer_free(&spelled);
 }
 
 static gloam_status status_of(const transcript *t, gloam_error *error) {
@@ -239,38 +228,58 @@ static gloam_status status_of(const transcript *t, gloam_error *error) {
     return failed ? FAIL_MEMORY(error) : GLOAM_OK;
 }
 
-void transcript_start(transcript *t, text_view prompt) {
-    t->reply.part = REPLY_ANSWER;
-    t->reply.after_tag = view_ends_with(prompt, view_of("think>"));
-    if (view_ends_with(prompt, view_of("<think>")))
-        t->reply.part = REPLY_REASONING;
+static gloam_status read_new_output(transcript *t, gloam_error *error) {
+    put_reasoning_before_calls(t);
+    if (held_reasoning(t).length == 0 || has_answer(t)) {
+        put_reasoning(t, t->reply.reasoning.length);
+        read_answer(t, view_of_buffer(&t->reply.answer), OUTPUT_GOES_ON);
+    }
+    return status_of(t, error);
+}
+
+bool transcript_has_json_calls(const transcript *t) {
+    return t->format >= CHAT_CHATML;
+}
+
+void transcript_start(transcript *t, const tokenizer *words, chat_format format, text_view prompt) {
+    reply_part part = REPLY_ANSWER;
+    if (view_ends_with(prompt, view_of(tag_spelling(TAG_THINK))))
+        part = REPLY_REASONING;
     else if (view_ends_with(prompt, view_of("<|assistant|>")) ||
              view_ends_with(prompt, view_of("<|im_start|>assistant\n")))
-        t->reply.part = REPLY_OPENING;
+        part = REPLY_OPENING;
+    reply_start(&t->reply, words, part);
+    t->reply.after_tag = view_ends_with(prompt, view_of("think>"));
+    t->format = format;
+    t->run_start = SIZE_MAX;
+}
+
+gloam_status transcript_add_token(transcript *t, int32_t token, gloam_error *error) {
+    t->n_tokens++;
+    t->reply.keeps_call_tags = json_array_size(t->tools) > 0;
+    TRY(reply_add_token(&t->reply, token, error));
+    return read_new_output(t, error);
 }
 
 gloam_status transcript_add(transcript *t, text_view bytes, gloam_error *error) {
+    t->reply.keeps_call_tags = json_array_size(t->tools) > 0;
     TRY(reply_add(&t->reply, bytes, error));
-    read_reasoning(t, t->reply.part == REPLY_ANSWER);
-    read_answer(t, GOES_ON);
-    return status_of(t, error);
+    return read_new_output(t, error);
 }
 
 gloam_status transcript_finish(transcript *t, bool turn_ended, gloam_error *error) {
     TRY(reply_finish(&t->reply, turn_ended, error));
-    if (turn_ended && t->reply.part == REPLY_REASONING)
-        read_unclosed_reasoning(t);
-    else
-        read_reasoning(t, true);
-    read_answer(t, turn_ended ? TURN_ENDED : CUT_OFF);
+    put_reasoning_before_calls(t);
+    if (turn_ended && take_held_calls(t))
+        return status_of(t, error);
+    if (turn_ended && t->reply.part == REPLY_REASONING) {
+        read_reasoning_as_answer(t);
+    } else {
+        put_reasoning(t, t->reply.reasoning.length);
+        read_answer(t, view_of_buffer(&t->reply.answer),
+                    turn_ended ? OUTPUT_TURN_ENDED : OUTPUT_CUT_OFF);
+    }
     return status_of(t, error);
-}
-
-const char *transcript_closing_tag(const transcript *t) {
-    const bool in_value =
-        t->state == IN_VALUE &&
-        !view_starts_with(view_from(answer_of(t), t->n_scanned), view_of(VALUE_END_TAG));
-    return in_value ? VALUE_END_TAG : CALL_END_TAG;
 }
 
 json_t *transcript_join(const transcript *t, block_kind kind) {
@@ -295,5 +304,6 @@ void transcript_free(transcript *t) {
         buffer_free(&t->blocks[i].text);
     }
     free(t->blocks);
+    call_reader_reset(&t->call);
     reply_free(&t->reply);
 }

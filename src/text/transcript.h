@@ -3,13 +3,9 @@
 #ifndef GLOAM_TEXT_TRANSCRIPT_H
 #define GLOAM_TEXT_TRANSCRIPT_H
 
-#include <jansson.h>
-
+#include "text/call_reader.h"
+#include "text/chat_format.h"
 #include "text/reply.h"
-
-#define CALL_TAG "<tool_call>"
-#define CALL_END_TAG "</tool_call>"
-#define KEY_TAG "<arg_key>"
 
 enum { MAX_STOP_STRINGS = 16 };
 
@@ -17,49 +13,58 @@ typedef enum { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL } block_kind;
 
 typedef struct {
     block_kind kind;
-    buffer name; /* of a call's tool */
-    buffer text; /* of a call: its arguments, which are a JSON object once it is whole */
+    buffer name; /* The tool of a call. */
+    buffer text; /* For a call, its arguments, which are a JSON object once it is whole. */
     /* Not to be kept: a call that is not whole, or reasoning that proved to be the answer. */
     bool is_void;
 } block;
 
-typedef enum { IN_TEXT, IN_NAME, IN_CALL, IN_KEY, IN_VALUE, AFTER_CALL } transcript_state;
+typedef enum { IN_TEXT, IN_CALL, IN_GARBLED_CALL, AFTER_CALL } transcript_state;
 
-/* Starts as {0}, then transcript_start. Only the last block grows. */
+/* Starts as {0}, with any of the settings, and then transcript_start. Only the last block grows. */
 typedef struct {
-    const json_t *tools; /* as in a conversation; without any, calls are text */
-    const json_t *stops; /* strings that end the text, or NULL */
-    bool one_call;       /* the first whole call ends it */
+    const json_t *tools; /* As in a conversation. Without any, calls are text. */
+    const json_t *stops; /* Strings that end the text, or NULL. */
+    int32_t min_tokens;  /* No stop string counts within this many tokens. */
+    bool one_call;       /* The first whole call ends the output. */
 
     block *blocks;
-    size_t n_blocks, n_calls; /* whole ones */
-    bool ended;               /* by a stop string or its one call: further output is ignored */
-    const json_t *stop;       /* that string, or NULL */
+    size_t n_blocks, n_calls; /* Only whole calls are counted. */
+    bool ended;               /* By a stop string or its one call. Further output is ignored. */
+    const json_t *stop;       /* That string, or NULL. */
 
+    chat_format format;
     reply reply;
+    int32_t n_tokens;
     size_t n_reasoning_read;
     transcript_state state;
-    size_t n_read, n_scanned; /* of the answer: what is settled, and what holds no next marker */
-    size_t call_start;
-    const json_t *parameters; /* the schema of the open call */
-    unsigned value_types;
+    size_t n_read;     /* Bytes of the answer that are in blocks. An open call starts here. */
+    size_t call_start; /* The offset after the open call's tag. */
+    size_t run_start;  /* Where the calls start that no text has followed yet, or SIZE_MAX. */
+    int depth;         /* Calls that are open within a garbled one. */
+    call_reader call;
+    bool call_has_block;
     size_t capacity;
     bool failed;
 } transcript;
 
-/* Whether a call to a tool of this name can be read. */
-bool transcript_can_name(text_view);
+/* Takes up where a chat's prompt left off; an empty prompt stands for plain text. The tokenizer may
+ * be NULL if the output is only known as text. */
+void transcript_start(transcript *, const tokenizer *, chat_format, text_view prompt);
 
-/* Takes up where a chat's prompt left off. An empty one stands for plain text. */
-void transcript_start(transcript *, text_view prompt);
+gloam_status transcript_add_token(transcript *, int32_t token, gloam_error *);
 
+/* Adds ordinary text, which can spell only those tags that have no token. */
 gloam_status transcript_add(transcript *, text_view bytes, gloam_error *);
 
-/* Releases what was held back. `turn_ended`: by a stop token, as opposed to a limit. */
+/* Releases what was held back. `turn_ended` means by a stop token, as opposed to a limit. */
 gloam_status transcript_finish(transcript *, bool turn_ended, gloam_error *);
 
-/* The tag that closes what is open of a call. */
-const char *transcript_closing_tag(const transcript *);
+/* Whether calls are written as JSON, and not in GLM's tags. */
+bool transcript_has_json_calls(const transcript *);
+
+/* Whether the reasoning ends in a call that would count if the turn ended now. */
+bool transcript_holds_call(const transcript *);
 
 /* The text of all blocks of a kind that are not void; NULL without memory. */
 json_t *transcript_join(const transcript *, block_kind);

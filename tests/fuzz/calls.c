@@ -16,7 +16,8 @@ static void read_output(transcript *t, uint8_t settings, text_view output, size_
     *t = (transcript){.tools = settings & HAS_NO_TOOLS ? NULL : tools,
                       .stops = settings & HAS_STOPS ? stops : NULL,
                       .one_call = settings & ONE_CALL};
-    transcript_start(t, view_of(prompts[settings % COUNT_OF(prompts)]));
+    transcript_start(t, NULL, settings == UINT8_MAX ? CHAT_QWEN3 : CHAT_GLM_4_7,
+                     view_of(prompts[settings % COUNT_OF(prompts)]));
     for (size_t at = 0; at < output.length; at += piece) {
         const size_t n_blocks = t->n_blocks;
         const size_t n_sent = n_blocks > 0 ? t->blocks[n_blocks - 1].text.length : 0;

@@ -47,7 +47,7 @@ static bool take_token(job *work, int32_t token, float *logits, int32_t position
         steering_choose(&token, &work->steering, &work->transcript, given, position, &work->error);
     if (work->status != GLOAM_OK || tokenizer_is_stop(words, token))
         return false;
-    REQUIRE_OK(transcript_add(&work->transcript, tokenizer_text(words, token), NULL));
+    REQUIRE_OK(transcript_add_token(&work->transcript, token, NULL));
     return !work->transcript.ended;
 }
 

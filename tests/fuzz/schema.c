@@ -131,7 +131,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     bool compiles = true;
     for (uint64_t i = 0; i < N_SENTENCES && compiles; i++) {
         grammar g = {0};
-        compiles = schema_compile(&g, schema, &(gloam_error){0}) == GLOAM_OK;
+        compiles = schema_compile(&(term){0}, &g, schema, &(gloam_error){0}) == GLOAM_OK;
         if (compiles)
             check_a_sentence(&g, schema, random_at(size, i));
         grammar_free(&g);

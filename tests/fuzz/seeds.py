@@ -149,7 +149,7 @@ TARGETS = {
     gguf: "format/gguf*.c model/*.c text/tokenizer.c text/splitter.c",
     safetensors: "format/safetensors.c quant/quant.c",
     tokenizer: "text/chat.c text/tokenizer.c",
-    calls: "text/transcript.[ch] text/reply.c text/arguments.c",
+    calls: "text/transcript.[ch] text/reply.c text/call_reader.c text/arguments.c",
     schema: "text/schema.c",
     request: "server/order.c server/messages.c server/responses.c text/request.c text/chat.c "
     "text/transcript.[ch]",

@@ -33,7 +33,8 @@ static void splits_alike_however_the_output_is_cut(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         const text_view output = view_of(cases[i].output);
         for (size_t step = 1; step <= output.length; step++) {
-            reply r = {.part = cases[i].start};
+            reply r;
+            reply_start(&r, NULL, cases[i].start);
             gloam_error error;
             for (size_t at = 0; at < output.length; at += step) {
                 const text_view piece = {output.bytes + at, MIN(step, output.length - at)};
@@ -50,7 +51,8 @@ static void splits_alike_however_the_output_is_cut(void **state) {
 
 static void holds_back_only_what_may_be_a_tag(void **state) {
     (void)state;
-    reply r = {.part = REPLY_REASONING};
+    reply r;
+    reply_start(&r, NULL, REPLY_REASONING);
     gloam_error error;
     assert_ok(reply_add(&r, view_of("1 < 2</"), &error), &error);
     assert_string_equal(buffer_text(&r.reasoning), "1 < 2");

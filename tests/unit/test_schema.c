@@ -16,7 +16,7 @@ static gloam_status compile(grammar *g, const char *schema, gloam_error *error) 
     buffer text = with_quotes(schema);
     json_t *parsed;
     assert_ok(python_json_read(&parsed, view_of_buffer(&text), error), error);
-    const gloam_status status = schema_compile(g, parsed, error);
+    const gloam_status status = schema_compile(&(term){0}, g, parsed, error);
     json_decref(parsed);
     buffer_free(&text);
     return status;
