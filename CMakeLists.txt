@@ -27,7 +27,8 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libcurl libsodium)
+pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl libcrypto
+  libsodium)
 
 # The library: every folder of src/ below the command line.
 set(folders base quant format text backend model engine check api convert hub)

@@ -24,6 +24,8 @@ for group; do
         need pkg-config pkgconf pkg-config --version
         need libjansson-dev jansson pkg-config --exists jansson
         need libpcre2-dev pcre2 pkg-config --exists libpcre2-8
+        need libutf8proc-dev utf8proc pkg-config --exists libutf8proc
+        need libssl-dev openssl pkg-config --exists libcrypto
         need libmicrohttpd-dev libmicrohttpd pkg-config --exists libmicrohttpd
         need libsodium-dev libsodium pkg-config --exists libsodium
         need libxxhash-dev xxhash pkg-config --exists libxxhash

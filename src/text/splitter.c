@@ -32,6 +32,8 @@ static const struct {
     {"llama-v3", GPT4_PATTERN("\\p{N}{1,3}"), true},
     {"qwen2", GPT4_PATTERN("\\p{N}"), false},
     {"smollm", GPT2_PATTERN("\\p{N}", "\\p{N}"), false},
+    {"refact", GPT2_PATTERN("\\p{N}", "\\p{N}"), false},
+    {"starcoder", GPT2_PATTERN("\\p{N}", "\\p{N}"), false},
     {"gpt-2", GPT2_PATTERN(" ?\\p{N}+", ""), false},
 };
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "text/normalizer.h"
 #include "text/splitter.h"
 #include "text/vocabulary.h"
 
@@ -16,6 +17,7 @@ static const char *const stop_keys[] = {
 struct tokenizer {
     vocabulary vocabulary;
     splitter splitter;
+    bool applies_nfc;
     bool starts_added[256]; /* whether some added token starts with the byte */
     token_list stops;
 };
@@ -46,6 +48,19 @@ static gloam_status add_stop(tokenizer *t, int32_t id, gloam_error *error) {
     return token_list_append(&t->stops, &id, 1, error);
 }
 
+/* llama.cpp's files name no normalizer, but the pre-tokenizer's name tells which they had. */
+static gloam_status read_normalizer(tokenizer *t, const gguf *file, gguf_string pre_tokenizer,
+                                    gloam_error *error) {
+    gguf_string name = gguf_string_of(gguf_string_is(pre_tokenizer, "qwen2") ? "NFC" : "none");
+    TRY(gguf_get_string(&name, file, "tokenizer.ggml.normalizer", error));
+    t->applies_nfc = gguf_string_is(name, "NFC");
+    if (!t->applies_nfc && !gguf_string_is(name, "none"))
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
+                    "the tokenizer's normalizer \"%.*s\" is not supported; gloam applies only NFC",
+                    GGUF_PRINTED(name));
+    return GLOAM_OK;
+}
+
 static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *error) {
     gguf_string algorithm = gguf_string_of("none"), pre_tokenizer = gguf_string_of("none");
     TRY(gguf_get_string(&algorithm, file, "tokenizer.ggml.model", error));
@@ -55,6 +70,7 @@ static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *
                     "the tokenizer \"%.*s\" is not supported: tokenizer.ggml.model must be gpt2",
                     GGUF_PRINTED(algorithm));
     TRY(splitter_open(&t->splitter, pre_tokenizer, error));
+    TRY(read_normalizer(t, file, pre_tokenizer, error));
     TRY(vocabulary_read(&t->vocabulary, file, error));
 
     const token_list *added = &t->vocabulary.added;
@@ -139,8 +155,8 @@ typedef struct {
     token_list *tokens;
     const tokenizer *tokenizer;
     text_view text;
-    splitting splitting;
-    size_t done; /* bytes of the text */
+    size_t done;       /* The bytes of the text that have been encoded. */
+    buffer normalized; /* Room for one stretch. */
 } encoding;
 
 static gloam_status encode_piece(token_list *tokens, const tokenizer *t, text_view piece,
@@ -163,15 +179,29 @@ static gloam_status encode_piece(token_list *tokens, const tokenizer *t, text_vi
     return GLOAM_OK;
 }
 
-/* Encodes what lies before `end` as ordinary text. */
+/* Encodes what lies before `end` as ordinary text. As in Hugging Face's tokenizers, it is
+ * normalized after the added tokens have been cut out. */
 static gloam_status encode_stretch(encoding *e, size_t end, gloam_error *error) {
-    while (e->done < end) {
-        text_view piece = view_from(e->text, e->done);
-        TRY(splitting_next(&piece.length, &e->splitting, (text_span){e->done, end}, error));
-        TRY(encode_piece(e->tokens, e->tokenizer, piece, error));
-        e->done += piece.length;
+    text_view stretch = {e->text.bytes + e->done, end - e->done};
+    e->done = end;
+    if (stretch.length == 0)
+        return GLOAM_OK;
+    if (e->tokenizer->applies_nfc) {
+        buffer_truncate(&e->normalized, 0);
+        TRY(normalizer_append_nfc(&e->normalized, stretch, error));
+        stretch = view_of_buffer(&e->normalized);
     }
-    return GLOAM_OK;
+    splitting pieces;
+    gloam_status status = splitting_begin(&pieces, &e->tokenizer->splitter, stretch, error);
+    for (size_t at = 0; status == GLOAM_OK && at < stretch.length;) {
+        text_view piece = view_from(stretch, at);
+        status = splitting_next(&piece.length, &pieces, (text_span){at, stretch.length}, error);
+        if (status == GLOAM_OK)
+            status = encode_piece(e->tokens, e->tokenizer, piece, error);
+        at += piece.length;
+    }
+    splitting_end(&pieces);
+    return status;
 }
 
 /* Encodes up to the last added token in the span. */
@@ -196,12 +226,12 @@ gloam_status tokenizer_encode_marked(token_list *tokens, const tokenizer *t, tex
         return FAIL(error, GLOAM_ERROR_INPUT, "the text has %zu bytes, and the limit is %d",
                     text.length, MAX_TEXT_BYTES);
     encoding e = {.tokens = tokens, .tokenizer = t, .text = text};
-    gloam_status status = splitting_begin(&e.splitting, &t->splitter, text, error);
+    gloam_status status = GLOAM_OK;
     for (size_t i = 0; i < n_markup && status == GLOAM_OK; i++)
         status = encode_markup(&e, markup[i], error);
     if (status == GLOAM_OK)
         status = encode_stretch(&e, text.length, error);
-    splitting_end(&e.splitting);
+    buffer_free(&e.normalized);
     return status;
 }
 
