@@ -28,7 +28,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl libcrypto
-  libsodium)
+  libsodium libxxhash)
 
 # The library: every folder of src/ below the command line.
 set(folders base quant format text backend model engine check api convert hub)
@@ -61,7 +61,7 @@ set_property(SOURCE src/quant/decode.c src/quant/search.c src/convert/encoder.c
   APPEND PROPERTY COMPILE_OPTIONS $<$<NOT:$<BOOL:${GLOAM_SANITIZE}>>:-O3>)
 
 # The server, which the library does without.
-pkg_check_modules(SERVER REQUIRED IMPORTED_TARGET libmicrohttpd libsodium libxxhash)
+pkg_check_modules(SERVER REQUIRED IMPORTED_TARGET libmicrohttpd libsodium)
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*)
 enable_language(ASM)

@@ -2,10 +2,12 @@
 """Write tests/data's random models with grouped-query attention, and transformers' logits for them.
 
 Run it from the root of the checkout. It needs torch, transformers 5, safetensors and gguf.
+Its arguments name the architectures to write; without any, it writes all.
 """
 
 import copy
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from safetensors.torch import save_file
 
 DATA = Path("tests/data")
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+GRANITE_TOKENS = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>"]
+PAIRED_ROPE = ("llama", "granitemoe")  # in GGUF, their RoPE turns neighbouring dimensions
 UNSEEN_BYTES = ["\u0104", "\u00c0"]  # 4 and 192, for which SmolLM2 has no token either
 N_VOCABULARY, N_TOKENS, N_LAYERS = 272, 100, 2
 POSITIONS = list(range(0, N_TOKENS, 3))  # whose logits are kept
@@ -44,6 +48,14 @@ CONFIGS: dict[str, Any] = {
             rope_type="llama3", rope_theta=1e4, factor=8.0, low_freq_factor=1.0,
             high_freq_factor=4.0, original_max_position_embeddings=64,
         ),
+    ),
+    # The epsilon is large enough to show whether it follows the residual's multiplier.
+    "granitemoe": transformers.GraniteMoeConfig(
+        **COMMON | dict(rms_norm_eps=0.02, intermediate_size=32), num_attention_heads=4,
+        num_key_value_heads=2, head_dim=32, num_local_experts=5, num_experts_per_tok=2,
+        embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.1,
+        logits_scaling=1.5, tie_word_embeddings=True,
+        rope_parameters=dict(rope_type="default", rope_theta=1e3),
     ),
 }  # fmt: skip
 
@@ -91,8 +103,9 @@ def routing_margin(model: Any, block: Any, tokens: Any) -> float:
         best = scores.topk(model.config.num_experts_per_tok + 1).values
         margins.append(float((best[..., -2] - best[..., -1]).min()))
 
-    mlps = [layer.mlp for layer in (*model.model.layers, block) if layer is not None]
-    hooks = [mlp.gate.register_forward_pre_hook(note) for mlp in mlps if hasattr(mlp, "gate")]
+    layers = [layer for layer in (*model.model.layers, block) if layer is not None]
+    modules = [module for layer in layers for module in layer.modules()]
+    hooks = [m.register_forward_pre_hook(note) for m in modules if "Router" in type(m).__name__]
     if block is None:
         model(tokens[:, :-1])
     else:
@@ -113,8 +126,10 @@ def gguf_tensors(arch: str, weights: dict[str, Any], head_dim: int) -> dict[str,
             tensors |= {f"{block}.ffn_gate_exps.weight": gate, f"{block}.ffn_up_exps.weight": up}
         elif name.endswith("experts.down_proj"):
             tensors[f"{block}.ffn_down_exps.weight"] = weight
+        elif name.endswith("router.weight"):
+            tensors[f"{block}.ffn_gate_inp.weight"] = weight
         else:
-            if arch == "llama" and re.search("[qk]_proj", name):  # RoPE's pairs become neighbours
+            if arch in PAIRED_ROPE and re.search("[qk]_proj", name):
                 halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[-1])
                 weight = halves.transpose(1, 2).reshape(weight.shape)
             name = name.replace("correction_bias", "correction.bias")
@@ -122,15 +137,16 @@ def gguf_tensors(arch: str, weights: dict[str, Any], head_dim: int) -> dict[str,
     return tensors
 
 
-def add_vocabulary(writer: Any) -> None:
+def add_vocabulary(writer: Any, arch: str) -> None:
+    special = SPECIAL_TOKENS + GRANITE_TOKENS * (arch == "granitemoe")
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     letters = [chr(c) for c in (*printable, *range(256, 512 - len(printable)))]
     normal = [letter for letter in letters if letter not in UNSEEN_BYTES] + ["th", "the"]
-    n_fillers = N_VOCABULARY - len(normal) - len(SPECIAL_TOKENS)
+    n_fillers = N_VOCABULARY - len(normal) - len(special)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(normal + SPECIAL_TOKENS + [f"[PAD{i}]" for i in range(n_fillers)])
-    writer.add_token_types([1] * len(normal) + [3] * len(SPECIAL_TOKENS) + [5] * n_fillers)
+    writer.add_token_list(normal + special + [f"[PAD{i}]" for i in range(n_fillers)])
+    writer.add_token_types([1] * len(normal) + [3] * len(special) + [5] * n_fillers)
     writer.add_token_merges(["t h", "th e"])
 
 
@@ -146,8 +162,14 @@ def add_keys(writer: Any, arch: str, c: Any) -> None:
     writer.add_layer_norm_rms_eps(c.rms_norm_eps)
     writer.add_rope_freq_base(c.rope_parameters["rope_theta"])
     if arch != "llama":
-        writer.add_expert_count(c.n_routed_experts if arch == "glm4moe" else c.num_experts)
+        writer.add_expert_count(c.num_local_experts)
         writer.add_expert_used_count(c.num_experts_per_tok)
+    if arch == "granitemoe":
+        writer.add_attention_scale(c.attention_multiplier)
+        writer.add_embedding_scale(c.embedding_multiplier)
+        writer.add_residual_scale(c.residual_multiplier)
+        writer.add_logit_scale(c.logits_scaling)
+    if hasattr(c, "moe_intermediate_size"):
         writer.add_expert_feed_forward_length(c.moe_intermediate_size)
     if arch == "glm4moe":
         writer.add_rope_dimension_count(c.head_dim // 2)
@@ -162,7 +184,7 @@ def add_keys(writer: Any, arch: str, c: Any) -> None:
 def write_gguf(arch: str, config: Any, tensors: dict[str, Any]) -> None:
     writer = gguf.GGUFWriter(DATA / f"random-{arch}.gguf", arch)
     add_keys(writer, arch, config)
-    add_vocabulary(writer)
+    add_vocabulary(writer, arch)
     for name, weight in tensors.items():
         is_matrix = weight.dim() > 1 and "ffn_gate_inp" not in name
         writer.add_tensor(name, (weight.half() if is_matrix else weight).contiguous().numpy())
@@ -191,8 +213,9 @@ def write_fixture(arch: str, config: Any) -> None:
         weights |= block.state_dict(prefix=f"model.layers.{N_LAYERS}.")
         goldens["draft_logits"] = draft_logits(model, block, tokens)[0, POSITIONS]
     tensors = gguf_tensors(arch, weights, config.head_dim)
-    if arch == "llama":
+    if config.tie_word_embeddings:
         del tensors["output.weight"]
+    if arch == "llama":
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         unscaled = config.rope_parameters["rope_theta"] ** -exponents
         tensors["rope_freqs.weight"] = unscaled / model.model.rotary_emb.inv_freq
@@ -203,5 +226,5 @@ def write_fixture(arch: str, config: Any) -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for architecture, configuration in CONFIGS.items():
-        write_fixture(architecture, configuration)
+    for architecture in sys.argv[1:] or CONFIGS:
+        write_fixture(architecture, CONFIGS[architecture])

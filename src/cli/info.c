@@ -32,7 +32,7 @@ static void print_indexer(const model_config *c) {
         [INDEXER_NONE] = '-', [INDEXER_FULL] = 'F', [INDEXER_SHARED] = 's'};
     char schedule[MAX_LAYERS + 1] = {0};
     for (int32_t layer = 0; layer < c->n_layers; layer++)
-        schedule[layer] = letters[c->indexers[layer]];
+        schedule[layer] = letters[c->layers[layer].indexer];
     PRINT_ROW("indexer", "%d heads of %d, selecting %d positions", c->n_index_heads, c->index_dims,
               c->index_top_k);
     PRINT_ROW("schedule", "%s (F: Full, s: Shared)", schedule);
@@ -43,7 +43,7 @@ static void print_shape(const gloam_model *model) {
     printf("%s\n", model->name);
     PRINT_ROW("architecture", "%s", c->architecture);
     PRINT_ROW("layers", "%d (%d dense), of width %d", c->n_layers, c->n_dense_layers, c->width);
-    if (c->family->is_grouped)
+    if (c->layers[0].mixer == MIXER_GROUPED)
         PRINT_ROW("attention", "%d heads of %d (%d rotated); keys and values for %d", c->n_heads,
                   c->value_dims, c->rope_dims, c->n_groups);
     else
@@ -146,7 +146,7 @@ static void print_stages(const engine *e, const gloam_model *model) {
                stage->layers.end - 1);
         if (stage->bytes_per_s > 0)
             printf("; it reads %.1f GB/s", stage->bytes_per_s / 1e9);
-        if (model->config.indexers[stage->layers.first] == INDEXER_SHARED)
+        if (model->config.layers[stage->layers.first].indexer == INDEXER_SHARED)
             printf("; it is also sent the indexer's selection");
         print_plan(stage, model);
     }

@@ -43,7 +43,7 @@ void load_print_notes(const options *given, const gloam_model *model) {
         fputs(
             "demo is a toy: a 5 MB model that greets, tells fairy tales and knows nothing else.\n",
             stderr);
-    if (given->engine.draft != 0 && model->config.family->is_glm && !model->config.has_mtp)
+    if (given->engine.draft != 0 && model->config.trained_with_mtp && !model->config.has_mtp)
         fputs("gloam: this file has no MTP block to draft with. Name a GGUF that has one with "
               "--draft-model, or pass --draft 0.\n",
               stderr);

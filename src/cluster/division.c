@@ -49,7 +49,7 @@ gloam_status division_measure(layer_demand *demands, const gloam_model *model, b
     const model_config *config = &model->config;
     const double n_positions = context ? context : MIN(config->context, USEFUL_CONTEXT);
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
-        const indexer_role role = config->indexers[layer];
+        const indexer_role role = config->layers[layer].indexer;
         const int32_t n_values =
             config->cache_width + (role == INDEXER_FULL ? config->index_dims : 0);
         double bytes;

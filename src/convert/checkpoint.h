@@ -11,7 +11,8 @@ typedef struct checkpoint {
     buffer chat_template;                         /* of chat_template.jinja; may be empty */
 
     buffer shards;   /* safetensors */
-    json_t *untaken; /* the index of its shard, by the name of each tensor not yet taken */
+    json_t *places;  /* the index of each tensor's shard, by its name */
+    json_t *untaken; /* the same, for the tensors that no one has asked for */
 } checkpoint;
 
 /* Close it after a failure too. */
@@ -20,11 +21,30 @@ void checkpoint_close(checkpoint *); /* accepts NULL */
 
 bool checkpoint_has(const checkpoint *, const char *name);
 
-/* Takes a tensor of this shape, a vector having one row, and its scales if it is FP8. */
-gloam_status checkpoint_take(source_piece *, checkpoint *, const char *name, size_t n_rows,
-                             size_t n_columns, gloam_error *);
+typedef struct {
+    size_t n_planes, n_rows, n_columns;
+} stored_shape;
+
+/* Appends a tensor of this shape to `pieces`, with its scales if it is FP8. Its planes may be
+ * stored as a third dimension, and are then a piece each, or as one tall matrix. */
+gloam_status checkpoint_take(buffer *pieces, checkpoint *, const char *name, stored_shape,
+                             gloam_error *);
 
 /* Fails if a weight was never taken: the model would run without it. */
 gloam_status checkpoint_check_taken(const checkpoint *, gloam_error *);
+
+/* Fails if a shard has changed since it was opened. */
+gloam_status checkpoint_check_unchanged(const checkpoint *, gloam_error *);
+
+/* Reads config.json's object, and adds the model's keys to the source, but for the count of blocks.
+ * Of the configuration it fills what the tables of tensors need. */
+gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *config,
+                                    gloam_error *);
+
+/* Adds the settings that generation_config.json, which may be NULL, suggests. */
+void checkpoint_read_sampling(metadata *keys, const json_t *generation_config);
+
+/* Adds the tokenizer's keys and the chat template. */
+gloam_status checkpoint_read_tokenizer(model_source *, const model_config *, gloam_error *);
 
 #endif

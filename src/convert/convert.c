@@ -1,19 +1,25 @@
 #include "convert/convert.h"
 
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/os/file.h"
+#include "base/random.h"
 #include "base/sizes.h"
+#include "convert/checkpoint.h"
 #include "convert/encoder.h"
 #include "convert/mix.h"
 
 enum { QUANTIZATION_VERSION = 2 };
 
 bool convert_is_folder(const char *path) {
-    struct stat facts;
-    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+    return os_path_info(path).kind == OS_FOLDER;
+}
+
+gloam_status convert_check_config(const json_t *config, gloam_error *error) {
+    model_source source = {0};
+    const gloam_status status = checkpoint_read_config(&(model_config){0}, &source, config, error);
+    source_close(&source);
+    return status;
 }
 
 /* Where the part that starts at tensor `first` ends. It has at least one tensor. */
@@ -81,7 +87,7 @@ static gloam_status refuse_input(const char *path, const mapped_file *input, glo
 }
 
 gloam_status convert_check_target(const char *path, const gguf *input, gloam_error *error) {
-    if (access(path, F_OK) != 0)
+    if (!os_exists(path))
         return GLOAM_OK;
     for (size_t i = 0; input && i < input->n_parts; i++)
         TRY(refuse_input(path, &input->parts[i], error));
@@ -136,6 +142,7 @@ static gloam_status open_part(output_part *part, const conversion *self, size_t 
         metadata_add_number(&keys, "split.count", GGUF_U16, &(uint16_t){self->n_parts});
         metadata_add_number(&keys, "split.tensors.count", GGUF_I32,
                             &(int32_t){source_count(&self->source)});
+        metadata_add_number(&keys, GGUF_SPLIT_ID_KEY, GGUF_U64, &(uint64_t){0});
     }
     buffer tensors = {0};
     for (size_t i = part->first; i < part->end; i++) {
@@ -157,7 +164,7 @@ static gloam_status open_part(output_part *part, const conversion *self, size_t 
     return status;
 }
 
-static gloam_status name_parts(output_part *parts, const conversion *self, const char *path,
+static gloam_status open_parts(output_part *parts, const conversion *self, const char *path,
                                gloam_error *error) {
     for (size_t i = 0; i < self->n_parts; i++) {
         output_part *part = &parts[i];
@@ -168,22 +175,28 @@ static gloam_status name_parts(output_part *parts, const conversion *self, const
         TRY(refuse_input(part->path.data, &self->importance.file, error));
         TRY(convert_check_target(part->path.data, self->source.file, error));
     }
+    /* Opening a part frees the room that an interrupted run has left taken. */
+    for (size_t i = 0; i < self->n_parts; i++)
+        TRY(open_part(&parts[i], self, i, error));
     return os_check_room(path, self->bytes, error);
 }
 
 static gloam_status write_parts(output_part *parts, const conversion *self, tensor_encoder *encoder,
                                 gloam_error *error) {
+    uint64_t split_id = 0;
     for (size_t i = 0; i < self->n_parts; i++) {
-        TRY(open_part(&parts[i], self, i, error));
         const gloam_status status =
             encoder_write(encoder, parts[i].writer, parts[i].first, parts[i].end, error);
-        TRY(source_check_files(&self->source, error));
+        TRY(source_check_files(&self->source, error)); /* It would explain any failure. */
         TRY(status);
+        split_id = random_at(split_id, gguf_writer_hash(parts[i].writer));
     }
+    for (size_t i = 0; self->n_parts > 1 && i < self->n_parts; i++)
+        TRY(gguf_writer_set_split_id(parts[i].writer, split_id, error));
     for (size_t i = 0; i < self->n_parts; i++) {
         const gloam_status status = gguf_writer_commit(parts[i].writer, error);
         for (size_t named = 0; status != GLOAM_OK && named < i; named++)
-            unlink(buffer_text(&parts[named].path));
+            os_remove(buffer_text(&parts[named].path));
         TRY(status);
     }
     return GLOAM_OK;
@@ -195,7 +208,7 @@ gloam_status convert_write(const conversion *self, const char *path, progress re
     if (!parts)
         return FAIL_MEMORY(error);
     tensor_encoder *encoder = NULL;
-    gloam_status status = name_parts(parts, self, path, error);
+    gloam_status status = open_parts(parts, self, path, error);
     if (status == GLOAM_OK)
         status = encoder_open(&encoder, &self->source, self->options.n_threads, report, error);
     if (status == GLOAM_OK)

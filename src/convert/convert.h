@@ -42,6 +42,9 @@ void convert_part_path(buffer *part_path, const conversion *, const char *path, 
  * a GGUF file or an empty one. */
 gloam_status convert_check_target(const char *path, const gguf *input, gloam_error *);
 
+/* Refuses a checkpoint that its config.json alone shows to be unsupported. */
+gloam_status convert_check_config(const json_t *config, gloam_error *);
+
 bool convert_is_folder(const char *path);
 
 #endif

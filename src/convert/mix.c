@@ -1,8 +1,7 @@
 #include "convert/mix.h"
 
-#include <regex.h>
-#include <stdio.h>
-#include <stdlib.h>
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 #include <strings.h>
 
 #include "base/sizes.h"
@@ -23,7 +22,7 @@ typedef enum {
 } coverage;
 
 typedef struct {
-    const char *stem; /* how a tensor's name starts, after its block */
+    tensor_role role;
     coverage blocks;
     tensor_type type;
 } mix_rule;
@@ -35,9 +34,9 @@ struct type_mix {
     mix_rule rules[5]; /* the first that applies */
 };
 
-#define DOWN "ffn_down"
-#define VALUES "attn_v."
-#define MERGE "attn_output"
+#define DOWN ROLE_DOWN
+#define VALUES ROLE_VALUES
+#define MERGE ROLE_ATTENTION_OUTPUT
 
 // clang-format off
 static const type_mix mixes[] = {
@@ -95,19 +94,13 @@ static bool covers(coverage blocks, long block, const model_source *source, bool
     return false;
 }
 
-static tensor_type block_type(const type_mix *mix, const model_source *source, const char *name,
-                              bool is_guided) {
-    if (!view_starts_with(view_of(name), view_of("blk.")))
-        return mix->base;
-    char *dot;
-    const long block = strtol(name + strlen("blk."), &dot, 10);
-    text_view stem = view_of(*dot ? dot + 1 : dot);
-    if (view_starts_with(stem, view_of("attn_kv_b")) || view_starts_with(stem, view_of("attn_qkv")))
-        stem = view_of(VALUES);
+static tensor_type block_type(const type_mix *mix, const model_source *source,
+                              const source_tensor *tensor, bool is_guided) {
+    text_view rest;
+    const int32_t block = tensor_layer_of(&rest, view_of(tensor->name));
     for (size_t i = 0; i < COUNT_OF(mix->rules); i++) {
         const mix_rule *rule = &mix->rules[i];
-        if (covers(rule->blocks, block, source, is_guided) &&
-            view_starts_with(stem, view_of(rule->stem)))
+        if (rule->role == tensor->role && covers(rule->blocks, block, source, is_guided))
             return rule->type;
     }
     return mix->base;
@@ -128,18 +121,16 @@ static tensor_type fitted(tensor_type type, size_t n_columns) {
     }
 }
 
-/* Vectors are tiny, and a router's or an indexer's rounding would flip its choices. */
 static bool stays_exact(const source_tensor *tensor) {
-    return tensor->n_rows * tensor->n_planes == 1 || strstr(tensor->name, "ffn_gate_inp") ||
-           strstr(tensor->name, "indexer.proj");
+    return tensor->n_rows * tensor->n_planes == 1 || tensor->role == ROLE_FLOATS ||
+           tensor->role == ROLE_EXACT;
 }
 
 /* The output matrix, or the embedding where the two are tied, or NULL. */
 static const source_tensor *find_head(const model_source *source) {
     const source_tensor *tensors = source_tensors(source), *head = NULL;
     for (size_t i = 0; i < source_count(source); i++)
-        if (strcmp(tensors[i].name, "output.weight") == 0 ||
-            (!head && strcmp(tensors[i].name, "token_embd.weight") == 0))
+        if (tensors[i].role == ROLE_HEAD || (!head && tensors[i].role == ROLE_EMBEDDING))
             head = &tensors[i];
     return head;
 }
@@ -151,9 +142,9 @@ uint32_t mix_apply(model_source *source, const type_mix *mix, bool is_guided) {
         if (stays_exact(tensor))
             tensor->type = TYPE_F32;
         else if (mix)
-            tensor->type = fitted(tensor == head ? mix->output
-                                                 : block_type(mix, source, tensor->name, is_guided),
-                                  tensor->n_columns);
+            tensor->type =
+                fitted(tensor == head ? mix->output : block_type(mix, source, tensor, is_guided),
+                       tensor->n_columns);
     }
     for (size_t i = 0; !mix && head && i < COUNT_OF(mixes); i++)
         if (mixes[i].base == head->type)
@@ -161,7 +152,7 @@ uint32_t mix_apply(model_source *source, const type_mix *mix, bool is_guided) {
     return mix ? mix->file_type : 0;
 }
 
-static gloam_status parse_override(regex_t *expression, tensor_type *type, const char *override,
+static gloam_status parse_override(pcre2_code **expression, tensor_type *type, const char *override,
                                    gloam_error *error) {
     const char *equals = strrchr(override, '=');
     if (!equals || !quant_type_named(type, equals + 1))
@@ -170,33 +161,38 @@ static gloam_status parse_override(regex_t *expression, tensor_type *type, const
     if (!search_covers(*type) && quant_format_of(*type)->block_weights > 1)
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "gloam reads %s, but cannot write it",
                     quant_format_of(*type)->name);
-    char *text = strndup(override, (size_t)(equals - override));
-    if (!text)
-        return FAIL_MEMORY(error);
-    const int fault = regcomp(expression, text, REG_EXTENDED | REG_NOSUB);
-    free(text);
-    if (fault == 0)
+    int fault;
+    PCRE2_SIZE where;
+    *expression = pcre2_compile((PCRE2_SPTR) override, equals - override, 0, &fault, &where, NULL);
+    if (*expression)
         return GLOAM_OK;
-    char reason[128];
-    regerror(fault, expression, reason, sizeof reason);
-    return FAIL(error, GLOAM_ERROR_INPUT, "the override '%s' is malformed: %s", override, reason);
+    PCRE2_UCHAR reason[128];
+    pcre2_get_error_message(fault, reason, sizeof reason);
+    return FAIL(error, GLOAM_ERROR_INPUT, "the override '%s' is malformed: %s", override,
+                (char *)reason);
 }
 
 gloam_status mix_override(model_source *source, const char *const *overrides, size_t n_overrides,
                           gloam_error *error) {
     for (size_t last = n_overrides; last-- > 0;) {
-        regex_t expression;
+        pcre2_code *expression;
         tensor_type type;
         TRY(parse_override(&expression, &type, overrides[last], error));
+        pcre2_match_data *match = pcre2_match_data_create(1, NULL);
         bool is_used = false;
-        for (size_t i = 0; i < source_count(source); i++) {
+        for (size_t i = 0; match && i < source_count(source); i++) {
             source_tensor *tensor = &source_tensors(source)[i];
-            if (!stays_exact(tensor) && regexec(&expression, tensor->name, 0, NULL, 0) == 0) {
+            if (!stays_exact(tensor) &&
+                pcre2_match(expression, (PCRE2_SPTR)tensor->name, PCRE2_ZERO_TERMINATED, 0, 0,
+                            match, NULL) >= 0) {
                 tensor->type = fitted(type, tensor->n_columns);
                 is_used = true;
             }
         }
-        regfree(&expression);
+        pcre2_code_free(expression);
+        if (!match)
+            return FAIL_MEMORY(error);
+        pcre2_match_data_free(match);
         if (!is_used)
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "the override '%s' names no matrix that can be quantised", overrides[last]);

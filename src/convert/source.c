@@ -1,7 +1,6 @@
 #include "convert/source.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "base/sizes.h"
 #include "convert/checkpoint.h"
@@ -25,18 +24,21 @@ void source_close(model_source *self) {
     buffer_free(&self->pieces);
     gguf_close(self->file);
     checkpoint_close(self->checkpoint);
-    free(self->rope_divisors);
+    buffer_free(&self->rope_divisors);
 }
 
 gloam_status source_check_files(const model_source *self, gloam_error *error) {
-    const buffer shards = self->checkpoint ? self->checkpoint->shards : (buffer){0};
-    for (size_t i = 0; i < shards.length / sizeof(safetensors); i++)
-        TRY(os_check_mapping(&((const safetensors *)shards.data)[i].file, error));
-    return gguf_check_unchanged(self->file, error);
+    return self->file ? gguf_check_unchanged(self->file, error)
+                      : checkpoint_check_unchanged(self->checkpoint, error);
 }
 
-static const source_piece *pieces_of(const model_source *self, const source_tensor *tensor) {
-    return (const source_piece *)self->pieces.data + tensor->first_piece;
+/* The piece that holds a stored row of a plane. `row` becomes its index in that piece. */
+static const source_piece *find_row(size_t *row, const model_source *self,
+                                    const source_tensor *tensor, size_t plane) {
+    const source_piece *first = (const source_piece *)self->pieces.data + tensor->first_piece;
+    const size_t index = plane * tensor->stored_plane_rows + tensor->first_stored_row + *row;
+    *row = index % first->values.n_rows;
+    return first + index / first->values.n_rows;
 }
 
 static void read_piece(float *values, const source_piece *piece, size_t row, size_t column,
@@ -51,44 +53,40 @@ static void read_piece(float *values, const source_piece *piece, size_t row, siz
     }
 }
 
-static size_t paired_place(size_t index, size_t head_rows) {
-    const size_t within = index % head_rows;
-    return index - within + within / 2 + within % 2 * (head_rows / 2);
+/* A checkpoint's RoPE turns dimensions half a head apart, and that of Llama's GGUF neighbours. */
+static size_t unpaired(size_t index, size_t head_dims) {
+    if (head_dims == 0)
+        return index;
+    const size_t within = index % head_dims;
+    return index - within + within / 2 + within % 2 * (head_dims / 2);
 }
 
 void source_read_row(float *values, const model_source *self, const source_tensor *tensor,
                      size_t row) {
-    const source_piece *piece = pieces_of(self, tensor);
-    const size_t n = tensor->n_columns, head_rows = tensor->head_rows;
-    const size_t head_start = row / tensor->n_rows * head_rows, within = row % tensor->n_rows;
-    switch (tensor->layout) {
-    case LAYOUT_STACKED:
-        read_piece(values, piece + row / piece->values.n_rows, row % piece->values.n_rows, 0, n);
-        break;
-    case LAYOUT_PAIRED:
-        if (tensor->n_dims > 1)
-            read_piece(values, piece, paired_place(row, head_rows), 0, n);
-        for (size_t i = 0; tensor->n_dims == 1 && i < n; i++)
-            read_piece(values + i, piece, 0, paired_place(i, head_rows), 1);
-        break;
-    case LAYOUT_HEAD_FRONT:
-        for (size_t i = 0; i < n; i++)
-            read_piece(values + i, piece, head_start + i, within, 1);
-        break;
-    case LAYOUT_HEAD_BACK:
-        read_piece(values, piece, head_start + head_rows - tensor->n_rows + within, 0, n);
-        break;
+    const size_t plane = row / tensor->n_rows, within = row % tensor->n_rows;
+    const bool is_paired_vector = tensor->paired_head_dims > 0 && tensor->n_dims == 1;
+    if (!tensor->is_transposed && !is_paired_vector) {
+        size_t stored = unpaired(within, tensor->paired_head_dims);
+        const source_piece *piece = find_row(&stored, self, tensor, plane);
+        read_piece(values, piece, stored, 0, tensor->n_columns);
+        return;
+    }
+    for (size_t i = 0; i < tensor->n_columns; i++) {
+        size_t stored = is_paired_vector ? 0 : i;
+        const source_piece *piece = find_row(&stored, self, tensor, plane);
+        read_piece(values + i, piece, stored,
+                   is_paired_vector ? unpaired(i, tensor->paired_head_dims) : within, 1);
     }
 }
 
 const void *source_stored_row(const model_source *self, const source_tensor *tensor, size_t row) {
-    const source_piece *first = pieces_of(self, tensor);
-    if (tensor->layout != LAYOUT_STACKED)
+    size_t index = row % tensor->n_rows;
+    if (tensor->is_transposed || tensor->paired_head_dims > 0)
         return NULL;
-    const stored_matrix *stored = &first[row / first->values.n_rows].values;
+    const stored_matrix *stored = &find_row(&index, self, tensor, row / tensor->n_rows)->values;
     if (stored->is_fp8 || stored->type != tensor->type)
         return NULL;
-    return stored->data + row % stored->n_rows * quant_row_bytes(stored->type, stored->n_columns);
+    return stored->data + index * quant_row_bytes(stored->type, stored->n_columns);
 }
 
 static gloam_status add_gguf_tensor(model_source *self, const gguf_tensor *stored,
@@ -102,11 +100,16 @@ static gloam_status add_gguf_tensor(model_source *self, const gguf_tensor *store
                             .n_rows = stored->ne[1],
                             .n_planes = stored->ne[2],
                             .n_dims = stored->n_dims,
+                            .role =
+                                tensor_role_of((text_view){stored->name.data, stored->name.length}),
                             .first_piece = source_count(self),
+                            .stored_plane_rows = stored->ne[1],
                             .type = stored->type};
     memcpy(tensor.name, stored->name.data, stored->name.length);
-    const source_piece piece = {.values = {stored->data, tensor.n_rows * tensor.n_planes,
-                                           tensor.n_columns, stored->type, false}};
+    const source_piece piece = {.values = {.data = stored->data,
+                                           .n_rows = tensor.n_rows * tensor.n_planes,
+                                           .n_columns = tensor.n_columns,
+                                           .type = stored->type}};
     buffer_append(&self->tensors, &tensor, sizeof tensor);
     buffer_append(&self->pieces, &piece, sizeof piece);
     TRY(buffer_status(&self->tensors, error));

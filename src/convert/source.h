@@ -5,6 +5,7 @@
 
 #include "convert/metadata.h"
 #include "format/safetensors.h"
+#include "model/tensors.h"
 
 enum { TENSOR_NAME_BYTES = 64 }; /* the terminator included: llama.cpp reads no longer name */
 
@@ -14,21 +15,17 @@ typedef struct {
     size_t block_rows, block_columns;
 } source_piece;
 
-/* How a tensor's rows lie in its pieces. */
-typedef enum {
-    LAYOUT_STACKED,    /* piece after piece */
-    LAYOUT_PAIRED,     /* the two halves of each head's rows are interleaved */
-    LAYOUT_HEAD_FRONT, /* a plane is the first rows of a head, transposed */
-    LAYOUT_HEAD_BACK   /* a plane is the last rows of a head */
-} source_layout;
-
 typedef struct {
     char name[TENSOR_NAME_BYTES];
     size_t n_columns, n_rows, n_planes;
     int n_dims;
-    source_layout layout;
-    size_t head_rows;
+    tensor_role role;
+
+    /* Where it lies among the rows of its pieces, which follow each other from the first. */
     size_t first_piece;
+    size_t stored_plane_rows, first_stored_row; /* of each plane */
+    bool is_transposed;
+    size_t paired_head_dims; /* Unless 0, the two halves of each head are to be interleaved. */
 
     tensor_type type;        /* to write */
     const float *importance; /* [n_planes, n_columns], or NULL */
@@ -45,7 +42,7 @@ typedef struct {
     /* What the pieces point into. */
     gguf *file;
     struct checkpoint *checkpoint;
-    float *rope_divisors;
+    buffer rope_divisors;
 } model_source;
 
 typedef enum { MTP_KEEP, MTP_DROP, MTP_ALONE } mtp_choice;

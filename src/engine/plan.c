@@ -116,9 +116,9 @@ static void lay_out_caches(engine *self, arena *memory) {
         layer_cache *cache = &self->network.caches[layer];
         cache->latents = take_cache(memory, n_rows, plan->cache_type, config->cache_width);
         cache->latents.rotated =
-            plan->cache_type == TYPE_Q4_0 &&
-            (config->family->is_grouped || config->latent_rank % HADAMARD_SIZE == 0);
-        if (config->indexers[layer] == INDEXER_FULL)
+            plan->cache_type == TYPE_Q4_0 && (config->layers[layer].mixer == MIXER_GROUPED ||
+                                              config->latent_rank % HADAMARD_SIZE == 0);
+        if (config->layers[layer].indexer == INDEXER_FULL)
             cache->keys = take_cache(memory, n_rows, plan->index_cache_type, config->index_dims);
         plan->cache_bytes_per_token += cache->latents.row_bytes + cache->keys.row_bytes;
     }

@@ -55,7 +55,7 @@ static size_t list_stream(region regions[N_STREAM_REGIONS], const engine *self, 
     regions[1] = (region){buffers->selected.positions, column * config->index_top_k};
     regions[2] = (region){buffers->selected.counts, column};
     const bool shares =
-        config->indexers[layer] == INDEXER_SHARED && pass.length > config->index_top_k;
+        config->layers[layer].indexer == INDEXER_SHARED && pass.length > config->index_top_k;
     return layer == 0 ? 0 : shares ? N_STREAM_REGIONS : 1;
 }
 

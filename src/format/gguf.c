@@ -1,7 +1,6 @@
 /* Opening a GGUF file, and joining the parts of a split one. */
 #include "format/gguf.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,6 +58,13 @@ static gloam_status copy_header(gguf *part, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* Whether the name ends as in "model.gguf.part1of3". */
+static bool is_byte_range(const char *path) {
+    const char *dot = strrchr(path, '.');
+    char digit;
+    return dot && sscanf(dot, ".part%*[0-9]of%c", &digit) == 1;
+}
+
 /* Close `*part` after a failure too. */
 static gloam_status open_part(gguf **part, split_keys *split, const char *path,
                               gloam_error *error) {
@@ -76,7 +82,7 @@ static gloam_status open_part(gguf **part, split_keys *split, const char *path,
     TRY(gguf_check_unchanged(file, error));
     if (status == GLOAM_OK)
         return status;
-    if (fnmatch("*.part[0-9]*of[0-9]*", path, 0) == 0)
+    if (is_byte_range(path))
         error_format(error, "this is one piece of a file that was cut in several; join them in "
                             "order, as in `cat NAME.gguf.part* > NAME.gguf`");
     error_prefix(error, "%s", path);
@@ -128,6 +134,43 @@ static gloam_status add_part(gguf **part, split_keys *split, split_set *set, int
     return buffer_status(&set->tensors, error);
 }
 
+static bool is_same_value(const gguf_value *a, const gguf_value *b) {
+    int64_t x, y;
+    if (!a || !b)
+        return a == b;
+    if (!a->is_array && !b->is_array && gguf_integer_at(&x, a, 0) && gguf_integer_at(&y, b, 0))
+        return x == y;
+    return a->type == b->type && a->bytes == b->bytes && memcmp(a->data, b->data, a->bytes) == 0;
+}
+
+/* NULL if it has none. A tool that joins gloam's parts and splits them anew copies the id to the
+ * first part alone, where its own keys then follow it. */
+static const gguf_value *split_id_of(const gguf *part) {
+    const gguf_value *id = gguf_find(part, GGUF_SPLIT_ID_KEY);
+    return id && id + 1 == part->values + part->n_values ? id : NULL;
+}
+
+/* A later part has the id of the first, and agrees with it in any other key that they share. */
+static gloam_status check_same_model(const gguf *first, const gguf *part, const split_set *set,
+                                     gloam_error *error) {
+    gguf_string odd = {0};
+    for (const gguf_value *value = part->values; value < part->values + part->n_values; value++) {
+        char key[128];
+        snprintf(key, sizeof key, "%.*s", GGUF_PRINTED(value->key));
+        const gguf_value *twin = gguf_find(first, key);
+        if (twin && !is_same_value(twin, value) && strcmp(key, "split.no") != 0 &&
+            strcmp(key, GGUF_ALIGNMENT_KEY) != 0)
+            odd = value->key;
+    }
+    if (!is_same_value(split_id_of(first), split_id_of(part)))
+        odd = gguf_string_of(GGUF_SPLIT_ID_KEY);
+    if (odd.data)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "%s and the first part do not belong together: they differ in %.*s",
+                    set->path.data, GGUF_PRINTED(odd));
+    return GLOAM_OK;
+}
+
 /* Makes the first part stand for the whole set. */
 static void hand_over(gguf *first, split_set *set) {
     free(first->parts);
@@ -162,6 +205,8 @@ static gloam_status open_split(gguf **file, const char *path, split_keys split,
     for (int i = 1; status == GLOAM_OK && i < set.n_parts; i++) {
         gguf *part = NULL;
         status = add_part(&part, &(split_keys){0}, &set, i, error);
+        if (status == GLOAM_OK)
+            status = check_same_model(*file, part, &set, error);
         gguf_close(part);
     }
     if (*file && set.mappings.data)

@@ -14,6 +14,8 @@ enum {
 };
 
 #define GGUF_ALIGNMENT_KEY "general.alignment"
+#define GGUF_SPLIT_ID_KEY                                                                          \
+    "split.id" /* gloam's own: a hash of all parts, and the last key of each */
 #define GGUF_PART_SUFFIX "-%05d-of-%05d.gguf" /* counted from 1 */
 
 /* The values are the file's. */

@@ -1,21 +1,20 @@
 #include "format/gguf_writer.h"
 
 #include <assert.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 #include "base/buffer.h"
+#include "base/os/file.h"
 #include "base/sizes.h"
 
-enum { VERSION = 3, MAX_WRITE_BYTES = 1 << 30 };
+enum { VERSION = 3 };
 
 struct gguf_writer {
-    buffer path, temporary_path;
-    int descriptor; /* of the temporary file; -1 while there is none */
+    os_file *file;
+    XXH64_state_t hash;
+    size_t values_end; /* in the file */
     size_t alignment;
     size_t at; /* where the next byte goes. Padding is skipped, and reads as zeros */
     size_t n_tensors, n_complete;
@@ -59,20 +58,10 @@ static size_t put_tensor(buffer *out, const gguf_tensor *tensor, size_t offset) 
     return quant_row_bytes(tensor->type, n_weights);
 }
 
-static gloam_status fail_to_write(const gguf_writer *writer, gloam_error *error) {
-    return FAIL(error, GLOAM_ERROR_IO, "cannot write %s: %s", writer->path.data, strerror(errno));
-}
-
 static gloam_status write_bytes(gguf_writer *writer, const char *bytes, size_t size,
                                 gloam_error *error) {
-    for (size_t done = 0; done < size;) {
-        const ssize_t written =
-            pwrite(writer->descriptor, bytes + done, MIN(size - done, MAX_WRITE_BYTES),
-                   (off_t)(writer->at + done));
-        if (written < 0 && errno != EINTR)
-            return fail_to_write(writer, error);
-        done += MAX(written, 0);
-    }
+    TRY(os_file_write(writer->file, writer->at, bytes, size, error));
+    XXH64_update(&writer->hash, bytes, size);
     writer->at += size;
     return GLOAM_OK;
 }
@@ -82,16 +71,6 @@ static void start_tensor(gguf_writer *writer) {
     writer->at = ROUND_UP(writer->at, writer->alignment);
     while (writer->n_complete < writer->n_tensors && writer->bytes_left[writer->n_complete] == 0)
         writer->n_complete++;
-}
-
-static gloam_status create_temporary(gguf_writer *writer, const char *path, gloam_error *error) {
-    buffer_append_text(&writer->path, path);
-    buffer_format(&writer->temporary_path, "%s.%d.partial", path, (int)getpid());
-    TRY(buffer_status(&writer->path, error));
-    TRY(buffer_status(&writer->temporary_path, error));
-    writer->descriptor =
-        open(writer->temporary_path.data, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    return writer->descriptor < 0 ? fail_to_write(writer, error) : GLOAM_OK;
 }
 
 static gloam_status write_header(gguf_writer *writer, const gguf_value *values, size_t n_values,
@@ -107,6 +86,7 @@ static gloam_status write_header(gguf_writer *writer, const gguf_value *values, 
     put_u64(&header, n_values);
     for (size_t i = 0; i < n_values; i++)
         put_value(&header, &values[i]);
+    writer->values_end = header.length;
     for (size_t i = 0, offset = 0; i < writer->n_tensors; i++) {
         writer->bytes_left[i] = put_tensor(&header, &tensors[i], offset);
         offset += ROUND_UP(writer->bytes_left[i], writer->alignment);
@@ -125,9 +105,9 @@ gloam_status gguf_writer_open(gguf_writer **writer, const char *path, const gguf
     *writer = malloc(sizeof **writer + n_tensors * sizeof(size_t));
     if (!*writer)
         return FAIL_MEMORY(error);
-    **writer = (gguf_writer){
-        .descriptor = -1, .alignment = GGUF_DEFAULT_ALIGNMENT, .n_tensors = n_tensors};
-    gloam_status status = create_temporary(*writer, path, error);
+    **writer = (gguf_writer){.alignment = GGUF_DEFAULT_ALIGNMENT, .n_tensors = n_tensors};
+    XXH64_reset(&(*writer)->hash, 0);
+    gloam_status status = os_replacement_open(&(*writer)->file, path, OS_DURABLE | OS_WAIT, error);
     if (status == GLOAM_OK)
         status = write_header(*writer, values, n_values, tensors, error);
     if (status != GLOAM_OK) {
@@ -152,24 +132,23 @@ gloam_status gguf_writer_append(gguf_writer *writer, const void *bytes, size_t s
     return GLOAM_OK;
 }
 
+uint64_t gguf_writer_hash(const gguf_writer *writer) {
+    return XXH64_digest(&writer->hash);
+}
+
+gloam_status gguf_writer_set_split_id(gguf_writer *writer, uint64_t id, gloam_error *error) {
+    return os_file_write(writer->file, writer->values_end - sizeof id, &id, sizeof id, error);
+}
+
 gloam_status gguf_writer_commit(gguf_writer *writer, gloam_error *error) {
     assert(writer->n_complete == writer->n_tensors);
-    if (ftruncate(writer->descriptor, (off_t)writer->at) != 0 || fsync(writer->descriptor) != 0 ||
-        rename(writer->temporary_path.data, writer->path.data) != 0)
-        return fail_to_write(writer, error);
-    close(writer->descriptor);
-    writer->descriptor = -1;
-    return GLOAM_OK;
+    TRY(os_file_resize(writer->file, writer->at, error));
+    return os_replacement_commit(writer->file, error);
 }
 
 void gguf_writer_close(gguf_writer *writer) {
     if (!writer)
         return;
-    if (writer->descriptor >= 0) {
-        close(writer->descriptor);
-        unlink(writer->temporary_path.data);
-    }
-    buffer_free(&writer->path);
-    buffer_free(&writer->temporary_path);
+    os_file_close(writer->file);
     free(writer);
 }

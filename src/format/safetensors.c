@@ -77,23 +77,38 @@ gloam_status safetensors_get(stored_matrix *m, const safetensors *self, const ch
     const json_t *entry = json_object_get(self->header, name);
     const json_t *shape = json_object_get(entry, "shape");
     const char *dtype = json_string_value(json_object_get(entry, "dtype"));
-    *m = (stored_matrix){.n_rows = 1, .is_fp8 = dtype && strcmp(dtype, "F8_E4M3") == 0};
+    *m = (stored_matrix){.is_fp8 = dtype && strcmp(dtype, "F8_E4M3") == 0};
     if (!m->is_fp8 && !(dtype && quant_type_named(&m->type, dtype) &&
                         quant_format_of(m->type)->block_weights == 1))
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
                     "tensor %s has the type %s; gloam reads F32, F16, BF16 and F8_E4M3", name,
                     dtype ? dtype : "(none)");
-    const size_t n_dims = json_array_size(shape);
-    if (n_dims < 1 || n_dims > 2 || !size_at(&m->n_columns, shape, n_dims - 1) ||
-        (n_dims == 2 && !size_at(&m->n_rows, shape, 0)))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tensor %s is not a vector or a matrix", name);
+    size_t sides[3] = {1, 1, 1};
+    m->n_dims = json_array_size(shape);
+    bool is_sound = json_is_array(shape) && m->n_dims <= COUNT_OF(sides);
+    for (size_t i = 0; is_sound && i < m->n_dims; i++)
+        is_sound = size_at(&sides[i], shape, m->n_dims - 1 - i);
+    if (!is_sound)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
+                    "tensor %s has a bad shape, or more than three dimensions", name);
+    m->n_columns = sides[0];
+    m->n_planes = sides[2];
     size_t start = 0, end = 0, bytes;
-    if (!read_extent(&start, &end, entry) || !size_multiply(&bytes, m->n_rows, m->n_columns) ||
+    if (!read_extent(&start, &end, entry) || !size_multiply(&m->n_rows, sides[1], sides[2]) ||
+        !size_multiply(&bytes, m->n_rows, m->n_columns) ||
         !size_multiply(&bytes, bytes, value_bytes(m, 1)) || bytes != end - start)
         return FAIL(error, GLOAM_ERROR_INPUT, "the %zu bytes of tensor %s do not fit its shape",
                     end - start, name);
     m->data = self->data + start;
     return GLOAM_OK;
+}
+
+stored_matrix stored_matrix_plane(const stored_matrix *whole, size_t plane) {
+    stored_matrix m = *whole;
+    m.n_rows /= whole->n_planes;
+    m.n_planes = 1;
+    m.data += value_bytes(&m, plane * m.n_rows * m.n_columns);
+    return m;
 }
 
 /* E4M3 is F16 with a shorter exponent, biased by 8 less, and with only its last code for NaN. */

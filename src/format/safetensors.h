@@ -7,12 +7,13 @@
 #include "base/os/mapping.h"
 #include "quant/quant.h"
 
-/* A matrix in host memory, of any alignment. A vector is one row. */
+/* A matrix in host memory, of any alignment. A vector is one row, and a scalar one value. */
 typedef struct {
     const uint8_t *data;
-    size_t n_rows, n_columns;
-    tensor_type type; /* unless is_fp8 */
-    bool is_fp8;      /* E4M3 */
+    size_t n_rows, n_columns; /* Rows count on through the planes. */
+    tensor_type type;         /* unless is_fp8 */
+    bool is_fp8;              /* E4M3 */
+    size_t n_dims, n_planes;  /* as a safetensors file states them */
 } stored_matrix;
 
 typedef struct {
@@ -25,8 +26,11 @@ typedef struct {
 gloam_status safetensors_open(safetensors *, const char *path, gloam_error *);
 void safetensors_close(safetensors *);
 
-/* `name` is in the header. Fails unless it is a vector or a matrix of F32, F16, BF16 or FP8. */
+/* `name` is in the header. Fails unless it is F32, F16, BF16 or FP8, in at most three dimensions.
+ */
 gloam_status safetensors_get(stored_matrix *, const safetensors *, const char *name, gloam_error *);
+
+stored_matrix stored_matrix_plane(const stored_matrix *, size_t plane);
 
 /* `n` values of a row, from `column` on; of a block type, whole blocks. */
 void stored_matrix_read(float *values, const stored_matrix *, size_t row, size_t column, size_t n);

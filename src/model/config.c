@@ -2,27 +2,13 @@
  * from the tensors, and only the keys that all writers agree on must match them. */
 #include <float.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "base/sizes.h"
 #include "model/loading.h"
 
 enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 };
-
-#define SPARSE_ARCHITECTURE "glm-dsa"
-#define DEEPSEEK_ARCHITECTURE "deepseek2"
-
-#define FFN_NORM "ffn_norm.weight"
-
-static const model_family families[] = {
-    {DEEPSEEK_ARCHITECTURE, FFN_NORM, .is_glm = true},
-    {"glm4-moe-lite", FFN_NORM, .is_glm = true},
-    {"glm4moelite", FFN_NORM, .is_glm = true},
-    {SPARSE_ARCHITECTURE, FFN_NORM, .is_glm = true},
-    {"glm4moe", "post_attention_norm.weight", .is_grouped = true, .rope_halves = true,
-     .is_glm = true},
-    {"qwen3moe", FFN_NORM, .is_grouped = true, .rope_halves = true},
-    {"llama", FFN_NORM, .is_grouped = true}};
 
 static gloam_status read_architecture(const loading *load) {
     gguf_string kind = gguf_string_of("model"), name = {0};
@@ -34,17 +20,58 @@ static gloam_status read_architecture(const loading *load) {
     if (!name.data)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "not a model: key general.architecture is missing");
-    for (size_t i = 0; i < COUNT_OF(families); i++) {
-        if (gguf_string_is(name, families[i].name)) {
-            load->model->config.family = &families[i];
-            load->model->config.architecture = families[i].name;
-            return GLOAM_OK;
-        }
+    const model_family *family;
+    TRY(family_of_architecture(&family, (text_view){name.data, name.length}, load->error));
+    load->model->config = family_config(family);
+    return GLOAM_OK;
+}
+
+/* Keys that ask for maths that gloam lacks, unless they have their neutral value or, where GGUF
+ * takes that for "off", zero. */
+static gloam_status refuse_unsupported_keys(const loading *load) {
+    const model_family *family = load->model->config.family;
+    const bool lacks_multipliers = !family->has_multipliers;
+    const struct {
+        const char *name;
+        bool applies;
+        float neutral;
+        bool is_flag;
+    } keys[] = {
+        {"attention.causal", true, 1, true},
+        {"attention.sliding_window", true, 0, false},
+        {"attention.clamp_kqv", true, 0, false},
+        {"attention.max_alibi_bias", true, 0, false},
+        {"attention.output_scale", true, 1, false},
+        {"attention.temperature_scale", true, 0, false},
+        {"attention.indexer.top_k", !family->has_indexer, 0, false},
+        {"attn_logit_softcapping", true, 0, false},
+        {"router_logit_softcapping", true, 0, false},
+        {"final_logit_softcapping", true, 0, false},
+        {"swiglu_clamp_exp", true, 0, false},
+        {"swiglu_clamp_shexp", true, 0, false},
+        {"swiglu_limit", true, 0, false},
+        {"use_parallel_residual", true, 0, true},
+        {"rope.scale_linear", true, 1, false},
+        {"rope.scaling.factor", !gguf_find(load->file, loading_key(load, "rope.scaling.type").text),
+         1, false},
+        {"rope.scaling.attn_factor", true, 1, false},
+        {"rope.scaling.finetuned", family->has_multipliers, 1, true}, /* Granite's switch of RoPE */
+        {"expert_gating_func", !family->sigmoid_routing, GATING_SOFTMAX, false},
+        {"embedding_scale", lacks_multipliers, 1, false},
+        {"residual_scale", lacks_multipliers, 1, false},
+        {"logit_scale", lacks_multipliers, 1, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const full_name key = loading_key(load, keys[i].name);
+        float value = keys[i].neutral;
+        const gloam_status status =
+            gguf_get_real(&value, load->file, key.text, -FLT_MAX, FLT_MAX, NULL);
+        if (keys[i].applies &&
+            (status != GLOAM_OK || (value != keys[i].neutral && (value != 0 || keys[i].is_flag))))
+            return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED, "%s is supported only as %g",
+                        key.text, keys[i].neutral);
     }
-    return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
-                "architecture \"%.*s\" is not supported; gloam runs GLM-4.5 to 4.7 (glm4moe), "
-                "GLM-4.7-Flash (deepseek2), GLM-5.x (glm-dsa), qwen3moe and llama",
-                GGUF_PRINTED(name));
+    return GLOAM_OK;
 }
 
 static gloam_status require_integer(int32_t *integer, const loading *load, const char *name,
@@ -148,8 +175,7 @@ static gloam_status read_rope(const loading *load) {
         return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
                     "RoPE scaling is not supported, and %s is \"%.*s\"",
                     loading_key(load, "rope.scaling.type").text, GGUF_PRINTED(scaling));
-    config->rope_base = 10000; /* which older llama files leave unsaid */
-    if (config->family->is_glm)
+    if (config->rope_base == 0)
         TRY(loading_require_key(load, "rope.freq_base"));
     TRY(loading_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
     return require_integer(&config->context, load, "context_length", MAX_MODEL_CONTEXT);
@@ -170,7 +196,8 @@ static gloam_status measure_grouped_attention(const loading *load) {
                     config->n_groups, all_values);
     const int32_t head_dims = all_values / config->n_heads;
     TRY(loading_integer(&(int32_t){0}, load, "attention.key_length", head_dims, head_dims));
-    config->rope_dims = config->family->is_glm ? head_dims / 2 : head_dims;
+    TRY(loading_integer(&(int32_t){0}, load, "attention.value_length", head_dims, head_dims));
+    config->rope_dims = config->family->half_rope ? head_dims / 2 : head_dims;
     TRY(loading_integer(&config->rope_dims, load, "rope.dimension_count", 2, head_dims));
     if (config->rope_dims < 2 || config->rope_dims % 2 != 0)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
@@ -178,6 +205,10 @@ static gloam_status measure_grouped_attention(const loading *load) {
     config->nope_dims = head_dims - config->rope_dims;
     config->value_dims = head_dims;
     config->cache_width = config->n_groups * 2 * head_dims;
+    config->has_head_norms =
+        config->family->head_norms == REQUIRED ||
+        (config->family->head_norms == OPTIONAL && (loading_find(&first, "attn_q_norm.weight") ||
+                                                    loading_find(&first, "attn_k_norm.weight")));
     return GLOAM_OK;
 }
 
@@ -216,8 +247,8 @@ static gloam_status check_gating(const loading *load) {
     gguf_string splitter = {0};
     TRY(gguf_get_string(&splitter, load->file, "tokenizer.ggml.pre", load->error));
     const bool is_glm = gguf_string_is(splitter, "glm4") ||
-                        strcmp(load->model->config.architecture, DEEPSEEK_ARCHITECTURE) != 0;
-    int32_t gating = 0, n_groups = 1, n_groups_used = 1;
+                        strcmp(load->model->config.architecture, "deepseek2") != 0;
+    int32_t gating = 0;
     TRY(loading_integer(&gating, load, "expert_gating_func", 0, GATING_SIGMOID));
     if (!is_glm && gating != GATING_SIGMOID)
         return FAIL(
@@ -226,7 +257,11 @@ static gloam_status check_gating(const loading *load) {
     if (gating == GATING_SOFTMAX)
         loading_warn(load,
                      "the file asks for softmax routing, which no GLM uses; routing by sigmoid");
+    return GLOAM_OK;
+}
 
+static gloam_status refuse_expert_groups(const loading *load) {
+    int32_t n_groups = 1, n_groups_used = 1;
     TRY(loading_integer(&n_groups, load, "expert_group_count", 0, MAX_EXPERTS));
     TRY(loading_integer(&n_groups_used, load, "expert_group_used_count", 0, MAX_EXPERTS));
     if (n_groups > 1 && n_groups_used < n_groups)
@@ -251,7 +286,7 @@ static gloam_status read_experts(const loading *load) {
     TRY(measure(&config->expert_width, &first, "ffn_down_exps.weight", 0,
                 "expert_feed_forward_length"));
 
-    int32_t n_shared = 0, normalize = !config->family->is_glm;
+    int32_t n_shared = 0, normalize = config->softmax_routing;
     TRY(loading_integer(&n_shared, load, "expert_shared_count", 0, MAX_EXPERTS));
     if (n_shared > 0 || loading_find(&first, "ffn_down_shexp.weight"))
         TRY(measure(&config->shared_width, &first, "ffn_down_shexp.weight", 0, NULL));
@@ -280,7 +315,44 @@ static gloam_status read_indexer(const loading *load) {
     return GLOAM_OK;
 }
 
-static gloam_status read_sampling(sampling *how, const gguf *file, gloam_error *error) {
+/* Granite starts from x = e * embedding, adds r times each layer's outputs to x, and divides its
+ * logits by l. gloam keeps x / r instead, so that layers add their outputs as in any other model.
+ * An RMS norm gives the same result for x / r if its epsilon is divided by r^2. */
+static gloam_status read_scales(const loading *load) {
+    model_config *config = &load->model->config;
+    float embedding = 0, residual = 0, logits = 1, attention = 0;
+    TRY(loading_real(&attention, load, "attention.scale", 0, 1e4F));
+    if (config->family->has_multipliers) {
+        TRY(loading_real(&embedding, load, "embedding_scale", 0, 1e4F));
+        TRY(loading_real(&residual, load, "residual_scale", 0, 1e4F));
+        TRY(require_real(&logits, load, "logit_scale", 1e-4F, 1e4F));
+    }
+    residual = residual > 0 ? residual : 1;
+    config->embedding_scale = (embedding > 0 ? embedding : 1) / residual;
+    config->rms_eps /= residual * residual;
+    config->logit_scale = 1 / logits;
+    config->attention_scale =
+        attention > 0 ? attention : 1 / sqrtf((float)(config->nope_dims + config->rope_dims));
+    return GLOAM_OK;
+}
+
+/* The file's suggestions. Those that gloam does not take as defaults get a warning. */
+static gloam_status read_sampling(sampling *how, const loading *load) {
+    const gguf *file = load->file;
+    gloam_error *error = load->error;
+    static const struct {
+        const char *key;
+        float neutral;
+    } others[] = {{"general.sampling.penalty_repeat", 1},
+                  {"general.sampling.xtc_probability", 0},
+                  {"general.sampling.mirostat", 0}};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        float value = others[i].neutral;
+        TRY(gguf_get_real(&value, file, others[i].key, -FLT_MAX, FLT_MAX, error));
+        if (value != others[i].neutral)
+            loading_warn(load, "the file suggests %s = %g, which is not applied by default",
+                         others[i].key, value);
+    }
     *how = (sampling){.temperature = 1, .top_p = 0.95F};
     int64_t top_k = 0; /* some writers spell "off" as -1 */
     TRY(gguf_get_integer(&top_k, file, "general.sampling.top_k", -1, INT32_MAX, error));
@@ -293,7 +365,9 @@ static gloam_status read_sampling(sampling *how, const gguf *file, gloam_error *
 gloam_status config_read(const loading *load) {
     model_config *config = &load->model->config;
     TRY(read_architecture(load));
-    if (config->family->is_glm)
+    TRY(refuse_unsupported_keys(load));
+    TRY(refuse_expert_groups(load));
+    if (config->family->sigmoid_routing)
         TRY(check_gating(load));
     TRY(read_rope(load));
     TRY(count_layers(load));
@@ -301,11 +375,13 @@ gloam_status config_read(const loading *load) {
     TRY(measure(&config->n_vocabulary, load, "token_embd.weight", 1, NULL));
     TRY(require_real(&config->rms_eps, load, "attention.layer_norm_rms_epsilon", 0, 1));
     TRY(require_integer(&config->n_heads, load, "attention.head_count", MAX_DIMENSION));
-    TRY(config->family->is_grouped ? measure_grouped_attention(load)
-                                   : measure_latent_attention(load));
+    TRY(config->family->mixer == MIXER_GROUPED ? measure_grouped_attention(load)
+                                               : measure_latent_attention(load));
     TRY(count_dense_layers(load));
     TRY(read_experts(load));
-    if (strcmp(config->architecture, SPARSE_ARCHITECTURE) == 0)
+    TRY(read_scales(load));
+    family_assign_layers(config);
+    if (config->family->has_indexer)
         TRY(read_indexer(load));
-    return read_sampling(&config->suggested, load->file, load->error);
+    return read_sampling(&config->suggested, load);
 }

@@ -2,8 +2,6 @@
 
 #include "base/sizes.h"
 
-enum { NO_LAYER = -1 };
-
 /* Which parts of a layer's attention a pass runs. */
 typedef struct {
     bool stores;  /* puts its rows in the cache */
@@ -44,7 +42,7 @@ static void attention_inputs(forward_pass *pass, int32_t layer, const float *x,
     const activations *buffers = &net->buffers;
     const attention_weights *attention = &net->weights->layers[layer].attention;
     const indexer_weights *indexer = &net->weights->layers[layer].indexer;
-    const bool indexes = parts.stores && net->config->indexers[layer] == INDEXER_FULL;
+    const bool indexes = parts.stores && net->config->layers[layer].indexer == INDEXER_FULL;
     const bool selects = indexes && parts.sparse;
 
     project_op down = {.in = x, .norm = norm(net, attention->norm)};
@@ -81,10 +79,6 @@ static void attention_inputs(forward_pass *pass, int32_t layer, const float *x,
              (op){.kind = OP_INDEX, .index = index});
 }
 
-static float score_scale(const network *net) {
-    return 1 / sqrtf((float)(net->config->nope_dims + net->config->rope_dims));
-}
-
 /* Each kind appends what comes before its attention, and returns that operation. */
 
 static op latent_attention(forward_pass *pass, int32_t layer, const float *x,
@@ -102,7 +96,7 @@ static op latent_attention(forward_pass *pass, int32_t layer, const float *x,
                               .queries = parts.attends ? buffers->queries : NULL,
                               .key_up = attention->key_up,
                               .value_up = attention->value_up,
-                              .scale = score_scale(net),
+                              .scale = net->config->attention_scale,
                               .selected = parts.sparse ? buffers->selected : (selection){0},
                               .out = buffers->attended};
     return (op){.kind = OP_ATTEND, .attend = attend};
@@ -121,12 +115,12 @@ static op grouped_attention(forward_pass *pass, int32_t layer, const float *x,
     const attention_weights *attention = &net->weights->layers[layer].attention;
     grouped_op grouped = {.places = pass->places,
                           .rope = rope_of(net),
-                          .rope_halves = net->config->family->rope_halves,
+                          .rope_halves = net->config->rope_halves,
                           .cache = net->caches[layer].latents,
                           .n_heads = net->config->n_heads,
                           .n_groups = net->config->n_groups,
                           .head_dims = net->config->value_dims,
-                          .scale = score_scale(net),
+                          .scale = net->config->attention_scale,
                           .out = buffers->attended};
     project_op heads = {.in = x, .norm = norm(net, attention->norm)};
     if (parts.attends)
@@ -140,8 +134,9 @@ static op grouped_attention(forward_pass *pass, int32_t layer, const float *x,
 /* x += attention(rms(x)) */
 static void add_attention(forward_pass *pass, int32_t layer, float *x, attention_parts parts) {
     const network *net = pass->network;
-    const op attention = net->config->family->is_grouped ? grouped_attention(pass, layer, x, parts)
-                                                         : latent_attention(pass, layer, x, parts);
+    const op attention = net->config->layers[layer].mixer == MIXER_GROUPED
+                             ? grouped_attention(pass, layer, x, parts)
+                             : latent_attention(pass, layer, x, parts);
     emit(pass, layer, parts.attends ? "attention" : "attention rows", attention);
 
     project_op output = {.in = net->buffers.attended, .accumulate = true};
@@ -165,7 +160,7 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
                             .scale = config->expert_scale,
                             .min_share = net->min_expert_share,
                             .routes = net->buffers.routes,
-                            .softmax = !config->family->is_glm};
+                            .softmax = config->softmax_routing};
     if (weights->router)
         emit(pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
 
@@ -182,7 +177,8 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
 /* Until some row has more than top_k positions to choose from, the selection is all of them. */
 static bool needs_selection(const forward_pass *pass, int32_t layer) {
     const model_config *config = pass->network->config;
-    return config->indexers[layer] != INDEXER_NONE && pass->places.max_length > config->index_top_k;
+    return config->layers[layer].indexer != INDEXER_NONE &&
+           pass->places.max_length > config->index_top_k;
 }
 
 void forward_trunk(forward_pass *pass) {
@@ -196,7 +192,8 @@ void forward_trunk(forward_pass *pass) {
 }
 
 static void emit_embed(forward_pass *pass, int32_t layer, float *out, const int32_t *tokens) {
-    const embed_op embed = {pass->network->weights->embedding, tokens, out, 1};
+    const network *net = pass->network;
+    const embed_op embed = {net->weights->embedding, tokens, out, net->config->embedding_scale};
     emit(pass, layer, "embedding", (op){.kind = OP_EMBED, .embed = embed});
 }
 

@@ -33,14 +33,19 @@ static full_name tensor_name(const loading *load, const char *name) {
 }
 
 const gguf_tensor *loading_find(const loading *load, const char *name) {
-    return gguf_find_tensor(load->file, tensor_name(load, name).text);
+    const model_family *family = load->model->config.family;
+    const gguf_tensor *found = NULL;
+    const char *spelling;
+    for (size_t i = 0; name && !found && (spelling = family_spelling(family, name, i)); i++)
+        found = gguf_find_tensor(load->file, tensor_name(load, spelling).text);
+    return found;
 }
 
 gloam_status loading_require(const gguf_tensor **tensor, const loading *load, const char *name) {
     *tensor = loading_find(load, name);
     if (!*tensor)
         return FAIL(load->error, GLOAM_ERROR_INPUT, "tensor %s is missing",
-                    tensor_name(load, name).text);
+                    tensor_name(load, family_spelling(load->model->config.family, name, 0)).text);
     return GLOAM_OK;
 }
 

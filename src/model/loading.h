@@ -2,9 +2,7 @@
 #ifndef GLOAM_MODEL_LOADING_H
 #define GLOAM_MODEL_LOADING_H
 
-#include "model/model.h"
-
-enum { NO_LAYER = -1 };
+#include "model/family.h"
 
 /* Where a step looks for keys and tensors, and where it reports. */
 typedef struct {
@@ -21,7 +19,8 @@ typedef struct {
 loading loading_at(const loading *from, int32_t layer);
 void loading_warn(const loading *, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-const gguf_tensor *loading_find(const loading *, const char *name); /* NULL if absent */
+/* Under any of the family's names for it. NULL if it is absent, or if `name` is NULL. */
+const gguf_tensor *loading_find(const loading *, const char *name);
 gloam_status loading_require(const gguf_tensor **tensor, const loading *, const char *name);
 
 /* "<architecture>.<name>", the key that the functions below read. */
@@ -37,7 +36,8 @@ gloam_status config_read(const loading *);
 gloam_status weights_bind_trunk(const loading *);
 gloam_status weights_bind_mtp(const loading *); /* does nothing if the file has no such block */
 
-/* The part of config_read that fills `indexers`, once the layers and the context are known. */
+/* The part of config_read that gives layers their indexer roles, once the layers and the context
+ * are known. */
 gloam_status schedule_read(const loading *);
 
 void weights_free(gloam_model *);

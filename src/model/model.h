@@ -10,6 +10,7 @@
 #include "text/tokenizer.h"
 
 enum {
+    NO_LAYER = -1,
     MAX_LAYERS = 512,
     MAX_DIMENSION = 1 << 20, /* of any tensor */
     MAX_MODEL_CONTEXT = 1 << 24,
@@ -24,94 +25,95 @@ typedef enum {
     INDEXER_SHARED /* uses the selection of the nearest Full layer below */
 } indexer_role;
 
+/* The part of a layer through which positions see each other. */
+typedef enum {
+    MIXER_LATENT, /* multi-head latent attention; sparse if the layer has an indexer role */
+    MIXER_GROUPED /* grouped-query attention */
+} mixer_kind;
+
+typedef enum { FFN_DENSE, FFN_EXPERTS } ffn_kind;
+
+typedef struct {
+    mixer_kind mixer;
+    indexer_role indexer;
+    ffn_kind ffn;
+} layer_kind;
+
 /* Layers `first` to `end` - 1 of the trunk. */
 typedef struct {
     int32_t first, end;
 } layer_range;
 
-/* What an architecture implies, beyond its keys and tensors. */
 typedef struct {
-    const char *name;
-    const char *ffn_norm; /* the tensor's name */
-    bool is_grouped;      /* its attention; else latent */
-    bool rope_halves;     /* as in grouped_op */
-    bool is_glm;          /* routes by sigmoid with a bias; else by softmax */
-} model_family;
-
-typedef struct {
-    const model_family *family;
-    const char *architecture; /* as the file spells it: "deepseek2", "glm-dsa" */
-    int32_t n_layers;         /* of the trunk */
-    int32_t n_dense_layers;   /* the first ones, which have no routed experts */
-    bool has_mtp;             /* layer n_layers is the MTP block */
+    const struct model_family *family; /* for model/ and convert/ alone */
+    const char *architecture;          /* as the file spells it: "deepseek2", "glm-dsa" */
+    int32_t n_layers;                  /* of the trunk */
+    int32_t n_dense_layers;            /* the first ones, which have no routed experts */
+    layer_kind layers[MAX_LAYERS + 1]; /* the MTP block included */
+    bool has_mtp;                      /* layer n_layers is the MTP block */
+    bool trained_with_mtp;             /* so another file may have the block that this one lacks */
     int32_t width, n_vocabulary;
     int32_t context; /* the trained one */
     float rms_eps, rope_base;
+    float embedding_scale, attention_scale;
+    float logit_scale; /* already applied to the weights of the last norm */
 
     int32_t n_heads;
     int32_t query_rank, latent_rank; /* 0 in grouped attention */
     int32_t n_groups;                /* heads of keys and values; 0 in latent attention */
     int32_t cache_width;             /* a position's values in one layer's attention cache */
     int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
+    bool rope_halves, has_head_norms;         /* as in grouped_op */
 
     /* Widths of the feed-forward networks; 0 for one that the model lacks. */
     int32_t dense_width, expert_width, shared_width;
     int32_t n_experts, n_experts_used;
     float expert_scale;
-    bool normalize_experts;
+    bool normalize_experts, softmax_routing;
 
     int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
-    indexer_role indexers[MAX_LAYERS + 1];          /* by layer, the MTP block included */
     bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
 
     sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
 } model_config;
 
-/* Matrices are n_in -> n_out, and their blocks are aligned as in blocks.h. Vectors and routers are
- * finite and aligned to 16. What a layer does not use is zeroed. */
+/* The tables of tensors.c give each field's shape. Blocks are aligned as in blocks.h. Vectors and
+ * routers are finite and aligned to 16. What a layer does not use is zeroed. */
 
 /* The queries, keys or values of grouped attention. */
 typedef struct {
-    matrix projection; /* width -> heads * value_dims */
-    const float *bias; /* [heads * value_dims], or NULL */
-    const float *norm; /* [value_dims], or NULL */
+    matrix projection;
+    const float *bias, *norm; /* either may be NULL */
 } grouped_weights;
 
 typedef struct {
-    const float *norm;                     /* [width] */
+    const float *norm;
     grouped_weights queries, keys, values; /* grouped attention has these, latent those below */
-    matrix query_down;                     /* width -> query_rank */
-    const float *query_norm;               /* [query_rank] */
-    matrix query_up;                       /* query_rank -> n_heads * (nope_dims + rope_dims) */
-    matrix latent_down;                    /* width -> latent_rank + rope_dims */
-    const float *latent_norm;              /* [latent_rank] */
-    matrix key_up;                         /* nope_dims -> latent_rank, a plane per head */
-    matrix value_up;                       /* latent_rank -> value_dims, a plane per head */
-    matrix output;                         /* n_heads * value_dims -> width */
+    matrix query_down, query_up, latent_down;
+    const float *query_norm, *latent_norm;
+    matrix key_up, value_up; /* a plane per head */
+    matrix output;
 } attention_weights;
 
 typedef struct {
-    matrix query;                       /* query_rank -> n_index_heads * index_dims */
-    matrix key;                         /* width -> index_dims */
-    matrix head_weights;                /* width -> n_index_heads */
-    const float *key_weight, *key_bias; /* [index_dims] */
+    matrix query, key, head_weights;
+    const float *key_weight, *key_bias;
 } indexer_weights;
 
 typedef struct {
     attention_weights attention;
-    indexer_weights indexer;  /* in Full layers */
-    const float *ffn_norm;    /* [width] */
-    const float *router;      /* [n_experts, width]; NULL in a dense layer */
-    const float *router_bias; /* [n_experts], or NULL */
-    ffn routed;               /* a plane per expert */
-    ffn shared;               /* the shared expert, if any, or a dense layer's network */
+    indexer_weights indexer; /* in Full layers */
+    const float *ffn_norm;
+    const float *router, *router_bias; /* the bias may be NULL */
+    ffn routed;                        /* a plane per expert */
+    ffn shared;                        /* the shared expert, if any, or a dense layer's network */
 } layer_weights;
 
 /* What surrounds the MTP block, which reads the trunk's embedding and output matrices. */
 typedef struct {
-    const float *embedding_norm, *hidden_norm; /* [width] */
-    matrix projection;                         /* [embedding ; hidden] -> width */
-    const float *output_norm;                  /* [width] */
+    const float *embedding_norm, *hidden_norm;
+    matrix projection; /* [embedding ; hidden] -> width */
+    const float *output_norm;
 } mtp_weights;
 
 typedef struct {

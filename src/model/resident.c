@@ -4,9 +4,9 @@
 
 #include "backend/matrices.h"
 #include "base/sizes.h"
+#include "model/tensors.h"
 
-/* Room in the lists for each layer, and as much again for what lies outside the layers. */
-enum { MAX_LAYER_TENSORS = 16, VECTOR_ALIGNMENT = 256 };
+enum { VECTOR_ALIGNMENT = 256 };
 
 struct resident_matrix {
     matrix *field;
@@ -19,14 +19,6 @@ struct resident_vector {
     size_t bytes;
 };
 
-static void list_matrix(resident_weights *resident, matrix *field) {
-    if (field->data)
-        resident->matrices[resident->n_matrices++] =
-            (struct resident_matrix){field, *field, field->n_planes};
-    resident->largest_part_bytes =
-        MAX(resident->largest_part_bytes, field->data ? matrix_bytes(field) : 0);
-}
-
 static size_t host_bytes_from(const resident_weights *resident, size_t first) {
     size_t bytes = 0;
     for (size_t i = first; i < resident->n_matrices; i++)
@@ -34,41 +26,28 @@ static size_t host_bytes_from(const resident_weights *resident, size_t first) {
     return bytes;
 }
 
-static void list_vector(resident_weights *resident, const float **field, size_t n) {
-    if (*field)
-        resident->vectors[resident->n_vectors++] =
-            (struct resident_vector){field, n * sizeof(float)};
+static void list_tensor(resident_weights *resident, const tensor_spec *spec, void *weights) {
+    if (spec->presence == UNUSED)
+        return;
+    if (spec->role == ROLE_FLOATS) {
+        const float **field = tensor_field(spec, weights);
+        if (*field)
+            resident->vectors[resident->n_vectors++] =
+                (struct resident_vector){field, spec->shape[0] * tensor_rows(spec) * sizeof(float)};
+        return;
+    }
+    matrix *field = tensor_field(spec, weights);
+    if (!field->data)
+        return;
+    resident->matrices[resident->n_matrices++] =
+        (struct resident_matrix){field, *field, field->n_planes};
+    resident->largest_part_bytes = MAX(resident->largest_part_bytes, matrix_bytes(field));
 }
 
-static void list_heads(resident_weights *resident, grouped_weights *heads, size_t head_dims) {
-    list_vector(resident, &heads->bias, heads->projection.n_out);
-    list_vector(resident, &heads->norm, head_dims);
-    list_matrix(resident, &heads->projection);
-}
-
-static void list_layer(resident_weights *resident, layer_weights *layer,
-                       const model_config *config) {
-    attention_weights *attention = &layer->attention;
-    indexer_weights *indexer = &layer->indexer;
-    matrix *matrices[MAX_LAYER_TENSORS] = {
-        &attention->query_down, &attention->latent_down, &indexer->key,      &indexer->head_weights,
-        &attention->query_up,   &indexer->query,         &attention->key_up, &attention->value_up,
-        &attention->output,     &layer->shared.gate,     &layer->shared.up,  &layer->shared.down,
-        &layer->routed.gate,    &layer->routed.up,       &layer->routed.down};
+static void list_table(resident_weights *resident, tensor_table table, void *weights) {
     const size_t first = resident->n_matrices;
-    for (size_t i = 0; i < MAX_LAYER_TENSORS && matrices[i]; i++)
-        list_matrix(resident, matrices[i]);
-    list_heads(resident, &attention->queries, config->value_dims);
-    list_heads(resident, &attention->keys, config->value_dims);
-    list_heads(resident, &attention->values, config->value_dims);
-    list_vector(resident, &attention->norm, config->width);
-    list_vector(resident, &attention->query_norm, config->query_rank);
-    list_vector(resident, &attention->latent_norm, config->latent_rank);
-    list_vector(resident, &indexer->key_weight, config->index_dims);
-    list_vector(resident, &indexer->key_bias, config->index_dims);
-    list_vector(resident, &layer->ffn_norm, config->width);
-    list_vector(resident, &layer->router, (size_t)config->n_experts * config->width);
-    list_vector(resident, &layer->router_bias, config->n_experts);
+    for (size_t i = 0; i < table.count; i++)
+        list_tensor(resident, &table.rows[i], weights);
     const size_t bytes = host_bytes_from(resident, first);
     resident->largest_part_bytes = MAX(resident->largest_part_bytes, bytes);
 }
@@ -80,28 +59,23 @@ gloam_status resident_create(resident_weights *resident, const gloam_model *mode
     *resident = (resident_weights){.weights = model->weights};
     model_weights *weights = &resident->weights;
     weights->layers = calloc(n_layers, sizeof *weights->layers);
-    resident->matrices = calloc((n_layers + 1) * MAX_LAYER_TENSORS, sizeof *resident->matrices);
-    resident->vectors = calloc((n_layers + 1) * MAX_LAYER_TENSORS, sizeof *resident->vectors);
+    resident->matrices = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->matrices);
+    resident->vectors = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->vectors);
     if (!weights->layers || !resident->matrices || !resident->vectors)
         return FAIL_MEMORY(error);
 
     for (int32_t i = held.first; i < held.end + with_mtp; i++) {
         weights->layers[i] = model->weights.layers[i];
-        list_layer(resident, &weights->layers[i], config);
+        list_table(resident, layer_tensors(config, i), &weights->layers[i]);
     }
-    if (held.end == config->n_layers)
-        list_matrix(resident, &weights->output);
     weights->embedding.is_table = true;
-    if (held.first == 0 || with_mtp)
-        list_matrix(resident, &weights->embedding);
-    list_vector(resident, &weights->output_norm, config->width);
-    list_vector(resident, &weights->rope_frequencies, config->rope_dims / 2);
-    if (with_mtp) {
-        list_matrix(resident, &weights->mtp.projection);
-        list_vector(resident, &weights->mtp.embedding_norm, config->width);
-        list_vector(resident, &weights->mtp.hidden_norm, config->width);
-        list_vector(resident, &weights->mtp.output_norm, config->width);
-    }
+    const tensor_table ends = model_tensors(config);
+    for (const tensor_spec *spec = ends.rows; spec < ends.rows + ends.count; spec++)
+        if ((spec->role != ROLE_HEAD || held.end == config->n_layers) &&
+            (spec->role != ROLE_EMBEDDING || held.first == 0 || with_mtp))
+            list_tensor(resident, spec, weights);
+    if (with_mtp)
+        list_table(resident, mtp_tensors(config), &weights->mtp);
     return GLOAM_OK;
 }
 

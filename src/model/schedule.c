@@ -34,8 +34,8 @@ static gloam_status follow_list(model_config *config, const gguf_value *list, gl
             count < n_layers ? "has no entry" : "is not in the trunk");
     const void *cursor = list->data;
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
-        config->indexers[layer] = next_role(list, &cursor, layer);
-        if (config->indexers[layer] == INDEXER_NONE)
+        config->layers[layer].indexer = next_role(list, &cursor, layer);
+        if (config->layers[layer].indexer == INDEXER_NONE)
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "the indexer schedule %.*s makes layer %d neither Full nor Shared",
                         GGUF_PRINTED(list->key), layer);
@@ -45,7 +45,7 @@ static gloam_status follow_list(model_config *config, const gguf_value *list, gl
 
 static void follow_formula(model_config *config, int32_t frequency, int32_t offset) {
     for (int32_t layer = 0; layer < config->n_layers; layer++)
-        config->indexers[layer] =
+        config->layers[layer].indexer =
             MAX(layer - offset + 1, 0) % frequency == 0 ? INDEXER_FULL : INDEXER_SHARED;
 }
 
@@ -55,11 +55,11 @@ static bool follow_tensors(const loading *load) {
     bool any_shared = false;
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
         const loading block = loading_at(load, layer);
-        config->indexers[layer] = INDEXER_SHARED;
+        config->layers[layer].indexer = INDEXER_SHARED;
         for (size_t i = 0; i < COUNT_OF(indexer_tensors); i++)
             if (loading_find(&block, indexer_tensors[i]))
-                config->indexers[layer] = INDEXER_FULL;
-        any_shared |= config->indexers[layer] == INDEXER_SHARED;
+                config->layers[layer].indexer = INDEXER_FULL;
+        any_shared |= config->layers[layer].indexer == INDEXER_SHARED;
     }
     return any_shared;
 }
@@ -92,13 +92,13 @@ static gloam_status check_full_layer(const loading *block) {
 gloam_status schedule_read(const loading *load) {
     model_config *config = &load->model->config;
     TRY(find_schedule(load));
-    if (config->indexers[0] != INDEXER_FULL)
+    if (config->layers[0].indexer != INDEXER_FULL)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "the indexer schedule makes layer 0 Shared, but no layer below it has a "
                     "selection to share");
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
         const loading block = loading_at(load, layer);
-        if (config->indexers[layer] == INDEXER_FULL)
+        if (config->layers[layer].indexer == INDEXER_FULL)
             TRY(check_full_layer(&block));
         else
             config->mtp_shares_selection = true; /* no file states it; the two came together */

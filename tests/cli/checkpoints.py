@@ -24,7 +24,7 @@ FAMILIES = {
         index_head_dim=64, index_n_heads=8, index_topk=64, indexer_types=["full", "shared"] * 2)),
 } | {
     name: (DATA / f"random-{name}.gguf", read_json(f"goldens/random-{name}.json"))
-    for name in ("glm4moe", "qwen3moe", "llama")
+    for name in ("glm4moe", "qwen3moe", "granitemoe", "llama")
 }  # fmt: skip
 
 SPLIT = (
@@ -73,7 +73,7 @@ def stored_tensors(model, config):
         if stem == "attn_k_b":
             both = [values.transpose(0, 2, 1), model.values(name.replace("k_b", "v_b"))]
             values = np.concatenate(both, 1).reshape(-1, config["kv_lora_rank"])
-        if stem in ("attn_q", "attn_k") and config["model_type"] == "llama":
+        if stem in ("attn_q", "attn_k") and config["model_type"] in ("llama", "granitemoe"):
             pairs = values.reshape(-1, config["head_dim"] // 2, 2, values.shape[-1])
             values = pairs.swapaxes(1, 2).reshape(values.shape)
         if network and network[2] == "_exps":
@@ -85,6 +85,31 @@ def stored_tensors(model, config):
             yield f"{prefix}mlp.gate.e_score_correction_bias", values
         elif stem not in ("attn_v_b", "rope_freqs"):
             yield f"{prefix}{NAMES[stem]}.{suffix}", values
+
+
+def stacked(tensors):
+    """The same, with each layer's experts in two tensors, as transformers 5 holds them."""
+    result = {name: t for name, t in tensors.items() if ".mlp.experts." not in name}
+    for prefix in {name.split(".experts.")[0] for name in tensors.keys() - result.keys()}:
+        n_experts = len(tensors[f"{prefix}.gate.weight"])
+        gate, up, down = (
+            np.stack(
+                [tensors[f"{prefix}.experts.{e}.{kind}_proj.weight"] for e in range(n_experts)]
+            )
+            for kind in ("gate", "up", "down")
+        )
+        result[f"{prefix}.experts.gate_up_proj"] = np.concatenate([gate, up], 1)
+        result[f"{prefix}.experts.down_proj"] = down
+    return dict(sorted(result.items()))
+
+
+def with_granite_names(tensors):
+    def renamed(name):
+        name = name.replace("mlp.gate.", "block_sparse_moe.router.layer.")
+        name = name.replace("mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight")
+        return name.replace("mlp.experts.down_proj", "block_sparse_moe.output_linear.weight")
+
+    return {renamed(name): t for name, t in stacked(tensors).items()}
 
 
 def tokenizer_of(keys):
@@ -123,6 +148,8 @@ class Checkpoint:
         path, config = FAMILIES[family]
         self.original, self.config = known_model(path), dict(config)
         self.tensors = dict(stored_tensors(self.original, config))
+        if family == "granitemoe":
+            self.tensors = with_granite_names(self.tensors)
         self.tokenizer = tokenizer_of(self.original.keys)
 
     def write(self, folder, n_shards=1):

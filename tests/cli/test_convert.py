@@ -1,9 +1,11 @@
+import json
 import resource
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, Checkpoint, Model
+from checkpoints import FAMILIES, Checkpoint, Model, stacked
 from data import GREETING
 
 ROUTER = "model.layers.1.mlp.gate.weight"
@@ -39,26 +41,71 @@ def test_it_writes_the_keys_and_tensors_of_the_known_files(gloam, tmp_path, out,
             assert (ours.keys[key], ours.key_types[key]) == (value, known.key_types[key]), key
 
 
-def test_fp8_equals_its_dequantised_twin(gloam, tmp_path):
-    """The blocks leave partial ones at both edges, and straddle the heads of kv_b_proj."""
-    rng, rows, columns = np.random.default_rng(0), 48, 96
+def fp8_and_its_values(rng, shape, block):
+    """Random E4M3 codes, a scale for each block of rows and columns, and their products."""
     codes = np.arange(256)
     exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
     sizes = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 7), fraction / 64)
     e4m3 = np.where(codes < 128, sizes, -sizes).astype("f4")
-    checkpoint, fp8 = Checkpoint("dsa"), {}
+    stored = rng.choice(codes[codes & 127 != 127], shape).astype("u1")
+    *planes, n_rows, n_columns = shape
+    rows, columns = block[0] or n_rows, block[1] or n_columns
+    scales = rng.random((*planes, -(-n_rows // rows), -(-n_columns // columns)), "f4")
+    spread = scales.repeat(rows, -2).repeat(columns, -1)[..., :n_rows, :n_columns]
+    return stored, scales, e4m3[stored] * spread
+
+
+def compressed(**weights):
+    return dict(quant_method="compressed-tensors", config_groups=dict(g=dict(weights=weights)))
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "block", "squeezed", "settings"),
+    [
+        ("_scale_inv", (48, 96), (), dict(weight_block_size=[48, 96])),
+        ("_scale", (48, 96), (), compressed(strategy="block", block_structure=[48, 96])),
+        ("_scale", (1, None), (), compressed(strategy="channel")),
+        ("_scale", (1, None), (-1,), dict(quant_method="fbgemm_fp8")),
+        ("_scale", (None, None), (-1, -2), dict(quant_method="fp8")),
+    ],
+    ids=["blocks", "compressed blocks", "channels", "a vector of channels", "tensors"],
+)
+def test_fp8_equals_its_dequantised_twin(
+    gloam, tmp_path, is_stacked, suffix, block, squeezed, settings
+):
+    """The blocks leave partial ones at both edges, and straddle the heads of kv_b_proj."""
+    checkpoint, fp8, rng = Checkpoint("dsa"), {}, np.random.default_rng(0)
+    if is_stacked:
+        checkpoint.tensors = stacked(checkpoint.tensors)
     for name, weight in checkpoint.tensors.items():
         if "layers.2." in name and "proj" in name:
-            stored = rng.choice(codes[codes & 127 != 127], weight.shape).astype("u1")
-            scales = rng.random((-(-len(weight) // rows), -(-weight.shape[1] // columns)), "f4")
-            spread = scales.repeat(rows, 0).repeat(columns, 1)[: len(weight), : weight.shape[1]]
-            checkpoint.tensors[name] = e4m3[stored] * spread
-            fp8 |= {name: stored, name + "_scale_inv": scales}
+            stored, scales, checkpoint.tensors[name] = fp8_and_its_values(rng, weight.shape, block)
+            fp8 |= {name: stored, name + suffix: scales.squeeze(squeezed)}
     gloam("convert", checkpoint.write(tmp_path / "m"), tmp_path / "twin", "--type", "f32")
-    checkpoint.tensors |= fp8
-    checkpoint.config["quantization_config"] = {"weight_block_size": [rows, columns]}
+    checkpoint.tensors |= fp8 | {"model.layers.2.self_attn.o_proj.input_scale": np.ones((), "f4")}
+    checkpoint.config["quantization_config"] = settings
     gloam("convert", checkpoint.write(tmp_path / "m"), tmp_path / "fp8", "--type", "f32")
     assert fp8 and (tmp_path / "fp8").read_bytes() == (tmp_path / "twin").read_bytes()
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 32), (0,), (2, 2, 2)])
+def test_fp8_scales_that_do_not_fit_are_refused(gloam, tmp_path, out, small, shape):
+    small.tensors |= {EXPERT: np.ones((32, 32), "u1"), EXPERT + "_scale": np.ones(shape, "f4")}
+    assert f"{EXPERT}_scale has neither" in refusal(gloam, small.write(tmp_path / "m"), out)
+
+
+@pytest.mark.parametrize("family", ["glm4moe", "qwen3moe"])
+def test_stacked_experts_convert_alike(gloam, tmp_path, out, family):
+    checkpoint = Checkpoint(family)
+    gloam("convert", checkpoint.write(tmp_path / "m"), tmp_path / "apart")
+    checkpoint.tensors = stacked(checkpoint.tensors)
+    gloam("convert", checkpoint.write(tmp_path / "m"), out)
+    assert out.read_bytes() == (tmp_path / "apart").read_bytes()
+    out.unlink()
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    checkpoint.tensors[name] = checkpoint.tensors[name].swapaxes(1, 2)
+    assert ", 32, 64], but config.json" in refusal(gloam, checkpoint.write(tmp_path / "m"), out)
 
 
 def test_half_precision_keeps_its_type_and_bits(gloam, tmp_path, out, small):
@@ -138,11 +185,113 @@ def refusal(gloam, folder, out, *flags):
         ({"num_hidden_layers": 1}, "has no place in the model"),
         ({"hidden_act": "gelu"}, 'hidden_act is supported only as "silu"'),
         ({"rope_parameters": {"rope_type": "yarn"}}, "scaling that is not supported"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "scaling that is not supported"),
+        ({"n_group": 2}, "routing by expert groups"),
+        ({"topk_method": "greedy"}, "topk_method is supported only"),
+        ({"sliding_window": 16}, "sliding_window is supported only"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is supported only"),
+        ({"mlp_layer_types": ["sparse", "dense"]}, "mlp_layer_types must"),
+        ({"logits_scaling": 8}, "logits_scaling is supported only as 1"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is supported only"),
+        ({"attention_bias": False}, "_proj.bias has no place"),
+        ({"use_qk_norm": False}, "_norm.weight has no place"),
+        ({"eos_token_id": [1, 2, 3, 4]}, "more than three tokens"),
     ],
 )
 def test_a_bad_config_is_refused(gloam, tmp_path, out, small, change, words):
     small.config |= change
     assert words in refusal(gloam, small.write(tmp_path / "m"), out)
+
+
+def template(*pieces):
+    single = [{"Sequence" if piece == "A" else "SpecialToken": {"id": piece}} for piece in pieces]
+    return dict(type="TemplateProcessing", single=single)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (["normalizer"], dict(type="NFKC"), 'normalizer "NFKC"'),
+        (
+            ["normalizer"],
+            dict(type="Sequence", normalizers=[dict(type="NFC"), dict(type="Lowercase")]),
+            'normalizer "Lowercase"',
+        ),
+        (["pre_tokenizer", "pretokenizers", 0, "type"], "Punctuation", '"Punctuation"'),
+        (["pre_tokenizer", "pretokenizers", 0, "behavior"], "Removed", "behavior"),
+        (["pre_tokenizer", "pretokenizers", 0, "pattern"], dict(Regex="a"), "pattern"),
+        (["pre_tokenizer", "pretokenizers", 1, "add_prefix_space"], True, "add_prefix_space"),
+        (["pre_tokenizer", "pretokenizers", 1, "use_regex"], True, "use_regex"),
+        (["post_processor"], dict(type="RobertaProcessing"), '"RobertaProcessing"'),
+        (["post_processor"], template("A", "<|im_end|>"), "TemplateProcessing"),
+        (["decoder"], dict(type="Metaspace"), 'decoder "Metaspace"'),
+        (["model", "type"], "Unigram", 'model "Unigram"'),
+        (["model", "ignore_merges"], True, "ignore_merges"),
+        (["model", "dropout"], 0.1, "dropout"),
+        (["model", "end_of_word_suffix"], "</w>", "end_of_word_suffix"),
+        (["model", "unk_token"], "<|endoftext|>", "unk_token"),
+        (["added_tokens", 1, "rstrip"], True, '"<|im_start|>" has rstrip'),
+    ],
+)
+def test_a_step_that_the_tokenizer_lacks_is_named(gloam, tmp_path, out, small, path, value, words):
+    place = small.tokenizer
+    for key in path[:-1]:
+        place = place[key]
+    place[path[-1]] = value
+    assert words in refusal(gloam, small.write(tmp_path / "m"), out)
+
+
+def test_the_tokenizers_steps_and_stops_are_carried(gloam, tmp_path, out):
+    checkpoint = Checkpoint("llama")
+    checkpoint.tokenizer |= dict(
+        normalizer=dict(type="NFC"),
+        pre_tokenizer=dict(type="ByteLevel", add_prefix_space=False, use_regex=True),
+        post_processor=template("<|im_start|>", "A"),
+    )
+    folder = checkpoint.write(tmp_path / "m")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [259, 258]}')
+    settings = dict(
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        added_tokens_decoder={270: dict(content="<late>")},
+        chat_template=[dict(name="rag", template="one"), dict(name="default", template="two")],
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    gloam("convert", folder, out)
+    keys = {key.split(".")[-1]: value for key, value in Model(out).keys.items()}
+    assert (keys["normalizer"], keys["pre"], keys["add_bos_token"]) == ("NFC", "gpt-2", True)
+    assert (keys["eos_token_id"], keys["eot_token_id"]) == (258, 259)
+    assert (keys["tokens"][270], keys["chat_template"]) == ("<late>", "two")
+
+
+def test_parts_of_two_models_do_not_mix(gloam, tmp_path, small):
+    """The two differ in one weight of the last part, and their first parts in nothing else."""
+    split, name = ("--split-max-size", "0.1M"), "model.layers.2.eh_proj.weight"
+    ours = gloam("convert", small.write(tmp_path / "m"), tmp_path / "a", *split).stdout.split()
+    again = gloam("convert", tmp_path / "m", tmp_path / "b", *split, "-t", 1).stdout.split()
+    assert [Path(p).read_bytes() for p in ours] == [Path(p).read_bytes() for p in again]
+    small.tensors[name] = small.tensors[name].copy()
+    small.tensors[name][5, 5] += 1
+    others = gloam("convert", small.write(tmp_path / "m"), tmp_path / "c", *split).stdout.split()
+    gloam("info", ours[0])
+    Path(others[1]).replace(ours[1])
+    assert f"{ours[1]} and the first part do not belong" in gloam.complaint("info", ours[0])
+
+
+@pytest.mark.parametrize("command", ["convert", "quantize", "imatrix"])
+def test_what_a_killed_run_left_does_not_block_the_next(gloam, tmp_path, out, small, command):
+    model = FAMILIES["glm4moe"][0]
+    (tmp_path / "text").write_text("the text")
+    arguments = dict(
+        convert=(small.write(tmp_path / "m"), out),
+        quantize=(model, out, "Q8_0"),
+        imatrix=(model, "-f", tmp_path / "text", "-o", out),
+    )[command]
+    gloam(command, *arguments)
+    whole = out.read_bytes()
+    out.replace(f"{out}.partial").write_bytes(b"\xff" * 2 * len(whole))
+    gloam(command, *arguments)
+    assert [path.read_bytes() for path in out.parent.iterdir()] == [whole]
 
 
 @pytest.mark.parametrize("mix", ["F32", "BF16", "Q4_K_M"])

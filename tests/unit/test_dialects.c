@@ -146,12 +146,13 @@ static void the_fixtures_match_their_checkpoints(void **state) {
     assert_true(c->width == 256 && c->n_vocabulary == 2048 && c->n_heads == 4);
     assert_true(c->latent_rank == 128 && c->rope_dims == 32 && c->nope_dims == 64);
     assert_true(c->n_experts == 4 && c->n_experts_used == 2 && c->normalize_experts);
-    assert_true(c->indexers[0] == INDEXER_NONE && c->indexers[MTP] == INDEXER_NONE);
+    assert_true(c->layers[0].indexer == INDEXER_NONE && c->layers[MTP].indexer == INDEXER_NONE);
     c = &dsa->config;
     assert_true(c->n_dense_layers == 2 && c->latent_rank == 64 && c->index_top_k == 64);
     const indexer_role roles[] = {INDEXER_FULL, INDEXER_SHARED, INDEXER_FULL, INDEXER_SHARED,
                                   INDEXER_FULL};
-    assert_memory_equal(c->indexers, roles, sizeof roles);
+    for (size_t layer = 0; layer < COUNT_OF(roles); layer++)
+        assert_int_equal(c->layers[layer].indexer, roles[layer]);
     assert_true(c->mtp_shares_selection);
     model_close(flash);
     model_close(dsa);
@@ -272,7 +273,7 @@ static void routers_and_norms_in_other_types(void **state) {
 static gloam_model *open_without_mtp(const char *path) {
     gloam_model *model = open_model(path, NULL);
     model->config.has_mtp = false;
-    model->config.indexers[MTP] = INDEXER_NONE;
+    model->config.layers[MTP].indexer = INDEXER_NONE;
     return model;
 }
 
@@ -338,7 +339,8 @@ static void assert_schedule(const rewrite *edit, const char *letters) {
     gloam_model *model = open_edited(edit);
     for (int layer = 0; layer <= MTP; layer++) {
         const bool is_full = letters[layer] == 'F';
-        assert_int_equal(model->config.indexers[layer], is_full ? INDEXER_FULL : INDEXER_SHARED);
+        assert_int_equal(model->config.layers[layer].indexer,
+                         is_full ? INDEXER_FULL : INDEXER_SHARED);
         assert_int_equal(model->weights.layers[layer].indexer.key.data != NULL, is_full);
     }
     assert_int_equal(model->config.mtp_shares_selection, strchr(letters, 'S') != NULL);

@@ -8,6 +8,7 @@
 
 #define GLM "tests/data/random-glm4moe.gguf"
 #define QWEN "tests/data/random-qwen3moe.gguf"
+#define GRANITE "tests/data/random-granitemoe.gguf"
 #define LLAMA "tests/data/random-llama.gguf"
 
 enum { N_TOKENS = 100, VOCABULARY = 272 };
@@ -140,6 +141,48 @@ static void what_would_change_the_answers_is_refused(void **state) {
     edit = rewrite_open(QWEN);
     rewrite_drop(edit, "blk.1.attn_k_norm.weight");
     assert_edit_is_refused(edit, "blk.1.attn_k_norm.weight is missing");
+    edit = rewrite_open(QWEN);
+    rewrite_drop(edit, "*.attn_[qk]_norm.weight");
+    assert_edit_is_refused(edit, "blk.0.attn_q_norm.weight is missing");
+    edit = rewrite_open(GRANITE);
+    rewrite_drop(edit, "*.logit_scale");
+    assert_edit_is_refused(edit, "granitemoe.logit_scale is missing");
+
+    static const char *const tensors[] = {"output.bias",
+                                          "blk.0.attn_sinks.weight",
+                                          "blk.1.exp_probs_b.bias",
+                                          "blk.0.ffn_down_exps.scale",
+                                          "blk.1.attn_q_norm.weight",
+                                          "blk.0.ffn_up.weight"};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        edit = rewrite_open(GRANITE);
+        rewrite_add(edit, tensors[i], 0, *rewrite_find(edit, "output_norm.weight", 0));
+        assert_edit_is_refused(edit, tensors[i]);
+    }
+}
+
+static void keys_for_other_maths_are_refused_unless_neutral(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *key;
+        float neutral, other;
+    } cases[] = {
+        {LLAMA, ".attention.sliding_window", 0, 64}, {LLAMA, ".attention.causal", 1, 0},
+        {LLAMA, ".rope.scaling.factor", 1, 4},       {LLAMA, ".rope.scale_linear", 0, 2},
+        {LLAMA, ".residual_scale", 1, 0.5F},         {GLM, ".final_logit_softcapping", 0, 30},
+        {GLM, ".attention.indexer.top_k", 0, 64},    {GRANITE, ".rope.scaling.finetuned", 1, 0},
+        {QWEN, ".expert_gating_func", 1, 2}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        rewrite *edit = rewrite_open(cases[i].model);
+        rewrite_real(edit, cases[i].key, cases[i].neutral);
+        gloam_model *model;
+        gloam_error error;
+        assert_ok(model_open(&model, rewrite_save(edit, "neutral.gguf").text, NULL, &error),
+                  &error);
+        model_close(model);
+        rewrite_real(edit, cases[i].key, cases[i].other);
+        assert_edit_is_refused(edit, cases[i].key);
+    }
 }
 
 static void a_vocabulary_without_chatml_gets_a_warning(void **state) {
@@ -195,12 +238,14 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         EVERYWHERE(logits_are_those_of_transformers, GLM),
         EVERYWHERE(logits_are_those_of_transformers, QWEN),
+        EVERYWHERE(logits_are_those_of_transformers, GRANITE),
         EVERYWHERE(logits_are_those_of_transformers, LLAMA),
         EVERYWHERE(draft_logits_are_those_of_transformers, GLM),
         EVERYWHERE(drafts_do_not_change_the_text, GLM),
         ON(queries_keys_and_values_may_be_one_tensor, "cpu", GLM),
         cmocka_unit_test(heads_that_do_not_fit_are_refused),
         cmocka_unit_test(what_would_change_the_answers_is_refused),
+        cmocka_unit_test(keys_for_other_maths_are_refused_unless_neutral),
         cmocka_unit_test(a_vocabulary_without_chatml_gets_a_warning),
         ON(chatml_ends_a_turn_and_keeps_text_as_text, "ref", LLAMA),
         ON(bytes_without_a_token_are_left_out, "ref", LLAMA),

@@ -1,0 +1,375 @@
+/* config.json, as a model's configuration and as the keys that llama.cpp's converter writes. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/sizes.h"
+#include "convert/checkpoint.h"
+#include "model/family.h"
+#include "text/json.h"
+
+enum { NO_DEFAULT = -1, GATING_SIGMOID = 2 };
+
+/* The first failure sticks, and sizes read after it are 1. */
+typedef struct {
+    const json_t *json;
+    model_config *config;
+    model_source *source;
+    gloam_status status;
+    gloam_error *error;
+} reading;
+
+static void refuse(reading *r, gloam_status status, const char *name, const char *complaint) {
+    if (r->status == GLOAM_OK)
+        r->status = FAIL(r->error, status, "%s %s", name, complaint);
+}
+
+/* NULL if it is absent or null. RoPE's settings may be in an object of their own, of which
+ * transformers prefers the older, rope_scaling. */
+static const json_t *setting(const reading *r, const char *name) {
+    const json_t *places[] = {member_of(r->json, "rope_scaling"),
+                              member_of(r->json, "rope_parameters"), r->json};
+    const json_t *value = NULL;
+    for (size_t i = 0; !value && i < COUNT_OF(places); i++)
+        value = member_of(places[i], family_spelling(r->config->family, name, 0));
+    return value;
+}
+
+/* It may be 0 only if that is the fallback. */
+static int32_t get_size(reading *r, const char *name, json_int_t fallback, int32_t max) {
+    const json_t *value = setting(r, name);
+    const json_int_t size = value ? json_integer_value(value) : fallback;
+    if ((value && !json_is_integer(value)) || size < (fallback != 0) || size > max) {
+        char complaint[64];
+        snprintf(complaint, sizeof complaint, "must be a whole number from %d to %d", fallback != 0,
+                 max);
+        refuse(r, GLOAM_ERROR_INPUT, name, value ? complaint : "is missing");
+    }
+    return r->status == GLOAM_OK ? (int32_t)size : 1;
+}
+
+static int32_t get_dimension(reading *r, const char *name) {
+    return get_size(r, name, NO_DEFAULT, MAX_DIMENSION);
+}
+
+static float get_real(reading *r, const char *name, float fallback) {
+    const json_t *value = setting(r, name);
+    const float real = value ? (float)json_number_value(value) : fallback;
+    if (!(real > 0 && isfinite(real)))
+        refuse(r, GLOAM_ERROR_INPUT, name, value ? "must be a positive number" : "is missing");
+    return real;
+}
+
+typedef struct {
+    char text[96];
+} model_key;
+
+static model_key key_of(const reading *r, const char *name) {
+    model_key key;
+    snprintf(key.text, sizeof key.text, "%s.%s", r->config->architecture, name);
+    return key;
+}
+
+static int32_t put_count(const reading *r, const char *name, int32_t count) {
+    metadata_add_count(&r->source->keys, key_of(r, name).text, (uint32_t)count);
+    return count;
+}
+
+static void put_real(const reading *r, const char *name, float real) {
+    metadata_add_number(&r->source->keys, key_of(r, name).text, GGUF_F32, &real);
+}
+
+/* `supported` is a JSON list of the values that the setting may have. */
+static void require_one_of(reading *r, const char *name, const json_t *value,
+                           const char *supported) {
+    json_t *list = json_loads(supported, 0, NULL);
+    bool is_supported = !value;
+    for (size_t i = 0; value && i < json_array_size(list); i++) {
+        const json_t *one = json_array_get(list, i);
+        is_supported |= json_is_number(one) && json_is_number(value)
+                            ? json_number_value(one) == json_number_value(value)
+                            : json_equal(one, value);
+    }
+    json_decref(list);
+    char complaint[128];
+    snprintf(complaint, sizeof complaint, "is supported only as %.*s", (int)strlen(supported) - 2,
+             supported + 1);
+    if (!is_supported)
+        refuse(r, GLOAM_ERROR_UNSUPPORTED, name, complaint);
+}
+
+/* Settings that gloam or GGUF lacks: any other value would give a model that runs, and is wrong. */
+static void refuse_variations(reading *r) {
+    const model_family *family = r->config->family;
+    const bool is_latent = family->mixer == MIXER_LATENT;
+    const bool has_output_bias = !family->sigmoid_routing || is_latent;
+    const bool lacks_multipliers = !family->has_multipliers;
+    const struct {
+        bool applies;
+        const char *name, *values;
+    } fixed[] = {
+        {true, "hidden_act", "[\"silu\", \"swish\"]"},
+        {true, "is_causal", "[true]"},
+        {true, "use_sliding_window", "[false]"},
+        {!setting(r, "use_sliding_window"), "sliding_window", "[null]"},
+        {true, "attention_chunk_size", "[null]"},
+        {true, "attn_logit_softcapping", "[null]"},
+        {true, "final_logit_softcapping", "[null]"},
+        {true, "clip_qkv", "[null]"},
+        {true, "swiglu_limit", "[null]"},
+        {true, "mlp_bias", "[false]"},
+        {true, "mlp_only_layers", "[[]]"},
+        {true, "decoder_sparse_step", "[1]"},
+        {true, "moe_layer_freq", "[1]"},
+        {has_output_bias, "attention_bias", "[false]"},
+        {family->head_norms == ABSENT, "use_qk_norm", "[false]"},
+        {!family->half_rope, "partial_rotary_factor", "[1]"},
+        {true, "rope_interleave", is_latent ? "[true]" : "[false]"},
+        {true, "rope_interleaved", is_latent ? "[true]" : "[false]"},
+        {family->has_indexer, "indexer_rope_interleave", "[true]"},
+        {true, "scoring_func", family->sigmoid_routing ? "[\"sigmoid\"]" : "[\"softmax\"]"},
+        {family->sigmoid_routing, "topk_method", "[\"noaux_tc\"]"},
+        {!family->sigmoid_routing, "norm_topk_prob", "[true]"},
+        {!family->sigmoid_routing, "routed_scaling_factor", "[1]"},
+        {lacks_multipliers, "attention_multiplier", "[null]"},
+        {lacks_multipliers, "embedding_multiplier", "[1]"},
+        {lacks_multipliers, "residual_multiplier", "[1]"},
+        {lacks_multipliers, "logits_scaling", "[1]"},
+    };
+    for (size_t i = 0; i < COUNT_OF(fixed); i++)
+        if (fixed[i].applies)
+            require_one_of(r, fixed[i].name, setting(r, fixed[i].name), fixed[i].values);
+    const json_t *kinds = setting(r, "layer_types");
+    for (size_t i = 0; i < json_array_size(kinds); i++)
+        require_one_of(r, "each of layer_types", json_array_get(kinds, i),
+                       family->has_indexer ? "[\"deepseek_sparse_attention\", \"full_attention\"]"
+                                           : "[\"full_attention\"]");
+
+    /* These methods can store FP8. Their other formats are refused by the types of the tensors. */
+    const json_t *quantization = setting(r, "quantization_config");
+    require_one_of(r, "quantization_config.quant_method", member_of(quantization, "quant_method"),
+                   "[\"fp8\", \"compressed-tensors\", \"fbgemm_fp8\", \"modelopt\"]");
+    require_one_of(r, "quantization_config.transform_config",
+                   member_of(quantization, "transform_config"), "[{}]");
+}
+
+static void read_latent_attention(reading *r) {
+    model_config *c = r->config;
+    c->query_rank = put_count(r, "attention.q_lora_rank", get_dimension(r, "q_lora_rank"));
+    c->latent_rank = put_count(r, "attention.kv_lora_rank", get_dimension(r, "kv_lora_rank"));
+    c->nope_dims = get_dimension(r, "qk_nope_head_dim");
+    c->rope_dims = get_dimension(r, "qk_rope_head_dim");
+    c->value_dims = get_dimension(r, "v_head_dim");
+    put_count(r, "attention.key_length", c->latent_rank + c->rope_dims);
+    put_count(r, "attention.value_length", c->latent_rank);
+    put_count(r, "attention.key_length_mla", c->nope_dims + c->rope_dims);
+    put_count(r, "attention.value_length_mla", c->value_dims);
+}
+
+static void read_grouped_attention(reading *r) {
+    model_config *c = r->config;
+    c->n_groups = get_size(r, "num_key_value_heads", c->n_heads, c->n_heads);
+    c->value_dims = get_size(r, "head_dim", MAX(c->width / c->n_heads, 1), MAX_DIMENSION);
+    const float turned = get_real(r, "partial_rotary_factor", c->family->half_rope ? 0.5F : 1);
+    c->rope_dims = (int32_t)((float)c->value_dims * fminf(fmaxf(turned, 0), 1));
+    c->has_head_norms =
+        c->family->head_norms == REQUIRED || json_is_true(setting(r, "use_qk_norm"));
+    if (c->value_dims % 2 != 0)
+        refuse(r, GLOAM_ERROR_INPUT, "head_dim", "must be even");
+    put_count(r, "attention.key_length", c->value_dims);
+    put_count(r, "attention.value_length", c->value_dims);
+}
+
+/* Llama 3.1 slows its low frequencies, keeps the high ones, and blends those between. */
+static void read_rope_divisors(reading *r, float base) {
+    const float factor = get_real(r, "factor", NO_DEFAULT);
+    const float low = get_real(r, "low_freq_factor", NO_DEFAULT);
+    const float high = get_real(r, "high_freq_factor", NO_DEFAULT);
+    const float context = get_real(r, "original_max_position_embeddings", NO_DEFAULT);
+    const int32_t n_dims = r->config->rope_dims;
+    for (int32_t i = 0; r->status == GLOAM_OK && i < n_dims / 2; i++) {
+        const double turns = context * pow(base, -2.0 * i / n_dims) / (2 * M_PI);
+        const double kept = fmin(fmax((turns - low) / (high - low), 0), 1);
+        const float divisor = (float)(1 / ((1 - kept) / factor + kept));
+        buffer_append(&r->source->rope_divisors, &divisor, sizeof divisor);
+        r->status = buffer_status(&r->source->rope_divisors, r->error);
+    }
+}
+
+static void read_rope(reading *r) {
+    const float base = get_real(r, "rope_theta", 10000);
+    put_real(r, "rope.freq_base", base);
+    put_count(r, "rope.dimension_count", r->config->rope_dims);
+
+    /* llama.cpp reads the divisors only in the architectures that it runs as Llama. */
+    const bool has_divisors = r->config->family->mixer == MIXER_GROUPED && !r->config->rope_halves;
+    bool is_llama3 = false;
+    static const char *const names[] = {"rope_type", "type"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const json_t *kind = setting(r, names[i]);
+        if (has_divisors && view_equals(view_of_json(kind), view_of("llama3")))
+            is_llama3 = true;
+        else if (kind && !view_equals(view_of_json(kind), view_of("default")))
+            refuse(r, GLOAM_ERROR_UNSUPPORTED, "rope_type",
+                   "asks for a scaling that is not supported");
+    }
+    if (is_llama3)
+        read_rope_divisors(r, base);
+}
+
+/* Newer checkpoints list each layer's kind, which then overrides the count. */
+static int32_t count_dense_layers(reading *r) {
+    const json_t *kinds = setting(r, "mlp_layer_types");
+    if (!kinds)
+        return get_size(r, "first_k_dense_replace", 0, MAX_LAYERS);
+    int32_t n_dense = 0;
+    for (int32_t layer = 0; layer < r->config->n_layers; layer++) {
+        const text_view kind = view_of_json(json_array_get(kinds, layer));
+        if (layer == n_dense && view_equals(kind, view_of("dense")))
+            n_dense++;
+        else if (!view_equals(kind, view_of("sparse")))
+            refuse(r, GLOAM_ERROR_UNSUPPORTED, "mlp_layer_types",
+                   "must list every layer, the dense ones before the sparse ones");
+    }
+    return n_dense;
+}
+
+static void read_sigmoid_routing(reading *r) {
+    model_config *c = r->config;
+    c->n_dense_layers = put_count(r, "leading_dense_block_count", count_dense_layers(r));
+    const int32_t n_shared = get_size(r, "n_shared_experts", 0, MAX_EXPERTS);
+    c->shared_width = put_count(r, "expert_shared_count", n_shared) * c->expert_width;
+    const int32_t n_groups = get_size(r, "n_group", 1, MAX_EXPERTS);
+    const int32_t n_groups_used = get_size(r, "topk_group", 1, MAX_EXPERTS);
+    if (n_groups_used < n_groups)
+        refuse(r, GLOAM_ERROR_UNSUPPORTED, "topk_group", "asks for routing by expert groups");
+    put_count(r, "expert_group_count", n_groups);
+    put_count(r, "expert_group_used_count", n_groups_used);
+    put_count(r, "expert_gating_func", GATING_SIGMOID);
+    put_real(r, "expert_weights_scale", get_real(r, "routed_scaling_factor", NO_DEFAULT));
+    metadata_add_number(&r->source->keys, key_of(r, "expert_weights_norm").text, GGUF_BOOL,
+                        &(bool){!json_is_false(setting(r, "norm_topk_prob"))});
+}
+
+static void read_experts(reading *r) {
+    model_config *c = r->config;
+    const char *count = setting(r, "n_routed_experts")    ? "n_routed_experts"
+                        : setting(r, "num_local_experts") ? "num_local_experts"
+                                                          : "num_experts";
+    c->n_experts = put_count(r, "expert_count", get_size(r, count, NO_DEFAULT, MAX_EXPERTS));
+    put_count(r, "expert_used_count",
+              get_size(r, "num_experts_per_tok", NO_DEFAULT, MIN(c->n_experts, MAX_EXPERTS_USED)));
+    c->expert_width =
+        put_count(r, "expert_feed_forward_length", get_dimension(r, "moe_intermediate_size"));
+    if (c->family->sigmoid_routing)
+        read_sigmoid_routing(r);
+    else if (!c->family->has_multipliers && !setting(r, "norm_topk_prob")) /* false by default */
+        refuse(r, GLOAM_ERROR_UNSUPPORTED, "norm_topk_prob", "is supported only as true");
+}
+
+static void read_multipliers(reading *r) {
+    put_real(r, "attention.scale", get_real(r, "attention_multiplier", 1));
+    put_real(r, "embedding_scale", get_real(r, "embedding_multiplier", 1));
+    put_real(r, "residual_scale", get_real(r, "residual_multiplier", 1));
+    put_real(r, "logit_scale", get_real(r, "logits_scaling", 1));
+}
+
+/* INDEXER_NONE if config.json makes the layer neither Full nor Shared. */
+static indexer_role read_indexer_role(reading *r, int32_t layer) {
+    const json_t *listed = setting(r, "indexer_types");
+    listed = listed ? listed : setting(r, "index_topk_pattern");
+    if (!listed) {
+        const int32_t offset = setting(r, "index_skip_topk_offset")
+                                   ? get_size(r, "index_skip_topk_offset", 0, MAX_LAYERS)
+                                   : 2;
+        return MAX(layer + 1 - offset, 0) % get_size(r, "index_topk_freq", 1, MAX_LAYERS) == 0
+                   ? INDEXER_FULL
+                   : INDEXER_SHARED;
+    }
+    const text_view word = view_of_json(json_array_get(listed, layer));
+    const text_view letters = view_of_json(listed);
+    const int letter = (size_t)layer < letters.length ? letters.bytes[layer] : 0;
+    return letter == 'F' || view_equals(word, view_of("full"))     ? INDEXER_FULL
+           : letter == 'S' || view_equals(word, view_of("shared")) ? INDEXER_SHARED
+                                                                   : INDEXER_NONE;
+}
+
+static void read_indexer(reading *r) {
+    model_config *c = r->config;
+    c->n_index_heads =
+        put_count(r, "attention.indexer.head_count", get_dimension(r, "index_n_heads"));
+    c->index_dims =
+        put_count(r, "attention.indexer.key_length", get_dimension(r, "index_head_dim"));
+    put_count(r, "attention.indexer.top_k", get_dimension(r, "index_topk"));
+    buffer schedule = {0};
+    for (int32_t layer = 0; layer < c->n_layers; layer++) {
+        const indexer_role role = c->layers[layer].indexer = read_indexer_role(r, layer);
+        if (role == INDEXER_NONE || (role == INDEXER_SHARED && layer == 0))
+            refuse(r, GLOAM_ERROR_INPUT, "the indexer schedule",
+                   "must make the first layer full, and each other one full or shared");
+        buffer_append(&schedule, &(bool){role == INDEXER_FULL}, 1);
+    }
+    c->layers[c->n_layers].indexer = INDEXER_FULL;
+    metadata_add_array(&r->source->keys, key_of(r, "attention.indexer.types").text, GGUF_BOOL,
+                       c->n_layers, &schedule);
+}
+
+static void read_model(reading *r) {
+    model_config *c = r->config;
+    c->n_layers = get_size(r, "num_hidden_layers", NO_DEFAULT, MAX_LAYERS - 1);
+    c->n_dense_layers = c->family->has_experts ? 0 : c->n_layers;
+    put_count(r, "context_length",
+              get_size(r, "max_position_embeddings", NO_DEFAULT, MAX_MODEL_CONTEXT));
+    c->width = put_count(r, "embedding_length", get_dimension(r, "hidden_size"));
+    c->n_vocabulary = put_count(r, "vocab_size", get_dimension(r, "vocab_size"));
+    c->dense_width = put_count(r, "feed_forward_length", get_dimension(r, "intermediate_size"));
+    put_real(r, "attention.layer_norm_rms_epsilon", get_real(r, "rms_norm_eps", NO_DEFAULT));
+    c->n_heads = put_count(r, "attention.head_count", get_dimension(r, "num_attention_heads"));
+    if (c->family->mixer == MIXER_LATENT)
+        read_latent_attention(r);
+    else
+        read_grouped_attention(r);
+    r->source->heads_per_group =
+        c->n_heads / put_count(r, "attention.head_count_kv", MAX(c->n_groups, 1));
+    read_rope(r);
+    if (c->family->has_experts)
+        read_experts(r);
+    if (c->family->has_multipliers)
+        read_multipliers(r);
+    if (c->family->has_indexer)
+        read_indexer(r);
+    family_assign_layers(c);
+}
+
+gloam_status checkpoint_read_config(model_config *config, model_source *source, const json_t *json,
+                                    gloam_error *error) {
+    reading r = {json, config, source, GLOAM_OK, error};
+    const model_family *family;
+    r.status = family_of_model_type(&family, view_of_json(member_of(json, "model_type")), error);
+    if (r.status == GLOAM_OK) {
+        *config = family_config(family);
+        metadata_add_text(&source->keys, "general.architecture", view_of(config->architecture));
+        metadata_add_text(&source->keys, "general.type", view_of("model"));
+        refuse_variations(&r);
+        read_model(&r);
+    }
+    if (r.status != GLOAM_OK)
+        error_prefix(error, "config.json");
+    return r.status;
+}
+
+void checkpoint_read_sampling(metadata *keys, const json_t *suggested) {
+    static const char *const reals[][2] = {
+        {"temperature", "general.sampling.temp"},
+        {"top_p", "general.sampling.top_p"},
+        {"min_p", "general.sampling.min_p"},
+        {"repetition_penalty", "general.sampling.penalty_repeat"}};
+    for (size_t i = 0; i < COUNT_OF(reals); i++) {
+        const json_t *value = json_object_get(suggested, reals[i][0]);
+        if (json_is_number(value))
+            metadata_add_number(keys, reals[i][1], GGUF_F32, &(float){json_number_value(value)});
+    }
+    const json_t *top_k = json_object_get(suggested, "top_k");
+    if (json_is_integer(top_k))
+        metadata_add_number(keys, "general.sampling.top_k", GGUF_I32,
+                            &(int32_t){(int32_t)json_integer_value(top_k)});
+}

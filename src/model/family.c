@@ -1,0 +1,85 @@
+#include "model/family.h"
+
+#include "base/sizes.h"
+
+static const name_alias glm4moe_aliases[] = {{"ffn_norm.weight", "post_attention_norm.weight"},
+                                             {0}};
+
+/* IBM's checkpoints have the first of each pair of names, and transformers 5 uses the second. */
+static const name_alias granitemoe_aliases[] = {
+    {"moe_intermediate_size", "intermediate_size"},
+    {"mlp.gate.weight", "block_sparse_moe.router.layer.weight"},
+    {"mlp.gate.weight", "block_sparse_moe.router.weight"},
+    {"mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
+    {"mlp.experts.gate_up_proj", "block_sparse_moe.experts.gate_up_proj"},
+    {"mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"},
+    {"mlp.experts.down_proj", "block_sparse_moe.experts.down_proj"},
+    {0}};
+
+#define GLM                                                                                        \
+    .has_experts = true, .sigmoid_routing = true, .has_mtp = true, .glm_tokens = true,             \
+    .head = EXPECTED
+
+static const model_family families[] = {
+    {"glm4moe", "glm4_moe", MIXER_GROUPED, GLM, .rope_halves = true, .half_rope = true,
+     .head_norms = OPTIONAL, .chat_format = CHAT_GLM_4_5, .aliases = glm4moe_aliases},
+    {"deepseek2", "glm4_moe_lite", MIXER_LATENT, GLM, .chat_format = CHAT_GLM_4_7},
+    {"glm4-moe-lite", NULL, MIXER_LATENT, GLM, .chat_format = CHAT_GLM_4_7},
+    {"glm4moelite", NULL, MIXER_LATENT, GLM, .chat_format = CHAT_GLM_4_7},
+    {"glm-dsa", "glm_moe_dsa", MIXER_LATENT, GLM, .has_indexer = true, .chat_format = CHAT_GLM_5_2},
+    {"qwen3moe", "qwen3_moe", MIXER_GROUPED, .has_experts = true, .rope_halves = true,
+     .rope_base = 10000, .head = OPTIONAL, .head_norms = REQUIRED, .chat_format = CHAT_QWEN3},
+    {"granitemoe", "granitemoe", MIXER_GROUPED, .has_experts = true, .has_multipliers = true,
+     .rope_base = 10000, .head = OPTIONAL, .chat_format = CHAT_CHATML,
+     .aliases = granitemoe_aliases},
+    {"llama", "llama", MIXER_GROUPED, .rope_base = 10000, .head = OPTIONAL,
+     .chat_format = CHAT_CHATML},
+};
+
+static gloam_status find(const model_family **family, text_view name, bool is_model_type,
+                         gloam_error *error) {
+    char known[COUNT_OF(families) * 32], *end = known;
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const char *own = is_model_type ? families[i].model_type : families[i].architecture;
+        *family = &families[i];
+        if (own && view_equals(name, view_of(own)))
+            return GLOAM_OK;
+        if (own)
+            end = stpcpy(stpcpy(end, end == known ? "" : ", "), own);
+    }
+    return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s \"%.*s\" is not supported; gloam reads %s",
+                is_model_type ? "model_type" : "architecture", (int)MIN(name.length, 100),
+                name.bytes, known);
+}
+
+gloam_status family_of_architecture(const model_family **family, text_view name,
+                                    gloam_error *error) {
+    return find(family, name, false, error);
+}
+
+gloam_status family_of_model_type(const model_family **family, text_view name, gloam_error *error) {
+    return find(family, name, true, error);
+}
+
+const char *family_spelling(const model_family *family, const char *name, size_t index) {
+    for (const name_alias *alias = family->aliases; alias && alias->usual; alias++)
+        if (strcmp(alias->usual, name) == 0 && index-- == 0)
+            return alias->own;
+    return index == 0 ? name : NULL;
+}
+
+model_config family_config(const model_family *family) {
+    return (model_config){.family = family,
+                          .architecture = family->architecture,
+                          .trained_with_mtp = family->has_mtp,
+                          .rope_base = family->rope_base,
+                          .rope_halves = family->rope_halves,
+                          .softmax_routing = !family->sigmoid_routing};
+}
+
+void family_assign_layers(model_config *config) {
+    for (int32_t layer = 0; layer <= config->n_layers; layer++) {
+        config->layers[layer].mixer = config->family->mixer;
+        config->layers[layer].ffn = layer < config->n_dense_layers ? FFN_DENSE : FFN_EXPERTS;
+    }
+}

@@ -1,0 +1,46 @@
+/* The families of models: what an architecture implies beyond its keys and tensors. Only model/ and
+ * convert/ include this. Other code reads the model_config that results. */
+#ifndef GLOAM_MODEL_FAMILY_H
+#define GLOAM_MODEL_FAMILY_H
+
+#include "model/tensors.h"
+
+/* Another name for a tensor, in GGUF or in a checkpoint, or for a setting of config.json. */
+typedef struct {
+    const char *usual, *own;
+} name_alias;
+
+typedef struct model_family {
+    const char *architecture; /* general.architecture */
+    const char *model_type;   /* in config.json; NULL if gloam never writes this architecture */
+    mixer_kind mixer;
+    bool has_indexer;
+    bool has_experts;        /* in a checkpoint; a GGUF file is judged by its tensors */
+    bool sigmoid_routing;    /* with a bias, dense first layers and a shared expert; else softmax */
+    bool has_mtp;            /* as published; a file may lack the block */
+    bool has_multipliers;    /* constant factors on the embedding, scores, residuals and logits */
+    bool rope_halves;        /* as in grouped_op */
+    bool half_rope;          /* by default, RoPE turns only half of each head */
+    bool glm_tokens;         /* the vocabulary has GLM's special tokens */
+    float rope_base;         /* of a file that states none; 0 if it must */
+    presence head;           /* the output matrix; without it, the embedding serves */
+    presence head_norms;     /* of grouped attention's queries and keys */
+    chat_format chat_format; /* unless the file's template is a known one */
+    const name_alias *aliases; /* ends with an empty entry; may be NULL */
+} model_family;
+
+/* Each fails with the list of the names that it knows. */
+gloam_status family_of_architecture(const model_family **, text_view name, gloam_error *);
+gloam_status family_of_model_type(const model_family **, text_view name, gloam_error *);
+
+/* The family's aliases for a name, in order, then the name itself, then NULL. Index 0 is the one to
+ * write. */
+const char *family_spelling(const model_family *, const char *name, size_t index);
+
+/* A configuration with only what the family implies. */
+model_config family_config(const model_family *);
+
+/* Gives each layer, and the place of an MTP block, its mixer and its feed-forward part. */
+void family_assign_layers(model_config *);
+
+#endif

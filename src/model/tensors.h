@@ -1,0 +1,78 @@
+/* The table of a model's tensors. Loading, upload, the memory plan, conversion and quantising all
+ * read it, so a new tensor is one row in tensors.c and one field in model.h. */
+#ifndef GLOAM_MODEL_TENSORS_H
+#define GLOAM_MODEL_TENSORS_H
+
+#include "model/model.h"
+
+enum { MAX_TABLE_ROWS = 48 };
+
+/* Whether a file has a tensor. */
+typedef enum {
+    ABSENT,   /* It must not. Tables leave such rows out. */
+    UNUSED,   /* It may. Conversion keeps the tensor, and the model does not read it. */
+    OPTIONAL, /* It may. */
+    EXPECTED, /* A checkpoint must. A GGUF file that does not still runs, with a warning. */
+    REQUIRED
+} presence;
+
+/* What a tensor is to a quantisation mix. */
+typedef enum {
+    ROLE_MATRIX,
+    ROLE_EMBEDDING,
+    ROLE_HEAD,
+    ROLE_VALUES,           /* makes attention's values */
+    ROLE_ATTENTION_OUTPUT, /* merges attention's heads */
+    ROLE_DOWN,             /* the last matrix of a feed-forward network */
+    ROLE_EXACT,            /* a matrix that stays F32, since its rounding would flip choices */
+    ROLE_FLOATS            /* stays F32 too, and its field is a `const float *`, not a `matrix` */
+} tensor_role;
+
+/* Some files keep several tensors in one. Each plane of that one has `n_rows` rows, and this
+ * tensor's start at `first_row`. */
+typedef struct {
+    const char *name, *checkpoint_name; /* either may be NULL */
+    int64_t first_row, n_rows;
+    bool is_transposed; /* the fused tensor's rows are this one's columns */
+} fused_tensor;
+
+typedef struct {
+    presence presence;
+    const char *name;            /* in GGUF, after a layer's "blk.N." */
+    const char *checkpoint_name; /* after "model.layers.N."; a * is the plane. May be NULL */
+    int64_t shape[3];            /* columns, rows and planes; 0 for those that it lacks */
+    tensor_role role;
+    size_t field; /* its offset in the table's struct of weights */
+    fused_tensor fused;
+    bool is_rotated; /* it makes the heads of grouped attention that RoPE turns */
+} tensor_spec;
+
+typedef struct {
+    size_t count;
+    tensor_spec rows[MAX_TABLE_ROWS];
+} tensor_table;
+
+/* The fields of model_weights, of a layer_weights, and of mtp_weights. */
+tensor_table model_tensors(const model_config *);
+tensor_table layer_tensors(const model_config *, int32_t layer);
+tensor_table mtp_tensors(const model_config *);
+
+static inline void *tensor_field(const tensor_spec *spec, void *weights) {
+    return (char *)weights + spec->field;
+}
+
+static inline int64_t tensor_rows(const tensor_spec *spec) {
+    return spec->shape[1] ? spec->shape[1] : 1;
+}
+
+static inline int64_t tensor_planes(const tensor_spec *spec) {
+    return spec->shape[2] ? spec->shape[2] : 1;
+}
+
+/* Splits a GGUF name such as "blk.7.attn_q.weight". Returns NO_LAYER if it has no such start. */
+int32_t tensor_layer_of(text_view *rest, text_view name);
+
+/* By its GGUF name, in any family. A tensor that no table has is ROLE_MATRIX. */
+tensor_role tensor_role_of(text_view name);
+
+#endif
