@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = (
-    "base quant format text backend model engine check api convert hub server cluster cli".split()
-)
+LAYERS = """
+    base quant format text ops backend model engine check api convert hub server cluster cli
+""".split()
 PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
 

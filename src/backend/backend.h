@@ -2,8 +2,8 @@
 #ifndef GLOAM_BACKEND_BACKEND_H
 #define GLOAM_BACKEND_BACKEND_H
 
-#include "backend/ops.h"
 #include "base/error.h"
+#include "ops/cost.h"
 
 typedef struct backend backend;
 
@@ -17,7 +17,7 @@ typedef struct variant {
     unsigned serves;
     /* Why it cannot run this operation on this machine, or NULL. It follows no pointer in the
      * operation, and in decode it looks at neither n_rows nor max_length. NULL: runs everything. */
-    const char *(*objection)(const backend *, const op *);
+    const char *(*unsupported)(const backend *, const op *);
     /* Scratch memory that `run` needs; it never shrinks as n_rows or max_length grow. NULL: 0. */
     size_t (*scratch_bytes)(const backend *, const op *);
     void (*run)(backend *, const op *);
@@ -29,11 +29,6 @@ typedef struct {
     bool replayed;   /* it will run many times unchanged, so recording it pays */
     void *recording; /* the back end's, until backend.forget */
 } program;
-
-/* The limits that a roofline is drawn from, as measured. */
-typedef struct {
-    double bytes_per_s, flops_per_s;
-} peak_rates;
 
 struct expert_split; /* split/split.h */
 
@@ -48,6 +43,9 @@ struct backend {
     bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
     int32_t prefill_rows; /* the chunk size that suits it */
     int32_t decode_rows;  /* the most rows that an operation may have in decode */
+    /* Bit k is set if operations of kind k may round the inputs of quantised matrices to 8 bits.
+     * Checks allow the others only the rounding of F16. */
+    unsigned int8_ops;
     const variant *variants;
     size_t n_variants;
     size_t driver_bytes; /* of its own memory, what a program takes besides its allocations */
@@ -86,8 +84,10 @@ struct backend {
     /* Every operation has its variant, and scratch is reserved. With `seconds`, [n_ops], it waits
      * and reports each operation's time. */
     void (*run)(backend *, program *, double *seconds);
-    /* Optional: gets a program that is `replayed` ready, while earlier ones run. */
-    void (*rehearse)(backend *, program *);
+    /* May be NULL. It sees a whole program before that runs, and may record it, fuse its operations
+     * or compile their kernels. Calling it is optional: it lets that work overlap earlier programs,
+     * and `run` does whatever has not been done. */
+    void (*prepare)(backend *, program *);
     gloam_status (*read)(backend *, void *to, const void *address, size_t bytes, gloam_error *);
     gloam_status (*finish)(backend *, gloam_error *);
 

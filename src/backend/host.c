@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/matrices.h"
 #include "base/os/clock.h"
 #include "base/os/memory.h"
 #include "base/sizes.h"
+#include "ops/matrices.h"
 
 static size_t host_free_bytes(backend *device) {
     (void)device;

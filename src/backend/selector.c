@@ -3,27 +3,15 @@
 #include <stdio.h>
 #include <string.h>
 
-const char *op_kind_name(op_kind kind) {
-    static const char *const names[OP_KIND_COUNT] = {
-        [OP_EMBED] = "embed", [OP_NORMALIZE] = "normalize", [OP_PROJECT] = "project",
-        [OP_INDEX] = "index", [OP_ATTEND] = "attend",       [OP_GROUPED] = "grouped",
-        [OP_ROUTE] = "route", [OP_EXPERTS] = "experts",     [OP_SAMPLE] = "sample"};
-    return names[kind];
-}
-
-const char *pass_kind_name(pass_kind pass) {
-    return pass == PASS_DECODE ? "decode" : "prefill";
-}
-
 static bool serves(const variant *candidate, pass_kind pass) {
     return candidate->serves & (1U << pass);
 }
 
-const char *variant_objection(const variant *candidate, const backend *device,
-                              const op *operation) {
+const char *variant_unsupported(const variant *candidate, const backend *device,
+                                const op *operation) {
     if (!serves(candidate, operation->pass))
         return operation->pass == PASS_DECODE ? "serves only prefill" : "serves only decode";
-    return candidate->objection ? candidate->objection(device, operation) : NULL;
+    return candidate->unsupported ? candidate->unsupported(device, operation) : NULL;
 }
 
 /* Adds an item to the list that ends the message. */
@@ -89,7 +77,7 @@ static gloam_status refuse(const selector *choice, const op *operation, gloam_er
         if (!is_eligible(choice, operation, candidate))
             continue;
         list_in_error(error, "; ", candidate->name);
-        list_in_error(error, ": ", variant_objection(candidate, device, operation));
+        list_in_error(error, ": ", variant_unsupported(candidate, device, operation));
     }
     if (operation->layer >= 0)
         error_prefix(error, "layer %d", operation->layer);
@@ -101,7 +89,7 @@ gloam_status selector_choose(op *operation, const selector *choice, gloam_error 
     for (size_t i = 0; i < device->n_variants; i++) {
         const variant *candidate = &device->variants[i];
         if (is_eligible(choice, operation, candidate) &&
-            !variant_objection(candidate, device, operation)) {
+            !variant_unsupported(candidate, device, operation)) {
             operation->variant = candidate;
             return GLOAM_OK;
         }
@@ -113,9 +101,9 @@ const char *selector_passed_over(const selector *choice, const op *operation,
                                  const variant *candidate) {
     if (candidate == operation->variant)
         return NULL;
-    const char *objection = variant_objection(candidate, choice->backend, operation);
-    if (objection)
-        return objection;
+    const char *reason = variant_unsupported(candidate, choice->backend, operation);
+    if (reason)
+        return reason;
     return choice->forced[operation->kind][operation->pass] ? "another is forced"
                                                             : "another is preferred";
 }

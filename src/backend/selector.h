@@ -1,9 +1,10 @@
 /* Which variant runs an operation: the forced one, or else the first in the back end's table that
- * serves the pass and has no objection. */
+ * serves the pass and supports the operation. */
 #ifndef GLOAM_BACKEND_SELECTOR_H
 #define GLOAM_BACKEND_SELECTOR_H
 
 #include "backend/backend.h"
+#include "ops/table.h"
 
 /* {.backend = b} forces nothing. */
 typedef struct {
@@ -11,11 +12,8 @@ typedef struct {
     const variant *forced[OP_KIND_COUNT][2]; /* by kind and pass */
 } selector;
 
-const char *op_kind_name(op_kind);     /* "project" */
-const char *pass_kind_name(pass_kind); /* "decode" */
-
 /* Why the variant cannot run an operation of its kind, or NULL. */
-const char *variant_objection(const variant *, const backend *, const op *);
+const char *variant_unsupported(const variant *, const backend *, const op *);
 
 /* "OP=VARIANT" forces that variant in the passes that it serves. */
 gloam_status selector_force(selector *, const char *request, gloam_error *);

@@ -4,8 +4,6 @@
 
 #include "check/mirror.h"
 
-enum { CASE_NAME_BYTES = 320 };
-
 /* How a case's contents differ from plain random ones. */
 typedef enum {
     TRAIT_LARGE = 1 << 0,           /* left out of the small tier */
@@ -19,7 +17,9 @@ typedef enum {
     TRAIT_FEW_SELECTED = 1 << 8,    /* selections are shorter than they could be */
     TRAIT_CLOSE_BIASES = 1 << 9,    /* equal logits, biases 7, 7.0005, ... */
     TRAIT_FALLING_LOGITS = 1 << 10, /* router logits 2, 1, 0, ... */
-    TRAIT_GREEDY = 1 << 11
+    TRAIT_GREEDY = 1 << 11,
+    TRAIT_OUTLIERS = 1 << 12, /* a few inputs are far larger than the rest, and have no weight */
+    TRAIT_TINY_TEMPERATURES = 1 << 13
 } case_trait;
 
 /* The rows are dealt evenly to the sequences. The first starts at `depth`, the others below it. */
@@ -28,15 +28,12 @@ typedef struct {
     int32_t n_rows, n_sequences, depth;
 } case_rows;
 
-/* In `shape`, a buffer or matrix that is present points to CASE_PRESENT. */
+/* In `shape`, a buffer or matrix that is present points to OP_PRESENT. */
 typedef struct {
     op shape;
     int32_t n_sequences, depth;
     unsigned traits;
 } check_case;
-
-extern const char case_present;
-#define CASE_PRESENT ((void *)&case_present)
 
 typedef struct {
     int32_t n_heads, rank, n_plain, n_rotated, n_values;
@@ -62,7 +59,11 @@ matrix shape_matrix(tensor_type, int32_t n_in, int32_t n_out, int32_t n_planes);
 ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width, int32_t hidden,
               int32_t n_planes);
 
-/* Each has every optional input, a norm included, and is dense where that is a choice. */
+/* The operation's own example. */
+check_case shape_example(case_rows, op_kind);
+
+/* The example in other sizes. Each has every optional input, a norm included, and is dense where
+ * that is a choice. */
 check_case shape_embed(case_rows, matrix table);
 check_case shape_normalize(case_rows, int32_t width);
 check_case shape_project(case_rows, int32_t n_matrices, const matrix *);
@@ -74,8 +75,7 @@ check_case shape_experts(case_rows, ffn routed, int32_t n_slots, ffn shared);
 check_case shape_sample(case_rows, int32_t n_candidates);
 selection shape_selection(int32_t top_k);
 
-void op_describe(char name[CASE_NAME_BYTES], const op *);
-void case_describe(char name[CASE_NAME_BYTES], const check_case *);
+void case_describe(char name[OP_TEXT_BYTES], const check_case *);
 
 typedef struct case_list {
     check_case *at;

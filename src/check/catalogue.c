@@ -96,7 +96,7 @@ static check_case without_head_norms(check_case c) {
 }
 
 static check_case with_probabilities(check_case c) {
-    c.shape.sample.probabilities = CASE_PRESENT;
+    c.shape.sample.probabilities = OP_PRESENT;
     return c;
 }
 
@@ -399,12 +399,33 @@ static void add_sample(case_list *list) {
     add(list, shape_sample(decode(4), 154880), TRAIT_LARGE | TRAIT_NAN);
 }
 
+static void add_examples(case_list *list) {
+    for (op_kind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        add(list, shape_example(decode_at(70, 4, 2), kind), 0);
+        add(list, shape_example(prefill_at(40, 33), kind), 0);
+    }
+}
+
+static void add_outliers(case_list *list) {
+    const ffn routed = plain_ffn(TYPE_Q8_0, 256, 96, 3), dense = plain_ffn(TYPE_Q4_0, 256, 256, 1);
+    for (size_t pass = 0; pass < 2; pass++) {
+        const case_rows rows = pass ? prefill_at(20, 18) : decode_at(70, 2, 2);
+        add(list, project_one(rows, TYPE_Q8_0, 576, 64), TRAIT_OUTLIERS);
+        add(list, project_one(rows, TYPE_F16, 576, 64), TRAIT_OUTLIERS);
+        add(list, shape_experts(rows, routed, 2, dense), TRAIT_OUTLIERS);
+        add(list, shape_attend(rows, TINY_ATTENTION, TYPE_Q8_0, TYPE_Q8_0), TRAIT_OUTLIERS);
+        add(list, without_head_norms(shape_grouped(rows, SMOLLM_HEADS, TYPE_Q4_0)), TRAIT_OUTLIERS);
+    }
+}
+
 gloam_status case_catalogue(case_list *list, gloam_error *error) {
     static const tensor_type caches[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0, TYPE_Q4_0};
     *list = (case_list){0};
     for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
         if (quant_format_of(type))
             add_weight_type(list, (tensor_type)type);
+    add_examples(list);
+    add_outliers(list);
     add_normalize(list);
     add_project(list);
     add_route(list);

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
 #include "check/judge.h"
+#include "ops/formulas.h"
 
 /* Of the size of a typical score. Queries rounded to int8 move a score by 0.4 % of that. */
 static const double INDEX_NEAR_TIE = 0.02;

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/random.h"
 #include "base/sizes.h"
 #include "check/cases.h"
+#include "ops/formulas.h"
 #include "quant/synthetic.h"
 
 enum {
@@ -15,12 +15,15 @@ enum {
     LONGER_BY = 2500,    /* max_length can be raised this much: past the real top_k */
     N_SOURCE_ROWS = 5,   /* that a gather chooses from */
     N_DISTINCT_TIED = 3, /* values that tied keys and router rows take */
-    UNUSED_PAGE = 0      /* no sequence has it; entries past a sequence's end name it */
+    OUTLIER_SPACING = 128,
+    OUTLIER_SIZE = 40,
+    UNUSED_PAGE = 0 /* no sequence has it; entries past a sequence's end name it */
 };
 
 typedef struct {
     const check_case *recipe;
     op *op;
+    op_layout layout;
     uint64_t rng;
 } filler;
 
@@ -53,16 +56,24 @@ static void fill_buffer(filler *f, const op_buffer *buffer) {
     }
 }
 
-static void shape_input(filler *f, const float *in, size_t width) {
-    const size_t n_rows = f->op->n_rows;
+static bool is_outlier(const filler *f, size_t column) {
+    return has(f, TRAIT_OUTLIERS) && column % OUTLIER_SPACING == 5;
+}
+
+static void shape_main_input(filler *f, const op_buffer *input) {
+    const size_t width = input->row_bytes / sizeof(float);
     const float size = has(f, TRAIT_HUGE) ? 4e5F : has(f, TRAIT_HUGE_PRODUCTS) ? 2e3F : 1;
-    /* Rows differ in size, so that one row's norm or scale used for another shows. */
-    for (size_t r = 0; r < n_rows; r++)
-        scale_all(in + r * width, width, size * (0.5F + 0.4F * (float)(r % 5)));
-    if (has(f, TRAIT_SUM_131072))
-        set_all(in, n_rows * width, 32);
-    if (has(f, TRAIT_NAN))
-        set_all(in + (n_rows - 1) * width + width / 3, 1, NAN);
+    for (size_t r = 0; r < input->n_rows; r++) {
+        float *row = buffer_row(f->op, input, r);
+        /* Rows differ in size, so that one row's norm or scale used for another shows. */
+        scale_all(row, width, size * (0.5F + 0.4F * (float)(r % 5)));
+        for (size_t i = 0; i < width; i++)
+            row[i] *= is_outlier(f, i) ? OUTLIER_SIZE : 1;
+        if (has(f, TRAIT_SUM_131072))
+            set_all(row, width, 32);
+        if (has(f, TRAIT_NAN) && r == input->n_rows - 1)
+            row[width / 3] = NAN;
+    }
 }
 
 static int32_t first_row(const check_case *c, int32_t sequence) {
@@ -84,13 +95,13 @@ static int32_t table_entries(const check_case *c) {
     return CEIL_DIV(c->depth + c->shape.n_rows + LONGER_BY, PAGE_ROWS);
 }
 
-static op_reach reach_of(const check_case *c) {
+static op_extent extent_of(const check_case *c) {
     size_t n_pages = 1;
     for (int32_t s = 0; s < c->n_sequences; s++)
         n_pages += CEIL_DIV(end_position(c, s), PAGE_ROWS);
-    return (op_reach){.n_page_entries = (size_t)c->n_sequences * table_entries(c),
-                      .n_cache_rows = n_pages * PAGE_ROWS,
-                      .n_source_rows = N_SOURCE_ROWS};
+    return (op_extent){.n_page_entries = (size_t)c->n_sequences * table_entries(c),
+                       .n_cache_rows = n_pages * PAGE_ROWS,
+                       .n_source_rows = N_SOURCE_ROWS};
 }
 
 static void shuffle_pages(filler *f, int32_t *pages, int32_t n_entries) {
@@ -125,8 +136,8 @@ static void fill_places(filler *f, row_places *places, const rope *turn) {
 }
 
 static void fill_cache_row(filler *f, int32_t row, int32_t position) {
-    const cache_rows *cache = op_cache(f->op);
-    unsigned char *blocks = cache_row(cache, op_places(f->op), row, position);
+    const cache_rows *cache = f->layout.cache;
+    unsigned char *blocks = cache_row(cache, f->layout.places, row, position);
     uint64_t tied = (uint64_t)below(f, N_DISTINCT_TIED);
     if (blocks[0] == NAN_BYTE) /* else another row's selection has it too */
         quant_fill_random(blocks, cache->type, cache->width, 1,
@@ -160,39 +171,9 @@ static void fill_selection(filler *f, const selection *selected, const int32_t *
     }
 }
 
-static void fill_attend(filler *f, attend_op *o) {
-    fill_places(f, &o->places, &o->rope);
-    if (!o->queries)
-        return;
-    shape_input(f, o->queries, (size_t)o->key_up.n_planes * (o->key_up.n_in + o->rope.n_dims));
-    if (o->selected.positions)
-        fill_selection(f, &o->selected, o->places.positions);
-    fill_history(f, o->latents, o->selected.positions ? &o->selected : NULL);
-}
-
-static void fill_grouped(filler *f, grouped_op *o) {
-    fill_places(f, &o->places, &o->rope);
-    if (!o->queries.in)
-        return;
-    shape_input(f, o->queries.in, (size_t)o->n_heads * o->head_dims);
-    fill_history(f, true, NULL);
-}
-
-static void fill_index(filler *f, index_op *o) {
-    fill_places(f, &o->places, &o->rope);
-    if (!o->queries)
-        return;
-    shape_input(f, o->queries, (size_t)o->n_heads * o->cache.width);
-    /* With these weights, all of the last row's scores are 0. */
-    if (has(f, TRAIT_TIES) && f->op->n_rows > 1)
-        set_all(o->head_weights + (size_t)(f->op->n_rows - 1) * o->n_heads, o->n_heads, 0);
-    fill_history(f, true, NULL);
-}
-
 static void fill_route(filler *f, const route_op *o) {
     const size_t width = o->width;
     float *router = (float *)o->router, *bias = (float *)o->bias;
-    shape_input(f, o->in, width);
     scale_all(router, o->n_experts * width, 1 / sqrtf((float)width));
     for (int32_t e = 0; e < o->n_experts; e++) {
         if (has(f, TRAIT_TIES) && e >= N_DISTINCT_TIED)
@@ -233,6 +214,7 @@ static void fill_routes(filler *f, const routing *routes, int32_t n_experts) {
 }
 
 static void fill_sample(filler *f, const sample_op *o) {
+    static const float tiny[] = {1e-38F, 1e-45F, 2e-38F, 1e-30F, 1e-12F};
     static const sampling ways[] = {
         {0, 1, 0.95F, 0, 0}, {0, 0, 1, 0, 0},          {0, 1, 1, 0, 0},      {0, 0.7F, 1, 0, 40},
         {0, 1, 1, 0.05F, 0}, {0, 2, 0.5F, 0.01F, 500}, {0, 5, 1, 0, 3},      {0, 3, 0.02F, 0, 0},
@@ -250,6 +232,8 @@ static void fill_sample(filler *f, const sample_op *o) {
             set_all(logits, o->n_candidates, -INFINITY);
         sampling *how = (sampling *)&o->how[r];
         *how = ways[has(f, TRAIT_GREEDY) ? 1 : r % COUNT_OF(ways)];
+        if (has(f, TRAIT_TINY_TEMPERATURES))
+            how->temperature = tiny[r % COUNT_OF(tiny)];
         how->seed = random_next(&f->rng);
         ((int32_t *)o->positions)[r] = below(f, 1 << 20);
     }
@@ -260,25 +244,45 @@ static void fill_indices(filler *f, const int32_t *indices, int32_t lowest, int3
         ((int32_t *)indices)[r] = r == 0 ? bound - 1 : r == 1 ? lowest : below(f, bound);
 }
 
-static void fill_inputs(filler *f, op *o) {
-    switch (o->kind) {
-    case OP_EMBED: fill_indices(f, o->embed.tokens, -1, o->embed.table.n_out); break;
-    case OP_NORMALIZE:
-        fill_indices(f, o->normalize.sources, 0, N_SOURCE_ROWS);
-        if (!o->normalize.sources)
-            shape_input(f, o->normalize.in, o->normalize.width);
-        break;
-    case OP_PROJECT: shape_input(f, o->project.in, o->project.matrices[0].n_in); break;
-    case OP_INDEX: fill_index(f, &o->index); break;
-    case OP_ATTEND: fill_attend(f, &o->attend); break;
-    case OP_GROUPED: fill_grouped(f, &o->grouped); break;
-    case OP_ROUTE: fill_route(f, &o->route); break;
-    case OP_EXPERTS:
-        shape_input(f, o->experts.x, o->experts.width);
-        fill_routes(f, &o->experts.routes, o->experts.routed.gate.n_planes);
-        break;
-    case OP_SAMPLE: fill_sample(f, &o->sample); break;
-    case OP_KIND_COUNT: break;
+/* Makes valid those inputs that the layout says have a structure. */
+static void fill_structures(filler *f, bool has_main_input) {
+    const op_layout *l = &f->layout;
+    fill_indices(f, l->indices, l->lowest_index, l->index_bound);
+    if (l->routes && !l->chooses)
+        fill_routes(f, l->routes, f->op->experts.routed.gate.n_planes);
+    if (!l->cache)
+        return;
+    memset(l->cache->data, NAN_BYTE, l->extent.n_cache_rows * l->cache->row_bytes);
+    fill_places(f, l->places, l->rope);
+    const selection *given = l->chooses ? NULL : l->selected;
+    if (given)
+        fill_selection(f, given, l->places->positions);
+    if (has_main_input)
+        fill_history(f, l->stores_rows, given);
+}
+
+/* Gives the operations that choose something their hard cases. */
+static void fill_scores(filler *f, const op *o) {
+    if (o->kind == OP_ROUTE)
+        fill_route(f, &o->route);
+    if (o->kind == OP_SAMPLE)
+        fill_sample(f, &o->sample);
+    /* With these weights, all of the last row's scores are 0. */
+    if (o->kind == OP_INDEX && has(f, TRAIT_TIES) && o->n_rows > 1)
+        set_all(o->index.head_weights + (size_t)(o->n_rows - 1) * o->index.n_heads,
+                o->index.n_heads, 0);
+}
+
+/* A trained matrix nearly ignores the outliers in its input, so the result stays small while they
+ * coarsen the rounding of their neighbours. The type must have blocks of at most 32. */
+static void ignore_outliers(const filler *f, char *plane, const matrix *m) {
+    const quant_format *format = quant_format_of(m->type);
+    float values[32];
+    for (size_t i = 0; i < (size_t)m->n_in * m->n_out; i += COUNT_OF(values)) {
+        format->decode(values, plane + quant_row_bytes(m->type, i), COUNT_OF(values));
+        for (size_t j = 0; j < COUNT_OF(values); j++)
+            values[j] = is_outlier(f, (i + j) % m->n_in) ? 0 : values[j];
+        format->encode(plane + quant_row_bytes(m->type, i), values, COUNT_OF(values));
     }
 }
 
@@ -286,6 +290,8 @@ static void fill_plane(filler *f, char *plane, const matrix *m) {
     const size_t n = (size_t)m->n_in * m->n_out;
     if (!has(f, TRAIT_SUM_131072)) {
         quant_fill_random(plane, m->type, n, 1 / sqrtf((float)m->n_in), &f->rng);
+        if (has(f, TRAIT_OUTLIERS))
+            ignore_outliers(f, plane, m);
         return;
     }
     float sixteens[256];
@@ -296,16 +302,14 @@ static void fill_plane(filler *f, char *plane, const matrix *m) {
 }
 
 static gloam_status fill_weights(case_data *data, filler *f, gloam_error *error) {
-    matrix *matrices[MAX_MATRICES];
-    const size_t count = op_matrices(matrices, f->op);
-    const routing *routes = f->op->kind == OP_EXPERTS ? &f->op->experts.routes : NULL;
-    for (size_t i = 0; i < count; i++) {
-        matrix *m = matrices[i];
+    const routing *routes = f->layout.routes;
+    for (size_t i = 0; i < f->layout.n_matrices; i++) {
+        matrix *m = f->layout.matrices[i].weights;
         char *planes = malloc(m->plane_bytes * m->n_planes);
         if (!planes)
             return FAIL_MEMORY(error);
         m->data = data->weights[i] = planes;
-        const bool routed = routes && f->op->experts.routed.gate.data && i < 3;
+        const bool routed = f->layout.matrices[i].is_routed;
         for (int32_t p = 0; p < m->n_planes; p++) {
             if (!routed || names(routes->experts, (size_t)f->op->n_rows * routes->n_slots, p))
                 fill_plane(f, planes + p * m->plane_bytes, m);
@@ -318,16 +322,16 @@ static gloam_status fill_weights(case_data *data, filler *f, gloam_error *error)
 
 gloam_status case_fill(case_data *data, const check_case *c, uint64_t seed, gloam_error *error) {
     *data = (case_data){.longest = table_entries(c) * PAGE_ROWS};
-    const mirror shape = {.op = c->shape, .reach = reach_of(c)};
+    const mirror shape = {.op = c->shape, .extent = extent_of(c)};
     TRY(mirror_open(&data->start, NULL, &shape, BUFFER_ANY, error));
-    filler f = {.recipe = c, .op = &data->start.op, .rng = seed};
-    const buffer_list buffers = mirror_buffers(&data->start, BUFFER_ANY);
-    for (size_t i = 0; i < buffers.count; i++)
-        fill_buffer(&f, &buffers.at[i]);
-    const cache_rows *cache = op_cache(f.op);
-    if (cache)
-        memset(cache->data, NAN_BYTE, shape.reach.n_cache_rows * cache->row_bytes);
-    fill_inputs(&f, f.op);
+    filler f = {c, &data->start.op, op_layout_of(&data->start.op, shape.extent), seed};
+    for (size_t i = 0; i < f.layout.n_buffers; i++)
+        fill_buffer(&f, &f.layout.buffers[i]);
+    const buffer_list main_inputs = mirror_buffers(&data->start, BUFFER_MAIN);
+    for (size_t i = 0; i < main_inputs.count; i++)
+        shape_main_input(&f, &main_inputs.at[i]);
+    fill_structures(&f, main_inputs.count > 0);
+    fill_scores(&f, f.op);
     return fill_weights(data, &f, error);
 }
 

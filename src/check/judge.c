@@ -5,28 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
+#include "ops/formulas.h"
 
-/* Rounding activations to int8 costs 0.4 to 0.9 % in each matrix product, and rounding to F16 far
- * less. One wrong index in a row of 2048 costs 3 %. */
-double judge_tolerance(op_kind kind) {
-    static const double tolerances[OP_KIND_COUNT] = {
-        [OP_EMBED] = 1e-6,   [OP_NORMALIZE] = 1e-5, [OP_PROJECT] = 0.015, [OP_ATTEND] = 0.02,
-        [OP_GROUPED] = 0.01, [OP_ROUTE] = 1e-4,     [OP_EXPERTS] = 0.03,  [OP_SAMPLE] = 1e-4};
-    return tolerances[kind];
-}
-
-/* Room for a few values that fall on the other side of a rounding step. */
-static double cache_tolerance(tensor_type type) {
-    switch (type) {
-    case TYPE_F32: return 1e-4;
-    case TYPE_F16: return 1e-3;
-    case TYPE_BF16:
-    case TYPE_Q8_0: return 6e-3;
-    default: return 0.06;
-    }
-}
+/* A row may be this many times as far from the reference as a sample of the rounding was. One
+ * sample can be small by chance, so more are taken before a row fails, unless it is far off. */
+enum { SPREAD_FACTOR = 2, MAX_SAMPLES = 8 };
+static const double FAR_OFF = 0.25;
 
 void verdict_fail(verdict *v, const char *format, ...) {
     if (v->fault[0])
@@ -49,16 +34,20 @@ static double difference(const row_pair *row, size_t i) {
     return fabs((double)row->actual[i] - row->expected[i]);
 }
 
-/* A sum is judged by what was added, so that a large residual hides nothing. */
-static double row_size(const row_pair *row) {
-    const double lost_in_sum = 1e-4;
+static double length_of(const float *values, const float *less, size_t n) {
     double squares = 0;
-    for (size_t i = 0; i < row->n; i++) {
-        const double before = row->before ? row->before[i] : 0;
-        const double size = fabs(row->expected[i] - before) + lost_in_sum * fabs(before);
-        squares += isfinite(size) ? size * size : 0;
+    for (size_t i = 0; i < n; i++) {
+        const double value = values[i] - (less ? (double)less[i] : 0);
+        squares += isfinite(value) ? value * value : 0;
     }
     return sqrt(squares);
+}
+
+/* A sum is measured by what was added, so that a large residual hides nothing. It also loses a few
+ * F32 roundings of that residual: 2^-20 of it, at TOLERANCE_OF_F16. */
+static double row_size(const row_pair *row) {
+    const double residual = row->before ? length_of(row->before, NULL, row->n) : 0;
+    return length_of(row->expected, row->before, row->n) + 0x1p-10 * residual;
 }
 
 static double relative_error(const row_pair *row) {
@@ -70,7 +59,8 @@ static double relative_error(const row_pair *row) {
 
 /* The rows of one buffer, summed up for the report. */
 typedef struct {
-    double tolerance, worst_error;
+    double worst_error;            /* of all rows */
+    double wrong_error, tolerance; /* of the worst row that is wrong */
     int32_t n_rows, n_wrong, first_wrong, last_wrong;
     char worst[256];
 } row_tally;
@@ -91,54 +81,109 @@ static void describe_row(row_tally *tally, const row_pair *row, int32_t index) {
         index, n_notable, row->n, first, last, worst, row->actual[worst], row->expected[worst]);
 }
 
-static void tally_row(row_tally *tally, const row_pair *row, int32_t index) {
+static void tally_row(row_tally *tally, const row_pair *row, int32_t index, double tolerance) {
     const double error = relative_error(row);
     tally->n_rows++;
-    if (error > tally->tolerance) {
-        tally->first_wrong = tally->n_wrong++ ? tally->first_wrong : index;
-        tally->last_wrong = index;
-        if (error > tally->worst_error)
-            describe_row(tally, row, index);
-    }
     tally->worst_error = MAX(tally->worst_error, error);
+    if (error <= tolerance)
+        return;
+    tally->first_wrong = tally->n_wrong++ ? tally->first_wrong : index;
+    tally->last_wrong = index;
+    if (error <= tally->wrong_error)
+        return;
+    tally->wrong_error = error;
+    tally->tolerance = tolerance;
+    describe_row(tally, row, index);
 }
 
 static void report_rows(verdict *v, const row_tally *tally, const char *name) {
     if (tally->n_wrong)
         verdict_fail(v, "%s: error %.3g exceeds %.3g in %d of %d compared rows (%d to %d); %s",
-                     name, tally->worst_error, tally->tolerance, tally->n_wrong, tally->n_rows,
+                     name, tally->wrong_error, tally->tolerance, tally->n_wrong, tally->n_rows,
                      tally->first_wrong, tally->last_wrong, tally->worst);
 }
 
-static void judge_floats(verdict *v, const comparison *c, const op_buffer *buffer) {
+static row_pair pair_of(const comparison *c, const op_buffer *buffer, int32_t r) {
+    return (row_pair){
+        buffer_row(&c->expected->op, buffer, r), buffer_row(&c->actual->op, buffer, r),
+        buffer->properties & BUFFER_READ ? buffer_row(&c->start->op, buffer, r) : NULL,
+        buffer->row_bytes / sizeof(float)};
+}
+
+static row_tally tally_floats(const comparison *c, const op_buffer *buffer, size_t output) {
     const op *start = &c->start->op;
-    row_tally tally = {.tolerance = c->tolerance};
+    row_tally tally = {0};
     for (int32_t r = 0; r < start->n_rows; r++) {
-        const row_pair row = {
-            buffer_row(&c->expected->op, buffer, r), buffer_row(&c->actual->op, buffer, r),
-            buffer->properties & BUFFER_READ ? buffer_row(start, buffer, r) : NULL,
-            buffer->row_bytes / sizeof(float)};
+        const row_pair row = pair_of(c, buffer, r);
+        const double spread = c->rounding ? c->rounding->spreads[output * start->n_rows + r] : 0;
         if (row_is_sampled(start, c->row_stride, r))
-            tally_row(&tally, &row, r);
-        else
-            for (size_t i = 0; i < row.n; i++)
-                if (!isfinite(row.actual[i]))
-                    verdict_fail(v, "%s: row %d [%zu] is not finite", buffer->name, r, i);
+            tally_row(&tally, &row, r,
+                      c->tolerance + (spread > 0 ? SPREAD_FACTOR * spread / row_size(&row) : 0));
+    }
+    return tally;
+}
+
+/* Rows that were not compared must be finite, and the gaps between rows untouched. */
+static void judge_the_rest(verdict *v, const comparison *c, const op_buffer *buffer) {
+    const op *start = &c->start->op;
+    for (int32_t r = 0; r < start->n_rows; r++) {
+        const row_pair row = pair_of(c, buffer, r);
+        for (size_t i = 0; !row_is_sampled(start, c->row_stride, r) && i < row.n; i++)
+            if (!isfinite(row.actual[i]))
+                verdict_fail(v, "%s: row %d [%zu] is not finite", buffer->name, r, i);
         const size_t gap = r + 1 < start->n_rows ? buffer->stride_bytes - buffer->row_bytes : 0;
         const char *was = (const char *)buffer_row(start, buffer, r) + buffer->row_bytes;
         if (memcmp((const char *)(row.actual + row.n), was, gap) != 0)
             verdict_fail(v, "%s: the gap after row %d was written", buffer->name, r);
     }
-    if (tally.n_wrong) /* it says more than a lone NaN does */
-        v->fault[0] = '\0';
-    report_rows(v, &tally, buffer->name);
-    v->worst_error = MAX(v->worst_error, tally.worst_error);
 }
 
-void judge_outputs(verdict *v, const comparison *c) {
+static bool needs_sample(const expectation *rounding, const row_tally *tally) {
+    return rounding && tally->n_wrong && isfinite(tally->wrong_error) &&
+           rounding->n_samples < (tally->wrong_error < FAR_OFF ? MAX_SAMPLES : 1);
+}
+
+gloam_status judge_outputs(verdict *v, const comparison *c, gloam_error *error) {
     const buffer_list outputs = mirror_buffers(c->start, BUFFER_WRITTEN | BUFFER_FLOATS);
-    for (size_t i = 0; i < outputs.count && !v->fault[0]; i++)
-        judge_floats(v, c, &outputs.at[i]);
+    for (size_t i = 0; i < outputs.count && !v->fault[0]; i++) {
+        row_tally tally = tally_floats(c, &outputs.at[i], i);
+        while (needs_sample(c->rounding, &tally)) {
+            TRY(expectation_sample(c->rounding, error));
+            tally = tally_floats(c, &outputs.at[i], i);
+        }
+        report_rows(v, &tally, outputs.at[i].name);
+        judge_the_rest(v, c, &outputs.at[i]);
+        v->worst_error = MAX(v->worst_error, tally.worst_error);
+    }
+    return GLOAM_OK;
+}
+
+/* The widest step between two codes of a cache type, as a share of the largest value. */
+static double encoding_step(tensor_type type) {
+    switch (type) {
+    case TYPE_F32: return 0;
+    case TYPE_F16: return 0x1p-10;
+    case TYPE_BF16: return 0x1p-7;
+    case TYPE_Q8_0: return 1.0 / 127;
+    case TYPE_Q5_0:
+    case TYPE_Q5_1: return 2.0 / 31;
+    case TYPE_IQ4_NL: return 24.0 / 127;
+    default: return 2.0 / 15;
+    }
+}
+
+/* Two F32 results differ by up to `slip` of a value before they are encoded. That takes a value
+ * across a step with the probability slip / step, and so adds slip * step to its mean squared
+ * error. A tie for a block's largest value can also encode that block afresh, at step^2 / 6 a
+ * value. */
+static double stored_tolerance(const row_pair *row, tensor_type type) {
+    double largest = 0;
+    for (size_t i = 0; i < row->n; i++)
+        largest = fmax(largest, fabsf(row->expected[i]));
+    const double slip = TOLERANCE_OF_F32, n = (double)row->n;
+    const double step =
+        largest > 0 && isfinite(largest) ? encoding_step(type) * largest / row_size(row) : 0;
+    return slip + sqrt(SPREAD_FACTOR * SPREAD_FACTOR * slip * sqrt(n) * step + 8 * step * step);
 }
 
 static gloam_status judge_cache(verdict *v, const comparison *c, gloam_error *error) {
@@ -150,15 +195,16 @@ static gloam_status judge_cache(verdict *v, const comparison *c, gloam_error *er
     if (!values)
         return FAIL_MEMORY(error);
     const quant_format *format = quant_format_of(start->type);
-    row_tally tally = {.tolerance = cache_tolerance(start->type)};
+    row_tally tally = {0};
     for (int32_t r = 0; r < c->start->op.n_rows; r++) {
         format->decode(values, cache_row(expected, places, r, places->positions[r]), width);
         format->decode(values + width, cache_row(actual, places, r, places->positions[r]), width);
-        tally_row(&tally, &(row_pair){values, values + width, NULL, width}, r);
+        const row_pair row = {values, values + width, NULL, width};
+        tally_row(&tally, &row, r, stored_tolerance(&row, start->type));
     }
     free(values);
     report_rows(v, &tally, "stored row");
-    for (size_t r = 0; r < c->start->reach.n_cache_rows; r++) {
+    for (size_t r = 0; r < c->start->extent.n_cache_rows; r++) {
         const char *was = (const char *)start->data + r * row_bytes;
         if (memcmp((const char *)actual->data + r * row_bytes, was, row_bytes) != 0 &&
             memcmp((const char *)expected->data + r * row_bytes, was, row_bytes) == 0)
@@ -193,8 +239,46 @@ gloam_status judge_results(verdict *v, const comparison *c, gloam_error *error) 
         return judge_routes(v, c, error);
     if (o->kind == OP_SAMPLE)
         judge_tokens(v, c);
-    judge_outputs(v, c);
-    return GLOAM_OK;
+    return judge_outputs(v, c, error);
+}
+
+static comparison comparison_with(expectation *e, const mirror *actual) {
+    return (comparison){e->start,
+                        &e->result,
+                        actual,
+                        e->row_stride,
+                        op_definition_of(actual->op.kind)->tolerance,
+                        .rounding = e};
+}
+
+/* A stored value that fell on the other side of a step moves all that attends to it. So a result
+ * whose stored rows are sound, but not the reference's, is compared on its own cache. */
+static gloam_status judge_on_own_cache(verdict *v, const expectation *e, const mirror *actual,
+                                       gloam_error *error) {
+    mirror start = {.op = e->start->op, .extent = e->start->extent};
+    ((cache_rows *)op_cache(&start.op))->data = op_cache(&actual->op)->data;
+    expectation own;
+    const simulation rounding = {.int8 = e->rounding.int8, .keeps_cache = true};
+    gloam_status status = expectation_open(&own, &start, rounding, e->row_stride, error);
+    const comparison c = comparison_with(&own, actual);
+    if (status == GLOAM_OK)
+        status = judge_results(v, &c, error);
+    expectation_close(&own);
+    return status;
+}
+
+gloam_status judge_with_reference(verdict *v, expectation *e, const mirror *actual,
+                                  gloam_error *error) {
+    const comparison c = comparison_with(e, actual);
+    TRY(judge_results(v, &c, error));
+    const cache_rows *cache = op_cache(&actual->op);
+    if (!v->fault[0] || !cache ||
+        memcmp(cache->data, op_cache(&e->result.op)->data,
+               e->start->extent.n_cache_rows * cache->row_bytes) == 0)
+        return GLOAM_OK;
+    verdict stored = {0};
+    TRY(judge_cache(&stored, &c, error));
+    return stored.fault[0] ? GLOAM_OK : judge_on_own_cache(v, e, actual, error);
 }
 
 /* What follows a selection's last position means nothing. */

@@ -2,13 +2,14 @@
 #ifndef GLOAM_CHECK_JUDGE_H
 #define GLOAM_CHECK_JUDGE_H
 
-#include "check/mirror.h"
+#include "check/expectation.h"
 
 typedef struct {
     const mirror *start, *expected, *actual;
-    int32_t row_stride; /* rows that `row_is_sampled` leaves out need only be finite */
-    double tolerance;   /* of a row's relative L2 error */
-    double route_slack; /* how far scores may move, if the two sides had different inputs */
+    int32_t row_stride;    /* rows that `row_is_sampled` leaves out need only be finite */
+    double tolerance;      /* of a row's relative L2 error */
+    double route_slack;    /* how far scores may move, if the two sides had different inputs */
+    expectation *rounding; /* what rounding adds to the tolerance; or NULL */
 } comparison;
 
 typedef struct {
@@ -17,12 +18,8 @@ typedef struct {
     char fault[512]; /* empty if they agree */
 } verdict;
 
-static inline bool row_is_sampled(const op *o, int32_t row_stride, int32_t row) {
-    return row % row_stride == 0 || row == o->n_rows - 1;
-}
-
-/* For a back end against the reference. */
-double judge_tolerance(op_kind);
+/* Compares a back end's result with the reference's, allowing for the back end's rounding. */
+gloam_status judge_with_reference(verdict *, expectation *, const mirror *actual, gloam_error *);
 
 gloam_status judge_results(verdict *, const comparison *, gloam_error *);
 
@@ -34,7 +31,7 @@ void verdict_fail(verdict *, const char *format, ...) __attribute__((format(prin
 
 /* Parts of judge_results: for outputs that are floats, and for choices, which may differ at near
  * ties. */
-void judge_outputs(verdict *, const comparison *);
+gloam_status judge_outputs(verdict *, const comparison *, gloam_error *);
 gloam_status judge_selections(verdict *, const comparison *, gloam_error *);
 gloam_status judge_routes(verdict *, const comparison *, gloam_error *);
 

@@ -2,9 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
-#include "backend/ref/kernels.h"
 #include "check/watch.h"
+#include "ops/reference.h"
 
 /* A softmax-weighted sum that takes one key at a time. */
 typedef struct {

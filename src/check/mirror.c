@@ -5,8 +5,13 @@
 
 #include "base/sizes.h"
 
-static void point(op *o, const op_buffer *buffer, void *address) {
-    memcpy((char *)o + buffer->field, &address, sizeof address);
+buffer_list mirror_buffers(const mirror *m, unsigned filter) {
+    const op_layout layout = op_layout_of(&m->op, m->extent);
+    buffer_list kept = {0};
+    for (size_t i = 0; i < layout.n_buffers; i++)
+        if ((layout.buffers[i].properties & filter) == filter)
+            kept.at[kept.count++] = layout.buffers[i];
+    return kept;
 }
 
 /* One more than the largest of `n` integers in a back end. */
@@ -24,8 +29,8 @@ static gloam_status read_bound(size_t *bound, backend *home, const int32_t *addr
     return status;
 }
 
-static gloam_status reach_row(mirror *view, const row_places *places, int32_t row,
-                              gloam_error *error) {
+static gloam_status extend_to_row(mirror *view, const row_places *places, int32_t row,
+                                  gloam_error *error) {
     backend *home = view->home;
     int32_t position, table;
     TRY(home->read(home, &position, places->positions + row, sizeof position, error));
@@ -33,27 +38,28 @@ static gloam_status reach_row(mirror *view, const row_places *places, int32_t ro
     const size_t n_entries = (size_t)position / PAGE_ROWS + 1;
     size_t n_pages;
     TRY(read_bound(&n_pages, home, places->pages + table, n_entries, error));
-    view->reach.n_page_entries = MAX(view->reach.n_page_entries, table + n_entries);
-    view->reach.n_cache_rows = MAX(view->reach.n_cache_rows, n_pages * PAGE_ROWS);
+    view->extent.n_page_entries = MAX(view->extent.n_page_entries, table + n_entries);
+    view->extent.n_cache_rows = MAX(view->extent.n_cache_rows, n_pages * PAGE_ROWS);
     return GLOAM_OK;
 }
 
 gloam_status mirror_view(mirror *view, backend *home, const op *o, gloam_error *error) {
     *view = (mirror){.op = *o, .home = home};
-    if (o->kind == OP_NORMALIZE && o->normalize.sources)
-        return read_bound(&view->reach.n_source_rows, home, o->normalize.sources, o->n_rows, error);
-    const row_places *places = op_places(&view->op);
+    const op_layout layout = op_layout_of(o, view->extent);
+    if (layout.indices)
+        TRY(read_bound(&view->extent.n_source_rows, home, layout.indices, o->n_rows, error));
+    const row_places *places = layout.places;
     /* The last row of a prefill reaches every page that the others do. */
     for (int32_t r = o->pass == PASS_PREFILL ? o->n_rows - 1 : 0; places && r < o->n_rows; r++)
-        TRY(reach_row(view, places, r, error));
+        TRY(extend_to_row(view, places, r, error));
     return GLOAM_OK;
 }
 
 mirror mirror_row(const mirror *whole, int32_t row) {
-    mirror view = {.op = whole->op, .reach = whole->reach};
+    mirror view = {.op = whole->op, .extent = whole->extent};
     const buffer_list buffers = mirror_buffers(whole, BUFFER_PER_ROW);
     for (size_t i = 0; i < buffers.count; i++)
-        point(&view.op, &buffers.at[i], buffer_row(&whole->op, &buffers.at[i], row));
+        buffer_point(&view.op, &buffers.at[i], buffer_row(&whole->op, &buffers.at[i], row));
     view.op.n_rows = 1;
     row_places *places = op_places(&view.op);
     if (places)
@@ -63,7 +69,7 @@ mirror mirror_row(const mirror *whole, int32_t row) {
 
 gloam_status mirror_open(mirror *m, backend *home, const mirror *like, unsigned filter,
                          gloam_error *error) {
-    *m = (mirror){.op = like->op, .reach = like->reach, .home = home};
+    *m = (mirror){.op = like->op, .extent = like->extent, .home = home};
     const buffer_list buffers = mirror_buffers(like, filter);
     for (size_t i = 0; i < buffers.count; i++) {
         const size_t bytes = buffer_bytes(&buffers.at[i]);
@@ -71,7 +77,7 @@ gloam_status mirror_open(mirror *m, backend *home, const mirror *like, unsigned 
             TRY(home->allocate(home, &m->blocks[i], bytes, error));
         else if (!(m->blocks[i] = malloc(bytes)))
             return FAIL_MEMORY(error);
-        point(&m->op, &buffers.at[i], m->blocks[i]);
+        buffer_point(&m->op, &buffers.at[i], m->blocks[i]);
     }
     return GLOAM_OK;
 }

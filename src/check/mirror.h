@@ -3,40 +3,17 @@
 #define GLOAM_CHECK_MIRROR_H
 
 #include "backend/backend.h"
-#include "backend/matrices.h"
-
-enum { MAX_BUFFERS = 16 };
-
-/* A buffer's properties, and filters that ask for all of theirs. */
-enum {
-    BUFFER_ANY = 0,
-    BUFFER_READ = 1,
-    BUFFER_WRITTEN = 2,
-    BUFFER_PER_ROW = 4, /* its rows are the operation's */
-    BUFFER_FLOATS = 8
-};
-
-typedef struct {
-    const char *name;
-    size_t field; /* where its pointer is in an `op` */
-    unsigned properties;
-    size_t n_rows, row_bytes, stride_bytes;
-} op_buffer;
+#include "ops/matrices.h"
 
 typedef struct {
     op_buffer at[MAX_BUFFERS];
     size_t count;
 } buffer_list;
 
-/* The sizes that an operation does not state. */
-typedef struct {
-    size_t n_page_entries, n_cache_rows, n_source_rows;
-} op_reach;
-
 /* With only its first three fields set, a mirror is a view, and owns nothing. */
 typedef struct {
     op op;
-    op_reach reach;
+    op_extent extent;
     backend *home; /* NULL: the host */
     void *blocks[MAX_BUFFERS];
     matrix uploads[MAX_MATRICES];
@@ -44,14 +21,8 @@ typedef struct {
 
 /* The buffers that are present and pass the filter. */
 buffer_list mirror_buffers(const mirror *, unsigned filter);
-size_t buffer_bytes(const op_buffer *);
-void *buffer_row(const op *, const op_buffer *, size_t row);
 
-/* NULL for an operation without a cache. */
-row_places *op_places(const op *);
-const cache_rows *op_cache(const op *);
-
-/* A view of an operation in a back end, whose reach is read from its tables. */
+/* A view of an operation in a back end, whose extent is read from its tables. */
 gloam_status mirror_view(mirror *, backend *, const op *, gloam_error *);
 
 /* A view of one row of a host operation. */

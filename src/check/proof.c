@@ -96,7 +96,7 @@ static gloam_status add_trials(buffer *list, engine *planned, situation at, gloa
     TRY(engine_describe(&ops, &n_ops, planned, at.pass, 1, length, error));
     for (size_t i = 0; i < n_ops; i++) {
         trial added = {.recipe = small_case(ops[i], at.decode_rows)};
-        char name[CASE_NAME_BYTES];
+        char name[OP_TEXT_BYTES];
         case_describe(name, &added.recipe);
         added.hash = random_hash(random_hash(0, name), ops[i].variant->name);
         size_t same = 0;

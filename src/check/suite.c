@@ -3,14 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/selector.h"
+#include "backend/program.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/check.h"
 #include "check/judge.h"
-#include "check/trial.h"
 
 enum { WAVE_CASES = 8, MAX_REASONS = 4 };
 
@@ -30,10 +29,9 @@ typedef struct {
 /* A case with the reference's results. */
 typedef struct {
     const check_case *recipe;
-    char name[CASE_NAME_BYTES];
+    char name[OP_TEXT_BYTES];
     case_data data;
-    mirror expected;
-    int32_t row_stride;
+    expectation expected;
     gloam_status status;
     gloam_error error;
 } solved_case;
@@ -51,18 +49,37 @@ typedef struct {
 /* The seed comes from the name, so that a case's contents stay the same when others are added. */
 static void solve(void *context, size_t index, int thread) {
     (void)thread;
-    solved_case *c = &((suite *)context)->wave[index];
+    suite *s = context;
+    solved_case *c = &s->wave[index];
+    const op *o = &c->data.start.op;
     c->status = case_fill(&c->data, c->recipe, random_hash(0, c->name), &c->error);
     if (c->status == GLOAM_OK)
-        c->status = trial_reference(&c->expected, &c->row_stride, &c->data.start, REFERENCE_FLOPS,
-                                    &c->error);
+        c->status = expectation_open(&c->expected, &c->data.start, rounding_of(s->device, o),
+                                     row_stride_for(o, REFERENCE_FLOPS), &c->error);
+    /* Products in 8 bits nearly always need a sample, and here the threads share that work. */
+    if (c->status == GLOAM_OK && c->expected.rounding.int8 && c->data.weights[0])
+        c->status = expectation_sample(&c->expected, &c->error);
+}
+
+/* Runs an operation that lies in a back end with this variant, and waits. */
+static gloam_status run_variant(const mirror *m, const variant *chosen, bool replayed,
+                                gloam_error *error) {
+    backend *device = m->home;
+    op operation = m->op;
+    operation.variant = chosen;
+    program one = {.ops = &operation, .n_ops = 1, .capacity = 1, .replayed = replayed};
+    TRY(device->reserve(device, program_scratch_bytes(&one, device), error));
+    device->run(device, &one, NULL);
+    const gloam_status status = device->finish(device, error);
+    program_clear(&one, device);
+    return status;
 }
 
 /* Runs `placed` from the state `start`, and opens `result` on the host. */
 static gloam_status run_from(mirror *result, mirror *placed, const mirror *start, const variant *v,
                              bool replayed, gloam_error *error) {
     TRY(mirror_copy(placed, start, BUFFER_WRITTEN, error));
-    TRY(trial_run(placed, v, replayed, error));
+    TRY(run_variant(placed, v, replayed, error));
     TRY(mirror_open(result, NULL, start, BUFFER_WRITTEN, error));
     return mirror_copy(result, placed, BUFFER_WRITTEN, error);
 }
@@ -93,7 +110,7 @@ static gloam_status run_alone(mirror *result, mirror *alone, const mirror *place
         op_places(&like.op)->max_length = op_places(&row->op)->max_length;
     TRY(mirror_open(alone, placed->home, &like, BUFFER_PER_ROW, error));
     TRY(mirror_copy(alone, row, BUFFER_PER_ROW, error));
-    TRY(trial_run(alone, v, false, error));
+    TRY(run_variant(alone, v, false, error));
     TRY(mirror_open(result, NULL, row, BUFFER_WRITTEN, error));
     return mirror_copy(result, alone, BUFFER_WRITTEN, error);
 }
@@ -112,15 +129,13 @@ static gloam_status check_alone(verdict *found, const solved_case *c, const mirr
     return status;
 }
 
-static gloam_status check_variant(verdict *found, suite *s, const solved_case *c, mirror *placed,
+static gloam_status check_variant(verdict *found, suite *s, solved_case *c, mirror *placed,
                                   size_t index, gloam_error *error) {
     const variant *v = &s->device->variants[index];
     const op *o = &placed->op;
     mirror *result = &s->results[index];
     TRY(run_from(result, placed, &c->data.start, v, false, error));
-    const comparison against_reference = {
-        &c->data.start, &c->expected, result, c->row_stride, judge_tolerance(o->kind), 0};
-    TRY(judge_results(found, &against_reference, error));
+    TRY(judge_with_reference(found, &c->expected, result, error));
     const bool decode = o->pass == PASS_DECODE;
     if (!found->fault[0] && (decode || !s->filter->small))
         TRY(check_repeat(found, c, placed, result, v, error));
@@ -170,8 +185,8 @@ static gloam_status check_twin(verdict *found, const suite *s, const solved_case
         if (!s->results[i].op.n_rows || !(is_unfused_form(variants[i].name, variants[index].name) ||
                                           is_unfused_form(variants[index].name, variants[i].name)))
             continue;
-        const comparison twins = {
-            &c->data.start, &s->results[i], &s->results[index], 1, UNFUSED_TOLERANCE, 0};
+        const comparison twins = {&c->data.start, &s->results[i], &s->results[index], 1,
+                                  .tolerance = UNFUSED_TOLERANCE};
         verdict between;
         TRY(judge_results(&between, &twins, error));
         if (between.fault[0])
@@ -180,7 +195,7 @@ static gloam_status check_twin(verdict *found, const suite *s, const solved_case
     return GLOAM_OK;
 }
 
-static gloam_status try_variant(suite *s, const solved_case *c, mirror *placed, size_t index,
+static gloam_status try_variant(suite *s, solved_case *c, mirror *placed, size_t index,
                                 gloam_error *error) {
     const variant *v = &s->device->variants[index];
     if (s->report->verbose)
@@ -198,16 +213,15 @@ static gloam_status try_variant(suite *s, const solved_case *c, mirror *placed, 
     return status == GLOAM_OK ? GLOAM_OK : s->device->finish(s->device, error);
 }
 
-static gloam_status try_variants(suite *s, const solved_case *c, mirror *placed,
-                                 gloam_error *error) {
+static gloam_status try_variants(suite *s, solved_case *c, mirror *placed, gloam_error *error) {
     for (size_t i = 0; i < s->device->n_variants; i++) {
         const variant *v = &s->device->variants[i];
         const op *o = &c->data.start.op;
         if (!filter_passes_variant(s->filter, v, o))
             continue;
-        const char *objection = variant_objection(v, s->device, o);
-        if (objection) {
-            record_skip(s, i, objection);
+        const char *reason = variant_unsupported(v, s->device, o);
+        if (reason) {
+            record_skip(s, i, reason);
             continue;
         }
         if (!placed->home) {
@@ -219,7 +233,7 @@ static gloam_status try_variants(suite *s, const solved_case *c, mirror *placed,
     return GLOAM_OK;
 }
 
-static gloam_status run_case(suite *s, const solved_case *c, gloam_error *error) {
+static gloam_status run_case(suite *s, solved_case *c, gloam_error *error) {
     mirror placed = {0};
     const gloam_status status = c->status == GLOAM_OK
                                     ? try_variants(s, c, &placed, error)
@@ -239,7 +253,7 @@ static gloam_status run_wave(suite *s, thread_pool *pool, gloam_error *error) {
     for (size_t i = 0; i < s->n_wave; i++) {
         if (status == GLOAM_OK)
             status = run_case(s, &s->wave[i], error);
-        mirror_close(&s->wave[i].expected);
+        expectation_close(&s->wave[i].expected);
         case_free(&s->wave[i].data);
     }
     s->n_wave = 0;

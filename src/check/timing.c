@@ -5,13 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cost.h"
 #include "backend/program.h"
 #include "base/os/clock.h"
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/check.h"
+#include "ops/table.h"
 #include "quant/blocks.h"
 #include "quant/synthetic.h"
 
@@ -51,7 +51,7 @@ typedef struct {
     instance *instances; /* [n_repeats, n_steps] */
     op_cost cost;        /* of one repeat */
     double least_seconds;
-    char name[CASE_NAME_BYTES + 32];
+    char name[OP_TEXT_BYTES + 32];
 } benchmark;
 
 static void drop_routed(timer *t) {
@@ -216,9 +216,9 @@ static gloam_status time_variants(timer *t, benchmark *b, gloam_error *error) {
         if (!filter_passes_variant(t->filter, v, shape))
             continue;
         t->n_timed++;
-        const char *objection = variant_objection(v, t->device, shape);
-        if (objection) {
-            report_line(t->report, "%36s  [%s] %s: %s", "skipped", v->name, b->name, objection);
+        const char *reason = variant_unsupported(v, t->device, shape);
+        if (reason) {
+            report_line(t->report, "%36s  [%s] %s: %s", "skipped", v->name, b->name, reason);
             continue;
         }
         if (!b->instances[0].placed.home)
@@ -232,7 +232,7 @@ static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps
                                gloam_error *error) {
     benchmark b = {.steps = steps, .n_steps = n_steps};
     const check_case *last = &steps[n_steps - 1];
-    char described[CASE_NAME_BYTES];
+    char described[OP_TEXT_BYTES];
     case_describe(described, last);
     const char *prefix = t->q4_k_seconds ? "types: " : n_steps > 1 ? "route+" : "";
     snprintf(b.name, sizeof b.name, "%s%s", prefix, described);

@@ -10,7 +10,6 @@
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/judge.h"
-#include "check/trial.h"
 
 enum { MAX_WAITING = 128, MAX_WAITING_BYTES = 1 << 29, MAX_LABELS = 64 };
 
@@ -19,6 +18,7 @@ static const double REFERENCE_FLOPS = 3e8; /* an operation; a real model has hun
 /* An operation as it was before and after it ran. */
 typedef struct {
     mirror start, actual;
+    simulation rounding;
     verdict found;
     gloam_status status;
 } witness;
@@ -59,7 +59,7 @@ static gloam_status fetch(mirror *host, const watcher *w, backend *device, const
 }
 
 static void record(watcher *w, const op *o, const verdict *found) {
-    char shape[CASE_NAME_BYTES], name[2 * CASE_NAME_BYTES];
+    char shape[OP_TEXT_BYTES], name[2 * OP_TEXT_BYTES];
     op_describe(shape, o);
     snprintf(name, sizeof name, "layer %d, %s: %s", o->layer, o->label, shape);
     report_result(w->report, o->variant, name, found->fault);
@@ -79,16 +79,20 @@ static void record(watcher *w, const op *o, const verdict *found) {
     tally->worst_error = MAX(tally->worst_error, found->worst_error);
 }
 
+static gloam_status judge_operation(witness *seen) {
+    expectation expected;
+    gloam_status status = expectation_open(&expected, &seen->start, seen->rounding,
+                                           row_stride_for(&seen->start.op, REFERENCE_FLOPS), NULL);
+    if (status == GLOAM_OK)
+        status = judge_with_reference(&seen->found, &expected, &seen->actual, NULL);
+    expectation_close(&expected);
+    return status;
+}
+
 static void judge_witness(void *context, size_t index, int thread) {
     (void)thread;
     witness *seen = &((watcher *)context)->waiting[index];
-    mirror expected = {0};
-    comparison c = {
-        &seen->start, &expected, &seen->actual, 1, judge_tolerance(seen->start.op.kind), 0};
-    seen->status = trial_reference(&expected, &c.row_stride, &seen->start, REFERENCE_FLOPS, NULL);
-    if (seen->status == GLOAM_OK)
-        seen->status = judge_results(&seen->found, &c, NULL);
-    mirror_close(&expected);
+    seen->status = judge_operation(seen);
 }
 
 static void judge_waiting(watcher *w) {
@@ -116,7 +120,8 @@ static void note_result(void *user, backend *device, const op *o) {
     if (w->status != GLOAM_OK)
         return;
     witness *seen = &w->waiting[w->n_waiting - 1];
-    const mirror view = {.op = *o, .reach = seen->start.reach, .home = device};
+    seen->rounding = rounding_of(device, o);
+    const mirror view = {.op = *o, .extent = seen->start.extent, .home = device};
     w->status = mirror_open(&seen->actual, NULL, &seen->start, BUFFER_WRITTEN, w->error);
     if (w->status == GLOAM_OK)
         w->status = mirror_copy(&seen->actual, &view, BUFFER_WRITTEN, w->error);
@@ -127,8 +132,12 @@ static void note_result(void *user, backend *device, const op *o) {
         judge_waiting(w);
 }
 
+/* Masked attention is slow at depth, so the rounding is measured only for an error above this. */
+static const double USUAL_ROUNDING = 0.02;
+
 typedef struct {
     mirror actual, masked;
+    expectation expected;
     atomic_bool out_of_memory;
 } masked_pass;
 
@@ -146,13 +155,19 @@ static gloam_status replace_by_masked(masked_pass *pass, watcher *w, backend *de
     pool_for(w->pool, o->n_rows, mask_row, pass);
     if (pass->out_of_memory)
         return FAIL_MEMORY(w->error);
-    const comparison c = {
-        &pass->actual, &pass->masked, &pass->actual, 1, judge_tolerance(OP_ATTEND), 0};
+    comparison c = {&pass->actual, &pass->masked, &pass->actual, 1, .tolerance = USUAL_ROUNDING};
     verdict found = {0};
-    judge_outputs(&found, &c);
+    TRY(judge_outputs(&found, &c, w->error));
+    if (found.fault[0]) {
+        TRY(expectation_open(&pass->expected, &pass->actual, rounding_of(device, o), 1, w->error));
+        c.tolerance = TOLERANCE_OF_F16;
+        c.rounding = &pass->expected;
+        found = (verdict){0};
+        TRY(judge_outputs(&found, &c, w->error));
+    }
     w->parted |= found.fault[0] != 0;
     record(w, o, &found);
-    mirror view = {.op = *o, .reach = pass->actual.reach, .home = device};
+    mirror view = {.op = *o, .extent = pass->actual.extent, .home = device};
     return mirror_copy(&view, &pass->masked, output, w->error);
 }
 
@@ -162,6 +177,7 @@ static void mask_attention(watcher *w, backend *device, const op *o) {
         return;
     masked_pass pass = {0};
     w->status = replace_by_masked(&pass, w, device, o);
+    expectation_close(&pass.expected);
     mirror_close(&pass.masked);
     mirror_close(&pass.actual);
 }
@@ -170,58 +186,45 @@ static void mask_attention(watcher *w, backend *device, const op *o) {
  * the masked pass follows the compact pass's choices, once each is shown to be a near tie. */
 static const double ROUTE_SLACK = 0.01; /* what 2 % of a logit of 2 can do to its sigmoid */
 
-typedef struct {
-    void *at;
-    size_t bytes;
-} choice_array;
-
-/* False if the operation chooses nothing. */
-static bool choices_of(choice_array arrays[2], const op *o) {
-    const size_t row_bytes = (size_t)o->n_rows * sizeof(int32_t);
-    if (o->kind == OP_ROUTE) {
-        const routing *routes = &o->route.routes;
-        arrays[0] = (choice_array){routes->experts, row_bytes * routes->n_slots};
-        arrays[1] = (choice_array){routes->weights, row_bytes * routes->n_slots};
-        return true;
-    }
-    if (o->kind != OP_INDEX || !o->index.queries)
-        return false;
-    const selection *selected = &o->index.selected;
-    arrays[0] = (choice_array){selected->positions, row_bytes * selected->top_k};
-    arrays[1] = (choice_array){selected->counts, row_bytes};
-    return true;
+/* The buffers that an operation's choices go to: none, unless it routes or selects. */
+static buffer_list choices_of(const op *o) {
+    return op_layout_of(o, (op_extent){0}).chooses ? mirror_buffers(&(mirror){.op = *o}, ROWS_OUT)
+                                                   : (buffer_list){0};
 }
 
-static gloam_status keep_array(watcher *w, backend *device, choice_array array) {
-    void *host = malloc(array.bytes);
+static gloam_status keep_array(watcher *w, backend *device, const void *address, size_t bytes) {
+    void *host = malloc(bytes);
     gloam_status status =
-        host ? device->read(device, host, array.at, array.bytes, w->error) : FAIL_MEMORY(w->error);
+        host ? device->read(device, host, address, bytes, w->error) : FAIL_MEMORY(w->error);
     if (status == GLOAM_OK)
-        buffer_append(&w->choices, host, array.bytes);
+        buffer_append(&w->choices, host, bytes);
     free(host);
     return w->choices.failed ? FAIL_MEMORY(w->error) : status;
 }
 
 static void keep_choices(void *user, backend *device, const op *o) {
     watcher *w = user;
-    choice_array arrays[2];
-    for (size_t i = 0; i < 2 && w->status == GLOAM_OK && choices_of(arrays, o); i++)
-        w->status = keep_array(w, device, arrays[i]);
+    const buffer_list choices = choices_of(o);
+    for (const op_buffer *b = choices.at; w->status == GLOAM_OK && b < choices.at + choices.count;
+         b++)
+        w->status = keep_array(w, device, buffer_row(o, b, 0), buffer_bytes(b));
 }
 
 static gloam_status follow_choices(mirror *own, mirror *kept, watcher *w, backend *device,
                                    const op *o) {
-    choice_array on_device[2], on_host[2];
-    if (!choices_of(on_device, o))
+    const buffer_list choices = choices_of(o);
+    if (!choices.count)
         return GLOAM_OK;
     TRY(fetch(own, w, device, o));
     TRY(fetch(kept, w, device, o));
-    for (size_t i = 0; i < 2 && choices_of(on_host, &kept->op); i++) {
-        memcpy(on_host[i].at, w->choices.data + w->next_choice, on_host[i].bytes);
-        device->write(device, on_device[i].at, on_host[i].at, on_host[i].bytes);
-        w->next_choice += on_host[i].bytes;
+    for (const op_buffer *b = choices.at; b < choices.at + choices.count; b++) {
+        const char *chosen = w->choices.data + w->next_choice;
+        memcpy(buffer_row(&kept->op, b, 0), chosen, buffer_bytes(b));
+        device->write(device, buffer_row(o, b, 0), chosen, buffer_bytes(b));
+        w->next_choice += buffer_bytes(b);
     }
-    const comparison c = {own, own, kept, 1, INFINITY /* weights are no choice */, ROUTE_SLACK};
+    const comparison c = {own,         own, kept, 1, INFINITY /* weights are no choice */,
+                          ROUTE_SLACK, NULL};
     verdict found = {0};
     TRY((o->kind == OP_ROUTE ? judge_routes : judge_selections)(&found, &c, w->error));
     record(w, o, &found);

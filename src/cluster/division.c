@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backend/matrices.h"
 #include "base/sizes.h"
 #include "model/resident.h"
+#include "ops/matrices.h"
 
 enum { USEFUL_CONTEXT = 32768 };
 

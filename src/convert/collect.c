@@ -3,12 +3,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/formulas.h"
 #include "backend/program.h"
 #include "base/sizes.h"
 #include "convert/importance.h"
 #include "format/gguf_writer.h"
 #include "model/model.h"
+#include "ops/formulas.h"
 
 /* Only a round of drafts runs the whole MTP block, and for one row, so each window ends in some. */
 enum { WINDOW_PER_DRAFTED_ROW = 8 };

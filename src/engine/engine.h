@@ -3,10 +3,10 @@
 #ifndef GLOAM_ENGINE_ENGINE_H
 #define GLOAM_ENGINE_ENGINE_H
 
-#include "backend/cost.h"
 #include "backend/selector.h"
 #include "backend/split/split.h"
 #include "model/model.h"
+#include "ops/table.h"
 
 typedef struct engine engine;
 typedef struct sequence sequence;

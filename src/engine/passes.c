@@ -203,13 +203,13 @@ gloam_status passes_run(engine *self, job work, double mean_length, gloam_error 
 }
 
 gloam_status passes_expect_decode(engine *self, int32_t length, gloam_error *error) {
-    if (!self->backend->rehearse || self->split.layers || length > self->plan.context)
+    if (!self->backend->prepare || self->split.layers || length > self->plan.context)
         return GLOAM_OK;
     const job work = {
         .kind = JOB_DECODE, .n_rows = 1, .length = length_bucket(self, length), .with_head = true};
     program *list;
     TRY(find_kept(&list, self, &work, error));
-    self->backend->rehearse(self->backend, list);
+    self->backend->prepare(self->backend, list);
     return GLOAM_OK;
 }
 

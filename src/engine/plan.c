@@ -1,9 +1,9 @@
 /* From options to a plan: types, sizes, and where each buffer lies. */
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
 #include "engine/state.h"
+#include "ops/formulas.h"
 
 enum {
     MAX_SEQUENCES = 1024,

@@ -2,7 +2,7 @@
 #ifndef GLOAM_ENGINE_POLICY_H
 #define GLOAM_ENGINE_POLICY_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 typedef enum { SOURCE_LOOKUP, SOURCE_MTP, SOURCE_COUNT } draft_source;
 

@@ -2,7 +2,6 @@
 #ifndef GLOAM_ENGINE_STATE_H
 #define GLOAM_ENGINE_STATE_H
 
-#include "backend/matrices.h"
 #include "engine/engine.h"
 #include "engine/lookup.h"
 #include "engine/pages.h"
@@ -11,6 +10,7 @@
 #include "engine/policy.h"
 #include "model/forward.h"
 #include "model/resident.h"
+#include "ops/matrices.h"
 
 /* Rows of the trunk's stream that a sequence can hold while their MTP slots wait to be filled. */
 enum { KEPT_ROWS = MAX_DECODE_ROWS };

@@ -3,9 +3,9 @@
 #ifndef GLOAM_MODEL_MODEL_H
 #define GLOAM_MODEL_MODEL_H
 
-#include "backend/ops.h"
 #include "base/error.h"
 #include "format/gguf.h"
+#include "ops/ops.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 

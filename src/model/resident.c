@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "backend/matrices.h"
 #include "base/sizes.h"
 #include "model/tensors.h"
+#include "ops/matrices.h"
 
 enum { VECTOR_ALIGNMENT = 256 };
 

@@ -3,7 +3,7 @@ find_program(ARM64_CC aarch64-linux-gnu-gcc REQUIRED)
 find_program(ARM64_QEMU qemu-aarch64 REQUIRED)
 
 set(patterns base/*.c base/os/posix/*.c quant/*.c backend/*.c backend/cpu/*.c backend/cpu/kernels/*.c
-  backend/ref/*.c check/*.c text/sampling.c)
+  ops/*.c check/*.c text/sampling.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} conform.c)
 list(FILTER sources EXCLUDE REGEX "/(open|proof|model|masked|watch|timing|search|socket|library|avx2|avx512)\\.c$")

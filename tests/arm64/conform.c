@@ -13,7 +13,7 @@ static void print_line(void *context, const char *line) {
 
 static const char *best_variant(const backend *cpu) {
     const variant *v = cpu->variants;
-    while (v->objection && v->objection(cpu, NULL))
+    while (v->unsupported && v->unsupported(cpu, NULL))
         v++;
     return v->name;
 }

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "check/trial.h"
+#include "ops/table.h"
 #include "support/test.h"
 
 static void keep_line(void *context, const char *line) {
@@ -23,11 +23,6 @@ void assert_findings_say(const findings *found, const char *words) {
 
 void run_reference(backend *device, const op *o) {
     (void)device;
-    mirror view = {.op = *o};
     gloam_error error;
-    assert_ok(ref_open(&view.home, &(backend_options){0}, &error), &error);
-    const variant *scalar = &view.home->variants[o->kind];
-    assert_int_equal(scalar->kind, o->kind);
-    assert_ok(trial_run(&view, scalar, false, &error), &error);
-    view.home->close(view.home);
+    assert_ok(op_run_reference(o, &(simulation){0}, &error), &error);
 }

@@ -1,6 +1,6 @@
 /* The formulas that host back ends share, against values worked out by other means. */
-#include "backend/formulas.h"
 #include "base/sizes.h"
+#include "ops/formulas.h"
 #include "support/test.h"
 
 static void select_top_agrees_with_counting(void **state) {

@@ -1,7 +1,7 @@
 /* Choosing a variant, and what an operation costs. */
-#include "backend/cost.h"
 #include "backend/selector.h"
 #include "base/sizes.h"
+#include "ops/table.h"
 #include "support/test.h"
 
 static const char *only_f16(const backend *device, const op *operation) {
@@ -10,11 +10,11 @@ static const char *only_f16(const backend *device, const op *operation) {
 }
 
 static const variant variants[] = {
-    {OP_PROJECT, "tiles", SERVES_PREFILL, .objection = NULL},
-    {OP_PROJECT, "halves", SERVES_BOTH, .objection = only_f16},
-    {OP_EMBED, "rows", SERVES_BOTH, .objection = NULL},
-    {OP_PROJECT, "dots", SERVES_DECODE, .objection = NULL},
-    {OP_PROJECT, "plain", SERVES_DECODE, .objection = NULL},
+    {OP_PROJECT, "tiles", SERVES_PREFILL, .unsupported = NULL},
+    {OP_PROJECT, "halves", SERVES_BOTH, .unsupported = only_f16},
+    {OP_EMBED, "rows", SERVES_BOTH, .unsupported = NULL},
+    {OP_PROJECT, "dots", SERVES_DECODE, .unsupported = NULL},
+    {OP_PROJECT, "plain", SERVES_DECODE, .unsupported = NULL},
 };
 static const backend mock = {
     .name = "mock", .variants = variants, .n_variants = COUNT_OF(variants)};

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
+#include "ops/formulas.h"
 #include "quant/synthetic.h"
 #include "support/rig.h"
 

@@ -1,10 +1,11 @@
 /* The conformance suite must fail variants that are wrong on purpose. */
 #include "support/test.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-#include "backend/formulas.h"
 #include "base/sizes.h"
+#include "ops/table.h"
 #include "support/findings.h"
 
 static void idle(backend *device, const op *o) {
@@ -97,21 +98,73 @@ static void slightly_off(backend *device, const op *o) {
         o->experts.x[i] *= 1.005F;
 }
 
-static const char *objects(const backend *device, const op *o) {
+static void off_by(const op *o, float factor) {
+    run_reference(NULL, o);
+    for (int32_t i = 0; i < o->project.matrices[0].n_out; i++)
+        o->project.outs[0][i] *= factor;
+}
+
+static void off_by_a_hundredth(backend *device, const op *o) {
+    (void)device;
+    off_by(o, 1.01F);
+}
+
+static void off_by_a_third(backend *device, const op *o) {
+    (void)device;
+    off_by(o, 1.33F);
+}
+
+static void rounds_to_int8(backend *device, const op *o) {
+    (void)device;
+    assert_int_equal(op_run_reference(o, &(simulation){.int8 = true}, NULL), GLOAM_OK);
+}
+
+static const char *unsupported(const backend *device, const op *o) {
     (void)device, (void)o;
     return "it needs a quantum processor";
 }
 
-static void run_suite(findings *o, const variant *variants, size_t n_variants, const char *words) {
+static void run_suite_with(findings *o, unsigned int8_ops, const variant *variants,
+                           size_t n_variants, const char *words) {
     backend *device;
     gloam_error error;
     assert_ok(ref_open(&device, &(backend_options){0}, &error), &error);
+    device->int8_ops = int8_ops;
     device->variants = variants;
     device->n_variants = n_variants;
     findings_begin(o);
     const check_filter filter = {.words = words, .small = true};
     assert_ok(check_kernels(&o->report, device, &filter, &error), &error);
     device->close(device);
+}
+
+static void run_suite(findings *o, const variant *variants, size_t n_variants, const char *words) {
+    run_suite_with(o, ~0U, variants, n_variants, words);
+}
+
+static void bounds_follow_the_rounding_and_the_data(void **state) {
+    (void)state;
+    static const struct {
+        void (*run)(backend *, const op *);
+        const char *cases;
+        unsigned int8_ops;
+        bool passes;
+    } trials[] = {{rounds_to_int8, "outliers Q8_0", ~0U, true},
+                  {rounds_to_int8, "outliers Q8_0", 0, false},
+                  {off_by_a_third, "outliers Q8_0", ~0U, false},
+                  {off_by_a_hundredth, "outliers F16", ~0U, false},
+                  {off_by_a_hundredth, "Q4_K:768>64", 0, false}};
+    for (size_t i = 0; i < COUNT_OF(trials); i++) {
+        const variant tried = {OP_PROJECT, "tried", SERVES_BOTH, NULL, NULL, trials[i].run};
+        findings o;
+        run_suite_with(&o, trials[i].int8_ops, &tried, 1, trials[i].cases);
+        if (o.report.n_passed != (trials[i].passes ? 2 : 0))
+            fail_msg("trial %zu:\n%s", i, o.text);
+        /* The outliers must be a hard case: no fixed bound that catches the faults would pass it.
+         */
+        if (trials[i].passes)
+            assert_true(strtod(strstr(o.text, "worst error") + strlen("worst error"), NULL) > 0.03);
+    }
 }
 
 static void no_case_passes_a_variant_that_does_nothing(void **state) {
@@ -168,10 +221,10 @@ static void twins_must_agree_more_closely_than_the_reference_asks(void **state) 
     }
 }
 
-static void an_objection_is_a_skip_with_its_reason(void **state) {
+static void an_unsupported_case_is_a_skip_with_its_reason(void **state) {
     (void)state;
     findings o;
-    run_suite(&o, &(variant){OP_ROUTE, "picky", SERVES_BOTH, objects, NULL, idle}, 1, "ties");
+    run_suite(&o, &(variant){OP_ROUTE, "picky", SERVES_BOTH, unsupported, NULL, idle}, 1, "ties");
     assert_int_equal(o.report.n_failed + o.report.n_passed, 0);
     assert_findings_say(&o, "4 skipped: it needs a quantum processor");
 }
@@ -180,7 +233,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_case_passes_a_variant_that_does_nothing),
         cmocka_unit_test(each_fault_is_caught_and_explained),
+        cmocka_unit_test(bounds_follow_the_rounding_and_the_data),
         cmocka_unit_test(twins_must_agree_more_closely_than_the_reference_asks),
-        cmocka_unit_test(an_objection_is_a_skip_with_its_reason)};
+        cmocka_unit_test(an_unsupported_case_is_a_skip_with_its_reason)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,7 @@
 /* Latent attention in its absorbed form: all the heads use each cache row as it lies. */
 #include "backend/cpu/products.h"
 #include "backend/cpu/softmax.h"
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 typedef struct {
     const workshop *shop;

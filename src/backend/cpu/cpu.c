@@ -139,6 +139,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     device->name = "cpu";
     device->prefill_rows = 512;
     device->decode_rows = MAX_DECODE_ROWS;
+    device->int8_ops = ~0U;
     device->variants = variants;
     device->n_variants = COUNT_OF(variants);
     device->close = cpu_close;

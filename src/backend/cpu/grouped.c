@@ -1,6 +1,6 @@
 /* Grouped-query attention: the heads of a group share its keys and values. */
 #include "backend/cpu/softmax.h"
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* The lightning indexer. Rows go in waves of a fixed size, so that the scores in memory never grow
  * with the batch. The threads share a wave's keys, and its rows share each decoded key. */
 #include "backend/cpu/keys.h"
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 enum { WAVE_ROWS = 16, TASK_KEYS = 8 * KEY_BLOCK };
 

@@ -3,7 +3,7 @@
 #ifndef GLOAM_BACKEND_CPU_KERNELS_H
 #define GLOAM_BACKEND_CPU_KERNELS_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 enum {
     RUN = 32,          /* inputs that share a scale */

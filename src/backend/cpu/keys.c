@@ -1,6 +1,6 @@
 #include "backend/cpu/keys.h"
 
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 term_room terms_plan(workshop *shop, size_t count, size_t most_rows, int32_t width,
                      const cache_rows *cache) {

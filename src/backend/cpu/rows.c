@@ -1,6 +1,6 @@
 /* The operations that are one matrix product, or one small step for each row. */
 #include "backend/cpu/products.h"
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 typedef struct {
     const kernel_set *kernels;

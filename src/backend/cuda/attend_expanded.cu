@@ -72,7 +72,7 @@ struct Buffers {
 
 } // namespace
 
-const char *expanded_objection(const op &o) {
+const char *expanded_unsupported(const op &o) {
     const attend_op &a = o.attend;
     if (!a.queries || a.selected.positions)
         return "it needs queries that attend to every earlier position";
@@ -85,7 +85,7 @@ const char *expanded_objection(const op &o) {
 bool expanding_pays(const op &o) {
     const int depth = o.attend.places.max_length - o.n_rows;
     const int fewest_rows = depth < o.n_rows || o.attend.cache.type != TYPE_F16 ? 256 : 768;
-    return !expanded_objection(o) && o.n_rows >= fewest_rows;
+    return !expanded_unsupported(o) && o.n_rows >= fewest_rows;
 }
 
 size_t attend_expanded_bytes(const backend *base, const op *o) {

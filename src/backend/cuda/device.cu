@@ -175,7 +175,7 @@ void forget(backend *base, program *p) {
     p->recording = nullptr;
 }
 
-void rehearse(backend *base, program *p) {
+void prepare_program(backend *base, program *p) {
     Device &device = device_of(base);
     const auto *recording = (const Recording *)p->recording;
     if (recording && recording->scratch_bytes == device.scratch_bytes)
@@ -196,7 +196,7 @@ void run(backend *base, program *p, double *seconds) {
         return run_timed(device, *p, seconds);
     if (!p->replayed)
         return launch_directly(device, *p, nullptr);
-    rehearse(base, p);
+    prepare_program(base, p);
     replay(device, *p, ((const Recording *)p->recording)->graph);
 }
 
@@ -261,7 +261,7 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     device->write = copy;
     device->copy = copy;
     device->run = run;
-    device->rehearse = rehearse;
+    device->prepare = prepare_program;
     device->read = read_back;
     device->finish = finish;
     device->forget = forget;

@@ -384,7 +384,7 @@ void split_chunk(Grouped &g, const Device &device) {
 
 } // namespace
 
-const char *grouped_objection(const backend *, const op *o) {
+const char *grouped_unsupported(const backend *, const op *o) {
     const int n = o->grouped.head_dims;
     return n > MOST_HEAD_DIMS || n % 8 ? "heads must be multiples of 8, up to 128" : nullptr;
 }

@@ -177,7 +177,7 @@ struct Buffers {
 
 } // namespace
 
-const char *index_objection(const backend *, const op *o) {
+const char *index_unsupported(const backend *, const op *o) {
     if (o->index.cache.width > MOST_RUNS * 32 || o->index.cache.width % 8)
         return "indexer heads must have a multiple of 8 values, up to 128";
     return o->index.selected.top_k > MOST_TOP_K ? "it selects at most 4096 keys" : nullptr;

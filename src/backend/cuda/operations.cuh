@@ -14,7 +14,7 @@ void run_project_prefill(Device &, const op &, Cores);
 size_t project_prefill_bytes(const backend *, const op *);
 
 void run_index(backend *, const op *);
-const char *index_objection(const backend *, const op *);
+const char *index_unsupported(const backend *, const op *);
 size_t index_bytes(const backend *, const op *);
 
 void run_attend_decode(backend *, const op *);
@@ -24,11 +24,11 @@ size_t attend_prefill_bytes(const backend *, const op *);
 
 void run_attend_expanded(Device &, const op &);
 size_t attend_expanded_bytes(const backend *, const op *);
-const char *expanded_objection(const op &);
+const char *expanded_unsupported(const op &);
 bool expanding_pays(const op &);
 
 void run_grouped(backend *, const op *);
-const char *grouped_objection(const backend *, const op *);
+const char *grouped_unsupported(const backend *, const op *);
 size_t grouped_bytes(const backend *, const op *);
 
 void run_route(backend *, const op *);

@@ -84,6 +84,7 @@ split_bytes split_cost(const backend *base, const expert_split *shared) {
 
 gloam_status split_start(backend *base, expert_split *shared, gloam_error *error) {
     Device &device = device_of(base);
+    device.int8_ops |= 1U << OP_EXPERTS; /* The CPU runs some of them. */
     const split_bytes cost = split_cost(base, shared);
     void *host_memory = nullptr, *card_memory = nullptr;
     device.note(cudaMallocHost(&host_memory, cost.host));

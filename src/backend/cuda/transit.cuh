@@ -5,8 +5,8 @@
 #include "backend/cuda/device.cuh"
 
 extern "C" {
-#include "backend/matrices.h"
 #include "backend/split/split.h"
+#include "ops/matrices.h"
 }
 
 constexpr int MOST_CONVOY_EXPERTS = 16, N_CONVOYS = 4;

@@ -15,10 +15,10 @@ const char *odd_widths(std::initializer_list<int> widths) {
     return nullptr;
 }
 
-const char *shape_objection(const backend *base, const op *o) {
+const char *shape_unsupported(const backend *base, const op *o) {
     switch (o->kind) {
     case OP_PROJECT: return odd_widths({o->project.matrices[0].n_in});
-    case OP_INDEX: return index_objection(base, o);
+    case OP_INDEX: return index_unsupported(base, o);
     case OP_ROUTE: return odd_widths({o->route.width});
     case OP_EXPERTS:
         return odd_widths(
@@ -33,7 +33,7 @@ const char *shape_objection(const backend *base, const op *o) {
     }
 }
 
-const char *decode_objection(const backend *base, const op *o) {
+const char *decode_unsupported(const backend *base, const op *o) {
     const auto fits = [&](const matrix &m, int n_matrices) {
         return m.n_in <= most_decode_inputs(device_of(base), n_matrices);
     };
@@ -41,11 +41,12 @@ const char *decode_objection(const backend *base, const op *o) {
     if ((o->kind == OP_PROJECT && !fits(o->project.matrices[0], 1)) ||
         (o->kind == OP_EXPERTS && !(ffn_fits(o->experts.routed) && ffn_fits(o->experts.shared))))
         return "a row of its inputs does not fit this card's shared memory";
-    return shape_objection(base, o);
+    return shape_unsupported(base, o);
 }
 
-const char *bulk_objection(const backend *base, const op *o) {
-    return device_of(base).overlaps ? decode_objection(base, o) : "it needs a Hopper or later card";
+const char *bulk_unsupported(const backend *base, const op *o) {
+    return device_of(base).overlaps ? decode_unsupported(base, o)
+                                    : "it needs a Hopper or later card";
 }
 
 /* As on cards before Hopper: each kernel starts when the last has ended, and copies piecemeal. */
@@ -56,24 +57,24 @@ void in_turn(backend *base, const op *o) {
     device_of(base).overlaps = overlaps;
 }
 
-const char *wgmma_objection(const backend *base, const op *o) {
+const char *wgmma_unsupported(const backend *base, const op *o) {
     if (!device_of(base).has_wgmma)
         return "it needs a Hopper card";
     if (o->kind == OP_ATTEND &&
         (o->attend.cache.width != MOST_WIDTH || o->attend.rope.n_dims != MOST_WIDTH - MOST_RANK))
         return "it needs cache rows of 512 + 64 values";
-    return shape_objection(base, o);
+    return shape_unsupported(base, o);
 }
 
-const char *expanded_wgmma_objection(const backend *base, const op *o) {
-    const char *objection = wgmma_objection(base, o);
-    return objection ? objection : expanded_objection(*o);
+const char *expanded_wgmma_unsupported(const backend *base, const op *o) {
+    const char *reason = wgmma_unsupported(base, o);
+    return reason ? reason : expanded_unsupported(*o);
 }
 
 /* Room for either, as a smaller pass may choose the other. */
 size_t either_form_bytes(const backend *base, const op *o) {
     return MAX(attend_prefill_bytes(base, o),
-               expanded_objection(*o) ? 0 : attend_expanded_bytes(base, o));
+               expanded_unsupported(*o) ? 0 : attend_expanded_bytes(base, o));
 }
 
 void run_cheaper_form(Device &device, const op &o) {
@@ -92,39 +93,39 @@ const variant variants[] = {
     {OP_EMBED, "rows", SERVES_BOTH, nullptr, nullptr, run_embed},
     {OP_NORMALIZE, "rows", SERVES_BOTH, nullptr, nullptr, run_normalize},
 
-    {OP_PROJECT, "bulk", SERVES_DECODE, bulk_objection, nullptr, run_project_decode},
-    {OP_PROJECT, "mma", SERVES_DECODE, decode_objection, nullptr, in_turn<run_project_decode>},
-    {OP_PROJECT, "wgmma", SERVES_PREFILL, wgmma_objection, project_prefill_bytes,
+    {OP_PROJECT, "bulk", SERVES_DECODE, bulk_unsupported, nullptr, run_project_decode},
+    {OP_PROJECT, "mma", SERVES_DECODE, decode_unsupported, nullptr, in_turn<run_project_decode>},
+    {OP_PROJECT, "wgmma", SERVES_PREFILL, wgmma_unsupported, project_prefill_bytes,
      with<run_project_prefill, WGMMA>},
-    {OP_PROJECT, "mma", SERVES_PREFILL, shape_objection, project_prefill_bytes,
+    {OP_PROJECT, "mma", SERVES_PREFILL, shape_unsupported, project_prefill_bytes,
      with<run_project_prefill, MMA>},
 
-    {OP_INDEX, "mma", SERVES_BOTH, shape_objection, index_bytes, run_index},
+    {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, index_bytes, run_index},
 
-    {OP_ATTEND, "bulk", SERVES_DECODE, bulk_objection, attend_decode_bytes, run_attend_decode},
-    {OP_ATTEND, "mma", SERVES_DECODE, decode_objection, attend_decode_bytes,
+    {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes, run_attend_decode},
+    {OP_ATTEND, "mma", SERVES_DECODE, decode_unsupported, attend_decode_bytes,
      in_turn<run_attend_decode>},
-    {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_objection, either_form_bytes,
+    {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_form_bytes,
      with<run_cheaper_form>},
-    {OP_ATTEND, "wgmma-expanded", SERVES_PREFILL, expanded_wgmma_objection, attend_expanded_bytes,
+    {OP_ATTEND, "wgmma-expanded", SERVES_PREFILL, expanded_wgmma_unsupported, attend_expanded_bytes,
      with<run_attend_expanded>},
-    {OP_ATTEND, "mma", SERVES_PREFILL, shape_objection, attend_prefill_bytes,
+    {OP_ATTEND, "mma", SERVES_PREFILL, shape_unsupported, attend_prefill_bytes,
      with<run_attend_prefill, MMA>},
 
-    {OP_GROUPED, "mma", SERVES_BOTH, grouped_objection, grouped_bytes, run_grouped},
+    {OP_GROUPED, "mma", SERVES_BOTH, grouped_unsupported, grouped_bytes, run_grouped},
 
-    {OP_ROUTE, "f32", SERVES_BOTH, shape_objection, route_bytes, run_route},
+    {OP_ROUTE, "f32", SERVES_BOTH, shape_unsupported, route_bytes, run_route},
 
-    {OP_EXPERTS, "bulk", SERVES_DECODE, bulk_objection, experts_decode_bytes, run_experts_decode},
-    {OP_EXPERTS, "mma", SERVES_DECODE, decode_objection, experts_decode_bytes,
+    {OP_EXPERTS, "bulk", SERVES_DECODE, bulk_unsupported, experts_decode_bytes, run_experts_decode},
+    {OP_EXPERTS, "mma", SERVES_DECODE, decode_unsupported, experts_decode_bytes,
      in_turn<run_experts_decode>},
-    {OP_EXPERTS, "wgmma", SERVES_PREFILL, wgmma_objection, experts_fused_bytes,
+    {OP_EXPERTS, "wgmma", SERVES_PREFILL, wgmma_unsupported, experts_fused_bytes,
      with<run_experts_prefill, WGMMA, true>},
-    {OP_EXPERTS, "mma", SERVES_PREFILL, shape_objection, experts_fused_bytes,
+    {OP_EXPERTS, "mma", SERVES_PREFILL, shape_unsupported, experts_fused_bytes,
      with<run_experts_prefill, MMA, true>},
-    {OP_EXPERTS, "wgmma-unfused", SERVES_PREFILL, wgmma_objection, experts_unfused_bytes,
+    {OP_EXPERTS, "wgmma-unfused", SERVES_PREFILL, wgmma_unsupported, experts_unfused_bytes,
      with<run_experts_prefill, WGMMA, false>},
-    {OP_EXPERTS, "mma-unfused", SERVES_PREFILL, shape_objection, experts_unfused_bytes,
+    {OP_EXPERTS, "mma-unfused", SERVES_PREFILL, shape_unsupported, experts_unfused_bytes,
      with<run_experts_prefill, MMA, false>},
 
     {OP_SAMPLE, "slices", SERVES_BOTH, nullptr, sample_bytes, run_sample},

@@ -4,8 +4,8 @@
 #include "backend/cuda/ptx.cuh"
 
 extern "C" {
-#include "backend/ops.h"
 #include "base/sizes.h"
+#include "ops/ops.h"
 }
 
 #define HOST_DEVICE __host__ __device__ __forceinline__

@@ -2,7 +2,7 @@
 #ifndef GLOAM_BACKEND_METAL_ARGUMENTS_H
 #define GLOAM_BACKEND_METAL_ARGUMENTS_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 #ifdef __METAL_VERSION__
 typedef atomic_uint shared_counter;

@@ -16,7 +16,7 @@ static const char *odd_heads(int32_t key_dims, int32_t value_dims, int32_t other
 }
 
 /* Widths are joined bit by bit: all are multiples of 8 if the result is. */
-static const char *shape_objection(const backend *base, const op *o) {
+static const char *shape_unsupported(const backend *base, const op *o) {
     (void)base;
     switch (o->kind) {
     case OP_EMBED: return odd_width(o->embed.table.n_in);
@@ -35,15 +35,15 @@ static const char *shape_objection(const backend *base, const op *o) {
     }
 }
 
-#define SLOTS_OBJECTION(count)                                                                     \
+#define SLOTS_UNSUPPORTED(count)                                                                   \
     static const char *not_##count##_slots(const backend *base, const op *o) {                     \
-        return o->experts.routes.n_slots == (count) ? shape_objection(base, o)                     \
+        return o->experts.routes.n_slots == (count) ? shape_unsupported(base, o)                   \
                                                     : "it is for " #count " active experts";       \
     }
-SLOTS_OBJECTION(2)
-SLOTS_OBJECTION(4)
-SLOTS_OBJECTION(6)
-SLOTS_OBJECTION(8)
+SLOTS_UNSUPPORTED(2)
+SLOTS_UNSUPPORTED(4)
+SLOTS_UNSUPPORTED(6)
+SLOTS_UNSUPPORTED(8)
 
 /* A few rows split their keys, and so may need more than many. */
 static size_t measure_scratch(void (*encode)(encoding *), const op *o) {
@@ -78,25 +78,25 @@ ENCODED(sample)
 #define BY(name) name##_bytes, run_##name
 
 static const variant variants[] = {
-    {OP_EMBED, "rows", SERVES_BOTH, shape_objection, BY(embed)},
-    {OP_NORMALIZE, "rows", SERVES_BOTH, shape_objection, BY(normalize)},
+    {OP_EMBED, "rows", SERVES_BOTH, shape_unsupported, BY(embed)},
+    {OP_NORMALIZE, "rows", SERVES_BOTH, shape_unsupported, BY(normalize)},
 
-    {OP_PROJECT, "teams", SERVES_DECODE, shape_objection, BY(project)},
-    {OP_PROJECT, "tiles", SERVES_PREFILL, shape_objection, BY(project)},
+    {OP_PROJECT, "teams", SERVES_DECODE, shape_unsupported, BY(project)},
+    {OP_PROJECT, "tiles", SERVES_PREFILL, shape_unsupported, BY(project)},
 
-    {OP_INDEX, "radix", SERVES_BOTH, shape_objection, BY(index)},
-    {OP_ATTEND, "flash", SERVES_BOTH, shape_objection, BY(attend)},
-    {OP_GROUPED, "flash", SERVES_BOTH, shape_objection, BY(grouped)},
-    {OP_ROUTE, "f32", SERVES_BOTH, shape_objection, BY(route)},
+    {OP_INDEX, "radix", SERVES_BOTH, shape_unsupported, BY(index)},
+    {OP_ATTEND, "flash", SERVES_BOTH, shape_unsupported, BY(attend)},
+    {OP_GROUPED, "flash", SERVES_BOTH, shape_unsupported, BY(grouped)},
+    {OP_ROUTE, "f32", SERVES_BOTH, shape_unsupported, BY(route)},
 
     {OP_EXPERTS, "slots-2", SERVES_DECODE, not_2_slots, BY(experts_unrolled)},
     {OP_EXPERTS, "slots-4", SERVES_DECODE, not_4_slots, BY(experts_unrolled)},
     {OP_EXPERTS, "slots-6", SERVES_DECODE, not_6_slots, BY(experts_unrolled)},
     {OP_EXPERTS, "slots-8", SERVES_DECODE, not_8_slots, BY(experts_unrolled)},
-    {OP_EXPERTS, "slots", SERVES_DECODE, shape_objection, BY(experts)},
-    {OP_EXPERTS, "slots-unfused", SERVES_DECODE, shape_objection, BY(experts_unfused)},
-    {OP_EXPERTS, "tiles", SERVES_PREFILL, shape_objection, BY(experts)},
-    {OP_EXPERTS, "tiles-unfused", SERVES_PREFILL, shape_objection, BY(experts_unfused)},
+    {OP_EXPERTS, "slots", SERVES_DECODE, shape_unsupported, BY(experts)},
+    {OP_EXPERTS, "slots-unfused", SERVES_DECODE, shape_unsupported, BY(experts_unfused)},
+    {OP_EXPERTS, "tiles", SERVES_PREFILL, shape_unsupported, BY(experts)},
+    {OP_EXPERTS, "tiles-unfused", SERVES_PREFILL, shape_unsupported, BY(experts_unfused)},
 
     {OP_SAMPLE, "rows", SERVES_BOTH, NULL, BY(sample)},
 };

@@ -3,7 +3,7 @@
 #ifndef GLOAM_BACKEND_SPLIT_DIVISION_H
 #define GLOAM_BACKEND_SPLIT_DIVISION_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 /* Seconds for each byte of an expert. */
 typedef struct {

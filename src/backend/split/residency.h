@@ -2,7 +2,7 @@
 #ifndef GLOAM_BACKEND_SPLIT_RESIDENCY_H
 #define GLOAM_BACKEND_SPLIT_RESIDENCY_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 /* Where each expert lies among the planes on the GPU, or NO_EXPERT. */
 typedef struct {

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "backend/matrices.h"
 #include "backend/program.h"
 #include "base/sizes.h"
+#include "ops/matrices.h"
 
 gloam_status split_open(expert_split *self, int n_threads, gloam_error *error) {
     self->pace = ASSUMED_PACE;

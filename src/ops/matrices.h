@@ -1,11 +1,9 @@
 /* The matrices that operations read, as they lie in the host's memory. */
-#ifndef GLOAM_BACKEND_MATRICES_H
-#define GLOAM_BACKEND_MATRICES_H
+#ifndef GLOAM_OPS_MATRICES_H
+#define GLOAM_OPS_MATRICES_H
 
-#include "backend/ops.h"
 #include "base/pager.h"
-
-enum { MAX_MATRICES = 6 };
+#include "ops/table.h"
 
 /* The matrices that are present; returns their number. */
 size_t op_matrices(matrix *found[MAX_MATRICES], op *);
@@ -20,6 +18,6 @@ size_t matrix_bytes(const matrix *);
  * they say which experts, and which rows of a table. */
 void page_in_matrix(pager *, const matrix *);
 void page_in_expert(pager *, const ffn *routed, int32_t expert);
-void page_in_op(pager *, op *);
+void page_in_op(pager *, const op *);
 
 #endif

@@ -1,8 +1,8 @@
 /* The small formulas of ops.h on one row in host memory, in scalar F32. */
-#ifndef GLOAM_BACKEND_FORMULAS_H
-#define GLOAM_BACKEND_FORMULAS_H
+#ifndef GLOAM_OPS_FORMULAS_H
+#define GLOAM_OPS_FORMULAS_H
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 enum { HADAMARD_SIZE = 32 };
 

@@ -1,26 +1,32 @@
-/* The reference back end: one thread, and the definition of every operation. */
+/* The reference back end, which runs each operation's scalar reference on one thread. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "backend/host.h"
-#include "backend/ref/kernels.h"
 #include "base/os/clock.h"
 #include "base/sizes.h"
+#include "ops/table.h"
 
-static const variant variants[] = {
-    {OP_EMBED, "scalar", SERVES_BOTH, NULL, NULL, ref_embed},
-    {OP_NORMALIZE, "scalar", SERVES_BOTH, NULL, NULL, ref_normalize},
-    {OP_PROJECT, "scalar", SERVES_BOTH, NULL, ref_project_scratch, ref_project},
-    {OP_INDEX, "scalar", SERVES_BOTH, NULL, ref_index_scratch, ref_index},
-    {OP_ATTEND, "scalar", SERVES_BOTH, NULL, ref_attend_scratch, ref_attend},
-    {OP_GROUPED, "scalar", SERVES_BOTH, NULL, ref_grouped_scratch, ref_grouped},
-    {OP_ROUTE, "scalar", SERVES_BOTH, NULL, ref_route_scratch, ref_route},
-    {OP_EXPERTS, "scalar", SERVES_BOTH, NULL, ref_experts_scratch, ref_experts},
-    {OP_SAMPLE, "scalar", SERVES_BOTH, NULL, NULL, ref_sample},
-};
+typedef struct {
+    backend base;
+    void *scratch;
+    size_t scratch_bytes;
+} ref_backend;
+
+static size_t scratch_bytes(const backend *device, const op *o) {
+    (void)device;
+    return op_reference_bytes(o);
+}
+
+static void run(backend *device, const op *o) {
+    op_definition_of(o->kind)->reference(o, ((ref_backend *)device)->scratch, &(simulation){0});
+}
+
+#define SCALAR_VARIANT(KIND, name) {KIND, "scalar", SERVES_BOTH, NULL, scratch_bytes, run},
+static const variant variants[] = {FOR_EACH_OP(SCALAR_VARIANT)};
 
 static void ref_close(backend *device) {
-    free(ref_scratch(device));
+    free(((ref_backend *)device)->scratch);
     free(device);
 }
 

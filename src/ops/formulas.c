@@ -1,4 +1,4 @@
-#include "backend/formulas.h"
+#include "ops/formulas.h"
 
 #include <string.h>
 

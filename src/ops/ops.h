@@ -2,13 +2,13 @@
  *
  * Every pointer is an address in the back end's memory. Activations are F32, row-major and dense
  * unless a stride is given, and start on a 16-byte boundary. An operation's inputs and outputs do
- * not overlap, except where it says so. `ref/` is the definition of each one.
+ * not overlap, except where it says so. Each one's scalar reference is its exact definition.
  *
  * In a decode pass, a row's result has the same bits whatever the other rows are, and whatever
  * `max_length` is. A prefill pass repeats exactly for the same rows.
  */
-#ifndef GLOAM_BACKEND_OPS_H
-#define GLOAM_BACKEND_OPS_H
+#ifndef GLOAM_OPS_OPS_H
+#define GLOAM_OPS_OPS_H
 
 #include "quant/quant.h"
 #include "text/sampling.h"
@@ -218,19 +218,22 @@ typedef struct {
     float *probabilities;     /* [n_rows], or NULL */
 } sample_op;
 
-typedef enum {
-    OP_EMBED,
-    OP_NORMALIZE,
-    OP_PROJECT,
-    OP_INDEX,
-    OP_ATTEND,
-    OP_GROUPED,
-    OP_ROUTE,
-    OP_EXPERTS,
-    OP_SAMPLE,
-    OP_KIND_COUNT
-} op_kind;
+/* Each operation's kind and name. Its arguments are NAME_op, and ops/NAME.c defines it. */
+#define FOR_EACH_OP(X)                                                                             \
+    X(OP_EMBED, embed)                                                                             \
+    X(OP_NORMALIZE, normalize)                                                                     \
+    X(OP_PROJECT, project)                                                                         \
+    X(OP_INDEX, index)                                                                             \
+    X(OP_ATTEND, attend)                                                                           \
+    X(OP_GROUPED, grouped)                                                                         \
+    X(OP_ROUTE, route)                                                                             \
+    X(OP_EXPERTS, experts)                                                                         \
+    X(OP_SAMPLE, sample)
 
+#define LIST_KIND(KIND, name) KIND,
+typedef enum { FOR_EACH_OP(LIST_KIND) OP_KIND_COUNT } op_kind;
+
+#define LIST_ARGUMENTS(KIND, name) name##_op name;
 typedef struct {
     op_kind kind;
     pass_kind pass;
@@ -239,15 +242,7 @@ typedef struct {
     const char *label; /* for reports: "attention output" */
     const struct variant *variant;
     union {
-        embed_op embed;
-        normalize_op normalize;
-        project_op project;
-        index_op index;
-        attend_op attend;
-        grouped_op grouped;
-        route_op route;
-        experts_op experts;
-        sample_op sample;
+        FOR_EACH_OP(LIST_ARGUMENTS)
     };
 } op;
 
