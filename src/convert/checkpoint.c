@@ -1,5 +1,6 @@
 #include "convert/checkpoint.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/os/file.h"
@@ -169,7 +170,7 @@ static size_t fp8_block_side(const checkpoint *self, size_t axis) {
 
 /* Each weight is multiplied by the scale of its block, its row, its plane or the whole tensor. The
  * two names mean the same: "inv" is from the quantiser's point of view. */
-static gloam_status take_scales(source_piece *piece, checkpoint *self, const char *name,
+static gloam_status take_scales(scaled_matrix *piece, checkpoint *self, const char *name,
                                 gloam_error *error) {
     char scales_name[256];
     snprintf(scales_name, sizeof scales_name, "%s_scale_inv", name);
@@ -221,13 +222,13 @@ static gloam_status check_shape(const stored_matrix *m, const char *name, stored
 
 gloam_status checkpoint_take(buffer *pieces, checkpoint *self, const char *name, stored_shape shape,
                              gloam_error *error) {
-    source_piece whole = {0};
+    scaled_matrix whole = {0};
     TRY(take_matrix(&whole.values, self, name, error));
     TRY(check_shape(&whole.values, name, shape, error));
     if (whole.values.is_fp8)
         TRY(take_scales(&whole, self, name, error));
     for (size_t plane = 0; plane < whole.values.n_planes; plane++) {
-        source_piece piece = whole;
+        scaled_matrix piece = whole;
         piece.values = stored_matrix_plane(&whole.values, plane);
         if (whole.scales.n_planes > 1)
             piece.scales = stored_matrix_plane(&whole.scales, plane);

@@ -2,7 +2,8 @@
 #ifndef GLOAM_CONVERT_CHECKPOINT_H
 #define GLOAM_CONVERT_CHECKPOINT_H
 
-#include "convert/source.h"
+#include "base/buffer.h"
+#include "format/safetensors.h"
 
 typedef struct checkpoint {
     buffer folder;
@@ -35,16 +36,5 @@ gloam_status checkpoint_check_taken(const checkpoint *, gloam_error *);
 
 /* Fails if a shard has changed since it was opened. */
 gloam_status checkpoint_check_unchanged(const checkpoint *, gloam_error *);
-
-/* Reads config.json's object, and adds the model's keys to the source, but for the count of blocks.
- * Of the configuration it fills what the tables of tensors need. */
-gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *config,
-                                    gloam_error *);
-
-/* Adds the settings that generation_config.json, which may be NULL, suggests. */
-void checkpoint_read_sampling(metadata *keys, const json_t *generation_config);
-
-/* Adds the tokenizer's keys and the chat template. */
-gloam_status checkpoint_read_tokenizer(model_source *, const model_config *, gloam_error *);
 
 #endif

@@ -1,10 +1,9 @@
-/* config.json, as a model's configuration and as the keys that llama.cpp's converter writes. */
+#include "convert/checkpoint_config.h"
+
 #include <math.h>
 #include <stdio.h>
 
 #include "base/sizes.h"
-#include "convert/checkpoint.h"
-#include "model/family.h"
 #include "text/json.h"
 
 enum { NO_DEFAULT = -1, GATING_SIGMOID = 2 };

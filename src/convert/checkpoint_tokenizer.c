@@ -1,9 +1,9 @@
-/* tokenizer.json and its companions, as GGUF's keys. */
+#include "convert/checkpoint_tokenizer.h"
+
 #include <stdlib.h>
 
 #include "base/sizes.h"
 #include "convert/checkpoint.h"
-#include "model/family.h"
 #include "text/json.h"
 #include "text/utf8.h"
 

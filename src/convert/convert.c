@@ -5,7 +5,7 @@
 #include "base/os/file.h"
 #include "base/random.h"
 #include "base/sizes.h"
-#include "convert/checkpoint.h"
+#include "convert/checkpoint_config.h"
 #include "convert/encoder.h"
 #include "convert/mix.h"
 

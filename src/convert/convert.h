@@ -2,6 +2,7 @@
 #ifndef GLOAM_CONVERT_CONVERT_H
 #define GLOAM_CONVERT_CONVERT_H
 
+#include "convert/checkpoint_source.h"
 #include "convert/importance.h"
 
 /* Zero is each field's default. */

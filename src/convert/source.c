@@ -4,7 +4,6 @@
 
 #include "base/sizes.h"
 #include "convert/checkpoint.h"
-#include "model/model.h"
 
 source_tensor *source_tensors(const model_source *self) {
     return (source_tensor *)self->tensors.data;
@@ -33,24 +32,12 @@ gloam_status source_check_files(const model_source *self, gloam_error *error) {
 }
 
 /* The piece that holds a stored row of a plane. `row` becomes its index in that piece. */
-static const source_piece *find_row(size_t *row, const model_source *self,
-                                    const source_tensor *tensor, size_t plane) {
-    const source_piece *first = (const source_piece *)self->pieces.data + tensor->first_piece;
+static const scaled_matrix *find_row(size_t *row, const model_source *self,
+                                     const source_tensor *tensor, size_t plane) {
+    const scaled_matrix *first = (const scaled_matrix *)self->pieces.data + tensor->first_piece;
     const size_t index = plane * tensor->stored_plane_rows + tensor->first_stored_row + *row;
     *row = index % first->values.n_rows;
     return first + index / first->values.n_rows;
-}
-
-static void read_piece(float *values, const source_piece *piece, size_t row, size_t column,
-                       size_t n) {
-    stored_matrix_read(values, &piece->values, row, column, n);
-    for (size_t i = 0; piece->scales.data && i < n;) {
-        const size_t block = (column + i) / piece->block_columns;
-        float scale;
-        stored_matrix_read(&scale, &piece->scales, row / piece->block_rows, block, 1);
-        for (; i < MIN(n, (block + 1) * piece->block_columns - column); i++)
-            values[i] *= scale;
-    }
 }
 
 /* A checkpoint's RoPE turns dimensions half a head apart, and that of Llama's GGUF neighbours. */
@@ -67,15 +54,15 @@ void source_read_row(float *values, const model_source *self, const source_tenso
     const bool is_paired_vector = tensor->paired_head_dims > 0 && tensor->n_dims == 1;
     if (!tensor->is_transposed && !is_paired_vector) {
         size_t stored = unpaired(within, tensor->paired_head_dims);
-        const source_piece *piece = find_row(&stored, self, tensor, plane);
-        read_piece(values, piece, stored, 0, tensor->n_columns);
+        const scaled_matrix *piece = find_row(&stored, self, tensor, plane);
+        scaled_matrix_read(values, piece, stored, 0, tensor->n_columns);
         return;
     }
     for (size_t i = 0; i < tensor->n_columns; i++) {
         size_t stored = is_paired_vector ? 0 : i;
-        const source_piece *piece = find_row(&stored, self, tensor, plane);
-        read_piece(values + i, piece, stored,
-                   is_paired_vector ? unpaired(i, tensor->paired_head_dims) : within, 1);
+        const scaled_matrix *piece = find_row(&stored, self, tensor, plane);
+        scaled_matrix_read(values + i, piece, stored,
+                           is_paired_vector ? unpaired(i, tensor->paired_head_dims) : within, 1);
     }
 }
 
@@ -106,10 +93,10 @@ static gloam_status add_gguf_tensor(model_source *self, const gguf_tensor *store
                             .stored_plane_rows = stored->ne[1],
                             .type = stored->type};
     memcpy(tensor.name, stored->name.data, stored->name.length);
-    const source_piece piece = {.values = {.data = stored->data,
-                                           .n_rows = tensor.n_rows * tensor.n_planes,
-                                           .n_columns = tensor.n_columns,
-                                           .type = stored->type}};
+    const scaled_matrix piece = {.values = {.data = stored->data,
+                                            .n_rows = tensor.n_rows * tensor.n_planes,
+                                            .n_columns = tensor.n_columns,
+                                            .type = stored->type}};
     buffer_append(&self->tensors, &tensor, sizeof tensor);
     buffer_append(&self->pieces, &piece, sizeof piece);
     TRY(buffer_status(&self->tensors, error));

@@ -9,12 +9,6 @@
 
 enum { TENSOR_NAME_BYTES = 64 }; /* the terminator included: llama.cpp reads no longer name */
 
-/* A stored matrix. In FP8, each block of it is multiplied by one of the scales. */
-typedef struct {
-    stored_matrix values, scales;
-    size_t block_rows, block_columns;
-} source_piece;
-
 typedef struct {
     char name[TENSOR_NAME_BYTES];
     size_t n_columns, n_rows, n_planes;
@@ -34,7 +28,7 @@ typedef struct {
 typedef struct {
     metadata keys;
     buffer tensors; /* source_tensor */
-    buffer pieces;  /* source_piece */
+    buffer pieces;  /* scaled_matrix */
 
     /* What a mix needs to know. */
     int n_blocks, heads_per_group;
@@ -45,12 +39,9 @@ typedef struct {
     buffer rope_divisors;
 } model_source;
 
-typedef enum { MTP_KEEP, MTP_DROP, MTP_ALONE } mtp_choice;
-
-/* An `image` that is not empty holds the file. Each fills a zeroed source, to be closed after a
- * failure too. A tensor's type is its own; that of FP8 is BF16. */
+/* Fills a zeroed source, to be closed after a failure too. An `image` that is not empty holds the
+ * file. */
 gloam_status source_open_gguf(model_source *, const char *path, text_view image, gloam_error *);
-gloam_status source_open_checkpoint(model_source *, const char *folder, mtp_choice, gloam_error *);
 void source_close(model_source *);
 
 /* Fails if a file that the rows come from has changed since it was opened. */

@@ -127,3 +127,15 @@ void stored_matrix_read(float *values, const stored_matrix *m, size_t row, size_
     for (size_t i = 0; i < n; i++)
         values[i] = fp8_to_f32(bytes[i]);
 }
+
+void scaled_matrix_read(float *values, const scaled_matrix *m, size_t row, size_t column,
+                        size_t n) {
+    stored_matrix_read(values, &m->values, row, column, n);
+    for (size_t i = 0; m->scales.data && i < n;) {
+        const size_t block = (column + i) / m->block_columns;
+        float scale;
+        stored_matrix_read(&scale, &m->scales, row / m->block_rows, block, 1);
+        for (; i < MIN(n, (block + 1) * m->block_columns - column); i++)
+            values[i] *= scale;
+    }
+}

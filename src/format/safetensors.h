@@ -16,6 +16,12 @@ typedef struct {
     size_t n_dims, n_planes;  /* as a safetensors file states them */
 } stored_matrix;
 
+/* Each block of the values is multiplied by one of the scales, if there are any. */
+typedef struct {
+    stored_matrix values, scales;
+    size_t block_rows, block_columns;
+} scaled_matrix;
+
 typedef struct {
     mapped_file file;
     json_t *header; /* its keys are the names of the tensors */
@@ -34,5 +40,6 @@ stored_matrix stored_matrix_plane(const stored_matrix *, size_t plane);
 
 /* `n` values of a row, from `column` on; of a block type, whole blocks. */
 void stored_matrix_read(float *values, const stored_matrix *, size_t row, size_t column, size_t n);
+void scaled_matrix_read(float *values, const scaled_matrix *, size_t row, size_t column, size_t n);
 
 #endif

@@ -3,7 +3,16 @@
 #ifndef GLOAM_MODEL_FAMILY_H
 #define GLOAM_MODEL_FAMILY_H
 
-#include "model/tensors.h"
+#include "model/types.h"
+
+/* Whether a file has a tensor. */
+typedef enum {
+    ABSENT,   /* It must not. Tables leave such rows out. */
+    UNUSED,   /* It may. Conversion keeps the tensor, and the model does not read it. */
+    OPTIONAL, /* It may. */
+    EXPECTED, /* A checkpoint must. A GGUF file that does not still runs, with a warning. */
+    REQUIRED
+} presence;
 
 /* Another name for a tensor, in GGUF or in a checkpoint, or for a setting of config.json. */
 typedef struct {

@@ -4,7 +4,6 @@
 #include <ctype.h>
 
 #include "base/sizes.h"
-#include "model/family.h"
 
 static presence when(bool condition, presence then) {
     return condition ? then : ABSENT;

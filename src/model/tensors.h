@@ -1,20 +1,11 @@
 /* The table of a model's tensors. Loading, upload, the memory plan, conversion and quantising all
- * read it, so a new tensor is one row in tensors.c and one field in model.h. */
+ * read it, so a new tensor is one row in tensors.c and one field in types.h. */
 #ifndef GLOAM_MODEL_TENSORS_H
 #define GLOAM_MODEL_TENSORS_H
 
-#include "model/model.h"
+#include "model/family.h"
 
 enum { MAX_TABLE_ROWS = 48 };
-
-/* Whether a file has a tensor. */
-typedef enum {
-    ABSENT,   /* It must not. Tables leave such rows out. */
-    UNUSED,   /* It may. Conversion keeps the tensor, and the model does not read it. */
-    OPTIONAL, /* It may. */
-    EXPECTED, /* A checkpoint must. A GGUF file that does not still runs, with a warning. */
-    REQUIRED
-} presence;
 
 /* What a tensor is to a quantisation mix. */
 typedef enum {

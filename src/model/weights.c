@@ -7,6 +7,7 @@
 
 #include "base/sizes.h"
 #include "model/loading.h"
+#include "model/tensors.h"
 
 enum { MATRIX_ALIGNMENT = 4, VECTOR_ALIGNMENT = 16 };
 

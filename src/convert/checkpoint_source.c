@@ -1,8 +1,10 @@
-/* A checkpoint as a source: each tensor of the model's tables, found under its checkpoint name. */
+#include "convert/checkpoint_source.h"
+
 #include <stdio.h>
 
 #include "convert/checkpoint.h"
-#include "model/family.h"
+#include "convert/checkpoint_config.h"
+#include "convert/checkpoint_tokenizer.h"
 
 typedef struct {
     model_source *source;
@@ -48,7 +50,7 @@ static source_tensor tensor_of(const listing *list, const tensor_spec *spec) {
                             .n_planes = tensor_planes(spec),
                             .n_dims = 1 + (spec->shape[1] > 0) + (spec->shape[2] > 0),
                             .role = spec->role,
-                            .first_piece = list->source->pieces.length / sizeof(source_piece),
+                            .first_piece = list->source->pieces.length / sizeof(scaled_matrix),
                             .stored_plane_rows = tensor_rows(spec)};
     if (spec->is_rotated && !list->config->family->rope_halves)
         tensor.paired_head_dims = list->config->value_dims;
@@ -64,7 +66,7 @@ static gloam_status add(const listing *list, source_tensor tensor) {
     model_source *source = list->source;
     TRY(buffer_status(&source->pieces, list->error));
     const stored_matrix *stored =
-        &((const source_piece *)source->pieces.data)[tensor.first_piece].values;
+        &((const scaled_matrix *)source->pieces.data)[tensor.first_piece].values;
     tensor.type = stored->is_fp8 ? TYPE_BF16 : stored->type;
     if (!list->is_dropped)
         buffer_append(&source->tensors, &tensor, sizeof tensor);
@@ -113,10 +115,10 @@ static gloam_status add_rope_divisors(const listing *list, const tensor_spec *sp
     if (source->rope_divisors.length == 0)
         return GLOAM_OK;
     const source_tensor tensor = tensor_of(list, spec);
-    const source_piece piece = {.values = {.data = (const uint8_t *)source->rope_divisors.data,
-                                           .n_rows = 1,
-                                           .n_columns = tensor.n_columns,
-                                           .type = TYPE_F32}};
+    const scaled_matrix piece = {.values = {.data = (const uint8_t *)source->rope_divisors.data,
+                                            .n_rows = 1,
+                                            .n_columns = tensor.n_columns,
+                                            .type = TYPE_F32}};
     buffer_append(&source->pieces, &piece, sizeof piece);
     return add(list, tensor);
 }

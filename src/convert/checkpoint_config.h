@@ -1,0 +1,15 @@
+/* config.json, as a model's configuration and as the keys that llama.cpp's converter writes. */
+#ifndef GLOAM_CONVERT_CHECKPOINT_CONFIG_H
+#define GLOAM_CONVERT_CHECKPOINT_CONFIG_H
+
+#include "convert/source.h"
+
+/* Reads config.json's object, and adds the model's keys to the source, but for the count of blocks.
+ * Of the configuration it fills what the tables of tensors need. */
+gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *config,
+                                    gloam_error *);
+
+/* Adds the settings that generation_config.json, which may be NULL, suggests. */
+void checkpoint_read_sampling(metadata *keys, const json_t *generation_config);
+
+#endif

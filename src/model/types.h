@@ -1,0 +1,145 @@
+/* What an open model consists of: its configuration, its layers' kinds and its weights. */
+#ifndef GLOAM_MODEL_TYPES_H
+#define GLOAM_MODEL_TYPES_H
+
+#include "base/error.h"
+#include "format/gguf.h"
+#include "ops/ops.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+enum {
+    NO_LAYER = -1,
+    MAX_LAYERS = 512,
+    MAX_DIMENSION = 1 << 20, /* of any tensor */
+    MAX_MODEL_CONTEXT = 1 << 24,
+    MAX_MODEL_WARNINGS = 8
+};
+
+#define INDEX_KEY_EPS 1e-6F /* of the indexer's LayerNorm; no file states it */
+
+typedef enum {
+    INDEXER_NONE,  /* dense attention */
+    INDEXER_FULL,  /* selects positions with its own indexer and key cache */
+    INDEXER_SHARED /* uses the selection of the nearest Full layer below */
+} indexer_role;
+
+/* The part of a layer through which positions see each other. */
+typedef enum {
+    MIXER_LATENT, /* multi-head latent attention; sparse if the layer has an indexer role */
+    MIXER_GROUPED /* grouped-query attention */
+} mixer_kind;
+
+typedef enum { FFN_DENSE, FFN_EXPERTS } ffn_kind;
+
+typedef struct {
+    mixer_kind mixer;
+    indexer_role indexer;
+    ffn_kind ffn;
+} layer_kind;
+
+/* Layers `first` to `end` - 1 of the trunk. */
+typedef struct {
+    int32_t first, end;
+} layer_range;
+
+typedef struct {
+    const struct model_family *family; /* for model/ and convert/ alone */
+    const char *architecture;          /* as the file spells it: "deepseek2", "glm-dsa" */
+    int32_t n_layers;                  /* of the trunk */
+    int32_t n_dense_layers;            /* the first ones, which have no routed experts */
+    layer_kind layers[MAX_LAYERS + 1]; /* the MTP block included */
+    bool has_mtp;                      /* layer n_layers is the MTP block */
+    bool trained_with_mtp;             /* so another file may have the block that this one lacks */
+    int32_t width, n_vocabulary;
+    int32_t context; /* the trained one */
+    float rms_eps, rope_base;
+    float embedding_scale, attention_scale;
+    float logit_scale; /* already applied to the weights of the last norm */
+
+    int32_t n_heads;
+    int32_t query_rank, latent_rank; /* 0 in grouped attention */
+    int32_t n_groups;                /* heads of keys and values; 0 in latent attention */
+    int32_t cache_width;             /* a position's values in one layer's attention cache */
+    int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
+    bool rope_halves, has_head_norms;         /* as in grouped_op */
+
+    /* Widths of the feed-forward networks; 0 for one that the model lacks. */
+    int32_t dense_width, expert_width, shared_width;
+    int32_t n_experts, n_experts_used;
+    float expert_scale;
+    bool normalize_experts, softmax_routing;
+
+    int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
+    bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
+
+    sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
+} model_config;
+
+/* The tables of tensors.c give each field's shape. Blocks are aligned as in blocks.h. Vectors and
+ * routers are finite and aligned to 16. What a layer does not use is zeroed. */
+
+/* The queries, keys or values of grouped attention. */
+typedef struct {
+    matrix projection;
+    const float *bias, *norm; /* either may be NULL */
+} grouped_weights;
+
+typedef struct {
+    const float *norm;
+    grouped_weights queries, keys, values; /* grouped attention has these, latent those below */
+    matrix query_down, query_up, latent_down;
+    const float *query_norm, *latent_norm;
+    matrix key_up, value_up; /* a plane per head */
+    matrix output;
+} attention_weights;
+
+typedef struct {
+    matrix query, key, head_weights;
+    const float *key_weight, *key_bias;
+} indexer_weights;
+
+typedef struct {
+    attention_weights attention;
+    indexer_weights indexer; /* in Full layers */
+    const float *ffn_norm;
+    const float *router, *router_bias; /* the bias may be NULL */
+    ffn routed;                        /* a plane per expert */
+    ffn shared;                        /* the shared expert, if any, or a dense layer's network */
+} layer_weights;
+
+/* What surrounds the MTP block, which reads the trunk's embedding and output matrices. */
+typedef struct {
+    const float *embedding_norm, *hidden_norm;
+    matrix projection; /* [embedding ; hidden] -> width */
+    const float *output_norm;
+} mtp_weights;
+
+typedef struct {
+    matrix embedding; /* a row per token: n_in is the width */
+    const float *output_norm;
+    matrix output;                 /* the same data as `embedding` where the two are tied */
+    const float *rope_frequencies; /* [rope_dims / 2], for attention and indexer alike */
+    layer_weights *layers;         /* [n_layers + has_mtp] */
+    mtp_weights mtp;
+} model_weights;
+
+typedef struct gloam_model gloam_model;
+
+struct gloam_model {
+    char name[128]; /* general.name, or the architecture */
+    model_config config;
+    model_weights weights;
+    tokenizer *tokenizer;
+    chat_format chat_format;
+
+    /* What is odd about the files but does not stop them running, for the caller to print. */
+    char warnings[MAX_MODEL_WARNINGS][256];
+    int n_warnings;
+
+    gguf *file;
+    gguf *draft_file;          /* or NULL */
+    struct model_copy *copies; /* the weights that could not be used where they lie */
+};
+
+#endif
