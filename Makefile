@@ -6,7 +6,7 @@
 #   make test       every test; `make sanitize` runs them under ASan and UBSan
 #                   (TEST_MPI=OFF leaves out those that need MPI)
 #   make test-page  the chat page in Chromium, which `make test` uses only if it is installed
-#   make test-hub   a real model from Hugging Face, against transformers
+#   make real-check two trained models from Hugging Face, against transformers
 #   make fuzz       each parser under libFuzzer, for FUZZ_SECONDS (FUZZ=gguf chooses among them)
 #   make lint       formatting, static analysis and the order of the layers
 #   make bundle     build/bundle, which runs on a bare machine (TESTS=ON adds the test programs;
@@ -32,7 +32,7 @@ FUZZ_SECONDS ?= 600
 has_dpkg = $(shell command -v dpkg)
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
 
-.PHONY: gloam demo test-programs test test-page test-hub sanitize fuzz lint-tools lint bundle
+.PHONY: gloam demo test-programs test test-page real-check sanitize fuzz lint-tools lint bundle
 .PHONY: mpi metal-check metal-emulator installed-files install package clean
 .NOTPARALLEL:
 
@@ -73,8 +73,12 @@ test-page: gloam $(VENV)/test-tools
 	GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q tests/cli/test_page.py \
 		--basetemp=$(BUILD)/page
 
-test-hub: gloam $(VENV)/hub-tools
-	HF_HOME=$(abspath $(BUILD))/hub GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q tests/hub
+real-check: $(VENV)/real-tools
+	@tools/setup.sh build test
+	@$(configure) -DGLOAM_TESTS=ON >/dev/null
+	@cmake --build $(BUILD) -j $(JOBS) --target gloam test_planted_faults
+	HF_HOME="$${HF_HOME:-$(abspath $(BUILD))/hub}" GLOAM=$(abspath $(BUILD))/gloam \
+		$(VENV)/bin/pytest -q -s tests/real --basetemp=$(BUILD)/real
 
 sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \

@@ -22,14 +22,14 @@ class Gloam:
     def command(self, *arguments):
         return [self.path, *map(str, arguments)]
 
-    def __call__(self, *arguments, stdin=b"", status=0):
+    def __call__(self, *arguments, stdin=b"", status=0, timeout=300):
         """Runs it, checks its exit status, and returns the process with its output as text."""
         done = subprocess.run(
             self.command(*arguments),
             input=stdin,
             capture_output=True,
             cwd=ROOT,
-            timeout=300,
+            timeout=timeout,
             check=False,
         )
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode(errors="replace")

@@ -93,7 +93,9 @@ def mixed_text():
 def test_a_megabyte_of_text_has_the_same_tokens(gloam, files, tokenizer):
     text = mixed_text()
     assert len(text.encode()) > 10**6
-    assert gloam.json("tokenize", files["BF16"], stdin=text.encode()) == tokenizer(text)["input_ids"]
+    assert (
+        gloam.json("tokenize", files["BF16"], stdin=text.encode()) == tokenizer(text)["input_ids"]
+    )
 
 
 @pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M"])
