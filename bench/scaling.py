@@ -102,7 +102,7 @@ SHAPES: dict[str, tuple[str, int, Callable[[int], Json]]] = {
     "billing lines": (MESSAGES, 200000, lambda n: chat(system=n * [BILLING, "a"])),
     "fractions in a tool": (CHAT, 10**5, lambda n: chat(tools=[{"enum": n * [1 / 3]}])),
     "long integers": (CHAT, 10**5, lambda n: chat(tools=[{"enum": n * [10**30]}])),
-    "empty objects": (CHAT, 10**6, lambda n: chat(unknown=n * [{}])),
+    "empty objects": (CHAT, 300000, lambda n: chat(unknown=n * [{}])),
     "unknown fields": (CHAT, 10**5, lambda n: chat() | dict.fromkeys(names(n), 1)),
     "properties": (CHAT, 20000, lambda n: shaped({"properties": dict.fromkeys(names(n), True)})),
     "required names": (

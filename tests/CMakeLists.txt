@@ -14,6 +14,8 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
+target_link_libraries(test_request_tables PRIVATE gloam_server)
+
 # The longest start first.
 set_tests_properties(test_goldens test_speculation test_check_model test_kernels PROPERTIES COST 10)
 

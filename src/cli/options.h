@@ -46,12 +46,12 @@ typedef struct {
     check_filter filter;
     bool time, verbose;
 
-    /* serve, which also takes `reasoning_effort` */
-    const char *host, *api_key_file, *cache_folder;
-    text_list api_keys, other_hosts;
+    /* serve, which also takes `reasoning` and `reasoning_effort` */
+    const char *host, *alias, *api_key_file, *cache_folder;
+    text_list api_keys, other_hosts, origins;
     int32_t port, max_waiting, idle_seconds, reasoning_budget;
     float disk_gigabytes, cache_days;
-    bool keep_reasoning;
+    bool keep_reasoning, clear_reasoning;
 
     /* convert and quantize; imatrix also takes `max_windows` */
     const char *mix, *importance, *output;

@@ -2,7 +2,6 @@
 #include "cli/dialogue.h"
 #include "cli/input.h"
 #include "cli/load.h"
-#include "text/request.h"
 
 /* Everything but the engine, so that bad input is refused before a long load. */
 static gloam_status prepare(speaker *s, gloam_error *error) {
@@ -12,7 +11,7 @@ static gloam_status prepare(speaker *s, gloam_error *error) {
     s->format = s->model->chat_format;
     if (given->format)
         TRY(chat_format_named(&s->format, given->format, error));
-    request_apply_effort(&s->talk, view_of(given->reasoning_effort));
+    conversation_set_effort(&s->talk, view_of(given->reasoning_effort));
     s->talk.thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
     s->talk.messages = json_array();
     if (given->system_prompt)

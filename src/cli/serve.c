@@ -8,7 +8,6 @@
 #include "cli/load.h"
 #include "server/server.h"
 #include "text/file.h"
-#include "text/request.h"
 #include "text/utf8.h"
 
 enum { MAX_KEY_FILE_BYTES = 1 << 20, SECONDS_PER_DAY = 86400 };
@@ -89,18 +88,19 @@ static gloam_status read_keys(buffer *hashes, const options *given, gloam_error 
     return variable ? add_keys(hashes, view_of(variable), "GLOAM_API_KEY", error) : GLOAM_OK;
 }
 
-static gloam_status choose_defaults(order_defaults *defaults, const options *given,
+static gloam_status choose_defaults(parameter_defaults *defaults, const options *given,
                                     const gloam_model *model, gloam_error *error) {
     conversation talk = {0};
-    request_apply_effort(&talk, view_of(given->reasoning_effort));
-    *defaults =
-        (order_defaults){.tokenizer = model->tokenizer,
-                         .format = model->chat_format,
-                         .how = sampling_of(given, model),
-                         .has_seed = given->seed >= 0,
-                         .effort = talk.effort,
-                         .clear_thinking = given->keep_reasoning ? CHOICE_OFF : CHOICE_DEFAULT,
-                         .reasoning_budget = given->reasoning_budget};
+    conversation_set_effort(&talk, view_of(given->reasoning_effort));
+    *defaults = (parameter_defaults){
+        .tokenizer = model->tokenizer,
+        .format = model->chat_format,
+        .how = sampling_of(given, model),
+        .has_seed = given->seed >= 0,
+        .effort = talk.effort,
+        .thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON,
+        .clear_thinking = given->clear_reasoning ? CHOICE_ON : CHOICE_OFF,
+        .reasoning_budget = given->reasoning_budget};
     return given->format ? chat_format_named(&defaults->format, given->format, error) : GLOAM_OK;
 }
 
@@ -108,7 +108,9 @@ static gloam_status serve(const options *given, const gloam_model *model, const 
                           const buffer *keys, gloam_error *error) {
     server_options wanted = {.guard = {(const digest *)(void *)keys->data,
                                        keys->length / sizeof(digest), given->host,
-                                       given->other_hosts.items, given->other_hosts.count},
+                                       given->other_hosts.items, given->other_hosts.count,
+                                       given->origins.items, given->origins.count},
+                             .alias = given->alias,
                              .port = given->port,
                              .max_waiting = given->max_waiting,
                              .idle_seconds = given->idle_seconds,

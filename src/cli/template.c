@@ -2,17 +2,21 @@
 #include "cli/input.h"
 #include "cli/output.h"
 #include "server/protocol.h"
-#include "text/request.h"
+#include "server/translation.h"
 
-static gloam_status read_request(json_t **request, const char *api, gloam_error *error) {
-    const protocol *const *named =
-        (const protocol *const[]){&chat_protocol, &messages_protocol, &responses_protocol, NULL};
-    while (named[1] && strcmp(api, named[0]->name) != 0)
-        named++;
+static const protocol *protocol_named(const char *name) {
+    return strcmp(name, messages_protocol.name) == 0    ? &messages_protocol
+           : strcmp(name, responses_protocol.name) == 0 ? &responses_protocol
+                                                        : &chat_protocol;
+}
+
+/* Without rules, the object is read as it is. */
+static gloam_status read_request(json_t **request, const request_rules *rules, gloam_error *error) {
     buffer text = {0};
     gloam_status status = input_read_file(&text, "-", error);
     if (status == GLOAM_OK)
-        status = protocol_translate(request, *named, view_of_buffer(&text), error);
+        status = rules ? request_translate(request, rules, view_of_buffer(&text), error)
+                       : body_parse(request, &(json_counts){0}, view_of_buffer(&text), error);
     buffer_free(&text);
     return status;
 }
@@ -20,16 +24,21 @@ static gloam_status read_request(json_t **request, const char *api, gloam_error 
 gloam_status command_render(const options *given, gloam_error *error) {
     chat_format format;
     TRY(chat_format_named(&format, given->format, error));
+    const protocol *api = protocol_named(given->api);
     json_t *request = NULL;
-    conversation talk = {0};
+    /* Only a chat completion is something that the model's template could be given. */
+    conversation talk = {.follows_template = api == &chat_protocol};
     chat_prompt prompt = {0};
-    gloam_status status = read_request(&request, given->api, error);
+    gloam_status status = read_request(&request, api->rules, error);
     if (status == GLOAM_OK)
-        status = request_read_chat(&talk, request, error);
+        status = parameters_read_conversation(&talk, request, error);
     if (status == GLOAM_OK)
         status = chat_render(&prompt, format, &talk, error);
     if (status == GLOAM_OK)
         fwrite(prompt.text.data, 1, prompt.text.length, stdout);
+    if (status == GLOAM_OK && json_object_get(request, "left_out"))
+        fprintf(stderr, "gloam: left out: %s\n",
+                json_string_value(json_object_get(request, "left_out")));
     chat_prompt_free(&prompt);
     conversation_free(&talk);
     json_decref(request);
@@ -72,7 +81,7 @@ gloam_status command_parse(const options *given, gloam_error *error) {
     TRY(chat_format_named(&format, given->format, error));
     json_t *input = NULL;
     transcript parsed = {0};
-    gloam_status status = read_request(&input, chat_protocol.name, error);
+    gloam_status status = read_request(&input, NULL, error);
     if (status == GLOAM_OK)
         status = parse_output(&parsed, input, format, error);
     transcript_free(&parsed);

@@ -1,12 +1,18 @@
-/* OpenAI's /v1/chat/completions and /v1/completions. */
+/* The replies of OpenAI's /v1/chat/completions and /v1/completions. */
 #include "server/protocol.h"
+
+/* A request with the older `functions` gets its one call as `function_call`. */
+static bool has_functions(const response *r) {
+    return json_object_get(r->request, "functions") != NULL;
+}
 
 static const char *finish_of(const response *r) {
     static const char *const names[] = {[FINISH_STOP] = "stop",
                                         [FINISH_STOP_STRING] = "stop",
                                         [FINISH_LENGTH] = "length",
                                         [FINISH_CALLS] = "tool_calls"};
-    return names[r->job->finish];
+    return r->job->finish == FINISH_CALLS && has_functions(r) ? "function_call"
+                                                              : names[r->job->finish];
 }
 
 static json_t *usage_of(const job *work) {
@@ -28,15 +34,6 @@ static json_t *timings_of(const response *r) {
                      "draft_n", work->n_proposed, "draft_n_accepted", work->n_accepted);
 }
 
-static json_t *text_of_token(const response *r, scored_token scored) {
-    return json_of_any_bytes(tokenizer_text(r->job->steering.tokenizer, scored.token));
-}
-
-/* JSON has no infinity. */
-static double logprob_of(scored_token scored) {
-    return fmax(scored.logprob, -9999);
-}
-
 /* The next scores that have not been sent, or NULL. */
 static const token_scores *next_scores(response *r) {
     if (r->n_scores_sent == r->job->scores.length / sizeof(token_scores))
@@ -44,23 +41,10 @@ static const token_scores *next_scores(response *r) {
     return (const token_scores *)(const void *)r->job->scores.data + r->n_scores_sent++;
 }
 
-static json_t *chat_score(const response *r, scored_token scored, json_t *top) {
-    const text_view text = tokenizer_text(r->job->steering.tokenizer, scored.token);
-    json_t *bytes = json_array();
-    for (size_t i = 0; i < text.length; i++)
-        json_array_append_new(bytes, json_integer((uint8_t)text.bytes[i]));
-    return json_pack("{so sf so so*}", "token", text_of_token(r, scored), "logprob",
-                     logprob_of(scored), "bytes", bytes, "top_logprobs", top);
-}
-
 static json_t *chat_logprobs(response *r) {
     json_t *content = json_array();
-    for (const token_scores *scores; (scores = next_scores(r));) {
-        json_t *top = json_array();
-        for (int32_t i = 0; i < r->job->n_top_logprobs; i++)
-            json_array_append_new(top, chat_score(r, scores->top[i], NULL));
-        json_array_append_new(content, chat_score(r, scores->chosen, top));
-    }
+    for (const token_scores *scores; (scores = next_scores(r));)
+        json_array_append_new(content, response_logprob(r, scores));
     return json_pack("{so}", "content", content);
 }
 
@@ -69,14 +53,14 @@ static json_t *text_logprobs(response *r) {
     for (const token_scores *scores; (scores = next_scores(r));) {
         json_t *top = json_object();
         for (int32_t i = 0; i < r->job->n_top_logprobs; i++) {
-            json_t *text = text_of_token(r, scores->top[i]);
+            json_t *text = response_token_text(r, scores->top[i]);
             if (!json_object_get(top, json_string_value(text)))
                 json_object_set_new(top, json_string_value(text),
-                                    json_real(logprob_of(scores->top[i])));
+                                    json_real(finite_logprob(scores->top[i])));
             json_decref(text);
         }
-        json_array_append_new(tokens, text_of_token(r, scores->chosen));
-        json_array_append_new(logprobs, json_real(logprob_of(scores->chosen)));
+        json_array_append_new(tokens, response_token_text(r, scores->chosen));
+        json_array_append_new(logprobs, json_real(finite_logprob(scores->chosen)));
         json_array_append_new(tops, top);
     }
     return json_pack("{so so so}", "tokens", tokens, "token_logprobs", logprobs, "top_logprobs",
@@ -120,6 +104,11 @@ static json_t *whole_chat(response *r) {
     json_t *message = json_pack("{ss so so so*}", "role", "assistant", "content",
                                 transcript_join(text, BLOCK_TEXT), "reasoning_content",
                                 transcript_join(text, BLOCK_REASONING), "tool_calls", calls);
+    if (calls && has_functions(r)) {
+        json_object_set(message, "function_call",
+                        json_object_get(json_array_get(calls, 0), "function"));
+        json_object_del(message, "tool_calls");
+    }
     return envelope(r, choices_of(r, "message", message, finish_of(r)), usage_of(r->job));
 }
 
@@ -133,8 +122,9 @@ static void send_chunk(response *r, json_t *content, const char *finish) {
                   envelope(r, choices_of(r, is_chat(r) ? "delta" : "text", content, finish), NULL));
 }
 
+/* No blank line follows, since openai-go takes a block without data for empty JSON, and fails. */
 static void keep_alive(response *r) {
-    buffer_append_text(&r->events, ": keep-alive\n\n");
+    buffer_append_text(&r->events, ": keep-alive\n");
 }
 
 static void begin_chat(response *r) {
@@ -142,6 +132,11 @@ static void begin_chat(response *r) {
 }
 
 static void send_call(response *r, json_t *call) {
+    if (has_functions(r)) {
+        send_chunk(r, json_pack("{sO}", "function_call", json_object_get(call, "function")), NULL);
+        json_decref(call);
+        return;
+    }
     json_object_set_new(call, "index", json_integer((json_int_t)r->n_calls_opened - 1));
     send_chunk(r, json_pack("{s[o]}", "tool_calls", call), NULL);
 }
@@ -171,8 +166,7 @@ static void grow_text(response *r, size_t index, text_view added) {
 
 static void end(response *r) {
     send_chunk(r, is_chat(r) ? json_object() : json_string(""), finish_of(r));
-    if (json_is_true(
-            json_object_get(json_object_get(r->request, "stream_options"), "include_usage")))
+    if (json_is_true(json_object_get(r->request, "stream_options.include_usage")))
         response_send(r, envelope(r, json_array(), usage_of(r->job)));
     buffer_append_text(&r->events, "data: [DONE]\n\n");
 }
@@ -182,7 +176,8 @@ static void fail_stream(response *r, failure why) {
 }
 
 const protocol chat_protocol = {.name = "chat",
-                                .read = order_read_chat,
+                                .rules = &chat_rules,
+                                .read = parameters_read_chat,
                                 .refusal = openai_refusal,
                                 .whole = whole_chat,
                                 .begin = begin_chat,
@@ -193,7 +188,8 @@ const protocol chat_protocol = {.name = "chat",
                                 .fail = fail_stream};
 
 const protocol completion_protocol = {.name = "completions",
-                                      .read = order_read_completion,
+                                      .rules = &completion_rules,
+                                      .read = parameters_read_completion,
                                       .refusal = openai_refusal,
                                       .whole = whole_text,
                                       .begin = keep_alive,

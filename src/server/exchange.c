@@ -8,6 +8,7 @@
 #include "base/os/clock.h"
 #include "base/sizes.h"
 #include "engine/stage.h"
+#include "server/translation.h"
 #include "server/wait.h"
 
 #define KEEP_ALIVE_SECONDS 2.0
@@ -38,9 +39,16 @@ exchange *exchange_create(server *owner, struct MHD_Connection *connection, cons
     return self;
 }
 
+/* The names of what the request was served without, or NULL. */
+static const char *left_out_of(const exchange *self) {
+    return json_string_value(json_object_get(self->response.request, "left_out"));
+}
+
 static void log_outcome(const exchange *self) {
     const job *work = &self->job;
     const char *path = self->route ? self->route->path : "an unknown path";
+    if (left_out_of(self) && self->http_status == MHD_HTTP_OK)
+        self->server->options.log("%s: left out: %s", path, left_out_of(self));
     if (self->is_submitted)
         self->server->options.log("%s: %d prompt tokens (%d cached), %d generated, %.2f s%s%s",
                                   path, work->n_prompt, work->n_cached, work->n_generated,
@@ -67,6 +75,24 @@ void exchange_free(exchange *self) {
     free(self);
 }
 
+static void allow_origin(const exchange *self, struct MHD_Response *answer) {
+    const char *origin = MHD_lookup_connection_value(self->connection, MHD_HEADER_KIND, "Origin");
+    if (!guard_allows_origin(&self->server->options.guard, origin))
+        return;
+    MHD_add_response_header(answer, "Access-Control-Allow-Origin", origin);
+    MHD_add_response_header(answer, "Access-Control-Expose-Headers", "*");
+    MHD_add_response_header(answer, "Vary", "Origin");
+    if (!self->route || strcmp(self->route->method, "OPTIONS") != 0)
+        return;
+    const char *headers = MHD_lookup_connection_value(self->connection, MHD_HEADER_KIND,
+                                                      "Access-Control-Request-Headers");
+    if (headers)
+        MHD_add_response_header(answer, "Access-Control-Allow-Headers", headers);
+    MHD_add_response_header(answer, "Access-Control-Allow-Methods", "GET, POST");
+    MHD_add_response_header(answer, "Access-Control-Allow-Private-Network", "true");
+    MHD_add_response_header(answer, "Access-Control-Max-Age", "600");
+}
+
 static void queue(exchange *self, unsigned http_status, const char *content_type,
                   struct MHD_Response *answer) {
     if (!answer)
@@ -75,6 +101,9 @@ static void queue(exchange *self, unsigned http_status, const char *content_type
     MHD_add_response_header(answer, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     MHD_add_response_header(answer, "Content-Security-Policy", CONTENT_POLICY);
     MHD_add_response_header(answer, "X-Content-Type-Options", "nosniff");
+    allow_origin(self, answer);
+    if (left_out_of(self))
+        MHD_add_response_header(answer, "X-Gloam-Left-Out", left_out_of(self));
     if (http_status == MHD_HTTP_SERVICE_UNAVAILABLE) {
         MHD_add_response_header(answer, MHD_HTTP_HEADER_RETRY_AFTER, "1");
         MHD_add_response_header(answer, MHD_HTTP_HEADER_CONNECTION, "close");
@@ -106,18 +135,28 @@ void exchange_refuse(exchange *self, failure why) {
     exchange_send_json(self, why.http_status, self->response.protocol->refusal(why));
 }
 
-gloam_status exchange_read_request(exchange *self, gloam_error *error) {
+gloam_status exchange_read_request(exchange *self, const request_rules *rules, gloam_error *error) {
     TRY(buffer_status(&self->body, error));
-    TRY(protocol_translate(&self->response.request, self->response.protocol,
-                           view_of_buffer(&self->body), error));
+    TRY(request_translate(&self->response.request, rules, view_of_buffer(&self->body), error));
     buffer_free(&self->body);
     return GLOAM_OK;
 }
 
-gloam_status exchange_read_job(exchange *self, gloam_error *error) {
-    TRY(exchange_read_request(self, error));
-    return self->response.protocol->read(&self->job, self->response.request,
-                                         &self->server->options.defaults, error);
+gloam_status exchange_read_job(exchange *self, size_t n_extra_tokens, gloam_error *error) {
+    const parameter_defaults *defaults = &self->server->options.defaults;
+    self->encoder = (prompt_encoder){.tokenizer = defaults->tokenizer,
+                                     self->server->turns,
+                                     engine_plan_of(self->server->engine)->context,
+                                     n_extra_tokens};
+    return self->response.protocol->read(&self->job, self->response.request, defaults,
+                                         &self->encoder, error);
+}
+
+/* Called once the job is done, and before the client has the end of the reply. */
+static void remember_turn(const exchange *self) {
+    const job *work = &self->job;
+    if (work->status == GLOAM_OK && work->finish == FINISH_CALLS && !work->ignores_stop_tokens)
+        prompt_remember_turn(&self->encoder, &work->tokens, &work->transcript);
 }
 
 /* libmicrohttpd notices a closed connection only when it writes to it. */
@@ -144,6 +183,8 @@ static bool await_events(exchange *self) {
     while (r->events.length == 0 && !r->events.failed && !client_has_left(self)) {
         pthread_mutex_lock(&self->job.lock);
         response_update(r);
+        if (r->has_ended)
+            remember_turn(self);
         gloam_error why;
         if (is_stranded(self, &why)) {
             r->protocol->fail(r, failure_of(GLOAM_ERROR_IO, &why));
@@ -195,21 +236,20 @@ static gloam_status answer_whole(exchange *self, gloam_error *error) {
         return GLOAM_ERROR_IO;
     if (is_done && work->status != GLOAM_OK)
         return FAIL(error, work->status, "%s", work->error.message);
-    if (is_done)
+    if (is_done) {
+        remember_turn(self);
         exchange_send_json(self, MHD_HTTP_OK, self->response.protocol->whole(&self->response));
+    }
     return GLOAM_OK;
 }
 
 static gloam_status submit(exchange *self, gloam_error *error) {
     job *work = &self->job;
     const int32_t context = engine_plan_of(self->server->engine)->context;
-    if (work->n_prompt > context) {
-        const gloam_status status =
-            FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %d tokens > %d maximum",
-                 work->n_prompt, context);
-        job_end(work, status, error);
-        return work->is_streamed && self->response.protocol->streams_overflow ? GLOAM_OK : status;
-    }
+    TRY(exchange_read_job(self, 0, error));
+    if (work->n_prompt > context)
+        return FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %d tokens > %d maximum",
+                    work->n_prompt, context);
     TRY(scheduler_submit(self->server->scheduler, work, error));
     self->is_submitted = true;
     return GLOAM_OK;
@@ -217,7 +257,7 @@ static gloam_status submit(exchange *self, gloam_error *error) {
 
 gloam_status exchange_generate(exchange *self, gloam_error *error) {
     response *r = &self->response;
-    TRY(exchange_read_job(self, error));
+    TRY(exchange_read_request(self, r->protocol->rules, error));
     uint8_t id[sizeof r->id / 2];
     randombytes_buf(id, sizeof id);
     sodium_bin2hex(r->id, sizeof r->id, id, sizeof id);
@@ -226,7 +266,11 @@ gloam_status exchange_generate(exchange *self, gloam_error *error) {
     r->model = json_is_string(asked_for) && json_string_length(asked_for) <= MAX_MODEL_NAME_BYTES
                    ? json_incref(asked_for)
                    : json_copy(self->server->model_name);
-    TRY(submit(self, error));
+    const gloam_status status = submit(self, error);
+    if (status == GLOAM_ERROR_CONTEXT && self->job.is_streamed && r->protocol->streams_overflow)
+        job_end(&self->job, status, error);
+    else
+        TRY(status);
     if (!self->job.is_streamed)
         return answer_whole(self, error);
     queue(self, MHD_HTTP_OK, "text/event-stream",

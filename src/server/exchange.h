@@ -17,6 +17,7 @@ struct server {
     int64_t started;
     scheduler *scheduler;
     connections *connections;
+    turn_cache *turns;
     atomic_int n_connections, n_exchanges;
     atomic_size_t body_bytes; /* charged to all requests together */
 };
@@ -44,6 +45,7 @@ struct exchange {
     double start;
     unsigned http_status; /* 0 until an answer is queued */
 
+    prompt_encoder encoder;
     job job;
     bool is_submitted;
     response response;
@@ -54,6 +56,9 @@ struct exchange {
 /* routes.c */
 
 const route *route_at(const char *path); /* or NULL */
+
+/* Answers a browser that asks whether its page may send a request. */
+extern const route preflight_route;
 
 /* exchange.c */
 
@@ -67,9 +72,11 @@ void exchange_send(exchange *, unsigned http_status, const char *content_type, c
 void exchange_send_json(exchange *, unsigned http_status, json_t *value);
 void exchange_refuse(exchange *, failure);
 
-/* Fills response.request from the body; exchange_read_job fills the job too. */
-gloam_status exchange_read_request(exchange *, gloam_error *);
-gloam_status exchange_read_job(exchange *, gloam_error *);
+/* Fills response.request from the body. */
+gloam_status exchange_read_request(exchange *, const request_rules *, gloam_error *);
+
+/* Fills the job from that request. `n_extra_tokens` is as in a prompt_encoder. */
+gloam_status exchange_read_job(exchange *, size_t n_extra_tokens, gloam_error *);
 
 gloam_status exchange_generate(exchange *, gloam_error *);
 

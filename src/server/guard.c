@@ -53,14 +53,28 @@ static bool find_key(digest *scope, const guard *rules, credentials given) {
     return n_found > 0 || rules->n_keys == 0;
 }
 
+bool guard_allows_origin(const guard *rules, const char *origin) {
+    for (size_t i = 0; origin && i < rules->n_origins; i++) {
+        const text_view allowed = view_of(rules->origins[i]);
+        const bool is_prefix = view_ends_with(allowed, view_of("*"));
+        const size_t length = allowed.length - (is_prefix || view_ends_with(allowed, view_of("/")));
+        if (strncasecmp(origin, allowed.bytes, length) == 0 && (is_prefix || !origin[length]))
+            return true;
+    }
+    return false;
+}
+
 failure guard_check(digest *scope, const guard *rules, credentials given, bool needs_key) {
     const char *behind_proxy = after_prefix(given.origin, "https://");
     const char *origin_host = behind_proxy ? behind_proxy : after_prefix(given.origin, "http://");
     if (given.host && !is_own_host(rules, given.host))
         return (failure){403, "forbidden",
                          "the Host header names another server; allow that name with --allow-host"};
-    if (given.origin && !(origin_host && given.host && strcasecmp(origin_host, given.host) == 0))
-        return (failure){403, "forbidden", "requests from other web pages are refused"};
+    if (given.origin && !guard_allows_origin(rules, given.origin) &&
+        !(origin_host && given.host && strcasecmp(origin_host, given.host) == 0))
+        return (failure){
+            403, "forbidden",
+            "requests from other web pages are refused; let one in with --allow-origin"};
     if (!find_key(scope, rules, given) && needs_key)
         return (failure){401, "invalid_api_key", "the API key is missing or wrong"};
     return (failure){0};

@@ -11,6 +11,8 @@ typedef struct {
     const char *host; /* that it listens on */
     const char *const *other_hosts;
     size_t n_other_hosts;
+    const char *const *origins; /* other web pages that may use it; a final * matches any ending */
+    size_t n_origins;
 } guard;
 
 /* A request's headers; NULL for one that is absent. */
@@ -23,5 +25,8 @@ digest guard_hash_key(text_view key);
 /* Why the request is refused; a status of 0 if it is not. `scope` becomes a hash of its key, so
  * that callers with different keys share no cached text, even where no key is required. */
 failure guard_check(digest *scope, const guard *, credentials, bool needs_key);
+
+/* Whether a page of another origin, which may be NULL, has been let in. */
+bool guard_allows_origin(const guard *, const char *origin);
 
 #endif

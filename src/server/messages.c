@@ -1,129 +1,5 @@
-/* Anthropic's /v1/messages. */
+/* The replies of Anthropic's /v1/messages. */
 #include "server/protocol.h"
-
-/* Claude Code's first system block. It changes with every request, and would void the cache. */
-#define BILLING_LINE "x-anthropic-billing-header:"
-
-static gloam_status translate_system(json_t *messages, json_t *system, gloam_error *error) {
-    size_t n_kept = 0;
-    for (size_t i = 0; i < json_array_size(system); i++) {
-        if (view_starts_with(view_of_json(json_object_get(json_array_get(system, i), "text")),
-                             view_of(BILLING_LINE)))
-            json_array_set(system, i, json_null()); /* removing it would move all that follow */
-        else
-            n_kept++;
-    }
-    if (n_kept == 0 && json_string_length(system) == 0)
-        return GLOAM_OK;
-    return append_item(messages, json_pack("{ss sO}", "role", "system", "content", system), error);
-}
-
-static json_t *result_of(json_t *part) {
-    json_t *content = json_object_get(part, "content");
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        json_t *item = json_array_get(content, i);
-        if (member_is(item, "type", "tool_reference") && json_object_get(item, "tool_name"))
-            json_object_set(item, "name", json_object_get(item, "tool_name"));
-    }
-    return json_pack("{ss sO* sO*}", "role", "tool", "tool_call_id",
-                     json_object_get(part, "tool_use_id"), "content", content);
-}
-
-static json_t *call_of(json_t *part) {
-    return json_pack("{sO* s{sO* sO*}}", "id", json_object_get(part, "id"), "function", "name",
-                     json_object_get(part, "name"), "arguments", json_object_get(part, "input"));
-}
-
-/* Results become messages of their own, before what else the turn holds. */
-static gloam_status sort_blocks(json_t *messages, json_t *turn, buffer *reasoning,
-                                const json_t *parts, gloam_error *error) {
-    json_t *content = json_object_get(turn, "content");
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        json_t *part = json_array_get(parts, i);
-        const text_view thought = view_of_json(json_object_get(part, "thinking"));
-        if (member_is(part, "type", "tool_result"))
-            TRY(append_item(messages, result_of(part), error));
-        else if (member_is(part, "type", "tool_use"))
-            TRY(append_item(json_object_get(turn, "tool_calls"), call_of(part), error));
-        else if (member_is(part, "type", "thinking"))
-            buffer_append(reasoning, thought.bytes, thought.length);
-        else
-            TRY(append_item(content, json_incref(part), error));
-    }
-    TRY(buffer_status(reasoning, error));
-    TRY(set_member(turn, "reasoning_content", json_of_view(view_of_buffer(reasoning)), error));
-    if (json_array_size(content) == 0 && json_array_size(parts) > 0 &&
-        member_is(turn, "role", "user"))
-        return GLOAM_OK;
-    return append_item(messages, json_incref(turn), error);
-}
-
-static gloam_status translate_message(json_t *messages, json_t *given, gloam_error *error) {
-    const json_t *parts = json_object_get(given, "content");
-    if (!json_is_array(parts))
-        return append_item(messages, json_incref(given), error);
-    json_t *turn =
-        json_pack("{sO* s[] s[]}", "role", json_object_get(given, "role"), "content", "tool_calls");
-    buffer reasoning = {0};
-    const gloam_status status =
-        turn ? sort_blocks(messages, turn, &reasoning, parts, error) : FAIL_MEMORY(error);
-    buffer_free(&reasoning);
-    json_decref(turn);
-    return status;
-}
-
-/* Those without a schema are run by Anthropic's servers, and cannot be here. */
-static gloam_status translate_tools(json_t *chat, const json_t *given, gloam_error *error) {
-    if (given && !json_is_array(given))
-        return FAIL(error, GLOAM_ERROR_INPUT, "tools must be a list");
-    json_t *tools = json_array();
-    TRY(set_member(chat, "tools", tools, error));
-    for (size_t i = 0; i < json_array_size(given); i++) {
-        const json_t *tool = json_array_get(given, i);
-        json_t *name = json_object_get(tool, "name"), *schema = member_of(tool, "input_schema");
-        if (schema && !json_is_string(name))
-            return FAIL(error, GLOAM_ERROR_INPUT, "tools[%zu] has no name", i);
-        if (schema)
-            TRY(append_item(tools, function_tool(name, member_of(tool, "description"), schema),
-                            error));
-    }
-    return GLOAM_OK;
-}
-
-static gloam_status translate_choice(json_t *chat, json_t *chosen, gloam_error *error) {
-    if (!chosen)
-        return GLOAM_OK;
-    if (json_is_true(json_object_get(chosen, "disable_parallel_tool_use")))
-        TRY(set_member(chat, "parallel_tool_calls", json_false(), error));
-    if (member_is(chosen, "type", "tool"))
-        return set_member(chat, "tool_choice", json_incref(chosen), error);
-    if (member_is(chosen, "type", "any"))
-        return set_member(chat, "tool_choice", json_string("required"), error);
-    if (member_is(chosen, "type", "auto") || member_is(chosen, "type", "none"))
-        return set_member(chat, "tool_choice", json_incref(json_object_get(chosen, "type")), error);
-    return FAIL(error, GLOAM_ERROR_INPUT, "tool_choice.type must be auto, any, tool or none");
-}
-
-static gloam_status translate(json_t *chat, json_t *body, gloam_error *error) {
-    static const char *const same[] = {
-        "model", "stream", "max_tokens", "temperature",          "top_p",
-        "top_k", "seed",   "thinking",   "chat_template_kwargs", NULL};
-    const json_t *given = json_object_get(body, "messages"),
-                 *output = member_of(body, "output_config");
-    if (json_array_size(given) == 0)
-        return FAIL(error, GLOAM_ERROR_INPUT, "messages must be a list of one message or more");
-    json_t *messages = json_array();
-    TRY(set_member(chat, "messages", messages, error));
-    TRY(translate_system(messages, json_object_get(body, "system"), error));
-    for (size_t i = 0; i < json_array_size(given); i++)
-        TRY(translate_message(messages, json_array_get(given, i), error));
-    TRY(translate_tools(chat, member_of(body, "tools"), error));
-    TRY(translate_choice(chat, member_of(body, "tool_choice"), error));
-    TRY(copy_format(chat, member_of(output, "format"), error));
-    TRY(copy_member(chat, "reasoning_effort", member_of(output, "effort"), error));
-    TRY(copy_member(chat, "stop", member_of(body, "stop_sequences"), error));
-    return copy_members(chat, body, same, error);
-}
 
 static json_t *refusal(failure why) {
     const char *type = why.http_status < 500 ? "invalid_request_error" : "api_error";
@@ -164,8 +40,10 @@ static json_t *stop_of(const job *work) {
                                         [FINISH_STOP_STRING] = "stop_sequence",
                                         [FINISH_LENGTH] = "max_tokens",
                                         [FINISH_CALLS] = "tool_use"};
-    return json_pack("{ss sO?}", "stop_reason", names[work->finish], "stop_sequence",
-                     work->transcript.stop);
+    const bool is_full = work->finish == FINISH_LENGTH && work->n_generated != work->max_tokens;
+    return json_pack("{ss sO?}", "stop_reason",
+                     is_full ? "model_context_window_exceeded" : names[work->finish],
+                     "stop_sequence", work->transcript.stop);
 }
 
 static json_t *message_of(const response *r, json_t *content) {
@@ -230,8 +108,8 @@ static void fail_stream(response *r, failure why) {
 }
 
 const protocol messages_protocol = {.name = "messages",
-                                    .translate = translate,
-                                    .read = order_read_chat,
+                                    .rules = &messages_rules,
+                                    .read = parameters_read_chat,
                                     .refusal = refusal,
                                     .whole = whole,
                                     .begin = begin,

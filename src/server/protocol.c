@@ -1,7 +1,5 @@
 #include "server/protocol.h"
 
-#include "text/file.h"
-
 failure failure_of(gloam_status status, const gloam_error *error) {
     switch (status) {
     case GLOAM_ERROR_INPUT:
@@ -22,51 +20,6 @@ json_t *openai_refusal(failure why) {
                      "code", why.code);
 }
 
-gloam_status protocol_translate(json_t **request, const protocol *api, text_view text,
-                                gloam_error *error) {
-    if (view_starts_with(text, view_of(UTF8_BYTE_ORDER_MARK)))
-        text = view_from(text, strlen(UTF8_BYTE_ORDER_MARK));
-    if (text.length == 0)
-        return FAIL(error, GLOAM_ERROR_INPUT, "the request has no body: send a JSON object");
-    TRY(text_check_utf8(text, "the request", error));
-    TRY(python_json_read(request, text, error));
-    if (!json_is_object(*request))
-        return FAIL(error, GLOAM_ERROR_INPUT, "the request must be a JSON object");
-    if (!api->translate)
-        return GLOAM_OK;
-    json_t *body = *request;
-    *request = json_object();
-    const gloam_status status =
-        *request ? api->translate(*request, body, error) : FAIL_MEMORY(error);
-    json_decref(body);
-    return status;
-}
-
-gloam_status copy_member(json_t *chat, const char *key, json_t *value, gloam_error *error) {
-    return value ? set_member(chat, key, json_incref(value), error) : GLOAM_OK;
-}
-
-gloam_status copy_members(json_t *chat, const json_t *body, const char *const *keys,
-                          gloam_error *error) {
-    for (; *keys; keys++)
-        TRY(copy_member(chat, *keys, member_of(body, *keys), error));
-    return GLOAM_OK;
-}
-
-gloam_status copy_format(json_t *chat, json_t *format, gloam_error *error) {
-    if (!format)
-        return GLOAM_OK;
-    return set_member(
-        chat, "response_format",
-        json_pack("{sO* sO}", "type", json_object_get(format, "type"), "json_schema", format),
-        error);
-}
-
-json_t *function_tool(json_t *name, json_t *description, json_t *parameters) {
-    return json_pack("{ss s{sO sO* sO*}}", "type", "function", "function", "name", name,
-                     "description", description, "parameters", parameters);
-}
-
 void response_send(response *r, json_t *data) {
     const char *name = json_string_value(json_object_get(data, "type"));
     if (!data) {
@@ -80,6 +33,30 @@ void response_send(response *r, json_t *data) {
     buffer_append_text(&r->events, "\n\n");
     json_decref(data);
     r->n_events++;
+}
+
+json_t *response_token_text(const response *r, scored_token scored) {
+    return json_of_any_bytes(tokenizer_text(r->job->steering.tokenizer, scored.token));
+}
+
+double finite_logprob(scored_token scored) {
+    return fmax(scored.logprob, -9999);
+}
+
+static json_t *logprob_of(const response *r, scored_token scored, json_t *top) {
+    const text_view text = tokenizer_text(r->job->steering.tokenizer, scored.token);
+    json_t *bytes = json_array();
+    for (size_t i = 0; i < text.length; i++)
+        json_array_append_new(bytes, json_integer((uint8_t)text.bytes[i]));
+    return json_pack("{so sf so so*}", "token", response_token_text(r, scored), "logprob",
+                     finite_logprob(scored), "bytes", bytes, "top_logprobs", top);
+}
+
+json_t *response_logprob(const response *r, const token_scores *scores) {
+    json_t *top = json_array();
+    for (int32_t i = 0; i < r->job->n_top_logprobs; i++)
+        json_array_append_new(top, logprob_of(r, scores->top[i], NULL));
+    return logprob_of(r, scores->chosen, top);
 }
 
 const block *response_block(const response *r, size_t index) {

@@ -1,10 +1,10 @@
-/* The APIs. Each says how its request reads as a chat completion's, and how a job's blocks are
- * written, whole or as server-sent events. */
+/* The APIs. Each has its rules for requests, and a way to write a job's blocks, whole or as
+ * server-sent events. */
 #ifndef GLOAM_SERVER_PROTOCOL_H
 #define GLOAM_SERVER_PROTOCOL_H
 
-#include "server/order.h"
-#include "text/json.h"
+#include "server/fields.h"
+#include "server/parameters.h"
 
 typedef struct protocol protocol;
 
@@ -37,9 +37,9 @@ typedef struct {
  * `close` may be NULL. */
 struct protocol {
     const char *name;
-    /* Fills an empty object. NULL: the body is used as it is. */
-    gloam_status (*translate)(json_t *chat, json_t *body, gloam_error *);
-    gloam_status (*read)(job *, json_t *request, const order_defaults *, gloam_error *);
+    const request_rules *rules;
+    gloam_status (*read)(job *, json_t *request, const parameter_defaults *, prompt_encoder *,
+                         gloam_error *);
     json_t *(*refusal)(failure);
     json_t *(*whole)(response *);
 
@@ -55,18 +55,6 @@ struct protocol {
 
 extern const protocol chat_protocol, completion_protocol, messages_protocol, responses_protocol;
 
-/* Parses a body, and gives it the form of a chat completion's. */
-gloam_status protocol_translate(json_t **request, const protocol *, text_view text, gloam_error *);
-
-/* For translating: each passes over what is absent. `keys` ends with NULL, and `format` holds its
- * "type" beside its "schema". */
-gloam_status copy_member(json_t *chat, const char *key, json_t *value, gloam_error *);
-gloam_status copy_members(json_t *chat, const json_t *body, const char *const *keys, gloam_error *);
-gloam_status copy_format(json_t *chat, json_t *format, gloam_error *);
-
-/* A tool as a chat completion declares it. Takes over nothing; the last two may be NULL. */
-json_t *function_tool(json_t *name, json_t *description, json_t *parameters);
-
 json_t *openai_refusal(failure);
 
 /* Appends the events for what the job has gained. */
@@ -74,6 +62,12 @@ void response_update(response *);
 
 /* Takes over the data. The event is named after its "type", if it has one. */
 void response_send(response *, json_t *data);
+
+/* A token's text, its log-probability and its likeliest rivals, as chat
+ * completions and Responses give them. */
+json_t *response_logprob(const response *, const token_scores *);
+json_t *response_token_text(const response *, scored_token);
+double finite_logprob(scored_token); /* JSON has no infinity. */
 
 const block *response_block(const response *, size_t index);
 

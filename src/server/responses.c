@@ -1,181 +1,14 @@
-/* OpenAI's /v1/responses, without stored responses. The model sees every tool as a function. */
+/* The replies of OpenAI's /v1/responses. */
+#include "base/sizes.h"
 #include "server/protocol.h"
 
-/* In the translated request: by a function's name, the "name", "namespace" and "type" that the
- * client knows it by. */
-#define ORIGINALS "original_tools"
-
-enum { MAX_NAMESPACE_BYTES = 256 }; /* each of its tools repeats it */
-
-static json_t *flat_name(const json_t *space, const json_t *name) {
-    const text_view prefix = view_of_json(space);
-    const bool needs_joint = prefix.length > 0 && !view_ends_with(prefix, view_of("__"));
-    return json_sprintf("%s%s%s", prefix.bytes, needs_joint ? "__" : "", view_of_json(name).bytes);
+/* The "name", "namespace" and "type" that the client knows a call's tool by. */
+static json_t *declaration_of(const response *r, const block *call) {
+    return member_of(json_object_get(r->request, "declared_tools"), buffer_text(&call->name));
 }
 
-static gloam_status translate_tool(json_t *chat, const json_t *tool, json_t *space,
-                                   gloam_error *error) {
-    const bool is_custom = member_is(tool, "type", "custom");
-    if (!is_custom && !member_is(tool, "type", "function"))
-        return GLOAM_OK; /* OpenAI's servers run the others */
-    json_t *own_name = json_object_get(tool, "name");
-    if (!json_is_string(own_name))
-        return FAIL(error, GLOAM_ERROR_INPUT, "a tool has no name");
-    json_t *name = flat_name(space, own_name);
-    json_t *parameters = is_custom ? json_pack("{ss s{s{ss}} s[s]}", "type", "object", "properties",
-                                               "input", "type", "string", "required", "input")
-                                   : json_incref(member_of(tool, "parameters"));
-    gloam_status status =
-        append_item(json_object_get(chat, "tools"),
-                    function_tool(name, member_of(tool, "description"), parameters), error);
-    if (status == GLOAM_OK)
-        status = set_member(json_object_get(chat, ORIGINALS), json_string_value(name),
-                            json_pack("{sO sO* sO}", "name", own_name, "namespace", space, "type",
-                                      json_object_get(tool, "type")),
-                            error);
-    json_decref(parameters);
-    json_decref(name);
-    return status;
-}
-
-static gloam_status translate_tools(json_t *chat, const json_t *given, gloam_error *error) {
-    if (given && !json_is_array(given))
-        return FAIL(error, GLOAM_ERROR_INPUT, "tools must be a list");
-    TRY(set_member(chat, "tools", json_array(), error));
-    TRY(set_member(chat, ORIGINALS, json_object(), error));
-    for (size_t i = 0; i < json_array_size(given); i++) {
-        const json_t *tool = json_array_get(given, i), *members = json_object_get(tool, "tools");
-        json_t *space = json_object_get(tool, "name");
-        if (json_array_size(members) > 0 && json_string_length(space) > MAX_NAMESPACE_BYTES)
-            return FAIL(error, GLOAM_ERROR_INPUT, "the name of tools[%zu] is longer than %d bytes",
-                        i, MAX_NAMESPACE_BYTES);
-        TRY(translate_tool(chat, tool, NULL, error));
-        for (size_t j = 0; j < json_array_size(members); j++)
-            TRY(translate_tool(chat, json_array_get(members, j), space, error));
-    }
-    return GLOAM_OK;
-}
-
-/* Adjacent items of the assistant's make one message. */
-typedef struct {
-    json_t *messages, *open;
-    buffer reasoning;
-} history;
-
-static gloam_status close_turn(history *h, gloam_error *error) {
-    TRY(buffer_status(&h->reasoning, error));
-    if (h->open)
-        TRY(set_member(h->open, "reasoning_content", json_of_view(view_of_buffer(&h->reasoning)),
-                       error));
-    buffer_truncate(&h->reasoning, 0);
-    h->open = NULL;
-    return GLOAM_OK;
-}
-
-static void add_reasoning(history *h, const json_t *item) {
-    const json_t *parts = json_object_get(item, "content");
-    if (json_array_size(parts) == 0)
-        parts = json_object_get(item, "summary");
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        const text_view text = view_of_json(json_object_get(json_array_get(parts, i), "text"));
-        buffer_append(&h->reasoning, text.bytes, text.length);
-    }
-}
-
-static json_t *call_of(json_t *item) {
-    json_t *arguments = member_is(item, "type", "custom_tool_call")
-                            ? json_pack("{sO*}", "input", json_object_get(item, "input"))
-                            : json_incref(json_object_get(item, "arguments"));
-    return json_pack("{sO* s{so so*}}", "id", json_object_get(item, "call_id"), "function", "name",
-                     flat_name(json_object_get(item, "namespace"), json_object_get(item, "name")),
-                     "arguments", arguments);
-}
-
-static gloam_status add_to_turn(history *h, json_t *item, bool is_call, gloam_error *error) {
-    if (!h->open) {
-        h->open = json_pack("{ss s[] s[]}", "role", "assistant", "content", "tool_calls");
-        TRY(append_item(h->messages, h->open, error));
-    }
-    json_t *content = member_of(item, "content"), *parts = json_object_get(h->open, "content");
-    if (is_call)
-        return append_item(json_object_get(h->open, "tool_calls"), call_of(item), error);
-    if (member_is(item, "type", "reasoning"))
-        add_reasoning(h, item);
-    else if (content &&
-             (json_is_array(content) ? json_array_extend : json_array_append)(parts, content) != 0)
-        return FAIL_MEMORY(error);
-    return GLOAM_OK;
-}
-
-static gloam_status translate_item(history *h, json_t *item, gloam_error *error) {
-    const bool is_call =
-        member_is(item, "type", "function_call") || member_is(item, "type", "custom_tool_call");
-    if (is_call || member_is(item, "type", "reasoning") || member_is(item, "role", "assistant"))
-        return add_to_turn(h, item, is_call, error);
-    const bool is_result =
-        view_ends_with(view_of_json(json_object_get(item, "type")), view_of("_call_output"));
-    if (member_is(item, "type", "item_reference"))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
-                    "items are not stored: send them whole, with store set to false");
-    if (!is_result && member_of(item, "type") && !member_is(item, "type", "message"))
-        return GLOAM_OK;
-    TRY(close_turn(h, error));
-    if (!is_result)
-        return append_item(h->messages, json_incref(item), error);
-    return append_item(h->messages,
-                       json_pack("{ss sO* sO*}", "role", "tool", "tool_call_id",
-                                 json_object_get(item, "call_id"), "content",
-                                 json_object_get(item, "output")),
-                       error);
-}
-
-static gloam_status translate_input(json_t *messages, json_t *input, gloam_error *error) {
-    if (json_is_string(input))
-        return append_item(messages, json_pack("{ss sO}", "role", "user", "content", input), error);
-    if (json_array_size(input) == 0)
-        return FAIL(error, GLOAM_ERROR_INPUT,
-                    "input must be a string, or a list of one item or more");
-    history h = {.messages = messages};
-    gloam_status status = GLOAM_OK;
-    for (size_t i = 0; i < json_array_size(input) && status == GLOAM_OK; i++)
-        status = translate_item(&h, json_array_get(input, i), error);
-    if (status == GLOAM_OK)
-        status = close_turn(&h, error);
-    buffer_free(&h.reasoning);
-    return status;
-}
-
-static gloam_status translate(json_t *chat, json_t *body, gloam_error *error) {
-    static const char *const same[] = {"model",
-                                       "stream",
-                                       "temperature",
-                                       "top_p",
-                                       "seed",
-                                       "tool_choice",
-                                       "parallel_tool_calls",
-                                       "thinking",
-                                       "thinking_budget",
-                                       "chat_template_kwargs",
-                                       NULL};
-    if (member_of(body, "previous_response_id") || member_of(body, "conversation"))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
-                    "responses are not stored: send the whole conversation as input");
-    json_t *messages = json_array(), *instructions = member_of(body, "instructions");
-    TRY(set_member(chat, "messages", messages, error));
-    if (json_string_length(instructions) > 0)
-        TRY(append_item(messages, json_pack("{ss sO}", "role", "system", "content", instructions),
-                        error));
-    TRY(translate_input(messages, json_object_get(body, "input"), error));
-    TRY(translate_tools(chat, member_of(body, "tools"), error));
-    TRY(copy_format(chat, member_of(member_of(body, "text"), "format"), error));
-    TRY(copy_member(chat, "reasoning_effort", member_of(member_of(body, "reasoning"), "effort"),
-                    error));
-    TRY(copy_member(chat, "max_tokens", member_of(body, "max_output_tokens"), error));
-    return copy_members(chat, body, same, error);
-}
-
-static const json_t *original_of(const response *r, const block *call) {
-    return json_object_get(json_object_get(r->request, ORIGINALS), buffer_text(&call->name));
+static bool is_compaction(const response *r, const block *part) {
+    return part->kind == BLOCK_TEXT && json_object_get(r->request, "is_compaction");
 }
 
 static json_t *item_id(const response *r, size_t index) {
@@ -188,26 +21,58 @@ static json_t *call_item(const response *r, size_t index, bool is_whole) {
     const block *call = response_block(r, index);
     json_t *item = json_pack("{so so}", "call_id", response_block_id(r, "call_", index), "name",
                              json_of_view(view_of_buffer(&call->name)));
-    json_object_update(item, (json_t *)original_of(r, call));
-    if (!member_is(item, "type", "custom")) {
-        json_object_update_new(
-            item, json_pack("{ss so}", "type", "function_call", "arguments",
-                            json_of_view(is_whole ? view_of_buffer(&call->text) : view_of(""))));
-        return item;
-    }
-    json_t *arguments = is_whole ? block_arguments(call) : NULL;
-    json_object_update_new(
-        item, json_pack("{ss so}", "type", "custom_tool_call", "input",
-                        json_of_view(view_of_json(json_object_get(arguments, "input")))));
+    json_object_update(item, declaration_of(r, call));
+    json_t *arguments = is_whole ? block_arguments(call) : json_object(), *members;
+    if (member_is(item, "type", "custom"))
+        members = json_pack("{ss so}", "type", "custom_tool_call", "input",
+                            json_of_view(view_of_json(json_object_get(arguments, "input"))));
+    else if (member_is(item, "type", "tool_search"))
+        members = json_pack("{ss ss sO}", "type", "tool_search_call", "execution", "client",
+                            "arguments", arguments);
+    else
+        members = json_pack("{ss so}", "type", "function_call", "arguments",
+                            json_of_view(is_whole ? view_of_buffer(&call->text) : view_of("")));
+    json_object_update_new(item, members);
     json_decref(arguments);
     return item;
 }
 
-static json_t *part_of(block_kind kind, text_view text) {
-    if (kind == BLOCK_REASONING)
-        return json_pack("{ss so}", "type", "reasoning_text", "text", json_of_view(text));
-    return json_pack("{ss so s[]}", "type", "output_text", "text", json_of_view(text),
-                     "annotations");
+/* The index of a tag's first score from `start` on, or the number of scores. */
+static size_t find_tag(const response *r, size_t start, const char *text) {
+    const token_scores *scores = (const token_scores *)(const void *)r->job->scores.data;
+    const size_t n_scores = r->job->scores.length / sizeof *scores;
+    const int32_t token =
+        n_scores > 0 ? tokenizer_find_added(r->job->steering.tokenizer, text) : NO_TOKEN;
+    while (start < n_scores && scores[start].chosen.token != token)
+        start++;
+    return start;
+}
+
+/* The log-probabilities of a text block's tokens, among those from `first` on. They are the tokens
+ * that follow the reasoning and as many calls as the block follows, up to the next call. */
+static json_t *logprobs_of(const response *r, size_t index, size_t first) {
+    const token_scores *scores = (const token_scores *)(const void *)r->job->scores.data;
+    const size_t n_scores = r->job->scores.length / sizeof *scores;
+    size_t start = 0;
+    for (size_t i = 0; i < index && n_scores > 0; i++)
+        if (response_block(r, i)->kind == BLOCK_CALL)
+            start = MIN(find_tag(r, start, "</tool_call>") + 1, n_scores);
+    const size_t reasoning_end = find_tag(r, 0, "</think>");
+    start = MAX(start, reasoning_end < n_scores ? reasoning_end + 1 : 0);
+    const size_t end = find_tag(r, start, "<tool_call>");
+    json_t *logprobs = json_array();
+    for (size_t i = MAX(start, first); i < end; i++)
+        json_array_append_new(logprobs, response_logprob(r, &scores[i]));
+    return logprobs;
+}
+
+static json_t *part_of(const response *r, size_t index, bool is_whole) {
+    const block *part = response_block(r, index);
+    json_t *text = json_of_view(is_whole ? view_of_buffer(&part->text) : view_of(""));
+    if (part->kind == BLOCK_REASONING)
+        return json_pack("{ss so}", "type", "reasoning_text", "text", text);
+    return json_pack("{ss so s[] so}", "type", "output_text", "text", text, "annotations",
+                     "logprobs", is_whole ? logprobs_of(r, index, 0) : json_array());
 }
 
 static json_t *item_of(const response *r, size_t index, bool is_whole) {
@@ -215,13 +80,15 @@ static json_t *item_of(const response *r, size_t index, bool is_whole) {
     json_t *item;
     if (part->kind == BLOCK_CALL)
         item = call_item(r, index, is_whole);
+    else if (is_compaction(r, part))
+        item = json_pack("{ss so}", "type", "compaction", "encrypted_content",
+                         json_of_view(is_whole ? view_of_buffer(&part->text) : view_of("")));
     else if (part->kind == BLOCK_TEXT)
         item = json_pack("{ss ss s[]}", "type", "message", "role", "assistant", "content");
     else
         item = json_pack("{ss s[] s[]}", "type", "reasoning", "summary", "content");
-    if (is_whole && part->kind != BLOCK_CALL)
-        json_array_append_new(json_object_get(item, "content"),
-                              part_of(part->kind, view_of_buffer(&part->text)));
+    if (is_whole && json_object_get(item, "content"))
+        json_array_append_new(json_object_get(item, "content"), part_of(r, index, true));
     json_object_update_new(item, json_pack("{so ss}", "id", item_id(r, index), "status",
                                            is_whole ? "completed" : "in_progress"));
     return item;
@@ -246,11 +113,12 @@ static json_t *whole(response *r) {
         json_object_set_new(result, "incomplete_details",
                             json_pack("{ss}", "reason", "max_output_tokens"));
     json_object_set_new(result, "usage",
-                        json_pack("{si s{si} si s{si} si}", "input_tokens", work->n_prompt,
+                        json_pack("{si s{si si} si s{si} si}", "input_tokens", work->n_prompt,
                                   "input_tokens_details", "cached_tokens", work->n_cached,
-                                  "output_tokens", work->n_generated, "output_tokens_details",
-                                  "reasoning_tokens", work->n_generated - work->steering.n_answered,
-                                  "total_tokens", work->n_prompt + work->n_generated));
+                                  "cache_write_tokens", 0, "output_tokens", work->n_generated,
+                                  "output_tokens_details", "reasoning_tokens",
+                                  work->n_generated - work->steering.n_answered, "total_tokens",
+                                  work->n_prompt + work->n_generated));
     return result;
 }
 
@@ -277,8 +145,12 @@ static void send_piece(response *r, const char *type, size_t index, const char *
                                 (int)index, key, piece);
     if (response_block(r, index)->kind != BLOCK_CALL)
         json_object_set_new(members, "content_index", json_integer(0));
-    if (view_starts_with(view_of(type), view_of("response.output_text")))
-        json_object_set_new(members, "logprobs", json_array());
+    if (strcmp(type, "response.output_text.delta") == 0) {
+        json_object_set_new(members, "logprobs", logprobs_of(r, index, r->n_scores_sent));
+        r->n_scores_sent = r->job->scores.length / sizeof(token_scores);
+    } else if (strcmp(type, "response.output_text.done") == 0) {
+        json_object_set_new(members, "logprobs", logprobs_of(r, index, 0));
+    }
     send_event(r, type, members);
 }
 
@@ -292,16 +164,22 @@ static void begin(response *r) {
     keep_alive(r);
 }
 
-static void open_item(response *r, size_t index) {
-    const block_kind kind = response_block(r, index)->kind;
-    send_item(r, "response.output_item.added", index, false);
-    if (kind != BLOCK_CALL)
-        send_piece(r, "response.content_part.added", index, "part", part_of(kind, view_of("")));
+/* Other items come whole: a custom tool's input, for one, is a member of the arguments. */
+static bool has_pieces(const response *r, const block *part) {
+    if (part->kind != BLOCK_CALL)
+        return !is_compaction(r, part);
+    const json_t *tool = declaration_of(r, part);
+    return !member_is(tool, "type", "custom") && !member_is(tool, "type", "tool_search");
 }
 
-/* A custom tool's input is a member of the arguments, so it comes only with its item. */
-static bool has_pieces(const response *r, const block *part) {
-    return part->kind != BLOCK_CALL || !member_is(original_of(r, part), "type", "custom");
+static bool has_content(const response *r, const block *part) {
+    return part->kind != BLOCK_CALL && has_pieces(r, part);
+}
+
+static void open_item(response *r, size_t index) {
+    send_item(r, "response.output_item.added", index, false);
+    if (has_content(r, response_block(r, index)))
+        send_piece(r, "response.content_part.added", index, "part", part_of(r, index, false));
 }
 
 static const struct {
@@ -327,8 +205,8 @@ static void close_item(response *r, size_t index) {
     if (has_pieces(r, part))
         send_piece(r, piece_events[part->kind].done, index, piece_events[part->kind].key,
                    json_of_view(text));
-    if (part->kind != BLOCK_CALL)
-        send_piece(r, "response.content_part.done", index, "part", part_of(part->kind, text));
+    if (has_content(r, part))
+        send_piece(r, "response.content_part.done", index, "part", part_of(r, index, true));
     send_item(r, "response.output_item.done", index, true);
 }
 
@@ -337,17 +215,20 @@ static void end(response *r) {
                whole(r));
 }
 
+/* The SDKs know only some codes. Codex needs one more, context_length_exceeded, to compact. */
 static void fail_stream(response *r, failure why) {
+    const char *code = why.http_status >= 500 ? "server_error"
+                       : why.code             ? why.code
+                                              : "invalid_prompt";
     json_t *state = response_of(r, "failed");
     json_object_set_new(state, "error",
-                        json_pack("{ss so}", "code", why.code ? why.code : "invalid_prompt",
-                                  "message", failure_message(why)));
+                        json_pack("{ss so}", "code", code, "message", failure_message(why)));
     send_state(r, "response.failed", state);
 }
 
 const protocol responses_protocol = {.name = "responses",
-                                     .translate = translate,
-                                     .read = order_read_chat,
+                                     .rules = &responses_rules,
+                                     .read = parameters_read_chat,
                                      .refusal = openai_refusal,
                                      .whole = whole,
                                      .streams_overflow = true,

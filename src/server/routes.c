@@ -1,6 +1,12 @@
 /* The paths, and the answers that need no tokens generated. */
 #include "base/sizes.h"
 #include "server/exchange.h"
+#include "text/utf8.h"
+
+/* Anthropic's API gives the epoch where it does not know when a model was released. */
+#define UNKNOWN_RELEASE_DATE "1970-01-01T00:00:00Z"
+
+enum { MAX_DETOKENIZED_BYTES = 32 << 20 };
 
 static gloam_status answer_health(exchange *self, gloam_error *error) {
     if (scheduler_report(self->server->scheduler).is_stopping)
@@ -9,13 +15,15 @@ static gloam_status answer_health(exchange *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
-/* With the members that OpenAI's clients look for, and Anthropic's. */
+/* It has the members that OpenAI's clients look for, and Anthropic's. */
 static json_t *describe_model(const server *owner) {
+    const int32_t context = engine_plan_of(owner->engine)->context;
     json_t *name = json_copy(owner->model_name);
     json_t *model =
-        json_pack("{sO ss ss sO sI ss si}", "id", name, "object", "model", "type", "model",
-                  "display_name", name, "created", (json_int_t)owner->started, "owned_by", "gloam",
-                  "max_model_len", engine_plan_of(owner->engine)->context);
+        json_pack("{sO ss ss sO sI ss ss ss si si}", "id", name, "object", "model", "type", "model",
+                  "display_name", name, "created", (json_int_t)owner->started, "created_at",
+                  UNKNOWN_RELEASE_DATE, "lifecycle", "active", "owned_by", "gloam", "max_model_len",
+                  context, "max_input_tokens", context);
     json_decref(name);
     return model;
 }
@@ -28,40 +36,123 @@ static gloam_status answer_model(exchange *self, gloam_error *error) {
 
 static gloam_status answer_models(exchange *self, gloam_error *error) {
     (void)error;
-    json_t *model = describe_model(self->server);
-    exchange_send_json(
-        self, MHD_HTTP_OK,
-        json_pack("{ss s[o] sb}", "object", "list", "data", model, "has_more", false));
+    json_t *model = describe_model(self->server), *id = json_object_get(model, "id");
+    exchange_send_json(self, MHD_HTTP_OK,
+                       json_pack("{ss sO sO s[o] sb}", "object", "list", "first_id", id, "last_id",
+                                 id, "data", model, "has_more", false));
     return GLOAM_OK;
+}
+
+/* A prompt is counted in full unless references to tools make it far longer than its body. */
+static gloam_status read_counted_job(exchange *self, gloam_error *error) {
+    return exchange_read_job(self, 2 * self->body_bytes, error);
 }
 
 static gloam_status answer_count(exchange *self, gloam_error *error) {
-    TRY(exchange_read_job(self, error));
-    exchange_send_json(self, MHD_HTTP_OK, json_pack("{si}", "input_tokens", self->job.n_prompt));
+    const protocol *api = self->response.protocol;
+    TRY(exchange_read_request(self, api->rules, error));
+    TRY(read_counted_job(self, error));
+    exchange_send_json(self, MHD_HTTP_OK,
+                       json_pack("{ss* si}", "object",
+                                 api == &responses_protocol ? "response.input_tokens" : NULL,
+                                 "input_tokens", self->job.n_prompt));
     return GLOAM_OK;
 }
 
+/* A piece that is not valid UTF-8 is a list of its bytes, as in llama.cpp. */
+static void write_piece(buffer *out, int32_t id, text_view piece) {
+    const bool is_text = utf8_is_valid(piece);
+    buffer_format(out, "{\"id\": %d, \"piece\": %s", id, is_text ? "\"" : "[");
+    if (is_text)
+        python_json_escape(out, piece);
+    for (size_t i = 0; i < piece.length && !is_text; i++)
+        buffer_format(out, "%s%d", i > 0 ? ", " : "", (uint8_t)piece.bytes[i]);
+    buffer_append_text(out, is_text ? "\"}" : "]}");
+}
+
 static gloam_status answer_tokens(exchange *self, gloam_error *error) {
-    TRY(exchange_read_request(self, error));
-    json_t *request = self->response.request;
-    const order_defaults *defaults = &self->server->options.defaults;
-    const json_t *text =
-        json_object_get(request, member_of(request, "content") ? "content" : "prompt");
+    TRY(exchange_read_request(self, &tokenize_rules, error));
+    const json_t *request = self->response.request, *text = json_object_get(request, "prompt");
+    const tokenizer *words = self->server->options.defaults.tokenizer;
     token_list *tokens = &self->job.tokens;
-    if (json_is_string(text))
-        TRY(tokenizer_encode(tokens, defaults->tokenizer, view_of_json(text), error));
-    else if (member_of(request, "messages"))
-        TRY(order_read_chat(&self->job, request, defaults, error));
+    if (!text)
+        TRY(read_counted_job(self, error));
+    else if (json_is_false(json_object_get(request, "parse_special")))
+        TRY(tokenizer_encode_marked(tokens, words, view_of_json(text), NULL, 0, error));
     else
-        return FAIL(error, GLOAM_ERROR_INPUT,
-                    "give a text as content or as prompt, or give messages");
+        TRY(tokenizer_encode(tokens, words, view_of_json(text), error));
+    const bool with_pieces = json_is_true(json_object_get(request, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
-    for (size_t i = 0; i < tokens->count; i++)
-        buffer_format(&out, "%s%d", i > 0 ? ", " : "", tokens->ids[i]);
+    for (size_t i = 0; i < tokens->count; i++) {
+        buffer_append_text(&out, i > 0 ? ", " : "");
+        if (with_pieces)
+            write_piece(&out, tokens->ids[i], tokenizer_text(words, tokens->ids[i]));
+        else
+            buffer_format(&out, "%d", tokens->ids[i]);
+    }
     buffer_append_text(&out, "]}");
     exchange_send(self, MHD_HTTP_OK, "application/json", &out);
     buffer_free(&out);
+    return GLOAM_OK;
+}
+
+static gloam_status join_tokens(buffer *bytes, const tokenizer *words, const json_t *tokens,
+                                gloam_error *error) {
+    bool is_valid = json_is_array(tokens);
+    for (size_t i = 0; i < json_array_size(tokens) && is_valid; i++) {
+        const json_t *item = json_array_get(tokens, i);
+        const json_int_t id = json_integer_value(item);
+        is_valid = json_is_integer(item) && id >= 0 && id < tokenizer_size(words);
+        const text_view piece = is_valid ? tokenizer_text(words, (int32_t)id) : view_of("");
+        buffer_append(bytes, piece.bytes, piece.length);
+        if (bytes->length > MAX_DETOKENIZED_BYTES)
+            return FAIL(error, GLOAM_ERROR_INPUT, "the text would be larger than %d MiB",
+                        MAX_DETOKENIZED_BYTES >> 20);
+    }
+    if (!is_valid)
+        return FAIL(error, GLOAM_ERROR_INPUT, "tokens must be a list of token ids below %d",
+                    tokenizer_size(words));
+    return buffer_status(bytes, error);
+}
+
+/* llama.cpp calls the text "content", and vLLM calls it "prompt". */
+static gloam_status answer_text(exchange *self, gloam_error *error) {
+    TRY(exchange_read_request(self, &detokenize_rules, error));
+    buffer bytes = {0};
+    const gloam_status status =
+        join_tokens(&bytes, self->server->options.defaults.tokenizer,
+                    json_object_get(self->response.request, "tokens"), error);
+    if (status == GLOAM_OK) {
+        json_t *text = json_of_any_bytes(view_of_buffer(&bytes));
+        exchange_send_json(self, MHD_HTTP_OK,
+                           json_pack("{sO so}", "content", text, "prompt", text));
+    }
+    buffer_free(&bytes);
+    return status;
+}
+
+/* A float as the decimal that it was written as, which has at most six places. */
+static double decimal_of(float value) {
+    return round(value * 1e6) / 1e6;
+}
+
+/* The server's settings, by llama.cpp's names. */
+static gloam_status answer_properties(exchange *self, gloam_error *error) {
+    (void)error;
+    const engine_plan *plan = engine_plan_of(self->server->engine);
+    const parameter_defaults *defaults = &self->server->options.defaults;
+    const sampling *how = &defaults->how;
+    json_t *params =
+        json_pack("{sf si sf sf}", "temperature", decimal_of(how->temperature), "top_k", how->top_k,
+                  "top_p", decimal_of(how->top_p), "min_p", decimal_of(how->min_p));
+    exchange_send_json(self, MHD_HTTP_OK,
+                       json_pack("{s{si so} si so ss s{sb sb} ss}", "default_generation_settings",
+                                 "n_ctx", plan->context, "params", params, "total_slots",
+                                 plan->n_sequences, "model_alias",
+                                 json_copy(self->server->model_name), "chat_format",
+                                 chat_format_name(defaults->format), "modalities", "vision", false,
+                                 "audio", false, "build_info", "gloam " GLOAM_VERSION));
     return GLOAM_OK;
 }
 
@@ -115,6 +206,16 @@ static gloam_status answer_page(exchange *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* The answer is in the headers that every response to an allowed origin has. */
+static gloam_status answer_preflight(exchange *self, gloam_error *error) {
+    (void)error;
+    exchange_send(self, MHD_HTTP_NO_CONTENT, "text/plain", &(buffer){0});
+    return GLOAM_OK;
+}
+
+const route preflight_route = {"OPTIONS", "*", &chat_protocol, answer_preflight,
+                               .needs_no_key = true};
+
 /* From page.S. They hold nothing private, and a browser asks for them without the key. */
 extern const char page_index[], page_style[], page_icon[], page_chat[], page_client[], page_dom[],
     page_markdown[];
@@ -128,7 +229,10 @@ const route *route_at(const char *path) {
         {"POST", "/v1/messages", &messages_protocol, .answer = exchange_generate},
         {"POST", "/v1/messages/count_tokens", &messages_protocol, .answer = answer_count},
         {"POST", "/v1/responses", &responses_protocol, .answer = exchange_generate},
+        {"POST", "/v1/responses/input_tokens", &responses_protocol, .answer = answer_count},
         {"POST", "/tokenize", &chat_protocol, .answer = answer_tokens},
+        {"POST", "/detokenize", &chat_protocol, .answer = answer_text},
+        {"GET", "/props", &chat_protocol, .answer = answer_properties},
         {"GET", "/v1/models", &chat_protocol, .answer = answer_models},
         {"GET", "/metrics", &chat_protocol, .answer = answer_metrics},
         {"GET", "/health", &chat_protocol, answer_health, .needs_no_key = true},

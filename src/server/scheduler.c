@@ -133,7 +133,9 @@ static int32_t n_unclaimed_pages(const scheduler *self) {
 static job *vacate(scheduler *self, int32_t index, bool is_sound) {
     const seat left = self->seats[index];
     const int32_t length = sequence_length(left.sequence);
-    if (is_sound && sequence_settle(left.sequence, left.job->tokens.ids[length], NULL) == GLOAM_OK)
+    const token_list *tokens = &left.job->tokens; /* with max_tokens 0, none follows the prompt */
+    if (is_sound && ((size_t)length == tokens->count ||
+                     sequence_settle(left.sequence, tokens->ids[length], NULL) == GLOAM_OK))
         prefixes_keep(self->cache, left.sequence, &left.job->chain, left.job->n_prompt - 1);
     sequence_truncate(left.sequence, 0);
     self->figures.n_proposed += left.generation.stats.n_proposed;

@@ -56,6 +56,9 @@ static const char *header(const exchange *e, const char *name) {
 static failure judge_headers(exchange *e, const char *method) {
     const credentials given = {header(e, "Host"), header(e, "Origin"), header(e, "Authorization"),
                                header(e, "X-Api-Key")};
+    if (e->route && strcmp(method, "OPTIONS") == 0 &&
+        guard_allows_origin(&e->server->options.guard, given.origin))
+        e->route = &preflight_route;
     const failure why = guard_check(&e->job.scope, &e->server->options.guard, given,
                                     !e->route || !e->route->needs_no_key);
     if (why.http_status)
@@ -210,10 +213,13 @@ gloam_status server_run(server *self, const gloam_model *model, engine *runner,
                         gloam_error *error) {
     const server_options *options = &self->options;
     self->engine = runner;
-    self->model_name = json_of_any_bytes(view_of(model->name));
+    self->model_name = json_of_any_bytes(view_of(options->alias ? options->alias : model->name));
     prefix_cache *cache = NULL;
-    gloam_status status = prefixes_open(&cache, runner, identity_of(model, runner, settings),
-                                        &options->disk, options->log, error);
+    const digest identity = identity_of(model, runner, settings);
+    gloam_status status =
+        prefixes_open(&cache, runner, identity, &options->disk, options->log, error);
+    if (status == GLOAM_OK)
+        status = turn_cache_create(&self->turns, identity, &options->disk, error);
     if (status == GLOAM_OK)
         status = scheduler_create(&self->scheduler, runner, cache, options->max_waiting, error);
     if (status == GLOAM_OK)
@@ -222,6 +228,7 @@ gloam_status server_run(server *self, const gloam_model *model, engine *runner,
         status = serve(self, stop, error);
     connections_free(self->connections);
     scheduler_free(self->scheduler);
+    turn_cache_free(self->turns);
     prefixes_close(cache);
     return status;
 }

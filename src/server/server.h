@@ -11,10 +11,11 @@ typedef struct server server;
 /* What it points to must outlive the server. */
 typedef struct {
     guard guard;
-    int32_t port; /* 0: any that is free */
+    const char *alias; /* the model's name for clients, or NULL for its own */
+    int32_t port;      /* 0: any that is free */
     int32_t max_waiting, idle_seconds;
     disk_options disk;
-    order_defaults defaults;
+    parameter_defaults defaults;
     logger log;
 } server_options;
 

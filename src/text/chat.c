@@ -1,5 +1,6 @@
 #include "text/chat.h"
 
+#include "base/sizes.h"
 #include "text/json.h"
 #include "text/utf8.h"
 
@@ -9,25 +10,58 @@ void conversation_free(conversation *talk) {
     *talk = (conversation){0};
 }
 
+bool conversation_set_effort(conversation *talk, text_view word) {
+    static const struct {
+        const char *word;
+        choice thinking;
+        reasoning_effort effort;
+    } efforts[] = {
+        {"none", CHOICE_OFF, EFFORT_LOW}, {"minimal", CHOICE_OFF, EFFORT_LOW},
+        {"low", CHOICE_ON, EFFORT_LOW},   {"medium", CHOICE_ON, EFFORT_HIGH},
+        {"high", CHOICE_ON, EFFORT_HIGH}, {"xhigh", CHOICE_ON, EFFORT_MAX},
+        {"max", CHOICE_ON, EFFORT_MAX},
+    };
+    for (size_t i = 0; i < COUNT_OF(efforts); i++)
+        if (view_equals(word, view_of(efforts[i].word))) {
+            talk->thinking = efforts[i].thinking;
+            talk->effort = efforts[i].effort;
+            return true;
+        }
+    return false;
+}
+
 typedef struct {
     chat_prompt *prompt;
     const format_rules *rules;
     const conversation *talk;
     json_t *tools_by_name;
-    bool thinking, clear_thinking;
-    size_t last_turn; /* the index after the last user message */
+    size_t max_bytes;
+    bool thinking, clear_thinking, defers_tools, opens_turn;
+    size_t last_turn; /* The index after the last user message. */
     bool turn_has_reasoning;
 } rendering;
 
-static void put_markup(rendering *r, const char *markup) {
-    text_span span = {.start = r->prompt->text.length};
-    buffer_append_text(&r->prompt->text, markup);
-    span.end = r->prompt->text.length;
-    buffer_append(&r->prompt->markup, &span, sizeof span);
+static bool is_full(const rendering *r) {
+    return r->prompt->text.length > r->max_bytes;
 }
 
 static void put_text(rendering *r, text_view text) {
-    buffer_append(&r->prompt->text, text.bytes, text.length);
+    if (!is_full(r))
+        buffer_append(&r->prompt->text, text.bytes,
+                      MIN(text.length, r->max_bytes + 1 - r->prompt->text.length));
+}
+
+static void put_markup(rendering *r, const char *markup) {
+    text_span span = {.start = r->prompt->text.length};
+    put_text(r, view_of(markup));
+    span.end = r->prompt->text.length;
+    if (span.end > span.start)
+        buffer_append(&r->prompt->markup, &span, sizeof span);
+}
+
+static void put_json(rendering *r, json_t *value) {
+    if (!is_full(r))
+        python_json_write(&r->prompt->text, value);
 }
 
 static void put_newline(rendering *r) {
@@ -54,19 +88,24 @@ json_t *tool_function(const json_t *tool) {
     return function ? function : (json_t *)tool;
 }
 
+/* The newer templates print a tool's function alone, and the older ones print it as it came. */
 static void put_tool(rendering *r, json_t *tool) {
-    json_t *shown = r->rules->bare_tools ? json_copy(tool_function(tool)) : json_incref(tool);
-    if (!shown) {
-        r->prompt->text.failed = true;
+    if (is_full(r))
         return;
-    }
-    if (r->rules->bare_tools) {
-        json_object_del(shown, "strict");
-        json_object_del(shown, "defer_loading");
-    }
-    python_json_write(&r->prompt->text, shown);
+    json_t *function = json_copy(tool_function(tool));
+    const bool is_bare = r->rules->bare_tools || tool_function(tool) == tool;
+    json_t *shown = is_bare ? json_incref(function) : json_copy(tool);
+    if (r->rules->bare_tools)
+        json_object_del(function, "strict");
+    if (r->defers_tools)
+        json_object_del(function, "defer_loading");
+    if (shown && (is_bare || json_object_set(shown, "function", function) == 0))
+        put_json(r, shown);
+    else
+        r->prompt->text.failed = true;
     put_text(r, view_of("\n"));
     json_decref(shown);
+    json_decref(function);
 }
 
 static void put_tools(rendering *r) {
@@ -76,7 +115,7 @@ static void put_tools(rendering *r) {
                   "<tools>\n");
     for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
         json_t *tool = json_array_get(r->talk->tools, i);
-        if (!r->rules->bare_tools ||
+        if (!r->defers_tools ||
             !json_is_true(json_object_get(tool_function(tool), "defer_loading")))
             put_tool(r, tool);
     }
@@ -106,7 +145,7 @@ static void put_call(rendering *r, const json_t *call) {
         if (python_json_is_text(value))
             put_text(r, view_of_json(value));
         else
-            python_json_write(&r->prompt->text, value);
+            put_json(r, value);
         put_line(r, "</arg_value>");
     }
     put_markup(r, "</tool_call>");
@@ -119,8 +158,7 @@ static text_view after_last(text_view text, const char *tag) {
     return text;
 }
 
-/* Takes the message's reasoning from its own field, or else out of its text. False if it has none.
- */
+/* Takes a message's reasoning from its own field, or else out of its text. False if it has none. */
 static bool take_reasoning(text_view *reasoning, text_view *text, const format_rules *rules,
                            const json_t *message) {
     const json_t *given = json_object_get(message, "reasoning_content");
@@ -135,13 +173,22 @@ static bool take_reasoning(text_view *reasoning, text_view *text, const format_r
     return !rules->strips_reasoning || strspn(reasoning->bytes, "\n") < reasoning->length;
 }
 
-static void put_assistant(rendering *r, const json_t *message, text_view text, bool in_last_turn) {
+static void record_turn(rendering *r, chat_turn turn) {
+    turn.span.end = r->prompt->text.length;
+    if (json_array_size(turn.calls) > 0)
+        buffer_append(&r->prompt->turns, &turn, sizeof turn);
+}
+
+static void put_assistant(rendering *r, size_t index, text_view text) {
+    const json_t *message = json_array_get(r->talk->messages, index);
+    const bool in_last_turn = index >= r->last_turn;
     text_view reasoning;
     bool has_reasoning = take_reasoning(&reasoning, &text, r->rules, message);
     if (r->rules->fills_reasoning)
         has_reasoning |= in_last_turn ? r->thinking : r->turn_has_reasoning;
 
     put_markup(r, "<|assistant|>");
+    const size_t start = r->prompt->text.length;
     if (has_reasoning && (in_last_turn || !r->clear_thinking)) {
         put_newline(r);
         put_markup(r, "<think>");
@@ -149,6 +196,7 @@ static void put_assistant(rendering *r, const json_t *message, text_view text, b
         put_markup(r, "</think>");
     } else {
         put_markup(r, r->rules->no_reasoning);
+        reasoning = view_of("");
     }
     text = utf8_strip(text);
     if (text.length > 0)
@@ -157,6 +205,8 @@ static void put_assistant(rendering *r, const json_t *message, text_view text, b
     const json_t *calls = json_object_get(message, "tool_calls");
     for (size_t i = 0; i < json_array_size(calls); i++)
         put_call(r, json_array_get(calls, i));
+    if (r->opens_turn || index + 1 < json_array_size(r->talk->messages))
+        record_turn(r, (chat_turn){{.start = start}, reasoning, text, calls});
 }
 
 static gloam_status index_tools(rendering *r, gloam_error *error) {
@@ -167,14 +217,19 @@ static gloam_status index_tools(rendering *r, gloam_error *error) {
         if (json_object_set(r->tools_by_name, name.bytes, tool) != 0)
             return FAIL_MEMORY(error);
     }
+    r->defers_tools = r->rules->bare_tools || !r->talk->follows_template;
+    for (size_t i = 0; i < json_array_size(r->talk->messages); i++)
+        if (json_object_get(json_array_get(r->talk->messages, i), "tool_references"))
+            r->defers_tools = true;
     return GLOAM_OK;
 }
 
-/* A short request can name a long tool many times, so this stops at the limit of a text. */
-static void put_revealed_tools(rendering *r, const json_t *names) {
+static void put_referenced_tools(rendering *r, const json_t *message) {
+    const json_t *names = json_object_get(message, "tool_references");
+    if (!names)
+        return;
     put_markup(r, "<tools>\n");
-    for (size_t i = 0; i < json_array_size(names) && r->prompt->text.length <= MAX_TEXT_BYTES;
-         i++) {
+    for (size_t i = 0; i < json_array_size(names); i++) {
         const text_view name = view_of_json(json_array_get(names, i));
         json_t *tool = json_object_get(r->tools_by_name, name.bytes);
         if (tool)
@@ -184,15 +239,12 @@ static void put_revealed_tools(rendering *r, const json_t *names) {
 }
 
 static void put_tool_result(rendering *r, const json_t *message, text_view text, bool is_first) {
-    const json_t *revealed = json_object_get(message, "tool_references");
     if (is_first)
         put_markup(r, "<|observation|>");
     put_newline(r);
     put_line(r, "<tool_response>");
-    if (revealed && r->rules->bare_tools)
-        put_revealed_tools(r, revealed);
-    else
-        put_text(r, text);
+    put_referenced_tools(r, message);
+    put_text(r, text);
     put_newline(r);
     put_markup(r, "</tool_response>");
 }
@@ -214,16 +266,18 @@ static void put_message(rendering *r, size_t index) {
     const text_view text = view_of_json(json_object_get(message, "content"));
     if (has_role(r, index, "user")) {
         put_line(r, "<|user|>");
+        put_referenced_tools(r, message);
         put_typed_text(r, text);
         if (r->rules->says_no_think && !r->thinking && !view_ends_with(text, view_of(NO_THINK)))
             put_markup(r, NO_THINK);
         r->turn_has_reasoning = turn_has_reasoning(r, index + 1);
     } else if (has_role(r, index, "assistant")) {
-        put_assistant(r, message, text, index >= r->last_turn);
+        put_assistant(r, index, text);
     } else if (has_role(r, index, "tool")) {
         put_tool_result(r, message, text, index == 0 || !has_role(r, index - 1, "tool"));
     } else {
         put_line(r, "<|system|>");
+        put_referenced_tools(r, message);
         put_typed_text(r, text);
     }
 }
@@ -233,7 +287,7 @@ static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
     const char *effort = r->rules->efforts[r->talk->effort];
     TRY(index_tools(r, error));
     put_markup(r, "[gMASK]<sop>");
-    if (r->thinking && effort) {
+    if ((r->thinking || r->rules->always_thinks) && effort) {
         put_markup(r, "<|system|>Reasoning Effort: ");
         put_markup(r, effort);
     }
@@ -241,8 +295,9 @@ static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
         put_tools(r);
     for (size_t i = 0; i < n_messages; i++)
         put_message(r, i);
-    if (n_messages == 0 || !has_role(r, n_messages - 1, "assistant")) {
+    if (r->opens_turn) {
         put_markup(r, "<|assistant|>");
+        r->prompt->next_turn_start = r->prompt->text.length;
         put_markup(r, r->thinking ? r->rules->open_thinking : r->rules->no_reasoning);
         r->prompt->in_reasoning = r->thinking && r->rules->open_thinking[0];
     }
@@ -255,7 +310,8 @@ static text_view without_leading_newlines(text_view text) {
     return text;
 }
 
-/* Only the last turn keeps its reasoning. Returns the rest of the message. */
+/* Returns the rest of the message. The template keeps only the last turn's reasoning. Where all is
+ * kept, a turn without any looks as it did when it was generated with thinking off. */
 static text_view put_chatml_reasoning(rendering *r, size_t index, text_view text) {
     const json_t *message = json_array_get(r->talk->messages, index);
     const size_t whole_length = text.length;
@@ -265,7 +321,8 @@ static text_view put_chatml_reasoning(rendering *r, size_t index, text_view text
     while (view_ends_with(reasoning, view_of("\n")))
         reasoning.length--;
     const bool is_last = index + 1 == json_array_size(r->talk->messages);
-    if (index < r->last_turn || (!is_last && reasoning.length == 0))
+    const bool keeps_all = !r->clear_thinking && (reasoning.length > 0 || !r->thinking);
+    if (!keeps_all && (index < r->last_turn || (!is_last && reasoning.length == 0)))
         return text.length < whole_length ? without_leading_newlines(text) : text;
     put_markup(r, "<think>\n");
     put_text(r, reasoning);
@@ -303,10 +360,12 @@ static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
         const bool is_answer = has_role(r, i, "assistant");
         put_chatml_role(r, is_answer ? "assistant" : has_role(r, i, "user") ? "user" : "system");
         put_text(r, is_answer && r->rules->no_reasoning ? put_chatml_reasoning(r, i, text) : text);
-        if (is_answer && i + 1 == n_messages)
+        if (is_answer && i + 1 == n_messages && !r->opens_turn)
             return GLOAM_OK;
         put_markup(r, "<|im_end|>\n");
     }
+    if (!r->opens_turn)
+        return GLOAM_OK;
     put_chatml_role(r, "assistant");
     if (!r->thinking && r->rules->no_reasoning)
         put_markup(r, r->rules->no_reasoning);
@@ -318,17 +377,26 @@ static gloam_status put_conversation(rendering *r, bool is_chatml, gloam_error *
     if (r->prompt->text.length > MAX_TEXT_BYTES)
         return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is larger than the limit of %d MiB",
                     MAX_TEXT_BYTES >> 20);
+    r->prompt->is_cut = is_full(r);
+    buffer_truncate(&r->prompt->text, r->max_bytes + 1);
     TRY(buffer_status(&r->prompt->text, error));
+    TRY(buffer_status(&r->prompt->turns, error));
     return buffer_status(&r->prompt->markup, error);
 }
 
 gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversation *talk,
                          gloam_error *error) {
     const format_rules *rules = chat_format_rules(format);
-    rendering r = {prompt, rules, talk, .last_turn = json_array_size(talk->messages)};
-    r.thinking = rules->always_thinks || talk->thinking != CHOICE_OFF;
-    r.clear_thinking = rules->always_clears || talk->clear_thinking == CHOICE_ON ||
-                       (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default);
+    const size_t n_messages = json_array_size(talk->messages);
+    rendering r = {prompt, rules, talk, .last_turn = n_messages};
+    r.max_bytes = prompt->max_bytes ? MIN(prompt->max_bytes, MAX_TEXT_BYTES) : MAX_TEXT_BYTES;
+    r.thinking = talk->thinking != CHOICE_OFF || (rules->always_thinks && talk->follows_template);
+    r.clear_thinking = talk->clear_thinking == CHOICE_ON ||
+                       (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default) ||
+                       (rules->always_clears && talk->follows_template);
+    r.opens_turn = talk->generation_prompt == CHOICE_DEFAULT
+                       ? n_messages == 0 || !has_role(&r, n_messages - 1, "assistant")
+                       : talk->generation_prompt == CHOICE_ON;
     while (r.last_turn > 0 && !has_role(&r, r.last_turn - 1, "user"))
         r.last_turn--;
     const gloam_status status = put_conversation(&r, format >= CHAT_CHATML, error);
@@ -336,15 +404,41 @@ gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversa
     return status;
 }
 
+gloam_status chat_encode_span(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
+                              text_span span, gloam_error *error) {
+    const text_span *markup = (const text_span *)(const void *)prompt->markup.data;
+    const size_t n_markup = prompt->markup.length / sizeof *markup;
+    size_t first = 0;
+    for (size_t end = n_markup; first < end;) {
+        const size_t middle = first + (end - first) / 2;
+        if (markup[middle].start < span.start)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    buffer within = {0};
+    for (size_t i = first; i < n_markup && markup[i].end <= span.end; i++)
+        buffer_append(&within,
+                      &(text_span){markup[i].start - span.start, markup[i].end - span.start},
+                      sizeof *markup);
+    const text_view text = {buffer_text(&prompt->text) + span.start, span.end - span.start};
+    const gloam_status status =
+        within.failed
+            ? FAIL_MEMORY(error)
+            : tokenizer_encode_marked(tokens, t, text, (const text_span *)(void *)within.data,
+                                      within.length / sizeof *markup, error);
+    buffer_free(&within);
+    return status;
+}
+
 gloam_status chat_encode(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
                          gloam_error *error) {
-    return tokenizer_encode_marked(tokens, t, view_of_buffer(&prompt->text),
-                                   (const text_span *)(const void *)prompt->markup.data,
-                                   prompt->markup.length / sizeof(text_span), error);
+    return chat_encode_span(tokens, t, prompt, (text_span){0, prompt->text.length}, error);
 }
 
 void chat_prompt_free(chat_prompt *prompt) {
     buffer_free(&prompt->text);
     buffer_free(&prompt->markup);
-    prompt->in_reasoning = false;
+    buffer_free(&prompt->turns);
+    *prompt = (chat_prompt){0};
 }

@@ -19,7 +19,7 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
                       .keeps_by_default = true,
                       .bare_tools = true},
     [CHAT_CHATML] = {.name = "chatml"},
-    [CHAT_QWEN3] = {"qwen3", .no_reasoning = "<think>\n\n</think>\n\n"},
+    [CHAT_QWEN3] = {"qwen3", .no_reasoning = "<think>\n\n</think>\n\n", .always_clears = true},
     [CHAT_SMOLLM] = {"smollm",
                      .default_system =
                          "You are a helpful AI assistant named SmolLM, trained by Hugging Face"},

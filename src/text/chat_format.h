@@ -20,18 +20,18 @@ typedef enum {
 
 typedef struct {
     const char *name;
-    const char *newline;       /* between tags */
-    const char *open_thinking; /* after the last <|assistant|> */
-    const char *no_reasoning;  /* in place of a turn's reasoning */
-    const char *efforts[3];    /* by reasoning_effort; none: the format has no effort line */
-    bool always_clears;        /* clear_thinking cannot be turned off */
-    bool always_thinks;
-    bool keeps_by_default;      /* clear_thinking is off unless asked for */
-    bool says_no_think;         /* users' messages end with /nothink when thinking is off */
-    bool strips_reasoning;      /* and takes empty reasoning for none */
-    bool fills_reasoning;       /* gives an empty one to some messages that have none */
-    bool bare_tools;            /* prints a tool's function alone, and can defer it */
-    const char *default_system; /* ChatML's first message, unless one is given */
+    const char *newline;        /* Between tags. */
+    const char *open_thinking;  /* After the last <|assistant|>. */
+    const char *no_reasoning;   /* In place of a turn's reasoning. */
+    const char *efforts[3];     /* By reasoning_effort, if the format has a line for it. */
+    bool always_clears;         /* The template cannot keep earlier turns' reasoning. */
+    bool always_thinks;         /* The template cannot turn reasoning off. */
+    bool keeps_by_default;      /* clear_thinking is off unless it is asked for. */
+    bool says_no_think;         /* Users' messages end with /nothink when thinking is off. */
+    bool strips_reasoning;      /* Reasoning is trimmed, and empty reasoning counts as none. */
+    bool fills_reasoning;       /* Some messages without reasoning are given an empty one. */
+    bool bare_tools;            /* The template prints a tool's function alone, and can defer it. */
+    const char *default_system; /* ChatML's first message, unless one is given. */
 } format_rules;
 
 const format_rules *chat_format_rules(chat_format);

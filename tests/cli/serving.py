@@ -83,6 +83,16 @@ class Server:
     def json(self, path, body=None, **options):
         return json.loads(self.fetch(path, body, **options))
 
+    def sdk(self, package):
+        """The client of `openai` or `anthropic`, which checks every reply against its types."""
+        is_openai = package.__name__ == "openai"
+        return (package.OpenAI if is_openai else package.Anthropic)(
+            base_url=f"{self.url}/v1" if is_openai else self.url,
+            api_key="any",
+            http_client=package.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
+        )
+
     def events(self, path, body):
         lines = self.fetch(path, {**body, "stream": True}).split("\n")
         return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]

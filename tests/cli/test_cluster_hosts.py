@@ -37,8 +37,7 @@ def is_gone(pid):
 def test_a_lost_rank_is_named_to_the_client_and_ends_the_job(gloam, hosts, tmp_path, mishap):
     ranks = launcher(gloam, 2, *hosts.mpirun_flags())
     with Job(ranks, tmp_path, DSA, "-c", 65536, "-np", 2, "--rank-timeout", 3) as job:
-        http = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(base_url=job.url + "/v1", api_key="none", http_client=http)
+        client = job.sdk(openai)
         request = {"model": "any", "messages": [user("Hello!")]}
         assert client.chat.completions.create(**request).choices[0].message.content == GREETING
 

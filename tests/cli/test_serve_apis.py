@@ -28,15 +28,13 @@ def server(gloam, tmp_path_factory):
 
 @pytest.fixture
 def openai_client(server):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", http_client=direct) as client:
+    with server.sdk(openai) as client:
         yield client
 
 
 @pytest.fixture
 def anthropic_client(server):
-    direct = anthropic.DefaultHttpxClient(trust_env=False)
-    with anthropic.Anthropic(base_url=server.url, api_key="any", http_client=direct) as client:
+    with server.sdk(anthropic) as client:
         yield client
 
 
@@ -65,6 +63,7 @@ def test_a_streamed_tool_loop_of_messages(anthropic_client):
             return stream.get_final_message()
 
     request = {"model": "glm", "messages": [user(WEATHER)], "tools": ANTHROPIC_TOOLS}
+    request["thinking"] = {"type": "adaptive"}
     first = ask()
     thought, call = first.content
     assert thought.thinking.startswith("I need the weather") and thought.signature
@@ -282,7 +281,8 @@ def test_an_answer_may_fill_the_context(server):
 
 def test_requests_are_read_leniently(server):
     body = {"messages": [user("Hello!"), {"role": "system", "content": ""}], "max_tokens": 2}
-    body |= {"novelty": 1, "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    hosted = {"type": "web_search_20250305", "name": "web_search"}
+    body |= {"novelty": 1, "tools": [hosted, *ANTHROPIC_TOOLS]}
     assert server.json(f"{MESSAGES}?beta=true", body)["stop_reason"] == "max_tokens"
     assert server.json("/v1/models")["data"][0]["max_model_len"] == 1024
     assert server.json("/v1/models/any/name") == server.json("/v1/models")["data"][0]
@@ -379,5 +379,5 @@ def test_a_field_of_any_wrong_type_is_never_a_server_error(server, name):
     case = next(case for case in read_json("chat-render.json")["cases"] if case["id"] == name)
     for body in spoilt(case["request"]):
         if isinstance(body, dict):  # whatever is read to the end is then refused for this
-            body = body | {"temperature": -1}
+            body = body | {"stop": [""]}
         assert server.json(case["route"], json.dumps(body), status=400)["error"]["message"]

@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "fuzz/support.h"
 #include "server/protocol.h"
+#include "server/translation.h"
 
 enum { MAX_OUTPUT_TOKENS = 96 };
 
@@ -73,15 +74,16 @@ static void answer(response *r, job *work, text_view output) {
 
 static void serve(const protocol *api, text_view text, const json_t *body) {
     const uint64_t format = json_integer_value(json_object_get(body, "format"));
-    const order_defaults defaults = {fuzz_model()->tokenizer, format % CHAT_FORMAT_COUNT,
-                                     .how.top_p = 1, .has_seed = true, .reasoning_budget = -1};
+    const parameter_defaults defaults = {fuzz_model()->tokenizer, format % CHAT_FORMAT_COUNT,
+                                         .how.top_p = 1, .has_seed = true, .reasoning_budget = -1};
+    prompt_encoder encoder = {defaults.tokenizer, .context = 1 << 16};
     job work;
     job_init(&work);
     response r = {.protocol = api, .job = &work, .model = json_string("m")};
     gloam_error error;
-    gloam_status status = protocol_translate(&r.request, api, text, &error);
+    gloam_status status = request_translate(&r.request, api->rules, text, &error);
     if (status == GLOAM_OK)
-        status = api->read(&work, r.request, &defaults, &error);
+        status = api->read(&work, r.request, &defaults, &encoder, &error);
     if (status == GLOAM_OK) {
         REQUIRE(work.n_prompt > 0);
         answer(&r, &work, view_of_json(json_object_get(body, "output")));

@@ -151,8 +151,8 @@ TARGETS = {
     tokenizer: "text/chat.c text/tokenizer.c",
     calls: "text/transcript.[ch] text/reply.c text/call_reader.c text/arguments.c",
     schema: "text/schema.c",
-    request: "server/order.c server/messages.c server/responses.c text/request.c text/chat.c "
-    "text/transcript.[ch]",
+    request: "server/*_request.c server/shared_fields.c server/content.c server/tools.c "
+    "text/chat.c text/transcript.[ch]",
     cache: "server/store.c",
 }
 

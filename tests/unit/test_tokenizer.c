@@ -3,7 +3,6 @@
 #include "support/test.h"
 #include "text/chat.h"
 #include "text/json.h"
-#include "text/request.h"
 #include "text/splitter.h"
 
 static int open_tokenizer(void **state) {
@@ -138,20 +137,20 @@ static void knows_its_stops_and_fillers(void **state) {
  */
 static void list_added(buffer *added, const tokenizer *t, chat_format format, const char *words) {
     // clang-format off
-    json_t *body = json_pack("{s[{ssss}{ssss}{ss ss ss s[{s{sss{sss[s]}}}]}{ssss}] s[{s{ss}}]}",
+    json_t *body = json_pack("{s[{ssss}{ssss}{ss ss ss s[{sss{sss[s]}}]}{ssss}] s[{s{ss}}]}",
         "messages",
             "role", "system", "content", words,
             "role", "user", "content", words,
             "role", "assistant", "content", words, "reasoning_content", words,
-                "tool_calls", "function", "name", words, "arguments", words, words, "list", words,
+                "tool_calls", "name", words, "arguments", words, words, "list", words,
             "role", "tool", "content", words,
         "tools", "function", "name", words);
     // clang-format on
-    conversation talk = {0};
+    const conversation talk = {.messages = json_object_get(body, "messages"),
+                               json_object_get(body, "tools")};
     chat_prompt prompt = {0};
     token_list tokens = {0};
     gloam_error error;
-    assert_ok(request_read_chat(&talk, body, &error), &error);
     assert_ok(chat_render(&prompt, format, &talk, &error), &error);
     assert_ok(chat_encode(&tokens, t, &prompt, &error), &error);
     assert_spells(t, &tokens, view_of_buffer(&prompt.text));
@@ -162,7 +161,6 @@ static void list_added(buffer *added, const tokenizer *t, chat_format format, co
         }
     token_list_free(&tokens);
     chat_prompt_free(&prompt);
-    conversation_free(&talk);
     json_decref(body);
 }
 

@@ -1,0 +1,132 @@
+/* The requests of OpenAI's /v1/chat/completions and /v1/completions, and of /tokenize and
+ * /detokenize. */
+#include "server/content.h"
+#include "server/job.h"
+#include "server/tools.h"
+#include "text/chat.h"
+
+static const field_rule chat_fields[] = {
+    {HONOURED, "messages", .key = "input"},
+    {HONOURED, "functions", .type = VALUE_LIST, .neutral = "[]"},
+    {HONOURED, "function_call", .key = "given_choice"},
+    {HONOURED, "logprobs stream_options.include_usage timings_per_token", .type = VALUE_BOOLEAN},
+    {HONOURED, "top_logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS},
+    {REFUSED, "modalities", .neutral = "[\"text\"], []"},
+    {REFUSED, .names = "audio web_search_options"},
+    {REFUSED, "system instructions", .neutral = "\"\"", .hint = "send a system message"},
+    {0}};
+
+static const field_rule completion_fields[] = {
+    {HONOURED, .names = "prompt"},
+    {HONOURED, "max_tokens n_predict", .type = VALUE_INTEGER, -1, INT32_MAX, .key = "max_tokens"},
+    {HONOURED, "logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS, .neutral = "false"},
+    {HONOURED, "stream_options.include_usage timings_per_token", .type = VALUE_BOOLEAN},
+    {REFUSED, "suffix", .neutral = "\"\""},
+    {REFUSED, "tools functions", .neutral = "[]", .hint = "use /v1/chat/completions"},
+    {0}};
+
+static const field_rule tokenize_fields[] = {
+    {HONOURED, "content prompt", .type = VALUE_STRING, .key = "prompt"},
+    {HONOURED, "parse_special with_pieces", .type = VALUE_BOOLEAN},
+    {REFUSED, "return_token_strs", .neutral = "false", .hint = "use with_pieces"},
+    {IGNORED, .names = "add_special"},
+    {0}};
+
+static const field_rule detokenize_fields[] = {
+    {HONOURED, .names = "tokens"}, {IGNORED, .names = "model"}, {0}};
+
+/* The templates print a tool as it came. */
+static gloam_status read_function(translation *t, json_t *tool, gloam_error *error) {
+    json_t *function = tool_function(tool), *deferred = member_of(tool, "defer_loading");
+    if (!json_is_object(function))
+        return FAIL(error, GLOAM_ERROR_INPUT, "function must be an object");
+    if (deferred && !member_of(function, "defer_loading"))
+        TRY(set_member(function, "defer_loading", json_incref(deferred), error));
+    return append_item(t->tools, json_incref(tool), error);
+}
+
+static const type_rule chat_tools[] = {
+    {HONOURED, "function", read_function},
+    {LEFT_OUT, "web_search* retrieval code_interpreter mcp", tools_leave_out_hosted},
+    {0}};
+
+static gloam_status read_legacy_function(translation *t, json_t *function, gloam_error *error) {
+    return tools_add_function(t, function, member_of(function, "name"),
+                              member_of(function, "parameters"), error);
+}
+
+static gloam_status add_call(translation *t, json_t *id, const json_t *function,
+                             gloam_error *error) {
+    return translation_add_call(t, id, member_of(function, "name"),
+                                member_of(function, "arguments"), error);
+}
+
+static gloam_status read_call(translation *t, json_t *call, gloam_error *error) {
+    return add_call(t, member_of(call, "id"), member_of(call, "function"), error);
+}
+
+static gloam_status read_assistant(translation *t, const json_t *message, gloam_error *error) {
+    text_view reasoning = view_of_json(json_object_get(message, "reasoning_content"));
+    if (reasoning.length == 0)
+        reasoning = view_of_json(json_object_get(message, "reasoning"));
+    if (t->parts.reasoning.length == 0)
+        buffer_append(&t->parts.reasoning, reasoning.bytes, reasoning.length);
+    if (member_of(message, "audio"))
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "audio is not supported");
+    TRY(content_read(t, member_of(message, "refusal"), error));
+    if (member_of(message, "function_call"))
+        TRY(add_call(t, NULL, member_of(message, "function_call"), error));
+    return GLOAM_OK;
+}
+
+static gloam_status read_message(translation *t, json_t *message, gloam_error *error) {
+    const char *role;
+    TRY(message_role(&role, message, error));
+    json_t *content = member_of(message, "content");
+    if (strcmp(role, "tool") == 0)
+        return content_read_result(t, member_of(message, "tool_call_id"), content, error);
+    /* No chat format has a place for a speaker's name. */
+    if (json_string_length(json_object_get(message, "name")) > 0)
+        left_out_add(&t->left_out, "messages.", view_of("name"));
+    TRY(content_read(t, content, error));
+    if (strcmp(role, "assistant") == 0)
+        TRY(read_assistant(t, message, error));
+    TRY(translate_each(t, "tool_calls", member_of(message, "tool_calls"), read_call, error));
+    return translation_end_message(t, role, NULL, error);
+}
+
+static gloam_status translate_chat(translation *t, gloam_error *error) {
+    const json_t *messages = member_of(t->request, "input"),
+                 *functions = member_of(t->request, "functions");
+    if (json_array_size(messages) == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "messages must be a list of one message or more");
+    TRY(translate_each(t, "messages", messages, read_message, error));
+    TRY(tools_read(t, member_of(t->request, "given_tools"), error));
+    if (functions && json_array_size(t->tools) > 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "give tools or functions, and not both");
+    TRY(translate_each(t, "functions", functions, read_legacy_function, error));
+    if (functions) /* The reply's function_call holds only one. */
+        TRY(set_member(t->request, "parallel_tool_calls", json_false(), error));
+    return tools_finish(t, member_of(t->request, "given_choice"), error);
+}
+
+static gloam_status translate_tokenize(translation *t, gloam_error *error) {
+    if (member_of(t->request, "prompt"))
+        return GLOAM_OK;
+    if (member_of(t->request, "input"))
+        return translate_chat(t, error);
+    return FAIL(error, GLOAM_ERROR_INPUT, "give a text as content or as prompt, or give messages");
+}
+
+const request_rules chat_rules = {{chat_fields, conversation_fields, sampling_fields},
+                                  .tools = chat_tools,
+                                  .translate = translate_chat};
+
+const request_rules completion_rules = {.fields = {completion_fields, sampling_fields}};
+
+const request_rules tokenize_rules = {
+    {tokenize_fields, chat_fields, conversation_fields, sampling_fields},
+    .tools = chat_tools,
+    .translate = translate_tokenize};
+
+const request_rules detokenize_rules = {.fields = {detokenize_fields}};

@@ -1,0 +1,323 @@
+/* The tables of fields have checked the type and range of most values that are read here. */
+#include "server/parameters.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+
+#include "base/sizes.h"
+#include "server/translation.h"
+
+enum {
+    MAX_STOP_BYTES = 1024,
+    COMPLETION_TOKENS = 16, /* OpenAI's default for /v1/completions. */
+    REPEAT_LAST_N = 64      /* llama.cpp's default for its repeat_penalty. */
+};
+
+static float real_or(const json_t *request, const char *key, float fallback) {
+    const json_t *value = json_object_get(request, key);
+    return value ? (float)json_number_value(value) : fallback;
+}
+
+static int32_t count_or(const json_t *request, const char *key, int32_t fallback) {
+    const json_t *value = json_object_get(request, key);
+    return value ? (int32_t)fmin(json_number_value(value), INT32_MAX) : fallback;
+}
+
+static choice choice_or(const json_t *request, const char *key, choice fallback) {
+    const json_t *value = json_object_get(request, key);
+    return !value ? fallback : json_is_true(value) ? CHOICE_ON : CHOICE_OFF;
+}
+
+static bool is_on(const json_t *request, const char *key) {
+    return json_is_true(json_object_get(request, key));
+}
+
+typedef struct {
+    const char *field; /* NULL if the request has none. */
+    grammar_syntax syntax;
+    json_t *source;
+} constraint;
+
+/* Reads the forms that have a "type": OpenAI's two, Anthropic's and llama.cpp's. */
+static gloam_status read_format(constraint *found, gloam_error *error) {
+    const json_t *format = found->source;
+    json_t *schema = member_of(member_of(format, "json_schema"), "schema");
+    found->source = schema ? schema : member_of(format, "schema");
+    if (member_is(format, "type", "json_object") ||
+        (member_is(format, "type", "json_schema") && found->source))
+        return GLOAM_OK;
+    return FAIL(error, GLOAM_ERROR_INPUT,
+                "%s must be text, json_object, or json_schema with a schema", found->field);
+}
+
+/* vLLM also takes a schema as JSON in a string. */
+static gloam_status parse_schema(constraint *found, json_t *request, gloam_error *error) {
+    json_counts counts = {0};
+    json_t *schema = NULL;
+    const gloam_status status = body_parse(&schema, &counts, view_of_json(found->source), NULL);
+    json_object_set_new(request, found->field, found->source = schema);
+    return status == GLOAM_OK
+               ? GLOAM_OK
+               : FAIL(error, GLOAM_ERROR_INPUT, "%s must be a JSON schema", found->field);
+}
+
+static gloam_status find_constraint(constraint *found, json_t *request, gloam_error *error) {
+    static const struct {
+        const char *field;
+        grammar_syntax syntax;
+        bool is_format;
+    } fields[] = {
+        {"response_format", GRAMMAR_JSON_SCHEMA, .is_format = true},
+        {"text.format", GRAMMAR_JSON_SCHEMA, .is_format = true},
+        {"output_config.format", GRAMMAR_JSON_SCHEMA, .is_format = true},
+        {"output_format", GRAMMAR_JSON_SCHEMA, .is_format = true},
+        {"json_schema", .syntax = GRAMMAR_JSON_SCHEMA},
+        {"guided_json", .syntax = GRAMMAR_JSON_SCHEMA},
+        {"structured_outputs.json", .syntax = GRAMMAR_JSON_SCHEMA},
+        {"structured_outputs.json_object", .syntax = GRAMMAR_JSON_SCHEMA},
+        {"guided_choice", .syntax = GRAMMAR_CHOICE},
+        {"structured_outputs.choice", .syntax = GRAMMAR_CHOICE},
+        {"regex", .syntax = GRAMMAR_REGEX},
+        {"guided_regex", .syntax = GRAMMAR_REGEX},
+        {"structured_outputs.regex", .syntax = GRAMMAR_REGEX},
+        {"grammar", .syntax = GRAMMAR_GBNF},
+        {"guided_grammar", .syntax = GRAMMAR_GBNF},
+        {"structured_outputs.grammar", .syntax = GRAMMAR_GBNF},
+    };
+    *found = (constraint){.syntax = GRAMMAR_NONE};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        json_t *value = json_object_get(request, fields[i].field);
+        if (!value || (fields[i].is_format && member_is(value, "type", "text")))
+            continue;
+        if (found->field)
+            return FAIL(error, GLOAM_ERROR_INPUT, "%s and %s both constrain the answer: give one",
+                        found->field, fields[i].field);
+        *found = (constraint){fields[i].field, fields[i].syntax, value};
+        if (fields[i].is_format)
+            TRY(read_format(found, error));
+        else if (found->syntax == GRAMMAR_JSON_SCHEMA && json_is_string(value))
+            TRY(parse_schema(found, request, error));
+        else if (json_is_true(value))
+            found->source = NULL; /* Any object. */
+        else if (found->syntax == GRAMMAR_GBNF && !view_contains(view_of_json(value), "::="))
+            found->syntax = GRAMMAR_LARK; /* vLLM and llama.cpp take both in these fields. */
+    }
+    return GLOAM_OK;
+}
+
+/* A schema binds the answer's form, but the model has to read what it says about the meaning. */
+static void describe_schema(buffer *text, const json_t *request, const constraint *bound) {
+    if (bound->syntax != GRAMMAR_JSON_SCHEMA || !bound->source)
+        return;
+    const json_t *format = json_object_get(request, bound->field),
+                 *named = member_of(format, "json_schema");
+    const text_view about = view_of_json(json_object_get(named ? named : format, "description"));
+    buffer schema = {0};
+    python_json_write(&schema, bound->source);
+    const text_view json = view_of_buffer(&schema);
+    if (about.length > 0 || view_contains(json, "\"description\": \"") ||
+        view_contains(json, "\"format\": \"") || view_contains(json, "\"examples\": [")) {
+        buffer_format(text, "Answer in JSON that follows this schema:\n%s\n", json.bytes);
+        buffer_append(text, about.bytes, format != bound->source ? about.length : 0);
+    }
+    text->failed |= schema.failed;
+    buffer_free(&schema);
+}
+
+/* Adds a system message, after the client's own, for the fields that only words can convey. */
+static gloam_status add_instructions(json_t *messages, json_t *request, gloam_error *error) {
+    constraint bound;
+    TRY(find_constraint(&bound, request, error));
+    buffer text = {0};
+    if (member_is(request, "verbosity", "low"))
+        buffer_append_text(&text, "Keep your answers short.\n");
+    if (member_is(request, "verbosity", "high"))
+        buffer_append_text(&text, "Give full and detailed answers.\n");
+    describe_schema(&text, request, &bound);
+    size_t place = 0;
+    while (member_is(json_array_get(messages, place), "role", "system"))
+        place++;
+    if (text.length > 0)
+        text.failed |= json_array_insert_new(messages, place,
+                                             json_pack("{ss so}", "role", "system", "content",
+                                                       json_of_view(view_of_buffer(&text)))) != 0;
+    const gloam_status status = buffer_status(&text, error);
+    buffer_free(&text);
+    return status;
+}
+
+gloam_status parameters_read_conversation(conversation *talk, json_t *request, gloam_error *error) {
+    const json_t *effort = json_object_get(request, "reasoning_effort");
+    talk->messages = json_incref(json_object_get(request, "messages"));
+    talk->tools = json_incref(json_object_get(request, "tools"));
+    if (json_object_get(request, "thinking.type") || count_or(request, "thinking_budget", 0) > 0)
+        talk->thinking = CHOICE_ON;
+    if (effort && !conversation_set_effort(talk, view_of_json(effort)))
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "the effort must be none, minimal, low, medium, high, xhigh or max");
+    if (member_is(request, "thinking.type", "disabled"))
+        talk->thinking = CHOICE_OFF;
+    talk->thinking = choice_or(request, "enable_thinking", talk->thinking);
+    talk->clear_thinking = choice_or(request, "clear_thinking", talk->clear_thinking);
+    talk->generation_prompt = is_on(request, "continue_final_message")
+                                  ? CHOICE_OFF
+                                  : choice_or(request, "add_generation_prompt", CHOICE_DEFAULT);
+    return add_instructions(talk->messages, request, error);
+}
+
+static gloam_status read_sampling(sampling *how, const json_t *request,
+                                  const parameter_defaults *defaults, gloam_error *error) {
+    const json_t *seed = json_object_get(request, "seed");
+    if (seed && !json_is_integer(seed))
+        return FAIL(error, GLOAM_ERROR_INPUT, "seed must be a whole number of 64 bits");
+    *how = defaults->how;
+    if (seed)
+        how->seed = (uint64_t)json_integer_value(seed);
+    else if (!defaults->has_seed)
+        randombytes_buf(&how->seed, sizeof how->seed);
+    how->temperature = real_or(request, "temperature", how->temperature);
+    how->top_p = real_or(request, "top_p", how->top_p);
+    how->min_p = real_or(request, "min_p", how->min_p);
+    how->top_k = MAX(count_or(request, "top_k", how->top_k), 0);
+    return GLOAM_OK;
+}
+
+static gloam_status read_penalties(steering *rules, const json_t *request, gloam_error *error) {
+    const bool is_vllms = json_object_get(request, "repetition_penalty") != NULL;
+    rules->repetition_penalty =
+        real_or(request, is_vllms ? "repetition_penalty" : "repeat_penalty", 1);
+    rules->repetition_window = count_or(request, "repeat_last_n", is_vllms ? -1 : REPEAT_LAST_N);
+    rules->frequency_penalty = real_or(request, "frequency_penalty", 0);
+    rules->presence_penalty = real_or(request, "presence_penalty", 0);
+    json_t *biases = json_object_get(request, "logit_bias"), *value;
+    if (json_object_size(biases) > 0)
+        TRY(steering_allow_bias(rules, error));
+    const char *key;
+    json_object_foreach(biases, key, value) {
+        char *end;
+        const long token = strtol(key, &end, 10);
+        if (end == key || *end || token < 0 || token >= tokenizer_size(rules->tokenizer) ||
+            !json_is_number(value) || fabs(json_number_value(value)) > 100)
+            return FAIL(error, GLOAM_ERROR_INPUT,
+                        "logit_bias must map token ids to numbers from -100 to 100");
+        rules->bias[token] = (float)json_number_value(value);
+    }
+    return GLOAM_OK;
+}
+
+static gloam_status read_stops(transcript *text, json_t *request, gloam_error *error) {
+    json_t *stops = json_object_get(request, "stop");
+    if (stops && !json_is_array(stops))
+        TRY(set_member(request, "stop", stops = json_pack("[O]", stops), error));
+    bool is_valid = json_array_size(stops) <= MAX_STOP_STRINGS;
+    for (size_t i = 0; i < json_array_size(stops); i++) {
+        const size_t length = json_string_length(json_array_get(stops, i));
+        is_valid &= length > 0 && length <= MAX_STOP_BYTES;
+    }
+    if (!is_valid)
+        return FAIL(error, GLOAM_ERROR_INPUT, "stop takes up to %d strings of 1 to %d bytes",
+                    MAX_STOP_STRINGS, MAX_STOP_BYTES);
+    text->stops = stops;
+    return GLOAM_OK;
+}
+
+static gloam_status read_common(job *work, json_t *request, const parameter_defaults *defaults,
+                                gloam_error *error) {
+    steering *rules = &work->steering;
+    const text_view salt = view_of_json(json_object_get(request, "cache_salt"));
+    if (salt.length > 0)
+        work->scope = digest_extend(work->scope, salt.bytes, salt.length);
+    work->max_tokens = count_or(request, "max_tokens", work->max_tokens);
+    work->is_streamed = is_on(request, "stream");
+    work->ignores_stop_tokens = is_on(request, "ignore_eos");
+    rules->tokenizer = defaults->tokenizer;
+    rules->reasoning_budget = count_or(request, "thinking_budget", defaults->reasoning_budget);
+    rules->min_tokens = count_or(request, "min_tokens", 0);
+    TRY(read_sampling(&rules->how, request, defaults, error));
+    TRY(read_penalties(rules, request, error));
+    return read_stops(&work->transcript, request, error);
+}
+
+static void read_tool_choice(job *work, const json_t *request) {
+    steering *rules = &work->steering;
+    const json_t *tools = json_object_get(request, "tools");
+    work->transcript.one_call = json_is_false(json_object_get(request, "parallel_tool_calls"));
+    if (member_is(request, "tool_choice", "none")) {
+        rules->calls = json_array_size(tools) > 0 ? CALLS_NONE : CALLS_AUTO;
+        return;
+    }
+    work->transcript.tools = tools;
+    rules->calls = member_is(request, "tool_choice", "required") ? CALLS_REQUIRED : CALLS_AUTO;
+    rules->allowed_tools = json_object_get(request, "allowed_tools");
+    rules->tool_grammars = json_object_get(request, "tool_grammars");
+}
+
+/* Once the prompt has been encoded, compiles the request's constraints. */
+static gloam_status start_answer(job *work, json_t *request, gloam_error *error) {
+    constraint bound;
+    TRY(find_constraint(&bound, request, error));
+    work->steering.answer_syntax = bound.syntax;
+    work->steering.answer_source = bound.source;
+    const gloam_status status =
+        steering_start(&work->steering, &work->transcript, &work->tokens, error);
+    if (status != GLOAM_OK && bound.field)
+        error_prefix(error, "with %s", bound.field);
+    work->n_prompt = (int32_t)work->tokens.count;
+    return status;
+}
+
+gloam_status parameters_read_chat(job *work, json_t *request, const parameter_defaults *defaults,
+                                  prompt_encoder *encoder, gloam_error *error) {
+    TRY(read_common(work, request, defaults, error));
+    read_tool_choice(work, request);
+    if (is_on(request, "logprobs"))
+        work->n_top_logprobs = count_or(request, "top_logprobs", 0);
+    conversation talk = {.thinking = defaults->thinking,
+                         .clear_thinking = defaults->clear_thinking,
+                         .effort = defaults->effort};
+    chat_prompt prompt = {0};
+    encoder->scope = work->scope;
+    gloam_status status = parameters_read_conversation(&talk, request, error);
+    if (status == GLOAM_OK)
+        status =
+            prompt_encode_chat(&work->tokens, &prompt, encoder, defaults->format, &talk, error);
+    if (status == GLOAM_OK) {
+        transcript_start(&work->transcript, defaults->tokenizer, defaults->format,
+                         view_of_buffer(&prompt.text));
+        status = start_answer(work, request, error);
+    }
+    chat_prompt_free(&prompt);
+    conversation_free(&talk);
+    return status;
+}
+
+static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder,
+                               const json_t *prompt, gloam_error *error) {
+    if (json_array_size(prompt) == 1 && !json_is_integer(json_array_get(prompt, 0)))
+        prompt = json_array_get(prompt, 0); /* A batch of one. */
+    if (json_is_string(prompt))
+        return prompt_encode_text(tokens, encoder, view_of_json(prompt), error);
+    for (size_t i = 0; i < json_array_size(prompt); i++) {
+        const json_t *item = json_array_get(prompt, i);
+        const json_int_t id = json_integer_value(item);
+        if (!json_is_integer(item) || id < 0 || id >= tokenizer_size(encoder->tokenizer))
+            return FAIL(error, GLOAM_ERROR_INPUT,
+                        "prompt must be one text, or a list of token ids below %d",
+                        tokenizer_size(encoder->tokenizer));
+        TRY(token_list_append(tokens, &(int32_t){(int32_t)id}, 1, error));
+    }
+    return GLOAM_OK;
+}
+
+gloam_status parameters_read_completion(job *work, json_t *request,
+                                        const parameter_defaults *defaults, prompt_encoder *encoder,
+                                        gloam_error *error) {
+    work->max_tokens = COMPLETION_TOKENS;
+    work->n_top_logprobs = count_or(request, "logprobs", NO_LOGPROBS);
+    TRY(read_common(work, request, defaults, error));
+    TRY(encode_raw(&work->tokens, encoder, json_object_get(request, "prompt"), error));
+    if (work->tokens.count == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");
+    transcript_start(&work->transcript, defaults->tokenizer, defaults->format, view_of(""));
+    return start_answer(work, request, error);
+}

@@ -1,0 +1,28 @@
+/* From a translated request to a job: its sampling parameters, its constraints and its prompt. */
+#ifndef GLOAM_SERVER_PARAMETERS_H
+#define GLOAM_SERVER_PARAMETERS_H
+
+#include "server/job.h"
+#include "server/prompt.h"
+
+/* What a request gets unless it says otherwise. */
+typedef struct {
+    const tokenizer *tokenizer;
+    chat_format format;
+    sampling how;
+    bool has_seed; /* Otherwise each request gets a random one. */
+    choice thinking, clear_thinking;
+    reasoning_effort effort;
+    int32_t reasoning_budget; /* Negative for none. */
+} parameter_defaults;
+
+/* Fills a conversation, whose settings hold the defaults. Free it after a failure too. */
+gloam_status parameters_read_conversation(conversation *, json_t *request, gloam_error *);
+
+/* These fill a new job, which points into the request. */
+gloam_status parameters_read_chat(job *, json_t *request, const parameter_defaults *,
+                                  prompt_encoder *, gloam_error *);
+gloam_status parameters_read_completion(job *, json_t *request, const parameter_defaults *,
+                                        prompt_encoder *, gloam_error *);
+
+#endif
