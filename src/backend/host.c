@@ -16,7 +16,8 @@ static size_t host_free_bytes(backend *device) {
 static gloam_status host_allocate(backend *device, void **address, size_t bytes,
                                   gloam_error *error) {
     (void)device;
-    if (posix_memalign(address, 64, MAX(bytes, 1)) != 0)
+    *address = os_allocate_aligned(bytes, 64);
+    if (!*address)
         return FAIL(error, GLOAM_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
     return GLOAM_OK;
 }
@@ -26,7 +27,7 @@ gloam_status host_reserve(void **scratch, size_t *size, size_t bytes, gloam_erro
         return GLOAM_OK;
     void *larger;
     TRY(host_allocate(NULL, &larger, bytes, error));
-    free(*scratch);
+    os_release_aligned(*scratch);
     *scratch = larger;
     *size = bytes;
     return GLOAM_OK;
@@ -34,7 +35,7 @@ gloam_status host_reserve(void **scratch, size_t *size, size_t bytes, gloam_erro
 
 static void host_release(backend *device, void *address) {
     (void)device;
-    free(address);
+    os_release_aligned(address);
 }
 
 static gloam_status host_upload(backend *device, matrix *uploaded, const matrix *host,

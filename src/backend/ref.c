@@ -4,6 +4,7 @@
 
 #include "backend/host.h"
 #include "base/os/clock.h"
+#include "base/os/memory.h"
 #include "base/sizes.h"
 #include "ops/table.h"
 
@@ -26,7 +27,7 @@ static void run(backend *device, const op *o) {
 static const variant variants[] = {FOR_EACH_OP(SCALAR_VARIANT)};
 
 static void ref_close(backend *device) {
-    free(((ref_backend *)device)->scratch);
+    os_release_aligned(((ref_backend *)device)->scratch);
     free(device);
 }
 

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/os/file.h"
 #include "base/os/process.h"
@@ -136,13 +135,10 @@ static gloam_status prove_once(const buffer *list, backend *device, gloam_error 
     const char *path = can_remember && !stamp.failed ? buffer_text(&stamp) : NULL;
 
     gloam_status status = GLOAM_OK;
-    if (!path || access(path, F_OK) != 0) {
+    if (!path || !os_exists(path)) {
         status = run_trials(list, device, error);
-        FILE *file = path && status == GLOAM_OK && os_make_parents(path, NULL) == GLOAM_OK
-                         ? fopen(path, "w")
-                         : NULL;
-        if (file)
-            fclose(file);
+        if (path && status == GLOAM_OK && os_make_parents(path, NULL) == GLOAM_OK)
+            os_write_file(path, "", 0, 0, NULL);
     }
     buffer_free(&stamp);
     return status;

@@ -1,14 +1,10 @@
 #include "cli/display.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
+#include "base/os/terminal.h"
 #include "cli/output.h"
 
 static channel channel_on(FILE *stream, bool dim) {
-    const char *no_color = getenv("NO_COLOR");
-    const bool is_terminal = isatty(fileno(stream));
-    return (channel){stream, is_terminal, .dimmed = dim && is_terminal && !(no_color && *no_color)};
+    return (channel){stream, os_is_terminal(stream), .dimmed = dim && os_shows_colour(stream)};
 }
 
 /* Shows what is new. A model's text must not drive a terminal, so there it loses its controls. */

@@ -1,9 +1,9 @@
 #include "cli/load.h"
 
 #include <math.h>
-#include <time.h>
-#include <unistd.h>
 
+#include "base/os/clock.h"
+#include "base/os/process.h"
 #include "check/proof.h"
 #include "cli/locate.h"
 #include "cli/output.h"
@@ -61,7 +61,8 @@ engine_options engine_options_of(const options *given) {
 sampling sampling_of(const options *given, const gloam_model *model) {
     const sampling suggested = model->config.suggested;
     const sampling *asked = &given->how;
-    const uint32_t any_seed = (uint32_t)random_at((uint64_t)time(NULL), (uint64_t)getpid());
+    const uint32_t any_seed =
+        (uint32_t)random_at((uint64_t)clock_date_ns(), (uint64_t)os_process_id());
     return (sampling){
         .seed = given->seed < 0 ? any_seed : (uint64_t)given->seed,
         .temperature = asked->temperature < 0 ? suggested.temperature : asked->temperature,

@@ -2,9 +2,9 @@
 
 #include <errno.h>
 #include <math.h>
-#include <unistd.h>
 
 #include "base/os/clock.h"
+#include "base/os/terminal.h"
 
 gloam_status output_flush(gloam_error *error) {
     if (fflush(stdout) == 0 && !ferror(stdout))
@@ -39,7 +39,7 @@ json_t *json_of_tokens(const token_list *tokens) {
 
 progress_bar progress_begin(const char *label) {
     const double now = clock_seconds();
-    return (progress_bar){label, now, isatty(STDERR_FILENO) ? now + 0.5 : INFINITY, false};
+    return (progress_bar){label, now, os_is_terminal(stderr) ? now + 0.5 : INFINITY, false};
 }
 
 void progress_show(progress_bar *bar, size_t done, size_t total) {

@@ -1,22 +1,21 @@
 /* MPI waits by spinning, and moves bytes only while it is called. So every call here returns at
- * once, and is made from `pump`: by a thread that wants a message, and between naps by the courier,
- * which keeps transfers and heartbeats going while the rank computes. */
+ * once, and is made from `pump`: by a thread that wants a message, and between naps by a background
+ * thread, which keeps transfers and heartbeats going while the rank computes. */
 #include "cluster/link.h"
 
 #include <limits.h>
 #include <math.h>
 #include <mpi.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
-#include <unistd.h>
 
 #include "base/os/clock.h"
+#include "base/os/process.h"
+#include "base/os/signals.h"
+#include "base/os/thread.h"
 #include "base/sizes.h"
 #include "cluster/launcher.h"
 
@@ -56,10 +55,11 @@ typedef struct {
 struct rank_link {
     int rank, size, patience;
     char (*hosts)[HOST_NAME_BYTES];
-    pthread_t courier;
+    os_thread *background;
+    atomic_bool *was_continued;
     atomic_bool is_closing;
 
-    pthread_mutex_t lock; /* for MPI, and all below */
+    os_mutex lock; /* for MPI, and all below */
     peer *peers;
     double last_beat, hurries_until, ended_at;
     buffer spares[N_SPARES];
@@ -67,17 +67,6 @@ struct rank_link {
     gloam_status status;
     gloam_error why;
 };
-
-static atomic_bool was_continued;
-
-static void note_continue(int signal_number) {
-    (void)signal_number;
-    was_continued = true;
-}
-
-static void nap(double seconds) {
-    usleep((useconds_t)(seconds * 1e6));
-}
 
 /* The first reason is the one that counts. */
 static void end_for(rank_link *self, gloam_status status, int rank, const char *reason) {
@@ -203,7 +192,7 @@ static void keep_watch(rank_link *self) {
     if (passed < BEAT_SECONDS)
         return;
     self->last_beat = now;
-    if (atomic_exchange(&was_continued, false))
+    if (atomic_exchange(self->was_continued, false))
         self->hurries_until = now + HURRY_SECONDS;
     const bool is_hurried = now < self->hurries_until;
     const double patience =
@@ -238,34 +227,26 @@ static void pump(rank_link *self) {
     keep_watch(self);
 }
 
-static void *carry(void *argument) {
+static void pump_in_background(void *argument) {
     rank_link *self = argument;
     while (!self->is_closing) {
-        pthread_mutex_lock(&self->lock);
+        os_lock(&self->lock);
         pump(self);
         if (self->status != GLOAM_OK && clock_seconds() > self->ended_at + LINK_GRACE_SECONDS) {
             fprintf(stderr, "gloam: %s\n", self->why.message);
             if (self->may_be_cut_off)
                 launcher_end();
-            _exit(EXIT_FAILURE);
+            _Exit(EXIT_FAILURE);
         }
         const double seconds = self->is_transferring ? TRANSFER_NAP_SECONDS : LONGEST_NAP_SECONDS;
-        pthread_mutex_unlock(&self->lock);
-        nap(seconds);
+        os_unlock(&self->lock);
+        clock_sleep(seconds);
     }
-    return NULL;
-}
-
-static void give_up(int signal_number) {
-    (void)signal_number;
-    static const char words[] = "gloam: MPI has waited a minute for a rank that does not answer\n";
-    _exit(write(STDERR_FILENO, words, sizeof words - 1) < 0 ? 2 : EXIT_FAILURE);
 }
 
 /* MPI's start and end wait for every rank, and nothing watches them then. */
 static void limit_wait(unsigned seconds) {
-    signal(SIGALRM, give_up);
-    alarm(seconds);
+    os_set_watchdog(seconds, "gloam: MPI has waited a minute for a rank that does not answer\n");
 }
 
 static gloam_status start(rank_link *self, gloam_error *error) {
@@ -283,16 +264,13 @@ static gloam_status start(rank_link *self, gloam_error *error) {
         TAILQ_INIT(&self->peers[rank].inbox);
         TAILQ_INIT(&self->peers[rank].outbox);
     }
-    gethostname(self->hosts[self->rank], HOST_NAME_BYTES - 1);
+    os_host_name(self->hosts[self->rank], HOST_NAME_BYTES);
     MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, self->hosts, HOST_NAME_BYTES, MPI_BYTE,
                   MPI_COMM_WORLD);
     launcher_mute_warnings();
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    sigaction(SIGCONT, &(struct sigaction){.sa_handler = note_continue, .sa_flags = SA_RESTART},
-              NULL);
-    const int failure = pthread_create(&self->courier, NULL, carry, self);
-    return failure ? FAIL(error, GLOAM_ERROR_MEMORY, "cannot start a thread: %s", strerror(failure))
-                   : GLOAM_OK;
+    self->was_continued = os_catch_continue();
+    return os_thread_start(&self->background, pump_in_background, self, error);
 }
 
 static void release(rank_link *self) {
@@ -300,6 +278,7 @@ static void release(rank_link *self) {
         buffer_free(&self->spares[i]);
     free(self->hosts);
     free(self->peers);
+    os_mutex_destroy(&self->lock);
     free(self);
 }
 
@@ -307,7 +286,8 @@ gloam_status link_open(rank_link **opened, int patience, gloam_error *error) {
     rank_link *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    *self = (rank_link){.patience = patience, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *self = (rank_link){.patience = patience};
+    os_mutex_init(&self->lock);
     limit_wait(START_AND_END_SECONDS);
     const gloam_status status = start(self, error);
     limit_wait(0);
@@ -331,62 +311,62 @@ const char *link_host(const rank_link *self, int rank) {
 }
 
 void link_send(rank_link *self, int rank, buffer *message) {
-    pthread_mutex_lock(&self->lock);
+    os_lock(&self->lock);
     if (self->status == GLOAM_OK)
         post(self, rank, TAG_MESSAGE, *message);
     else
         buffer_free(message);
     pump(self);
-    pthread_mutex_unlock(&self->lock);
+    os_unlock(&self->lock);
     *message = (buffer){0};
 }
 
 buffer link_borrow(rank_link *self, size_t bytes) {
-    pthread_mutex_lock(&self->lock);
+    os_lock(&self->lock);
     const buffer spare = take_spare(self, bytes);
-    pthread_mutex_unlock(&self->lock);
+    os_unlock(&self->lock);
     return spare;
 }
 
 void link_recycle(rank_link *self, buffer *used) {
-    pthread_mutex_lock(&self->lock);
+    os_lock(&self->lock);
     keep_spare(self, *used);
-    pthread_mutex_unlock(&self->lock);
+    os_unlock(&self->lock);
     *used = (buffer){0};
 }
 
 gloam_status link_status(rank_link *self, gloam_error *error) {
-    pthread_mutex_lock(&self->lock);
+    os_lock(&self->lock);
     const gloam_status status = self->status;
-    pthread_mutex_unlock(&self->lock);
+    os_unlock(&self->lock);
     return status == GLOAM_OK ? status : FAIL(error, status, "%s", self->why.message);
 }
 
 gloam_status link_receive(rank_link *self, int rank, buffer *message, gloam_error *error) {
     parcels *inbox = &self->peers[rank].inbox;
     for (const double start = clock_seconds();;) {
-        pthread_mutex_lock(&self->lock);
+        os_lock(&self->lock);
         pump(self);
         parcel *first = TAILQ_FIRST(inbox);
         const bool has_come = first && first->is_complete, is_busy = self->is_transferring;
         if (has_come)
             *message = dequeue(inbox, first);
-        pthread_mutex_unlock(&self->lock);
+        os_unlock(&self->lock);
         if (has_come)
             return GLOAM_OK;
         TRY(link_status(self, error));
         const double waited = clock_seconds() - start;
         if (is_busy || waited < SPIN_SECONDS)
-            sched_yield();
+            os_yield();
         else
-            nap(fmin(NAP_SHARE * waited, LONGEST_NAP_SECONDS));
+            clock_sleep(fmin(NAP_SHARE * waited, LONGEST_NAP_SECONDS));
     }
 }
 
 void link_report(rank_link *self, const gloam_error *failure) {
-    pthread_mutex_lock(&self->lock);
+    os_lock(&self->lock);
     post_failure(self, failure);
-    pthread_mutex_unlock(&self->lock);
+    os_unlock(&self->lock);
 }
 
 static void end_mpi(void) {
@@ -396,9 +376,9 @@ static void end_mpi(void) {
 
 gloam_status link_close(rank_link *self, gloam_error *error) {
     while (self->rank > 0 && link_status(self, NULL) == GLOAM_OK)
-        nap(LONGEST_NAP_SECONDS);
+        clock_sleep(LONGEST_NAP_SECONDS);
     self->is_closing = true;
-    pthread_join(self->courier, NULL);
+    os_thread_join(self->background);
     for (int rank = 1; self->rank == 0 && rank < self->size; rank++)
         post(self, rank, TAG_END, (buffer){0});
     const gloam_status status = link_status(self, error);

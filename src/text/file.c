@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "base/os/file.h"
 #include "text/utf8.h"
 
 gloam_status text_read_stream(buffer *text, FILE *stream, const char *name, int max_bytes,
@@ -53,9 +54,9 @@ static gloam_status clean(buffer *text, const char *name, gloam_error *error) {
 gloam_status text_read_file(buffer *text, const char *path, int max_bytes, gloam_error *error) {
     const bool is_standard = strcmp(path, "-") == 0;
     const char *name = is_standard ? "standard input" : path;
-    FILE *stream = is_standard ? stdin : fopen(path, "rb");
-    if (!stream)
-        return FAIL(error, GLOAM_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
+    FILE *stream = stdin;
+    if (!is_standard)
+        TRY(os_open_stream(&stream, path, error));
     const gloam_status status = text_read_stream(text, stream, name, max_bytes, error);
     if (!is_standard)
         fclose(stream);

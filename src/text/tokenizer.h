@@ -4,17 +4,12 @@
 
 #include "base/error.h"
 #include "format/gguf.h"
+#include "text/token_list.h"
 #include "text/view.h"
 
 typedef struct tokenizer tokenizer;
 
-/* Starts as {0}. */
-typedef gloam_tokens token_list;
-
-gloam_status token_list_append(token_list *, const int32_t *ids, size_t count, gloam_error *);
-void token_list_free(token_list *);
-
-enum { NO_TOKEN = -1, MAX_TEXT_BYTES = 1 << 28 };
+enum { MAX_TEXT_BYTES = 1 << 28 };
 
 /* Copies what it needs: the file may be closed afterwards. */
 gloam_status tokenizer_open(tokenizer **, const gguf *, gloam_error *);

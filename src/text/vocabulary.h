@@ -2,8 +2,10 @@
 #ifndef GLOAM_TEXT_VOCABULARY_H
 #define GLOAM_TEXT_VOCABULARY_H
 
+#include "format/gguf.h"
 #include "text/merges.h"
-#include "text/tokenizer.h"
+#include "text/token_list.h"
+#include "text/view.h"
 
 typedef struct {
     int32_t size, n_candidates;

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/grids.h"
 #include "backend/host.h"
+#include "base/os/memory.h"
 #include "base/os/processor.h"
 
 #include <stdio.h>
@@ -103,7 +104,7 @@ static const variant variants[] = {
 static void cpu_close(backend *device) {
     cpu_backend *cpu = (cpu_backend *)device;
     pool_close(cpu->pool);
-    free(cpu->scratch);
+    os_release_aligned(cpu->scratch);
     free(cpu);
 }
 

@@ -1,10 +1,9 @@
 #include "backend/cpu/grids.h"
 
 #include "base/os/processor.h"
+#include "base/os/thread.h"
 #include "base/sizes.h"
 #include "quant/codebooks.h"
-
-#include <pthread.h>
 
 grid_tables cpu_grids;
 
@@ -83,6 +82,6 @@ static void fill_tables(void) {
 }
 
 void cpu_prepare_grids(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fill_tables);
+    static os_once_flag once;
+    os_once(&once, fill_tables);
 }

@@ -6,7 +6,8 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
+
+#include "base/os/memory.h"
 
 /* From macOS 15 on, a residency set spares the driver from wiring the weights anew. */
 #if __MAC_OS_X_VERSION_MAX_ALLOWED >= 150000
@@ -69,7 +70,7 @@ gloam_status gpu_open(gpu **opened, gpu_facts *facts, gloam_error *error) {
         })
         *facts = (gpu_facts){.working_set_bytes = state.device.recommendedMaxWorkingSetSize,
                              .most_buffer_bytes = state.device.maxBufferLength,
-                             .page_bytes = (size_t)sysconf(_SC_PAGESIZE)};
+                             .page_bytes = os_page_bytes()};
         snprintf(facts->name, sizeof facts->name, "%s", state.device.name.UTF8String);
         snprintf(facts->system, sizeof facts->system, "macOS %s",
                  NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String);

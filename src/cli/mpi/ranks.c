@@ -1,7 +1,6 @@
 #include "cli/ranks.h"
 
-#include <signal.h>
-
+#include "base/os/signals.h"
 #include "cli/load.h"
 #include "cluster/cluster.h"
 #include "cluster/launcher.h"
@@ -54,7 +53,7 @@ static gloam_status lead(cluster *ranks, const command *chosen, const options *g
 static gloam_status follow(cluster *ranks, const command *chosen, const options *given,
                            gloam_error *error) {
     /* mpirun signals every rank, and rank 0 needs the others to finish and to save its cache. */
-    signal(SIGTERM, SIG_IGN);
+    os_ignore_terminate();
     gloam_model *model = NULL;
     engine *stage = NULL;
     gloam_status status = meet(ranks, chosen, given, error);

@@ -1,3 +1,0 @@
-#define _SC_PAGESIZE 29
-
-long sysconf(int);
