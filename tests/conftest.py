@@ -55,7 +55,9 @@ def gloam(request):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache of models, and none of the user's settings for the hub."""
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "the cache"))
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.delenv("HF_TOKEN", raising=False)
     return tmp_path / "the cache"

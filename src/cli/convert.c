@@ -1,4 +1,5 @@
 /* `convert` and `quantize`: the same work, under the names that llama.cpp's users know. */
+#include "base/units.h"
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "cli/locate.h"

@@ -4,8 +4,9 @@
 
 #include "base/os/file.h"
 #include "base/random.h"
-#include "cli/hub_settings.h"
+#include "base/units.h"
 #include "cli/long_job.h"
+#include "hub/settings.h"
 
 static bool has_suffix(const char *name, const char *suffix) {
     return view_ends_with(view_of(name), view_of(suffix));
@@ -47,8 +48,7 @@ static gloam_status write_conversion(const conversion *plan, const char *path, g
 /* The name changes with gloam's version, and when a file that conversion may read changes. */
 static gloam_status name_conversion(buffer *path, const located_model *folder, gloam_error *error) {
     hub_settings settings;
-    hub_access cache;
-    TRY(hub_settings_read(&cache, &settings, error));
+    TRY(hub_settings_read(&settings, error));
     uint64_t fingerprint = random_hash(0, GLOAM_VERSION);
     TRY(os_list_folder(folder->path.data, add_to_fingerprint, &fingerprint, error));
     buffer real = {0};
@@ -57,8 +57,8 @@ static gloam_status name_conversion(buffer *path, const located_model *folder, g
         random_hash(random_hash(0, buffer_text(&real)), buffer_text(&folder->mix));
     buffer_free(&real);
     TRY(status);
-    buffer_format(path, "%s/gloam/converted/%.100s-%016" PRIx64 "/%016" PRIx64 ".gguf", cache.home,
-                  buffer_text(&folder->title), source, fingerprint);
+    buffer_format(path, "%s/gloam/converted/%.100s-%016" PRIx64 "/%016" PRIx64 ".gguf",
+                  settings.home, buffer_text(&folder->title), source, fingerprint);
     return buffer_status(path, error);
 }
 

@@ -1,6 +1,6 @@
-#include <signal.h>
 #include <stdlib.h>
 
+#include "base/os/signals.h"
 #include "cli/help.h"
 #include "cli/output.h"
 #include "cli/parse.h"
@@ -33,7 +33,7 @@ static bool is_help(const char *argument) {
 }
 
 int main(int argc, char **argv) {
-    signal(SIGPIPE, SIG_IGN);
+    os_ignore_write_signals();
     if (argc < 2) {
         help_print_overview(stderr);
         return EXIT_USAGE;

@@ -56,8 +56,12 @@ gloam_status command_manual(const options *given, gloam_error *error) {
     for (const command *c = commands; c->name; c++)
         print_command(c);
     puts(".SH ENVIRONMENT\n"
-         ".TP\n.B HF_HOME\nwhere models are downloaded (default: $XDG_CACHE_HOME/huggingface)\n"
-         ".TP\n.BR HF_TOKEN \", \" HF_ENDPOINT\nthe hub's access token, and its address\n"
+         ".TP\n.BR HF_HOME \", \" HF_HUB_CACHE\nwhere models are downloaded (default: "
+         "$XDG_CACHE_HOME/huggingface, and its folder hub)\n"
+         ".TP\n.BR HF_TOKEN \", \" HF_TOKEN_PATH\nthe hub's access token, or its file (default: "
+         "$HF_HOME/token)\n"
+         ".TP\n.BR HF_ENDPOINT \", \" HF_HUB_OFFLINE\nthe hub's address, and 1 to use only the "
+         "cache\n"
          ".TP\n.B XDG_CACHE_HOME\nthe folder of caches (default: ~/.cache)\n"
          ".TP\n.B NO_COLOR\nleaves reasoning undimmed\n"
          ".SH EXIT STATUS\n0 on success, 1 on bad input or failure, and 2 on bad usage.\n"

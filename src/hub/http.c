@@ -2,18 +2,30 @@
 
 #include <curl/curl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <strings.h>
 
+#include "base/os/clock.h"
+#include "base/sizes.h"
 #include "text/view.h"
 
-enum { MAX_REDIRECTS = 10, CONNECT_SECONDS = 30, STALL_SECONDS = 120 };
+enum {
+    MAX_REDIRECTS = 10,
+    CONNECT_SECONDS = 30,
+    STALL_SECONDS = 120,
+    MAX_BACKOFF_DOUBLINGS = 3, /* Pauses of 1, 2, 4 and then 8 seconds, as in huggingface_hub. */
+    MAX_PAUSE_SECONDS = 600    /* The hub's rate limits start afresh every five minutes. */
+};
 
 typedef struct {
     CURL *handle;
+    const http_client *client;
     const http_request *request;
     http_outcome *outcome;
     size_t n_received;
-    gloam_status status; /* of the request's callbacks */
+    long code;           /* The HTTP status of the last response. */
+    long pause_seconds;  /* How long that response asks us to wait, or -1. */
+    gloam_status status; /* Of the request's callbacks. */
     gloam_error *error;
 } transfer;
 
@@ -31,20 +43,51 @@ static size_t take_body(char *bytes, size_t one, size_t n, void *user) {
     return t->status == GLOAM_OK ? one * n : 0;
 }
 
+static bool is_header(text_view line, const char *name) {
+    return line.length >= strlen(name) && strncasecmp(line.bytes, name, strlen(name)) == 0;
+}
+
 /* Link: <URL>; rel="next" */
-static size_t take_header(char *bytes, size_t one, size_t n, void *user) {
-    const transfer *t = user;
-    const text_view line = {bytes, n};
+static void read_link(transfer *t, text_view line) {
     const size_t end = view_find(line, ">; rel=\"next\"");
-    const size_t start = end < n ? view_after_last((text_view){bytes, end}, '<') : 0;
-    if (start && strncasecmp(bytes, "link:", strlen("link:")) == 0) {
+    const size_t start = end < line.length ? view_after_last((text_view){line.bytes, end}, '<') : 0;
+    if (start) {
         buffer_truncate(&t->outcome->next_page, 0);
-        buffer_append(&t->outcome->next_page, bytes + start, end - start);
+        buffer_append(&t->outcome->next_page, line.bytes + start, end - start);
     }
+}
+
+/* Retry-After holds seconds or a date. The hub's own limiter sends RateLimit: "api";r=0;t=55, with
+ * the requests that remain and the seconds until there are more. */
+static void read_pause(transfer *t, text_view line) {
+    char text[256], *end;
+    snprintf(text, sizeof text, "%.*s", (int)line.length, line.bytes);
+    const char *value = strchr(text, ':') + 1, *reset = strstr(value, "t=");
+    long seconds = -1;
+    if (is_header(line, "retry-after:")) {
+        seconds = strtol(value, &end, 10);
+        const time_t date = end == value ? curl_getdate(value, NULL) : -1;
+        if (end == value)
+            seconds = date < 0 ? -1 : MAX((long)(date - clock_date_ns() / 1000000000), 0);
+    } else if (reset && strstr(value, "r=0")) {
+        seconds = strtol(reset + strlen("t="), NULL, 10);
+    }
+    t->pause_seconds = MAX(t->pause_seconds, seconds);
+}
+
+static size_t take_header(char *bytes, size_t one, size_t n, void *user) {
+    transfer *t = user;
+    const text_view line = {bytes, n};
+    if (is_header(line, "HTTP/")) /* Each redirect starts a new response. */
+        t->pause_seconds = -1;
+    else if (is_header(line, "link:"))
+        read_link(t, line);
+    else if (is_header(line, "retry-after:") || is_header(line, "ratelimit:"))
+        read_pause(t, line);
     return one * n;
 }
 
-static int take_time(void *user, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
+static int take_progress(void *user, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
     (void)a, (void)b, (void)c, (void)d;
     transfer *t = user;
     if (t->status == GLOAM_OK)
@@ -67,28 +110,36 @@ static void configure(transfer *t) {
     curl_easy_setopt(handle, CURLOPT_WRITEDATA, t);
     curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, take_header);
     curl_easy_setopt(handle, CURLOPT_HEADERDATA, t);
-    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, take_time);
+    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, take_progress);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, t);
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     /* libcurl withholds credentials after a redirect elsewhere, unless told otherwise. */
-    if (request->token) {
+    if (t->client->token) {
         curl_easy_setopt(handle, CURLOPT_HTTPAUTH, (long)CURLAUTH_BEARER);
-        curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, request->token);
+        curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, t->client->token);
     }
-    char range[32];
-    snprintf(range, sizeof range, "%zu-", request->offset);
-    if (request->offset > 0)
+    char range[48];
+    snprintf(range, sizeof range, "%zu-%zu", request->offset,
+             request->offset + request->length - 1);
+    if (request->length > 0)
         curl_easy_setopt(handle, CURLOPT_RANGE, range);
 }
 
 static gloam_status explain(const transfer *t, CURLcode fault) {
-    const long code = response_code(t);
+    const long code = t->code;
     const char *url = t->request->url;
     if (code == 401 || code == 403)
         return FAIL(t->error, GLOAM_ERROR_IO,
                     "access to %s was refused (HTTP %ld): check the name; if the repository is "
                     "private or gated, %s",
-                    url, code, t->request->token ? "HF_TOKEN lacks access to it" : "set HF_TOKEN");
+                    url, code,
+                    t->client->token
+                        ? "your token (HF_TOKEN, or that of `hf auth login`) lacks access to it"
+                        : "set HF_TOKEN or run `hf auth login`");
+    if (code >= 300 && t->pause_seconds > MAX_PAUSE_SECONDS)
+        return FAIL(t->error, GLOAM_ERROR_IO,
+                    "%s could not be fetched (HTTP %ld): the hub asks to wait %ld seconds", url,
+                    code, t->pause_seconds);
     if (code >= 300)
         return FAIL(t->error, GLOAM_ERROR_IO, "%s %s (HTTP %ld)", url,
                     code == 404 ? "does not exist" : "could not be fetched", code);
@@ -96,18 +147,44 @@ static gloam_status explain(const transfer *t, CURLcode fault) {
     return FAIL(t->error, GLOAM_ERROR_IO, "cannot download %s: %s", url, curl_easy_strerror(fault));
 }
 
-gloam_status http_get(http_outcome *outcome, const http_request *request, gloam_error *error) {
+static gloam_status try_once(transfer *t) {
+    t->handle = curl_easy_init();
+    if (!t->handle)
+        return FAIL_MEMORY(t->error);
+    configure(t);
+    const CURLcode fault = curl_easy_perform(t->handle);
+    t->code = response_code(t);
+    if (t->status == GLOAM_OK && (fault != CURLE_OK || t->code >= 300))
+        t->status = explain(t, fault);
+    curl_easy_cleanup(t->handle);
+    return t->status == GLOAM_OK ? buffer_status(&t->outcome->next_page, t->error) : t->status;
+}
+
+static gloam_status pause_before_retry(const transfer *t, long seconds) {
+    char message[96];
+    snprintf(message, sizeof message, "the hub answered HTTP %ld; trying again in %ld s", t->code,
+             seconds);
+    t->client->log(message);
+    for (const double end = clock_seconds() + (double)seconds; clock_seconds() < end;) {
+        TRY(t->request->wait(t->request->user, t->error));
+        clock_sleep(0.1);
+    }
+    return GLOAM_OK;
+}
+
+gloam_status http_get(http_outcome *outcome, const http_client *client, const http_request *request,
+                      gloam_error *error) {
     *outcome = (http_outcome){0};
-    transfer t = {
-        .handle = curl_easy_init(), .request = request, .outcome = outcome, .error = error};
-    if (!t.handle)
-        return FAIL_MEMORY(error);
-    configure(&t);
-    const CURLcode fault = curl_easy_perform(t.handle);
-    if (t.status == GLOAM_OK && (fault != CURLE_OK || response_code(&t) >= 300))
-        t.status = explain(&t, fault);
-    curl_easy_cleanup(t.handle);
-    return t.status == GLOAM_OK ? buffer_status(&outcome->next_page, error) : t.status;
+    for (int n_retries = 0;; n_retries++) {
+        transfer t = {.client = client, .request = request, .outcome = outcome, .error = error};
+        const gloam_status status = try_once(&t);
+        const bool may_pass = t.code == 408 || t.code == 429 || t.code >= 500;
+        if (status != GLOAM_ERROR_IO || !may_pass || n_retries == client->max_retries ||
+            t.pause_seconds > MAX_PAUSE_SECONDS)
+            return status;
+        const long backoff = 1L << MIN(n_retries, MAX_BACKOFF_DOUBLINGS);
+        TRY(pause_before_retry(&t, t.pause_seconds >= 0 ? t.pause_seconds : backoff));
+    }
 }
 
 void http_append_path(buffer *url, const char *path) {

@@ -1,8 +1,9 @@
+#include "hub/names.h"
+
 #include <stdio.h>
 #include <strings.h>
 
 #include "base/sizes.h"
-#include "hub/hub.h"
 #include "text/view.h"
 
 #define PREFIX "hf:"

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "model/family.h"
 #include "model/loading.h"
 
 void model_close(gloam_model *model) {
@@ -19,6 +20,10 @@ void model_close(gloam_model *model) {
 gloam_status model_check_files(const gloam_model *model, gloam_error *error) {
     TRY(gguf_check_unchanged(model->file, error));
     return gguf_check_unchanged(model->draft_file, error);
+}
+
+gloam_status model_check_architecture(text_view name, gloam_error *error) {
+    return family_of_architecture(&(const model_family *){NULL}, name, error);
 }
 
 /* The name goes to terminals and into JSON. */

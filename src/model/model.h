@@ -18,6 +18,10 @@ gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t si
  * opened. Whoever reads weights calls it afterwards, and discards the result if it fails. */
 gloam_status model_check_files(const gloam_model *model, gloam_error *error);
 
+/* Fails, with the list of those that gloam runs, unless this value of general.architecture is one.
+ */
+gloam_status model_check_architecture(text_view name, gloam_error *error);
+
 void model_close(gloam_model *model); /* accepts NULL */
 
 #endif

@@ -2,89 +2,19 @@
 
 import hashlib
 import json
+import re
 import signal
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 from checkpoints import FAMILIES, Checkpoint, Model
+from mock_hub import BODY, COMMIT, Hub, git_hash
 
-COMMIT = "0123456789" * 4
 SMALL = FAMILIES["glm4moe"][0]
 NAME = "hf:owner/repo"
-BODY = bytes(range(256)) * 400
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", sent=None, **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content_Length": len(body)}).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        self.wfile.write(body[:sent])
-
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append((self.path, self.headers))
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            self.reply(401)
-        elif self.path.endswith("/revision/main"):
-            self.reply(200, json.dumps({"sha": COMMIT}).encode())
-        elif "/tree/" in self.path:
-            self.send_page(hub, int(self.path.partition("&page=")[2] or 0))
-        elif hub.storage:
-            self.reply(302, b"moved", Location=hub.storage + self.path)
-        else:
-            self.send_file(hub, hub.files[unquote(self.path.split(f"{COMMIT}/")[1])])
-
-    def send_page(self, hub, page):
-        entries = [hub.entry(path) for path in hub.files]
-        following = f"{hub.next_pages}{self.path.partition('&')[0]}&page={page + 1}"
-        link = {"Link": f'<{following}>; rel="next"'} if len(entries) > 3 * page + 3 else {}
-        self.reply(200, json.dumps(entries[3 * page : 3 * page + 3]).encode(), **link)
-
-    def send_file(self, hub, body):
-        sent = hub.cuts.pop(0) if hub.cuts else None
-        if self.headers["Range"] and hub.honours_ranges:
-            start = int(self.headers["Range"][len("bytes=") : -1])
-            extent = f"bytes {start}-{len(body) - 1}/{len(body)}"
-            self.reply(206, body[start:], sent, Content_Range=extent)
-        else:
-            self.reply(200, body, sent)
-        hub.has_sent.set()
-        hub.may_close.wait()
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = self.next_pages = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.claims, self.requests, self.cuts = {"m-Q4_K_M.gguf": BODY}, {}, [], []
-        self.token, self.storage, self.honours_ranges = None, None, True
-        self.has_sent, self.may_close = threading.Event(), threading.Event()
-        self.may_close.set()
-        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.may_close.set()
-        self.shutdown()
-        self.server_close()
-
-    def entry(self, path):
-        body = self.files[path]
-        entry = dict(type="file", path=path, size=len(body), oid=hashlib.sha1(body).hexdigest())
-        if not path.endswith(".json"):
-            entry["lfs"] = {"oid": hashlib.sha256(body).hexdigest()}
-        return entry | self.claims
-
-    def ranges(self):
-        return [headers["Range"] for path, headers in self.requests if "/resolve/" in path]
+RUN = ("--raw", "-p", "the", "-n", 2)
+AT_ONCE = {"Retry_After": 0}
 
 
 @pytest.fixture
@@ -152,7 +82,7 @@ def test_a_dropped_download_goes_on_where_it_stopped(gloam, hub, cache):
     hub.cuts = [1000, 2000, 0]
     assert "stopped after 3000 of 102400 bytes" in refusal(gloam, cache)
     assert pull(gloam).read_bytes() == BODY
-    assert hub.ranges() == [None, "bytes=1000-", "bytes=3000-", "bytes=3000-"]
+    assert hub.ranges() == [None, *(f"bytes={start}-102399" for start in (1000, 3000, 3000))]
 
 
 def test_a_server_without_ranges_starts_it_again(gloam, hub):
@@ -215,3 +145,152 @@ def test_the_token_goes_to_the_hub_and_to_no_other_host(gloam, hub, cache, monke
         hub.files |= {f"{i}.txt": b"" for i in range(4)}
         assert "another host" in gloam.complaint("pull", NAME)
         assert [headers["Authorization"] for _, headers in storage.requests] == [None]
+
+
+def serve_checkpoint(hub, tmp_path):
+    folder = Checkpoint("llama").write(tmp_path / "m", n_shards=2)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def fetch_as_hf_does(cache, files, commit=COMMIT):
+    """Fills the cache as `hf download` does, and returns the snapshot's folder."""
+    root = cache / "hub/models--owner--repo"
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / "refs/main").write_text(commit)
+    for name, body in files.items():
+        blob = git_hash(body) if name.endswith(".json") else hashlib.sha256(body).hexdigest()
+        (root / "blobs" / blob).write_bytes(body)
+        (root / "snapshots" / commit / name).symlink_to(f"../../blobs/{blob}")
+    return root / "snapshots" / commit
+
+
+def test_a_damaged_small_file_is_discarded_or_replaced(gloam, hub, cache, tmp_path):
+    serve_checkpoint(hub, tmp_path)
+    sound = hub.files["config.json"]
+    hub.damaged = {"config.json": sound.replace(b"1", b"2")}
+    assert "config.json arrived damaged" in refusal(gloam, cache)
+    assert not list(cache.rglob("blobs/*"))
+    damaged, hub.damaged = hub.damaged["config.json"], {}
+    (pull(gloam) / "config.json").write_bytes(damaged)
+    assert (pull(gloam) / "config.json").read_bytes() == sound
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_arrive(gloam, hub, cache, tmp_path):
+    serve_checkpoint(hub, tmp_path)
+    config = json.loads(hub.files["config.json"]) | {"model_type": "mamba"}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert '"mamba" is not supported' in refusal(gloam, cache)
+    assert len(hub.ranges()) == 1
+    hub.files = {"m.gguf": Path(SMALL).read_bytes().replace(b"glm4moe", b"gemma3n")}
+    assert '"gemma3n" is not supported' in refusal(gloam, cache)
+    assert not any(path.stat().st_size for path in cache.rglob("*.incomplete"))
+
+
+def test_a_large_file_is_asked_for_in_bounded_ranges(gloam, hub, cache):
+    hub.claims = {"size": 2**30 + 1}
+    refusal(gloam, cache)
+    assert hub.ranges() == [f"bytes=0-{2**30 - 1}", f"bytes={len(BODY)}-{2**30}"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "folder"),
+    [
+        ({"HF_HUB_CACHE": "~/a", "HUGGINGFACE_HUB_CACHE": "~/b", "HF_HOME": "~/c"}, "a"),
+        ({"HUGGINGFACE_HUB_CACHE": "$HOME/b", "HF_HOME": "~/c"}, "b"),
+        ({"HF_HOME": "${HOME}/$UNSET_NAME", "XDG_CACHE_HOME": "~/d"}, "$UNSET_NAME/hub"),
+        ({"XDG_CACHE_HOME": "~/d"}, "d/huggingface/hub"),
+        ({}, ".cache/huggingface/hub"),
+    ],
+)
+def test_the_cache_is_where_huggingface_hub_has_it(
+    gloam, hub, tmp_path, monkeypatch, variables, folder
+):
+    for name, value in (
+        {"HOME": str(tmp_path), "HF_HOME": "", "XDG_CACHE_HOME": ""} | variables
+    ).items():
+        monkeypatch.setenv(name, value)
+    assert pull(gloam).parents[3] == tmp_path / folder
+
+
+def test_the_token_comes_from_the_environment_or_a_file(gloam, hub, cache, tmp_path, monkeypatch):
+    def token_sent():
+        pull(gloam)
+        return hub.requests[-1][1]["Authorization"]
+
+    assert token_sent() is None
+    (cache / "token").write_text("logged-in\n")
+    assert token_sent() == "Bearer logged-in"
+    (tmp_path / "other").write_bytes(b"\xef\xbb\xbfmoved\r\n")
+    for name, value, expected in [
+        ("HF_TOKEN_PATH", str(tmp_path / "other"), "Bearer moved"),
+        ("HUGGING_FACE_HUB_TOKEN", "old", "Bearer old"),
+        ("HF_TOKEN", "new", "Bearer new"),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "yes", None),
+    ]:
+        monkeypatch.setenv(name, value)
+        assert token_sent() == expected
+
+
+def test_offline_nothing_is_asked(gloam, hub, cache, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    path = pull(gloam)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "True")
+    assert pull(gloam) == path
+    assert "HF_HUB_OFFLINE is set" in gloam.complaint("run", f"{NAME}:Q8_0", *RUN)
+    assert not hub.requests
+
+
+def test_what_hf_download_fetched_runs_without_the_hub(gloam, hub, cache):
+    fetch_as_hf_does(cache, {"m-Q8_0.gguf": Path(SMALL).read_bytes()}, "a" * 40)
+    fetch_as_hf_does(cache, {"README.md": b"A later commit, of which only this was fetched."})
+    gloam("run", f"{NAME}:Q8_0", *RUN)
+    assert not hub.requests
+    # Only the hub can tell whether the name without a quant stands for another file.
+    hub.failures = [(503, {})]
+    assert "using the cached m-Q8_0.gguf" in gloam("run", NAME, *RUN).stderr
+    assert len(hub.requests) == 1
+
+
+def test_a_checkpoint_that_hf_download_began_is_finished(gloam, hub, cache, tmp_path):
+    serve_checkpoint(hub, tmp_path)
+    shard = max(name for name in hub.files if name.endswith(".safetensors"))
+    fetch_as_hf_does(cache, {name: body for name, body in hub.files.items() if name != shard})
+    gloam("run", NAME, *RUN)
+    assert len(hub.ranges()) == 1
+
+
+def test_a_whole_checkpoint_without_links_runs_offline(gloam, hub, cache, monkeypatch):
+    folder = cache / "hub/models--owner--repo/snapshots"
+    folder.mkdir(parents=True)
+    Checkpoint("llama").write(folder / COMMIT, n_shards=2)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    gloam("run", NAME, *RUN)
+    assert not hub.requests
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(gloam, hub):
+    past = {"Retry_After": "Wed, 21 Oct 2015 07:28:00 GMT"}
+    hub.failures = [(429, {"RateLimit": '"api";r=0;t=0'}), None, (502, past), None]
+    hub.failures += [(503, AT_ONCE), (429, {"Retry_After": 1})]
+    done = gloam("pull", NAME)
+    assert re.findall(r"HTTP (\d+); trying again in (\d+) s", done.stderr) == [
+        ("429", "0"),
+        ("502", "0"),
+        ("503", "0"),
+        ("429", "1"),
+    ]
+    assert Path(done.stdout.rstrip("\n")).read_bytes() == BODY
+
+
+def test_retries_end(gloam, hub, cache):
+    hub.failures = [(500, AT_ONCE)] * 6 + [(429, {"Retry_After": 86400}), (404, AT_ONCE)]
+    assert "(HTTP 500)" in refusal(gloam, cache)
+    assert "wait 86400 seconds" in refusal(gloam, cache)
+    assert "does not exist" in refusal(gloam, cache)
+    assert len(hub.requests) == 8
+    path = pull(gloam)
+    hub.failures = [(500, AT_ONCE)] * 6
+    done = gloam("pull", NAME)
+    assert done.stdout == f"{path}\n" and "using the cached" in done.stderr
