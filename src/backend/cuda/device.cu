@@ -22,7 +22,7 @@ gloam_status Device::report(gloam_error *error) {
 }
 
 /* Kernels can overlap only if they agree on how a multiprocessor's memory is divided. */
-void Device::prepare(const void *kernel) {
+void Device::configure(const void *kernel) {
     cudaFuncAttributes attributes = {};
     note(cudaFuncGetAttributes(&attributes, kernel));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

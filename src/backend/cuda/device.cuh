@@ -41,7 +41,7 @@ struct Device : backend {
     void launch(void (*kernel)(Parameters...), dim3 grid, int n_threads, size_t shared_bytes,
                 Arguments... arguments) {
         if (prepared_kernels.insert((const void *)kernel).second)
-            prepare((const void *)kernel);
+            configure((const void *)kernel);
         cudaLaunchAttribute overlap = {};
         overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -59,7 +59,7 @@ struct Device : backend {
     gloam_status report(gloam_error *error);
 
   private:
-    void prepare(const void *kernel);
+    void configure(const void *kernel);
 };
 
 inline Device &device_of(backend *base) {
