@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "engine/stage.h"
+#include "model/tensors.h"
 #include "text/chat.h"
 
 #define PRINT_ROW(label, format, ...) printf("  %-16s " format "\n", label, __VA_ARGS__)
@@ -70,12 +71,17 @@ static void print_shape(const gloam_model *model) {
 
 static void print_types(const gguf *file) {
     size_t counts[TYPE_ID_LIMIT] = {0}, bytes[TYPE_ID_LIMIT] = {0};
-    double n_weights = 0;
+    size_t role_bytes[ROLE_COUNT] = {0};
+    double role_weights[ROLE_COUNT] = {0}, n_weights = 0;
     for (size_t i = 0; i < file->n_tensors; i++) {
         const gguf_tensor *t = &file->tensors[i];
         counts[t->type]++;
         bytes[t->type] += t->bytes;
-        n_weights += (double)(t->ne[0] * t->ne[1] * t->ne[2] * t->ne[3]);
+        const tensor_role role = tensor_role_of((text_view){t->name.data, t->name.length});
+        const double n = (double)(t->ne[0] * t->ne[1] * t->ne[2] * t->ne[3]);
+        role_bytes[role] += t->bytes;
+        role_weights[role] += n;
+        n_weights += n;
     }
     const bool is_large = n_weights >= 1e9;
     printf("\nTensors: %.1f %s weights in %s\n", n_weights / (is_large ? 1e9 : 1e6),
@@ -84,6 +90,11 @@ static void print_types(const gguf *file) {
         if (counts[type] > 0)
             PRINT_ROW(quant_format_of(type)->name, "%4zu, %s", counts[type],
                       readable(bytes[type]).text);
+    for (tensor_role role = 0; role < ROLE_COUNT; role++)
+        if (role_bytes[role] > 0)
+            PRINT_ROW(tensor_role_name(role), "%s, at %.2f bits a weight",
+                      readable(role_bytes[role]).text,
+                      8 * (double)role_bytes[role] / role_weights[role]);
 }
 
 /* Under a cap, the margin is what the program and the driver take for themselves. */

@@ -1,15 +1,23 @@
 /* Which layers run an indexer of their own. Files say so in four ways, or leave it to be known. */
 #include "base/sizes.h"
 #include "model/loading.h"
+#include "model/tensors.h"
 
 /* GLM-5.2, whose context is all that tells some of its files from GLM-5.1's. */
 enum { GLM_5_2_CONTEXT = 1 << 20, GLM_5_2_FREQUENCY = 4, GLM_5_2_OFFSET = 3 };
 
 enum { DEFAULT_OFFSET = 2 };
 
-static const char *const indexer_tensors[] = {"indexer.attn_q_b.weight", "indexer.attn_k.weight",
-                                              "indexer.k_norm.weight", "indexer.k_norm.bias",
-                                              "indexer.proj.weight"};
+/* The name of the first of a layer's indexer tensors that is present, or absent; else NULL. */
+static const char *find_indexer_tensor(const loading *load, int32_t layer, bool is_present) {
+    const loading block = loading_at(load, layer);
+    const tensor_table table = layer_tensors(&load->model->config, layer);
+    for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++)
+        if (view_starts_with(view_of(spec->name), view_of("indexer")) &&
+            (loading_find(&block, spec->name) != NULL) == is_present)
+            return spec->name;
+    return NULL;
+}
 
 /* INDEXER_NONE for an entry that is neither. */
 static indexer_role next_role(const gguf_value *list, const void **cursor, int32_t layer) {
@@ -54,11 +62,9 @@ static bool follow_tensors(const loading *load) {
     model_config *config = &load->model->config;
     bool any_shared = false;
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
-        const loading block = loading_at(load, layer);
         config->layers[layer].indexer = INDEXER_SHARED;
-        for (size_t i = 0; i < COUNT_OF(indexer_tensors); i++)
-            if (loading_find(&block, indexer_tensors[i]))
-                config->layers[layer].indexer = INDEXER_FULL;
+        if (find_indexer_tensor(load, layer, true))
+            config->layers[layer].indexer = INDEXER_FULL;
         any_shared |= config->layers[layer].indexer == INDEXER_SHARED;
     }
     return any_shared;
@@ -80,15 +86,6 @@ static gloam_status find_schedule(const loading *load) {
     return GLOAM_OK;
 }
 
-static gloam_status check_full_layer(const loading *block) {
-    for (size_t i = 0; i < COUNT_OF(indexer_tensors); i++)
-        if (!loading_find(block, indexer_tensors[i]))
-            return FAIL(block->error, GLOAM_ERROR_INPUT,
-                        "the indexer schedule makes layer %d Full, but tensor blk.%d.%s is missing",
-                        block->layer, block->layer, indexer_tensors[i]);
-    return GLOAM_OK;
-}
-
 gloam_status schedule_read(const loading *load) {
     model_config *config = &load->model->config;
     TRY(find_schedule(load));
@@ -97,11 +94,13 @@ gloam_status schedule_read(const loading *load) {
                     "the indexer schedule makes layer 0 Shared, but no layer below it has a "
                     "selection to share");
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
-        const loading block = loading_at(load, layer);
-        if (config->layers[layer].indexer == INDEXER_FULL)
-            TRY(check_full_layer(&block));
-        else
-            config->mtp_shares_selection = true; /* no file states it; the two came together */
+        const char *missing = find_indexer_tensor(load, layer, false);
+        if (config->layers[layer].indexer == INDEXER_SHARED)
+            config->mtp_shares_selection = true; /* No file states it; the two came together. */
+        else if (missing)
+            return FAIL(load->error, GLOAM_ERROR_INPUT,
+                        "the indexer schedule makes layer %d Full, but tensor blk.%d.%s is missing",
+                        layer, layer, missing);
     }
     return GLOAM_OK;
 }

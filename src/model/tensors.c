@@ -5,6 +5,18 @@
 
 #include "base/sizes.h"
 
+const char *tensor_role_name(tensor_role role) {
+    static const char *const names[ROLE_COUNT] = {[ROLE_MATRIX] = "other matrices",
+                                                  [ROLE_EMBEDDING] = "embedding",
+                                                  [ROLE_HEAD] = "head",
+                                                  [ROLE_VALUES] = "values",
+                                                  [ROLE_ATTENTION_OUTPUT] = "attention output",
+                                                  [ROLE_DOWN] = "down matrices",
+                                                  [ROLE_EXACT] = "indexer weights",
+                                                  [ROLE_FLOATS] = "vectors, routers"};
+    return names[role];
+}
+
 static presence when(bool condition, presence then) {
     return condition ? then : ABSENT;
 }

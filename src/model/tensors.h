@@ -16,8 +16,11 @@ typedef enum {
     ROLE_ATTENTION_OUTPUT, /* merges attention's heads */
     ROLE_DOWN,             /* the last matrix of a feed-forward network */
     ROLE_EXACT,            /* a matrix that stays F32, since its rounding would flip choices */
-    ROLE_FLOATS            /* stays F32 too, and its field is a `const float *`, not a `matrix` */
+    ROLE_FLOATS,           /* stays F32 too, and its field is a `const float *`, not a `matrix` */
+    ROLE_COUNT
 } tensor_role;
+
+const char *tensor_role_name(tensor_role); /* "attention output" */
 
 /* Some files keep several tensors in one. Each plane of that one has `n_rows` rows, and this
  * tensor's start at `first_row`. */
