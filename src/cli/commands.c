@@ -48,7 +48,8 @@ enum {
 };
 
 #define AT(field) offsetof(options, field)
-#define FORMATS "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm"
+#define FORMATS                                                                                    \
+    "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm|granite-3.0|granite-3.1"
 #define BACKENDS "auto|ref|cpu|cuda|metal"
 
 // clang-format off

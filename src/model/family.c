@@ -30,7 +30,7 @@ static const model_family families[] = {
     {"qwen3moe", "qwen3_moe", MIXER_GROUPED, .has_experts = true, .rope_halves = true,
      .rope_base = 10000, .head = OPTIONAL, .head_norms = REQUIRED, .chat_format = CHAT_QWEN3},
     {"granitemoe", "granitemoe", MIXER_GROUPED, .has_experts = true, .has_multipliers = true,
-     .rope_base = 10000, .head = OPTIONAL, .chat_format = CHAT_CHATML,
+     .rope_base = 10000, .head = OPTIONAL, .chat_format = CHAT_GRANITE_3_1,
      .aliases = granitemoe_aliases},
     {"llama", "llama", MIXER_GROUPED, .rope_base = 10000, .head = OPTIONAL,
      .chat_format = CHAT_CHATML},

@@ -54,11 +54,11 @@ static gloam_status read_text_side(const loading *load) {
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "the vocabulary has %d tokens, but tensor token_embd.weight has %d rows",
                     tokenizer_size(model->tokenizer), model->config.n_vocabulary);
-    model->chat_format = chat_format_of(model->file);
-    if (model->chat_format >= CHAT_CHATML &&
-        tokenizer_find_added(model->tokenizer, "<|im_start|>") == NO_TOKEN)
-        loading_warn(load, "the model was not made for ChatML, so it may chat poorly; its own "
-                           "format is not built in");
+    model->chat_format = chat_format_of(model->file, model->config.family->chat_format);
+    const char *tag = chat_format_rules(model->chat_format)->role_start;
+    if (tag && tokenizer_find_added(model->tokenizer, tag) == NO_TOKEN)
+        loading_warn(load, "the model was not made for ChatML or Granite's tags, so it may chat "
+                           "poorly; its own format is not built in");
     return read_name(model, error);
 }
 

@@ -1,5 +1,6 @@
 #include "text/chat.h"
 
+#include "base/os/clock.h"
 #include "base/sizes.h"
 #include "text/json.h"
 #include "text/utf8.h"
@@ -331,9 +332,9 @@ static text_view put_chatml_reasoning(rendering *r, size_t index, text_view text
 }
 
 static void put_chatml_role(rendering *r, const char *role) {
-    put_markup(r, "<|im_start|>");
+    put_markup(r, r->rules->role_start);
     put_markup(r, role);
-    put_markup(r, "\n");
+    put_markup(r, r->rules->role_end);
 }
 
 static bool uses_tools(const rendering *r) {
@@ -351,8 +352,10 @@ static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
                     r->rules->name);
     if (r->rules->default_system && !has_role(r, 0, "system")) {
         put_chatml_role(r, "system");
-        put_markup(r, r->rules->default_system);
-        put_markup(r, "<|im_end|>\n");
+        char dated[256];
+        clock_format_date(dated, sizeof dated, r->rules->default_system);
+        put_markup(r, dated);
+        put_markup(r, r->rules->turn_end);
     }
     for (size_t i = 0; i < n_messages; i++) {
         const json_t *message = json_array_get(r->talk->messages, i);
@@ -362,7 +365,7 @@ static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
         put_text(r, is_answer && r->rules->no_reasoning ? put_chatml_reasoning(r, i, text) : text);
         if (is_answer && i + 1 == n_messages && !r->opens_turn)
             return GLOAM_OK;
-        put_markup(r, "<|im_end|>\n");
+        put_markup(r, r->rules->turn_end);
     }
     if (!r->opens_turn)
         return GLOAM_OK;

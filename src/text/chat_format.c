@@ -2,6 +2,11 @@
 
 #include "text/view.h"
 
+#define CHATML_TAGS .role_start = "<|im_start|>", .role_end = "\n", .turn_end = "<|im_end|>\n"
+#define GRANITE_TAGS                                                                               \
+    .role_start = "<|start_of_role|>", .role_end = "<|end_of_role|>",                              \
+    .turn_end = "<|end_of_text|>\n"
+
 static const format_rules formats[CHAT_FORMAT_COUNT] = {
     [CHAT_GLM_4_5] = {"glm-4.5", "\n", "", "\n<think></think>", .always_clears = true,
                       .says_no_think = true, .strips_reasoning = true},
@@ -18,11 +23,17 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
                       .always_thinks = true,
                       .keeps_by_default = true,
                       .bare_tools = true},
-    [CHAT_CHATML] = {.name = "chatml"},
-    [CHAT_QWEN3] = {"qwen3", .no_reasoning = "<think>\n\n</think>\n\n", .always_clears = true},
-    [CHAT_SMOLLM] = {"smollm",
+    [CHAT_CHATML] = {"chatml", CHATML_TAGS},
+    [CHAT_QWEN3] = {"qwen3", CHATML_TAGS, .no_reasoning = "<think>\n\n</think>\n\n",
+                    .always_clears = true},
+    [CHAT_SMOLLM] = {"smollm", CHATML_TAGS,
                      .default_system =
                          "You are a helpful AI assistant named SmolLM, trained by Hugging Face"},
+    [CHAT_GRANITE_3_0] = {"granite-3.0", GRANITE_TAGS},
+    [CHAT_GRANITE_3_1] = {"granite-3.1", GRANITE_TAGS,
+                          .default_system =
+                              "Knowledge Cutoff Date: April 2024.\nToday's Date: %B %d, %Y.\n"
+                              "You are Granite, developed by IBM. You are a helpful AI assistant."},
 };
 
 const format_rules *chat_format_rules(chat_format format) {
@@ -39,18 +50,16 @@ gloam_status chat_format_named(chat_format *format, const char *name, gloam_erro
             return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_INPUT,
                 "unknown chat format \"%s\": use glm-4.5 (also for 4.6), glm-4.7, glm-5.1, "
-                "glm-5.2, glm-5.3, chatml, qwen3 or smollm",
+                "glm-5.2, glm-5.3, chatml, qwen3, smollm, granite-3.0 or granite-3.1",
                 name);
 }
 
-static text_view string_or_nothing(const gguf *file, const char *key) {
-    gguf_string string = gguf_string_of("");
-    (void)gguf_get_string(&string, file, key, NULL);
-    return (text_view){string.data, string.length};
-}
-
-chat_format chat_format_of(const gguf *file) {
-    const text_view template = string_or_nothing(file, "tokenizer.chat_template");
+chat_format chat_format_of(const gguf *file, chat_format fallback) {
+    gguf_string stated = gguf_string_of("");
+    (void)gguf_get_string(&stated, file, "tokenizer.chat_template", NULL);
+    const text_view template = {stated.data, stated.length};
+    if (view_contains(template, formats[CHAT_GRANITE_3_0].role_start))
+        return view_contains(template, "Knowledge Cutoff") ? CHAT_GRANITE_3_1 : CHAT_GRANITE_3_0;
     if (view_contains(template, formats[CHAT_SMOLLM].default_system))
         return CHAT_SMOLLM;
     if (view_contains(template, "<|im_start|>"))
@@ -61,14 +70,5 @@ chat_format chat_format_of(const gguf *file) {
         return CHAT_GLM_5_1;
     if (view_contains(template, NO_THINK))
         return CHAT_GLM_4_5;
-    if (view_contains(template, "<arg_key>"))
-        return CHAT_GLM_4_7;
-    const text_view architecture = string_or_nothing(file, "general.architecture");
-    if (view_equals(architecture, view_of("glm4moe")))
-        return CHAT_GLM_4_5;
-    if (view_equals(architecture, view_of("qwen3moe")))
-        return CHAT_QWEN3;
-    if (view_equals(architecture, view_of("llama")))
-        return CHAT_CHATML;
-    return view_equals(architecture, view_of("glm-dsa")) ? CHAT_GLM_5_2 : CHAT_GLM_4_7;
+    return view_contains(template, "<arg_key>") ? CHAT_GLM_4_7 : fallback;
 }

@@ -1,4 +1,5 @@
-/* The prompt formats of the GLM models, and ChatML: how they differ, and which a file wants. */
+/* The prompt formats of the GLM models, ChatML and Granite: how they differ, and which a file
+ * wants. */
 #ifndef GLOAM_TEXT_CHAT_FORMAT_H
 #define GLOAM_TEXT_CHAT_FORMAT_H
 
@@ -10,9 +11,11 @@ typedef enum {
     CHAT_GLM_5_1,
     CHAT_GLM_5_2,
     CHAT_GLM_5_3,
-    CHAT_CHATML, /* this and the rest have no tools */
-    CHAT_QWEN3,  /* ChatML with reasoning */
-    CHAT_SMOLLM, /* ChatML with a default system message */
+    CHAT_CHATML,      /* this and the rest have no tools */
+    CHAT_QWEN3,       /* ChatML with reasoning */
+    CHAT_SMOLLM,      /* ChatML with a default system message */
+    CHAT_GRANITE_3_0, /* ChatML's layout with other tags */
+    CHAT_GRANITE_3_1, /* the same with a default system message; also 3.2 and 3.3 */
     CHAT_FORMAT_COUNT
 } chat_format;
 
@@ -31,13 +34,14 @@ typedef struct {
     bool strips_reasoning;      /* Reasoning is trimmed, and empty reasoning counts as none. */
     bool fills_reasoning;       /* Some messages without reasoning are given an empty one. */
     bool bare_tools;            /* The template prints a tool's function alone, and can defer it. */
-    const char *default_system; /* ChatML's first message, unless one is given. */
+    const char *default_system; /* ChatML's first message unless one is given, for strftime. */
+    const char *role_start, *role_end, *turn_end; /* ChatML's tags. */
 } format_rules;
 
 const format_rules *chat_format_rules(chat_format);
 const char *chat_format_name(chat_format); /* "glm-4.7" */
 gloam_status chat_format_named(chat_format *, const char *name, gloam_error *);
-/* By the marks in the file's template or, without one that is known, by its architecture. */
-chat_format chat_format_of(const gguf *);
+/* By the marks in the file's template. Without one that is known, it is `fallback`. */
+chat_format chat_format_of(const gguf *, chat_format fallback);
 
 #endif

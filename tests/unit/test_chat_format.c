@@ -1,5 +1,6 @@
 #include "base/os/mapping.h"
 #include "base/sizes.h"
+#include "model/family.h"
 #include "support/test.h"
 #include "text/chat.h"
 
@@ -24,7 +25,9 @@ static const char *format_of(const char *architecture, text_view template) {
     gguf *file;
     gloam_error error;
     assert_ok(gguf_open_memory(&file, bytes.data, bytes.length, &error), &error);
-    const chat_format format = chat_format_of(file);
+    const model_family *family;
+    assert_ok(family_of_architecture(&family, view_of(architecture), &error), &error);
+    const chat_format format = chat_format_of(file, family->chat_format);
     gguf_close(file);
     buffer_free(&bytes);
     return chat_format_name(format);
@@ -46,6 +49,9 @@ static void the_template_decides(void **state) {
         os_unmap_file(&file);
     }
     assert_string_equal(format_of("glm-dsa", view_of("'low' Reasoning Effort")), "glm-5.3");
+    assert_string_equal(format_of("llama", view_of("<|start_of_role|>")), "granite-3.0");
+    assert_string_equal(format_of("llama", view_of("Knowledge Cutoff <|start_of_role|>")),
+                        "granite-3.1");
 }
 
 static void chatml_has_three_kinds(void **state) {
@@ -64,6 +70,7 @@ static void without_a_known_template_the_architecture_decides(void **state) {
     assert_string_equal(format_of("deepseek2", view_of("")), "glm-4.7");
     assert_string_equal(format_of("qwen3moe", view_of("")), "qwen3");
     assert_string_equal(format_of("llama", view_of("")), "chatml");
+    assert_string_equal(format_of("granitemoe", view_of("")), "granite-3.1");
     assert_string_equal(format_of("glm-dsa", view_of("{{ messages }}")), "glm-5.2");
 }
 

@@ -14,6 +14,12 @@ int64_t clock_date_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+void clock_format_date(char *text, size_t size, const char *format) {
+    struct tm date;
+    if (!localtime_r(&(time_t){time(NULL)}, &date) || strftime(text, size, format, &date) == 0)
+        *text = '\0';
+}
+
 void clock_sleep(double seconds) {
     const time_t whole = (time_t)seconds;
     nanosleep(&(struct timespec){whole, (long)((seconds - (double)whole) * 1e9)}, NULL);
