@@ -18,7 +18,8 @@ static gloam_status collect(collection *c, const options *given, gloam_error *er
     TRY(load_model(&c->model, given->model, NULL, error));
     TRY(convert_check_target(given->output, c->model->file, error));
     TRY(os_check_room(given->output, 1, error));
-    TRY(tokenizer_encode(&c->tokens, c->model->tokenizer, view_of_buffer(&c->text), error));
+    TRY(tokenizer_encode_windows(&c->tokens, c->model->tokenizer, view_of_buffer(&c->text),
+                                 (size_t)given->engine.context, error));
     if (c->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is empty", given->file);
 

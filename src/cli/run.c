@@ -42,7 +42,8 @@ static gloam_status read_prompt(answer *a, speaker *s, buffer *text, gloam_error
         if (prompt.length == 0)
             return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
         reply_start(&a->reply, s->model->tokenizer, REPLY_ANSWER);
-        return tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error);
+        TRY(tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error));
+        return tokenizer_add_bos(&a->prompt, s->model->tokenizer, error);
     }
     if (s->given->file)
         TRY(drop_last_blank_lines(&prompt, error));

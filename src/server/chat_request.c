@@ -20,7 +20,8 @@ static const field_rule completion_fields[] = {
     {HONOURED, .names = "prompt"},
     {HONOURED, "max_tokens n_predict", .type = VALUE_INTEGER, -1, INT32_MAX, .key = "max_tokens"},
     {HONOURED, "logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS, .neutral = "false"},
-    {HONOURED, "stream_options.include_usage timings_per_token", .type = VALUE_BOOLEAN},
+    {HONOURED, "add_special_tokens stream_options.include_usage timings_per_token",
+     .type = VALUE_BOOLEAN},
     {REFUSED, "suffix", .neutral = "\"\""},
     {REFUSED, "tools functions", .neutral = "[]", .hint = "use /v1/chat/completions"},
     {0}};
@@ -28,8 +29,8 @@ static const field_rule completion_fields[] = {
 static const field_rule tokenize_fields[] = {
     {HONOURED, "content prompt", .type = VALUE_STRING, .key = "prompt"},
     {HONOURED, "parse_special with_pieces", .type = VALUE_BOOLEAN},
+    {HONOURED, "add_special add_special_tokens", .type = VALUE_BOOLEAN, .key = "add_special"},
     {REFUSED, "return_token_strs", .neutral = "false", .hint = "use with_pieces"},
-    {IGNORED, .names = "add_special"},
     {0}};
 
 static const field_rule detokenize_fields[] = {

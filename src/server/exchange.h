@@ -13,6 +13,7 @@ struct server {
     server_options options;
     os_socket socket; /* until the daemon takes it */
     json_t *model_name;
+    const gloam_model *model;
     const engine *engine;
     int64_t started;
     scheduler *scheduler;

@@ -292,11 +292,13 @@ gloam_status parameters_read_chat(job *work, json_t *request, const parameter_de
 }
 
 static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder,
-                               const json_t *prompt, gloam_error *error) {
+                               const json_t *prompt, bool adds_bos, gloam_error *error) {
     if (json_array_size(prompt) == 1 && !json_is_integer(json_array_get(prompt, 0)))
         prompt = json_array_get(prompt, 0); /* A batch of one. */
-    if (json_is_string(prompt))
-        return prompt_encode_text(tokens, encoder, view_of_json(prompt), error);
+    if (json_is_string(prompt)) {
+        TRY(prompt_encode_text(tokens, encoder, view_of_json(prompt), error));
+        return adds_bos ? tokenizer_add_bos(tokens, encoder->tokenizer, error) : GLOAM_OK;
+    }
     for (size_t i = 0; i < json_array_size(prompt); i++) {
         const json_t *item = json_array_get(prompt, i);
         const json_int_t id = json_integer_value(item);
@@ -315,7 +317,8 @@ gloam_status parameters_read_completion(job *work, json_t *request,
     work->max_tokens = COMPLETION_TOKENS;
     work->n_top_logprobs = count_or(request, "logprobs", NO_LOGPROBS);
     TRY(read_common(work, request, defaults, error));
-    TRY(encode_raw(&work->tokens, encoder, json_object_get(request, "prompt"), error));
+    TRY(encode_raw(&work->tokens, encoder, json_object_get(request, "prompt"),
+                   !json_is_false(json_object_get(request, "add_special_tokens")), error));
     if (work->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");
     transcript_start(&work->transcript, defaults->tokenizer, defaults->format, view_of(""));

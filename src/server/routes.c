@@ -1,5 +1,6 @@
 /* The paths, and the answers that need no tokens generated. */
 #include "base/sizes.h"
+#include "model/model.h"
 #include "server/exchange.h"
 #include "text/utf8.h"
 
@@ -11,6 +12,10 @@ enum { MAX_DETOKENIZED_BYTES = 32 << 20 };
 static gloam_status answer_health(exchange *self, gloam_error *error) {
     if (scheduler_report(self->server->scheduler).is_stopping)
         return FAIL(error, GLOAM_ERROR_CANCELLED, "the server is shutting down");
+    /* The message leaves out the file's path, since this route needs no key. */
+    if (model_check_files(self->server->model, NULL) != GLOAM_OK)
+        return FAIL(error, GLOAM_ERROR_CANCELLED,
+                    "the model's file has changed; restart the server");
     exchange_send_json(self, MHD_HTTP_OK, json_pack("{ss}", "status", "ok"));
     return GLOAM_OK;
 }
@@ -81,6 +86,8 @@ static gloam_status answer_tokens(exchange *self, gloam_error *error) {
         TRY(tokenizer_encode_marked(tokens, words, view_of_json(text), NULL, 0, error));
     else
         TRY(tokenizer_encode(tokens, words, view_of_json(text), error));
+    if (text && json_is_true(json_object_get(request, "add_special")))
+        TRY(tokenizer_add_bos(tokens, words, error));
     const bool with_pieces = json_is_true(json_object_get(request, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);

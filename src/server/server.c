@@ -212,6 +212,7 @@ gloam_status server_run(server *self, const gloam_model *model, engine *runner,
                         const engine_options *settings, const atomic_bool *stop,
                         gloam_error *error) {
     const server_options *options = &self->options;
+    self->model = model;
     self->engine = runner;
     self->model_name = json_of_any_bytes(view_of(options->alias ? options->alias : model->name));
     prefix_cache *cache = NULL;

@@ -18,6 +18,7 @@ struct tokenizer {
     vocabulary vocabulary;
     splitter splitter;
     bool applies_nfc;
+    int32_t bos; /* The token that starts a raw text, or NO_TOKEN if the model wants none. */
     bool starts_added[256]; /* whether some added token starts with the byte */
     token_list stops;
 };
@@ -41,6 +42,20 @@ static gloam_status read_normalizer(tokenizer *t, const gguf *file, gguf_string 
     return GLOAM_OK;
 }
 
+/* Early files of Llama 3 lack the flag, which llama.cpp then takes from the pre-tokenizer. */
+static gloam_status read_bos(tokenizer *t, const gguf *file, gguf_string pre_tokenizer,
+                             gloam_error *error) {
+    int64_t adds_bos =
+        view_starts_with((text_view){pre_tokenizer.data, pre_tokenizer.length}, view_of("llama"));
+    int64_t bos = NO_TOKEN;
+    TRY(gguf_get_integer(&adds_bos, file, "tokenizer.ggml.add_bos_token", 0, 1, error));
+    if (adds_bos)
+        TRY(gguf_get_integer(&bos, file, "tokenizer.ggml.bos_token_id", 0, t->vocabulary.size - 1,
+                             error));
+    t->bos = (int32_t)bos;
+    return GLOAM_OK;
+}
+
 static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *error) {
     gguf_string algorithm = gguf_string_of("none"), pre_tokenizer = gguf_string_of("none");
     TRY(gguf_get_string(&algorithm, file, "tokenizer.ggml.model", error));
@@ -52,6 +67,7 @@ static gloam_status read_tokenizer(tokenizer *t, const gguf *file, gloam_error *
     TRY(splitter_open(&t->splitter, pre_tokenizer, error));
     TRY(read_normalizer(t, file, pre_tokenizer, error));
     TRY(vocabulary_read(&t->vocabulary, file, error));
+    TRY(read_bos(t, file, pre_tokenizer, error));
 
     const token_list *added = &t->vocabulary.added;
     for (size_t i = 0; i < added->count; i++)
@@ -218,4 +234,22 @@ gloam_status tokenizer_encode_marked(token_list *tokens, const tokenizer *t, tex
 gloam_status tokenizer_encode(token_list *tokens, const tokenizer *t, text_view text,
                               gloam_error *error) {
     return tokenizer_encode_marked(tokens, t, text, &(text_span){0, text.length}, 1, error);
+}
+
+gloam_status tokenizer_add_bos(token_list *tokens, const tokenizer *t, gloam_error *error) {
+    if (t->bos == NO_TOKEN || tokens->count == 0 || tokens->ids[0] == t->bos)
+        return GLOAM_OK;
+    TRY(token_list_append(tokens, &t->bos, 1, error));
+    memmove(tokens->ids + 1, tokens->ids, (tokens->count - 1) * sizeof *tokens->ids);
+    tokens->ids[0] = t->bos;
+    return GLOAM_OK;
+}
+
+gloam_status tokenizer_encode_windows(token_list *tokens, const tokenizer *t, text_view text,
+                                      size_t window, gloam_error *error) {
+    TRY(tokenizer_encode(tokens, t, text, error));
+    TRY(tokenizer_add_bos(tokens, t, error));
+    for (size_t first = window; t->bos != NO_TOKEN && first < tokens->count; first += window)
+        tokens->ids[first] = t->bos;
+    return GLOAM_OK;
 }

@@ -33,4 +33,13 @@ gloam_status tokenizer_encode_marked(token_list *, const tokenizer *, text_view,
 /* The same, with added tokens matched everywhere. */
 gloam_status tokenizer_encode(token_list *, const tokenizer *, text_view, gloam_error *);
 
+/* For a text that has no chat format. If the model expects a beginning-of-sequence token, as Llama
+ * 3 does and no GLM, this puts it before a list that is not empty and does not start with it. */
+gloam_status tokenizer_add_bos(token_list *, const tokenizer *, gloam_error *);
+
+/* Fills an empty list with a text that will be read in separate windows of this many tokens. As in
+ * llama.cpp, a model that expects that token finds it in place of each later window's first. */
+gloam_status tokenizer_encode_windows(token_list *, const tokenizer *, text_view, size_t window,
+                                      gloam_error *);
+
 #endif
