@@ -119,6 +119,7 @@ void cpu_attend(workshop *shop, const op *operation) {
         .n_groups = 1,
         .n_heads = job.n_heads,
         .widths = {attend->cache.width - attend->rope.n_dims, attend->rope.n_dims},
+        .pass = operation->pass,
         .is_latent = true,
         .scale = attend->scale,
         .queries = job.queries,

@@ -47,6 +47,7 @@ void cpu_grouped(workshop *shop, const op *operation) {
                            .n_groups = grouped->n_groups,
                            .n_heads = grouped->n_heads / grouped->n_groups,
                            .widths = {grouped->head_dims, grouped->head_dims},
+                           .pass = operation->pass,
                            .scale = grouped->scale,
                            .queries = job.queries,
                            .finish = finish_head,

@@ -1,6 +1,7 @@
-/* With few rows, a task takes one row's group of heads over one span of its keys. The spans depend
- * only on the row's own number of keys, and are merged in order. With many rows, a task takes a
- * block of them over all their keys. */
+/* In decode, a task takes one row's group of heads over one span of its keys. The spans depend only
+ * on the row's own number of keys, and are merged in order. In prefill, a task takes a block of
+ * rows over all their keys, in tiles that start at multiples of KEY_BLOCK. So in both, a row's bits
+ * do not depend on the other rows of its pass. */
 #include "backend/cpu/softmax.h"
 
 #include <string.h>
@@ -24,11 +25,15 @@ void softmax_plan(softmax_job *job, workshop *shop) {
     const size_t n_threads = shop->n_threads;
     const size_t most_rows = job->selected.positions ? 1 : MAX(BLOCK_HEADS / job->n_heads, 1);
     const size_t most_heads = most_rows * job->n_heads;
-    const size_t n_spans = MIN(job->n_rows, MAX_DECODE_ROWS) * job->n_groups * MAX_SPANS;
+    const bool is_decode = job->pass == PASS_DECODE;
+    const size_t n_head_groups = job->n_rows * job->n_groups;
+    const size_t n_spans = is_decode ? n_head_groups * MAX_SPANS : 0;
     job->shop = shop;
-    job->block_rows = job->n_rows <= MAX_DECODE_ROWS
-                          ? 1
-                          : MIN(job->n_rows * job->n_groups / LEAST_BLOCKS, most_rows);
+    job->block_rows = is_decode ? 1 : MIN(MAX(n_head_groups / LEAST_BLOCKS, 1), most_rows);
+    /* With fewer rows than threads, the threads share out each row's heads. */
+    job->block_heads = job->block_rows > 1
+                           ? job->n_heads
+                           : CEIL_DIV(job->n_heads, CEIL_DIV(n_threads, n_head_groups));
     job->state_heads = job->block_rows * job->n_heads;
     job->sum_floats = ROUND_UP((size_t)value_width(job), WIDEST_STRIP);
     job->states = cpu_take_floats(shop, MAX(n_spans * state_floats(job, job->n_heads),
@@ -47,9 +52,9 @@ static running_softmax state_at(const softmax_job *job, size_t index) {
     return (running_softmax){peaks, peaks + job->state_heads, sums, job->sum_floats, job->scale};
 }
 
-/* One thread's work on a group of heads in some consecutive rows. */
+/* One thread's work on heads of one group in some consecutive rows. */
 typedef struct {
-    size_t row, n_rows, group;
+    size_t row, n_rows, group, first_head, n_heads;
     int thread;
     running_softmax state;
     term_rows queries[N_KEY_PARTS];
@@ -57,23 +62,24 @@ typedef struct {
 
 /* Empties the block's state, and takes its queries. */
 static void begin_block(head_block *block, const softmax_job *job, size_t state) {
-    const size_t n_heads = block->n_rows * job->n_heads;
+    const size_t n_heads = block->n_rows * block->n_heads;
     const size_t width = job->widths[0] + (job->is_latent ? job->widths[1] : 0);
     block->state = state_at(job, state);
     memset(block->state.sums, 0, state_floats(job, job->state_heads) * sizeof(float));
     for (size_t i = 0; i < N_KEY_PARTS; i++)
         block->queries[i] = terms_at(&job->query_terms[i], block->thread, n_heads);
     for (size_t h = 0; h < n_heads; h++) {
-        const size_t group = (block->row + h / job->n_heads) * job->n_groups + block->group;
-        const float *query = job->queries + (group * job->n_heads + h % job->n_heads) * width;
+        const size_t group = (block->row + h / block->n_heads) * job->n_groups + block->group;
+        const float *query =
+            job->queries + (group * job->n_heads + block->first_head + h % block->n_heads) * width;
         block->state.peaks[h] = -INFINITY;
         for (size_t i = 0; i < n_query_parts(job); query += job->widths[i++])
             job->shop->kernels->set_terms(&block->queries[i], (int32_t)h, TYPE_F32, query);
     }
 }
 
-static head_block row_of_block(const softmax_job *job, head_block block, size_t r) {
-    const size_t first = r * job->n_heads;
+static head_block row_of_block(head_block block, size_t r) {
+    const size_t first = r * block.n_heads;
     block.row += r;
     block.n_rows = 1;
     block.state.peaks += first;
@@ -82,7 +88,7 @@ static head_block row_of_block(const softmax_job *job, head_block block, size_t 
     for (term_rows *part = block.queries; part < block.queries + N_KEY_PARTS; part++) {
         part->terms += first * part->stride;
         part->scales += first;
-        part->n_rows = (int32_t)job->n_heads;
+        part->n_rows = (int32_t)block.n_heads;
     }
     return block;
 }
@@ -138,25 +144,33 @@ static int32_t count_keys(const softmax_job *job, size_t row) {
     return job->selected.positions ? job->selected.counts[row] : job->places->positions[row] + 1;
 }
 
-/* All rows of the block take the keys that its first row sees, and then each its few others. The
- * last blocks, which have the most keys, go first. */
+static size_t n_head_parts(const softmax_job *job) {
+    return CEIL_DIV(job->n_heads, job->block_heads);
+}
+
+/* All rows of the block take the whole tiles that its first row sees, and then each takes its other
+ * keys. The last blocks, which have the most keys, go first. */
 static void attend_block(void *context, size_t task, int thread) {
     const softmax_job *job = context;
+    const size_t first_head = task % n_head_parts(job) * job->block_heads;
+    task /= n_head_parts(job);
     const size_t n_blocks = CEIL_DIV(job->n_rows, job->block_rows);
     const size_t first = (n_blocks - 1 - task / job->n_groups) * job->block_rows;
     head_block block = {.row = first,
                         .n_rows = MIN(job->n_rows - first, job->block_rows),
                         .group = task % job->n_groups,
+                        .first_head = first_head,
+                        .n_heads = MIN(job->n_heads - first_head, job->block_heads),
                         .thread = thread};
-    const int32_t n_common = count_keys(job, first);
+    const int32_t n_common = count_keys(job, first) / KEY_BLOCK * KEY_BLOCK;
     begin_block(&block, job, thread);
     add_keys(&block, job, 0, n_common);
     for (size_t r = 0; r < block.n_rows; r++) {
-        const head_block own = row_of_block(job, block, r);
-        add_keys(&own, job, n_common, n_common + (int32_t)r);
-        for (size_t h = 0; h < job->n_heads; h++)
-            finish_head(job, own.row, block.group * job->n_heads + h, thread, 1,
-                        r * job->n_heads + h, thread);
+        const head_block own = row_of_block(block, r);
+        add_keys(&own, job, n_common, count_keys(job, own.row));
+        for (size_t h = 0; h < block.n_heads; h++)
+            finish_head(job, own.row, block.group * job->n_heads + first_head + h, thread, 1,
+                        r * block.n_heads + h, thread);
     }
 }
 
@@ -169,6 +183,7 @@ static void attend_span(void *context, size_t task, int thread) {
     head_block block = {.row = task / MAX_SPANS / job->n_groups,
                         .n_rows = 1,
                         .group = task / MAX_SPANS % job->n_groups,
+                        .n_heads = job->n_heads,
                         .thread = thread};
     const int32_t n_keys = count_keys(job, block.row), span = keys_per_span(n_keys);
     const int32_t first = (int32_t)(task % MAX_SPANS) * span;
@@ -188,8 +203,9 @@ static void merge_spans(void *context, size_t task, int thread) {
 
 void softmax_run(softmax_job *job) {
     thread_pool *pool = job->shop->pool;
-    if (job->n_rows > MAX_DECODE_ROWS) {
-        pool_for(pool, CEIL_DIV(job->n_rows, job->block_rows) * job->n_groups, attend_block, job);
+    if (job->pass == PASS_PREFILL) {
+        pool_for(pool, CEIL_DIV(job->n_rows, job->block_rows) * job->n_groups * n_head_parts(job),
+                 attend_block, job);
         return;
     }
     pool_for(pool, job->n_rows * job->n_groups * MAX_SPANS, attend_span, job);

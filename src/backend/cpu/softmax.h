@@ -14,6 +14,7 @@ typedef struct {
     selection selected;               /* no positions: dense */
     size_t n_rows, n_groups, n_heads; /* `n_heads` in each group */
     int32_t widths[N_KEY_PARTS];
+    pass_kind pass;
     bool is_latent;
     float scale;
     const float *queries; /* [n_rows, n_groups, n_heads, the key's width] */
@@ -23,7 +24,7 @@ typedef struct {
 
     /* What follows is set by softmax_plan. */
     const workshop *shop;
-    size_t block_rows;
+    size_t block_rows, block_heads; /* of a task in prefill; the heads are of each row */
     float *states;
     size_t state_heads, sum_floats; /* of each state; of each head's sums */
     term_room query_terms[N_KEY_PARTS], key_terms[N_KEY_PARTS], scores;

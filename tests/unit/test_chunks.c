@@ -1,0 +1,32 @@
+/* The scheduler cuts prompts by time, so where they are cut must not change a bit. */
+#include <stdlib.h>
+
+#include "support/rig.h"
+
+enum { N_TOKENS = 200 };
+
+static float *logits_in_chunks(rig *self, int32_t chunk_rows, int n_threads) {
+    rig_start(self,
+              (engine_options){.context = 256, .chunk_rows = chunk_rows, .n_threads = n_threads});
+    return rig_logits(self, self->sequence, self->text, N_TOKENS, PASS_PREFILL);
+}
+
+static void prefill_gives_the_same_bits_in_any_chunks(void **state) {
+    rig *self = rig_of(state);
+    float *whole = logits_in_chunks(self, N_TOKENS, 1);
+    const int32_t sizes[] = {1, 5, 37, 97};
+    for (int i = 0; i < 4; i++) {
+        float *cut = logits_in_chunks(self, sizes[i], i == 0 ? 3 : 1);
+        assert_memory_equal(cut, whole, sizeof(float) * N_TOKENS * TINY_VOCABULARY);
+        free(cut);
+    }
+    free(whole);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cpu"),
+        ON_SLOWER_CPUS(prefill_gives_the_same_bits_in_any_chunks, TINY_FLASH),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
