@@ -72,10 +72,11 @@ target_link_libraries(gloam_server PUBLIC gloam_core PkgConfig::SERVER)
 # The program, with the demo model inside it.
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 set(demo_model ${PROJECT_SOURCE_DIR}/models/tiny-flash-q4_k_m.gguf)
-set_source_files_properties(src/cli/demo.S PROPERTIES
+set_source_files_properties(src/cli/models/demo.S PROPERTIES
   COMPILE_DEFINITIONS DEMO_PATH="${demo_model}" OBJECT_DEPENDS ${demo_model})
-file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_library(gloam_program OBJECT ${program_sources} src/cli/demo.S)
+file(GLOB_RECURSE program_sources CONFIGURE_DEPENDS src/cli/*.c)
+list(FILTER program_sources EXCLUDE REGEX /src/cli/mpi/)
+add_library(gloam_program OBJECT ${program_sources} src/cli/models/demo.S)
 target_link_libraries(gloam_program PUBLIC gloam_server gloam_core PkgConfig::EDIT)
 add_executable(gloam)
 target_link_libraries(gloam PRIVATE gloam_program)

@@ -1,10 +1,11 @@
 #include <stdlib.h>
 
 #include "base/os/signals.h"
-#include "cli/help.h"
-#include "cli/output.h"
-#include "cli/parse.h"
+#include "cli/arguments/help.h"
+#include "cli/arguments/parse.h"
+#include "cli/commands/table.h"
 #include "cli/ranks.h"
+#include "cli/terminal/output.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -35,7 +36,7 @@ static bool is_help(const char *argument) {
 int main(int argc, char **argv) {
     os_ignore_write_signals();
     if (argc < 2) {
-        help_print_overview(stderr);
+        help_print_overview(stderr, all_commands);
         return EXIT_USAGE;
     }
     gloam_error error;
@@ -46,18 +47,19 @@ int main(int argc, char **argv) {
     bool wants_help = is_help(argv[1]);
     char **arguments = argv + 1 + wants_help;
     if (!*arguments) {
-        help_print_overview(stdout);
+        help_print_overview(stdout, all_commands);
         return finish(GLOAM_OK, &error);
     }
 
-    if ((wants_help ? !arguments[1] : is_help(arguments[1])) && help_is_family(*arguments)) {
-        help_print_family(stdout, *arguments);
+    if ((wants_help ? !arguments[1] : is_help(arguments[1])) &&
+        help_is_family(all_commands, *arguments)) {
+        help_print_family(stdout, all_commands, *arguments);
         return finish(GLOAM_OK, &error);
     }
 
     const command *chosen;
     options given;
-    if (parse_command(&chosen, &arguments, &error) != GLOAM_OK)
+    if (parse_command(&chosen, all_commands, &arguments, &error) != GLOAM_OK)
         return refuse(NULL, &error);
     if (!wants_help && parse_options(&given, &wants_help, chosen, arguments, &error) != GLOAM_OK)
         return refuse(chosen, &error);
@@ -65,5 +67,6 @@ int main(int argc, char **argv) {
         help_print_command(stdout, chosen);
         return finish(GLOAM_OK, &error);
     }
+    given.commands = all_commands;
     return finish(ranks_run(chosen, &given, &error), &error);
 }

@@ -1,7 +1,7 @@
 #include "cli/ranks.h"
 
 #include "base/os/signals.h"
-#include "cli/load.h"
+#include "cli/models/load.h"
 #include "cluster/cluster.h"
 #include "cluster/launcher.h"
 

@@ -1,0 +1,19 @@
+#ifndef GLOAM_CLI_ARGUMENTS_HELP_H
+#define GLOAM_CLI_ARGUMENTS_HELP_H
+
+#include <stdio.h>
+
+#include "cli/arguments/flags.h"
+
+extern const char help_about_models[];
+
+const char *help_model_operand(const command *); /* " MODEL", " [MODEL]" or "" */
+
+void help_print_overview(FILE *, const command *commands);
+void help_print_command(FILE *, const command *);
+
+/* A family is the commands of two words that start with `word`. */
+bool help_is_family(const command *commands, const char *word);
+void help_print_family(FILE *, const command *commands, const char *word);
+
+#endif

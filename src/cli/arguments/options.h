@@ -1,0 +1,71 @@
+/* Everything that the command line can say. flags.c maps flags to these fields. */
+#ifndef GLOAM_CLI_ARGUMENTS_OPTIONS_H
+#define GLOAM_CLI_ARGUMENTS_OPTIONS_H
+
+#include "check/check.h"
+#include "engine/engine.h"
+
+enum { MAX_LIST_ITEMS = 32 };
+
+typedef struct {
+    int32_t items[MAX_LIST_ITEMS];
+    size_t count;
+} number_list;
+
+typedef struct {
+    const char *items[MAX_LIST_ITEMS];
+    size_t count;
+} text_list;
+
+typedef struct {
+    const char *model, *draft_model;
+    text_list operands;
+    engine_options engine; /* engine_options_of() adds the next two */
+    text_list kernels;
+    const char *placement;
+    number_list layer_counts; /* of gloam-mpi's ranks */
+    int32_t rank_timeout;
+    sampling how; /* a negative field is the model's own */
+    int64_t seed; /* negative: a random one */
+    bool json;
+
+    const char *prompt, *file;
+    const char *format, *api;
+
+    /* run */
+    const char *system_prompt, *reasoning, *reasoning_effort;
+    int32_t max_tokens;
+    bool raw, ignore_eos;
+
+    /* bench */
+    number_list prompt_lengths, generation_lengths, depths, sequence_counts;
+    int32_t repetitions;
+    bool profile;
+
+    /* check, which also takes `depths` and `max_tokens` */
+    check_filter filter;
+    bool time, verbose;
+
+    /* serve, which also takes `reasoning` and `reasoning_effort` */
+    const char *host, *alias, *api_key_file, *cache_folder;
+    text_list api_keys, other_hosts, origins;
+    int32_t port, max_waiting, idle_seconds, reasoning_budget;
+    float disk_gigabytes, cache_days;
+    bool keep_reasoning, clear_reasoning;
+
+    /* convert and quantize; imatrix also takes `max_windows` */
+    const char *mix, *importance, *output;
+    size_t part_bytes;
+    text_list overrides;
+    bool mtp_alone, no_mtp, dry_run;
+
+    /* completion and manual */
+    const struct command *commands; /* The table of them all. */
+
+    /* perplexity */
+    const char *against, *against_backend;
+    int32_t max_windows;
+    bool decode;
+} options;
+
+#endif

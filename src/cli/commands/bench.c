@@ -1,0 +1,302 @@
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/os/clock.h"
+#include "base/sizes.h"
+#include "cli/commands/commands.h"
+#include "cli/commands/profile.h"
+#include "cli/models/load.h"
+#include "cli/terminal/output.h"
+#include "engine/stage.h"
+
+/* Prefill is one step of many tokens, and decode many steps of one, each perhaps with drafts. */
+typedef struct {
+    pass_kind pass;
+    int32_t n_tokens, depth, n_sequences, n_drafts;
+} test;
+
+typedef struct {
+    double tokens_per_s, deviation, roofline_share;
+    split_counts split; /* in the timed runs */
+} result;
+
+typedef struct {
+    const options *given;
+    gloam_model *model;
+    engine *engine;
+    peak_rates peak;
+    span *spans;     /* one for each sequence */
+    int32_t *tokens; /* [sequences, the test's n_tokens] */
+    uint64_t random;
+    json_t *results;
+} bench;
+
+static int32_t n_steps(const test *t) {
+    return t->pass == PASS_DECODE ? t->n_tokens : 1;
+}
+
+static int32_t largest(const number_list *list) {
+    int32_t found = 0;
+    for (size_t i = 0; i < list->count; i++)
+        found = MAX(found, list->items[i]);
+    return found;
+}
+
+static int32_t random_token(bench *b) {
+    const uint64_t n_candidates = (uint64_t)tokenizer_n_candidates(b->model->tokenizer);
+    return (int32_t)(random_next(&b->random) % n_candidates);
+}
+
+/* The drafts are computed, but random tokens are checked in their place: those of a synthetic model
+ * could all be the same, and so share their experts. */
+static gloam_status run_round(bench *b, const test *t, gloam_error *error) {
+    draft_span spans[MAX_DECODE_ROWS];
+    int32_t checked[MAX_DECODE_ROWS];
+    for (int32_t i = 0; i < t->n_sequences * t->n_drafts; i++)
+        checked[i] = random_token(b);
+    for (int32_t i = 0; i < t->n_sequences; i++)
+        spans[i] = (draft_span){b->spans[i].sequence, b->spans[i].tokens[0],
+                                .given = checked + (ptrdiff_t)i * t->n_drafts};
+    return engine_draft(b->engine, spans, (size_t)t->n_sequences, t->n_drafts, true, error);
+}
+
+/* As in the server, a pipeline decodes in groups, and begins each one's next step at once. */
+static gloam_status run_step(bench *b, const test *t, bool is_last, gloam_error *error) {
+    const int32_t n_groups = t->pass == PASS_DECODE ? engine_n_stages(b->engine) : 1;
+    const int32_t n_most = CEIL_DIV(t->n_sequences, n_groups);
+    for (int32_t first = 0; first < t->n_sequences; first += n_most) {
+        span *group = b->spans + first;
+        const size_t n_spans = MIN(n_most, t->n_sequences - first);
+        TRY(engine_step(b->engine, group, n_spans, error));
+        if (n_groups == 1 || is_last)
+            continue;
+        for (size_t i = 0; i < n_spans; i++)
+            group[i].tokens++;
+        TRY(engine_begin_step(b->engine, group, n_spans, error));
+    }
+    return GLOAM_OK;
+}
+
+/* Each step waits for its tokens, as a real generation must. */
+static gloam_status time_run(double *seconds, bench *b, const test *t, const observer *timer,
+                             gloam_error *error) {
+    for (size_t i = 0; i < (size_t)t->n_sequences * (size_t)t->n_tokens; i++)
+        b->tokens[i] = random_token(b);
+    for (int32_t i = 0; i < t->n_sequences; i++) {
+        sequence_truncate(b->spans[i].sequence, t->depth);
+        b->spans[i].pass = t->pass;
+        b->spans[i].n_tokens = t->n_tokens / n_steps(t);
+        b->spans[i].tokens = b->tokens;
+    }
+    if (t->n_drafts > 0) /* a round starts from the step before it */
+        TRY(engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
+    engine_observe(b->engine, timer);
+    const double start = clock_seconds();
+    for (int32_t step = 0; step < n_steps(t); step++) {
+        for (int32_t i = 0; i < t->n_sequences; i++)
+            b->spans[i].tokens = b->tokens + (size_t)i * (size_t)t->n_tokens + step;
+        TRY(t->n_drafts > 0 ? run_round(b, t, error)
+                            : run_step(b, t, step + 1 == n_steps(t), error));
+    }
+    *seconds = clock_seconds() - start;
+    return GLOAM_OK;
+}
+
+static gloam_status pass_cost(op_cost *cost, bench *b, pass_kind pass, int32_t n_rows,
+                              int32_t length, gloam_error *error) {
+    const op *ops;
+    size_t n_ops;
+    TRY(engine_describe(&ops, &n_ops, b->engine, pass, n_rows, length, error));
+    *cost = cost_of_ops(ops, n_ops, length);
+    return GLOAM_OK;
+}
+
+/* The roofline's time for a run. A step reads each byte once, however many passes it is cut into.
+ */
+static gloam_status least_seconds(double *seconds, bench *b, const test *t, gloam_error *error) {
+    const bool decodes = t->pass == PASS_DECODE;
+    const int32_t n_rows = decodes ? t->n_sequences : t->n_tokens;
+    const int32_t most_rows = decodes ? MAX_DECODE_ROWS : engine_plan_of(b->engine)->chunk_rows;
+    op_cost step = {0};
+    for (int32_t done = 0; done < n_rows; done += most_rows) {
+        const int32_t rows = MIN(most_rows, n_rows - done);
+        const int32_t length = t->depth + (decodes ? (t->n_tokens + 1) / 2 : done + rows);
+        op_cost pass;
+        TRY(pass_cost(&pass, b, t->pass, rows, length, error));
+        step.bytes = MAX(step.bytes, pass.bytes);
+        step.flops += pass.flops * (decodes ? 1 : t->n_sequences);
+    }
+    *seconds = cost_seconds(step, &b->peak) * n_steps(t);
+    return GLOAM_OK;
+}
+
+static gloam_status measure(result *r, bench *b, const test *t, progress_bar *bar,
+                            gloam_error *error) {
+    const double n_tokens = (double)t->n_tokens * t->n_sequences;
+    const int32_t n_runs = b->given->repetitions;
+    double seconds, sum = 0, sum_of_squares = 0;
+    for (int32_t i = 0; i < t->n_sequences; i++)
+        TRY(sequence_fill(b->spans[i].sequence, t->depth, random_next(&b->random), error));
+    TRY(time_run(&seconds, b, t, NULL, error)); /* the warm-up */
+    const split_counts before = engine_split_counts(b->engine);
+    for (int32_t run = 0; run < n_runs; run++) {
+        progress_show(bar, (size_t)run + 1, (size_t)n_runs + 1);
+        TRY(time_run(&seconds, b, t, NULL, error));
+        const double rate = n_tokens / seconds;
+        sum += rate;
+        sum_of_squares += rate * rate;
+    }
+    const split_counts after = engine_split_counts(b->engine);
+    r->split = (split_counts){
+        after.n_uses - before.n_uses, after.n_absent_uses - before.n_absent_uses,
+        after.n_computed_uses - before.n_computed_uses, after.n_swaps - before.n_swaps};
+    r->tokens_per_s = sum / n_runs;
+    r->deviation = sqrt(fmax(0, sum_of_squares - sum * r->tokens_per_s) / MAX(1, n_runs - 1));
+    TRY(least_seconds(&seconds, b, t, error));
+    r->roofline_share = r->tokens_per_s * seconds / n_tokens;
+    return GLOAM_OK;
+}
+
+static gloam_status take_profile(profile *p, bench *b, const test *t, gloam_error *error) {
+    const observer timer = profile_observer(p);
+    double seconds;
+    const gloam_status status = time_run(&seconds, b, t, &timer, error);
+    engine_observe(b->engine, NULL);
+    return status;
+}
+
+static gloam_status report(bench *b, const test *t, const char *name, const result *r,
+                           const profile *p, gloam_error *error) {
+    if (!b->given->json) {
+        printf("%-24s %12.2f %10.2f %8.1f%%\n", name, r->tokens_per_s, r->deviation,
+               100 * r->roofline_share);
+        if (b->given->profile)
+            profile_print(p, n_steps(t));
+        return output_flush(error);
+    }
+    // clang-format off
+    json_t *row = json_pack("{ss si si si si si sf sf sf so*}",
+        "test", name,
+        "n_prompt", t->pass == PASS_PREFILL ? t->n_tokens : 0,
+        "n_gen", t->pass == PASS_DECODE ? t->n_tokens : 0,
+        "depth", t->depth,
+        "sequences", t->n_sequences,
+        "drafts", t->n_drafts,
+        "tokens_per_s", r->tokens_per_s,
+        "deviation", r->deviation,
+        "roofline_share", r->roofline_share,
+        "profile", b->given->profile ? profile_json(p, n_steps(t)) : NULL);
+    // clang-format on
+    return json_array_append_new(b->results, row) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
+}
+
+static void note_split(const char *name, const split_counts *counts) {
+    const double percent = 100 / (double)counts->n_uses;
+    fprintf(stderr,
+            "%s: of the experts chosen, %.1f%% were resident, %.1f%% sent and %.1f%% left to the "
+            "CPU; %" PRIu64 " swaps\n",
+            name, percent * (double)(counts->n_uses - counts->n_absent_uses),
+            percent * (double)(counts->n_absent_uses - counts->n_computed_uses),
+            percent * (double)counts->n_computed_uses, counts->n_swaps);
+}
+
+static gloam_status run_test(bench *b, const test *t, gloam_error *error) {
+    buffer name = {0};
+    buffer_format(&name, "%s%d", t->pass == PASS_PREFILL ? "pp" : "tg", t->n_tokens);
+    if (t->depth > 0)
+        buffer_format(&name, " @%d", t->depth);
+    if (t->n_sequences > 1)
+        buffer_format(&name, " x%d", t->n_sequences);
+    if (t->n_drafts > 0)
+        buffer_format(&name, " +%d drafts", t->n_drafts);
+
+    result r;
+    profile p = {.peak = b->peak};
+    progress_bar bar = progress_begin(buffer_text(&name));
+    gloam_status status = measure(&r, b, t, &bar, error);
+    if (status == GLOAM_OK && b->given->profile)
+        status = take_profile(&p, b, t, error);
+    progress_end(&bar);
+    if (status == GLOAM_OK)
+        status = report(b, t, buffer_text(&name), &r, &p, error);
+    if (status == GLOAM_OK && r.split.n_uses > 0)
+        note_split(buffer_text(&name), &r.split);
+    profile_free(&p);
+    buffer_free(&name);
+    return status;
+}
+
+static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gloam_error *error) {
+    const number_list *counts = &b->given->sequence_counts;
+    for (size_t i = 0; i < lengths->count; i++)
+        for (size_t j = 0; j < counts->count && lengths->items[i] > 0; j++) {
+            t.n_tokens = lengths->items[i];
+            t.n_sequences = counts->items[j];
+            if (t.n_drafts == 0 || t.n_sequences * (t.n_drafts + 1) <= MAX_DECODE_ROWS)
+                TRY(run_test(b, &t, error));
+        }
+    return GLOAM_OK;
+}
+
+/* One engine, just large enough for every test. */
+static gloam_status prepare(bench *b, gloam_error *error) {
+    const options *given = b->given;
+    const int32_t longest =
+        MAX(largest(&given->prompt_lengths), largest(&given->generation_lengths));
+    if (longest == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "no test is left: -p and -n are both 0");
+    engine_options settings = engine_options_of(given);
+    settings.context = largest(&given->depths) + longest;
+    if (settings.draft > 0) /* room for the step before the rounds, and for lucky guesses */
+        settings.context += 1 + largest(&given->generation_lengths) * settings.draft;
+    settings.n_sequences = MAX(1, largest(&given->sequence_counts));
+    TRY(load_model(&b->model, given->model, given->draft_model, error));
+    if (settings.draft > 0 && !b->model->config.has_mtp)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "--draft needs an MTP block, and this file has none; name a GGUF that has one "
+                    "with --draft-model");
+    TRY(load_measured_engine(&b->engine, &b->peak, b->model, settings, error));
+    const backend *device = engine_backend(b->engine);
+    fprintf(stderr, "%s on %s (%s); measured peaks %.1f GB/s and %.1f GFLOP/s\n", b->model->name,
+            device->name, device->device, b->peak.bytes_per_s / 1e9, b->peak.flops_per_s / 1e9);
+
+    /* The chosen tokens lie after the random ones. */
+    const size_t n_sequences = (size_t)settings.n_sequences,
+                 n_random = n_sequences * (size_t)longest;
+    b->spans = calloc(n_sequences, sizeof *b->spans);
+    b->tokens = calloc(n_random + n_sequences, sizeof *b->tokens);
+    if (!b->spans || !b->tokens)
+        return FAIL_MEMORY(error);
+    for (size_t i = 0; i < n_sequences; i++) {
+        b->spans[i] = (span){.outputs = OUTPUT_LAST, .chosen = b->tokens + n_random + i};
+        TRY(sequence_create(&b->spans[i].sequence, b->engine, error));
+    }
+    return GLOAM_OK;
+}
+
+static gloam_status run_tests(bench *b, gloam_error *error) {
+    const options *given = b->given;
+    TRY(prepare(b, error));
+    if (!given->json)
+        printf("%-24s %12s %10s %9s\n", "test", "tokens/s", "deviation", "roofline");
+    for (size_t i = 0; i < given->depths.count; i++) {
+        const int32_t depth = given->depths.items[i];
+        TRY(run_lengths(b, (test){PASS_PREFILL, .depth = depth}, &given->prompt_lengths, error));
+        TRY(run_lengths(b, (test){PASS_DECODE, .depth = depth}, &given->generation_lengths, error));
+        const test rounds = {PASS_DECODE, .depth = depth, .n_drafts = given->engine.draft};
+        if (rounds.n_drafts > 0)
+            TRY(run_lengths(b, rounds, &given->generation_lengths, error));
+    }
+    return given->json ? output_json(json_incref(b->results), error) : GLOAM_OK;
+}
+
+gloam_status command_bench(const options *given, gloam_error *error) {
+    bench b = {.given = given, .results = json_array()};
+    const gloam_status status = run_tests(&b, error);
+    json_decref(b.results);
+    free(b.tokens);
+    free(b.spans);
+    engine_close(b.engine);
+    model_close(b.model);
+    return status;
+}

@@ -1,0 +1,87 @@
+/* `convert` and `quantize`: the same work, under the names that llama.cpp's users know. */
+#include "base/units.h"
+#include "cli/commands/commands.h"
+#include "cli/models/demo.h"
+#include "cli/models/locate.h"
+#include "cli/terminal/long_job.h"
+
+static void print_plan(const conversion *plan) {
+    size_t n_weights = 0;
+    for (size_t i = 0; i < source_count(&plan->source); i++) {
+        const source_tensor *t = &source_tensors(&plan->source)[i];
+        printf("%-40s %6zu x %6zu x %3zu  %-6s %10s%s\n", t->name, t->n_columns, t->n_rows,
+               t->n_planes, quant_format_of(t->type)->name,
+               size_in_words(source_tensor_bytes(t)).text, t->importance ? "  guided" : "");
+        n_weights += t->n_columns * t->n_rows * t->n_planes;
+    }
+    printf("%s in %zu %s, %.2f bits a weight\n", size_in_words(plan->bytes).text, plan->n_parts,
+           plan->n_parts == 1 ? "file" : "files", 8 * (double)plan->bytes / (double)n_weights);
+}
+
+static void warn_of_requantising(const conversion *plan) {
+    const gguf *file = plan->source.file;
+    for (size_t i = 0; file && i < file->n_tensors; i++)
+        if (quant_format_of(file->tensors[i].type)->block_weights > 1) {
+            fputs("gloam: warning: the input is quantised already, and the errors will add up\n",
+                  stderr);
+            return;
+        }
+}
+
+static gloam_status write_plan(const conversion *plan, const char *path, gloam_error *error) {
+    warn_of_requantising(plan);
+    long_job job;
+    const gloam_status status = convert_write(plan, path, long_job_begin(&job, "Writing"), error);
+    long_job_end(&job);
+    for (size_t i = 0; status == GLOAM_OK && i < plan->n_parts; i++) {
+        buffer part = {0};
+        convert_part_path(&part, plan, path, i);
+        puts(buffer_text(&part));
+        buffer_free(&part);
+    }
+    return status;
+}
+
+static gloam_status convert_located(const located_model *input, const options *given,
+                                    convert_options how, gloam_error *error) {
+    how.name = buffer_text(&input->title);
+    if (!how.mix && input->mix.length > 0 && convert_is_folder(input->path.data))
+        how.mix = input->mix.data;
+    conversion plan;
+    gloam_status status = convert_plan(&plan, buffer_text(&input->path), &how, error);
+    if (status == GLOAM_OK && given->dry_run)
+        print_plan(&plan);
+    else if (status == GLOAM_OK)
+        status = write_plan(&plan, given->operands.items[1], error);
+    convert_close(&plan);
+    return status;
+}
+
+static gloam_status convert_to(const char *mix, const options *given, gloam_error *error) {
+    convert_options how = {.mtp = given->mtp_alone ? MTP_ALONE
+                                  : given->no_mtp  ? MTP_DROP
+                                                   : MTP_KEEP,
+                           .mix = mix,
+                           .overrides = given->overrides.items,
+                           .n_overrides = given->overrides.count,
+                           .importance = given->importance,
+                           .part_bytes = given->part_bytes,
+                           .n_threads = given->engine.n_threads};
+    const char *name = given->operands.items[0];
+    if (strcmp(name, DEMO_MODEL) == 0)
+        how.image = demo_file();
+    located_model input = {0};
+    gloam_status status = locate_files(&input, name, error);
+    if (status == GLOAM_OK)
+        status = convert_located(&input, given, how, error);
+    located_free(&input);
+    return status;
+}
+
+gloam_status command_convert(const options *given, gloam_error *error) {
+    return convert_to(given->mix, given, error);
+}
+
+gloam_status command_quantize(const options *given, gloam_error *error) {
+    return convert_to(given->operands.items[2], given, error);
+}

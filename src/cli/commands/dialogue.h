@@ -1,0 +1,9 @@
+#ifndef GLOAM_CLI_COMMANDS_DIALOGUE_H
+#define GLOAM_CLI_COMMANDS_DIALOGUE_H
+
+#include "cli/commands/answer.h"
+
+/* Answers each line of standard input, until it ends. A terminal gets line editing. */
+gloam_status dialogue_hold(speaker *, gloam_error *);
+
+#endif

@@ -1,0 +1,84 @@
+#include "cli/commands/commands.h"
+#include "cli/commands/dialogue.h"
+#include "cli/models/load.h"
+#include "cli/terminal/input.h"
+
+/* Everything but the engine, so that bad input is refused before a long load. */
+static gloam_status prepare(speaker *s, gloam_error *error) {
+    const options *given = s->given;
+    TRY(load_model(&s->model, given->model, given->draft_model, error));
+    s->how = sampling_of(given, s->model);
+    s->format = s->model->chat_format;
+    if (given->format)
+        TRY(chat_format_named(&s->format, given->format, error));
+    conversation_set_effort(&s->talk, view_of(given->reasoning_effort));
+    s->talk.thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
+    s->talk.messages = json_array();
+    if (given->system_prompt)
+        TRY(speaker_add_message(s, "system", view_of(given->system_prompt), error));
+    return GLOAM_OK;
+}
+
+static gloam_status start_engine(speaker *s, gloam_error *error) {
+    TRY(load_engine(&s->engine, s->model, engine_options_of(s->given), error));
+    load_print_notes(s->given, s->model);
+    return sequence_create(&s->sequence, s->engine, error);
+}
+
+/* What editors leave after a file's last line is no part of the message. */
+static gloam_status drop_last_blank_lines(text_view *text, gloam_error *error) {
+    const text_view words = utf8_strip(*text);
+    if (words.length == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the prompt's file is empty");
+    const size_t end = (size_t)(words.bytes - text->bytes) + words.length;
+    text->length = end + view_find(view_from(*text, end), "\n");
+    return GLOAM_OK;
+}
+
+static gloam_status read_prompt(answer *a, speaker *s, buffer *text, gloam_error *error) {
+    TRY(input_read(text, s->given, error));
+    text_view prompt = view_of_buffer(text);
+    if (s->given->raw) {
+        if (prompt.length == 0)
+            return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
+        reply_start(&a->reply, s->model->tokenizer, REPLY_ANSWER);
+        TRY(tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error));
+        return tokenizer_add_bos(&a->prompt, s->model->tokenizer, error);
+    }
+    if (s->given->file)
+        TRY(drop_last_blank_lines(&prompt, error));
+    TRY(speaker_add_message(s, "user", prompt, error));
+    return answer_prompt_chat(a, s, error);
+}
+
+static gloam_status answer_once(speaker *s, gloam_error *error) {
+    answer a = {0};
+    buffer text = {0};
+    gloam_status status = read_prompt(&a, s, &text, error);
+    buffer_free(&text);
+    if (status == GLOAM_OK)
+        status = start_engine(s, error);
+    if (status == GLOAM_OK)
+        status = answer_generate(&a, s, error);
+    if (status == GLOAM_OK && a.stop == STOP_NONE)
+        status = FAIL(error, GLOAM_ERROR_IO, "interrupted");
+    answer_free(&a);
+    return status;
+}
+
+static gloam_status speak(speaker *s, gloam_error *error) {
+    TRY(prepare(s, error));
+    if (s->given->prompt || s->given->file)
+        return answer_once(s, error);
+    TRY(start_engine(s, error));
+    return dialogue_hold(s, error);
+}
+
+gloam_status command_run(const options *given, gloam_error *error) {
+    speaker s = {.given = given};
+    const gloam_status status = speak(&s, error);
+    conversation_free(&s.talk);
+    engine_close(s.engine);
+    model_close(s.model);
+    return status;
+}

@@ -1,0 +1,94 @@
+#include "cli/models/locate.h"
+
+#include <ctype.h>
+
+#include "base/os/terminal.h"
+#include "cli/arguments/suggest.h"
+#include "cli/models/converted.h"
+#include "cli/models/demo.h"
+#include "cli/terminal/long_job.h"
+#include "hub/hub.h"
+
+static void log_line(const char *message) {
+    /* On a terminal, the line replaces the progress bar. */
+    fprintf(stderr, "%sgloam: %s\n", os_is_terminal(stderr) ? "\r\033[K" : "", message);
+}
+
+static gloam_status status_of(const located_model *found, gloam_error *error) {
+    return found->title.failed || found->mix.failed ? FAIL_MEMORY(error)
+                                                    : buffer_status(&found->path, error);
+}
+
+static gloam_status locate_on_hub(located_model *found, const char *text, hub_options how,
+                                  gloam_error *error) {
+    hub_name name;
+    hub_settings settings;
+    TRY(hub_parse_name(&name, text, error));
+    TRY(hub_settings_read(&settings, error));
+    long_job job;
+    how.progress = long_job_begin(&job, "Downloading");
+    how.log = log_line;
+    const gloam_status status = hub_locate(&found->path, &name, &settings, &how, error);
+    long_job_end(&job);
+    TRY(status);
+    buffer_append_text(&found->title, strchr(name.repository, '/') + 1);
+    for (const char *c = name.quant; *c; c++)
+        buffer_format(&found->mix, "%c", toupper((unsigned char)*c));
+    return status_of(found, error);
+}
+
+gloam_status locate_newest(located_model *found, const char *name, gloam_error *error) {
+    return locate_on_hub(found, name, (hub_options){.wants_newest = true}, error);
+}
+
+/* A missing file may have been meant as a name. */
+static gloam_status check_intention(const char *name, gloam_error *error) {
+    if (strcmp(name, DEMO_MODEL) == 0 || os_path_info(name).kind != OS_MISSING)
+        return GLOAM_OK;
+    suggestion s = {.typed = view_of(name)};
+    suggestion_consider(&s, DEMO_MODEL);
+    for (size_t i = 0; hub_short_name(i); i++)
+        suggestion_consider(&s, hub_short_name(i));
+    if (s.nearest.length && !view_ends_with(s.typed, view_of(".gguf")))
+        return suggestion_fail(&s, "model", error);
+    return FAIL(
+        error, GLOAM_ERROR_IO,
+        "cannot open %s: No such file or directory; a model on Hugging Face is named hf:OWNER/REPO",
+        name);
+}
+
+static gloam_status locate(located_model *found, const char *name, hub_options how,
+                           gloam_error *error) {
+    if (hub_is_name(name) && !os_exists(name))
+        return locate_on_hub(found, name, how, error);
+    TRY(check_intention(name, error));
+    buffer_append_text(&found->path, name);
+    buffer real = {0};
+    if (os_real_path(&real, name, NULL) == GLOAM_OK)
+        buffer_append_text(&found->title, strrchr(real.data, '/') + 1);
+    buffer_free(&real);
+    return status_of(found, error);
+}
+
+gloam_status locate_files(located_model *found, const char *name, gloam_error *error) {
+    return locate(found, name, (hub_options){.any_architecture = true}, error);
+}
+
+gloam_status locate_gguf(located_model *found, const char *name, gloam_error *error) {
+    TRY(locate(found, name, (hub_options){0}, error));
+    if (!convert_is_folder(buffer_text(&found->path)))
+        return GLOAM_OK;
+    buffer converted = {0};
+    const gloam_status status =
+        converted_path(&converted, found->path.data, buffer_text(&found->title),
+                       found->mix.length > 0 ? found->mix.data : NULL, error);
+    buffer_free(&found->path);
+    found->path = converted;
+    return status;
+}
+
+void located_free(located_model *found) {
+    buffer_free(&found->path);
+    buffer_free(&found->title);
+    buffer_free(&found->mix);
+}
