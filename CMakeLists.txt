@@ -31,7 +31,7 @@ pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc l
   libsodium libxxhash)
 
 # The library: every folder of src/ below the command line.
-set(folders base quant format text ops backend model engine check api convert hub)
+set(folders base quant format text ops backend model cache executor engine check api convert hub)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 list(FILTER library_sources EXCLUDE REGEX /src/backend/metal/)

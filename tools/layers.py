@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LAYERS = """
-    base quant format text ops backend model engine check api convert hub server cluster cli
+    base quant format text ops backend model cache executor engine
+    check api convert hub server cluster cli
 """.split()
 PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')

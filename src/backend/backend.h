@@ -42,7 +42,10 @@ struct backend {
     char card[16];    /* tells one GPU from another; zeros on the host */
     bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
     int32_t prefill_rows; /* the chunk size that suits it */
-    int32_t decode_rows;  /* the most rows that an operation may have in decode */
+    int32_t decode_rows;  /* the most rows that an operation may have in decode; 32 or more */
+    /* Its `project` and `experts` give a row the same bits in decode and in prefill, so that a
+     * batch's decode rows can share those operations with its prefill rows. */
+    bool mixes_passes;
     /* Bit k is set if operations of kind k may round the inputs of quantised matrices to 8 bits.
      * Checks allow the others only the rounding of F16. */
     unsigned int8_ops;

@@ -68,7 +68,8 @@ gloam_status ref_open(backend **opened, const backend_options *options, gloam_er
     device->name = "ref";
     strcpy(device->device, "1 thread, scalar");
     device->prefill_rows = 128;
-    device->decode_rows = MAX_DECODE_ROWS;
+    device->decode_rows = 256;
+    device->mixes_passes = true;
     device->variants = variants;
     device->n_variants = COUNT_OF(variants);
     device->close = ref_close;

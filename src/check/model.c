@@ -16,14 +16,14 @@ static void random_tokens(int32_t *tokens, int32_t n, const gloam_model *model) 
         tokens[i] = (int32_t)(random_at(1, i) % (uint64_t)model->config.n_vocabulary);
 }
 
-static span one_output(sequence *s, const int32_t *tokens, int32_t n_tokens, pass_kind pass,
-                       int32_t *chosen) {
-    return (span){.sequence = s,
-                  .tokens = tokens,
-                  .n_tokens = n_tokens,
-                  .pass = pass,
-                  .outputs = OUTPUT_LAST,
-                  .chosen = chosen};
+static segment one_output(sequence *s, const int32_t *tokens, int32_t n_tokens, pass_kind pass,
+                          int32_t *chosen) {
+    return (segment){.sequence = s,
+                     .tokens = tokens,
+                     .n_tokens = n_tokens,
+                     .pass = pass,
+                     .outputs = OUTPUT_LAST,
+                     .chosen = chosen};
 }
 
 gloam_status check_model(check_report *report, engine *e, const gloam_model *model,
@@ -34,11 +34,12 @@ gloam_status check_model(check_report *report, engine *e, const gloam_model *mod
     random_tokens(tokens, n_positions, model);
     sequence *s;
     TRY(sequence_create(&s, e, error));
-    span spans[1 + N_DECODE_STEPS] = {one_output(s, tokens, n_prompt, PASS_PREFILL, &chosen)};
-    size_t n_spans = 1;
+    segment segments[1 + N_DECODE_STEPS] = {one_output(s, tokens, n_prompt, PASS_PREFILL, &chosen)};
+    size_t n_segments = 1;
     for (int32_t p = n_prompt; p < n_positions; p++)
-        spans[n_spans++] = one_output(s, &tokens[p], 1, PASS_DECODE, &chosen);
-    const gloam_status status = watch_steps(report, e, WATCH_REFERENCE, spans, n_spans, error);
+        segments[n_segments++] = one_output(s, &tokens[p], 1, PASS_DECODE, &chosen);
+    const gloam_status status =
+        watch_steps(report, e, WATCH_REFERENCE, segments, n_segments, error);
     sequence_free(s);
     return status;
 }
@@ -50,7 +51,7 @@ typedef struct {
     sequence *sequence;
     int32_t depth, n_tokens, n_vocabulary;
     int32_t *prompt, *first, *second;
-    span *spans;
+    segment *segments;
     float *logits; /* [n_tokens, n_vocabulary], for a sparse model */
 } replay;
 
@@ -58,7 +59,7 @@ static gloam_status decode_greedily(int32_t *tokens, const replay *r, gloam_erro
     sequence_truncate(r->sequence, r->depth);
     tokens[0] = r->prompt[r->depth];
     for (int32_t i = 0; i < r->n_tokens; i++) {
-        const span step = one_output(r->sequence, &tokens[i], 1, PASS_DECODE, &tokens[i + 1]);
+        const segment step = one_output(r->sequence, &tokens[i], 1, PASS_DECODE, &tokens[i + 1]);
         TRY(engine_step(r->engine, &step, 1, error));
     }
     return GLOAM_OK;
@@ -78,17 +79,18 @@ static const char *count_check(check_report *report, bool passed) {
 
 /* It is fed the first run's tokens, so that every choice is compared, even after a near tie. */
 static gloam_status check_masked(const replay *r, gloam_error *error) {
-    size_t n_spans = 0;
-    for (int32_t i = 0; i < r->n_tokens; i += MAX_DECODE_ROWS)
-        r->spans[n_spans++] = (span){.sequence = r->sequence,
-                                     .tokens = &r->first[i],
-                                     .n_tokens = MIN(MAX_DECODE_ROWS, r->n_tokens - i),
-                                     .pass = PASS_DECODE,
-                                     .outputs = OUTPUT_ALL,
-                                     .chosen = &r->second[i + 1],
-                                     .logits = r->logits + (size_t)i * r->n_vocabulary};
+    const int32_t n_rows = engine_plan_of(r->engine)->decode_rows;
+    size_t n_segments = 0;
+    for (int32_t i = 0; i < r->n_tokens; i += n_rows)
+        r->segments[n_segments++] = (segment){.sequence = r->sequence,
+                                              .tokens = &r->first[i],
+                                              .n_tokens = MIN(n_rows, r->n_tokens - i),
+                                              .pass = PASS_DECODE,
+                                              .outputs = OUTPUT_ALL,
+                                              .chosen = &r->second[i + 1],
+                                              .logits = r->logits + (size_t)i * r->n_vocabulary};
     sequence_truncate(r->sequence, r->depth);
-    TRY(watch_steps(r->report, r->engine, WATCH_MASKED, r->spans, n_spans, error));
+    TRY(watch_steps(r->report, r->engine, WATCH_MASKED, r->segments, n_segments, error));
     float widest = 0;
     for (int32_t i = 0; i < r->n_tokens; i++) {
         const float *logits = r->logits + (size_t)i * r->n_vocabulary;
@@ -103,12 +105,12 @@ static gloam_status check_masked(const replay *r, gloam_error *error) {
 }
 
 static gloam_status run_replay(const replay *r, gloam_error *error) {
-    const span prefill = {
+    const segment prefill = {
         .sequence = r->sequence, .tokens = r->prompt, .n_tokens = r->depth, .pass = PASS_PREFILL};
     if (r->depth)
         TRY(engine_step(r->engine, &prefill, 1, error));
     report_line(r->report, "depth %d: one decode step against the reference", r->depth);
-    const span step = one_output(r->sequence, &r->prompt[r->depth], 1, PASS_DECODE, r->first);
+    const segment step = one_output(r->sequence, &r->prompt[r->depth], 1, PASS_DECODE, r->first);
     TRY(watch_steps(r->report, r->engine, WATCH_REFERENCE, &step, 1, error));
     TRY(decode_greedily(r->first, r, error));
     TRY(decode_greedily(r->second, r, error));
@@ -130,9 +132,10 @@ gloam_status check_depth(check_report *report, engine *e, const gloam_model *mod
                 .prompt = calloc((size_t)depth + 1, sizeof *r.prompt),
                 .first = calloc((size_t)n_tokens + 1, sizeof *r.first),
                 .second = calloc((size_t)n_tokens + 1, sizeof *r.second),
-                .spans = calloc(CEIL_DIV(n_tokens, MAX_DECODE_ROWS), sizeof *r.spans),
+                .segments =
+                    calloc(CEIL_DIV(n_tokens, engine_plan_of(e)->decode_rows), sizeof *r.segments),
                 .logits = sparse ? calloc(n_tokens * n_vocabulary, sizeof *r.logits) : NULL};
-    gloam_status status = r.prompt && r.first && r.second && r.spans && (r.logits || !sparse)
+    gloam_status status = r.prompt && r.first && r.second && r.segments && (r.logits || !sparse)
                               ? sequence_create(&r.sequence, e, error)
                               : FAIL_MEMORY(error);
     if (status == GLOAM_OK) {
@@ -141,7 +144,7 @@ gloam_status check_depth(check_report *report, engine *e, const gloam_model *mod
     }
     sequence_free(r.sequence);
     free(r.logits);
-    free(r.spans);
+    free(r.segments);
     free(r.second);
     free(r.first);
     free(r.prompt);

@@ -9,6 +9,7 @@
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/check.h"
+#include "executor/worker.h"
 
 enum {
     SAMPLED_ROWS = 11, /* one for each way to sample */
@@ -41,11 +42,11 @@ static int32_t narrowed(int32_t width) {
     return MIN(width, WIDTH_STEP + width % WIDTH_STEP);
 }
 
-static void shrink_ffn(ffn *network, int32_t n_planes) {
-    if (network->gate.data)
-        *network = shape_ffn(network->gate.type, network->up.type, network->down.type,
-                             narrowed(network->gate.n_in), narrowed(network->gate.n_out),
-                             MIN(network->gate.n_planes, n_planes));
+static void shrink_ffn(ffn *part, int32_t n_planes) {
+    if (part->gate.data)
+        *part =
+            shape_ffn(part->gate.type, part->up.type, part->down.type, narrowed(part->gate.n_in),
+                      narrowed(part->gate.n_out), MIN(part->gate.n_planes, n_planes));
 }
 
 static void shrink_matrix(matrix *m, int32_t n_in, int32_t most_outputs) {
@@ -88,11 +89,11 @@ static size_t n_trials(const buffer *list) {
 }
 
 /* Layers that are alike share a trial. */
-static gloam_status add_trials(buffer *list, engine *planned, situation at, gloam_error *error) {
+static gloam_status add_trials(buffer *list, worker *planned, situation at, gloam_error *error) {
     const op *ops;
     size_t n_ops;
-    const int32_t length = at.is_at_start ? 1 : engine_plan_of(planned)->context;
-    TRY(engine_describe(&ops, &n_ops, planned, at.pass, 1, length, error));
+    const int32_t length = at.is_at_start ? 1 : planned->plan.context;
+    TRY(programs_describe(&ops, &n_ops, &planned->programs, at.pass, 1, length, error));
     for (size_t i = 0; i < n_ops; i++) {
         trial added = {.recipe = small_case(ops[i], at.decode_rows)};
         char name[OP_TEXT_BYTES];
@@ -144,9 +145,9 @@ static gloam_status prove_once(const buffer *list, backend *device, gloam_error 
     return status;
 }
 
-gloam_status prove_kernels(engine *planned, gloam_error *error) {
+gloam_status prove_kernels(worker *planned, gloam_error *error) {
     buffer list = {0};
-    backend *device = engine_backend(planned);
+    backend *device = planned->backend;
     TRY(device->finish(device, error)); /* which reports kernels that do not compile */
     gloam_status status = GLOAM_OK;
     for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(situations); i++)

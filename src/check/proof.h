@@ -2,12 +2,12 @@
 #ifndef GLOAM_CHECK_PROOF_H
 #define GLOAM_CHECK_PROOF_H
 
-#include "engine/engine.h"
+#include "executor/plan.h"
 
 /* For engine_options.prove. Compares each kernel that the engine has chosen with the reference, on
  * a small case of the model's own types, and fails at the first that differs or does not compile.
  * A success is remembered in the user's cache folder, for that device, system and set of kernels.
  */
-gloam_status prove_kernels(engine *, gloam_error *);
+gloam_status prove_kernels(struct worker *, gloam_error *);
 
 #endif

@@ -241,21 +241,21 @@ static void mask_and_follow(void *user, backend *device, const op *o) {
     mirror_close(&own);
 }
 
-static gloam_status run_spans(watcher *w, const observer *watching, const span *spans,
-                              size_t n_spans) {
+static gloam_status run_segments(watcher *w, const observer *watching, const segment *segments,
+                                 size_t n_segments) {
     gloam_status status = GLOAM_OK;
     engine_observe(w->engine, watching);
-    for (size_t i = 0; i < n_spans && status == GLOAM_OK && w->status == GLOAM_OK; i++)
-        status = engine_step(w->engine, &spans[i], 1, w->error);
+    for (size_t i = 0; i < n_segments && status == GLOAM_OK && w->status == GLOAM_OK; i++)
+        status = engine_step(w->engine, &segments[i], 1, w->error);
     engine_observe(w->engine, NULL);
     return status;
 }
 
-static gloam_status run_masked(watcher *w, const span *spans, size_t n_spans) {
-    const int32_t start = sequence_length(spans->sequence);
-    TRY(run_spans(w, &(observer){.after = keep_choices, .user = w}, spans, n_spans));
-    sequence_truncate(spans->sequence, start);
-    return run_spans(w, &(observer){.after = mask_and_follow, .user = w}, spans, n_spans);
+static gloam_status run_masked(watcher *w, const segment *segments, size_t n_segments) {
+    const int32_t start = sequence_length(segments->sequence);
+    TRY(run_segments(w, &(observer){.after = keep_choices, .user = w}, segments, n_segments));
+    sequence_truncate(segments->sequence, start);
+    return run_segments(w, &(observer){.after = mask_and_follow, .user = w}, segments, n_segments);
 }
 
 static void summarize(const watcher *w, watch_mode mode) {
@@ -270,8 +270,8 @@ static void summarize(const watcher *w, watch_mode mode) {
     }
 }
 
-gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const span *spans,
-                         size_t n_spans, gloam_error *error) {
+gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const segment *segments,
+                         size_t n_segments, gloam_error *error) {
     watcher *w = calloc(1, sizeof *w);
     if (!w)
         return FAIL_MEMORY(error);
@@ -281,8 +281,8 @@ gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const
     gloam_status status = pool_open(&w->pool, 0, error);
     const observer reference = {.before = note_start, .after = note_result, .user = w};
     if (status == GLOAM_OK)
-        status = mode == WATCH_MASKED ? run_masked(w, spans, n_spans)
-                                      : run_spans(w, &reference, spans, n_spans);
+        status = mode == WATCH_MASKED ? run_masked(w, segments, n_segments)
+                                      : run_segments(w, &reference, segments, n_segments);
     /* After a step that failed on a NaN too: the comparisons show where it came from. */
     judge_waiting(w);
     summarize(w, mode);

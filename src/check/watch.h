@@ -8,12 +8,13 @@
 typedef enum {
     WATCH_REFERENCE, /* every operation, against the reference back end */
     /* Attention over a selection, against attend_masked, whose output the model then goes on with.
-     * The spans are of one sequence, and run twice. */
+     * The segments are of one sequence, and run twice. */
     WATCH_MASKED
 } watch_mode;
 
-/* Runs the spans one after another, and reports each failure and each operation's worst error. */
-gloam_status watch_steps(check_report *, engine *, watch_mode, const span *, size_t n_spans,
+/* Runs the segments one after another, and reports each failure and each operation's worst error.
+ */
+gloam_status watch_steps(check_report *, engine *, watch_mode, const segment *, size_t n_segments,
                          gloam_error *);
 
 /* One row of a host operation with a selection, computed as dense attention over every position

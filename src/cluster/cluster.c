@@ -13,6 +13,7 @@
 #include "base/sizes.h"
 #include "cluster/division.h"
 #include "cluster/launcher.h"
+#include "cluster/pipeline.h"
 #include "server/identity.h"
 
 /* Of a rank's free memory, what may be planned for layers: the rest is its working memory. */
@@ -20,51 +21,16 @@
 
 enum { SETTINGS_BYTES = 2048 };
 
-/* ---- The ring ---- */
-
 static int n_ranks(const cluster *self) {
-    return self->ring.n_stages;
+    return link_size(self->link);
 }
 
 static int own_rank(const cluster *self) {
     return link_rank(self->link);
 }
 
-static int rank_before(const cluster *self, int rank) {
-    return (rank + n_ranks(self) - 1) % n_ranks(self);
-}
-
 static int stage_of(const cluster *self, int rank) {
-    return rank_before(self, rank);
-}
-
-static void send_on(ring *base, buffer *message) {
-    cluster *self = (cluster *)base;
-    link_send(self->link, (own_rank(self) + 1) % n_ranks(self), message);
-}
-
-static gloam_status receive_next(ring *base, buffer *message, gloam_error *error) {
-    cluster *self = (cluster *)base;
-    return link_receive(self->link, rank_before(self, own_rank(self)), message, error);
-}
-
-static gloam_status ring_status(ring *base, gloam_error *error) {
-    return link_status(((cluster *)base)->link, error);
-}
-
-static buffer borrow(ring *base, size_t bytes) {
-    return link_borrow(((cluster *)base)->link, bytes);
-}
-
-static void recycle(ring *base, buffer *used) {
-    link_recycle(((cluster *)base)->link, used);
-}
-
-void cluster_start(cluster *self, rank_link *link, const int32_t *layer_counts) {
-    *self = (cluster){{link_size(link), NULL, send_on, receive_next, ring_status, borrow, recycle},
-                      link,
-                      layer_counts,
-                      NULL};
+    return (rank + n_ranks(self) - 1) % n_ranks(self);
 }
 
 void cluster_free(cluster *self) {
@@ -128,8 +94,7 @@ gloam_status cluster_compare(cluster *self, const char *settings, gloam_error *e
 typedef struct {
     digest model;
     uint64_t cores;
-    int32_t context, n_sequences, pool_tokens; /* asked for */
-    bool with_mtp;
+    int32_t context, n_sequences, pool_tokens, n_checkpoints, draft; /* asked for */
     /* Once its back end is open: */
     bool is_on_host;
     char device[128], card[16];
@@ -191,13 +156,13 @@ static void let_go(const gguf *file) {
 static gloam_status introduce(planning *p, gloam_error *error) {
     const cluster *self = p->cluster;
     engine_options *options = &p->options;
-    p->surveys[own_rank(self)] =
-        (survey){identity_of_contents(p->model->file),
-                 launcher_cores(),
-                 options->context,
-                 options->n_sequences,
-                 options->pool_tokens,
-                 .with_mtp = options->draft != 0 && p->model->config.has_mtp};
+    p->surveys[own_rank(self)] = (survey){identity_of_contents(p->model->file),
+                                          launcher_cores(),
+                                          options->context,
+                                          options->n_sequences,
+                                          options->pool_tokens,
+                                          options->n_checkpoints,
+                                          .draft = options->draft};
     let_go(p->model->file);
     TRY(share_surveys(p, error));
     for (int rank = 1; rank < n_ranks(self); rank++)
@@ -212,6 +177,8 @@ static gloam_status introduce(planning *p, gloam_error *error) {
     options->context = p->surveys[0].context;
     options->n_sequences = p->surveys[0].n_sequences;
     options->pool_tokens = p->surveys[0].pool_tokens;
+    options->n_checkpoints = p->surveys[0].n_checkpoints;
+    options->draft = p->surveys[0].draft;
     for (int other = 0; other < own_rank(self); other++)
         options->stage.gpu += is_neighbour(p, own_rank(self), other, always);
     if (options->n_threads == 0)
@@ -272,7 +239,8 @@ static gloam_status choose_ranges(const planning *p, gloam_error *error) {
     const cluster *self = p->cluster;
     layer_demand demands[MAX_LAYERS];
     stage_supply supplies[MAX_LAYERS];
-    TRY(division_measure(demands, p->model, p->surveys[0].with_mtp, p->options.context, error));
+    const bool with_mtp = p->options.draft != 0 && p->model->config.has_mtp;
+    TRY(division_measure(demands, p->model, with_mtp, p->options.context, error));
     for (int rank = 0; rank < n_ranks(self); rank++)
         supplies[stage_of(self, rank)] = supply_of(p, rank);
     return division_choose(p->ranges, supplies, n_ranks(self), demands, p->model->config.n_layers,
@@ -294,50 +262,49 @@ static gloam_status count_out_ranges(const planning *p, gloam_error *error) {
 
 /* ---- The plans ---- */
 
-/* Leaves every stage's summary in the ring, in the order of the layers. */
-static gloam_status share_plans(const planning *p, const engine *planned, gloam_error *error) {
+/* Leaves every stage's summary in the cluster. */
+static gloam_status share_plans(const planning *p, const worker *planned, gloam_error *error) {
     cluster *self = p->cluster;
     const int rank = own_rank(self);
     stage_summary *own = &self->stages[rank];
-    *own = engine_summary(planned);
+    *own = worker_summary(planned);
     own->rank = rank;
     own->bytes_per_s = p->surveys[rank].bytes_per_s;
     snprintf(own->host, sizeof own->host, "%s", link_host(self->link, rank));
     TRY(exchange(self, self->stages, sizeof *own, error));
     self->stages[n_ranks(self)] = self->stages[0];
-    self->ring.stages = self->stages + 1;
     return GLOAM_OK;
 }
 
-static gloam_status agree(const planning *p, engine *planned, gloam_error *error) {
+static gloam_status agree(const planning *p, worker *planned, gloam_error *error) {
     const cluster *self = p->cluster;
     TRY(share_plans(p, planned, error));
-    engine_plan least = *engine_plan_of(planned);
+    engine_plan least = planned->plan;
     for (const stage_summary *stage = self->stages; stage < self->stages + n_ranks(self); stage++) {
         least.context = MIN(least.context, stage->plan.context);
         least.chunk_rows = MIN(least.chunk_rows, stage->plan.chunk_rows);
+        least.decode_rows = MIN(least.decode_rows, stage->plan.decode_rows);
         least.n_pages = MIN(least.n_pages, stage->plan.n_pages);
     }
-    TRY(engine_narrow(planned, least.context, least.chunk_rows, least.n_pages, error));
+    TRY(placement_narrow(&planned->placement, &least, error));
     return share_plans(p, planned, error);
 }
 
-static gloam_status plan_stage(engine **created, planning *p, gloam_error *error) {
+static gloam_status plan_stage(worker **created, planning *p, gloam_error *error) {
     cluster *self = p->cluster;
     stage_options *stage = &p->options.stage;
     TRY(survey_ranks(p, error));
     TRY((self->layer_counts ? count_out_ranges : choose_ranges)(p, error));
-    stage->plan = NULL;
+    stage->n_stages = n_ranks(self);
     stage->layers = p->ranges[stage_of(self, own_rank(self))];
     stage->n_beside_on_host = n_neighbours(p, own_rank(self), always);
     stage->n_beside_on_gpu = n_neighbours(p, own_rank(self), same_card);
-    TRY(engine_create(created, p->model, &p->options, error));
+    TRY(worker_create(created, p->model, &p->options, error));
     return agree(p, *created, error);
 }
 
-static gloam_status plan_together(engine **created, const gloam_model *model,
+static gloam_status plan_together(worker **created, cluster *self, const gloam_model *model,
                                   const engine_options *options, gloam_error *error) {
-    cluster *self = (cluster *)options->stage.ring;
     assert(!self->stages);
     planning p = {self, model, *options, calloc(n_ranks(self), sizeof *p.surveys),
                   calloc(n_ranks(self), sizeof *p.ranges)};
@@ -346,7 +313,7 @@ static gloam_status plan_together(engine **created, const gloam_model *model,
     const gloam_status status =
         p.surveys && p.ranges && self->stages ? plan_stage(created, &p, error) : FAIL_MEMORY(error);
     if (status != GLOAM_OK) {
-        engine_close(*created);
+        worker_close(*created);
         *created = NULL;
     }
     free(p.surveys);
@@ -354,6 +321,16 @@ static gloam_status plan_together(engine **created, const gloam_model *model,
     return status;
 }
 
-stage_options cluster_stage(cluster *self) {
-    return (stage_options){.ring = &self->ring, .plan = plan_together};
+gloam_status cluster_open_executor(executor **opened, const gloam_model *model,
+                                   const engine_options *options, gloam_error *error) {
+    cluster *self = options->executor_context;
+    worker *last;
+    TRY(plan_together(&last, self, model, options, error));
+    return pipeline_open(opened, last, self->link, self->stages + 1, error);
+}
+
+gloam_status cluster_follow(worker **stage, cluster *self, const gloam_model *model,
+                            const engine_options *options, gloam_error *error) {
+    TRY(plan_together(stage, self, model, options, error));
+    return pipeline_follow(*stage, self->link, self->stages + 1, error);
 }

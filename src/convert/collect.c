@@ -180,11 +180,11 @@ static void watch(void *user, backend *device, const op *operation) {
 }
 
 static gloam_status prefill(collector *c, sequence *text, const int32_t *tokens, size_t n_tokens) {
-    const span rows = {.sequence = text,
-                       .tokens = tokens,
-                       .n_tokens = (int32_t)n_tokens,
-                       .pass = PASS_PREFILL,
-                       .outputs = OUTPUT_ALL};
+    const segment rows = {.sequence = text,
+                          .tokens = tokens,
+                          .n_tokens = (int32_t)n_tokens,
+                          .pass = PASS_PREFILL,
+                          .outputs = OUTPUT_ALL};
     TRY(engine_step(c->engine, &rows, 1, c->error));
     return c->status;
 }
@@ -194,7 +194,8 @@ static gloam_status run_window(collector *c, sequence *text, const int32_t *toke
     sequence_truncate(text, 0);
     TRY(prefill(c, text, tokens, n - n_drafted));
     for (size_t at = n - n_drafted; at + 1 < n; at = sequence_length(text)) {
-        draft_span round = {.sequence = text, .token = tokens[at], .given = tokens + at + 1};
+        segment round = {
+            .sequence = text, .tokens = tokens + at, .n_tokens = 1, .given = tokens + at + 1};
         TRY(engine_draft(c->engine, &round, 1, 1, true, c->error));
     }
     return c->status;

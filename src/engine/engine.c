@@ -1,112 +1,57 @@
-/* An engine's life: created, loaded and closed. */
+#include "engine/engine.h"
+
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/open.h"
-#include "base/sizes.h"
-#include "engine/state.h"
+#include "base/os/clock.h"
+#include "engine/drafter.h"
+#include "engine/mtp.h"
+#include "executor/executor.h"
+#include "executor/passes.h"
 
-static gloam_status prepare(engine *self, const engine_options *options, gloam_error *error) {
-    const gloam_model *model = self->model;
-    const backend_options device_options = {options->n_threads, options->stage.gpu};
-    backend *device;
-    TRY(backend_open(&device, &self->plan.passed_over, options->backend, &device_options, error));
-    self->backend = device;
-    self->selector.backend = device;
-    for (size_t i = 0; i < options->n_kernels; i++)
-        TRY(selector_force(&self->selector, options->kernels[i], error));
+struct engine {
+    executor *executor;
+    worker *worker; /* the executor's */
+    drafter drafter;
 
-    const layer_range all = {0, model->config.n_layers};
-    self->ring = options->stage.ring;
-    self->network.layers = self->ring ? options->stage.layers : all;
-    self->draft = options->draft;
-    self->progress = options->progress;
-    self->progress_user = options->user;
-    /* The block takes room from experts, so a fixed placement holds it with or without drafts. */
-    self->plan.mtp = model->config.has_mtp && self->network.layers.end == all.end &&
-                     (options->draft != 0 || (options->fixed_placement && device->start_split));
-    TRY(resident_create(&self->resident, model, self->network.layers, self->plan.mtp, error));
-    self->network.config = &model->config;
-    self->network.weights = &self->resident.weights;
-    self->network.n_candidates = tokenizer_n_candidates(model->tokenizer);
-    self->network.min_expert_share = options->min_expert_weight;
-    return plan_make(self, options, error);
-}
+    /* These exist after the load. */
+    page_cache cache;
+    sequence *sequences; /* by slot */
+    batch *batches;      /* [n_stages], a circular queue */
+    int32_t oldest, n_started;
+};
 
-/* Whether nothing in the options speaks of a GPU. */
-static bool leaves_choice(const engine_options *options) {
-    return (!options->backend || strcmp(options->backend, "auto") == 0) && !options->vram_bytes &&
-           options->n_kernels == 0;
-}
-
-static gloam_status create(engine **created, bool *outgrows_gpu, const gloam_model *model,
-                           const engine_options *options, gloam_error *error) {
-    engine *self = calloc(1, sizeof *self);
-    *created = NULL;
-    if (!self)
-        return FAIL_MEMORY(error);
-    self->model = model;
-    TAILQ_INIT(&self->flights);
-    const gloam_status status = prepare(self, options, error);
-    *outgrows_gpu = self->is_too_large && strcmp(self->backend->name, "cpu") != 0;
-    if (status == GLOAM_OK)
-        *created = self;
-    else
-        engine_close(self);
-    return status;
-}
+/* ---- Its life ---- */
 
 gloam_status engine_create(engine **created, const gloam_model *model,
                            const engine_options *options, gloam_error *error) {
-    if (options->stage.plan)
-        return options->stage.plan(created, model, options, error);
-    gloam_error refusal = {0};
-    bool outgrows_gpu = false;
-    const gloam_status status = create(created, &outgrows_gpu, model, options, &refusal);
-    const bool is_faulty = status == GLOAM_OK && (*created)->backend->unproven && options->prove &&
-                           options->prove(*created, &refusal) != GLOAM_OK;
-    if (!is_faulty && (!outgrows_gpu || !leaves_choice(options)))
-        return status == GLOAM_OK ? status : FAIL(error, status, "%s", refusal.message);
-    engine_options on_cpu = *options;
-    on_cpu.backend = "cpu";
-    on_cpu.n_kernels = on_cpu.vram_bytes = 0;
-    engine_close(*created);
-    TRY(create(created, &outgrows_gpu, model, &on_cpu, error));
-    (*created)->plan.passed_over = refusal;
-    (*created)->plan.gpu_is_faulty = is_faulty;
-    (*created)->plan.outgrew_gpu = !is_faulty;
+    executor_opener *open = options->open_executor ? options->open_executor : local_executor_open;
+    executor *opened;
+    *created = NULL;
+    TRY(open(&opened, model, options, error));
+    engine *self = malloc(sizeof *self);
+    if (!self) {
+        opened->close(opened);
+        return FAIL_MEMORY(error);
+    }
+    *self = (engine){opened, opened->worker, .drafter.setting = options->draft};
+    *created = self;
     return GLOAM_OK;
 }
 
-static void share_file(backend *device, const gguf *file) {
-    for (size_t i = 0; device->share_file && file && i < file->n_parts; i++)
-        device->share_file(device, file->parts[i].bytes, file->parts[i].size);
-}
-
 gloam_status engine_load(engine *self, gloam_error *error) {
-    assert(!self->activation_memory);
-    backend *device = self->backend;
-    const engine_plan *plan = &self->plan;
-    pipeline_tell(self, (order){.kind = ORDER_LOAD}, NULL, 0);
-    TRY(device->allocate(device, &self->activation_memory, plan->activation_bytes, error));
-    TRY(device->allocate(device, &self->cache_memory, plan->cache_bytes, error));
-    plan_lay_out(self, self->activation_memory, self->cache_memory);
-    TRY(passes_reserve(self, plan->scratch_bytes, error));
-    share_file(device, self->model->file);
-    share_file(device, self->model->draft_file);
-    TRY(resident_upload(&self->resident, device, self->progress, self->progress_user, error));
-    self->staged_chunk = calloc(MAX(plan->chunk_rows, MAX_DECODE_ROWS), 3 * sizeof(int32_t));
-    if (!self->staged_chunk)
+    const engine_plan *plan = engine_plan_of(self);
+    TRY(self->executor->load(self->executor, error));
+    TRY(cache_open(&self->cache, plan_cache_shape(plan), &self->executor->storage, error));
+    TRY(drafter_open(&self->drafter, plan, error));
+    self->sequences = calloc(plan->n_sequences, sizeof *self->sequences);
+    self->batches = calloc(plan->n_stages, sizeof *self->batches);
+    if (!self->sequences || !self->batches)
         return FAIL_MEMORY(error);
-    if (self->split.layers) {
-        TRY(self->split.cpu->reserve(self->split.cpu, self->split.cpu_scratch_bytes, error));
-        TRY(device->start_split(device, &self->split, error));
-    }
-    TRY(sequences_create(self, error));
-    TRY(pipeline_wait(self, error));
-    TRY(device->finish(device, error));
-    return model_check_files(self->model, error);
+    for (int32_t i = 0; i < plan->n_stages; i++)
+        TRY(batch_create(&self->batches[i], plan, error));
+    return GLOAM_OK;
 }
 
 gloam_status engine_open(engine **opened, const gloam_model *model, const engine_options *options,
@@ -123,45 +68,204 @@ gloam_status engine_open(engine **opened, const gloam_model *model, const engine
 void engine_close(engine *self) {
     if (!self)
         return;
-    backend *device = self->backend;
-    if (device) {
-        pipeline_close(self);
-        device->finish(device, NULL);
-        sequences_free(self);
-        passes_free(self);
-        resident_free(&self->resident, device);
-        if (self->activation_memory)
-            device->release(device, self->activation_memory);
-        if (self->cache_memory)
-            device->release(device, self->cache_memory);
-        device->close(device);
-    }
-    split_close(&self->split);
-    pager_close(self->pager);
-    free(self->staged_chunk);
+    const engine_plan *plan = engine_plan_of(self);
+    for (int32_t i = 0; self->sequences && i < plan->n_sequences; i++)
+        if (self->sequences[i].cache)
+            sequence_free(&self->sequences[i]);
+    for (int32_t i = 0; self->batches && i < plan->n_stages; i++)
+        batch_free(&self->batches[i]);
+    free(self->sequences);
+    free(self->batches);
+    drafter_close(&self->drafter);
+    cache_close(&self->cache);
+    self->executor->close(self->executor);
     free(self);
 }
 
+/* ---- Its parts ---- */
+
 const engine_plan *engine_plan_of(const engine *self) {
-    return &self->plan;
+    return &self->worker->plan;
 }
 
 split_counts engine_split_counts(const engine *self) {
-    return self->split.counts;
+    return self->worker->placement.split.counts;
 }
 
 backend *engine_backend(const engine *self) {
-    return self->backend;
+    return self->worker->backend;
 }
 
 const selector *engine_selector(const engine *self) {
-    return &self->selector;
+    return &self->worker->programs.selector;
+}
+
+int32_t engine_n_stages(const engine *self) {
+    return self->worker->plan.n_stages;
+}
+
+const stage_summary *engine_stages(const engine *self) {
+    return self->executor->stages;
+}
+
+bool engine_is_broken(const engine *self, gloam_error *why) {
+    return self->executor->status(self->executor, why) != GLOAM_OK;
+}
+
+gloam_status engine_describe(const op **ops, size_t *n_ops, engine *self, pass_kind pass,
+                             int32_t n_rows, int32_t length, gloam_error *error) {
+    return programs_describe(ops, n_ops, &self->worker->programs, pass, n_rows, length, error);
 }
 
 void engine_observe(engine *self, const observer *watcher) {
-    self->observer = watcher ? *watcher : (observer){0};
+    self->worker->programs.observer = watcher ? *watcher : (observer){0};
 }
 
 matrix engine_host_matrix(const engine *self, const matrix *uploaded) {
-    return resident_host_matrix(&self->resident, uploaded);
+    return resident_host_matrix(&self->worker->placement.resident, uploaded);
+}
+
+page_cache *engine_cache(engine *self) {
+    return &self->cache;
+}
+
+drafter *engine_drafter(engine *self) {
+    return &self->drafter;
+}
+
+/* ---- Sequences ---- */
+
+gloam_status sequence_create(sequence **created, engine *self, gloam_error *error) {
+    assert(self->sequences);
+    const int32_t n_slots = engine_plan_of(self)->n_sequences;
+    int32_t slot = 0;
+    while (slot < n_slots && self->sequences[slot].cache)
+        slot++;
+    if (slot == n_slots)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the engine was opened for %d sequences at once",
+                    n_slots);
+    TRY(sequence_open(&self->sequences[slot], &self->cache, slot,
+                      self->worker->model->config.n_vocabulary, error));
+    *created = &self->sequences[slot];
+    return GLOAM_OK;
+}
+
+gloam_status engine_settle(engine *self, sequence *text, int32_t next, gloam_error *error) {
+    return mtp_settle(self->worker, text, next, error);
+}
+
+/* ---- Batches ---- */
+
+static batch *queued_batch(const engine *self, int32_t index) {
+    return &self->batches[(self->oldest + index) % engine_n_stages(self)];
+}
+
+batch *engine_new_batch(engine *self) {
+    if (self->n_started == engine_n_stages(self))
+        return NULL;
+    batch *work = queued_batch(self, self->n_started);
+    batch_clear(work);
+    return work;
+}
+
+batch *engine_oldest_batch(engine *self) {
+    return self->n_started > 0 ? queued_batch(self, 0) : NULL;
+}
+
+static gloam_status abort_started_rows(engine *self, gloam_status status) {
+    for (int32_t slot = 0; slot < engine_plan_of(self)->n_sequences; slot++)
+        if (sequence_is_started(&self->sequences[slot]))
+            sequence_abort(&self->sequences[slot]);
+    return status;
+}
+
+static bool is_in_round(const batch *work, const segment *part) {
+    return work->n_drafts > 0 && part->pass == PASS_DECODE;
+}
+
+static gloam_status check_segment(const batch *work, const segment *part, gloam_error *error) {
+    const sequence *text = part->sequence;
+    TRY(sequence_check_tokens(text, text->started_length + part->n_rows - part->n_tokens,
+                              part->tokens, part->n_tokens, error));
+    if (!is_in_round(work, part))
+        return GLOAM_OK;
+    assert(sequence_can_draft(text) && !sequence_is_started(text));
+    return sequence_check_tokens(text, 0, part->given, work->n_drafts, error);
+}
+
+static gloam_status start_batch(engine *self, batch *work, gloam_error *error) {
+    for (segment *part = work->segments; part < work->segments + work->n_segments; part++) {
+        sequence *text = part->sequence;
+        if (is_in_round(work, part)) {
+            TRY(mtp_begin_round(self->worker, text, error));
+            if (part->given)
+                memcpy(part->drafts, part->given, work->n_drafts * sizeof *part->drafts);
+        }
+        part->first = text->started_length;
+        part->n_cancellations = text->n_cancellations;
+        sequence_start_rows(text, part->tokens, part->n_tokens, part->n_rows, part->pass);
+    }
+    return self->executor->start(self->executor, work, error);
+}
+
+gloam_status engine_start(engine *self, batch *work, gloam_error *error) {
+    assert(work == queued_batch(self, self->n_started) && work->n_segments > 0);
+    for (size_t i = 0; i < work->n_segments; i++)
+        TRY(check_segment(work, &work->segments[i], error));
+    work->start_seconds = clock_seconds();
+    gloam_status status = model_check_files(self->worker->model, error);
+    if (status == GLOAM_OK)
+        status = start_batch(self, work, error);
+    if (status != GLOAM_OK)
+        return abort_started_rows(self, status);
+    self->n_started++;
+    return GLOAM_OK;
+}
+
+/* Appends to the sequence the rows that count. */
+static gloam_status commit(engine *self, const batch *work, const segment *part,
+                           gloam_error *error) {
+    sequence *text = part->sequence;
+    const float *stream = pass_stream(self->worker, work, part);
+    sequence_finish_rows(text, part->n_rows);
+    text->met_nan = part->met_nan;
+    if (part->met_nan) {
+        sequence_truncate(text, part->first);
+    } else if (is_in_round(work, part)) {
+        memcpy(text->tokens + part->first + 1, part->drafts, part->n_accepted * sizeof(int32_t));
+        sequence_truncate(text, part->first + 1 + part->n_accepted);
+        mtp_end_round(self->worker, text, stream, part->n_accepted);
+    } else if (engine_plan_of(self)->mtp) {
+        const gloam_status status =
+            mtp_keep_stream(self->worker, text, stream, part->n_rows, error);
+        if (status != GLOAM_OK)
+            sequence_truncate(text, part->first);
+        return status;
+    }
+    return GLOAM_OK;
+}
+
+static gloam_status finish_batch(engine *self, batch *work, gloam_error *error) {
+    segment *const end = work->segments + work->n_segments;
+    for (segment *part = work->segments; part < end; part++)
+        part->is_cancelled = part->n_cancellations != part->sequence->n_cancellations;
+    TRY(self->executor->finish(self->executor, work, error));
+    TRY(model_check_files(self->worker->model, error));
+    for (segment *part = work->segments; part < end; part++)
+        if (!part->is_cancelled)
+            TRY(commit(self, work, part, error));
+    return GLOAM_OK;
+}
+
+gloam_status engine_finish(engine *self, batch *work, gloam_error *error) {
+    assert(work == engine_oldest_batch(self));
+    const gloam_status status = finish_batch(self, work, error);
+    self->oldest = (self->oldest + 1) % engine_n_stages(self);
+    self->n_started--;
+    if (status != GLOAM_OK)
+        return abort_started_rows(self, status);
+    for (size_t i = 0; i < work->n_segments; i++)
+        if (work->segments[i].met_nan)
+            return FAIL(error, GLOAM_ERROR_NUMERIC, NOT_FINITE_MESSAGE);
+    return GLOAM_OK;
 }

@@ -1,35 +1,17 @@
 #include "engine/generation.h"
 
-#include <string.h>
+#include <math.h>
 
 #include "base/os/clock.h"
-#include "base/sizes.h"
-#include "engine/state.h"
 
-enum { LONG_MATCH = 8 };
-
-/* One generation's part in a round. */
-typedef struct {
-    generation *generation;
-    int32_t inputs[MAX_DRAFTS + 1]; /* its next token, then the drafts that look-up found */
-    draft_record *lookup_record;    /* of that kind of match; NULL without one */
-    int32_t n_drafts, n_accepted;
-    int32_t chosen[MAX_DRAFTS + 1];
-} member;
-
-typedef struct {
-    member members[MAX_DECODE_ROWS];
-    draft_offer offers[MAX_DECODE_ROWS];
-    int32_t n_members;
-    bool only_begins;
-} group;
+enum { SPARE_PAGES = 3 }; /* of a sequence's batch: copies of shared pages, and one more begun */
 
 gloam_status generation_start(generation *started, sequence *text,
                               const generation_request *request, gloam_error *error) {
-    TRY(engine_check_tokens(text->engine, 0, request->prompt, request->n_prompt, error));
+    TRY(sequence_check_tokens(text, 0, request->prompt, request->n_prompt, error));
     /* The last token is always computed, for its logits. */
-    const int32_t n_reused = sequence_common_prefix(text, request->prompt, request->n_prompt - 1);
-    sequence_truncate(text, n_reused);
+    const int32_t n_common = sequence_common_prefix(text, request->prompt, request->n_prompt - 1);
+    const int32_t n_reused = sequence_truncate(text, n_common);
     *started = (generation){.sequence = text, .request = *request, .stats.n_reused = n_reused};
     return GLOAM_OK;
 }
@@ -38,10 +20,11 @@ bool generation_in_prompt(const generation *self) {
     return self->stop == STOP_NONE && self->stats.n_generated == 0;
 }
 
-int32_t generation_n_reading(const generation *self) {
-    const engine *owner = self->sequence->engine;
-    return MIN(self->request.n_prompt - self->sequence->length,
-               engine_n_stages(owner) * owner->plan.chunk_rows);
+/* ---- Tokens ---- */
+
+/* The length that its sequence needs before the next token can come. */
+static int32_t known_length(const generation *self) {
+    return self->request.n_prompt + MAX(self->stats.n_generated - 1, 0);
 }
 
 static stop_reason stop_after(const generation *self, int32_t token) {
@@ -52,7 +35,7 @@ static stop_reason stop_after(const generation *self, int32_t token) {
     if (self->stats.n_generated == request->max_tokens)
         return STOP_LIMIT;
     const bool full =
-        request->n_prompt + self->stats.n_generated >= self->sequence->engine->plan.context;
+        request->n_prompt + self->stats.n_generated >= cache_context(self->sequence->cache);
     return full ? STOP_CONTEXT : STOP_NONE;
 }
 
@@ -63,7 +46,8 @@ static void take_tokens(generation *self, const int32_t *tokens, int32_t n_token
         self->stats.n_generated++;
         self->stop = stop_after(self, tokens[i]);
     }
-    sequence_truncate(self->sequence, self->request.n_prompt + self->stats.n_generated - 1);
+    sequence_truncate(self->sequence, MIN(known_length(self), self->sequence->length));
+    self->n_unchanged = MIN(self->n_unchanged, known_length(self));
 }
 
 void generation_revise(generation *self, int32_t index, int32_t token) {
@@ -73,273 +57,199 @@ void generation_revise(generation *self, int32_t index, int32_t token) {
     take_tokens(self, &token, 1);
 }
 
-/* A NaN stops only the generation that met it, and is reported once the others have advanced. */
-static gloam_status unless_nan(gloam_status status) {
-    return status == GLOAM_ERROR_NUMERIC ? GLOAM_OK : status;
-}
+/* ---- Prefill ---- */
 
-static gloam_status read_chunk(engine *owner, generation *self, gloam_error *error) {
+/* The first position after `position` at which a checkpoint is to be saved. */
+static int32_t next_checkpoint(const generation *self, int32_t position) {
     const generation_request *request = &self->request;
-    const int32_t n_read = self->sequence->length, n_left = request->n_prompt - n_read;
-    const bool last = n_left <= owner->plan.chunk_rows;
-    const int32_t n_rows = MIN(n_left, owner->plan.chunk_rows);
-    int32_t first_token = 0;
-    const span chunk = {.sequence = self->sequence,
-                        .tokens = request->prompt + n_read,
-                        .n_tokens = n_rows,
-                        .n_following = generation_n_reading(self) - n_rows,
-                        .pass = PASS_PREFILL,
-                        .outputs = last ? OUTPUT_LAST : OUTPUT_NONE,
-                        .how = request->how,
-                        .chosen = &first_token,
-                        .logits = self->logits};
-    const double start = clock_seconds();
-    TRY(unless_nan(engine_step(owner, &chunk, 1, error)));
-    self->stats.prefill_seconds += clock_seconds() - start;
-    if (self->sequence->met_nan)
-        self->stop = STOP_NAN;
-    else if (last && request->max_tokens == 0)
-        self->stop = STOP_LIMIT;
-    else if (last)
-        take_tokens(self, &first_token, 1);
-    return GLOAM_OK;
+    if (!cache_has_states(self->sequence->cache))
+        return INT32_MAX;
+    int32_t next = ROUND_UP(position + 1, CHECKPOINT_INTERVAL);
+    for (size_t i = 0; i <= request->n_checkpoints; i++) {
+        const int32_t wanted =
+            i < request->n_checkpoints ? request->checkpoints[i] : request->n_prompt - 1;
+        next = wanted > position ? MIN(next, wanted) : next;
+    }
+    return next;
 }
 
-/* Lists a generation for the round, with the drafts that it could have. */
-static void join(group *round, generation *self) {
+static bool is_checkpoint(const generation *self, int32_t position) {
+    return next_checkpoint(self, position - 1) == position;
+}
+
+static bool is_active(const generation *self) {
+    return self->stop == STOP_NONE && !self->is_paused;
+}
+
+/* Adds its next chunk if all of that fits, since chunks that are cut elsewhere could give other
+ * bits. A generation that is past its prompt has one if its states had to go back too far. */
+static void add_chunk(batch *work, const generation *self, int32_t chunk_rows) {
     sequence *text = self->sequence;
-    member *part = &round->members[round->n_members];
-    draft_offer *offer = &round->offers[round->n_members++];
-    const int32_t n_most =
-        self->logits ? 0 : MIN(MAX_DRAFTS, text->engine->plan.context - text->length - 1);
-    *part = (member){.generation = self, .inputs = {self->next}};
-    const int32_t n_most_mtp = sequence_can_draft(text) ? n_most : 0;
-    *offer = (draft_offer){.n_most[SOURCE_MTP] = n_most_mtp};
-    if (text->engine->draft != DRAFT_AUTO || self->logits)
+    const int32_t first = text->started_length;
+    const int32_t n_rows =
+        MIN(MIN(known_length(self), next_checkpoint(self, first)) - first, chunk_rows);
+    const int32_t room =
+        MIN(batch_room(work, PASS_PREFILL), chunk_rows - work->n_rows[PASS_PREFILL]);
+    if (n_rows <= 0 || n_rows > room || (sequence_is_started(text) && is_checkpoint(self, first)))
         return;
-    offer_mtp(offer, &self->mtp_record, n_most_mtp);
-    text->tokens[text->length] = self->next;
-    const int32_t n_matched =
-        lookup_draft(part->inputs + 1, n_most, &text->lookup, text->tokens, text->length + 1);
-    if (n_matched == 0)
+    /* Every chunk has an output, so that a NaN is found before its pages are shared. */
+    const int32_t *tokens = generation_in_prompt(self) ? self->request.prompt : text->tokens;
+    batch_add(work, (segment){text, tokens + first, n_rows, PASS_PREFILL, OUTPUT_LAST,
+                              .how = self->request.how});
+}
+
+static void take_chunk(generation *self, const batch *work, const segment *chunk, double now) {
+    const int32_t end = chunk->first + chunk->n_rows;
+    self->stats.prefill_seconds += now - fmax(work->start_seconds, self->last_read_at);
+    self->last_read_at = now;
+    if (is_checkpoint(self, end))
+        sequence_checkpoint(self->sequence);
+    if (!generation_in_prompt(self))
         return;
-    part->lookup_record = &self->lookup_records[n_matched >= LONG_MATCH];
-    offer_lookup(offer, part->lookup_record, n_most, n_matched >= LONG_MATCH);
+    self->n_read = chunk->n_rows;
+    if (end == self->request.n_prompt && self->request.max_tokens == 0)
+        self->stop = STOP_LIMIT;
+    else if (end == self->request.n_prompt)
+        take_tokens(self, self->tokens, 1);
 }
 
-static round_choice choose_round(engine *owner, const group *round) {
-    int32_t n_most = MAX_DECODE_ROWS / round->n_members - 1, length = 0;
-    for (int32_t i = 0; i < round->n_members; i++) {
-        const generation *self = round->members[i].generation;
-        n_most = MIN(n_most, round->offers[i].n_most[SOURCE_MTP]);
-        length = MAX(length, self->sequence->length);
-    }
-    if (owner->draft != DRAFT_AUTO) {
-        const int32_t n_drafts = MIN(owner->draft, n_most);
-        return (round_choice){n_drafts ? SOURCE_MTP : SOURCE_LOOKUP, n_drafts};
-    }
-    round_costs *costs = &owner->costs[round->n_members];
-    costs_adapt(costs, round->n_members, length);
-    return policy_choose(costs, round->offers);
+/* ---- Decode ---- */
+
+static bool can_decode(const generation *self) {
+    return is_active(self) && !generation_in_prompt(self) && !sequence_is_started(self->sequence) &&
+           self->sequence->length == known_length(self);
 }
 
-/* Whether the short head lacks few of the recent tokens. Of Chinese, say, it lacks most. */
-static bool suits_short_head(const group *round) {
-    enum { N_RECENT = 64 };
-    int32_t n_seen = 0, n_lacking = 0;
-    for (int32_t i = 0; i < round->n_members; i++) {
-        const sequence *text = round->members[i].generation->sequence;
-        for (int32_t t = MAX(text->length - N_RECENT, 0); t < text->length; t++, n_seen++)
-            n_lacking += text->tokens[t] >= SHORT_HEAD_TOKENS;
-    }
-    return 5 * n_lacking <= n_seen;
+static bool awaits_turn(const generation *self) {
+    return can_decode(self) && !self->has_had_turn;
 }
 
-static gloam_status run_mtp(engine *owner, group *round, int32_t n_drafts, gloam_error *error) {
-    draft_span spans[MAX_DECODE_ROWS];
-    for (int32_t i = 0; i < round->n_members; i++) {
-        const generation *self = round->members[i].generation;
-        spans[i] =
-            (draft_span){.sequence = self->sequence, .token = self->next, .how = self->request.how};
+/* Counts those that await their turn, after beginning a new turn if there are none. */
+static int32_t count_waiting(generation *const *all, size_t n_all) {
+    int32_t n_waiting = 0;
+    for (size_t i = 0; i < n_all; i++)
+        n_waiting += awaits_turn(all[i]);
+    if (n_waiting > 0)
+        return n_waiting;
+    for (size_t i = 0; i < n_all; i++) {
+        all[i]->has_had_turn = false;
+        n_waiting += can_decode(all[i]);
     }
-    if (round->only_begins)
-        return engine_begin_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round),
-                                  error);
-    TRY(unless_nan(
-        engine_draft(owner, spans, round->n_members, n_drafts, suits_short_head(round), error)));
-    for (int32_t i = 0; i < round->n_members; i++) {
-        member *part = &round->members[i];
-        part->n_drafts = n_drafts;
-        part->n_accepted = spans[i].n_accepted;
-        memcpy(part->chosen, spans[i].chosen, sizeof part->chosen);
-        record_confidence(&part->generation->mtp_record, spans[i].confidences, n_drafts);
-    }
-    return GLOAM_OK;
+    return n_waiting;
 }
 
-/* With no drafts, this is a plain step. */
-static gloam_status run_lookup(engine *owner, group *round, int32_t n_drafts, gloam_error *error) {
-    span spans[MAX_DECODE_ROWS];
-    for (int32_t i = 0; i < round->n_members; i++) {
-        member *part = &round->members[i];
-        part->n_drafts = MIN(n_drafts, round->offers[i].n_most[SOURCE_LOOKUP]);
-        spans[i] = (span){.sequence = part->generation->sequence,
-                          .tokens = part->inputs,
-                          .n_tokens = part->n_drafts + 1,
-                          .pass = PASS_DECODE,
-                          .outputs = OUTPUT_ALL,
-                          .how = part->generation->request.how,
-                          .chosen = part->chosen,
-                          .logits = part->generation->logits};
-    }
-    if (round->only_begins)
-        return engine_begin_step(owner, spans, round->n_members, error);
-    TRY(unless_nan(engine_step(owner, spans, round->n_members, error)));
-    for (member *part = round->members; part < round->members + round->n_members; part++)
-        while (part->n_accepted < part->n_drafts &&
-               part->chosen[part->n_accepted] == part->inputs[part->n_accepted + 1])
-            part->n_accepted++;
-    return GLOAM_OK;
+/* Rounds are all of about one size, and in a pipeline there is one for each stage. */
+static int32_t round_size(const engine_plan *plan, generation *const *all, size_t n_all) {
+    int32_t n_decoding = 0;
+    for (size_t i = 0; i < n_all; i++)
+        n_decoding += is_active(all[i]) && !generation_in_prompt(all[i]);
+    return CEIL_DIV(n_decoding, MAX(plan->n_stages, CEIL_DIV(n_decoding, plan->decode_rows)));
 }
 
-static void settle(const member *part, draft_source source, double seconds) {
-    generation *self = part->generation;
-    if (self->sequence->met_nan) {
-        self->stop = STOP_NAN;
-        return;
+/* Adds a round of the first n_members that await their turn. */
+static void add_round(batch *work, drafter *chooser, generation *const *all, int32_t n_members) {
+    for (generation *const *next = all; chooser->n_offers < n_members; next++) {
+        generation *self = *next;
+        if (!awaits_turn(self))
+            continue;
+        drafter_forget(chooser, self->sequence, self->n_unchanged);
+        self->n_unchanged = INT32_MAX;
+        drafter_offer(chooser, &self->drafts, self->sequence, self->next, !self->logits);
     }
-    record_round(&self->mtp_record, source == SOURCE_MTP ? part->n_drafts : 0, part->n_accepted);
-    if (part->lookup_record) { /* these drafts can be judged whether or not they were used */
-        int32_t n_right = 0;
-        while (n_right < MIN(part->n_accepted + 1, MAX_DRAFTS) &&
-               part->inputs[n_right + 1] == part->chosen[n_right])
-            n_right++;
-        record_round(part->lookup_record, part->n_accepted + 1, n_right);
+    const round_choice picked = drafter_choose(chooser, work);
+    for (generation *const *next = all; work->n_segments < (size_t)n_members; next++) {
+        generation *self = *next;
+        if (!awaits_turn(self))
+            continue;
+        const int32_t n_found = chooser->offers[work->n_segments].n_most[SOURCE_LOOKUP];
+        const int32_t n_drafts = picked.source == SOURCE_LOOKUP ? MIN(picked.n_drafts, n_found) : 0;
+        batch_add(work, (segment){self->sequence, self->drafts.tokens, 1 + n_drafts, PASS_DECODE,
+                                  OUTPUT_ALL, .how = self->request.how});
+        self->has_had_turn = true;
     }
-    take_tokens(self, part->chosen, part->n_accepted + 1);
+}
+
+static void take_round(generation *self, const batch *work, const segment *part, double now) {
+    const int32_t *chosen = self->tokens;
+    int32_t n_accepted = part->n_accepted;
+    while (n_accepted < part->n_tokens - 1 &&
+           chosen[n_accepted] == self->drafts.tokens[n_accepted + 1])
+        n_accepted++;
+    drafter_judge(&self->drafts, work, part, chosen, n_accepted);
+    /* If logits have been asked for since the round started, it must be done again. */
+    take_tokens(self, chosen, self->logits && !part->logits ? 0 : n_accepted + 1);
     self->stats.n_rounds++;
-    self->stats.n_proposed += part->n_drafts;
-    self->stats.n_accepted += MIN(part->n_accepted, self->n_tokens);
-    self->stats.decode_seconds += seconds;
+    self->stats.n_proposed += part->n_rows - 1;
+    self->stats.n_accepted += MIN(n_accepted, self->n_tokens);
+    self->stats.decode_seconds += now - work->start_seconds;
 }
 
-static gloam_status run_choice(engine *owner, group *round, round_choice picked,
-                               gloam_error *error) {
-    return (picked.source == SOURCE_MTP ? run_mtp : run_lookup)(owner, round, picked.n_drafts,
-                                                                error);
-}
+/* ---- Batches ---- */
 
-static gloam_status run_round(engine *owner, group *round, round_choice picked, double start,
-                              gloam_error *error) {
-    const uint64_t n_built = owner->programs.n_built;
-    TRY(run_choice(owner, round, picked, error));
-    const double seconds = clock_seconds() - start;
-    int32_t n_all_drafts = 0;
-    for (int32_t i = 0; i < round->n_members; i++) {
-        settle(&round->members[i], picked.source, seconds);
-        n_all_drafts += round->members[i].n_drafts;
-    }
-    if (owner->programs.n_built == n_built) /* a program's first run is not typical */
-        costs_record(&owner->costs[round->n_members], picked.source, n_all_drafts, seconds);
-    return GLOAM_OK;
-}
-
-static bool is_decoding(const generation *self) {
-    return self->stop == STOP_NONE && !generation_in_prompt(self);
-}
-
-/* The generations of one call. */
-typedef struct {
-    generation *const *items;
-    size_t count;
-} company;
-
-/* Lists up to n_most decoding generations from `*next` on, which are in that begun round. */
-static bool gather(group *round, company all, size_t *next, uint64_t number, int32_t n_most) {
-    round->n_members = 0;
-    round->only_begins = false;
-    for (; *next < all.count && round->n_members < n_most; ++*next)
-        if (is_decoding(all.items[*next]) && all.items[*next]->begun.number == number)
-            join(round, all.items[*next]);
-    return round->n_members > 0;
-}
-
-static gloam_status run_rounds(engine *owner, company all, gloam_error *error) {
-    group round;
-    for (size_t next = 0; gather(&round, all, &next, 0, MAX_DECODE_ROWS);)
-        TRY(run_round(owner, &round, choose_round(owner, &round), clock_seconds(), error));
-    return GLOAM_OK;
-}
-
-/* The first round that was begun after `number`; 0 if there is none. */
-static uint64_t begun_after(company all, uint64_t number) {
-    uint64_t first = 0;
-    for (size_t i = 0; i < all.count; i++) {
-        const uint64_t own = all.items[i]->begun.number;
-        first = own > number && (first == 0 || own < first) ? own : first;
-    }
-    return first;
-}
-
-/* Keeps a round begun for each stage, all of about one size. */
-static gloam_status begin_rounds(engine *owner, company all, gloam_error *error) {
-    int32_t n_decoding = 0, n_begun = 0;
-    for (size_t i = 0; i < all.count; i++)
-        n_decoding += is_decoding(all.items[i]);
-    for (uint64_t number = begun_after(all, 0); number; number = begun_after(all, number))
-        n_begun++;
-    const int32_t n_rounds = MAX(engine_n_stages(owner), CEIL_DIV(n_decoding, MAX_DECODE_ROWS));
-    group round;
-    for (size_t next = 0;
-         n_begun < n_rounds && gather(&round, all, &next, 0, CEIL_DIV(n_decoding, n_rounds));
-         n_begun++) {
-        const struct begun_round begun = {++owner->n_rounds_begun, choose_round(owner, &round),
-                                          clock_seconds()};
-        for (int32_t i = 0; i < round.n_members; i++)
-            round.members[i].generation->begun = begun;
-        round.only_begins = true;
-        TRY(run_choice(owner, &round, begun.choice, error));
+gloam_status generation_submit(engine *owner, generation *const *all, size_t n_all,
+                               int32_t chunk_rows, gloam_error *error) {
+    const engine_plan *plan = engine_plan_of(owner);
+    chunk_rows = chunk_rows > 0 ? MIN(chunk_rows, plan->chunk_rows) : plan->chunk_rows;
+    for (batch *work = engine_new_batch(owner); work; work = engine_new_batch(owner)) {
+        const int32_t n_waiting = count_waiting(all, n_all);
+        const int32_t n_members = MIN(n_waiting, round_size(plan, all, n_all));
+        if (n_members > 0)
+            add_round(work, engine_drafter(owner), all, n_members);
+        /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
+        for (size_t i = 0; i < n_all && n_members == n_waiting; i++)
+            if (is_active(all[i]))
+                add_chunk(work, all[i], chunk_rows);
+        if (work->n_segments == 0)
+            break;
+        TRY(engine_start(owner, work, error));
     }
     return GLOAM_OK;
 }
 
-/* Finishes the oldest round. To wait for one that is behind chunks would empty the pipeline, so
- * those get their turns first. */
-static gloam_status overlap_rounds(engine *owner, company all, gloam_error *error) {
-    TRY(begin_rounds(owner, all, error));
-    const uint64_t oldest = begun_after(all, 0);
-    if (!oldest ||
-        (pipeline_awaits_chunk(owner) && owner->n_turns_yielded++ < engine_n_stages(owner) - 2))
-        return GLOAM_OK;
-    owner->n_turns_yielded = 0;
-    group round;
-    gather(&round, all, &(size_t){0}, oldest, MAX_DECODE_ROWS);
-    struct begun_round begun = {0};
-    bool can_draft = true; /* a member may have asked for logits since */
-    for (int32_t i = 0; i < round.n_members; i++) {
-        begun = round.members[i].generation->begun;
-        round.members[i].generation->begun.number = 0;
-        can_draft = can_draft && round.offers[i].n_most[SOURCE_MTP] >= begun.choice.n_drafts;
-    }
-    if (begun.choice.source == SOURCE_MTP && !can_draft)
-        begun.choice = (round_choice){SOURCE_LOOKUP, 0};
-    return run_round(owner, &round, begun.choice, begun.start, error);
-}
-
-gloam_status generation_advance(engine *owner, generation *const *generations, size_t n_generations,
+gloam_status generation_collect(engine *owner, generation *const *all, size_t n_all,
                                 gloam_error *error) {
-    const company all = {generations, n_generations};
-    generation *reader = NULL;
-    for (size_t i = 0; i < n_generations; i++) {
-        generations[i]->n_tokens = 0;
-        if (!reader && generation_in_prompt(generations[i]))
-            reader = generations[i];
+    batch *work = engine_oldest_batch(owner);
+    for (size_t i = 0; i < n_all; i++) {
+        segment *part = work ? batch_find(work, all[i]->sequence) : NULL;
+        all[i]->n_tokens = all[i]->n_read = 0;
+        if (!part)
+            continue;
+        part->chosen = all[i]->tokens;
+        part->logits = part->pass == PASS_PREFILL || part->n_rows == 1 ? all[i]->logits : NULL;
     }
-    TRY((owner->ring ? overlap_rounds : run_rounds)(owner, all, error));
-    if (reader)
-        TRY(read_chunk(owner, reader, error));
-    for (size_t i = 0; i < n_generations; i++)
-        if (generations[i]->stop == STOP_NAN)
-            return sequence_status(generations[i]->sequence, error);
-    return GLOAM_OK;
+    if (!work)
+        return GLOAM_OK;
+    const gloam_status status = engine_finish(owner, work, error);
+    if (status != GLOAM_ERROR_NUMERIC)
+        TRY(status);
+    const double now = clock_seconds();
+    bool has_stopped_one = false;
+    drafter_time(engine_drafter(owner), work, now - work->start_seconds);
+    for (size_t i = 0; i < n_all; i++) {
+        const segment *part = batch_find(work, all[i]->sequence);
+        if (!part || part->is_cancelled)
+            continue;
+        has_stopped_one |= part->met_nan;
+        if (part->met_nan)
+            all[i]->stop = STOP_NAN;
+        else
+            (part->pass == PASS_PREFILL ? take_chunk : take_round)(all[i], work, part, now);
+    }
+    return has_stopped_one ? status : GLOAM_OK;
+}
+
+gloam_status generation_advance(engine *owner, generation *const *all, size_t n_all,
+                                gloam_error *error) {
+    TRY(generation_submit(owner, all, n_all, 0, error));
+    return generation_collect(owner, all, n_all, error);
+}
+
+int32_t generation_n_pages_needed(const engine *owner, generation *const *all, size_t n_all) {
+    const engine_plan *plan = engine_plan_of(owner);
+    int64_t n_unread = 0;
+    for (size_t i = 0; i < n_all; i++)
+        if (is_active(all[i]))
+            n_unread += MAX(known_length(all[i]) - all[i]->sequence->started_length, 0);
+    const int64_t n_rows = MIN(n_unread, (int64_t)plan->n_stages * plan->chunk_rows);
+    return (int32_t)(n_rows / PAGE_ROWS + SPARE_PAGES * (int64_t)n_all);
 }

@@ -1,10 +1,13 @@
 /* Generating tokens for one sequence or many, with drafts when the engine has them. The tokens are
- * the same with any drafting and in any company. */
+ * the same with any drafting, and decoding gives the same ones in any batch. */
 #ifndef GLOAM_ENGINE_GENERATION_H
 #define GLOAM_ENGINE_GENERATION_H
 
+#include "engine/drafter.h"
 #include "engine/engine.h"
-#include "engine/policy.h"
+
+/* A model with states saves a checkpoint at every multiple of this in a prompt. */
+enum { CHECKPOINT_INTERVAL = 8192 };
 
 typedef struct {
     const int32_t *prompt; /* all of the text so far; it must last until it has been read */
@@ -13,6 +16,10 @@ typedef struct {
     int32_t max_tokens;         /* negative: until the context is full */
     const int32_t *stop_tokens; /* they must outlive the generation */
     size_t n_stop_tokens;
+    /* Further positions of the prompt, such as the ends of messages, at which a model with states
+     * saves a checkpoint. There is always one before the prompt's last token. */
+    const int32_t *checkpoints;
+    size_t n_checkpoints;
 } generation_request;
 
 typedef enum { STOP_NONE, STOP_TOKEN, STOP_LIMIT, STOP_CONTEXT, STOP_NAN } stop_reason;
@@ -25,23 +32,26 @@ typedef struct {
     double prefill_seconds, decode_seconds;
 } generation_stats;
 
-/* Plain data that owns nothing. The caller writes only `logits`, and may drop it at any time. */
+/* Plain data that owns nothing. The caller writes only `logits` and `is_paused`, and may move or
+ * drop it between calls. */
 typedef struct {
     sequence *sequence;
     generation_request request;
-    int32_t tokens[MAX_DRAFTS + 1]; /* made by the last call; a stop token is included, last */
-    int32_t n_tokens;
+    /* From the last generation_collect: the new tokens, where a stop token is included, last; and
+     * how many tokens of the prompt were computed. */
+    int32_t tokens[MAX_DRAFTS + 1];
+    int32_t n_tokens, n_read;
     stop_reason stop;
     generation_stats stats;
     /* [vocabulary], or NULL. While it is set, tokens come one at a time, and leave their logits. */
     float *logits;
-    int32_t next; /* the newest token, which is not in the sequence yet */
-    struct begun_round {
-        uint64_t number; /* 0: it is in none */
-        round_choice choice;
-        double start;
-    } begun; /* in a pipeline, the round that the earlier stages are working on */
-    draft_record mtp_record, lookup_records[2]; /* the second is of long matches */
+    bool is_paused; /* it joins no new batch */
+
+    int32_t next;        /* the newest token, which is not in the sequence yet */
+    int32_t n_unchanged; /* of the sequence's tokens, since the drafter last saw them */
+    bool has_had_turn;   /* when not all that decode fit one batch */
+    double last_read_at;
+    draft_history drafts;
 } generation;
 
 /* Cuts the sequence back to what it shares with the prompt. Computes nothing. */
@@ -50,16 +60,25 @@ gloam_status generation_start(generation *, sequence *, const generation_request
 /* Whether it is still reading the prompt; sequence_length says how far it is. */
 bool generation_in_prompt(const generation *);
 
-/* How many more tokens of the prompt have pages after it next reads a chunk. */
-int32_t generation_n_reading(const generation *);
+/* The calls below take all generations of the engine that may have a started batch, on different
+ * sequences. Stopped ones are left alone. GLOAM_ERROR_NUMERIC means that some have just stopped
+ * with STOP_NAN, and that the others advanced as usual. After any other failure, they must all be
+ * started again. */
 
-/* Gives each generation that is past its prompt one token or more, then reads one chunk of the
- * first prompt that is unfinished. Stopped generations are left alone. All are of this engine, on
- * different sequences. GLOAM_ERROR_NUMERIC means that some stopped with STOP_NAN, and that the
- * others advanced as usual. After any other failure, they must all be started again.
- *
- * In a pipeline they go through the stages in groups, and a call gives tokens to one at most. */
+/* Starts batches until the executor is full, and does not wait. A batch has a round of those that
+ * decode, and the next chunks of as many prompts as fit, in the order given. A chunk has at most
+ * `chunk_rows`, and so have all of a batch's together; 0 is the plan's. */
+gloam_status generation_submit(engine *, generation *const *, size_t n_generations,
+                               int32_t chunk_rows, gloam_error *);
+
+/* Waits for the oldest started batch, if there is one, and hands out its tokens. */
+gloam_status generation_collect(engine *, generation *const *, size_t n_generations, gloam_error *);
+
+/* generation_submit, then generation_collect. */
 gloam_status generation_advance(engine *, generation *const *, size_t n_generations, gloam_error *);
+
+/* The most pages that a generation_advance can take. */
+int32_t generation_n_pages_needed(const engine *, generation *const *, size_t n_generations);
 
 /* Puts `token` in place of tokens[index], and takes back those after it. */
 void generation_revise(generation *, int32_t index, int32_t token);

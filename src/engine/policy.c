@@ -1,5 +1,6 @@
 #include "engine/policy.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/sizes.h"
@@ -14,38 +15,47 @@ static const int32_t draft_counts[] = {1, 2, 3, 4, 5, 7, 11, 15};
 /* Until it is measured, one more draft for every sequence is taken to cost this much of a step. */
 static const double guessed_draft_cost[SOURCE_COUNT] = {[SOURCE_LOOKUP] = 0.2, [SOURCE_MTP] = 0.3};
 
-void costs_adapt(round_costs *costs, int32_t n_sequences, int32_t length) {
+void costs_adapt(round_costs *costs, int32_t n_sequences, int32_t max_rows, int32_t length) {
     enum { SHORT_LENGTH = 1024 }; /* below it, length hardly changes the time */
     length = MAX(length, SHORT_LENGTH);
     if (n_sequences != costs->n_sequences || length > 2 * costs->length ||
         costs->length > 2 * length)
-        *costs = (round_costs){.n_sequences = n_sequences, .length = length};
-}
-
-/* A busy machine makes rounds slower and never faster, so times fall at once and rise slowly. */
-void costs_record(round_costs *costs, draft_source source, int32_t n_all_drafts, double seconds) {
-    double *known = &costs->seconds[source][n_all_drafts];
-    costs->n_since_plain = n_all_drafts ? costs->n_since_plain + 1 : 0;
-    if (*known == 0 || seconds < *known)
-        *known = seconds;
-    else
-        *known += (MIN(seconds, 1.5 * *known) - *known) / 8;
+        *costs = (round_costs){.n_sequences = n_sequences, .length = length, .max_rows = max_rows};
 }
 
 static double guessed_cost(const round_costs *costs, draft_source source, int32_t n_all_drafts) {
     return 1 + guessed_draft_cost[source] * n_all_drafts / costs->n_sequences;
 }
 
+/* Each count has its own bucket, unless a round can have more drafts than there are buckets. */
+static int32_t bucket_of(const round_costs *costs, int32_t n_all_drafts) {
+    const int32_t n_most = MIN(costs->max_rows - costs->n_sequences,
+                               costs->n_sequences * draft_counts[COUNT_OF(draft_counts) - 1]);
+    return CEIL_DIV(n_all_drafts, MAX(CEIL_DIV(n_most, N_COST_BUCKETS - 1), 1));
+}
+
+/* A busy machine makes rounds slower and never faster, so times fall at once and rise slowly. */
+void costs_record(round_costs *costs, draft_source source, int32_t n_all_drafts, double seconds) {
+    double *known = &costs->scales[source][bucket_of(costs, n_all_drafts)];
+    const double scale = seconds / guessed_cost(costs, source, n_all_drafts);
+    costs->n_since_plain = n_all_drafts ? costs->n_since_plain + 1 : 0;
+    if (*known == 0 || scale < *known)
+        *known = scale;
+    else
+        *known += (MIN(scale, 1.5 * *known) - *known) / 8;
+}
+
 /* The measured time, or else a guess scaled from the most similar round that has one. */
 static double expected_cost(const round_costs *costs, draft_source source, int32_t n_all_drafts) {
+    const int32_t bucket = bucket_of(costs, n_all_drafts);
     double scale = 1;
     int32_t least_distance = INT32_MAX;
     for (draft_source other = 0; other < SOURCE_COUNT; other++)
-        for (int32_t n = 0; n < MAX_DECODE_ROWS; n++) {
-            const int32_t distance = abs(n - n_all_drafts) + (other != source) * MAX_DECODE_ROWS;
-            if (costs->seconds[other][n] > 0 && distance < least_distance) {
+        for (int32_t i = 0; i < N_COST_BUCKETS; i++) {
+            const int32_t distance = abs(i - bucket) + (other != source) * N_COST_BUCKETS;
+            if (costs->scales[other][i] > 0 && distance < least_distance) {
                 least_distance = distance;
-                scale = costs->seconds[other][n] / guessed_cost(costs, other, n);
+                scale = costs->scales[other][i];
             }
         }
     return scale * guessed_cost(costs, source, n_all_drafts);
@@ -67,7 +77,7 @@ static double expected_rate(const round_costs *costs, const draft_offer *offers,
             chance *= offers[i].chance[picked.source];
         }
     }
-    if (costs->n_sequences + n_all_drafts > MAX_DECODE_ROWS)
+    if (costs->n_sequences + n_all_drafts > costs->max_rows)
         return 0;
     return n_tokens / expected_cost(costs, picked.source, n_all_drafts);
 }
@@ -83,7 +93,7 @@ static bool affords_trial(const round_costs *costs, const draft_offer *offers) {
 
 round_choice policy_choose(const round_costs *costs, const draft_offer *offers) {
     /* Every round is judged against a plain one, so its time must be known, and recent. */
-    if (costs->seconds[SOURCE_LOOKUP][0] == 0 || costs->n_since_plain >= MOST_WITHOUT_PLAIN)
+    if (costs->scales[SOURCE_LOOKUP][0] == 0 || costs->n_since_plain >= MOST_WITHOUT_PLAIN)
         return plain_round;
     round_choice best = plain_round;
     double best_rate = expected_rate(costs, offers, best);

@@ -2,7 +2,8 @@
 #ifndef GLOAM_ENGINE_POLICY_H
 #define GLOAM_ENGINE_POLICY_H
 
-#include "ops/ops.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 typedef enum { SOURCE_LOOKUP, SOURCE_MTP, SOURCE_COUNT } draft_source;
 
@@ -19,15 +20,20 @@ typedef struct {
     int32_t n_waited;             /* rounds without MTP drafts; 0 if it is too soon for a trial */
 } draft_offer;
 
-/* Measured times of rounds, by their source and their drafts in all. Starts as {0}. */
+enum { N_COST_BUCKETS = 32 };
+
+/* Measured times of rounds. Starts as {0}. */
 typedef struct {
-    int32_t n_sequences, length;                   /* that they were measured with */
-    double seconds[SOURCE_COUNT][MAX_DECODE_ROWS]; /* 0: not measured */
+    int32_t n_sequences, length; /* that they were measured with */
+    int32_t max_rows;            /* of a round */
+    /* By the source and the bucket of all sequences' drafts, a round's time over the guess at its
+     * cost. 0: not measured. Bucket 0 is of rounds without drafts. */
+    double scales[SOURCE_COUNT][N_COST_BUCKETS];
     int32_t n_since_plain; /* rounds since one without drafts was measured */
 } round_costs;
 
 /* Forgets the times if they were measured on another batch, or at a very different length. */
-void costs_adapt(round_costs *, int32_t n_sequences, int32_t length);
+void costs_adapt(round_costs *, int32_t n_sequences, int32_t max_rows, int32_t length);
 void costs_record(round_costs *, draft_source, int32_t n_all_drafts, double seconds);
 
 /* `offers` has one for each of the costs' sequences. */

@@ -14,8 +14,8 @@ static void emit(forward_pass *pass, int32_t layer, const char *label, op operat
     operation.n_rows = pass->n_rows;
     operation.layer = layer;
     operation.label = label;
-    if (pass->status == GLOAM_OK)
-        pass->status = program_append(pass->program, pass->selector, &operation, pass->error);
+    if (*pass->status == GLOAM_OK)
+        *pass->status = program_append(pass->program, pass->selector, &operation, pass->error);
 }
 
 static rms_norm norm(const network *net, const float *weight) {
@@ -35,15 +35,86 @@ static void emit_project(forward_pass *pass, int32_t layer, const char *label, p
     emit(pass, layer, label, (op){.kind = OP_PROJECT, .project = project});
 }
 
-/* Everything that attention and the indexer derive from x alone. */
-static void attention_inputs(forward_pass *pass, int32_t layer, const float *x,
-                             attention_parts parts) {
+/* ---- Parts of a pass ---- */
+
+/* The buffers that attention and routing use, from that row on. */
+static activations rows_from(const forward_pass *pass, size_t row) {
+    const model_config *config = pass->network->config;
+    const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
+    activations rows = pass->buffers;
+    rows.x += row * config->width;
+    rows.latent += row * (config->latent_rank + config->rope_dims);
+    rows.keys += row * config->n_groups * config->value_dims;
+    rows.values += row * config->n_groups * config->value_dims;
+    rows.queries += row * n_heads * (config->nope_dims + config->rope_dims);
+    rows.attended += row * n_heads * config->value_dims;
+    rows.index_key += row * config->index_dims;
+    rows.index_queries += row * n_index_heads * config->index_dims;
+    rows.index_head_weights += row * n_index_heads;
+    rows.selected.positions += row * rows.selected.top_k;
+    rows.selected.counts += row;
+    rows.routes.experts += row * rows.routes.n_slots;
+    rows.routes.weights += row * rows.routes.n_slots;
+    return rows;
+}
+
+bool forward_can_share_rows(const model_config *config) {
+    const int32_t widths[] = {config->width,
+                              config->n_groups ? 0 : config->latent_rank + config->rope_dims,
+                              config->n_groups * config->value_dims,
+                              config->n_heads * (config->nope_dims + config->rope_dims),
+                              config->n_heads * config->value_dims,
+                              config->index_dims,
+                              config->n_index_heads,
+                              config->index_top_k};
+    for (size_t i = 0; i < COUNT_OF(widths); i++)
+        if (widths[i] * sizeof(float) % 16 != 0)
+            return false;
+    return true;
+}
+
+/* The pass without the decode rows that it may have first. */
+static forward_pass own_rows(const forward_pass *pass) {
+    const int32_t n_before = pass->decode ? pass->decode->n_rows : 0;
+    forward_pass own = *pass;
+    own.buffers = rows_from(pass, n_before);
+    own.n_rows -= n_before;
+    own.decode = NULL;
+    return own;
+}
+
+/* Until some row has more than top_k positions to choose from, the selection is all of them. */
+static bool needs_selection(const forward_pass *pass, int32_t layer) {
+    const model_config *config = pass->network->config;
+    const int32_t length =
+        MAX(pass->places.max_length, pass->decode ? pass->decode->places.max_length : 0);
+    return config->layers[layer].indexer != INDEXER_NONE && length > config->index_top_k;
+}
+
+/* ---- Attention ---- */
+
+/* A kind of attention. `project` appends what it derives from x alone, for all rows of a pass, and
+ * `attend` the rest, for rows that can share an operation. */
+typedef struct {
+    void (*project)(forward_pass *, int32_t layer, const float *x, attention_parts);
+    void (*attend)(forward_pass *, int32_t layer, attention_parts);
+} attention_kind;
+
+static const char *attention_label(attention_parts parts) {
+    return parts.attends ? "attention" : "attention rows";
+}
+
+static bool runs_indexer(const network *net, int32_t layer, attention_parts parts) {
+    return parts.stores && net->config->layers[layer].indexer == INDEXER_FULL;
+}
+
+static void latent_inputs(forward_pass *pass, int32_t layer, const float *x,
+                          attention_parts parts) {
     const network *net = pass->network;
-    const activations *buffers = &net->buffers;
+    const activations *buffers = &pass->buffers;
     const attention_weights *attention = &net->weights->layers[layer].attention;
     const indexer_weights *indexer = &net->weights->layers[layer].indexer;
-    const bool indexes = parts.stores && net->config->layers[layer].indexer == INDEXER_FULL;
-    const bool selects = indexes && parts.sparse;
+    const bool indexes = runs_indexer(net, layer, parts), selects = indexes && parts.sparse;
 
     project_op down = {.in = x, .norm = norm(net, attention->norm)};
     if (parts.attends)
@@ -62,35 +133,31 @@ static void attention_inputs(forward_pass *pass, int32_t layer, const float *x,
         product(&up, buffers->index_queries, indexer->query);
     if (parts.attends)
         emit_project(pass, layer, "queries", up);
+}
 
+static void latent_attention(forward_pass *pass, int32_t layer, attention_parts parts) {
+    const network *net = pass->network;
+    const activations *buffers = &pass->buffers;
+    const attention_weights *attention = &net->weights->layers[layer].attention;
+    const indexer_weights *indexer = &net->weights->layers[layer].indexer;
     const index_op index = {.places = pass->places,
                             .rope = rope_of(net),
-                            .cache = net->caches[layer].keys,
+                            .cache = net->regions[layer][INDEX_KEY_REGION],
                             .keys = buffers->index_key,
                             .key_weight = indexer->key_weight,
                             .key_bias = indexer->key_bias,
                             .key_eps = INDEX_KEY_EPS,
                             .n_heads = net->config->n_index_heads,
-                            .queries = selects ? buffers->index_queries : NULL,
+                            .queries = parts.sparse ? buffers->index_queries : NULL,
                             .head_weights = buffers->index_head_weights,
                             .selected = buffers->selected};
-    if (indexes)
-        emit(pass, layer, selects ? "indexer" : "indexer keys",
+    if (runs_indexer(net, layer, parts))
+        emit(pass, layer, parts.sparse ? "indexer" : "indexer keys",
              (op){.kind = OP_INDEX, .index = index});
-}
-
-/* Each kind appends what comes before its attention, and returns that operation. */
-
-static op latent_attention(forward_pass *pass, int32_t layer, const float *x,
-                           attention_parts parts) {
-    const network *net = pass->network;
-    const activations *buffers = &net->buffers;
-    const attention_weights *attention = &net->weights->layers[layer].attention;
-    attention_inputs(pass, layer, x, parts);
 
     const attend_op attend = {.places = pass->places,
                               .rope = rope_of(net),
-                              .cache = net->caches[layer].latents,
+                              .cache = net->regions[layer][ATTENTION_REGION],
                               .latents = parts.stores ? buffers->latent : NULL,
                               .latent_norm = norm(net, attention->latent_norm),
                               .queries = parts.attends ? buffers->queries : NULL,
@@ -99,55 +166,90 @@ static op latent_attention(forward_pass *pass, int32_t layer, const float *x,
                               .scale = net->config->attention_scale,
                               .selected = parts.sparse ? buffers->selected : (selection){0},
                               .out = buffers->attended};
-    return (op){.kind = OP_ATTEND, .attend = attend};
+    emit(pass, layer, attention_label(parts), (op){.kind = OP_ATTEND, .attend = attend});
 }
 
-static head_inputs project_heads(project_op *project, const network *net, float *out,
-                                 const grouped_weights *weights) {
-    product(project, out, weights->projection);
-    return (head_inputs){out, weights->bias, norm(net, weights->norm)};
+static void grouped_inputs(forward_pass *pass, int32_t layer, const float *x,
+                           attention_parts parts) {
+    const attention_weights *attention = &pass->network->weights->layers[layer].attention;
+    project_op heads = {.in = x, .norm = norm(pass->network, attention->norm)};
+    if (parts.attends)
+        product(&heads, pass->buffers.queries, attention->queries.projection);
+    product(&heads, pass->buffers.keys, attention->keys.projection);
+    product(&heads, pass->buffers.values, attention->values.projection);
+    emit_project(pass, layer, "attention inputs", heads);
 }
 
-static op grouped_attention(forward_pass *pass, int32_t layer, const float *x,
-                            attention_parts parts) {
+static head_inputs heads_of(const network *net, const float *in, const grouped_weights *weights) {
+    return (head_inputs){in, weights->bias, norm(net, weights->norm)};
+}
+
+static void grouped_attention(forward_pass *pass, int32_t layer, attention_parts parts) {
     const network *net = pass->network;
-    const activations *buffers = &net->buffers;
+    const activations *buffers = &pass->buffers;
     const attention_weights *attention = &net->weights->layers[layer].attention;
     grouped_op grouped = {.places = pass->places,
                           .rope = rope_of(net),
                           .rope_halves = net->config->rope_halves,
-                          .cache = net->caches[layer].latents,
+                          .cache = net->regions[layer][ATTENTION_REGION],
                           .n_heads = net->config->n_heads,
                           .n_groups = net->config->n_groups,
                           .head_dims = net->config->value_dims,
+                          .keys = heads_of(net, buffers->keys, &attention->keys),
+                          .values = heads_of(net, buffers->values, &attention->values),
                           .scale = net->config->attention_scale,
                           .out = buffers->attended};
-    project_op heads = {.in = x, .norm = norm(net, attention->norm)};
     if (parts.attends)
-        grouped.queries = project_heads(&heads, net, buffers->queries, &attention->queries);
-    grouped.keys = project_heads(&heads, net, buffers->keys, &attention->keys);
-    grouped.values = project_heads(&heads, net, buffers->values, &attention->values);
-    emit_project(pass, layer, "attention inputs", heads);
-    return (op){.kind = OP_GROUPED, .grouped = grouped};
+        grouped.queries = heads_of(net, buffers->queries, &attention->queries);
+    emit(pass, layer, attention_label(parts), (op){.kind = OP_GROUPED, .grouped = grouped});
+}
+
+static const attention_kind attention_kinds[] = {
+    [MIXER_LATENT] = {latent_inputs, latent_attention},
+    [MIXER_GROUPED] = {grouped_inputs, grouped_attention}};
+
+/* Each part of a pass selects positions only if it would do so alone. */
+static void attend_part(forward_pass part, const attention_kind *kind, int32_t layer,
+                        attention_parts parts) {
+    parts.sparse = needs_selection(&part, layer);
+    kind->attend(&part, layer, parts);
+}
+
+static void attend_segments(const forward_pass *pass, const attention_kind *kind, int32_t layer,
+                            attention_parts parts) {
+    if (pass->decode)
+        attend_part(*pass->decode, kind, layer, parts);
+    forward_pass part = own_rows(pass);
+    for (int32_t i = 0; i < pass->n_segments; i++) {
+        part.n_rows = pass->segments[i].n_rows;
+        part.places.max_length = pass->segments[i].length;
+        attend_part(part, kind, layer, parts);
+        part.buffers = rows_from(&part, part.n_rows);
+        part.places.positions += part.n_rows;
+        part.places.tables += part.n_rows;
+    }
 }
 
 /* x += attention(rms(x)) */
 static void add_attention(forward_pass *pass, int32_t layer, float *x, attention_parts parts) {
     const network *net = pass->network;
-    const op attention = net->config->layers[layer].mixer == MIXER_GROUPED
-                             ? grouped_attention(pass, layer, x, parts)
-                             : latent_attention(pass, layer, x, parts);
-    emit(pass, layer, parts.attends ? "attention" : "attention rows", attention);
+    const attention_kind *kind = &attention_kinds[net->config->layers[layer].mixer];
+    kind->project(pass, layer, x, parts);
+    if (pass->n_segments > 0)
+        attend_segments(pass, kind, layer, parts);
+    else
+        kind->attend(pass, layer, parts);
 
-    project_op output = {.in = net->buffers.attended, .accumulate = true};
+    project_op output = {.in = pass->buffers.attended, .accumulate = true};
     product(&output, x, net->weights->layers[layer].attention.output);
     if (parts.attends)
         emit_project(pass, layer, "attention output", output);
 }
 
-/* x += ffn(rms(x)), or the mixture of experts. */
-static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
-    const network *net = pass->network;
+/* ---- The rest of the network ---- */
+
+static void emit_route(forward_pass pass, int32_t layer, const float *x) {
+    const network *net = pass.network;
     const model_config *config = net->config;
     const layer_weights *weights = &net->weights->layers[layer];
     const route_op route = {.in = x,
@@ -159,36 +261,51 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
                             .normalize = config->normalize_experts,
                             .scale = config->expert_scale,
                             .min_share = net->min_expert_share,
-                            .routes = net->buffers.routes,
+                            .routes = pass.buffers.routes,
                             .softmax = config->softmax_routing};
+    emit(&pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
+}
+
+/* x += ffn(rms(x)), or the mixture of experts. */
+static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
+    const network *net = pass->network;
+    const layer_weights *weights = &net->weights->layers[layer];
+    const size_t width = net->config->width;
+    if (weights->router && pass->decode)
+        emit_route(*pass->decode, layer, x);
     if (weights->router)
-        emit(pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
+        emit_route(own_rows(pass), layer, x + (pass->decode ? pass->decode->n_rows * width : 0));
 
     const experts_op experts = {.x = x,
-                                .norm = route.norm,
-                                .width = config->width,
-                                .routes = weights->router ? route.routes : (routing){0},
+                                .norm = norm(net, weights->ffn_norm),
+                                .width = net->config->width,
+                                .routes = weights->router ? pass->buffers.routes : (routing){0},
                                 .routed = weights->routed,
                                 .shared = weights->shared};
     emit(pass, layer, weights->router ? "experts" : "dense network",
          (op){.kind = OP_EXPERTS, .experts = experts});
 }
 
-/* Until some row has more than top_k positions to choose from, the selection is all of them. */
-static bool needs_selection(const forward_pass *pass, int32_t layer) {
-    const model_config *config = pass->network->config;
-    return config->layers[layer].indexer != INDEXER_NONE &&
-           pass->places.max_length > config->index_top_k;
-}
-
 void forward_trunk(forward_pass *pass) {
-    float *x = pass->network->buffers.x;
     const layer_range held = pass->network->layers;
     for (int32_t layer = held.first; layer < held.end; layer++) {
         const attention_parts parts = {true, true, needs_selection(pass, layer)};
-        add_attention(pass, layer, x, parts);
-        add_feed_forward(pass, layer, x);
+        add_attention(pass, layer, pass->buffers.x, parts);
+        add_feed_forward(pass, layer, pass->buffers.x);
     }
+}
+
+void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill) {
+    const prefill_segment whole = {prefill->n_rows, prefill->places.max_length};
+    forward_pass both = *prefill;
+    both.buffers = decode->buffers;
+    both.n_rows += decode->n_rows;
+    both.decode = decode;
+    if (both.n_segments == 0) {
+        both.segments = &whole;
+        both.n_segments = 1;
+    }
+    forward_trunk(&both);
 }
 
 static void emit_embed(forward_pass *pass, int32_t layer, float *out, const int32_t *tokens) {
@@ -205,7 +322,7 @@ static void emit_normalize(forward_pass *pass, int32_t layer, float *out, int32_
 }
 
 void forward_embed(forward_pass *pass, const int32_t *tokens, const int32_t *sources) {
-    const activations *buffers = &pass->network->buffers;
+    const activations *buffers = &pass->buffers;
     emit_embed(pass, NO_LAYER, sources ? buffers->spare : buffers->x, tokens);
     if (sources)
         emit_normalize(pass, NO_LAYER, buffers->x, pass->network->config->width, buffers->spare,
@@ -222,10 +339,10 @@ void forward_head(forward_pass *pass, stream_rows stream, int32_t n_logits, samp
     matrix output = net->weights->output;
     output.n_out = n_logits;
     project_op head = {.in = stream.x, .norm = norm(net, last_norm(net, stream))};
-    product(&head, net->buffers.logits, output);
+    product(&head, pass->buffers.logits, output);
     emit_project(pass, layer, stream.of_draft ? "draft head" : "head", head);
 
-    sample.logits = net->buffers.logits;
+    sample.logits = pass->buffers.logits;
     sample.stride = n_logits;
     sample.n_candidates = MIN(net->n_candidates, n_logits);
     emit(pass, layer, "sampling", (op){.kind = OP_SAMPLE, .sample = sample});
@@ -234,7 +351,7 @@ void forward_head(forward_pass *pass, stream_rows stream, int32_t n_logits, samp
 /* draft_x = projection [rms(embedding) ; rms(the stream after its own last norm)] */
 static void join_draft_inputs(forward_pass *pass, draft_inputs inputs) {
     const network *net = pass->network;
-    const activations *buffers = &net->buffers;
+    const activations *buffers = &pass->buffers;
     const mtp_weights *mtp = &net->weights->mtp;
     const int32_t layer = net->config->n_layers, width = net->config->width;
     emit_embed(pass, layer, buffers->spare, inputs.tokens);
@@ -253,14 +370,14 @@ void forward_draft(forward_pass *pass, draft_inputs inputs, draft_step step) {
     const network *net = pass->network;
     const int32_t layer = net->config->n_layers;
     /* A shared selection is made even while it holds everything: it is what keeps later drafts
-     * from attending to their own slots, which are not stored. */
+     * from attending to their own positions, which are not stored. */
     const bool shares = net->config->mtp_shares_selection;
     const attention_parts parts = {.stores = !(shares && step == DRAFT_LATER),
                                    .attends = step != DRAFT_STORE,
                                    .sparse = step != DRAFT_STORE &&
                                              (shares || needs_selection(pass, layer))};
     join_draft_inputs(pass, inputs);
-    add_attention(pass, layer, net->buffers.draft_x, parts);
+    add_attention(pass, layer, pass->buffers.draft_x, parts);
     if (parts.attends)
-        add_feed_forward(pass, layer, net->buffers.draft_x);
+        add_feed_forward(pass, layer, pass->buffers.draft_x);
 }

@@ -3,7 +3,7 @@
 #define GLOAM_MODEL_FORWARD_H
 
 #include "backend/program.h"
-#include "model/model.h"
+#include "model/regions.h"
 
 /* What operations hand to each other, with a row for each row of the largest pass. */
 typedef struct {
@@ -16,45 +16,59 @@ typedef struct {
     float *index_key, *index_queries, *index_head_weights;
     selection selected;
     routing routes;
-    float *logits;  /* [n_vocabulary], for MAX_DECODE_ROWS rows only */
+    float *logits;  /* [n_vocabulary], only for as many rows as a decode pass has */
     float *spare;   /* [width] */
     float *joined;  /* [2 * width], the input of the MTP block's projection */
     float *draft_x; /* [width], the MTP block's residual stream */
 } activations;
-
-typedef struct {
-    cache_rows latents; /* or grouped attention's keys and values */
-    cache_rows keys;    /* of the indexer, in Full layers */
-} layer_cache;
 
 /* A model made ready to run: everything here points into one back end's memory. */
 typedef struct {
     const model_config *config;
     const model_weights *weights;
     layer_range layers; /* that it holds: all, unless it is a stage of a pipeline */
-    activations buffers;
-    layer_cache caches[MAX_LAYERS + 1];
+    cache_rows regions[MAX_LAYERS + 1][MAX_LAYER_REGIONS];
+    /* Row r of a pass has the row places.tables[r] / table_length of each state region. */
+    int32_t table_length;
+    int32_t undo_rows;    /* as in regions.h */
     int32_t n_candidates; /* the tokens that may be sampled */
     float min_expert_share;
 } network;
 
-/* Once `status` is a failure nothing more is appended, so it is checked once, at the end. */
+/* Consecutive positions of one sequence, which end at `length`. */
 typedef struct {
+    int32_t n_rows, length;
+} prefill_segment;
+
+/* Products and experts see only a pass's rows. Attention also sees its segments. */
+typedef struct forward_pass {
     const network *network;
+    activations buffers;
     const selector *selector;
     program *program;
     pass_kind pass;
     int32_t n_rows;
     row_places places;
-    gloam_status status;
+    const prefill_segment *segments; /* in order; without any, all rows attend in one operation */
+    int32_t n_segments;
+    const struct forward_pass *decode; /* within forward_mixed_trunk, the rows before those */
+    gloam_status *status; /* once it is a failure nothing more is appended, so it is checked once */
     gloam_error *error;
 } forward_pass;
+
+/* Whether every row of the activations is aligned as an operation's first row must be. If not, a
+ * pass cannot have several segments, or be mixed. */
+bool forward_can_share_rows(const model_config *);
 
 /* x[r] = the embedding of tokens[sources ? sources[r] : r], where `sources` is a permutation. */
 void forward_embed(forward_pass *, const int32_t *tokens, const int32_t *sources);
 
 /* The network's layers of the trunk, over x. */
 void forward_trunk(forward_pass *);
+
+/* The same over two passes, for a back end that mixes them. The x of `prefill` follows that of
+ * `decode`, and the buffers have room for both. */
+void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill);
 
 /* Rows of a residual stream, of the trunk or of the MTP block, before their last norm. */
 typedef struct {
@@ -63,16 +77,17 @@ typedef struct {
 } stream_rows;
 
 /* Leaves the logits of the vocabulary's first n_logits tokens in the buffers, and chooses among
- * them; `sample` supplies `how`, `positions` and its outputs. For at most MAX_DECODE_ROWS rows. */
+ * them; `sample` supplies `how`, `positions` and its outputs. For a decode pass. */
 void forward_head(forward_pass *, stream_rows, int32_t n_logits, sample_op sample);
 
 typedef enum {
-    DRAFT_STORE, /* only fills the slots' cache rows */
+    DRAFT_STORE, /* only stores the block's cache rows */
     DRAFT_FIRST, /* the first draft of a round */
     DRAFT_LATER
 } draft_step;
 
-/* Slot t of the MTP block joins the token at t + 1 with the stream at t. Either may be gathered. */
+/* At position t the MTP block joins the token at t + 1 with the stream at t. Either may be
+ * gathered. */
 typedef struct {
     const int32_t *tokens, *token_sources;
     stream_rows stream;

@@ -7,7 +7,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 #include "server/translation.h"
 #include "server/wait.h"
 

@@ -3,7 +3,7 @@
 #include <xxhash.h>
 
 #include "base/sizes.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 
 enum { SAMPLE_BYTES = 1024, CONTENTS_BYTES = 128 << 20 };
 
@@ -44,13 +44,12 @@ static int32_t placement_of(const engine_plan *plan, const engine_options *optio
 
 /* Where layers are cut changes no row, as long as all stages compute alike. */
 static digest mix_stages(digest id, const engine *runner, const engine_options *options) {
-    const ring *others = engine_ring(runner);
-    for (int32_t i = 0; others && i < others->n_stages; i++) {
-        const stage_summary *stage = &others->stages[i];
+    for (int32_t i = 0; i < engine_n_stages(runner); i++) {
+        const stage_summary *stage = &engine_stages(runner)[i];
         const int32_t placement = placement_of(&stage->plan, options);
         if (strcmp(stage->backend, engine_backend(runner)->name) != 0 ||
             placement != placement_of(engine_plan_of(runner), options))
-            id = MIX(MIX(digest_extend_text(id, stage->backend), stage->layers), placement);
+            id = MIX(MIX(digest_extend_text(id, stage->backend), stage->plan.layers), placement);
     }
     return id;
 }

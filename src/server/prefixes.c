@@ -105,7 +105,7 @@ static void set_unsaved(prefix_cache *self, entry *e, bool is_unsaved) {
 
 static void drop(prefix_cache *self, entry *e) {
     set_unsaved(self, e, false);
-    engine_release_page(self->engine, e->page);
+    cache_release_page(engine_cache(self->engine), e->page);
     TAILQ_REMOVE(&self->resident, e, in_resident);
     LIST_REMOVE(e, in_bucket);
     self->n_resident--;
@@ -133,7 +133,7 @@ static entry *add_entry(prefix_cache *self, int32_t page, const prefix_chain *ch
                         const int32_t *tokens, int32_t n_tokens) {
     entry *e = malloc(sizeof *e);
     if (!e) {
-        engine_release_page(self->engine, page);
+        cache_release_page(engine_cache(self->engine), page);
         return NULL;
     }
     const digest parent = chain_at(chain, index);
@@ -157,7 +157,7 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
     return (stored_page){.id = n_tokens == e->n_tokens ? e->id
                                                        : id_after(e->parent, e->tokens, n_tokens),
                          .parent = e->parent,
-                         .bytes = n_tokens * engine_position_bytes(self->engine),
+                         .bytes = cache_page_bytes(engine_cache(self->engine), e->page, n_tokens),
                          .last_use = e->last_use};
 }
 
@@ -165,7 +165,8 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
 static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
     void *contents = store_buffer(self->store);
     const stored_page page = stored_form(self, e, n_tokens);
-    if (contents && engine_read_page(contents, self->engine, e->page, n_tokens, NULL) == GLOAM_OK)
+    if (contents &&
+        cache_read_page(contents, engine_cache(self->engine), e->page, n_tokens, NULL) == GLOAM_OK)
         store_write(self->store, &page);
     return contents != NULL;
 }
@@ -198,7 +199,7 @@ bool prefixes_save(prefix_cache *self, double deadline) {
 
 void prefixes_make_room(prefix_cache *self, int32_t n_pages) {
     for (entry *e = TAILQ_FIRST(&self->resident), *next;
-         e && engine_n_free_pages(self->engine) < n_pages; e = next) {
+         e && cache_n_free_pages(engine_cache(self->engine)) < n_pages; e = next) {
         next = TAILQ_NEXT(e, in_resident);
         if (e->is_unsaved)
             save(self, e);
@@ -218,8 +219,7 @@ typedef struct {
 
 /* Gives the sequence the first n_tokens of a page, in place of what it has of that page. */
 static void append(const restore_target *to, int32_t index, const entry *e, int32_t n_tokens) {
-    sequence_truncate(to->sequence, index * PAGE_ROWS);
-    sequence_append_page(to->sequence, e->page, e->tokens, n_tokens);
+    sequence_put_page(to->sequence, index, e->page, e->tokens, n_tokens);
 }
 
 /* Loads pages of n_rows each, from that index on, and appends them. Returns how many it could. */
@@ -229,12 +229,14 @@ static int32_t load(prefix_cache *self, const restore_target *to, int32_t index,
     const int32_t n_read = store_read(contents, self->store, pages, n_pages);
     for (int32_t i = 0; i < n_read; i++) {
         prefixes_make_room(self, 1);
-        if (engine_n_free_pages(self->engine) == 0 ||
-            pages[i].bytes != n_rows * engine_position_bytes(self->engine))
+        if (cache_n_free_pages(engine_cache(self->engine)) == 0)
             return i;
-        const entry *e =
-            add_entry(self, engine_write_page(self->engine, contents[i], n_rows), to->chain,
-                      index + i, to->tokens + (size_t)(index + i) * PAGE_ROWS, n_rows);
+        const int32_t page =
+            cache_write_page(engine_cache(self->engine), contents[i], pages[i].bytes, n_rows);
+        if (page == NO_PAGE)
+            return i;
+        const entry *e = add_entry(self, page, to->chain, index + i,
+                                   to->tokens + (size_t)(index + i) * PAGE_ROWS, n_rows);
         if (!e)
             return i;
         append(to, index + i, e, n_rows);
@@ -310,8 +312,10 @@ static entry *keep_page(prefix_cache *self, const sequence *text, const prefix_c
     const int32_t n_rows = MIN(sequence_settled_length(text) - index * PAGE_ROWS, PAGE_ROWS);
     int32_t n_common;
     entry *e = best_child(&n_common, self, chain_at(chain, index), tokens, n_rows);
-    if (n_common == n_rows)
+    if (n_common == n_rows) {
+        sequence_share_checkpoint(text, index, e->page, n_rows);
         return e;
+    }
     e = add_entry(self, sequence_hold_page(text, index), chain, index, tokens, n_rows);
     if (e)
         set_unsaved(self, e, true);
@@ -369,9 +373,9 @@ gloam_status prefixes_open(prefix_cache **opened, engine *runner, digest identit
     TAILQ_INIT(&self->resident);
     TAILQ_INIT(&self->unsaved);
     const gloam_status status =
-        disk->path
-            ? store_open(&self->store, disk, PAGE_ROWS * engine_position_bytes(runner), log, error)
-            : GLOAM_OK;
+        disk->path ? store_open(&self->store, disk, cache_most_page_bytes(engine_cache(runner)),
+                                log, error)
+                   : GLOAM_OK;
     if (status == GLOAM_OK)
         *opened = self;
     else
@@ -389,7 +393,7 @@ void prefixes_close(prefix_cache *self) {
     store_close(self->store);
     for (entry *e = TAILQ_FIRST(&self->resident), *next; e; e = next) {
         next = TAILQ_NEXT(e, in_resident);
-        engine_release_page(self->engine, e->page);
+        cache_release_page(engine_cache(self->engine), e->page);
         free(e);
     }
     free(self);

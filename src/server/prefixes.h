@@ -8,7 +8,7 @@
 #ifndef GLOAM_SERVER_PREFIXES_H
 #define GLOAM_SERVER_PREFIXES_H
 
-#include "engine/pages.h"
+#include "engine/engine.h"
 #include "server/store.h"
 
 typedef struct prefix_cache prefix_cache;

@@ -4,7 +4,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 #include "server/wait.h"
 
 /* In seconds: how long one turn may read from the disk, how long an idle one may write to it, and
@@ -15,8 +15,6 @@
 
 /* Of the time that the model takes, what saving pages may add. */
 #define SAVE_SHARE 0.1
-
-enum { SPARE_PAGES = 3 }; /* of a sequence's step: copies of shared pages, and one more begun */
 
 typedef struct {
     job *job;
@@ -101,7 +99,7 @@ gloam_status scheduler_submit(scheduler *self, job *added, gloam_error *error) {
 /* With the lock held. */
 static void update_report(scheduler *self) {
     self->figures.n_running = self->n_running;
-    self->figures.n_free_pages = engine_n_free_pages(self->engine);
+    self->figures.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
     self->figures.cache = prefixes_count(self->cache);
     self->reported = self->figures;
 }
@@ -134,8 +132,11 @@ static job *vacate(scheduler *self, int32_t index, bool is_sound) {
     const seat left = self->seats[index];
     const int32_t length = sequence_length(left.sequence);
     const token_list *tokens = &left.job->tokens; /* with max_tokens 0, none follows the prompt */
-    if (is_sound && ((size_t)length == tokens->count ||
-                     sequence_settle(left.sequence, tokens->ids[length], NULL) == GLOAM_OK))
+    if (is_sound)
+        sequence_checkpoint(left.sequence);
+    if (is_sound &&
+        ((size_t)length == tokens->count ||
+         engine_settle(self->engine, left.sequence, tokens->ids[length], NULL) == GLOAM_OK))
         prefixes_keep(self->cache, left.sequence, &left.job->chain, left.job->n_prompt - 1);
     sequence_truncate(left.sequence, 0);
     self->figures.n_proposed += left.generation.stats.n_proposed;
@@ -214,35 +215,6 @@ static void collect(scheduler *self, int32_t index, gloam_status status, gloam_e
         retire(self, index, status, &error);
 }
 
-static gloam_status advance(scheduler *self, size_t n_generations, int32_t n_pages, double *seconds,
-                            gloam_error *error) {
-    prefixes_make_room(self->cache, n_pages);
-    const double start = clock_seconds();
-    const gloam_status status = generation_advance(self->engine, self->batch, n_generations, error);
-    const double taken = clock_seconds() - start;
-    *seconds += taken;
-    self->save_seconds += SAVE_SHARE * taken;
-    return status;
-}
-
-static void decode(scheduler *self) {
-    int32_t n = 0;
-    for (int32_t i = 0; i < self->n_running; i++)
-        if (!generation_in_prompt(&self->seats[i].generation))
-            self->batch[n++] = &self->seats[i].generation;
-    if (n == 0)
-        return;
-    gloam_error error = {0};
-    const gloam_status status =
-        advance(self, n, n * SPARE_PAGES, &self->figures.decode_seconds, &error);
-    /* Backwards, since a job that ends moves the seats after it. */
-    for (int32_t i = self->n_running - 1; n > 0; i--)
-        if (self->batch[n - 1] == &self->seats[i].generation) {
-            n--;
-            collect(self, i, status, error);
-        }
-}
-
 /* Prompts take turns, so that a short one does not wait for a long one. */
 static seat *next_reader(const scheduler *self) {
     seat *reader = NULL;
@@ -261,6 +233,8 @@ static bool restore(scheduler *self, const seat *reader) {
     const bool is_complete =
         prefixes_restore(self->cache, reader->sequence, &work->chain, work->tokens.ids,
                          (int32_t)work->tokens.count - 1, clock_seconds() + RESTORE_SECONDS);
+    if (sequence_length(reader->sequence) > n_before)
+        sequence_truncate(reader->sequence, sequence_length(reader->sequence));
     const int32_t n_restored =
         work->n_generated > 0 ? 0 : sequence_length(reader->sequence) - n_before;
     self->figures.n_cached += n_restored;
@@ -270,25 +244,33 @@ static bool restore(scheduler *self, const seat *reader) {
     return is_complete;
 }
 
-static void read_prompt(scheduler *self) {
+/* One batch: a round of the jobs that decode, and a chunk of the prompt whose turn it is. */
+static void advance(scheduler *self) {
     seat *reader = next_reader(self);
-    if (!reader)
-        return;
-    reader->last_read = ++self->turn;
-    if (!restore(self, reader))
-        return;
-    const int32_t n_rows =
-        MIN((int32_t)reader->job->tokens.count - sequence_length(reader->sequence),
-            engine_plan_of(self->engine)->chunk_rows);
-    const int32_t n_pages = generation_n_reading(&reader->generation) / PAGE_ROWS + SPARE_PAGES;
-    gloam_error error = {0};
-    self->batch[0] = &reader->generation;
-    const gloam_status status = advance(self, 1, n_pages, &self->figures.prefill_seconds, &error);
-    if (status == GLOAM_OK) {
-        self->figures.n_computed += n_rows;
-        prefixes_share(self->cache, reader->sequence, &reader->job->chain);
+    if (reader)
+        reader->last_read = ++self->turn;
+    const bool reads = reader && restore(self, reader);
+    for (int32_t i = 0; i < self->n_running; i++) {
+        generation *g = self->batch[i] = &self->seats[i].generation;
+        g->is_paused = generation_in_prompt(g) && !(reads && g == &reader->generation);
     }
-    collect(self, (int32_t)(reader - self->seats), status, error);
+    prefixes_make_room(self->cache,
+                       generation_n_pages_needed(self->engine, self->batch, self->n_running));
+    gloam_error error = {0};
+    const double start = clock_seconds();
+    const gloam_status status =
+        generation_advance(self->engine, self->batch, self->n_running, &error);
+    const double taken = clock_seconds() - start;
+    *(reads ? &self->figures.prefill_seconds : &self->figures.decode_seconds) += taken;
+    self->save_seconds += SAVE_SHARE * taken;
+    /* Backwards, since a job that ends moves the seats after it. */
+    for (int32_t i = self->n_running - 1; i >= 0; i--) {
+        seat *place = &self->seats[i];
+        self->figures.n_computed += place->generation.n_read;
+        if (place->generation.n_read > 0)
+            prefixes_share(self->cache, place->sequence, &place->job->chain);
+        collect(self, i, status, error);
+    }
 }
 
 static void save(scheduler *self) {
@@ -316,8 +298,8 @@ static bool begin_turn(scheduler *self, const atomic_bool *stop) {
 
 void scheduler_run(scheduler *self, const atomic_bool *stop) {
     while (begin_turn(self, stop)) {
-        decode(self);
-        read_prompt(self);
+        if (self->n_running > 0)
+            advance(self);
         save(self);
     }
 }

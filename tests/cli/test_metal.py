@@ -6,7 +6,6 @@ import subprocess
 import pytest
 from data import DSA, GREETING, ROOT
 
-WARNING = "THE GPU FAILED ITS CHECK"
 HELLO = ("run", "demo", "-p", "Hello!", "--reasoning", "off", "--temp", 0, "-n", 3)
 
 
@@ -56,22 +55,23 @@ def test_every_pointer_and_global_names_its_address_space(emulated, tmp_path):
 def test_kernels_are_proven_on_the_first_start_alone(emulated, proofs, monkeypatch):
     done = emulated(*HELLO)
     assert_greets(done)
-    assert WARNING not in done.stderr and len(proofs()) == 1
+    assert len(proofs()) == 1
     monkeypatch.setenv("GLOAM_EMULATOR_FAULT", "barriers")
     assert "Memory plan on metal" in emulated("info", "demo").stdout
-    assert "Memory plan on cpu" in emulated("info", "demo", "--cache-type", "q8_0").stdout
+    assert "failed its check" in emulated.complaint("info", "demo", "--cache-type", "q8_0")
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [("compile", "the kernels do not compile: error:"), ("barriers", "attend decode rows=3")],
 )
-def test_a_faulty_gpu_gives_way_to_the_cpu(emulated, proofs, monkeypatch, fault, reason):
+def test_a_faulty_gpu_is_an_error(emulated, proofs, monkeypatch, fault, reason):
     monkeypatch.setenv("GLOAM_EMULATOR_FAULT", fault)
-    done = emulated(*HELLO, "--backend", "metal")
-    assert_greets(done)
-    assert WARNING in done.stderr and reason in done.stderr and not proofs()
-    assert reason in emulated("info", "demo").stdout
+    for flags in ((), ("--backend", "metal")):
+        complaint = emulated.complaint(*HELLO, *flags)
+        assert "failed its check" in complaint and reason in complaint
+        assert "--backend cpu" in complaint and not proofs()
+    assert_greets(emulated(*HELLO, "--backend", "cpu"))
 
 
 def test_check_stops_at_kernels_that_do_not_compile(emulated, monkeypatch):

@@ -94,7 +94,7 @@ static void save(const page_plan *plan, size_t row_bytes) {
 
 /* What is restored is a start of the text, the model can go on from it, and no page is lost. */
 static void resume(engine *runner, size_t max_disk_bytes) {
-    const int32_t n_free = engine_n_free_pages(runner);
+    const int32_t n_free = cache_n_free_pages(engine_cache(runner));
     const fuzz_path folder = fuzz_scratch("");
     prefix_cache *cache;
     sequence *seat;
@@ -106,14 +106,15 @@ static void resume(engine *runner, size_t max_disk_bytes) {
     REQUIRE(prefixes_restore(cache, seat, &chain, text, N_TEXT_TOKENS - 1, INFINITY));
     const int32_t length = sequence_length(seat);
     REQUIRE(sequence_common_prefix(seat, text, N_TEXT_TOKENS) == length);
-    const span next = {seat, text + length, 1, PASS_DECODE, OUTPUT_LAST, .chosen = &(int32_t){0}};
+    const segment next = {seat,        text + length, 1,
+                          PASS_DECODE, OUTPUT_LAST,   .chosen = &(int32_t){0}};
     const gloam_status status = engine_step(runner, &next, 1, NULL);
     REQUIRE(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
     prefixes_keep(cache, seat, &chain, length);
     prefix_chain_free(&chain);
     sequence_free(seat);
     prefixes_close(cache);
-    REQUIRE(engine_n_free_pages(runner) == n_free);
+    REQUIRE(cache_n_free_pages(engine_cache(runner)) == n_free);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

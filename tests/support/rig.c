@@ -82,14 +82,14 @@ void rig_start(rig *self, engine_options options) {
 float *rig_logits(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens,
                   pass_kind pass) {
     float *logits = calloc(n_tokens, TINY_VOCABULARY * sizeof *logits);
-    const span part = {text, tokens, n_tokens, pass, OUTPUT_ALL, .logits = logits};
+    const segment part = {text, tokens, n_tokens, pass, OUTPUT_ALL, .logits = logits};
     gloam_error error;
     assert_ok(engine_step(self->engine, &part, 1, &error), &error);
     return logits;
 }
 
 void rig_prefill(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens) {
-    const span part = {text, tokens, n_tokens, .pass = PASS_PREFILL};
+    const segment part = {text, tokens, n_tokens, .pass = PASS_PREFILL};
     gloam_error error;
     assert_ok(engine_step(self->engine, &part, 1, &error), &error);
 }

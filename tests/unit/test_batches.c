@@ -53,11 +53,12 @@ static void a_nan_fails_only_its_own_part_of_a_step(void **state) {
     sequence *texts[N_TEXTS];
     const int32_t table = open_sequences(texts, self, 0);
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
-        span parts[N_TEXTS];
+        segment parts[N_TEXTS];
         gloam_error error;
         for (int32_t i = 0; i < N_TEXTS; i++) {
             sequence_truncate(texts[i], 0);
-            parts[i] = (span){texts[i], self->text + i, 5, pass, OUTPUT_LAST, .logits = clean[i]};
+            parts[i] =
+                (segment){texts[i], self->text + i, 5, pass, OUTPUT_LAST, .logits = clean[i]};
         }
         engine_observe(self->engine, NULL);
         assert_ok(engine_step(self->engine, parts, N_TEXTS, &error), &error);
@@ -128,10 +129,154 @@ static void a_nan_stops_only_its_own_generation(void **state) {
     }
 }
 
+static void count_products(void *user, backend *device, const op *operation) {
+    (void)device;
+    if (operation->layer == 1 && operation->kind == OP_EXPERTS)
+        ((int *)user)[operation->pass]++;
+}
+
+/* Prompts and decode rows on both sides of the indexer's top_k, which is 64. */
+static void a_mixed_batch_gives_each_sequence_what_it_gets_alone(void **state) {
+    enum { N_PARTS = 5, MOST_ROWS = 41 };
+    static const struct {
+        pass_kind pass;
+        int32_t depth, n_rows;
+    } parts[N_PARTS] = {{PASS_PREFILL, 0, 7},
+                        {PASS_DECODE, 70, 2},
+                        {PASS_PREFILL, 50, MOST_ROWS},
+                        {PASS_DECODE, 9, 1},
+                        {PASS_PREFILL, 3, 1}};
+    static float logits[2][N_PARTS][MOST_ROWS * TINY_VOCABULARY];
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.n_sequences = N_PARTS + 1, .context = 128});
+    const size_t n_logits = self->model->config.n_vocabulary;
+    segment segments[N_PARTS];
+    gloam_error error;
+    for (int32_t i = 0; i < N_PARTS; i++) {
+        const int32_t *text = self->text + (ptrdiff_t)20 * i;
+        segments[i] = (segment){rig_new_sequence(self),
+                                text + parts[i].depth,
+                                parts[i].n_rows,
+                                parts[i].pass,
+                                OUTPUT_ALL,
+                                .logits = logits[0][i]};
+        if (parts[i].depth > 0)
+            rig_prefill(self, segments[i].sequence, text, parts[i].depth);
+        assert_ok(engine_step(self->engine, &segments[i], 1, &error), &error);
+        sequence_truncate(segments[i].sequence, parts[i].depth);
+        segments[i].logits = logits[1][i];
+    }
+    int n_products[2] = {0};
+    engine_observe(self->engine, &(observer){.after = count_products, .user = n_products});
+    assert_ok(engine_step(self->engine, segments, N_PARTS, &error), &error);
+    assert_int_equal(n_products[PASS_PREFILL], 1);
+    assert_int_equal(n_products[PASS_DECODE], !engine_backend(self->engine)->mixes_passes);
+    for (int32_t i = 0; i < N_PARTS; i++) {
+        const size_t n = parts[i].n_rows * n_logits;
+        /* A GPU may choose its prefill kernels by the number of rows. */
+        if (parts[i].pass == PASS_PREFILL && is_gpu(self->backend))
+            assert_true(largest_difference(logits[1][i], logits[0][i], n) < 0.5);
+        else
+            assert_memory_equal(logits[1][i], logits[0][i], n * sizeof(float));
+    }
+}
+
+static void rounds_and_prompts_share_batches(void **state) {
+    rig *self = rig_of(state);
+    sequence *texts[N_TEXTS];
+    generation runs[N_TEXTS];
+    int32_t alone[N_TEXTS][N_ANSWER], together[N_TEXTS][N_ANSWER];
+    rig_start(self, (engine_options){.chunk_rows = 8});
+    for (int32_t i = 0; i < N_TEXTS; i++)
+        rig_generate(
+            alone[i], self,
+            (generation_request){self->text + (ptrdiff_t)30 * i, N_PROMPT, .max_tokens = N_ANSWER});
+    rig_start(self, (engine_options){.n_sequences = N_TEXTS + 1, .draft = 2, .chunk_rows = 8});
+    for (int32_t i = 0; i < N_TEXTS; i++)
+        texts[i] = rig_new_sequence(self);
+    assert_int_equal(generate_all(together, runs, self, texts), 0);
+    assert_memory_equal(together, alone, sizeof alone);
+    assert_true(runs[0].stats.n_accepted > 0);
+}
+
+/* More sequences than the CPU decodes at once, and fewer than ref does. */
+static void many_sequences_take_turns_or_share_one_pass(void **state) {
+    enum { N_MANY = 40, N_TOKENS = 3 };
+    static generation runs[N_MANY];
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.n_sequences = N_MANY + 1, .context = 128});
+    const int32_t n_rows = engine_plan_of(self->engine)->decode_rows;
+    assert_int_equal(n_rows, MIN(engine_backend(self->engine)->decode_rows, N_MANY + 1));
+    generation *all[N_MANY];
+    gloam_error error;
+    for (int32_t i = 0; i < N_MANY; i++) {
+        const generation_request request = {self->text + i % 2, 2, .max_tokens = N_TOKENS};
+        all[i] = &runs[i];
+        assert_ok(generation_start(all[i], rig_new_sequence(self), &request, &error), &error);
+    }
+    for (int32_t i = 0; i < 1 + (N_TOKENS - 1) * CEIL_DIV(N_MANY, n_rows); i++)
+        assert_ok(generation_advance(self->engine, all, N_MANY, &error), &error);
+    for (int32_t i = 0; i < N_MANY; i++) {
+        int32_t alone[N_TOKENS];
+        assert_int_equal(runs[i].stop, STOP_LIMIT);
+        rig_generate(alone, self, runs[i].request);
+        assert_int_equal(runs[i].next, alone[N_TOKENS - 1]);
+    }
+}
+
+static gloam_status refuse_to_wait(backend *device, gloam_error *error) {
+    (void)device;
+    return FAIL(error, GLOAM_ERROR_DEVICE, "it waited");
+}
+
+static gloam_status refuse_to_read(backend *device, void *to, const void *address, size_t bytes,
+                                   gloam_error *error) {
+    (void)to, (void)address, (void)bytes;
+    return refuse_to_wait(device, error);
+}
+
+static void a_batch_starts_without_waiting_and_a_segment_can_leave_it(void **state) {
+    static float logits[2][TINY_VOCABULARY];
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.n_sequences = 3, .draft = 1});
+    sequence *stays = rig_new_sequence(self), *leaves = rig_new_sequence(self);
+    float *expected = rig_logits(self, self->sequence, self->text, 1, PASS_DECODE);
+    backend *device = engine_backend(self->engine);
+    const backend real = *device;
+    gloam_error error;
+    batch *work = engine_new_batch(self->engine);
+    batch_add(work,
+              (segment){leaves, self->text, 9, PASS_PREFILL, OUTPUT_LAST, .logits = logits[0]});
+    batch_add(work, (segment){stays, self->text, 1, PASS_DECODE, OUTPUT_LAST, .logits = logits[1]});
+    memset(logits, 0, sizeof logits);
+    device->read = refuse_to_read;
+    device->finish = refuse_to_wait;
+    assert_ok(engine_start(self->engine, work, &error), &error);
+    device->read = real.read;
+    device->finish = real.finish;
+    assert_null(engine_new_batch(self->engine));
+    assert_true(sequence_is_started(stays) && sequence_length(stays) == 0);
+
+    sequence_free(leaves);
+    sequence *newcomer = rig_new_sequence(self);
+    assert_ok(engine_finish(self->engine, work, &error), &error);
+    assert_int_equal(sequence_length(newcomer), 0);
+    assert_int_equal(sequence_length(stays), 1);
+    assert_true(logits[0][0] == 0);
+    assert_memory_equal(logits[1], expected, sizeof logits[1]);
+    free(expected);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_ALL(a_nan_fails_only_its_own_part_of_a_step),
         ON_TUNED(a_nan_stops_only_its_own_generation),
+        ON_ALL(a_mixed_batch_gives_each_sequence_what_it_gets_alone),
+        ON_BOTH(rounds_and_prompts_share_batches, "ref"),
+        ON_BOTH(rounds_and_prompts_share_batches, "cpu"),
+        ON(many_sequences_take_turns_or_share_one_pass, "ref", TINY_FLASH),
+        ON(many_sequences_take_turns_or_share_one_pass, "cpu", TINY_FLASH),
+        ON_TUNED(a_batch_starts_without_waiting_and_a_segment_can_leave_it),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -18,33 +18,33 @@ static void assert_same_future(rig *self, sequence *a, sequence *b, int32_t n_to
 
 /* Depths on both sides of top_k (64), of a page, and of the first length bucket (512). */
 static void a_row_has_the_same_bits_in_any_batch(void **state) {
-    static const int32_t depths[MAX_DECODE_ROWS] = {5,   0,   63, 62,  64, 200, 1,   511,
-                                                    512, 520, 65, 127, 31, 300, 128, 33};
-    static float alone[MAX_DECODE_ROWS][TINY_VOCABULARY],
-        together[MAX_DECODE_ROWS][TINY_VOCABULARY];
+    enum { N_ROWS = 32 };
+    static const int32_t depths[N_ROWS] = {5,   0,   63, 62,  64, 200, 1,   511,
+                                           512, 520, 65, 127, 31, 300, 128, 33};
+    static float alone[N_ROWS][TINY_VOCABULARY], together[N_ROWS][TINY_VOCABULARY];
     rig *self = rig_of(state);
-    rig_start(self, (engine_options){.n_sequences = MAX_DECODE_ROWS + 1, .n_threads = 2});
+    rig_start(self, (engine_options){.n_sequences = N_ROWS + 1, .n_threads = 2});
     rig_prefill(self, self->sequence, self->text, 260);
     rig_prefill(self, self->sequence, self->text + 100, 260);
 
-    span spans[MAX_DECODE_ROWS];
+    segment segments[N_ROWS];
     gloam_error error;
-    for (int32_t i = 0; i < MAX_DECODE_ROWS; i++) {
-        spans[i] = (span){rig_new_sequence(self), self->text + i, 1, PASS_DECODE, OUTPUT_LAST,
-                          .logits = alone[i]};
-        sequence_fork(spans[i].sequence, self->sequence, i < 16 ? depths[i] : 9 * i);
-        assert_ok(engine_step(self->engine, &spans[i], 1, &error), &error);
-        spans[i].logits = together[i];
+    for (int32_t i = 0; i < N_ROWS; i++) {
+        segments[i] = (segment){rig_new_sequence(self), self->text + i, 1, PASS_DECODE, OUTPUT_LAST,
+                                .logits = alone[i]};
+        sequence_fork(segments[i].sequence, self->sequence, i < 16 ? depths[i] : 9 * i);
+        assert_ok(engine_step(self->engine, &segments[i], 1, &error), &error);
+        segments[i].logits = together[i];
     }
-    for (int32_t n = 2; n <= MAX_DECODE_ROWS; n++) {
+    for (int32_t n = 2; n <= N_ROWS; n++) {
         for (int32_t i = 0; i < n; i++)
-            sequence_truncate(spans[i].sequence, sequence_length(spans[i].sequence) - 1);
-        assert_ok(engine_step(self->engine, spans, n, &error), &error);
+            sequence_truncate(segments[i].sequence, sequence_length(segments[i].sequence) - 1);
+        assert_ok(engine_step(self->engine, segments, n, &error), &error);
         assert_memory_equal(alone, together, n * ROW_BYTES);
     }
 }
 
-static void a_long_decode_span_equals_its_tokens_one_by_one(void **state) {
+static void a_long_decode_segment_equals_its_tokens_one_by_one(void **state) {
     enum { N_TOKENS = 45 };
     rig *self = rig_of(state);
     rig_start(self, (engine_options){.n_sequences = 2});
@@ -66,15 +66,15 @@ static void a_step_mixes_prefill_and_decode(void **state) {
     float *expected = rig_logits(self, self->sequence, self->text, 50, PASS_PREFILL);
     sequence_truncate(self->sequence, 0);
     float of_prefill[TINY_VOCABULARY], of_decode[TINY_VOCABULARY];
-    const span spans[] = {
+    const segment segments[] = {
         {self->sequence, self->text, 50, PASS_PREFILL, OUTPUT_LAST, .logits = of_prefill},
         {rig_new_sequence(self), self->text + 9, 5, .pass = PASS_DECODE},
         {rig_new_sequence(self), self->text, 30, PASS_DECODE, OUTPUT_LAST, .logits = of_decode}};
     gloam_error error;
-    assert_ok(engine_step(self->engine, spans, COUNT_OF(spans), &error), &error);
+    assert_ok(engine_step(self->engine, segments, COUNT_OF(segments), &error), &error);
     assert_memory_equal(of_prefill, expected + (size_t)49 * TINY_VOCABULARY, ROW_BYTES);
     assert_memory_equal(of_decode, expected + (size_t)29 * TINY_VOCABULARY, ROW_BYTES);
-    assert_int_equal(sequence_length(spans[1].sequence), 5);
+    assert_int_equal(sequence_length(segments[1].sequence), 5);
     free(expected);
 }
 
@@ -277,7 +277,7 @@ static void a_nan_is_an_error_and_the_engine_goes_on(void **state) {
     rig_start(self, (engine_options){0});
     gloam_error error;
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
-        const span poisoned = {self->sequence, self->text, 4, pass, .outputs = OUTPUT_LAST};
+        const segment poisoned = {self->sequence, self->text, 4, pass, .outputs = OUTPUT_LAST};
         assert_int_equal(engine_step(self->engine, &poisoned, 1, &error), GLOAM_ERROR_NUMERIC);
         assert_non_null(strstr(error.message, "NaN"));
         assert_int_equal(sequence_length(self->sequence), 0);
@@ -286,17 +286,17 @@ static void a_nan_is_an_error_and_the_engine_goes_on(void **state) {
     free(halves);
 }
 
-static void bad_spans_change_nothing(void **state) {
+static void bad_segments_change_nothing(void **state) {
     rig *self = rig_of(state);
     rig_start(self, (engine_options){.context = 256, .n_sequences = 2});
-    span spans[] = {{self->sequence, self->text, 1, .pass = PASS_DECODE},
-                    {rig_new_sequence(self), self->text, 300, .pass = PASS_PREFILL}};
+    segment segments[] = {{self->sequence, self->text, 1, .pass = PASS_DECODE},
+                          {rig_new_sequence(self), self->text, 300, .pass = PASS_PREFILL}};
     gloam_error error;
-    assert_int_equal(engine_step(self->engine, spans, 2, &error), GLOAM_ERROR_CONTEXT);
+    assert_int_equal(engine_step(self->engine, segments, 2, &error), GLOAM_ERROR_CONTEXT);
     assert_string_equal(error.message, "prompt is too long: 300 tokens > 256 maximum");
-    spans[1].tokens = (const int32_t[]){TINY_VOCABULARY};
-    spans[1].n_tokens = 1;
-    assert_fails_with(engine_step(self->engine, spans, 2, &error), &error, "vocabulary");
+    segments[1].tokens = (const int32_t[]){TINY_VOCABULARY};
+    segments[1].n_tokens = 1;
+    assert_fails_with(engine_step(self->engine, segments, 2, &error), &error, "vocabulary");
     assert_int_equal(sequence_length(self->sequence), 0);
     sequence *extra;
     assert_fails_with(sequence_create(&extra, self->engine, &error), &error, "2 sequences");
@@ -474,7 +474,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_TUNED(a_row_has_the_same_bits_in_any_batch),
         ON_SLOWER_CPUS(a_row_has_the_same_bits_in_any_batch, TINY_DSA),
-        ON_TUNED(a_long_decode_span_equals_its_tokens_one_by_one),
+        ON_TUNED(a_long_decode_segment_equals_its_tokens_one_by_one),
         ON(a_step_mixes_prefill_and_decode, "ref", TINY_DSA),
         ON_TUNED(forks_do_not_disturb_each_other),
         ON_TUNED(truncation_leaves_no_trace),
@@ -483,7 +483,7 @@ int main(int argc, char **argv) {
         ON_TUNED(max_experts_is_the_model_with_that_many),
         ON_TUNED(light_experts_are_switched_off),
         ON_ALL(a_nan_is_an_error_and_the_engine_goes_on),
-        ON(bad_spans_change_nothing, "ref", TINY_FLASH),
+        ON(bad_segments_change_nothing, "ref", TINY_FLASH),
         ON(bad_options_are_refused, "ref", TINY_DSA),
         ON(a_back_end_with_its_own_memory_gets_copies_of_the_vectors, "cpu", TINY_DSA),
         ON_TUNED_WITH(a_load_can_be_cancelled, TINY_FLASH),

@@ -154,8 +154,8 @@ static void golden_tokens_are_picked_in_prefill_and_decode(void **state) {
         rig_prefill(self, self->sequence, example.tokens, start);
         for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
             int32_t chosen[MAX_CASE_TOKENS];
-            const span answer = {self->sequence, example.tokens + start, example.n_answer, pass,
-                                 OUTPUT_ALL,     .chosen = chosen};
+            const segment answer = {self->sequence, example.tokens + start, example.n_answer, pass,
+                                    OUTPUT_ALL,     .chosen = chosen};
             gloam_error error;
             sequence_truncate(self->sequence, start);
             assert_ok(engine_step(self->engine, &answer, 1, &error), &error);

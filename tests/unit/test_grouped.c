@@ -58,7 +58,7 @@ static void draft_logits_are_those_of_transformers(void **state) {
     rig_start(self, (engine_options){.draft = 1, .cache_type = "F32"});
     engine_observe(self->engine, &(observer){.after = keep_draft_logits, .user = logits});
     for (int32_t i = 0; i < golden_length(&self->golden, "logit_positions"); i += 3) {
-        draft_span round = {self->sequence, .token = self->text[positions[i] + 1]};
+        segment round = {self->sequence, self->text + positions[i] + 1, .n_tokens = 1};
         gloam_error error;
         sequence_truncate(self->sequence, 0);
         rig_prefill(self, self->sequence, self->text, positions[i] + 1);

@@ -1,7 +1,6 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
-#include "engine/pages.h"
 #include "support/rig.h"
 
 enum { N_SAVED = 2 * PAGE_ROWS + 20, N_PAGES = 3, N_AFTER = 4 };
@@ -23,14 +22,14 @@ static void note_draft(void *user, backend *device, const op *done) {
 
 static void go_on(continuation *seen, rig *r) {
     gloam_error error;
-    const span next = {.sequence = r->sequence,
-                       .tokens = r->text + N_SAVED,
-                       .n_tokens = N_AFTER,
-                       .pass = PASS_DECODE,
-                       .outputs = OUTPUT_ALL,
-                       .logits = seen->logits};
+    const segment next = {.sequence = r->sequence,
+                          .tokens = r->text + N_SAVED,
+                          .n_tokens = N_AFTER,
+                          .pass = PASS_DECODE,
+                          .outputs = OUTPUT_ALL,
+                          .logits = seen->logits};
     assert_ok(engine_step(r->engine, &next, 1, &error), &error);
-    draft_span round = {.sequence = r->sequence, .token = r->text[N_SAVED + N_AFTER]};
+    segment round = {.sequence = r->sequence, .tokens = r->text + N_SAVED + N_AFTER, .n_tokens = 1};
     engine_observe(r->engine, &(observer){.after = note_draft, .user = seen});
     assert_ok(engine_draft(r->engine, &round, 1, 1, false, &error), &error);
     assert_true(seen->has_draft);
@@ -45,18 +44,18 @@ static void stored_pages_continue_with_the_same_logits_and_drafts(void **state) 
                                     .draft = 1};
     gloam_error error;
     rig_start(r, options);
-    assert_int_equal(engine_n_free_pages(r->engine), N_PAGES + 1);
+    assert_int_equal(cache_n_free_pages(engine_cache(r->engine)), N_PAGES + 1);
     rig_prefill(r, r->sequence, r->text, N_SAVED);
-    assert_ok(sequence_settle(r->sequence, r->text[N_SAVED], &error), &error);
+    assert_ok(engine_settle(r->engine, r->sequence, r->text[N_SAVED], &error), &error);
     assert_int_equal(sequence_settled_length(r->sequence), N_SAVED);
     const size_t page_bytes = PAGE_ROWS * engine_plan_of(r->engine)->cache_bytes_per_token;
     char *bytes = malloc(N_PAGES * page_bytes);
     for (int32_t i = 0; i < N_PAGES; i++) {
         const int32_t page = sequence_hold_page(r->sequence, i);
-        assert_ok(engine_read_page(bytes + i * page_bytes, r->engine, page,
-                                   MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), &error),
+        assert_ok(cache_read_page(bytes + i * page_bytes, engine_cache(r->engine), page,
+                                  MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), &error),
                   &error);
-        engine_release_page(r->engine, page);
+        cache_release_page(engine_cache(r->engine), page);
     }
     continuation stayed = {0}, restored = {0};
     go_on(&stayed, r);
@@ -66,15 +65,16 @@ static void stored_pages_continue_with_the_same_logits_and_drafts(void **state) 
     sequence_truncate(r->sequence, 0);
     for (int32_t i = 0; i < N_PAGES; i++) {
         const int32_t n_rows = MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS);
-        const int32_t page = engine_write_page(r->engine, bytes + i * page_bytes, n_rows);
-        sequence_append_page(r->sequence, page, r->text + (size_t)i * PAGE_ROWS, n_rows);
-        engine_release_page(r->engine, page);
+        const int32_t page = cache_write_page(engine_cache(r->engine), bytes + i * page_bytes,
+                                              page_bytes / PAGE_ROWS * n_rows, n_rows);
+        sequence_put_page(r->sequence, i, page, r->text + (size_t)i * PAGE_ROWS, n_rows);
+        cache_release_page(engine_cache(r->engine), page);
     }
     go_on(&restored, r);
     assert_memory_equal(stayed.logits, restored.logits, sizeof stayed.logits);
     assert_memory_equal(stayed.draft_logits, restored.draft_logits, sizeof stayed.draft_logits);
     sequence_truncate(r->sequence, 0);
-    assert_int_equal(engine_n_free_pages(r->engine), N_PAGES + 1);
+    assert_int_equal(cache_n_free_pages(engine_cache(r->engine)), N_PAGES + 1);
     free(bytes);
 }
 

@@ -1,4 +1,7 @@
 /* The choice of drafts, played against made-up costs and chances; and drafts by look-up. */
+#include <math.h>
+
+#include "base/random.h"
 #include "base/sizes.h"
 #include "engine/lookup.h"
 #include "engine/policy.h"
@@ -11,7 +14,7 @@ static double play(int32_t n_tokens, double chance, double draft_cost) {
     uint64_t random = 1;
     double time = 0;
     int32_t n_made = 0;
-    costs_adapt(&costs, 1, 0);
+    costs_adapt(&costs, 1, 32, 0);
     while (n_made < n_tokens) {
         draft_offer offer = {0};
         offer_mtp(&offer, &record, 15);
@@ -74,15 +77,18 @@ static void only_a_change_of_confidence_moves_the_chance(void **state) {
 
 static void a_round_never_outgrows_a_pass(void **state) {
     (void)state;
-    draft_offer offers[MAX_DECODE_ROWS];
-    for (int32_t n = 1; n <= MAX_DECODE_ROWS; n++) {
-        round_costs costs = {0};
-        offers[n - 1] = (draft_offer){{15, 15}, {0.99F, 0.99F}, 100};
-        costs_adapt(&costs, n, 0);
-        costs_record(&costs, SOURCE_LOOKUP, 0, 1);
-        const int32_t n_drafts = policy_choose(&costs, offers).n_drafts;
-        assert_in_range(n_drafts, n <= MAX_DECODE_ROWS / 2, MAX_DECODE_ROWS / n - 1);
-    }
+    enum { MOST_ROWS = 256 };
+    draft_offer offers[MOST_ROWS];
+    for (int32_t n_rows = 32; n_rows <= MOST_ROWS; n_rows *= 8)
+        for (int32_t n = 1; n <= n_rows; n++) {
+            round_costs costs = {0};
+            offers[n - 1] = (draft_offer){{15, 15}, {0.99F, 0.99F}, 100};
+            costs_adapt(&costs, n, n_rows, 0);
+            costs_record(&costs, SOURCE_LOOKUP, 0, 1);
+            const int32_t n_drafts = policy_choose(&costs, offers).n_drafts;
+            assert_in_range(n_drafts, n <= n_rows / 2, n_rows / n - 1);
+            costs_record(&costs, SOURCE_MTP, n * n_drafts, 2);
+        }
 }
 
 static void look_up_continues_the_longest_match(void **state) {

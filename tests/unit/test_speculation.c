@@ -36,20 +36,20 @@ static float highest_probability(const float *logits, const rig *self) {
 
 /* A round of the right drafts for each sequence, all of which hold a start of the goldens' text. */
 static void draft_the_text(draft_logits *caught, rig *self, sequence *const *texts, size_t n) {
-    draft_span spans[2];
+    segment segments[2];
     for (size_t i = 0; i < n; i++) {
         const int32_t *next = self->text + sequence_length(texts[i]);
-        spans[i] = (draft_span){texts[i], next[0], .given = next + 1};
+        segments[i] = (segment){texts[i], next, 1, .given = next + 1};
     }
     gloam_error error;
     caught->n_depths = 0;
     engine_observe(self->engine, &(observer){.after = catch_draft_logits, .user = caught});
-    assert_ok(engine_draft(self->engine, spans, n, N_DEPTHS, false, &error), &error);
+    assert_ok(engine_draft(self->engine, segments, n, N_DEPTHS, false, &error), &error);
     engine_observe(self->engine, NULL);
     assert_int_equal(caught->n_depths, N_DEPTHS);
     for (size_t i = 0; i < n; i++)
         for (size_t depth = 0; depth < N_DEPTHS; depth++)
-            assert_float_equal(spans[i].confidences[depth],
+            assert_float_equal(segments[i].confidences[depth],
                                highest_probability(caught->logits[depth][i], self), 1e-3);
 }
 
@@ -134,7 +134,7 @@ static draft_round run_round(rig *self, const golden_case *example, int32_t n_dr
     static draft_logits caught;
     const int32_t end = example->n_prompt + example->n_answer - 1;
     draft_round round = {.start = sequence_length(self->sequence)};
-    draft_span part = {self->sequence, .token = example->tokens[round.start]};
+    segment part = {self->sequence, example->tokens + round.start, .n_tokens = 1};
     gloam_error error;
     caught.n_depths = 0;
     if (strcmp(self->backend, "ref") == 0)
@@ -331,7 +331,7 @@ static void a_useless_block_changes_nothing(void **state) {
     int32_t answer[N_ANSWER];
     const generation run = rig_generate(answer, self, request_for(&hello));
     assert_memory_equal(answer, hello.tokens + hello.n_prompt, hello.n_answer * sizeof *answer);
-    assert_true(run.mtp_record.n_failures > 0 && run.mtp_record.n_right == 0);
+    assert_true(run.drafts.mtp.n_failures > 0 && run.drafts.mtp.n_right == 0);
     free(noise);
 }
 
@@ -354,20 +354,22 @@ static void sampled_tokens_follow_the_models_distribution(void **state) {
     rig_start(self, (engine_options){.draft = 1, .n_sequences = N_AT_ONCE + 1, .context = 64});
     const golden_case castle = golden_case_named(&self->golden, "castle");
     float *logits = rig_logits(self, self->sequence, castle.tokens, N_PROMPT + 1, PASS_DECODE);
-    draft_span spans[N_AT_ONCE];
+    segment segments[N_AT_ONCE];
+    int32_t chosen[N_AT_ONCE][2];
     for (int32_t i = 0; i < N_AT_ONCE; i++)
-        spans[i] = (draft_span){rig_new_sequence(self), .token = castle.tokens[N_PROMPT]};
+        segments[i] =
+            (segment){rig_new_sequence(self), castle.tokens + N_PROMPT, 1, .chosen = chosen[i]};
     int32_t counts[TINY_VOCABULARY] = {0}, n_accepted = 0;
     for (int32_t draw = 0; draw < N_DRAWS; draw += N_AT_ONCE) {
         for (int32_t i = 0; i < N_AT_ONCE; i++) {
-            sequence_fork(spans[i].sequence, self->sequence, N_PROMPT);
-            spans[i].how = (sampling){.seed = draw + i, .temperature = 1, .top_p = 1};
+            sequence_fork(segments[i].sequence, self->sequence, N_PROMPT);
+            segments[i].how = (sampling){.seed = draw + i, .temperature = 1, .top_p = 1};
         }
         gloam_error error;
-        assert_ok(engine_draft(self->engine, spans, N_AT_ONCE, 1, true, &error), &error);
+        assert_ok(engine_draft(self->engine, segments, N_AT_ONCE, 1, true, &error), &error);
         for (int32_t i = 0; i < N_AT_ONCE; i++) {
-            counts[spans[i].chosen[0]]++;
-            n_accepted += spans[i].n_accepted;
+            counts[segments[i].chosen[0]]++;
+            n_accepted += segments[i].n_accepted;
         }
     }
     const float *last = logits + (size_t)N_PROMPT * TINY_VOCABULARY;

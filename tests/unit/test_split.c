@@ -188,19 +188,19 @@ static void a_default_context_gives_way_before_experts_do(void **state) {
     assert_int_equal(roomy.n_resident_experts, roomy.n_routed_experts);
 }
 
-static void what_outgrows_the_card_runs_on_the_cpu_unless_a_card_was_asked_for(void **state) {
+static void what_outgrows_the_card_is_refused(void **state) {
     rig *self = rig_of(state);
     self->model->weights.embedding.n_out = 1 << 30; /* never read: nothing is loaded */
     self->model->weights.embedding.n_planes = 16;
-    const engine_plan plan = plan_with(self, (engine_options){.n_threads = 1});
-    assert_string_equal(engine_backend(self->engine)->name, "cpu");
-    assert_true(plan.outgrew_gpu);
-    assert_non_null(strstr(plan.passed_over.message, "without the routed experts"));
-    engine *refused;
-    gloam_error error;
-    assert_fails_with(
-        engine_create(&refused, self->model, &(engine_options){.backend = self->backend}, &error),
-        &error, "a smaller model file or --backend cpu");
+    const char *const backends[] = {"auto", self->backend};
+    for (size_t i = 0; i < COUNT_OF(backends); i++) {
+        engine *refused;
+        gloam_error error;
+        assert_fails_with(
+            engine_create(&refused, self->model, &(engine_options){.backend = backends[i]}, &error),
+            &error, "a smaller model file or --backend cpu");
+        assert_non_null(strstr(error.message, "without the routed experts"));
+    }
 }
 
 int main(void) {
@@ -211,7 +211,7 @@ int main(void) {
         ON(drafts_do_not_change_a_fixed_placement_or_its_text, "cuda", RANDOM_GLM),
         ON(a_cap_keeps_as_many_experts_as_fit, "cuda", RANDOM_GLM),
         ON(a_default_context_gives_way_before_experts_do, "cuda", RANDOM_GLM),
-        ON(what_outgrows_the_card_runs_on_the_cpu_unless_a_card_was_asked_for, "cuda", RANDOM_GLM),
+        ON(what_outgrows_the_card_is_refused, "cuda", RANDOM_GLM),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,7 +7,7 @@
 #include "cli/commands/profile.h"
 #include "cli/models/load.h"
 #include "cli/terminal/output.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 
 /* Prefill is one step of many tokens, and decode many steps of one, each perhaps with drafts. */
 typedef struct {
@@ -25,8 +25,9 @@ typedef struct {
     gloam_model *model;
     engine *engine;
     peak_rates peak;
-    span *spans;     /* one for each sequence */
-    int32_t *tokens; /* [sequences, the test's n_tokens] */
+    segment *segments; /* one for each sequence */
+    int32_t *tokens;   /* [sequences, the test's n_tokens] */
+    int32_t *checked;  /* [sequences, MAX_DRAFTS] */
     uint64_t random;
     json_t *results;
 } bench;
@@ -50,30 +51,33 @@ static int32_t random_token(bench *b) {
 /* The drafts are computed, but random tokens are checked in their place: those of a synthetic model
  * could all be the same, and so share their experts. */
 static gloam_status run_round(bench *b, const test *t, gloam_error *error) {
-    draft_span spans[MAX_DECODE_ROWS];
-    int32_t checked[MAX_DECODE_ROWS];
-    for (int32_t i = 0; i < t->n_sequences * t->n_drafts; i++)
-        checked[i] = random_token(b);
-    for (int32_t i = 0; i < t->n_sequences; i++)
-        spans[i] = (draft_span){b->spans[i].sequence, b->spans[i].tokens[0],
-                                .given = checked + (ptrdiff_t)i * t->n_drafts};
-    return engine_draft(b->engine, spans, (size_t)t->n_sequences, t->n_drafts, true, error);
+    for (int32_t i = 0; i < t->n_sequences; i++) {
+        int32_t *checked = b->checked + (ptrdiff_t)i * MAX_DRAFTS;
+        for (int32_t d = 0; d < t->n_drafts; d++)
+            checked[d] = random_token(b);
+        b->segments[i].given = checked;
+    }
+    return engine_draft(b->engine, b->segments, (size_t)t->n_sequences, t->n_drafts, true, error);
 }
 
-/* As in the server, a pipeline decodes in groups, and begins each one's next step at once. */
+/* As in the server, a pipeline decodes in groups, and starts a group's next step as soon as it has
+ * finished the last. The final step waits for all. */
 static gloam_status run_step(bench *b, const test *t, bool is_last, gloam_error *error) {
-    const int32_t n_groups = t->pass == PASS_DECODE ? engine_n_stages(b->engine) : 1;
-    const int32_t n_most = CEIL_DIV(t->n_sequences, n_groups);
+    const int32_t n_stages = engine_n_stages(b->engine);
+    if (t->pass == PASS_PREFILL || n_stages == 1)
+        return engine_step(b->engine, b->segments, (size_t)t->n_sequences, error);
+    const int32_t n_most =
+        MIN(CEIL_DIV(t->n_sequences, n_stages), engine_plan_of(b->engine)->decode_rows);
     for (int32_t first = 0; first < t->n_sequences; first += n_most) {
-        span *group = b->spans + first;
-        const size_t n_spans = MIN(n_most, t->n_sequences - first);
-        TRY(engine_step(b->engine, group, n_spans, error));
-        if (n_groups == 1 || is_last)
-            continue;
-        for (size_t i = 0; i < n_spans; i++)
-            group[i].tokens++;
-        TRY(engine_begin_step(b->engine, group, n_spans, error));
+        while (!engine_new_batch(b->engine) || sequence_is_started(b->segments[first].sequence))
+            TRY(engine_finish(b->engine, engine_oldest_batch(b->engine), error));
+        batch *group = engine_new_batch(b->engine);
+        for (int32_t i = first; i < MIN(first + n_most, t->n_sequences); i++)
+            batch_add(group, b->segments[i]);
+        TRY(engine_start(b->engine, group, error));
     }
+    while (is_last && engine_oldest_batch(b->engine))
+        TRY(engine_finish(b->engine, engine_oldest_batch(b->engine), error));
     return GLOAM_OK;
 }
 
@@ -83,18 +87,18 @@ static gloam_status time_run(double *seconds, bench *b, const test *t, const obs
     for (size_t i = 0; i < (size_t)t->n_sequences * (size_t)t->n_tokens; i++)
         b->tokens[i] = random_token(b);
     for (int32_t i = 0; i < t->n_sequences; i++) {
-        sequence_truncate(b->spans[i].sequence, t->depth);
-        b->spans[i].pass = t->pass;
-        b->spans[i].n_tokens = t->n_tokens / n_steps(t);
-        b->spans[i].tokens = b->tokens;
+        sequence_truncate(b->segments[i].sequence, t->depth);
+        b->segments[i].pass = t->pass;
+        b->segments[i].n_tokens = t->n_tokens / n_steps(t);
+        b->segments[i].tokens = b->tokens;
     }
     if (t->n_drafts > 0) /* a round starts from the step before it */
-        TRY(engine_step(b->engine, b->spans, (size_t)t->n_sequences, error));
+        TRY(engine_step(b->engine, b->segments, (size_t)t->n_sequences, error));
     engine_observe(b->engine, timer);
     const double start = clock_seconds();
     for (int32_t step = 0; step < n_steps(t); step++) {
         for (int32_t i = 0; i < t->n_sequences; i++)
-            b->spans[i].tokens = b->tokens + (size_t)i * (size_t)t->n_tokens + step;
+            b->segments[i].tokens = b->tokens + (size_t)i * (size_t)t->n_tokens + step;
         TRY(t->n_drafts > 0 ? run_round(b, t, error)
                             : run_step(b, t, step + 1 == n_steps(t), error));
     }
@@ -116,7 +120,8 @@ static gloam_status pass_cost(op_cost *cost, bench *b, pass_kind pass, int32_t n
 static gloam_status least_seconds(double *seconds, bench *b, const test *t, gloam_error *error) {
     const bool decodes = t->pass == PASS_DECODE;
     const int32_t n_rows = decodes ? t->n_sequences : t->n_tokens;
-    const int32_t most_rows = decodes ? MAX_DECODE_ROWS : engine_plan_of(b->engine)->chunk_rows;
+    const engine_plan *plan = engine_plan_of(b->engine);
+    const int32_t most_rows = decodes ? plan->decode_rows : plan->chunk_rows;
     op_cost step = {0};
     for (int32_t done = 0; done < n_rows; done += most_rows) {
         const int32_t rows = MIN(most_rows, n_rows - done);
@@ -136,7 +141,7 @@ static gloam_status measure(result *r, bench *b, const test *t, progress_bar *ba
     const int32_t n_runs = b->given->repetitions;
     double seconds, sum = 0, sum_of_squares = 0;
     for (int32_t i = 0; i < t->n_sequences; i++)
-        TRY(sequence_fill(b->spans[i].sequence, t->depth, random_next(&b->random), error));
+        TRY(sequence_fill(b->segments[i].sequence, t->depth, random_next(&b->random), error));
     TRY(time_run(&seconds, b, t, NULL, error)); /* the warm-up */
     const split_counts before = engine_split_counts(b->engine);
     for (int32_t run = 0; run < n_runs; run++) {
@@ -232,7 +237,8 @@ static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gl
         for (size_t j = 0; j < counts->count && lengths->items[i] > 0; j++) {
             t.n_tokens = lengths->items[i];
             t.n_sequences = counts->items[j];
-            if (t.n_drafts == 0 || t.n_sequences * (t.n_drafts + 1) <= MAX_DECODE_ROWS)
+            if (t.n_drafts == 0 ||
+                t.n_sequences * (t.n_drafts + 1) <= engine_plan_of(b->engine)->decode_rows)
                 TRY(run_test(b, &t, error));
         }
     return GLOAM_OK;
@@ -260,16 +266,15 @@ static gloam_status prepare(bench *b, gloam_error *error) {
     fprintf(stderr, "%s on %s (%s); measured peaks %.1f GB/s and %.1f GFLOP/s\n", b->model->name,
             device->name, device->device, b->peak.bytes_per_s / 1e9, b->peak.flops_per_s / 1e9);
 
-    /* The chosen tokens lie after the random ones. */
-    const size_t n_sequences = (size_t)settings.n_sequences,
-                 n_random = n_sequences * (size_t)longest;
-    b->spans = calloc(n_sequences, sizeof *b->spans);
-    b->tokens = calloc(n_random + n_sequences, sizeof *b->tokens);
-    if (!b->spans || !b->tokens)
+    const size_t n_sequences = (size_t)settings.n_sequences;
+    b->segments = calloc(n_sequences, sizeof *b->segments);
+    b->tokens = calloc(n_sequences * (size_t)longest, sizeof *b->tokens);
+    b->checked = calloc(n_sequences * MAX_DRAFTS, sizeof *b->checked);
+    if (!b->segments || !b->tokens || !b->checked)
         return FAIL_MEMORY(error);
     for (size_t i = 0; i < n_sequences; i++) {
-        b->spans[i] = (span){.outputs = OUTPUT_LAST, .chosen = b->tokens + n_random + i};
-        TRY(sequence_create(&b->spans[i].sequence, b->engine, error));
+        b->segments[i].outputs = OUTPUT_LAST;
+        TRY(sequence_create(&b->segments[i].sequence, b->engine, error));
     }
     return GLOAM_OK;
 }
@@ -295,7 +300,8 @@ gloam_status command_bench(const options *given, gloam_error *error) {
     const gloam_status status = run_tests(&b, error);
     json_decref(b.results);
     free(b.tokens);
-    free(b.spans);
+    free(b.checked);
+    free(b.segments);
     engine_close(b.engine);
     model_close(b.model);
     return status;

@@ -3,7 +3,7 @@
 #include "base/sizes.h"
 #include "cli/commands/commands.h"
 #include "cli/models/load.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 #include "model/tensors.h"
 #include "text/chat.h"
 
@@ -147,17 +147,17 @@ static void print_plan(const stage_summary *stage, const gloam_model *model) {
 }
 
 static void print_stages(const engine *e, const gloam_model *model) {
-    const ring *ranks = engine_ring(e);
-    const stage_summary whole = engine_summary(e);
-    if (!ranks)
-        print_plan(&whole, model);
-    for (int32_t i = 0; ranks && i < ranks->n_stages; i++) {
-        const stage_summary *stage = &ranks->stages[i];
-        printf("\nRank %d on %s: layers %d to %d", stage->rank, stage->host, stage->layers.first,
-               stage->layers.end - 1);
+    if (engine_n_stages(e) == 1) {
+        print_plan(engine_stages(e), model);
+        return;
+    }
+    for (int32_t i = 0; i < engine_n_stages(e); i++) {
+        const stage_summary *stage = &engine_stages(e)[i];
+        printf("\nRank %d on %s: layers %d to %d", stage->rank, stage->host,
+               stage->plan.layers.first, stage->plan.layers.end - 1);
         if (stage->bytes_per_s > 0)
             printf("; it reads %.1f GB/s", stage->bytes_per_s / 1e9);
-        if (model->config.layers[stage->layers.first].indexer == INDEXER_SHARED)
+        if (model->config.layers[stage->plan.layers.first].indexer == INDEXER_SHARED)
             printf("; it is also sent the indexer's selection");
         print_plan(stage, model);
     }

@@ -6,7 +6,10 @@
 #include "cli/terminal/input.h"
 #include "cli/terminal/output.h"
 
-enum { PREFILL_STEP_ROWS = 256 }; /* bounds the logits that are held at once */
+enum {
+    PREFILL_STEP_ROWS = 256,
+    DECODE_STEP_ROWS = 32
+}; /* bounds the logits that are held at once */
 
 typedef struct {
     gloam_model *model;
@@ -94,12 +97,12 @@ static gloam_status predict(scorer *s, pass_kind pass, size_t first, size_t n_ro
                             gloam_error *error) {
     if (restart)
         sequence_truncate(s->sequence, 0);
-    const span rows = {.sequence = s->sequence,
-                       .tokens = s->tokens.ids + first,
-                       .n_tokens = (int32_t)n_rows,
-                       .pass = pass,
-                       .outputs = OUTPUT_ALL,
-                       .logits = s->logits};
+    const segment rows = {.sequence = s->sequence,
+                          .tokens = s->tokens.ids + first,
+                          .n_tokens = (int32_t)n_rows,
+                          .pass = pass,
+                          .outputs = OUTPUT_ALL,
+                          .logits = s->logits};
     return engine_step(s->engine, &rows, 1, error);
 }
 
@@ -152,7 +155,7 @@ static gloam_status score_rows(scoring *s, size_t first, size_t n_rows, gloam_er
 
 static gloam_status score_windows(scoring *s, progress_bar *bar, gloam_error *error) {
     /* A decode row has the same bits in any batch, so these score as single steps would. */
-    const size_t step_rows = s->given->decode ? MAX_DECODE_ROWS : PREFILL_STEP_ROWS;
+    const size_t step_rows = s->given->decode ? DECODE_STEP_ROWS : PREFILL_STEP_ROWS;
     const size_t n_inputs = s->window - 1;
     for (size_t window = 0; window < s->n_windows; window++)
         for (size_t done = 0; done < n_inputs; done += step_rows) {

@@ -8,7 +8,7 @@
 #include "cli/models/demo.h"
 #include "cli/models/locate.h"
 #include "cli/terminal/output.h"
-#include "engine/stage.h"
+#include "engine/engine.h"
 
 static gloam_status open_named(gloam_model **model, const char *name, const char *draft_path,
                                gloam_error *error) {
@@ -73,13 +73,7 @@ static bool show_upload(void *bar, size_t done, size_t total) {
 
 /* Each of these costs speed, and is worth knowing about. `who` starts a line. */
 static void note_placement(const char *who, const engine_plan *plan) {
-    if (plan->gpu_is_faulty)
-        fprintf(stderr,
-                "%s: WARNING: THE GPU FAILED ITS CHECK, so the CPU is used, which is much slower.\n"
-                "%s: %s\n"
-                "%s: Please report this, with the output of `gloam check`.\n",
-                who, who, plan->passed_over.message, who);
-    if (plan->outgrew_gpu)
+    if (plan->passed_over.message[0])
         fprintf(stderr, "%s: running on the CPU: %s\n", who, plan->passed_over.message);
     if (plan->n_resident_experts < plan->n_routed_experts)
         fprintf(stderr, "%s: the GPU holds %d of %d routed experts, beside %d tokens of context\n",
@@ -90,13 +84,11 @@ static void note_placement(const char *who, const engine_plan *plan) {
 }
 
 static void note_placements(const engine *loaded) {
-    const ring *ranks = engine_ring(loaded);
-    if (!ranks)
-        note_placement("gloam", engine_plan_of(loaded));
-    for (int32_t i = 0; ranks && i < ranks->n_stages; i++) {
-        const stage_summary *stage = &ranks->stages[i];
-        char who[sizeof stage->host + 32];
-        snprintf(who, sizeof who, "gloam: rank %d on %s", stage->rank, stage->host);
+    for (int32_t i = 0; i < engine_n_stages(loaded); i++) {
+        const stage_summary *stage = &engine_stages(loaded)[i];
+        char who[sizeof stage->host + 32] = "gloam";
+        if (engine_n_stages(loaded) > 1)
+            snprintf(who, sizeof who, "gloam: rank %d on %s", stage->rank, stage->host);
         note_placement(who, &stage->plan);
     }
 }

@@ -55,20 +55,18 @@ static gloam_status follow(cluster *ranks, const command *chosen, const options 
     /* mpirun signals every rank, and rank 0 needs the others to finish and to save its cache. */
     os_ignore_terminate();
     gloam_model *model = NULL;
-    engine *stage = NULL;
+    worker *stage = NULL;
     gloam_status status = meet(ranks, chosen, given, error);
-    if (status == GLOAM_OK && given->engine.stage.ring)
+    if (status == GLOAM_OK && given->engine.open_executor)
         status = load_model(&model, given->model, NULL, error);
     if (model) {
         const engine_options settings = engine_options_of(given);
-        status = engine_create(&stage, model, &settings, error);
+        status = cluster_follow(&stage, ranks, model, &settings, error);
     }
-    if (stage)
-        status = engine_follow(stage, error);
     if (status != GLOAM_OK && link_status(ranks->link, NULL) == GLOAM_OK)
         link_report(ranks->link, error);
     status = link_close(ranks->link, error);
-    engine_close(stage);
+    worker_close(stage);
     model_close(model);
     return status;
 }
@@ -78,10 +76,12 @@ gloam_status ranks_run(const command *chosen, options *given, gloam_error *error
     rank_link *link;
     const bool has_stages = chosen->bit & IN_STAGES; /* else no rank depends on another */
     TRY(link_open(&link, has_stages ? given->rank_timeout : INT32_MAX, error));
-    cluster ranks;
-    cluster_start(&ranks, link, given->layer_counts.count ? given->layer_counts.items : NULL);
-    if (has_stages && link_size(link) > 1)
-        given->engine.stage = cluster_stage(&ranks);
+    cluster ranks = {link,
+                     .layer_counts = given->layer_counts.count ? given->layer_counts.items : NULL};
+    if (has_stages && link_size(link) > 1) {
+        given->engine.open_executor = cluster_open_executor;
+        given->engine.executor_context = &ranks;
+    }
     const gloam_status status =
         (link_rank(link) == 0 ? lead : follow)(&ranks, chosen, given, error);
     cluster_free(&ranks);

@@ -1,12 +1,10 @@
-/* Fitting a plan to the memory that is free.
- *
- * Some weights can give way: on a GPU the routed experts, to the CPU, and on the host the mapped
+/* Some weights can give way: on a GPU the routed experts, to the CPU, and on the host the mapped
  * ones, to the disk. A default context gives way first, but only down to a useful length. */
+#include "executor/placement.h"
+
 #include <stdio.h>
 
 #include "base/os/memory.h"
-#include "base/sizes.h"
-#include "engine/state.h"
 
 enum {
     SMALLEST_DEFAULT_CONTEXT = 512,
@@ -20,7 +18,7 @@ enum {
 
 /* A plan in the making. */
 typedef struct {
-    engine *engine;
+    placement *placement;
     const engine_options *options;
     int32_t chunk_rows;
     size_t movable_bytes; /* the weights that can give way */
@@ -39,13 +37,8 @@ static size_t left_after(const memory_budget *budget, size_t bytes) {
     return budget->limit - MIN(budget->limit, budget->margin + bytes);
 }
 
-size_t plan_own_bytes(const engine_plan *plan) {
-    return plan->weight_bytes + plan->cache_bytes + plan->activation_bytes + plan->scratch_bytes +
-           plan->split_bytes;
-}
-
 static bool has_room(const fitting *f, size_t bytes) {
-    const engine_plan *plan = &f->engine->plan;
+    const engine_plan *plan = f->placement->plan;
     return plan->memory.margin + plan_own_bytes(plan) + bytes <= plan->memory.limit;
 }
 
@@ -55,16 +48,37 @@ static bool holds_all(const fitting *f) {
 
 /* ---- The context and the chunk ---- */
 
+static int32_t pages_per_sequence(const placement *self) {
+    return CEIL_DIV(self->plan->context, PAGE_ROWS);
+}
+
+static void lay_out(placement *self) {
+    buffers_lay_out(self->buffers, self->plan, self->backend, self, self);
+}
+
+/* Sizes the cache, the activations and the scratch memory. */
+static gloam_status size_for_context(placement *self, int32_t context, int32_t chunk_rows,
+                                     gloam_error *error) {
+    engine_plan *plan = self->plan;
+    plan->context = context;
+    plan->chunk_rows = MIN(chunk_rows, context);
+    plan->n_pages = self->pool_tokens
+                        ? MAX(pages_per_sequence(self), CEIL_DIV(self->pool_tokens, PAGE_ROWS))
+                        : plan->n_sequences * pages_per_sequence(self);
+    lay_out(self);
+    return programs_scratch_bytes(&plan->scratch_bytes, self->programs, error);
+}
+
 /* The cache is one allocation. */
-static size_t most_cache_bytes(const engine *self) {
+static size_t most_cache_bytes(const placement *self) {
     const size_t most = self->backend->most_allocation_bytes;
     return most ? most : SIZE_MAX;
 }
 
 /* Weights that give way still get as much as the cache. */
 static bool suits(const fitting *f) {
-    const engine_plan *plan = &f->engine->plan;
-    return plan->cache_bytes <= most_cache_bytes(f->engine) &&
+    const engine_plan *plan = f->placement->plan;
+    return plan->cache_bytes <= most_cache_bytes(f->placement) &&
            has_room(f, plan->context > USEFUL_CONTEXT
                            ? f->movable_bytes
                            : MIN(f->movable_bytes, f->least_bytes + plan->cache_bytes));
@@ -72,28 +86,28 @@ static bool suits(const fitting *f) {
 
 /* The longest context that suits, in whole pages, when that of the plan does not. */
 static gloam_status cut_context(const fitting *f, gloam_error *error) {
-    int32_t n_too_many = f->engine->pages_per_sequence;
+    int32_t n_too_many = pages_per_sequence(f->placement);
     int32_t n_pages = MIN(SMALLEST_DEFAULT_CONTEXT / PAGE_ROWS, n_too_many);
     while (n_too_many - n_pages > 1) {
         const int32_t middle = (n_pages + n_too_many) / 2;
-        TRY(plan_for_context(f->engine, middle * PAGE_ROWS, f->chunk_rows, error));
+        TRY(size_for_context(f->placement, middle * PAGE_ROWS, f->chunk_rows, error));
         *(suits(f) ? &n_pages : &n_too_many) = middle;
     }
-    return plan_for_context(f->engine, n_pages * PAGE_ROWS, f->chunk_rows, error);
+    return size_for_context(f->placement, n_pages * PAGE_ROWS, f->chunk_rows, error);
 }
 
 /* ---- Routed experts ---- */
 
-static int32_t n_layers_loaded(const engine *self) {
-    return self->model->config.n_layers + self->plan.mtp;
+static int32_t n_layers_loaded(const placement *self) {
+    return self->model->config.n_layers + self->plan->mtp;
 }
 
-static ffn *routed_of(const engine *self, int32_t layer) {
+static ffn *routed_of(const placement *self, int32_t layer) {
     ffn *routed = &self->resident.weights.layers[layer].routed;
     return routed->gate.data ? routed : NULL;
 }
 
-static int32_t count_routed(const engine *self) {
+static int32_t count_routed(const placement *self) {
     int32_t count = 0;
     for (int32_t layer = 0; layer < n_layers_loaded(self); layer++)
         count += routed_of(self, layer) ? self->model->config.n_experts : 0;
@@ -101,10 +115,10 @@ static int32_t count_routed(const engine *self) {
 }
 
 /* Every layer gets the same share, since each has its favourite experts. */
-static void keep_experts(engine *self, int32_t n_kept) {
+static void keep_experts(placement *self, int32_t n_kept) {
     const int32_t n_experts = self->model->config.n_experts;
-    self->plan.n_resident_experts = n_kept;
-    for (int32_t i = 0, n_left = self->plan.n_routed_experts; n_left > 0; i++) {
+    self->plan->n_resident_experts = n_kept;
+    for (int32_t i = 0, n_left = self->plan->n_routed_experts; n_left > 0; i++) {
         const ffn *routed = routed_of(self, i);
         if (!routed)
             continue;
@@ -117,18 +131,18 @@ static void keep_experts(engine *self, int32_t n_kept) {
         n_kept -= share;
         n_left -= n_experts;
     }
-    self->plan.weight_bytes = resident_bytes(&self->resident, self->backend);
+    self->plan->weight_bytes = resident_bytes(&self->resident, self->backend);
 }
 
 static gloam_status open_split(const fitting *f, gloam_error *error) {
-    engine *self = f->engine;
+    placement *self = f->placement;
     const model_config *config = &self->model->config;
     split_close(&self->split);
     self->split = (expert_split){.n_layers = n_layers_loaded(self),
                                  .width = config->width,
-                                 .n_slots = self->plan.n_experts_used,
-                                 .chunk_rows = self->plan.chunk_rows,
-                                 .decode_rows = self->backend->decode_rows,
+                                 .n_slots = self->plan->n_experts_used,
+                                 .chunk_rows = self->plan->chunk_rows,
+                                 .decode_rows = self->plan->decode_rows,
                                  .fixed = f->options->fixed_placement};
     TRY(split_open(&self->split, f->options->n_threads, error));
     for (int32_t i = 0; i < self->split.n_layers; i++) {
@@ -141,12 +155,13 @@ static gloam_status open_split(const fitting *f, gloam_error *error) {
 
 /* As many as fit, which are fewer than all. */
 static void split_experts(const fitting *f) {
-    engine *self = f->engine;
+    placement *self = f->placement;
     const split_bytes cost = self->backend->split_cost(self->backend, &self->split);
-    self->plan.split_bytes = cost.own;
-    self->plan.host_bytes = cost.host + self->split.cpu_scratch_bytes;
+    self->plan->mixes_passes = false;
+    self->plan->split_bytes = cost.own;
+    self->plan->host_bytes = cost.host + self->split.cpu_scratch_bytes;
     int32_t n_fitting = 0;
-    int32_t n_too_many = self->plan.n_routed_experts + 1 - MAX(f->options->n_absent_experts, 1);
+    int32_t n_too_many = self->plan->n_routed_experts + 1 - MAX(f->options->n_absent_experts, 1);
     while (n_too_many - n_fitting > 1) {
         const int32_t middle = (n_fitting + n_too_many) / 2;
         keep_experts(self, middle);
@@ -155,16 +170,16 @@ static void split_experts(const fitting *f) {
     keep_experts(self, n_fitting);
 }
 
-static bool can_split(const engine *self) {
-    return self->backend->start_split && self->plan.n_routed_experts > 0;
+static bool can_split(const placement *self) {
+    return self->backend->start_split && self->plan->n_routed_experts > 0;
 }
 
 /* ---- Mapped weights ---- */
 
 /* The pager must hold all that one operation reads, whose matrices begin and end inside blocks. */
-static size_t least_paged_bytes(const engine *self) {
+static size_t least_paged_bytes(const placement *self) {
     const size_t ends = (size_t)2 * MAX_MATRICES * PAGER_BLOCK_BYTES;
-    return MIN(self->resident.largest_part_bytes + ends, self->plan.mapped_bytes);
+    return MIN(self->resident.largest_part_bytes + ends, self->plan->mapped_bytes);
 }
 
 static gloam_status page_file(pager *pages, const gguf *file, gloam_error *error) {
@@ -173,16 +188,16 @@ static gloam_status page_file(pager *pages, const gguf *file, gloam_error *error
     return GLOAM_OK;
 }
 
-static gloam_status page_weights(engine *self, size_t room, gloam_error *error) {
-    self->plan.held_bytes = MAX(room, least_paged_bytes(self));
-    TRY(pager_open(&self->pager, self->plan.held_bytes, error));
+static gloam_status page_weights(placement *self, size_t room, gloam_error *error) {
+    self->plan->held_bytes = MAX(room, least_paged_bytes(self));
+    TRY(pager_open(&self->pager, self->plan->held_bytes, error));
     self->backend->pager = self->split.pager = self->pager;
     TRY(page_file(self->pager, self->model->file, error));
     return page_file(self->pager, self->model->draft_file, error);
 }
 
 /* Locked memory is lost to every other program, so a quarter of the room must remain. */
-static void lock_weights(engine *self, size_t room) {
+static void lock_weights(placement *self, size_t room) {
     const gguf *file = self->model->file;
     const size_t bytes =
         file->bytes + (self->model->draft_file ? self->model->draft_file->bytes : 0);
@@ -190,8 +205,8 @@ static void lock_weights(engine *self, size_t room) {
         return;
     self->split.files = file->parts;
     self->split.n_files = file->n_parts;
-    self->plan.mapped_bytes = self->plan.held_bytes = bytes;
-    self->plan.locks_weights = true;
+    self->plan->mapped_bytes = self->plan->held_bytes = bytes;
+    self->plan->locks_weights = true;
 }
 
 /* ---- Refusals ---- */
@@ -217,8 +232,8 @@ static gloam_status refuse(const memory_budget *budget, const char *where, const
 }
 
 static gloam_status refuse_plan(const fitting *f, gloam_error *error) {
-    engine *self = f->engine;
-    const engine_plan *plan = &self->plan;
+    placement *self = f->placement;
+    const engine_plan *plan = self->plan;
     const bool on_host = self->backend->host_memory;
     const size_t least = MIN(f->least_bytes, f->movable_bytes);
     const size_t weights = plan->weight_bytes + (on_host ? least : 0);
@@ -229,19 +244,19 @@ static gloam_status refuse_plan(const fitting *f, gloam_error *error) {
         mebibytes(weights), can_split(self) ? " without the routed experts" : "",
         mebibytes(plan->cache_bytes), self->pool_tokens ? 1 : plan->n_sequences,
         MAX(plan->context, self->pool_tokens), mebibytes(needed - weights - plan->cache_bytes));
-    self->is_too_large = needed - plan->cache_bytes >= plan->memory.limit ||
-                         plan->context <= SMALLEST_DEFAULT_CONTEXT;
+    /* A shorter context would not help. */
+    const bool is_too_large = needed - plan->cache_bytes >= plan->memory.limit ||
+                              plan->context <= SMALLEST_DEFAULT_CONTEXT;
     return refuse(&plan->memory, on_host ? "the host" : self->backend->device,
                   on_host ? "--ram" : "--vram", needed, parts,
-                  !self->is_too_large
-                      ? "use a shorter context, fewer sequences or a smaller cache type"
-                  : on_host ? "use a smaller model file"
-                            : "use a smaller model file or --backend cpu",
+                  !is_too_large ? "use a shorter context, fewer sequences or a smaller cache type"
+                  : on_host     ? "use a smaller model file"
+                                : "use a smaller model file or --backend cpu",
                   error);
 }
 
-static gloam_status refuse_host(const engine *self, gloam_error *error) {
-    const engine_plan *plan = &self->plan;
+static gloam_status refuse_host(const placement *self, gloam_error *error) {
+    const engine_plan *plan = self->plan;
     const size_t weights = least_paged_bytes(self), rest = plan->host.margin + plan->host_bytes;
     char parts[128];
     snprintf(parts, sizeof parts, "weights %.1f, working memory %.1f", mebibytes(weights),
@@ -253,9 +268,9 @@ static gloam_status refuse_host(const engine *self, gloam_error *error) {
 /* ---- The whole ---- */
 
 static gloam_status fit_context(fitting *f, gloam_error *error) {
-    engine *self = f->engine;
+    placement *self = f->placement;
     const int32_t asked = f->options->context;
-    TRY(plan_for_context(self, asked ? asked : self->model->config.context, f->chunk_rows, error));
+    TRY(size_for_context(self, asked ? asked : self->model->config.context, f->chunk_rows, error));
     if (!holds_all(f) && can_split(self)) {
         TRY(open_split(f, error));
         f->least_bytes = self->backend->split_cost(self->backend, &self->split).own;
@@ -265,7 +280,7 @@ static gloam_status fit_context(fitting *f, gloam_error *error) {
 
 /* Long chunks make the most of each expert that is read, but take the place of experts. */
 static bool chunk_is_too_long(const fitting *f) {
-    const engine_plan *plan = &f->engine->plan;
+    const engine_plan *plan = f->placement->plan;
     return !f->options->chunk_rows && f->chunk_rows > SMALLEST_DEFAULT_CHUNK && !holds_all(f) &&
            plan->activation_bytes + plan->scratch_bytes >
                left_after(&plan->memory, plan->weight_bytes) / 4;
@@ -273,8 +288,8 @@ static bool chunk_is_too_long(const fitting *f) {
 
 /* Gives the pool what is left of the memory. The host's also serves other programs, so there it is
  * a quarter of that. */
-static void grow_pool(engine *self) {
-    engine_plan *plan = &self->plan;
+static void grow_pool(placement *self) {
+    engine_plan *plan = self->plan;
     const bool on_host = self->backend->host_memory;
     const size_t left =
         left_after(&plan->memory, plan_own_bytes(plan) + (on_host ? plan->mapped_bytes : 0));
@@ -282,14 +297,14 @@ static void grow_pool(engine *self) {
     const size_t spare_bytes =
         MIN(on_host || self->backend->most_allocation_bytes ? left / 4 : left,
             most - MIN(most, plan->cache_bytes));
-    const size_t n_spare = spare_bytes / (PAGE_ROWS * plan->cache_bytes_per_token);
-    plan->n_pages += (int32_t)MIN(n_spare, (size_t)plan->n_sequences * self->pages_per_sequence);
-    plan_lay_out(self, self, self);
+    const size_t n_spare = spare_bytes / (PAGE_ROWS * MAX(plan->cache_bytes_per_token, 1));
+    plan->n_pages += (int32_t)MIN(n_spare, (size_t)plan->n_sequences * pages_per_sequence(self));
+    lay_out(self);
 }
 
 static gloam_status fit_back_end(fitting *f, gloam_error *error) {
-    engine *self = f->engine;
-    engine_plan *plan = &self->plan;
+    placement *self = f->placement;
+    engine_plan *plan = self->plan;
     plan->weight_bytes = resident_bytes(&self->resident, self->backend);
     if (self->backend->host_memory) {
         f->movable_bytes = plan->mapped_bytes;
@@ -317,8 +332,8 @@ static gloam_status fit_back_end(fitting *f, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status fit_host(engine *self, gloam_error *error) {
-    engine_plan *plan = &self->plan;
+static gloam_status fit_host(placement *self, gloam_error *error) {
+    engine_plan *plan = self->plan;
     if (self->backend->host_memory)
         plan->host_bytes = plan_own_bytes(plan);
     const size_t room = left_after(&plan->host, plan->host_bytes);
@@ -327,13 +342,13 @@ static gloam_status fit_host(engine *self, gloam_error *error) {
     if (room < plan->mapped_bytes)
         return page_weights(self, room, error);
     plan->held_bytes = plan->mapped_bytes;
-    if (self->split.layers && !self->ring)
+    if (self->split.layers && plan->n_stages == 1)
         lock_weights(self, room);
     return GLOAM_OK;
 }
 
-gloam_status placement_make(engine *self, const engine_options *options, gloam_error *error) {
-    engine_plan *plan = &self->plan;
+gloam_status placement_make(placement *self, const engine_options *options, gloam_error *error) {
+    engine_plan *plan = self->plan;
     backend *device = self->backend;
     const size_t free_bytes = device->free_bytes(device);
     const size_t n_on_host = 1 + options->stage.n_beside_on_host,
@@ -344,13 +359,24 @@ gloam_status placement_make(engine *self, const engine_options *options, gloam_e
     plan->memory = device->host_memory ? plan->host
                                        : budget_of(free_bytes / n_on_gpu, options->vram_bytes,
                                                    device->driver_bytes);
+    self->pool_tokens = options->pool_tokens;
     plan->mapped_bytes = resident_host_bytes(&self->resident);
     plan->n_routed_experts = count_routed(self);
     /* Stages stand idle for one chunk of each prompt, and a small one costs the host little. */
     const int32_t usual_rows =
-        device->prefill_rows / (options->stage.ring && device->host_memory ? 2 : 1);
+        device->prefill_rows / (plan->n_stages > 1 && device->host_memory ? 2 : 1);
     fitting f = {self, options,
                  .chunk_rows = options->chunk_rows ? options->chunk_rows : usual_rows};
     TRY(fit_back_end(&f, error));
     return fit_host(self, error);
+}
+
+gloam_status placement_narrow(placement *self, const engine_plan *least, gloam_error *error) {
+    engine_plan *plan = self->plan;
+    self->pool_tokens = self->pool_tokens ? least->n_pages * PAGE_ROWS : 0;
+    plan->decode_rows = least->decode_rows;
+    TRY(size_for_context(self, least->context, least->chunk_rows, error));
+    if (self->backend->host_memory)
+        plan->host_bytes = plan_own_bytes(plan);
+    return GLOAM_OK;
 }

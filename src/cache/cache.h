@@ -1,0 +1,82 @@
+/* The pool of pages and checkpoints. A page holds all that a continuation needs of its PAGE_ROWS
+ * positions. Pages are counted by reference: sequences and the prefix cache share them, and a
+ * sequence copies a shared page before it writes.
+ *
+ * A model with states (model/regions.h) also needs those as they were at some position. A page may
+ * carry such a checkpoint, for one of its own positions, and it is shared, stored and released with
+ * the page. When checkpoints run out, the least recently used one is dropped.
+ *
+ * A cache with a pool, or whose pages are held, can run out of pages. Its user must leave free
+ * those that a step fills, and two more for each of its sequences. */
+#ifndef GLOAM_CACHE_CACHE_H
+#define GLOAM_CACHE_CACHE_H
+
+#include "cache/storage.h"
+
+enum { NO_PAGE = -1, NO_CHECKPOINT = -1 };
+
+typedef struct {
+    int32_t n_users;
+    int32_t checkpoint;
+    int32_t checkpoint_rows; /* the positions of this page that the checkpoint has seen */
+} cache_page;
+
+typedef struct {
+    int32_t n_users; /* pages */
+    uint64_t last_use;
+} cache_checkpoint;
+
+/* Its fields are for this folder. */
+typedef struct {
+    cache_shape shape;
+    cache_storage *storage;
+    cache_page *pages;
+    int32_t *free_pages;
+    int32_t n_free_pages;
+    cache_checkpoint *checkpoints;
+    uint64_t n_checkpoint_uses;
+} page_cache;
+
+/* The storage must outlive it. Close it after a failure too. */
+gloam_status cache_open(page_cache *, cache_shape, cache_storage *, gloam_error *);
+void cache_close(page_cache *);
+
+int32_t cache_context(const page_cache *);
+int32_t cache_n_free_pages(const page_cache *);
+bool cache_has_states(const page_cache *);
+
+/* A page with one user, of any contents or with those of `from`. One must be free. */
+int32_t cache_take_page(page_cache *);
+int32_t cache_copy_page(page_cache *, int32_t from);
+
+void cache_hold_page(page_cache *, int32_t page);
+void cache_release_page(page_cache *, int32_t page);
+
+/* ---- Checkpoints ---- */
+
+/* Gives the page a checkpoint of the slot's states, which have seen its first n_rows positions. A
+ * page that has one keeps it. */
+void cache_save_checkpoint(page_cache *, int32_t page, int32_t n_rows, int32_t slot);
+
+/* Gives the page the checkpoint of another page of the same text, unless it has one. */
+void cache_share_checkpoint(page_cache *, int32_t page, int32_t from);
+
+/* Copies the page's checkpoint to the slot's states. */
+void cache_load_checkpoint(page_cache *, int32_t page, int32_t slot);
+
+/* Drops the page's checkpoint if it has seen more than n_rows positions. */
+void cache_limit_checkpoint(page_cache *, int32_t page, int32_t n_rows);
+
+/* ---- Stored pages ---- */
+
+/* The size of a page's first n_rows positions, with its checkpoint if that lies among them. */
+size_t cache_page_bytes(const page_cache *, int32_t page, int32_t n_rows);
+size_t cache_most_page_bytes(const page_cache *);
+
+gloam_status cache_read_page(void *bytes, page_cache *, int32_t page, int32_t n_rows,
+                             gloam_error *);
+
+/* Makes a held page of such bytes; one must be free. NO_PAGE if they cannot be those of n_rows. */
+int32_t cache_write_page(page_cache *, const void *bytes, size_t n_bytes, int32_t n_rows);
+
+#endif

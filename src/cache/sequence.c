@@ -1,0 +1,273 @@
+#include "cache/sequence.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+
+gloam_status sequence_open(sequence *self, page_cache *cache, int32_t slot, int32_t n_vocabulary,
+                           gloam_error *error) {
+    *self = (sequence){.cache = cache,
+                       .slot = slot,
+                       .n_vocabulary = n_vocabulary,
+                       .tokens = calloc(cache->shape.context + 1, sizeof *self->tokens),
+                       .pages = calloc(cache_table_length(&cache->shape), sizeof *self->pages),
+                       .n_cancellations = self->n_cancellations};
+    if (self->tokens && self->pages)
+        return GLOAM_OK;
+    sequence_free(self);
+    return FAIL_MEMORY(error);
+}
+
+void sequence_free(sequence *self) {
+    if (!self)
+        return;
+    sequence_truncate(self, 0);
+    free(self->tokens);
+    free(self->pages);
+    *self = (sequence){.slot = self->slot, .n_cancellations = self->n_cancellations};
+}
+
+int32_t sequence_length(const sequence *self) {
+    return self->length;
+}
+
+const int32_t *sequence_tokens(const sequence *self) {
+    return self->tokens;
+}
+
+int32_t sequence_settled_length(const sequence *self) {
+    return self->settled_length;
+}
+
+bool sequence_can_draft(const sequence *self) {
+    return self->settled_length < self->length;
+}
+
+bool sequence_is_started(const sequence *self) {
+    return self->started_length > self->length;
+}
+
+bool sequence_met_nan(const sequence *self) {
+    return self->met_nan;
+}
+
+int32_t sequence_common_prefix(const sequence *self, const int32_t *tokens, int32_t n_tokens) {
+    int32_t n = 0;
+    while (n < MIN(self->length, n_tokens) && self->tokens[n] == tokens[n])
+        n++;
+    return n;
+}
+
+gloam_status sequence_check_tokens(const sequence *self, int32_t n_held, const int32_t *tokens,
+                                   int32_t n_tokens, gloam_error *error) {
+    const int32_t context = cache_context(self->cache);
+    if (n_tokens < 1)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty");
+    if (n_tokens > context - n_held)
+        return FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %lld tokens > %d maximum",
+                    (long long)n_held + n_tokens, context);
+    for (int32_t i = 0; tokens && i < n_tokens; i++)
+        if (tokens[i] < 0 || tokens[i] >= self->n_vocabulary)
+            return FAIL(error, GLOAM_ERROR_INPUT, "token %d is outside the vocabulary of %d",
+                        tokens[i], self->n_vocabulary);
+    return GLOAM_OK;
+}
+
+/* ---- Pages ---- */
+
+static gloam_status apply(const sequence *self, cache_command command, gloam_error *error) {
+    return self->cache->storage->apply(self->cache->storage, command, error);
+}
+
+static void write_table(const sequence *self, int32_t first, int32_t end) {
+    const cache_command entries = {.action = CACHE_SET_TABLE,
+                                   .index =
+                                       self->slot * cache_table_length(&self->cache->shape) + first,
+                                   .count = end - first,
+                                   .from = self->pages + first};
+    if (first < end)
+        apply(self, entries, NULL);
+}
+
+static void release_pages_from(sequence *self, int32_t index) {
+    while (self->n_pages > index)
+        cache_release_page(self->cache, self->pages[--self->n_pages]);
+}
+
+void sequence_own_pages(sequence *self, int32_t first, int32_t end) {
+    page_cache *cache = self->cache;
+    const int32_t end_page = CEIL_DIV(end, PAGE_ROWS);
+    int32_t first_changed = end_page;
+    for (int32_t i = first / PAGE_ROWS; i < end_page; i++) {
+        if (i == self->n_pages) {
+            self->pages[self->n_pages++] = cache_take_page(cache);
+        } else if (cache->pages[self->pages[i]].n_users > 1) {
+            const int32_t shared = self->pages[i];
+            self->pages[i] = cache_copy_page(cache, shared);
+            cache_release_page(cache, shared);
+        } else {
+            continue;
+        }
+        first_changed = MIN(first_changed, i);
+    }
+    write_table(self, first_changed, end_page);
+}
+
+/* ---- Going back ---- */
+
+static void set_state_range(sequence *self, int32_t first, int32_t last) {
+    self->state_first = first;
+    self->state_last = last;
+}
+
+static void lose_states(sequence *self) {
+    set_state_range(self, 0, 0);
+}
+
+/* Whether the slot's states are those of different positions in different stages of a pipeline. */
+static bool has_torn_states(const sequence *self) {
+    return sequence_is_started(self) && self->cache->shape.has_null_slot;
+}
+
+static void cancel_started_rows(sequence *self) {
+    if (has_torn_states(self))
+        lose_states(self);
+    self->n_cancellations += sequence_is_started(self);
+    self->state_last = MIN(self->state_last, self->length);
+    self->started_length = self->length;
+}
+
+/* Brings the states to the last position up to `limit` that they or a checkpoint can reach. */
+static int32_t rewind_states(sequence *self, int32_t limit) {
+    const int32_t nearest = MIN(limit, self->state_last);
+    const int32_t undone = nearest >= self->state_first ? nearest : 0;
+    for (int32_t i = CEIL_DIV(limit, PAGE_ROWS) - 1; i >= undone / PAGE_ROWS; i--) {
+        const cache_page *page = &self->cache->pages[self->pages[i]];
+        const int32_t position = i * PAGE_ROWS + page->checkpoint_rows;
+        if (page->checkpoint != NO_CHECKPOINT && position > undone && position <= limit) {
+            cache_load_checkpoint(self->cache, self->pages[i], self->slot);
+            set_state_range(self, position, position);
+            return position;
+        }
+    }
+    set_state_range(self, MIN(self->state_first, undone), undone);
+    return undone;
+}
+
+int32_t sequence_truncate(sequence *self, int32_t length) {
+    assert(length >= 0 && length <= self->length);
+    cancel_started_rows(self);
+    if (cache_has_states(self->cache))
+        length = rewind_states(self, length);
+    release_pages_from(self, CEIL_DIV(length, PAGE_ROWS));
+    self->started_length = self->length = length;
+    self->settled_length = MIN(self->settled_length, length);
+    return length;
+}
+
+void sequence_abort(sequence *self) {
+    lose_states(self);
+    sequence_truncate(self, self->length);
+}
+
+static void copy_slot(sequence *to, const sequence *from, cache_unit unit) {
+    apply(to, (cache_command){CACHE_COPY, unit, to->slot, .source = from->slot}, NULL);
+}
+
+int32_t sequence_fork(sequence *to, const sequence *from, int32_t length) {
+    assert(to != from && to->cache == from->cache && length >= 0 && length <= from->length);
+    sequence_truncate(to, 0);
+    while (to->n_pages < CEIL_DIV(length, PAGE_ROWS)) {
+        to->pages[to->n_pages] = sequence_hold_page(from, to->n_pages);
+        to->n_pages++;
+    }
+    write_table(to, 0, to->n_pages);
+    memcpy(to->tokens, from->tokens, length * sizeof *to->tokens);
+    to->started_length = to->length = length;
+    to->settled_length = MIN(from->settled_length, length);
+    if (to->settled_length < length)
+        copy_slot(to, from, UNIT_STREAM);
+    if (cache_has_states(to->cache) && !has_torn_states(from) && length >= from->state_first) {
+        copy_slot(to, from, UNIT_STATE);
+        set_state_range(to, from->state_first, from->state_last);
+    }
+    return sequence_truncate(to, length);
+}
+
+void sequence_checkpoint(sequence *self) {
+    if (!cache_has_states(self->cache) || sequence_is_started(self) || self->length == 0 ||
+        self->state_last != self->length)
+        return;
+    const int32_t index = (self->length - 1) / PAGE_ROWS;
+    cache_save_checkpoint(self->cache, self->pages[index], self->length - index * PAGE_ROWS,
+                          self->slot);
+}
+
+/* ---- Pages of the prefix cache ---- */
+
+int32_t sequence_hold_page(const sequence *self, int32_t index) {
+    assert(index < self->n_pages);
+    cache_hold_page(self->cache, self->pages[index]);
+    return self->pages[index];
+}
+
+void sequence_share_checkpoint(const sequence *self, int32_t index, int32_t page, int32_t n_rows) {
+    if (self->cache->pages[self->pages[index]].checkpoint_rows <= n_rows)
+        cache_share_checkpoint(self->cache, page, self->pages[index]);
+}
+
+void sequence_put_page(sequence *self, int32_t index, int32_t page, const int32_t *tokens,
+                       int32_t n_tokens) {
+    const int32_t first = index * PAGE_ROWS;
+    assert(self->settled_length >= first && n_tokens > 0 && n_tokens <= PAGE_ROWS);
+    cancel_started_rows(self);
+    cache_hold_page(self->cache, page);
+    release_pages_from(self, index);
+    self->pages[self->n_pages++] = page;
+    write_table(self, index, index + 1);
+    memcpy(self->tokens + first, tokens, n_tokens * sizeof *tokens);
+    self->settled_length = self->started_length = self->length = first + n_tokens;
+}
+
+gloam_status sequence_fill(sequence *self, int32_t length, uint64_t seed, gloam_error *error) {
+    sequence_truncate(self, 0);
+    if (length == 0)
+        return GLOAM_OK;
+    TRY(sequence_check_tokens(self, 0, NULL, length, error));
+    sequence_own_pages(self, 0, length);
+    const cache_command fill = {.action = CACHE_FILL,
+                                .index = self->slot,
+                                .count = self->n_pages,
+                                .seed = (uint32_t)seed,
+                                .from = self->pages};
+    TRY(apply(self, fill, error));
+    for (int32_t i = 0; i < length; i++)
+        self->tokens[i] = (int32_t)(random_next(&seed) % self->n_vocabulary);
+    self->settled_length = self->started_length = self->length = length;
+    set_state_range(self, length, length);
+    sequence_checkpoint(self);
+    return GLOAM_OK;
+}
+
+/* ---- For the engine ---- */
+
+void sequence_start_rows(sequence *self, const int32_t *tokens, int32_t n_tokens, int32_t n_rows,
+                         pass_kind pass) {
+    const int32_t first = self->started_length, end = first + n_rows;
+    assert(!cache_has_states(self->cache) || self->state_last == first);
+    memmove(self->tokens + first, tokens, n_tokens * sizeof *tokens);
+    sequence_own_pages(self, first, end);
+    cache_limit_checkpoint(self->cache, self->pages[first / PAGE_ROWS], first % PAGE_ROWS);
+    const int32_t n_undoable = pass == PASS_DECODE ? MIN(n_rows, self->cache->shape.undo_rows) : 0;
+    set_state_range(self, end - n_undoable, end);
+    self->started_length = end;
+    self->met_nan = false;
+}
+
+void sequence_finish_rows(sequence *self, int32_t n_rows) {
+    self->length += n_rows;
+    if (!self->cache->shape.has_stream)
+        self->settled_length = self->length;
+}

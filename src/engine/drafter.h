@@ -1,0 +1,52 @@
+/* The drafter chooses each round's drafts: none, the MTP block's, or those found by look-up. */
+#ifndef GLOAM_ENGINE_DRAFTER_H
+#define GLOAM_ENGINE_DRAFTER_H
+
+#include "engine/lookup.h"
+#include "engine/policy.h"
+#include "executor/batch.h"
+
+/* Starts as its `setting` and zeros. */
+typedef struct drafter {
+    int32_t setting; /* as engine_options.draft */
+    const engine_plan *plan;
+    lookup_table *lookups; /* by slot, with DRAFT_AUTO */
+    round_costs *costs;    /* by the number of sequences in a round */
+
+    /* The round that is being put together. */
+    draft_offer *offers;
+    int32_t n_offers, length;
+    int32_t n_recent,
+        n_rare; /* of its sequences' last tokens: all, and those past the short head */
+} drafter;
+
+/* How drafts have fared in one text. Starts as {0}. */
+typedef struct {
+    draft_record mtp, lookups[2]; /* the second is of long matches */
+    /* For its next round: the newest token and look-up's drafts, and the length of their match. */
+    int32_t tokens[MAX_DRAFTS + 1];
+    int32_t n_matched;
+} draft_history;
+
+/* Close it after a failure too. */
+gloam_status drafter_open(drafter *, const engine_plan *, gloam_error *);
+void drafter_close(drafter *);
+
+/* Adds a sequence to the next round. `next` is its newest token, which it does not hold yet. Its
+ * drafts are then offers[i], where i sequences were added before it. */
+void drafter_offer(drafter *, draft_history *, sequence *, int32_t next, bool may_draft);
+
+/* Settles that round, and begins another. `work` is the empty batch that will run it. */
+round_choice drafter_choose(drafter *, batch *work);
+
+/* Learns from a finished segment of such a round, which chose these tokens. */
+void drafter_judge(draft_history *, const batch *, const segment *, const int32_t *chosen,
+                   int32_t n_accepted);
+
+/* Learns from the time that a finished batch took. */
+void drafter_time(drafter *, const batch *, double seconds);
+
+/* The sequence's tokens from `length` on may have changed. */
+void drafter_forget(drafter *, const sequence *, int32_t length);
+
+#endif

@@ -1,0 +1,100 @@
+#include "executor/buffers.h"
+
+/* Each array starts on a 16-byte boundary. */
+static void *take_array(char **next, int32_t n_rows, size_t entry_bytes) {
+    void *array = *next;
+    *next += ROUND_UP((size_t)n_rows, 4) * entry_bytes;
+    return array;
+}
+
+static row_inputs take_row_inputs(char **next, int32_t n_rows) {
+    row_inputs rows;
+    rows.positions = take_array(next, n_rows, sizeof *rows.positions);
+    rows.tables = take_array(next, n_rows, sizeof *rows.tables);
+    rows.predicted = take_array(next, n_rows, sizeof *rows.predicted);
+    rows.token_sources = take_array(next, n_rows, sizeof *rows.token_sources);
+    rows.stream_sources = take_array(next, n_rows, sizeof *rows.stream_sources);
+    rows.how = take_array(next, n_rows, sizeof *rows.how);
+    return rows;
+}
+
+pass_io pass_io_at(void *block, int32_t n_rows) {
+    pass_io io = {.end = block};
+    io.confidences = take_array(&io.end, n_rows, sizeof *io.confidences);
+    io.chosen = take_array(&io.end, n_rows, sizeof *io.chosen);
+    io.tokens = take_array(&io.end, n_rows, sizeof *io.tokens);
+    io.trunk = take_row_inputs(&io.end, n_rows);
+    io.drafts = take_row_inputs(&io.end, n_rows);
+    io.checked = take_row_inputs(&io.end, n_rows);
+    io.ignored = take_array(&io.end, n_rows, sizeof *io.ignored);
+    return io;
+}
+
+size_t pass_io_bytes(int32_t n_rows) {
+    const size_t row_input_bytes = 5 * sizeof(int32_t) + sizeof(sampling);
+    return ROUND_UP((size_t)n_rows, 4) * (4 * sizeof(int32_t) + 3 * row_input_bytes);
+}
+
+static void lay_out_activations(worker_buffers *self, const engine_plan *plan, arena *memory) {
+    const model_config *config = self->network.config;
+    activations *buffers = &self->activations;
+    const int32_t n_both = plan->decode_rows + plan->chunk_rows;
+    const int32_t n_rows = plan->mixes_passes ? n_both : MAX(plan->chunk_rows, plan->decode_rows);
+    /* One value for each row; floats and indices are of one size. */
+    const size_t column = n_rows * sizeof(float), decode_column = plan->decode_rows * sizeof(float);
+    const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
+    const size_t draft_width = plan->mtp ? config->width : 0;
+
+    buffers->query_latent = arena_take(memory, column * config->query_rank);
+    buffers->latent = arena_take(memory, column * (config->latent_rank + config->rope_dims));
+    buffers->keys = arena_take(memory, column * config->n_groups * config->value_dims);
+    buffers->values = arena_take(memory, column * config->n_groups * config->value_dims);
+    buffers->queries =
+        arena_take(memory, column * n_heads * (config->nope_dims + config->rope_dims));
+    buffers->attended = arena_take(memory, column * n_heads * config->value_dims);
+    buffers->index_key = arena_take(memory, column * config->index_dims);
+    buffers->index_queries = arena_take(memory, column * n_index_heads * config->index_dims);
+    buffers->index_head_weights = arena_take(memory, column * n_index_heads);
+    buffers->selected.positions = arena_take(memory, column * config->index_top_k);
+    buffers->selected.counts = arena_take(memory, column);
+    buffers->selected.top_k = config->index_top_k;
+    buffers->routes.experts = arena_take(memory, column * plan->n_experts_used);
+    buffers->routes.weights = arena_take(memory, column * plan->n_experts_used);
+    buffers->routes.n_slots = plan->n_experts_used;
+    buffers->logits = arena_take(memory, decode_column * config->n_vocabulary);
+    buffers->spare = arena_take(memory, column * draft_width);
+    buffers->joined = arena_take(memory, column * 2 * draft_width);
+    buffers->draft_x = arena_take(memory, column * draft_width);
+
+    self->streams[PASS_DECODE] = arena_take(memory, n_both * sizeof(float) * config->width);
+    self->streams[PASS_PREFILL] =
+        self->streams[PASS_DECODE] + (size_t)plan->decode_rows * config->width;
+    self->head_rows = arena_take(memory, decode_column * config->width);
+    self->io[PASS_DECODE] = arena_take(memory, pass_io_bytes(plan->decode_rows));
+    self->io[PASS_PREFILL] = arena_take(memory, pass_io_bytes(n_rows));
+}
+
+static void lay_out_cache(worker_buffers *self, const engine_plan *plan, backend *device,
+                          arena *memory) {
+    network *net = &self->network;
+    const cache_shape shape = plan_cache_shape(plan);
+    cache_memory_begin(&self->cache, memory, device, shape, net->config->width);
+    for (int32_t layer = plan->layers.first; layer < plan->layers.end + plan->mtp; layer++) {
+        const layer_regions declared =
+            self->declare_regions(net->config, layer, plan->cache_type, plan->index_cache_type);
+        for (size_t i = 0; i < MAX_LAYER_REGIONS; i++)
+            net->regions[layer][i] = cache_memory_add(&self->cache, memory, declared.at[i]);
+    }
+    net->table_length = cache_table_length(&shape);
+    net->undo_rows = shape.undo_rows;
+}
+
+void buffers_lay_out(worker_buffers *self, engine_plan *plan, backend *device,
+                     void *activation_block, void *cache_block) {
+    arena for_activations = {activation_block, 0}, for_cache = {cache_block, 0};
+    lay_out_activations(self, plan, &for_activations);
+    lay_out_cache(self, plan, device, &for_cache);
+    plan->activation_bytes = for_activations.used;
+    plan->cache_bytes = for_cache.used;
+    plan->cache_bytes_per_token = CEIL_DIV(self->cache.sizes.page[PAGE_ROWS], PAGE_ROWS);
+}

@@ -1,0 +1,105 @@
+#include "executor/plan.h"
+
+#include <string.h>
+
+#include "model/forward.h"
+
+enum {
+    MAX_SEQUENCES = 1024,
+    MAX_CHUNK_ROWS = 16384,
+    MAX_CHECKPOINTS = 1 << 16,
+    /* Even one sequence uses this many, when it decodes a known text or has its prompt scored. */
+    LEAST_DECODE_ROWS = 32,
+    N_LATENT_TYPES = 5
+};
+
+/* The indexer's keys may have any of these types, and latent rows the first N_LATENT_TYPES. */
+static const tensor_type cache_types[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16, TYPE_Q8_0,  TYPE_Q4_0,
+                                          TYPE_Q4_1, TYPE_Q5_0, TYPE_Q5_1, TYPE_IQ4_NL};
+
+static gloam_status choose_cache_type(tensor_type *type, const char *name, size_t n_allowed,
+                                      int32_t width, gloam_error *error) {
+    if (!name)
+        return GLOAM_OK;
+    size_t found = quant_type_named(type, name) ? 0 : n_allowed;
+    while (found < n_allowed && cache_types[found] != *type)
+        found++;
+    if (found == n_allowed)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "\"%s\" is not a type for the %s; use F32, F16, BF16, Q8_0, %s", name,
+                    n_allowed == N_LATENT_TYPES ? "cache" : "indexer's cache",
+                    n_allowed == N_LATENT_TYPES ? "or Q4_0" : "Q5_1, Q5_0, Q4_1, Q4_0 or IQ4_NL");
+    if (width % quant_format_of(*type)->block_weights != 0)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
+                    "this model's cache rows of %d values are not whole blocks of %s", width, name);
+    return GLOAM_OK;
+}
+
+static gloam_status check_range(const char *what, double value, double lowest, double highest,
+                                gloam_error *error) {
+    if (value >= lowest && value <= highest)
+        return GLOAM_OK;
+    return FAIL(error, GLOAM_ERROR_INPUT, "%s must be from %.10g to %.10g, not %.10g", what, lowest,
+                highest, value);
+}
+
+static gloam_status check_options(const engine_options *options, gloam_error *error) {
+    TRY(check_range("the context", options->context, 0, MAX_MODEL_CONTEXT, error));
+    TRY(check_range("the number of sequences", options->n_sequences, 0, MAX_SEQUENCES, error));
+    TRY(check_range("the number of checkpoints", options->n_checkpoints, 0, MAX_CHECKPOINTS,
+                    error));
+    TRY(check_range("the rows of a chunk", options->chunk_rows, 0, MAX_CHUNK_ROWS, error));
+    TRY(check_range("the number of experts", options->max_experts, 0, MAX_EXPERTS, error));
+    TRY(check_range("the least expert weight", options->min_expert_weight, 0, 1, error));
+    if (options->draft == DRAFT_AUTO)
+        return GLOAM_OK;
+    return check_range("the number of drafts", options->draft, 0, MAX_DRAFTS, error);
+}
+
+static gloam_status choose_cache_types(engine_plan *plan, const model_config *config,
+                                       const backend *device, const engine_options *options,
+                                       gloam_error *error) {
+    plan->cache_type = strcmp(device->name, "ref") == 0 ? TYPE_F32 : TYPE_F16;
+    plan->index_cache_type = plan->cache_type;
+    TRY(choose_cache_type(&plan->cache_type, options->cache_type, N_LATENT_TYPES,
+                          config->n_groups ? config->value_dims : config->cache_width, error));
+    return choose_cache_type(&plan->index_cache_type, options->index_cache_type,
+                             COUNT_OF(cache_types), config->index_dims, error);
+}
+
+gloam_status plan_begin(engine_plan *plan, const model_config *config, const backend *device,
+                        const engine_options *options, gloam_error *error) {
+    TRY(check_options(options, error));
+    plan->n_stages = MAX(options->stage.n_stages, 1);
+    plan->layers = plan->n_stages > 1 ? options->stage.layers : (layer_range){0, config->n_layers};
+    /* The block takes room from experts, so a fixed placement holds it with or without drafts. */
+    plan->mtp = config->has_mtp && plan->layers.end == config->n_layers &&
+                (options->draft != 0 || (options->fixed_placement && device->start_split));
+    plan->n_sequences = MAX(options->n_sequences, 1);
+    plan->n_checkpoints =
+        options->n_checkpoints ? options->n_checkpoints : MAX(2 * plan->n_sequences, 8);
+    plan->max_drafts = options->draft == DRAFT_AUTO ? MAX_DRAFTS : options->draft;
+    const int32_t n_usable = plan->n_sequences * (plan->max_drafts + 1);
+    plan->decode_rows = MIN(device->decode_rows, MAX(n_usable, LEAST_DECODE_ROWS));
+    plan->shares_chunks = forward_can_share_rows(config);
+    plan->mixes_passes = device->mixes_passes && plan->shares_chunks && plan->n_stages == 1;
+    plan->n_experts_used = config->n_experts_used;
+    if (options->max_experts > 0)
+        plan->n_experts_used = MIN(plan->n_experts_used, options->max_experts);
+    return choose_cache_types(plan, config, device, options, error);
+}
+
+cache_shape plan_cache_shape(const engine_plan *plan) {
+    return (cache_shape){.context = plan->context,
+                         .n_sequences = plan->n_sequences,
+                         .n_pages = plan->n_pages,
+                         .n_checkpoints = plan->n_checkpoints,
+                         .undo_rows = plan->max_drafts + 1,
+                         .has_stream = plan->mtp,
+                         .has_null_slot = plan->n_stages > 1};
+}
+
+size_t plan_own_bytes(const engine_plan *plan) {
+    return plan->weight_bytes + plan->cache_bytes + plan->activation_bytes + plan->scratch_bytes +
+           plan->split_bytes;
+}

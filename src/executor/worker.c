@@ -1,0 +1,128 @@
+#include "executor/worker.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/open.h"
+
+static gloam_status make_plan(worker *self, const engine_options *options, gloam_error *error) {
+    const gloam_model *model = self->model;
+    engine_plan *plan = &self->plan;
+    const backend_options device_options = {options->n_threads, options->stage.gpu};
+    backend *device;
+    TRY(backend_open(&device, &plan->passed_over, options->backend, &device_options, error));
+    self->backend = self->programs.backend = device;
+    self->programs.selector.backend = device;
+    self->programs.plan = plan;
+    self->programs.buffers = &self->buffers;
+    self->placement = (placement){model, device, plan, &self->buffers, .programs = &self->programs};
+    for (size_t i = 0; i < options->n_kernels; i++)
+        TRY(selector_force(&self->programs.selector, options->kernels[i], error));
+    TRY(plan_begin(plan, &model->config, device, options, error));
+    TRY(resident_create(&self->placement.resident, model, plan->layers, plan->mtp, error));
+
+    network *net = &self->buffers.network;
+    net->config = &model->config;
+    net->weights = &self->placement.resident.weights;
+    net->layers = plan->layers;
+    net->n_candidates = tokenizer_n_candidates(model->tokenizer);
+    net->min_expert_share = options->min_expert_weight;
+    self->buffers.declare_regions = options->regions ? options->regions : model_regions;
+    return placement_make(&self->placement, options, error);
+}
+
+static gloam_status prove(worker *self, const engine_options *options, gloam_error *error) {
+    gloam_error cause = {0};
+    if (!self->backend->unproven || !options->prove || options->prove(self, &cause) == GLOAM_OK)
+        return GLOAM_OK;
+    return FAIL(error, GLOAM_ERROR_DEVICE,
+                "the %s failed its check: %s; use --backend cpu, and report this with the output "
+                "of `gloam check`",
+                self->backend->device, cause.message);
+}
+
+gloam_status worker_create(worker **created, const gloam_model *model,
+                           const engine_options *options, gloam_error *error) {
+    worker *self = calloc(1, sizeof *self);
+    *created = NULL;
+    if (!self)
+        return FAIL_MEMORY(error);
+    self->model = model;
+    self->progress = options->progress;
+    self->progress_user = options->user;
+    gloam_status status = make_plan(self, options, error);
+    if (status == GLOAM_OK)
+        status = prove(self, options, error);
+    if (status == GLOAM_OK)
+        *created = self;
+    else
+        worker_close(self);
+    return status;
+}
+
+static void share_file(backend *device, const gguf *file) {
+    for (size_t i = 0; device->share_file && file && i < file->n_parts; i++)
+        device->share_file(device, file->parts[i].bytes, file->parts[i].size);
+}
+
+gloam_status worker_load(worker *self, gloam_error *error) {
+    assert(!self->activation_block);
+    backend *device = self->backend;
+    engine_plan *plan = &self->plan;
+    expert_split *split = &self->placement.split;
+    self->host_io = calloc(1, pass_io_bytes(MAX(plan->chunk_rows, plan->decode_rows)));
+    self->segments = calloc(plan->n_sequences, sizeof *self->segments);
+    if (!self->host_io || !self->segments)
+        return FAIL_MEMORY(error);
+    TRY(device->allocate(device, &self->activation_block, plan->activation_bytes, error));
+    TRY(device->allocate(device, &self->cache_block, plan->cache_bytes, error));
+    buffers_lay_out(&self->buffers, plan, device, self->activation_block, self->cache_block);
+    TRY(programs_reserve(&self->programs, plan->scratch_bytes, error));
+    share_file(device, self->model->file);
+    share_file(device, self->model->draft_file);
+    TRY(resident_upload(&self->placement.resident, device, self->progress, self->progress_user,
+                        error));
+    if (split->layers) {
+        TRY(split->cpu->reserve(split->cpu, split->cpu_scratch_bytes, error));
+        TRY(device->start_split(device, split, error));
+    }
+    TRY(cache_memory_clear(&self->buffers.cache, error));
+    TRY(device->finish(device, error));
+    return model_check_files(self->model, error);
+}
+
+void worker_close(worker *self) {
+    if (!self)
+        return;
+    backend *device = self->backend;
+    if (device) {
+        device->finish(device, NULL);
+        programs_free(&self->programs);
+        resident_free(&self->placement.resident, device);
+        if (self->activation_block)
+            device->release(device, self->activation_block);
+        if (self->cache_block)
+            device->release(device, self->cache_block);
+        device->close(device);
+    }
+    split_close(&self->placement.split);
+    pager_close(self->placement.pager);
+    free(self->host_io);
+    free(self->segments);
+    free(self);
+}
+
+gloam_status worker_apply(worker *self, cache_command command, gloam_error *error) {
+    TRY(cache_memory_apply(&self->buffers.cache, command, error));
+    /* The MTP block's rows may have been computed since the last batch was checked. */
+    return command.action == CACHE_READ ? model_check_files(self->model, error) : GLOAM_OK;
+}
+
+stage_summary worker_summary(const worker *self) {
+    stage_summary summary = {self->plan, self->buffers.cache.sizes,
+                             .host_memory = self->backend->host_memory};
+    snprintf(summary.backend, sizeof summary.backend, "%s", self->backend->name);
+    snprintf(summary.device, sizeof summary.device, "%s", self->backend->device);
+    return summary;
+}

@@ -1,0 +1,38 @@
+/* A worker: a model's layers, or a range of them, on one back end. It has their weights, their part
+ * of the cache, and the programs that run them. passes.h runs batches on it. */
+#ifndef GLOAM_EXECUTOR_WORKER_H
+#define GLOAM_EXECUTOR_WORKER_H
+
+#include "executor/placement.h"
+
+typedef struct worker {
+    const gloam_model *model;
+    backend *backend;
+    engine_plan plan;
+    placement placement;
+    worker_buffers buffers;
+    program_store programs;
+    upload_progress *progress;
+    void *progress_user;
+
+    /* These exist after the load. */
+    void *activation_block, *cache_block;
+    void *host_io;             /* a block of pass_io, for either pass */
+    prefill_segment *segments; /* [n_sequences], of the pass that is being built */
+} worker;
+
+/* Opens the back end, chooses the kernels and plans the memory, but uploads and allocates nothing
+ * there. What does not fit is refused here. The model must outlive the worker. */
+gloam_status worker_create(worker **, const gloam_model *, const engine_options *, gloam_error *);
+
+/* Carries out the plan. */
+gloam_status worker_load(worker *, gloam_error *);
+
+void worker_close(worker *); /* accepts NULL */
+
+/* Carries out a command on its part of the cache. */
+gloam_status worker_apply(worker *, cache_command, gloam_error *);
+
+stage_summary worker_summary(const worker *);
+
+#endif

@@ -1,0 +1,281 @@
+/* A layer with a recurrent state and pooled rows needs nothing but its declaration: drafts, going
+ * back, checkpoints and stored pages all work with it. An observer plays that layer here. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "executor/executor.h"
+#include "support/rig.h"
+
+enum { STATE_REGION = 2, POOL_REGION = 3, POOL_SIZE = 4, N_PROMPT = 90, N_ANSWER = 24 };
+
+static const size_t ROW_BYTES = TINY_VOCABULARY * sizeof(float);
+
+/* The state is a hash of all tokens so far, with one more word for each position that can be
+ * undone. A pooled row is that hash at the end of its group. */
+static layer_regions declare(const model_config *config, int32_t layer, tensor_type cache_type,
+                             tensor_type index_cache_type) {
+    layer_regions regions = model_regions(config, layer, cache_type, index_cache_type);
+    if (layer == 0) {
+        regions.at[STATE_REGION] = (region_shape){REGION_STATE, TYPE_F32, 1, .undo_width = 1};
+        regions.at[POOL_REGION] =
+            (region_shape){REGION_GROUPS, TYPE_F32, 1, .group_size = POOL_SIZE};
+    }
+    return regions;
+}
+
+static struct {
+    const worker *worker;
+    const float *embeddings; /* the input of layer 0 */
+    int32_t n_prefilled;
+} played;
+
+static uint32_t *pooled_row(const row_places *places, int32_t row, int32_t position) {
+    const int32_t page = places->pages[places->tables[row] + position / PAGE_ROWS];
+    uint32_t *rows = played.worker->buffers.network.regions[0][POOL_REGION].data;
+    return rows + (page * PAGE_ROWS + position % PAGE_ROWS) / POOL_SIZE;
+}
+
+/* Returns a number that depends on the state, and on a pooled row from long before. */
+static uint32_t advance_state(const row_places *places, int32_t row, const float *embedding) {
+    const network *net = &played.worker->buffers.network;
+    const cache_rows *states = &net->regions[0][STATE_REGION];
+    uint32_t *hashes =
+        (uint32_t *)states->data + (size_t)places->tables[row] / net->table_length * states->width;
+    const int32_t position = places->positions[row];
+    uint64_t token;
+    memcpy(&token, embedding, sizeof token);
+    const uint32_t hash =
+        (uint32_t)random_at(position ? hashes[position % states->width] : 0, token);
+    hashes[(position + 1) % states->width] = hash;
+    if (position % POOL_SIZE == POOL_SIZE - 1)
+        *pooled_row(places, row, position) = hash;
+    return hash + (position >= 2 * POOL_SIZE ? *pooled_row(places, row, position / 2 - 1) : 0);
+}
+
+static void play_layer(void *user, backend *device, const op *operation) {
+    (void)user, (void)device;
+    if (operation->layer == 0 && strcmp(operation->label, "latents") == 0)
+        played.embeddings = operation->project.in;
+    if (operation->layer != 0 || operation->kind != OP_ATTEND)
+        return;
+    const attend_op *attend = &operation->attend;
+    const size_t out_width = (size_t)attend->value_up.n_out * attend->value_up.n_planes;
+    const size_t first = (attend->out - played.worker->buffers.activations.attended) / out_width;
+    played.n_prefilled += operation->pass == PASS_PREFILL ? operation->n_rows : 0;
+    for (int32_t row = 0; row < operation->n_rows; row++) {
+        const float *embedding =
+            played.embeddings + (first + row) * played.worker->model->config.width;
+        const uint32_t mark = advance_state(&attend->places, row, embedding);
+        attend->out[row * out_width + mark % out_width] += 0.5F;
+    }
+}
+
+static gloam_status open_executor(executor **opened, const gloam_model *model,
+                                  const engine_options *options, gloam_error *error) {
+    TRY(local_executor_open(opened, model, options, error));
+    played.worker = (*opened)->worker;
+    return GLOAM_OK;
+}
+
+static void start_with_states(rig *self, engine_options options) {
+    options.regions = declare;
+    options.open_executor = open_executor;
+    options.context = 256;
+    rig_start(self, options);
+    engine_observe(self->engine, &(observer){.after = play_layer});
+    played.n_prefilled = 0;
+}
+
+/* Reads the rig's text up to `position`, and compares the logits after that with expected ones. */
+static void assert_continues(rig *self, sequence *text, int32_t position, const float *expected) {
+    const int32_t length = sequence_length(text);
+    if (length < position)
+        rig_prefill(self, text, self->text + length, position - length);
+    float *logits = rig_logits(self, text, self->text + position, 1, PASS_DECODE);
+    assert_memory_equal(logits, expected + (size_t)position * TINY_VOCABULARY, ROW_BYTES);
+    free(logits);
+}
+
+/* The logits of the rig's text, read once from its start. */
+static float *straight_logits(rig *self) {
+    rig_start(self, (engine_options){0});
+    float *plain = rig_logits(self, self->sequence, self->text, 2, PASS_PREFILL);
+    start_with_states(self, (engine_options){0});
+    float *logits = rig_logits(self, self->sequence, self->text, 150, PASS_PREFILL);
+    assert_memory_not_equal(logits, plain, 2 * ROW_BYTES);
+    free(plain);
+    return logits;
+}
+
+static void prefill_and_checkpoint(rig *self, int32_t length) {
+    const int32_t held = sequence_length(self->sequence);
+    rig_prefill(self, self->sequence, self->text + held, length - held);
+    sequence_checkpoint(self->sequence);
+}
+
+static void going_back_reaches_a_decoded_row_or_a_checkpoint(void **state) {
+    rig *self = rig_of(state);
+    float *expected = straight_logits(self);
+    start_with_states(self, (engine_options){.draft = 3, .n_sequences = 2});
+    sequence *text = self->sequence, *other = rig_new_sequence(self);
+    prefill_and_checkpoint(self, 30);
+    prefill_and_checkpoint(self, 70);
+    rig_prefill(self, text, self->text + 70, 10);
+    assert_int_equal(sequence_truncate(text, 80), 80);
+    assert_int_equal(sequence_fork(other, text, 79), 70);
+    assert_continues(self, other, 75, expected);
+
+    free(rig_logits(self, text, self->text + 80, 6, PASS_DECODE));
+    assert_int_equal(sequence_fork(other, text, 81), 70); /* only four rows can be undone */
+    assert_int_equal(sequence_fork(other, text, 83), 83);
+    assert_continues(self, other, 83, expected);
+    assert_int_equal(sequence_truncate(text, 82), 82);
+    assert_continues(self, text, 82, expected);
+
+    assert_int_equal(sequence_truncate(text, 69), 30);
+    rig_prefill(self, text, self->text + 200, 50); /* another text, with no checkpoint at 70 */
+    assert_int_equal(sequence_truncate(text, 75), 30);
+    assert_continues(self, text, 40, expected);
+    assert_int_equal(sequence_truncate(text, 29), 0);
+    assert_continues(self, text, 5, expected);
+    assert_int_equal(sequence_truncate(other, 71), 70);
+    assert_continues(self, other, 70, expected);
+    free(expected);
+}
+
+static void the_least_recently_used_checkpoint_gives_way(void **state) {
+    rig *self = rig_of(state);
+    float *expected = straight_logits(self);
+    start_with_states(self, (engine_options){.n_checkpoints = 2, .n_sequences = 2});
+    sequence *other = rig_new_sequence(self);
+    prefill_and_checkpoint(self, 10);
+    prefill_and_checkpoint(self, 70);
+    assert_int_equal(sequence_fork(other, self->sequence, 60), 10);
+    prefill_and_checkpoint(self, 130);
+    rig_prefill(self, self->sequence, self->text + 130, 5);
+    assert_int_equal(sequence_truncate(self->sequence, 134), 130);
+    assert_continues(self, self->sequence, 131, expected);
+    assert_int_equal(sequence_truncate(self->sequence, 100), 10);
+    assert_continues(self, self->sequence, 12, expected);
+    free(expected);
+}
+
+static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state) {
+    enum { N_CHECKPOINT = 101, N_STORED = 110 };
+    rig *self = rig_of(state);
+    float *expected = straight_logits(self);
+    start_with_states(self, (engine_options){0});
+    prefill_and_checkpoint(self, N_CHECKPOINT);
+    rig_prefill(self, self->sequence, self->text + N_CHECKPOINT, N_STORED - N_CHECKPOINT);
+
+    page_cache *cache = engine_cache(self->engine);
+    const int32_t n_rows[] = {PAGE_ROWS, N_STORED - PAGE_ROWS};
+    char *bytes[2];
+    size_t sizes[2];
+    for (int32_t i = 0; i < 2; i++) {
+        const int32_t page = sequence_hold_page(self->sequence, i);
+        const size_t position_bytes = cache_page_bytes(cache, page, 1);
+        const size_t checkpoint_bytes = i * 3 * sizeof(float); /* two words, and its position */
+        sizes[i] = cache_page_bytes(cache, page, n_rows[i]);
+        assert_int_equal(sizes[i], n_rows[i] * position_bytes +
+                                       n_rows[i] / POOL_SIZE * sizeof(float) + checkpoint_bytes);
+        bytes[i] = malloc(sizes[i]);
+        assert_ok(cache_read_page(bytes[i], cache, page, n_rows[i], NULL), NULL);
+        cache_release_page(cache, page);
+    }
+
+    start_with_states(self, (engine_options){0});
+    cache = engine_cache(self->engine);
+    rig_prefill(self, self->sequence, self->text + 7, 130);
+    sequence_truncate(self->sequence, 0);
+    for (int32_t i = 0; i < 2; i++) {
+        assert_int_equal(cache_write_page(cache, bytes[i], sizes[i] - 1, n_rows[i]), NO_PAGE);
+        const int32_t page = cache_write_page(cache, bytes[i], sizes[i], n_rows[i]);
+        sequence_put_page(self->sequence, i, page, self->text + (size_t)i * PAGE_ROWS, n_rows[i]);
+        cache_release_page(cache, page);
+        free(bytes[i]);
+    }
+    assert_int_equal(sequence_truncate(self->sequence, N_STORED), N_CHECKPOINT);
+    assert_continues(self, self->sequence, 140, expected);
+    free(expected);
+}
+
+static generation_request sampled_request(const int32_t *prompt) {
+    return (generation_request){
+        prompt, N_PROMPT, {.seed = 3, .temperature = 1, .top_p = 1}, .max_tokens = N_ANSWER};
+}
+
+static void rejected_drafts_leave_no_trace_in_a_state(void **state) {
+    static const int32_t drafts[] = {0, 3, DRAFT_AUTO};
+    rig *self = rig_of(state);
+    int32_t expected[N_ANSWER], answer[N_ANSWER];
+    for (size_t i = 0; i < COUNT_OF(drafts); i++) {
+        start_with_states(self, (engine_options){.draft = drafts[i]});
+        const generation run =
+            rig_generate(i ? answer : expected, self, sampled_request(self->text));
+        assert_memory_equal(i ? answer : expected, expected, sizeof answer);
+        assert_int_equal(played.n_prefilled, N_PROMPT);
+        if (drafts[i] > 0)
+            assert_in_range(run.stats.n_accepted, 1, run.stats.n_proposed - 1);
+    }
+}
+
+static void a_retry_and_an_edit_start_from_checkpoints(void **state) {
+    enum { MESSAGE_END = 50 };
+    rig *self = rig_of(state);
+    int32_t edited[N_PROMPT], first[N_ANSWER], fresh[N_ANSWER], answer[N_ANSWER];
+    memcpy(edited, self->text, sizeof edited);
+    edited[MESSAGE_END + 20] ^= 1;
+    start_with_states(self, (engine_options){0});
+    rig_generate(fresh, self, sampled_request(edited));
+
+    start_with_states(self, (engine_options){0});
+    generation_request request = sampled_request(self->text);
+    request.checkpoints = &(int32_t){MESSAGE_END};
+    request.n_checkpoints = 1;
+    rig_generate(first, self, request);
+    assert_int_equal(rig_generate(answer, self, request).stats.n_reused, N_PROMPT - 1);
+    assert_memory_equal(answer, first, sizeof answer);
+    request.prompt = edited;
+    assert_int_equal(rig_generate(answer, self, request).stats.n_reused, MESSAGE_END);
+    assert_memory_equal(answer, fresh, sizeof answer);
+    assert_int_equal(played.n_prefilled, N_PROMPT + 1 + N_PROMPT - MESSAGE_END);
+}
+
+/* Tokens are revised after the next round has started, when the state can no longer undo them. */
+static void a_late_revision_is_computed_again(void **state) {
+    rig *self = rig_of(state);
+    int32_t expected[N_ANSWER], answer[N_ANSWER];
+    start_with_states(self, (engine_options){.draft = 3});
+    const generation_request request = sampled_request(self->text);
+    rig_generate(expected, self, request);
+    generation run, *runs[] = {&run};
+    gloam_error error;
+    assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
+    played.n_prefilled = 0;
+    while (run.stop == STOP_NONE) {
+        assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
+        assert_ok(generation_submit(self->engine, runs, 1, 0, &error), &error);
+        if (run.n_tokens > 1)
+            generation_revise(&run, 0, run.tokens[0]);
+        memcpy(answer + run.stats.n_generated - run.n_tokens, run.tokens,
+               run.n_tokens * sizeof *answer);
+    }
+    assert_memory_equal(answer, expected, sizeof answer);
+    assert_true(played.n_prefilled > 1);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        ON(going_back_reaches_a_decoded_row_or_a_checkpoint, "ref", TINY_DSA),
+        ON(the_least_recently_used_checkpoint_gives_way, "ref", TINY_FLASH),
+        ON(a_stored_page_brings_its_pooled_rows_and_its_checkpoint, "ref", TINY_DSA),
+        ON(rejected_drafts_leave_no_trace_in_a_state, "ref", TINY_FLASH),
+        ON(a_retry_and_an_edit_start_from_checkpoints, "ref", TINY_FLASH),
+        ON(a_late_revision_is_computed_again, "ref", TINY_FLASH),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
