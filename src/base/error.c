@@ -10,7 +10,7 @@ void error_format(gloam_error *error, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(error->message, sizeof error->message, format, arguments);
     va_end(arguments);
-    /* Messages quote files and requests, whose bytes must not drive the reader's terminal. */
+    /* Messages quote files and requests, whose control characters must not reach a terminal. */
     for (char *c = error->message; *c; c++)
         if (((unsigned char)*c < ' ' && *c != '\n') || *c == 0x7F)
             *c = '?';

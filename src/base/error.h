@@ -1,4 +1,5 @@
-/* Failure: a status is returned, and the caller's gloam_error says what went wrong. */
+/* A function that fails returns a status, and says what went wrong in the caller's gloam_error,
+ * which may be NULL. */
 #ifndef GLOAM_BASE_ERROR_H
 #define GLOAM_BASE_ERROR_H
 

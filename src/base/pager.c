@@ -7,12 +7,12 @@
 /* Linux cuts a request to read ahead down to its window, which is this large by default. */
 enum { PIECE_BYTES = 128 << 10, BLOCK_PIECES = PAGER_BLOCK_BYTES / PIECE_BYTES };
 
-/* The blocks that are held form a ring, from the one needed longest ago to the latest. */
+/* The blocks in memory form a circular list, from the least recently used to the most. */
 typedef struct block {
-    struct block *earlier, *later;
+    struct block *older, *newer;
     const uint8_t *bytes;
-    uint32_t size;    /* less than a whole block at the ends of a file */
-    uint32_t fetched; /* a bit for each piece; none unless it is held */
+    uint32_t size;       /* Less than a whole block at either end of a file. */
+    uint32_t prefetched; /* A bit for each piece. Zero unless the block is in the list. */
 } block;
 
 typedef struct paged_file {
@@ -22,8 +22,8 @@ typedef struct paged_file {
 } paged_file;
 
 struct pager {
-    block ends; /* closes the ring */
-    size_t n_held, most_held;
+    block head; /* The list's sentinel. */
+    size_t n_held, max_held;
     paged_file *files;
 };
 
@@ -40,14 +40,14 @@ gloam_status pager_open(pager **opened, size_t limit_bytes, gloam_error *error) 
     pager *self = *opened = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    self->ends.earlier = self->ends.later = &self->ends;
-    self->most_held = MAX(limit_bytes / PAGER_BLOCK_BYTES, 1);
+    self->head.older = self->head.newer = &self->head;
+    self->max_held = MAX(limit_bytes / PAGER_BLOCK_BYTES, 1);
     return GLOAM_OK;
 }
 
 gloam_status pager_add(pager *self, const mapped_file *file, gloam_error *error) {
-    const size_t most_blocks = file->size / PAGER_BLOCK_BYTES + 2;
-    paged_file *paged = calloc(1, sizeof *paged + most_blocks * sizeof *paged->blocks);
+    const size_t max_blocks = file->size / PAGER_BLOCK_BYTES + 2;
+    paged_file *paged = calloc(1, sizeof *paged + max_blocks * sizeof *paged->blocks);
     if (!paged)
         return FAIL_MEMORY(error);
     paged->file = *file;
@@ -70,39 +70,39 @@ void pager_close(pager *self) {
     free(self);
 }
 
-static void leave_ring(pager *self, const block *held) {
-    held->earlier->later = held->later;
-    held->later->earlier = held->earlier;
+static void unlink_block(pager *self, const block *held) {
+    held->older->newer = held->newer;
+    held->newer->older = held->older;
     self->n_held--;
 }
 
-static void make_latest(pager *self, block *needed) {
-    if (needed->fetched)
-        leave_ring(self, needed);
-    if (self->n_held == self->most_held) {
-        block *oldest = self->ends.later;
-        leave_ring(self, oldest);
-        oldest->fetched = 0;
+static void mark_used(pager *self, block *used) {
+    if (used->prefetched)
+        unlink_block(self, used);
+    if (self->n_held == self->max_held) {
+        block *oldest = self->head.newer;
+        unlink_block(self, oldest);
+        oldest->prefetched = 0;
         os_evict(oldest->bytes, oldest->size);
     }
-    needed->earlier = self->ends.earlier;
-    needed->later = &self->ends;
-    needed->earlier->later = self->ends.earlier = needed;
+    used->older = self->head.older;
+    used->newer = &self->head;
+    used->older->newer = self->head.older = used;
     self->n_held++;
 }
 
 static void need_in_file(pager *self, paged_file *paged, const uint8_t *at, const uint8_t *end) {
     for (; at < end; at += bytes_to_boundary(at, PIECE_BYTES)) {
-        block *needed = &paged->blocks[block_number(at) - block_number(paged->file.bytes)];
+        block *used = &paged->blocks[block_number(at) - block_number(paged->file.bytes)];
         const uint32_t piece = 1U << (uintptr_t)at / PIECE_BYTES % BLOCK_PIECES;
-        make_latest(self, needed);
-        if (needed->fetched & piece)
+        mark_used(self, used);
+        if (used->prefetched & piece)
             continue;
-        needed->fetched |= piece;
-        const size_t offset = at - needed->bytes;
+        used->prefetched |= piece;
+        const size_t offset = at - used->bytes;
         const size_t first = offset - MIN(offset, (uintptr_t)at % PIECE_BYTES);
-        const size_t last = MIN(needed->size, offset + bytes_to_boundary(at, PIECE_BYTES));
-        os_prefetch(needed->bytes + first, last - first);
+        const size_t last = MIN(used->size, offset + bytes_to_boundary(at, PIECE_BYTES));
+        os_prefetch(used->bytes + first, last - first);
     }
 }
 

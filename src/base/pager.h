@@ -1,11 +1,11 @@
-/* Keeps the part of some mapped files that is in memory within a limit. What is about to be read is
- * fetched in the background, and what was needed longest ago is let go. One thread uses it. */
+/* Limits how much of some mapped files is in memory. It prefetches what is about to be read, and
+ * evicts what was used least recently. Only one thread may use it. */
 #ifndef GLOAM_BASE_PAGER_H
 #define GLOAM_BASE_PAGER_H
 
 #include "base/os/mapping.h"
 
-/* What is counted, and let go, at once: the most that one page fault can map. */
+/* Memory is counted and evicted in blocks of this size, the most that one page fault can map. */
 enum { PAGER_BLOCK_BYTES = 2 << 20 };
 
 typedef struct pager pager;
@@ -14,8 +14,8 @@ gloam_status pager_open(pager **, size_t limit_bytes, gloam_error *);
 gloam_status pager_add(pager *, const mapped_file *, gloam_error *);
 void pager_close(pager *); /* accepts NULL */
 
-/* Says that these bytes are about to be read. It does nothing without a pager, or for bytes outside
- * its files. Any byte may be read at any time; only the limit depends on saying so. */
+/* Announces a read of these bytes. It does nothing without a pager, or for bytes outside its files.
+ * Reading without it is safe, but is not counted against the limit. */
 void pager_need(pager *, const void *bytes, size_t size);
 
 #endif

@@ -1,5 +1,5 @@
-/* Threads claim tasks one by one, and a loop ends when its tasks have, not when every thread has
- * turned up. So a thread that the system has set aside delays nobody unless it holds a task. */
+/* Threads claim tasks one by one, and a loop ends as soon as its tasks have. So a thread that the
+ * system has descheduled delays the loop only if it holds a task. */
 #include "base/pool.h"
 
 #include <stdalign.h>
@@ -10,7 +10,8 @@
 #include "base/os/processor.h"
 #include "base/os/thread.h"
 
-/* About 10 us of spinning, then 1 ms of yielding on an idle machine: a decode step's gaps. */
+/* A thread spins for about 10 us and yields for about 1 ms before it sleeps, which covers the gaps
+ * within a decode step. */
 enum { N_SPINS = 400, N_YIELDS = 2000, CACHE_LINE = 64 };
 
 typedef struct {
@@ -25,7 +26,7 @@ typedef struct {
 } worker;
 
 struct thread_pool {
-    alignas(CACHE_LINE) atomic_llong n_unclaimed; /* late claims take it below zero */
+    alignas(CACHE_LINE) atomic_llong n_unclaimed; /* Late claims take it below zero. */
     pool_task *task;
     void *context;
     size_t n_tasks;
@@ -80,7 +81,8 @@ static void wake(thread_pool *pool, wait_queue *queue) {
     os_unlock(&pool->lock);
 }
 
-/* A loop cannot end while a claimed task is uncounted, so its fields hold still here. */
+/* A loop cannot end until each claimed task has been counted as finished, so its fields do not
+ * change while this runs. */
 static void run_tasks(thread_pool *pool, int thread) {
     long long n_run = 0;
     for (long long left; (left = atomic_fetch_sub(&pool->n_unclaimed, 1)) > 0; n_run++)

@@ -12,7 +12,7 @@ enum { MAX_THREADS = 1024 };
 
 typedef struct thread_pool thread_pool;
 
-/* `thread` is below pool_size, and no two tasks run with the same one at once. */
+/* `thread` is below pool_size. Tasks that run at the same time have different values of it. */
 typedef void pool_task(void *context, size_t index, int thread);
 
 /* `n_threads` counts the caller's thread; 0 is one per usable core. */

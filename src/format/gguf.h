@@ -1,81 +1,8 @@
-/* Reading GGUF files, whole or split. A file is checked in full when it is opened; its strings,
- * values and tensors then point into the mapped bytes, until it is closed. */
+/* Opens GGUF files, whole or split, and checks their structure in full. */
 #ifndef GLOAM_FORMAT_GGUF_H
 #define GLOAM_FORMAT_GGUF_H
 
-#include "base/error.h"
-#include "base/os/mapping.h"
-#include "quant/quant.h"
-
-enum {
-    GGUF_MAX_DIMS = 4,
-    GGUF_DEFAULT_ALIGNMENT = 32,
-    GGUF_MAX_ENTRIES = 1 << 20 /* keys, or tensors */
-};
-
-#define GGUF_ALIGNMENT_KEY "general.alignment"
-#define GGUF_SPLIT_ID_KEY                                                                          \
-    "split.id" /* gloam's own: a hash of all parts, and the last key of each */
-#define GGUF_PART_SUFFIX "-%05d-of-%05d.gguf" /* counted from 1 */
-
-/* The values are the file's. */
-typedef enum {
-    GGUF_U8,
-    GGUF_I8,
-    GGUF_U16,
-    GGUF_I16,
-    GGUF_U32,
-    GGUF_I32,
-    GGUF_F32,
-    GGUF_BOOL,
-    GGUF_STRING,
-    GGUF_ARRAY,
-    GGUF_U64,
-    GGUF_I64,
-    GGUF_F64,
-    GGUF_TYPE_COUNT
-} gguf_type;
-
-/* Any bytes, with no terminator. */
-typedef struct {
-    const char *data;
-    size_t length;
-} gguf_string;
-
-/* printf("%.*s", GGUF_PRINTED(name)) */
-#define GGUF_PRINTED(string) (int)((string).length < 100 ? (string).length : 100), (string).data
-
-typedef struct {
-    gguf_string key;
-    gguf_type type; /* of an array: its elements'. Never GGUF_ARRAY */
-    bool is_array;
-    size_t count;     /* 1, unless it is an array */
-    const void *data; /* the elements as the file stores them, unaligned; of one string, its text */
-    size_t bytes;
-} gguf_value;
-
-typedef struct {
-    gguf_string name;
-    tensor_type type;
-    int n_dims;
-    int64_t ne[GGUF_MAX_DIMS]; /* the contiguous dimension first; 1 beyond n_dims */
-    const void *data;
-    size_t bytes;
-} gguf_tensor;
-
-typedef struct gguf {
-    gguf_value *values; /* the first part's, in its order */
-    size_t n_values;
-    gguf_tensor *tensors; /* every part's, in their order */
-    size_t n_tensors;
-    size_t bytes; /* of all parts */
-
-    size_t header_bytes; /* of the first part */
-
-    mapped_file *parts; /* none for bytes in memory */
-    size_t n_parts;
-    const gguf_string **sorted_keys, **sorted_names;
-} gguf;
+#include "format/gguf_contents.h"
 
 /* `path` is a whole file or any part of a split one. Errors name the file at fault. */
 gloam_status gguf_open(gguf **file, const char *path, gloam_error *error);
@@ -88,32 +15,5 @@ gloam_status gguf_open_memory(gguf **file, const void *bytes, size_t size, gloam
 gloam_status gguf_check_unchanged(const gguf *file, gloam_error *error); /* accepts NULL */
 
 void gguf_close(gguf *file); /* accepts NULL */
-
-/* NULL if absent. */
-const gguf_value *gguf_find(const gguf *file, const char *key);
-const gguf_tensor *gguf_find_tensor(const gguf *file, const char *name);
-
-/* These leave the output as it is if the key is absent, and fail, naming the key, if it holds
- * something else. An integer or a flag may have any integer type, and a real any numeric one. */
-gloam_status gguf_get_integer(int64_t *integer, const gguf *file, const char *key, int64_t min,
-                              int64_t max, gloam_error *error);
-gloam_status gguf_get_real(float *real, const gguf *file, const char *key, float min, float max,
-                           gloam_error *error);
-gloam_status gguf_get_string(gguf_string *string, const gguf *file, const char *key,
-                             gloam_error *error);
-
-/* Element `index`, below value->count. False unless it is a flag or an integer that fits. */
-bool gguf_integer_at(int64_t *integer, const gguf_value *value, size_t index);
-
-/* Walks an array of strings: start `cursor` at the value's data, and call this `count` times. */
-gguf_string gguf_next_string(const void **cursor);
-
-size_t gguf_type_bytes(gguf_type type); /* 0 for a string */
-
-/* The alignment of a file whose general.alignment is `stated`, or NULL. */
-gloam_status gguf_alignment(size_t *alignment, const gguf_value *stated, gloam_error *error);
-
-gguf_string gguf_string_of(const char *text);
-bool gguf_string_is(gguf_string string, const char *text);
 
 #endif

@@ -121,7 +121,7 @@ DECODER(q3_k, SUPER_BLOCK) {
     }
 }
 
-/* Q5_K, of which Q4_K is the case without high bits. */
+/* Decodes Q5_K, and Q4_K, which is the same without the high bits. */
 static void unpack_six_bit_scaled(float *restrict w, float d, float dmin, const uint8_t sc[12],
                                   const uint8_t *restrict qs, const uint8_t *restrict qh) {
     for (int j = 0; j < 8; j++, w += 32) {
@@ -183,7 +183,7 @@ static void unpack_iq2(float *w, float scale, uint16_t entry, int signs) {
         w[k] = 0.125F * scale * (iq2_levels[bits(entry, 2 * k, 2)] * (1 - 2 * bits(signs, k, 1)));
 }
 
-/* `entries`: two of the grid's, 12 bits each. */
+/* `entries` holds two entries of the grid, of 12 bits each. */
 static void unpack_iq3(float *w, float scale, const int8_t levels[8], uint32_t entries, int signs) {
     for (int k = 0; k < 8; k++)
         w[k] = scale * (levels[bits(entries, 3 * k, 3)] * (1 - 2 * bits(signs, k, 1)));

@@ -44,7 +44,7 @@ static float reciprocal(float d) {
     return d == 0 ? 0 : 1 / d;
 }
 
-/* Truncates into [low, high], NaN included. */
+/* Truncates to an integer in [low, high]. A NaN gives a value in that range too. */
 static int clamp(float x, int low, int high) {
     return x > (float)low ? (int)MIN(x, (float)high) : low;
 }
@@ -116,7 +116,7 @@ ENCODER(q5_1, SMALL_BLOCK) {
     pack_fifth_bits(b->qh, codes);
 }
 
-/* The extreme weight takes the first level, and each other one its nearest. */
+/* The weight of the largest magnitude gets the first level, and each other weight its nearest. */
 ENCODER(iq4_nl, SMALL_BLOCK) {
     const float d = extreme(w) / iq4_levels[0], r = reciprocal(d);
     uint8_t codes[SMALL_BLOCK] = {0};

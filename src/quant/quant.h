@@ -40,7 +40,7 @@ typedef struct {
     int block_bytes;
     /* `n` is a multiple of block_weights. Blocks need no alignment. Decoding is exact. */
     void (*decode)(float *values, const void *blocks, size_t n);
-    void (*encode)(void *blocks, const float *values, size_t n); /* NULL: gloam only reads it */
+    void (*encode)(void *blocks, const float *values, size_t n); /* NULL if it is only read. */
 } quant_format;
 
 /* NULL for an id that gloam cannot read. */

@@ -12,8 +12,8 @@
 
 /* One block, unpacked. */
 typedef struct {
-    uint16_t scale_unit, offset_unit;
-    const int32_t *scales, *offsets; /* multiples, by group */
+    uint16_t super_scale, super_offset;
+    const int32_t *scales, *offsets; /* The codes of each group. */
     uint8_t codes[SUPER_BLOCK];
 } block_fields;
 
@@ -47,39 +47,39 @@ static inline void pack_runs(uint8_t *restrict out, const uint8_t *restrict code
 /* Each of these fills a zeroed block. */
 
 static void pack_q8_0(any_block *b, const block_fields *f) {
-    b->q8_0.d = f->scale_unit;
+    b->q8_0.d = f->super_scale;
     for (int i = 0; i < SMALL_BLOCK; i++)
         b->q8_0.qs[i] = f->codes[i] - 127;
 }
 
 /* IQ4_NL has the same layout. */
 static void pack_q4_0(any_block *b, const block_fields *f) {
-    b->q4_0.d = f->scale_unit;
+    b->q4_0.d = f->super_scale;
     pack_runs(b->q4_0.qs, f->codes, SMALL_BLOCK, 16, 0, 4);
 }
 
 static void pack_q4_1(any_block *b, const block_fields *f) {
-    b->q4_1.d = f->scale_unit;
-    b->q4_1.m = f->offset_unit ^ F16_SIGN;
+    b->q4_1.d = f->super_scale;
+    b->q4_1.m = f->super_offset ^ F16_SIGN;
     pack_runs(b->q4_1.qs, f->codes, SMALL_BLOCK, 16, 0, 4);
 }
 
 static void pack_q5_0(any_block *b, const block_fields *f) {
-    b->q5_0.d = f->scale_unit;
+    b->q5_0.d = f->super_scale;
     pack_runs(b->q5_0.qs, f->codes, SMALL_BLOCK, 16, 0, 4);
     pack_runs(b->q5_0.qh, f->codes, SMALL_BLOCK, 1, 4, 1);
 }
 
 static void pack_q5_1(any_block *b, const block_fields *f) {
-    b->q5_1.d = f->scale_unit;
-    b->q5_1.m = f->offset_unit ^ F16_SIGN;
+    b->q5_1.d = f->super_scale;
+    b->q5_1.m = f->super_offset ^ F16_SIGN;
     pack_runs(b->q5_1.qs, f->codes, SMALL_BLOCK, 16, 0, 4);
     pack_runs(b->q5_1.qh, f->codes, SMALL_BLOCK, 1, 4, 1);
 }
 
 static void pack_q2_k(any_block *b, const block_fields *f) {
-    b->q2_k.d = f->scale_unit;
-    b->q2_k.dmin = f->offset_unit;
+    b->q2_k.d = f->super_scale;
+    b->q2_k.dmin = f->super_offset;
     for (int j = 0; j < 16; j++)
         b->q2_k.sc[j] = f->scales[j] | f->offsets[j] << 4;
     pack_runs(b->q2_k.qs, f->codes, SUPER_BLOCK, 32, 0, 2);
@@ -89,7 +89,7 @@ static void pack_q3_k(any_block *b, const block_fields *f) {
     uint8_t scales[16];
     for (int j = 0; j < 16; j++)
         scales[j] = f->scales[j] + 32;
-    b->q3_k.d = f->scale_unit;
+    b->q3_k.d = f->super_scale;
     pack_runs(b->q3_k.sc, scales, 16, 8, 0, 4);
     pack_runs(b->q3_k.sc + 8, scales, 16, 4, 4, 2);
     pack_runs(b->q3_k.qs, f->codes, SUPER_BLOCK, 32, 0, 2);
@@ -105,22 +105,22 @@ static void pack_six_bit_scales(uint8_t sc[12], const block_fields *f) {
 }
 
 static void pack_q4_k(any_block *b, const block_fields *f) {
-    b->q4_k.d = f->scale_unit;
-    b->q4_k.dmin = f->offset_unit;
+    b->q4_k.d = f->super_scale;
+    b->q4_k.dmin = f->super_offset;
     pack_six_bit_scales(b->q4_k.sc, f);
     pack_runs(b->q4_k.qs, f->codes, SUPER_BLOCK, 32, 0, 4);
 }
 
 static void pack_q5_k(any_block *b, const block_fields *f) {
-    b->q5_k.d = f->scale_unit;
-    b->q5_k.dmin = f->offset_unit;
+    b->q5_k.d = f->super_scale;
+    b->q5_k.dmin = f->super_offset;
     pack_six_bit_scales(b->q5_k.sc, f);
     pack_runs(b->q5_k.qs, f->codes, SUPER_BLOCK, 32, 0, 4);
     pack_runs(b->q5_k.qh, f->codes, SUPER_BLOCK, 32, 4, 1);
 }
 
 static void pack_q6_k(any_block *b, const block_fields *f) {
-    b->q6_k.d = f->scale_unit;
+    b->q6_k.d = f->super_scale;
     for (int j = 0; j < 16; j++)
         b->q6_k.sc[j] = f->scales[j];
     pack_runs(b->q6_k.ql, f->codes, SUPER_BLOCK, 64, 0, 4);
@@ -128,7 +128,7 @@ static void pack_q6_k(any_block *b, const block_fields *f) {
 }
 
 static void pack_iq4_xs(any_block *b, const block_fields *f) {
-    b->iq4_xs.d = f->scale_unit;
+    b->iq4_xs.d = f->super_scale;
     for (int j = 0; j < 8; j++) {
         b->iq4_xs.sl[j / 2] |= ((f->scales[j] + 32) & 15) << 4 * (j % 2);
         b->iq4_xs.sh |= (f->scales[j] + 32) >> 4 << 2 * j;
@@ -136,7 +136,7 @@ static void pack_iq4_xs(any_block *b, const block_fields *f) {
     pack_runs(b->iq4_xs.qs, f->codes, SUPER_BLOCK, 16, 0, 4);
 }
 
-/* Q8_0 leaves out -128, which kernels that move signs from one factor to the other cannot take. */
+/* Q8_0 never uses -128, because some kernels negate weights as bytes. */
 static const struct {
     void (*pack)(any_block *, const block_fields *);
     search_grid grid;
@@ -174,7 +174,7 @@ static const search_kernels *kernels_of(search_isa isa) {
     return &search_portable;
 }
 
-/* Takes the weights from `start` on. Groups past the end repeat the first. */
+/* Loads the weights from `start` on. Groups past the end repeat the first group. */
 static void load_tile(search_tile *tile, const search_grid *grid, search_rows rows, size_t start) {
     for (size_t g = 0; g < TILE_GROUPS; g++) {
         size_t at = start + g * grid->group_weights;
@@ -182,34 +182,34 @@ static void load_tile(search_tile *tile, const search_grid *grid, search_rows ro
         const float *importance = rows.importance ? rows.importance + at % rows.n_columns : NULL;
         for (int i = 0; i < grid->group_weights; i++) {
             tile->values[i][g] = rows.values[at + i];
-            tile->emphasis[i][g] = importance ? importance[i] : 1;
+            tile->importance[i][g] = importance ? importance[i] : 1;
         }
     }
 }
 
-/* The unit of which the largest of a block's values is the outermost multiple. */
-static void choose_units(float *units, const float *values, const search_grid *grid) {
-    const int outermost = grid->block_groups == 1     ? 1
-                          : grid->lowest_multiple < 0 ? grid->lowest_multiple
-                                                      : grid->highest_multiple;
+/* Chooses each block's super-scale so that its largest value gets the outermost code. */
+static void choose_super_scales(float *super_scales, const float *values, const search_grid *grid) {
+    const int outermost = grid->block_groups == 1       ? 1
+                          : grid->lowest_scale_code < 0 ? grid->lowest_scale_code
+                                                        : grid->highest_scale_code;
     for (int first = 0; first < TILE_GROUPS; first += grid->block_groups) {
         float extreme = 0;
         for (int g = first; g < first + grid->block_groups; g++)
             extreme = fabsf(values[g]) > fabsf(extreme) ? values[g] : extreme;
-        const float unit = MAX(MIN(extreme / (float)outermost, F16_LARGEST), -F16_LARGEST);
-        const float stored = f16_to_f32(f32_to_f16(unit));
+        const float super_scale = MAX(MIN(extreme / (float)outermost, F16_LARGEST), -F16_LARGEST);
+        const float stored = f16_to_f32(f32_to_f16(super_scale));
         for (int g = first; g < first + grid->block_groups; g++)
-            units[g] = stored;
+            super_scales[g] = stored;
     }
 }
 
 static void store_block(void *out, tensor_type type, const search_tile *tile, int first) {
     const search_grid *grid = &encoders[type].grid;
     block_fields fields;
-    fields.scale_unit = f32_to_f16(tile->scale_unit[first]);
-    fields.offset_unit = f32_to_f16(tile->offset_unit[first]);
-    fields.scales = tile->scale_multiple + first;
-    fields.offsets = tile->offset_multiple + first;
+    fields.super_scale = f32_to_f16(tile->super_scale[first]);
+    fields.super_offset = f32_to_f16(tile->super_offset[first]);
+    fields.scales = tile->scale_code + first;
+    fields.offsets = tile->offset_code + first;
     uint8_t *code = fields.codes;
     for (int g = first; g < first + grid->block_groups; g++)
         for (int i = 0, n = grid->group_weights; i < n; i++)
@@ -230,9 +230,9 @@ void search_encode(void *blocks, tensor_type type, search_rows rows, search_isa 
         search_tile tile;
         load_tile(&tile, grid, rows, done);
         kernels->fit(&tile, grid);
-        choose_units(tile.scale_unit, tile.scale, grid);
-        choose_units(tile.offset_unit, tile.offset, grid);
-        kernels->settle(&tile, grid);
+        choose_super_scales(tile.super_scale, tile.scale, grid);
+        choose_super_scales(tile.super_offset, tile.offset, grid);
+        kernels->quantize(&tile, grid);
         for (int first = 0; first < TILE_GROUPS && done < n_weights; first += grid->block_groups) {
             store_block(out, type, &tile, first);
             out += format->block_bytes;

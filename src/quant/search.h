@@ -4,10 +4,10 @@
 
 #include "quant/quant.h"
 
-/* All give the same bytes. */
+/* The instruction sets of the search, which all give the same bytes. */
 typedef enum { SEARCH_PORTABLE, SEARCH_AVX2, SEARCH_AVX512 } search_isa;
 
-/* The widest that this processor runs; it also runs those before it. */
+/* The widest instruction set that this processor supports. */
 search_isa search_best_isa(void);
 
 /* Whether search_encode writes the type: the K, 32-weight and IQ4 types. */

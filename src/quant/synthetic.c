@@ -11,9 +11,9 @@
 #include "quant/half.h"
 
 typedef struct {
-    float unit_spread; /* root mean square of the weights of random blocks whose scale is 1 */
-    int scale_at;      /* where `d` lies in the block */
-    float centring;    /* the F16 after `d` is this multiple of it; 0: there is none */
+    float unit_rms;     /* The root mean square of random weights whose scale is 1. */
+    int scale_at;       /* The offset of `d` in the block. */
+    float offset_ratio; /* The F16 after `d` is this multiple of it. 0 if there is none. */
 } recipe;
 
 static const recipe recipes[TYPE_ID_LIMIT] = {
@@ -59,8 +59,8 @@ static void write_scale(uint8_t *block, tensor_type type, float scale) {
             field[2 * i + 1] = (field[2 * i + 1] & 15) | (d >> (4 * i) & 15) << 4;
     } else {
         memcpy(field, &d, sizeof d);
-        if (how->centring != 0)
-            memcpy(field + sizeof d, &(uint16_t){f32_to_f16(how->centring * scale)}, sizeof d);
+        if (how->offset_ratio != 0)
+            memcpy(field + sizeof d, &(uint16_t){f32_to_f16(how->offset_ratio * scale)}, sizeof d);
     }
 }
 
@@ -81,7 +81,7 @@ void quant_fill_random(void *blocks, tensor_type type, size_t n, float spread, u
         return;
     }
     const size_t size = quant_row_bytes(type, n);
-    const float typical = spread / recipes[type].unit_spread;
+    const float typical = spread / recipes[type].unit_rms;
     fill_bytes(blocks, size, rng);
     for (size_t at = 0; at < size; at += format->block_bytes) {
         const float u = random_signed(rng);

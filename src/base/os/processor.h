@@ -13,19 +13,19 @@ typedef struct {
     uint64_t bits[16];
 } affinity_mask;
 
-/* The hardware threads that a process may run on, and the choice of them for the calling thread.
- * macOS has no such thing: there the mask is empty, and an empty one changes nothing. */
+/* The first gives the hardware threads that a process may run on, and the second sets those of the
+ * calling thread. On macOS the mask is empty, and setting it does nothing. */
 affinity_mask processor_affinity_of(int64_t process);
 void processor_set_affinity(const affinity_mask *);
 
 typedef enum {
-    HAS_BASELINE,     /* every processor */
-    HAS_AVX2,         /* with FMA and F16C */
-    HAS_AVX512_VNNI,  /* with the above, and AVX-512 F, BW, DQ and VL */
-    HAS_AVX512_VBMI,  /* permutes of bytes: from Ice Lake and Zen 4 on */
-    HAS_FAST_GATHERS, /* Intel's from Alder Lake on; AMD and patched older ones are slow */
-    HAS_DOTPROD,      /* arm64's dot product of bytes */
-    HAS_I8MM          /* with the above, its matrix product of bytes */
+    HAS_BASELINE,     /* Every processor has it. */
+    HAS_AVX2,         /* With FMA and F16C. */
+    HAS_AVX512_VNNI,  /* With AVX2, and AVX-512 F, BW, DQ and VL. */
+    HAS_AVX512_VBMI,  /* Byte permutes, from Ice Lake and Zen 4 on. */
+    HAS_FAST_GATHERS, /* Intel from Alder Lake on. AMD's and older ones' are slow. */
+    HAS_DOTPROD,      /* The dot product of bytes on arm64. */
+    HAS_I8MM          /* With that, the matrix product of bytes. */
 } processor_feature;
 
 /* True only if the operating system also saves the registers. */

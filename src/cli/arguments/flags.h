@@ -22,7 +22,7 @@ enum {
     IN_COMPLETION = 1 << 22,
     IN_MANUAL = 1 << 23,
     IN_CLEAR = 1 << 24,
-    /* Those for which gloam-mpi divides the model among its ranks. */
+    /* The commands for which gloam-mpi divides the model among its ranks. */
     IN_STAGES = IN_RUN | IN_SERVE | IN_BENCH | IN_PERPLEXITY | IN_INFO,
     /* Accepted by every command that takes a model, with a note where it has no effect. */
     SHARED = 1 << 30
@@ -31,13 +31,13 @@ enum {
 typedef enum { MODEL_NONE, MODEL_OPTIONAL, MODEL_REQUIRED } model_need;
 
 typedef struct command {
-    const char *name; /* one word or two */
+    const char *name; /* One word or two. */
     unsigned bit;
     model_need model;
     gloam_status (*run)(const options *, gloam_error *);
     const char *summary;
-    const char *example;  /* what follows the name */
-    const char *operands; /* that it needs besides any model, each after a space; or NULL */
+    const char *example;  /* The arguments of an example. */
+    const char *operands; /* Those besides the model, each after a space, or NULL. */
 } command;
 
 /* By the type of the field in `options`. */
@@ -56,15 +56,15 @@ typedef enum {
 
 typedef struct {
     const char *name, *alias; /* "--threads", and "-t" or NULL */
-    const char *value;        /* its name in the help; NULL for a switch */
+    const char *value;        /* The value's name in the help. NULL for a switch. */
     flag_kind kind;
     uint32_t offset;
     uint64_t commands;
     const char *help;
-    const char *fallback; /* parsed if the flag is not given, and shown in the help */
+    const char *fallback; /* The default, which the help shows. */
     double min, max;
     bool required, any_case;
-    const char *excludes; /* the name of a flag that cannot go with it */
+    const char *excludes; /* The name of a flag that cannot be given with it. */
 } flag;
 
 /* The last row has no name. */

@@ -3,13 +3,13 @@
 #include <stdio.h>
 
 #include "base/sizes.h"
-#include "cli/arguments/foreign.h"
 #include "cli/arguments/help.h"
+#include "cli/arguments/llama_flags.h"
 #include "cli/arguments/suggest.h"
 #include "cli/arguments/value.h"
 #include "cli/models/demo.h"
 
-/* How many arguments spell the name: 0 if they do not. */
+/* The number of arguments that spell the command's name, or 0 if they do not. */
 static size_t words_matching(const char *name, char **arguments) {
     const size_t first = strcspn(name, " ");
     if (!view_equals((text_view){name, first}, view_of(arguments[0])))
@@ -67,8 +67,8 @@ static gloam_status fail_flag(text_view name, const command *c, gloam_error *err
         if (f->commands & c->bit)
             suggestion_consider(&s, f->name);
     suggestion_consider(&s, "--help");
-    for (const foreign_flag *f = foreign_flags; f->names && c->model != MODEL_NONE; f++)
-        if (f->kind != FOREIGN_REFUSED)
+    for (const llama_flag *f = llama_flags; f->names && c->model != MODEL_NONE; f++)
+        if (f->kind != LLAMA_REFUSED)
             suggestion_consider(&s, f->names);
     return suggestion_fail(&s, "flag", error);
 }
@@ -94,27 +94,27 @@ static gloam_status take_flag(parser *p, const flag *f, const char *value, gloam
 }
 
 /* `value` is what followed an equals sign, or NULL. */
-static gloam_status parse_foreign(parser *p, text_view name, const char *value,
-                                  gloam_error *error) {
-    const foreign_flag *f = foreign_flags;
+static gloam_status parse_llama_flag(parser *p, text_view name, const char *value,
+                                     gloam_error *error) {
+    const llama_flag *f = llama_flags;
     while (f->names && !value_is_among(name, f->names, false))
         f++;
     if (!f->names || p->command->model == MODEL_NONE)
         return fail_flag(name, p->command, error);
     const int length = (int)name.length;
-    const bool is_toggled = f->kind == FOREIGN_TOGGLE && *p->rest &&
+    const bool is_toggled = f->kind == LLAMA_TOGGLE && *p->rest &&
                             value_is_among(view_of(*p->rest), "on|off|auto|1|0", false);
-    if (!value && (f->kind == FOREIGN_VALUE || is_toggled) && *p->rest)
+    if (!value && (f->kind == LLAMA_VALUE || is_toggled) && *p->rest)
         value = *p->rest++;
-    if (!value && f->kind == FOREIGN_VALUE)
+    if (!value && f->kind == LLAMA_VALUE)
         return FAIL(error, GLOAM_ERROR_INPUT, "%.*s needs a value", length, name.bytes);
-    if (f->kind == FOREIGN_REFUSED ||
+    if (f->kind == LLAMA_REFUSED ||
         (value && f->harmless && !value_is_among(view_of(value), f->harmless, false)))
         return FAIL(error, GLOAM_ERROR_INPUT, "%.*s is llama.cpp's: here, %s", length, name.bytes,
                     f->advice);
-    if (value && f->means && (!f->if_value || strcmp(value, f->if_value) == 0))
-        return take_flag(p, find_accepted(view_of(f->means), p->command),
-                         f->means_value ? f->means_value : value, error);
+    if (value && f->equivalent && (!f->if_value || strcmp(value, f->if_value) == 0))
+        return take_flag(p, find_accepted(view_of(f->equivalent), p->command),
+                         f->equivalent_value ? f->equivalent_value : value, error);
     fprintf(stderr, "gloam: %.*s has no effect: %s\n", length, name.bytes, f->advice);
     return GLOAM_OK;
 }
@@ -125,7 +125,7 @@ static gloam_status parse_flag(parser *p, const char *argument, gloam_error *err
     const char *value = argument[name.length] ? argument + name.length + 1 : NULL;
     const flag *f = find_accepted(name, p->command);
     if (!f)
-        return parse_foreign(p, name, value, error);
+        return parse_llama_flag(p, name, value, error);
     if (f->kind == FLAG_SWITCH && value)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s takes no value", f->name);
     if (f->kind != FLAG_SWITCH && !value && !*p->rest)
@@ -136,9 +136,9 @@ static gloam_status parse_flag(parser *p, const char *argument, gloam_error *err
 }
 
 static gloam_status apply_rules(parser *p, const flag *f, gloam_error *error) {
-    const flag *rival = f->excludes ? find_flag(view_of(f->excludes), p->command->bit) : NULL;
-    if (p->given[f - flags] && rival && p->given[rival - flags])
-        return FAIL(error, GLOAM_ERROR_INPUT, "%s cannot go with %s", f->name, rival->name);
+    const flag *excluded = f->excludes ? find_flag(view_of(f->excludes), p->command->bit) : NULL;
+    if (p->given[f - flags] && excluded && p->given[excluded - flags])
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s cannot go with %s", f->name, excluded->name);
     if (p->given[f - flags])
         return GLOAM_OK;
     if (f->required)

@@ -1,4 +1,4 @@
-/* From the arguments to a command and its options. Every failure is one of usage. */
+/* Parses the arguments into a command and its options. Every failure is an error of usage. */
 #ifndef GLOAM_CLI_ARGUMENTS_PARSE_H
 #define GLOAM_CLI_ARGUMENTS_PARSE_H
 

@@ -4,7 +4,7 @@
 
 enum { LONGEST_NAME = 32 };
 
-/* Insertions, deletions, changes and swaps of neighbours. */
+/* Counts insertions, deletions, substitutions and swaps of neighbours. */
 static size_t edit_distance(text_view a, text_view b) {
     size_t d[LONGEST_NAME + 1][LONGEST_NAME + 1];
     for (size_t i = 0; i <= a.length; i++)

@@ -1,4 +1,4 @@
-/* The known name nearest to a mistyped one. */
+/* Suggests the known name that is nearest to a mistyped one. */
 #ifndef GLOAM_CLI_ARGUMENTS_SUGGEST_H
 #define GLOAM_CLI_ARGUMENTS_SUGGEST_H
 
@@ -8,7 +8,7 @@
 /* Starts as {.typed = ...}. */
 typedef struct {
     text_view typed;
-    text_view nearest; /* of length 0 while none is near */
+    text_view nearest; /* Empty while no name is near. */
     size_t distance;
 } suggestion;
 

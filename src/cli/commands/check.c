@@ -6,7 +6,7 @@
 #include "cli/models/load.h"
 #include "cli/terminal/output.h"
 
-/* Flushed, so that the last line survives a kernel that crashes or hangs. */
+/* The line is flushed, so that it survives a kernel that crashes or hangs. */
 static void print_line(void *context, const char *line) {
     (void)context;
     puts(line);

@@ -1,4 +1,4 @@
-/* `convert` and `quantize`: the same work, under the names that llama.cpp's users know. */
+/* `convert` and `quantize` do the same work, under the two names that llama.cpp has for it. */
 #include "base/units.h"
 #include "cli/commands/commands.h"
 #include "cli/models/demo.h"

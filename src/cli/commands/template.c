@@ -26,7 +26,7 @@ gloam_status command_render(const options *given, gloam_error *error) {
     TRY(chat_format_named(&format, given->format, error));
     const protocol *api = protocol_named(given->api);
     json_t *request = NULL;
-    /* Only a chat completion is something that the model's template could be given. */
+    /* Only a chat completion's body has the form that the model's template reads. */
     conversation talk = {.follows_template = api == &chat_protocol};
     chat_prompt prompt = {0};
     gloam_status status = read_request(&request, api->rules, error);

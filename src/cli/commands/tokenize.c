@@ -4,7 +4,7 @@
 #include "cli/terminal/output.h"
 #include "text/utf8.h"
 
-/* As a C string would spell it, since a token may hold part of a character. */
+/* Escapes bytes as a C string would, since a token may hold part of a character. */
 static void print_quoted(text_view text) {
     putchar('"');
     while (text.length > 0) {

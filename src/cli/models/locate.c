@@ -41,8 +41,8 @@ gloam_status locate_newest(located_model *found, const char *name, gloam_error *
     return locate_on_hub(found, name, (hub_options){.wants_newest = true}, error);
 }
 
-/* A missing file may have been meant as a name. */
-static gloam_status check_intention(const char *name, gloam_error *error) {
+/* A path that does not exist may be a mistyped short name, which is then suggested. */
+static gloam_status check_exists(const char *name, gloam_error *error) {
     if (strcmp(name, DEMO_MODEL) == 0 || os_path_info(name).kind != OS_MISSING)
         return GLOAM_OK;
     suggestion s = {.typed = view_of(name)};
@@ -61,7 +61,7 @@ static gloam_status locate(located_model *found, const char *name, hub_options h
                            gloam_error *error) {
     if (hub_is_name(name) && !os_exists(name))
         return locate_on_hub(found, name, how, error);
-    TRY(check_intention(name, error));
+    TRY(check_exists(name, error));
     buffer_append_text(&found->path, name);
     buffer real = {0};
     if (os_real_path(&real, name, NULL) == GLOAM_OK)

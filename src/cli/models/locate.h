@@ -1,4 +1,4 @@
-/* From what the user calls a model to files on this machine, fetched and converted if need be. */
+/* Turns a model's name into files on this machine, downloading and converting them if needed. */
 #ifndef GLOAM_CLI_MODELS_LOCATE_H
 #define GLOAM_CLI_MODELS_LOCATE_H
 
@@ -6,18 +6,18 @@
 
 /* Start from {0}. */
 typedef struct {
-    buffer path;  /* a GGUF file, or a Hugging Face folder */
-    buffer title; /* of a folder */
-    buffer mix;   /* that the name asked of a folder; may be empty */
+    buffer path;  /* A GGUF file, or a Hugging Face folder. */
+    buffer title; /* The name to give the model in a folder. */
+    buffer mix;   /* The types to convert a folder to. It may be empty. */
 } located_model;
 
-/* A path is itself. A name on the hub is pulled unless the cache has it. */
+/* A path is used as it is. A name on the hub is downloaded unless the cache has it. */
 gloam_status locate_files(located_model *, const char *name, gloam_error *);
 
-/* The name is one on the hub, which is asked for its newest files. */
+/* Asks the hub for the newest files of a name, even if the cache has older ones. */
 gloam_status locate_newest(located_model *, const char *name, gloam_error *);
 
-/* As locate_files, and a folder is then converted into the cache, once while it is unchanged. */
+/* As locate_files, but a folder is then converted to a GGUF file in the cache. */
 gloam_status locate_gguf(located_model *, const char *name, gloam_error *);
 
 void located_free(located_model *);

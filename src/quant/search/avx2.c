@@ -4,9 +4,9 @@
 #include <immintrin.h>
 
 #define KERNELS search_avx2
-#define lesser _mm256_min_ps
-#define greater _mm256_max_ps
-#define root _mm256_sqrt_ps
+#define lanes_min _mm256_min_ps
+#define lanes_max _mm256_max_ps
+#define lanes_sqrt _mm256_sqrt_ps
 enum { LANES = 8 };
 typedef __m256 lanes;
 

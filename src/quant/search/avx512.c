@@ -4,9 +4,9 @@
 #include <immintrin.h>
 
 #define KERNELS search_avx512
-#define lesser _mm512_min_ps
-#define greater _mm512_max_ps
-#define root _mm512_sqrt_ps
+#define lanes_min _mm512_min_ps
+#define lanes_max _mm512_max_ps
+#define lanes_sqrt _mm512_sqrt_ps
 enum { LANES = 16 };
 typedef __m512 lanes;
 

@@ -1,6 +1,6 @@
 /* The search, compiled once per instruction set. The including file defines LANES, a vector type
- * `lanes`, `lesser` and `greater` with the meaning of a < b ? a : b and a > b ? a : b, `root`, and
- * KERNELS, the name of the result. */
+ * `lanes`, `lanes_min` and `lanes_max` with the meaning of a < b ? a : b and a > b ? a : b,
+ * `lanes_sqrt`, and KERNELS, the name of the result. */
 #include <math.h>
 
 #include "quant/search/tile.h"
@@ -12,7 +12,7 @@ typedef int32_t integers __attribute__((vector_size(sizeof(lanes)), may_alias));
 /* The lanes of a tile's row that start at group `first`. */
 #define AT(row) (*(lanes *)((row) + first))
 
-typedef enum { CENTRED, SHIFTED, TABULATED } grid_kind;
+typedef enum { SYMMETRIC, ASYMMETRIC, NON_LINEAR } grid_kind;
 
 typedef struct {
     lanes scale, offset, error;
@@ -23,7 +23,7 @@ typedef struct {
     lanes rr, rq, qq, r, q;
 } moments;
 
-INLINE lanes all(float value) {
+INLINE lanes broadcast(float value) {
     return value - (lanes){0};
 }
 
@@ -32,16 +32,17 @@ INLINE lanes choose(integers condition, lanes yes, lanes no) {
 }
 
 INLINE lanes magnitude(lanes x) {
-    return greater(x, -x);
+    return lanes_max(x, -x);
 }
 
 INLINE lanes reciprocal(lanes x) {
-    return choose(magnitude(x) > 1e-20F, 1 / x, all(0));
+    return choose(magnitude(x) > 1e-20F, 1 / x, broadcast(0));
 }
 
-/* Floats this large are whole numbers, so the addition rounds. */
+/* Floats near 2^23 have no fraction, so adding that number rounds to an integer. */
 INLINE lanes round_between(lanes x, int low, int high) {
-    return lesser(greater(x, all((float)low)), all((float)high)) + 0x1.8p23F - 0x1.8p23F;
+    return lanes_min(lanes_max(x, broadcast((float)low)), broadcast((float)high)) + 0x1.8p23F -
+           0x1.8p23F;
 }
 
 INLINE float boundary_below(const search_grid *grid, int code) {
@@ -49,12 +50,12 @@ INLINE float boundary_below(const search_grid *grid, int code) {
 }
 
 INLINE lanes nearest_level(lanes x, const search_grid *grid, grid_kind kind) {
-    if (kind != TABULATED)
+    if (kind != NON_LINEAR)
         return round_between(x, grid->lowest, grid->highest);
-    lanes level = all(grid->table[0]);
+    lanes level = broadcast(grid->table[0]);
 #pragma GCC unroll 16
     for (int code = 1; code < 16; code++)
-        level = choose(x >= boundary_below(grid, code), all(grid->table[code]), level);
+        level = choose(x >= boundary_below(grid, code), broadcast(grid->table[code]), level);
     return level;
 }
 
@@ -64,10 +65,10 @@ INLINE moments measure(const search_tile *tile, int first, const search_grid *gr
     moments sum = {0};
     for (int i = 0; i < grid->group_weights; i++) {
         lanes value = AT(tile->values[i]);
-        if (kind == SHIFTED)
+        if (kind == ASYMMETRIC)
             value += c.offset;
         const lanes exact = value * inverse, q = nearest_level(exact, grid, kind), r = exact - q;
-        const lanes wr = AT(tile->emphasis[i]) * r, wq = AT(tile->emphasis[i]) * q;
+        const lanes wr = AT(tile->importance[i]) * r, wq = AT(tile->importance[i]) * q;
         sum = (moments){sum.rr + wr * r, sum.rq + wr * q, sum.qq + wq * q, sum.r + wr, sum.q + wq};
     }
     return sum;
@@ -80,142 +81,147 @@ INLINE void keep_better(candidate *best, candidate c) {
                         choose(wins, c.error, best->error)};
 }
 
-/* The levels that a scale gives, and then the least-squares scale for those levels. */
+/* Rounds the weights with this scale, and returns the least-squares scale for those levels. */
 INLINE candidate try_scale(const search_tile *tile, int first, const search_grid *grid,
                            grid_kind kind, lanes scale) {
     const moments m = measure(tile, first, grid, kind, (candidate){.scale = scale});
     const lanes stretch = m.rq / m.qq;
-    return (candidate){scale + scale * stretch, all(0), scale * scale * (m.rr - stretch * m.rq)};
+    return (candidate){scale + scale * stretch, broadcast(0),
+                       scale * scale * (m.rr - stretch * m.rq)};
 }
 
 INLINE candidate fit_scale(const search_tile *tile, int first, const search_grid *grid,
                            grid_kind kind, lanes extreme) {
-    candidate best = {extreme / (float)grid->lowest, all(0), all(INFINITY)};
-    for (int i = 0; i < grid->n_slacks; i++) {
-        const float slack = grid->first_slack + (float)i * grid->slack_step;
+    candidate best = {extreme / (float)grid->lowest, broadcast(0), broadcast(INFINITY)};
+    for (int i = 0; i < grid->n_margins; i++) {
+        const float margin = grid->first_margin + (float)i * grid->margin_step;
         keep_better(&best,
-                    try_scale(tile, first, grid, kind, extreme / ((float)grid->lowest + slack)));
-        if (kind == TABULATED) /* its two sides differ throughout, so either may fit better */
+                    try_scale(tile, first, grid, kind, extreme / ((float)grid->lowest + margin)));
+        if (kind == NON_LINEAR) /* Its levels are not symmetric, so both signs are tried. */
             keep_better(&best, try_scale(tile, first, grid, kind,
-                                         extreme / ((float)grid->highest - slack)));
+                                         extreme / ((float)grid->highest - margin)));
     }
     return best;
 }
 
-/* `total` is the sum of the emphasis. Offsets that are multiples of a unit cannot be negative. */
+/* `total` is the sum of the importance. A K type's offsets cannot be negative. */
 INLINE candidate fit_range(const search_tile *tile, int first, const search_grid *grid, lanes low,
                            lanes high, lanes total) {
-    const lanes least_offset = all(grid->block_groups > 1 ? 0 : -INFINITY);
-    low = lesser(low, -least_offset);
-    candidate best = {(high - low) / (float)grid->highest, -low, all(INFINITY)};
-    for (int i = 0; i < grid->n_slacks; i++)
-        for (int j = 0; j < grid->n_slacks; j++) {
-            const float below = grid->first_slack + (float)i * grid->slack_step;
-            const float above = grid->first_slack + (float)j * grid->slack_step;
+    const lanes least_offset = broadcast(grid->block_groups > 1 ? 0 : -INFINITY);
+    low = lanes_min(low, -least_offset);
+    candidate best = {(high - low) / (float)grid->highest, -low, broadcast(INFINITY)};
+    for (int i = 0; i < grid->n_margins; i++)
+        for (int j = 0; j < grid->n_margins; j++) {
+            const float below = grid->first_margin + (float)i * grid->margin_step;
+            const float above = grid->first_margin + (float)j * grid->margin_step;
             const lanes scale = (high - low) / ((float)grid->highest - below - above);
             const candidate c = {.scale = scale, .offset = scale * below - low};
-            const moments m = measure(tile, first, grid, SHIFTED, c);
+            const moments m = measure(tile, first, grid, ASYMMETRIC, c);
 
             const lanes spread = total * m.qq - m.q * m.q;
             const lanes free_shift = (m.qq * m.r - m.q * m.rq) / spread;
-            const lanes shift = lesser(free_shift, (c.offset - least_offset) / scale);
+            const lanes shift = lanes_min(free_shift, (c.offset - least_offset) / scale);
             const lanes stretch = (m.rq - shift * m.q) / m.qq;
             const lanes error =
                 m.rr - stretch * (m.rq - shift * m.q) + shift * (shift * total - 2 * m.r);
             const integers is_sound = spread > 1e-3F * total * total;
-            keep_better(&best, (candidate){scale + scale * stretch, c.offset - scale * shift,
-                                           choose(is_sound, scale * scale * error, all(INFINITY))});
+            keep_better(&best,
+                        (candidate){scale + scale * stretch, c.offset - scale * shift,
+                                    choose(is_sound, scale * scale * error, broadcast(INFINITY))});
         }
     return best;
 }
 
-/* Large weights count for more, or the search would clip them and shrink the whole product. */
-INLINE lanes emphasize(search_tile *tile, int first, int n_weights) {
-    lanes squares = all(1e-30F), total = all(0);
+/* Gives large weights more importance, or the search would clip them and shrink the whole product.
+ * Returns the sum of the importance. */
+INLINE lanes weight_by_magnitude(search_tile *tile, int first, int n_weights) {
+    lanes squares = broadcast(1e-30F), total = broadcast(0);
     for (int i = 0; i < n_weights; i++)
         squares += AT(tile->values[i]) * AT(tile->values[i]);
     const lanes per_square = (float)n_weights / squares;
     for (int i = 0; i < n_weights; i++) {
-        AT(tile->emphasis[i]) *= root(1 + AT(tile->values[i]) * AT(tile->values[i]) * per_square);
-        total += AT(tile->emphasis[i]);
+        AT(tile->importance[i]) *=
+            lanes_sqrt(1 + AT(tile->values[i]) * AT(tile->values[i]) * per_square);
+        total += AT(tile->importance[i]);
     }
     return total;
 }
 
 static void fit(search_tile *tile, const search_grid *grid) {
     for (int first = 0; first < TILE_GROUPS; first += LANES) {
-        const lanes total = emphasize(tile, first, grid->group_weights);
+        const lanes total = weight_by_magnitude(tile, first, grid->group_weights);
         lanes low = AT(tile->values[0]), high = low;
         for (int i = 1; i < grid->group_weights; i++) {
-            low = lesser(low, AT(tile->values[i]));
-            high = greater(high, AT(tile->values[i]));
+            low = lanes_min(low, AT(tile->values[i]));
+            high = lanes_max(high, AT(tile->values[i]));
         }
         const lanes extreme = choose(high > -low, high, low);
         const candidate best = grid->has_offset ? fit_range(tile, first, grid, low, high, total)
-                               : grid->table    ? fit_scale(tile, first, grid, TABULATED, extreme)
-                                                : fit_scale(tile, first, grid, CENTRED, extreme);
+                               : grid->table    ? fit_scale(tile, first, grid, NON_LINEAR, extreme)
+                                                : fit_scale(tile, first, grid, SYMMETRIC, extreme);
         AT(tile->scale) = best.scale;
         AT(tile->offset) = best.offset;
     }
 }
 
-/* The best multiples near the fitted scale and offset. */
-INLINE candidate search_multiples(const search_tile *tile, int first, const search_grid *grid,
-                                  grid_kind kind) {
-    const int low = grid->lowest_multiple, high = grid->highest_multiple;
-    const int offset_reach = kind == SHIFTED ? 1 : 0;
-    const lanes scale_unit = AT(tile->scale_unit), offset_unit = AT(tile->offset_unit);
-    const lanes ideal = AT(tile->scale) * reciprocal(scale_unit);
-    const lanes per_offset = reciprocal(offset_unit);
+/* Finds the best codes near the fitted scale and offset. */
+INLINE candidate search_scale_codes(const search_tile *tile, int first, const search_grid *grid,
+                                    grid_kind kind) {
+    const int low = grid->lowest_scale_code, high = grid->highest_scale_code;
+    const int offset_reach = kind == ASYMMETRIC ? 1 : 0;
+    const lanes super_scale = AT(tile->super_scale), super_offset = AT(tile->super_offset);
+    const lanes ideal = AT(tile->scale) * reciprocal(super_scale);
+    const lanes per_offset = reciprocal(super_offset);
     candidate best = {round_between(ideal, low, high),
-                      round_between(AT(tile->offset) * per_offset, 0, high), all(INFINITY)};
+                      round_between(AT(tile->offset) * per_offset, 0, high), broadcast(INFINITY)};
     for (int i = -2; i <= 2; i++) {
-        const lanes s = round_between(ideal + (float)i, low, high), scale = s * scale_unit;
+        const lanes s = round_between(ideal + (float)i, low, high), scale = s * super_scale;
         /* This offset keeps the middle level where the fit put it. */
         const lanes centred =
             AT(tile->offset) + (scale - AT(tile->scale)) * (0.5F * (float)grid->highest);
         for (int j = -offset_reach; j <= offset_reach; j++) {
             const lanes m = round_between(centred * per_offset + (float)j, 0, high);
-            const candidate c = {.scale = scale, .offset = m * offset_unit};
+            const candidate c = {.scale = scale, .offset = m * super_offset};
             const lanes error = scale * scale * measure(tile, first, grid, kind, c).rr;
-            /* A scale of zero has no levels to count errors in: it stands only if it is nearest. */
-            const lanes of_zero = choose(magnitude(ideal) < 0.5F, all(0), all(INFINITY));
+            /* Errors are counted in levels, which a scale of zero lacks. It wins only where it is
+             * the nearest code. */
+            const lanes of_zero =
+                choose(magnitude(ideal) < 0.5F, broadcast(0), broadcast(INFINITY));
             keep_better(&best, (candidate){s, m, choose(scale == 0, of_zero, error)});
         }
     }
     return best;
 }
 
-INLINE void settle_lanes(search_tile *tile, int first, const search_grid *grid, grid_kind kind) {
-    const candidate multiples = grid->block_groups > 1
-                                    ? search_multiples(tile, first, grid, kind)
-                                    : (candidate){.scale = all(1), .offset = all(1)};
-    *(integers *)(tile->scale_multiple + first) =
-        __builtin_convertvector(multiples.scale, integers);
-    *(integers *)(tile->offset_multiple + first) =
-        __builtin_convertvector(multiples.offset, integers);
-    const lanes inverse = reciprocal(multiples.scale * AT(tile->scale_unit));
-    const lanes offset = multiples.offset * AT(tile->offset_unit);
+INLINE void quantize_lanes(search_tile *tile, int first, const search_grid *grid, grid_kind kind) {
+    const candidate scale_codes = grid->block_groups > 1
+                                      ? search_scale_codes(tile, first, grid, kind)
+                                      : (candidate){.scale = broadcast(1), .offset = broadcast(1)};
+    *(integers *)(tile->scale_code + first) = __builtin_convertvector(scale_codes.scale, integers);
+    *(integers *)(tile->offset_code + first) =
+        __builtin_convertvector(scale_codes.offset, integers);
+    const lanes inverse = reciprocal(scale_codes.scale * AT(tile->super_scale));
+    const lanes offset = scale_codes.offset * AT(tile->super_offset);
     for (int i = 0; i < grid->group_weights; i++) {
         const lanes exact = (AT(tile->values[i]) + offset) * inverse;
         integers codes = {0};
-        for (int code = 1; kind == TABULATED && code < 16; code++)
+        for (int code = 1; kind == NON_LINEAR && code < 16; code++)
             codes -= exact >= boundary_below(grid, code);
-        if (kind != TABULATED)
+        if (kind != NON_LINEAR)
             codes =
                 __builtin_convertvector(nearest_level(exact, grid, kind), integers) - grid->lowest;
         *(integers *)(tile->codes[i] + first) = codes;
     }
 }
 
-static void settle(search_tile *tile, const search_grid *grid) {
+static void quantize(search_tile *tile, const search_grid *grid) {
     for (int first = 0; first < TILE_GROUPS; first += LANES)
         if (grid->has_offset)
-            settle_lanes(tile, first, grid, SHIFTED);
+            quantize_lanes(tile, first, grid, ASYMMETRIC);
         else if (grid->table)
-            settle_lanes(tile, first, grid, TABULATED);
+            quantize_lanes(tile, first, grid, NON_LINEAR);
         else
-            settle_lanes(tile, first, grid, CENTRED);
+            quantize_lanes(tile, first, grid, SYMMETRIC);
 }
 
-const search_kernels KERNELS = {fit, settle};
+const search_kernels KERNELS = {fit, quantize};

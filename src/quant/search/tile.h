@@ -1,5 +1,6 @@
-/* The unit of the search: sixteen groups of weights, each with a scale of its own. They lie side by
- * side, so that a vector holds one weight of many groups and no sum crosses its lanes. */
+/* The search works on tiles of sixteen groups of weights. A group is a sub-block, with a scale of
+ * its own. The groups lie side by side, so that each vector lane works on one group and no sum
+ * crosses lanes. */
 #ifndef GLOAM_QUANT_SEARCH_TILE_H
 #define GLOAM_QUANT_SEARCH_TILE_H
 
@@ -11,30 +12,32 @@ enum { TILE_GROUPS = 16, MAX_GROUP_WEIGHTS = 32 };
 /* A type as the search sees it: weight = scale * level - offset. */
 typedef struct {
     int group_weights, block_groups;
-    int lowest, highest; /* levels */
-    const int8_t *table; /* the sixteen levels, where they are not the integers */
+    int lowest, highest; /* The range of the levels. */
+    const int8_t *table; /* The sixteen levels of a non-linear type, or NULL. */
     bool has_offset;
-    /* With several groups to a block, scales and offsets are these multiples of the block's. */
-    int lowest_multiple, highest_multiple;
-    /* A trial puts a group's extreme weight this many levels inside the outermost one. */
-    float first_slack, slack_step;
-    int n_slacks;
+    /* In a K type, each group's scale and offset are integer codes in this range, times the block's
+     * super-scale and super-offset. */
+    int lowest_scale_code, highest_scale_code;
+    /* Each candidate scale puts a group's largest weight some margin inside the outermost level.
+     * Margins are counted in levels. */
+    float first_margin, margin_step;
+    int n_margins;
 } search_grid;
 
 typedef struct {
     _Alignas(64) float values[MAX_GROUP_WEIGHTS][TILE_GROUPS];
-    float emphasis[MAX_GROUP_WEIGHTS][TILE_GROUPS]; /* of each squared error */
+    float importance[MAX_GROUP_WEIGHTS][TILE_GROUPS]; /* The weight of each squared error. */
     float scale[TILE_GROUPS], offset[TILE_GROUPS];
-    float scale_unit[TILE_GROUPS], offset_unit[TILE_GROUPS]; /* the blocks', exact in F16 */
-    int32_t scale_multiple[TILE_GROUPS], offset_multiple[TILE_GROUPS];
-    int32_t codes[MAX_GROUP_WEIGHTS][TILE_GROUPS]; /* levels, counted from the lowest */
+    float super_scale[TILE_GROUPS], super_offset[TILE_GROUPS]; /* Exact in F16. */
+    int32_t scale_code[TILE_GROUPS], offset_code[TILE_GROUPS];
+    int32_t codes[MAX_GROUP_WEIGHTS][TILE_GROUPS]; /* Levels, counted from the lowest. */
 } search_tile;
 
 typedef struct {
-    /* Turns importance into emphasis, and finds the best `scale` and `offset` of any size. */
+    /* Finds each group's best `scale` and `offset` as real numbers. */
     void (*fit)(search_tile *, const search_grid *);
-    /* Given the units, finds the multiples and the codes. */
-    void (*settle)(search_tile *, const search_grid *);
+    /* Given the super-scales, finds the codes of the scales, the offsets and the weights. */
+    void (*quantize)(search_tile *, const search_grid *);
 } search_kernels;
 
 extern const search_kernels search_portable, search_avx2, search_avx512;

@@ -44,9 +44,9 @@ void os_release_pages(void *pages, size_t bytes) {
 
 void os_let_heaps_shrink(void) {
 #ifdef __GLIBC__
-    mallopt(M_MXFAST, 0); /* or small blocks would not merge when they are freed */
+    mallopt(M_MXFAST, 0); /* Otherwise small blocks do not merge when they are freed. */
     mallopt(M_TRIM_THRESHOLD, 128 << 10);
-    mallopt(M_MMAP_THRESHOLD, 16 << 20); /* which no longer rises by itself */
+    mallopt(M_MMAP_THRESHOLD, 16 << 20); /* Setting any of these stops its automatic rise. */
 #endif
 }
 
@@ -105,9 +105,9 @@ size_t os_used_bytes(void) {
 
 /* Where a version of control groups keeps its memory accounts. */
 typedef struct {
-    const char *marker; /* precedes the group's path in /proc/self/cgroup */
+    const char *marker; /* It precedes the group's path in /proc/self/cgroup. */
     const char *root, *limit, *usage;
-    const char *active_files, *inactive_files; /* labels in memory.stat */
+    const char *active_files, *inactive_files; /* Labels in memory.stat. */
 } group_layout;
 
 static const group_layout group_layouts[] = {

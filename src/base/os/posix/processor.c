@@ -14,13 +14,13 @@
 
 static bool has_extension(processor_feature feature) {
     unsigned a, b, c, d;
-    __builtin_cpu_init(); /* for callers that run before main */
+    __builtin_cpu_init(); /* A constructor may call this before main. */
     if (feature == HAS_AVX2)
         return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (feature == HAS_AVX512_VBMI)
         return __builtin_cpu_supports("avx512vbmi");
-    if (feature == HAS_FAST_GATHERS) /* they came with AVX-VNNI */
+    if (feature == HAS_FAST_GATHERS) /* Fast gathers came with AVX-VNNI. */
         return __get_cpuid(0, &a, &b, &c, &d) && b == signature_INTEL_ebx &&
                __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
     return feature == HAS_AVX512_VNNI && __builtin_cpu_supports("avx512f") &&
@@ -85,7 +85,7 @@ static void read_numbers(long numbers[2], const char *folder, const char *name) 
 static int count_cores(const char *root) {
     cpu_set_t allowed, cores;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
-        return CPU_SETSIZE; /* the machine has more than a mask holds */
+        return CPU_SETSIZE; /* The machine has more than a mask can hold. */
     CPU_ZERO(&cores);
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, &allowed))
@@ -93,7 +93,7 @@ static int count_cores(const char *root) {
         char name[96];
         snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
                  cpu);
-        /* A core goes by its first hardware thread. */
+        /* A core is identified by its first hardware thread. */
         int first = cpu;
         FILE *file = open_in(root, name);
         if (file) {
@@ -106,7 +106,7 @@ static int count_cores(const char *root) {
     return CPU_COUNT(&cores);
 }
 
-/* In whole cores, from either version of control groups. */
+/* A group's quota in whole cores, from either version of control groups. */
 static long group_quota(const char *folder) {
     long limit[2], period[2];
     read_numbers(limit, folder, "cpu.max");

@@ -1,9 +1,8 @@
-/* Finding keys and tensors by name, and reading values of the type that a caller needs. */
+#include "format/gguf_contents.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "format/gguf_parse.h"
 
 gguf_string gguf_string_of(const char *text) {
     return (gguf_string){text, strlen(text)};
