@@ -86,9 +86,11 @@ static gloam_status read_message(translation *t, json_t *message, gloam_error *e
     json_t *content = member_of(message, "content");
     if (strcmp(role, "tool") == 0)
         return content_read_result(t, member_of(message, "tool_call_id"), content, error);
-    /* No chat format has a place for a speaker's name. */
-    if (json_string_length(json_object_get(message, "name")) > 0)
-        left_out_add(&t->left_out, "messages.", view_of("name"));
+    /* No chat format has a place for a speaker's name, for one. */
+    left_out_add_members(
+        &t->left_out, message,
+        "role content tool_calls function_call reasoning reasoning_content refusal "
+        "parsed cache_control");
     TRY(content_read(t, content, error));
     if (strcmp(role, "assistant") == 0)
         TRY(read_assistant(t, message, error));

@@ -78,4 +78,7 @@ bool names_next(text_view *name, const char **names);
 /* Adds a name to a list for the log and a header, once. The list is kept short and printable. */
 void left_out_add(buffer *left_out, const char *prefix, text_view name);
 
+/* Adds the members of a message that hold something, and are not among the `known` names. */
+void left_out_add_members(buffer *left_out, json_t *message, const char *known);
+
 #endif

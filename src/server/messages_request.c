@@ -66,8 +66,7 @@ static gloam_status read_block(translation *t, json_t *block, gloam_error *error
 static gloam_status read_message(translation *t, json_t *message, gloam_error *error) {
     const char *role;
     TRY(message_role(&role, message, error));
-    if (member_is(message, "clear_at", "next_user_message"))
-        left_out_add(&t->left_out, "messages.", view_of("clear_at"));
+    left_out_add_members(&t->left_out, message, "role content output_config");
     json_t *effort = member_of(member_of(message, "output_config"), "effort");
     if (effort)
         TRY(set_member(t->request, "output_config.effort", json_incref(effort), error));

@@ -270,8 +270,9 @@ gloam_status parameters_read_chat(job *work, json_t *request, const parameter_de
                                   prompt_encoder *encoder, gloam_error *error) {
     TRY(read_common(work, request, defaults, error));
     read_tool_choice(work, request);
-    if (is_on(request, "logprobs"))
-        work->n_top_logprobs = count_or(request, "top_logprobs", 0);
+    const int32_t n_top = count_or(request, "top_logprobs", 0);
+    if (choice_or(request, "logprobs", n_top > 0 ? CHOICE_ON : CHOICE_OFF) == CHOICE_ON)
+        work->n_top_logprobs = n_top;
     conversation talk = {.thinking = defaults->thinking,
                          .clear_thinking = defaults->clear_thinking,
                          .effort = defaults->effort};

@@ -16,7 +16,7 @@ static const field_rule responses_fields[] = {
     {HONOURED, "instructions", .neutral = "\"\""},
     {HONOURED, "text.format", .type = VALUE_OBJECT, .neutral = "{\"type\": \"text\"}"},
     {HONOURED, "include", .type = VALUE_LIST},
-    {HONOURED, "top_logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS, .neutral = "0"},
+    {HONOURED, "top_logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS},
     {HONOURED, "reasoning.context", .type = VALUE_WORD, .words = "auto current_turn all_turns",
      .neutral = "\"auto\""},
     {REFUSED, "previous_response_id conversation prompt.id", .neutral = "\"\"", .hint = NOT_STORED},
@@ -32,7 +32,7 @@ static const field_rule responses_fields[] = {
 /* Adds a tool under its name in the prompt, and keeps the client's name for its calls. */
 static gloam_status add_tool(translation *t, json_t *tool, json_t *own_name, json_t *parameters,
                              gloam_error *error) {
-    json_t *namespace_name = json_object_get(t->namespace, "name");
+    json_t *namespace_name = json_object_get(t->tool_namespace, "name");
     json_t *name = tool_flat_name(namespace_name, own_name), *format = member_of(tool, "format");
     gloam_status status = tools_add_function(t, tool, name, parameters, error);
     if (status == GLOAM_OK)
@@ -74,7 +74,8 @@ static gloam_status read_custom(translation *t, json_t *tool, gloam_error *error
 
 /* The prompt has no place for a namespace, so its description goes before its first tool's. */
 static gloam_status read_namespace(translation *t, json_t *space, gloam_error *error) {
-    if (t->namespace || json_string_length(json_object_get(space, "name")) > MAX_NAMESPACE_BYTES)
+    if (t->tool_namespace ||
+        json_string_length(json_object_get(space, "name")) > MAX_NAMESPACE_BYTES)
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "a namespace cannot be within another, nor its name longer than %d bytes",
                     MAX_NAMESPACE_BYTES);
@@ -85,9 +86,9 @@ static gloam_status read_namespace(translation *t, json_t *space, gloam_error *e
                        json_sprintf("%s\n\n%s", about.bytes,
                                     view_of_json(json_object_get(first, "description")).bytes),
                        error));
-    t->namespace = space;
+    t->tool_namespace = space;
     const gloam_status status = tools_read(t, members, error);
-    t->namespace = NULL;
+    t->tool_namespace = NULL;
     return status;
 }
 
@@ -118,6 +119,7 @@ static gloam_status end_assistant_turn(translation *t, gloam_error *error) {
 static gloam_status read_message(translation *t, json_t *item, gloam_error *error) {
     const char *role;
     TRY(message_role(&role, item, error));
+    left_out_add_members(&t->left_out, item, "type id status phase role content internal_*");
     if (strcmp(role, "assistant") == 0)
         return content_read(t, member_of(item, "content"), error);
     TRY(end_assistant_turn(t, error));
@@ -278,15 +280,15 @@ static gloam_status read_item(translation *t, json_t *item, gloam_error *error) 
 static gloam_status read_options(translation *t, gloam_error *error) {
     json_t *request = t->request;
     const json_t *include = member_of(request, "include");
-    bool wants_logprobs = member_of(request, "top_logprobs") != NULL;
     for (size_t i = 0; i < json_array_size(include); i++)
-        wants_logprobs |= view_equals(view_of_json(json_array_get(include, i)),
-                                      view_of("message.output_text.logprobs"));
+        if (view_equals(view_of_json(json_array_get(include, i)),
+                        view_of("message.output_text.logprobs")))
+            TRY(set_member(request, "logprobs", json_true(), error));
     if (member_of(request, "reasoning.context"))
         TRY(set_member(request, "clear_thinking",
                        json_boolean(member_is(request, "reasoning.context", "current_turn")),
                        error));
-    return set_member(request, "logprobs", json_boolean(wants_logprobs), error);
+    return GLOAM_OK;
 }
 
 static gloam_status add_message(translation *t, const char *role, json_t *content,

@@ -26,8 +26,8 @@ struct translation {
     buffer left_out;
     json_counts counts; /* Of the body, and of the JSON in its calls' arguments. */
     message_parts parts;
-    const json_t *namespace;   /* The Responses namespace whose tools are being read, or NULL. */
-    const json_t *hosted_tool; /* The type of a tool that was left out, or NULL. */
+    const json_t *tool_namespace; /* The one whose tools are being read, or NULL. */
+    const json_t *hosted_tool;    /* The type of a tool that was left out, or NULL. */
     bool shows_deferred_tools;
 };
 

@@ -62,7 +62,7 @@ static void put_markup(rendering *r, const char *markup) {
 
 static void put_json(rendering *r, json_t *value) {
     if (!is_full(r))
-        python_json_write(&r->prompt->text, value);
+        python_json_write_until(&r->prompt->text, value, r->max_bytes);
 }
 
 static void put_newline(rendering *r) {

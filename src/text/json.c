@@ -213,33 +213,35 @@ static void write_real(buffer *out, double real) {
         buffer_format(out, "%.*f", decimals > exponent ? decimals - exponent : 1, real);
 }
 
-static void write_array(buffer *out, json_t *array) {
+static void write_array(buffer *out, json_t *array, size_t max_length) {
     buffer_append_text(out, "[");
-    for (size_t i = 0; i < json_array_size(array); i++) {
+    for (size_t i = 0; i < json_array_size(array) && out->length <= max_length; i++) {
         buffer_append_text(out, i > 0 ? ", " : "");
-        python_json_write(out, json_array_get(array, i));
+        python_json_write_until(out, json_array_get(array, i), max_length);
     }
     buffer_append_text(out, "]");
 }
 
-static void write_object(buffer *out, json_t *object) {
+static void write_object(buffer *out, json_t *object, size_t max_length) {
     const char *key, *separator = "";
     json_t *member;
     buffer_append_text(out, "{");
     json_object_foreach(object, key, member) {
+        if (out->length > max_length)
+            break;
         buffer_append_text(out, separator);
         write_string(out, view_of(key));
         buffer_append_text(out, ": ");
-        python_json_write(out, member);
+        python_json_write_until(out, member, max_length);
         separator = ", ";
     }
     buffer_append_text(out, "}");
 }
 
-void python_json_write(buffer *out, json_t *value) {
+void python_json_write_until(buffer *out, json_t *value, size_t max_length) {
     switch (json_typeof(value)) {
-    case JSON_OBJECT: write_object(out, value); break;
-    case JSON_ARRAY: write_array(out, value); break;
+    case JSON_OBJECT: write_object(out, value, max_length); break;
+    case JSON_ARRAY: write_array(out, value, max_length); break;
     case JSON_STRING:
         if (python_json_is_text(value))
             write_string(out, view_of_json(value));
@@ -254,4 +256,8 @@ void python_json_write(buffer *out, json_t *value) {
     case JSON_FALSE: buffer_append_text(out, "false"); break;
     case JSON_NULL: buffer_append_text(out, "null"); break;
     }
+}
+
+void python_json_write(buffer *out, json_t *value) {
+    python_json_write_until(out, value, SIZE_MAX);
 }

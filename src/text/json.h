@@ -23,6 +23,9 @@ void json_count_values(json_counts *, text_view text);
 /* Appends what json.dumps(value, ensure_ascii=False) gives. */
 void python_json_write(buffer *out, json_t *value);
 
+/* The same, but it may leave out the rest once `out` is longer than `max_length`. */
+void python_json_write_until(buffer *out, json_t *value, size_t max_length);
+
 /* Appends what stands between the quotes of that string. */
 void python_json_escape(buffer *out, text_view text);
 

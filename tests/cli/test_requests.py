@@ -152,6 +152,12 @@ def test_an_unknown_field_is_reported(server, path):
     assert f"{path}: left out: {names}\n" in server.log()
 
 
+@pytest.mark.parametrize("path", APIS.values())
+def test_an_unknown_member_of_a_message_is_reported(server, path):
+    message = user("Hi") | {"name": "Ann", "annotations": []}
+    assert left_out(server, path, body_of(path, [message])) == "message.name"
+
+
 @pytest.mark.parametrize("path", [*APIS.values(), COMPLETIONS])
 def test_each_spelling_of_a_constraint_binds_the_answer(server, path):
     schema = {"const": {"a": 1}}
@@ -436,6 +442,7 @@ def test_only_the_start_of_a_far_too_long_prompt_is_read(server):
     turns = result_in("messages", 5000 * [{"type": "tool_reference", "tool_name": "f"}])
     for path in MESSAGES, f"{MESSAGES}/count_tokens":
         assert n_counted(path, {"messages": turns, "tools": [tool]}) < 2_000_000
+    assert n_counted(CHAT, body_of(CHAT, tools=[{"enum": 500_000 * [1 / 3]}])) < 300_000
     for path in *APIS.values(), COMPLETIONS:
         assert n_counted(path, body_of(path, 2_000_000 * "x")) < 300_000
     last = server.events(RESPONSES, {"input": 30 * PROSE})[-1]["response"]
