@@ -3,8 +3,11 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
-#include "text/arguments.h"
-#include "text/schema.h"
+#include "text/call_grammar.h"
+#include "text/grammar/derivative.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/rules.h"
+#include "text/grammar/schema.h"
 
 struct token_counts {
     int32_t n_generated, n_in_window;
@@ -58,55 +61,43 @@ static void apply_penalties(float *logits, const steering *self) {
     }
 }
 
-static term tag_term(grammar *g, const tag_tokens *tags, tag which) {
-    return tag_token(tags, which) == NO_TOKEN ? grammar_text(g, view_of(tag_spelling(which)))
-                                              : grammar_range(g, which, which);
+static gloam_status compile_choice(term *answer, grammar *g, const json_t *choices,
+                                   gloam_error *error) {
+    const size_t mark = grammar_mark(g);
+    bool are_texts = json_array_size(choices) > 0;
+    for (size_t i = 0; i < json_array_size(choices); i++) {
+        are_texts &= python_json_is_text(json_array_get(choices, i));
+        grammar_push(g, grammar_text(g, view_of_json(json_array_get(choices, i))));
+    }
+    *answer = grammar_pop_either(g, mark);
+    return are_texts ? GLOAM_OK : FAIL(error, GLOAM_ERROR_INPUT, "it must be a list of strings");
 }
 
-static bool is_allowed(const steering *self, text_view name) {
-    bool is_listed = !self->allowed_tools;
-    for (size_t i = 0; i < json_array_size(self->allowed_tools); i++)
-        is_listed |= view_equals(name, view_of_json(json_array_get(self->allowed_tools, i)));
-    return is_listed && call_can_name(name);
-}
-
-/* The name is held to the allowed tools, and the tags to their order. */
-static gloam_status compile_call(steering *self, const transcript *text, gloam_error *error) {
-    grammar *g = &self->grammar;
-    const tag_tokens *tags = &text->reply.tags;
-    if (!self->allowed_tools && json_array_size(text->tools) > MAX_READINGS)
-        return FAIL(error, GLOAM_ERROR_INPUT,
-                    "tool_choice can require a call among at most %d tools", MAX_READINGS);
-    term names = TERM_NEVER;
-    for (size_t i = 0; i < json_array_size(text->tools); i++)
-        if (is_allowed(self, tool_name(json_array_get(text->tools, i))))
-            names = grammar_either(g, grammar_text(g, tool_name(json_array_get(text->tools, i))),
-                                   names);
-    const term layout = grammar_repeat(g, grammar_one_of(g, "\n"), 0, 1);
-    const term key = grammar_repeat(g, grammar_range(g, '-', 'z'), 1, UNBOUNDED);
-    const term value = grammar_repeat(g, grammar_range(g, 0, FIRST_TAG - 1), 0, UNBOUNDED);
-    const term parts[] = {
-        tag_term(g, tags, TAG_KEY),   key,   tag_term(g, tags, TAG_KEY_END),   layout,
-        tag_term(g, tags, TAG_VALUE), value, tag_term(g, tags, TAG_VALUE_END), layout};
-    term argument = TERM_EMPTY;
-    for (size_t i = COUNT_OF(parts); i-- > 0;)
-        argument = grammar_then(g, parts[i], argument);
-    const term rest =
-        grammar_then(g, grammar_repeat(g, argument, 0, UNBOUNDED), tag_term(g, tags, TAG_CALL_END));
-    self->call = grammar_then(g, names, grammar_then(g, layout, rest));
-    return GLOAM_OK;
+static gloam_status compile_source(term *answer, grammar *g, grammar_syntax syntax,
+                                   const json_t *source, gloam_error *error) {
+    const text_view text = view_of_json(source);
+    switch (syntax) {
+    case GRAMMAR_CHOICE: return compile_choice(answer, g, source, error);
+    case GRAMMAR_REGEX: return regex_compile(answer, g, text, (regex_options){0}, error);
+    case GRAMMAR_GBNF: return gbnf_compile(answer, g, text, error);
+    case GRAMMAR_LARK: return lark_compile(answer, g, text, AS_UTF8, error);
+    default: return schema_compile(answer, g, source, error);
+    }
 }
 
 static gloam_status compile_answer(term *answer, steering *self, gloam_error *error) {
-    if (self->answer_syntax != GRAMMAR_JSON_SCHEMA)
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "only a JSON schema can bind the answer");
-    json_t *schema = self->answer_source ? json_incref(self->answer_source)
-                                         : json_pack("{ss}", "type", "object");
-    const gloam_status status =
-        schema ? schema_compile(answer, &self->grammar, schema, error) : FAIL_MEMORY(error);
-    json_decref(schema);
+    static const char *const names[] = {[GRAMMAR_JSON_SCHEMA] = "schema",
+                                        [GRAMMAR_CHOICE] = "choice",
+                                        [GRAMMAR_REGEX] = "regex",
+                                        [GRAMMAR_GBNF] = "grammar, in GBNF",
+                                        [GRAMMAR_LARK] = "grammar, in Lark"};
+    grammar *g = &self->matcher.grammar;
+    gloam_status status =
+        compile_source(answer, g, self->answer_syntax, self->answer_source, error);
+    if (status == GLOAM_OK)
+        status = grammar_check(g, *answer, error);
     if (status != GLOAM_OK)
-        error_prefix(error, "the response's schema");
+        error_prefix(error, "the response's %s", names[self->answer_syntax]);
     return status;
 }
 
@@ -132,17 +123,18 @@ static text_view layout_before_answer(const transcript *text) {
 
 static gloam_status start_grammar(steering *self, transcript *text, token_list *prompt,
                                   gloam_error *error) {
-    grammar *g = &self->grammar;
+    grammar *g = &self->matcher.grammar;
     const bool is_required = self->calls == CALLS_REQUIRED;
+    const call_options options = {self->allowed_tools, self->tool_grammars, is_required};
     self->is_matching = is_required || self->answer_syntax != GRAMMAR_NONE;
     self->binds_calls = json_array_size(text->tools) > 0 && self->calls != CALLS_NONE &&
-                        (self->is_matching || self->allowed_tools);
+                        (self->is_matching || call_grammar_is_needed(text->tools, &options));
     self->call = TERM_NEVER;
     if (self->binds_calls)
-        TRY(compile_call(self, text, error));
+        TRY(call_grammar_compile(&self->call, g, text, &options, error));
     if (!self->is_matching)
-        return GLOAM_OK;
-    if (is_required && self->call == TERM_NEVER)
+        return self->binds_calls ? matcher_start(&self->matcher, self->tokenizer, error) : GLOAM_OK;
+    if (is_required && self->call == TERM_NEVER && !g->failed)
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "tool_choice requires a call, but there is no tool to call");
     term answer = TERM_NEVER;
@@ -151,9 +143,9 @@ static gloam_status start_grammar(steering *self, transcript *text, token_list *
     TRY(open_reasoning(text, prompt, error));
     const text_view layout = layout_before_answer(text);
     text->reply.max_layout = layout.length;
-    const term call = grammar_then(g, tag_term(g, &text->reply.tags, TAG_CALL), self->call);
-    return grammar_begin(
-        g, grammar_then(g, grammar_text(g, layout), grammar_either(g, answer, call)), error);
+    const term call = grammar_then(g, grammar_tag(g, &text->reply.tags, TAG_CALL), self->call);
+    self->matcher.rest = grammar_then(g, grammar_text(g, layout), grammar_either(g, answer, call));
+    return matcher_start(&self->matcher, self->tokenizer, error);
 }
 
 gloam_status steering_start(steering *self, transcript *text, token_list *prompt,
@@ -172,7 +164,7 @@ static bool reasoning_was_cut(const steering *self) {
 /* After a call, the text is free again. */
 static bool is_matching(const steering *self, const transcript *so_far) {
     return self->is_matching && so_far->reply.part != REPLY_REASONING &&
-           !(so_far->n_calls > 0 && grammar_is_spent(&self->grammar));
+           !(so_far->n_calls > 0 && matcher_is_spent(&self->matcher));
 }
 
 /* A call in the reasoning has not been held to anything, so the turn may not end with it. */
@@ -182,7 +174,7 @@ static bool must_go_on(const steering *self, const transcript *so_far) {
 
 static bool is_too_short(const steering *self, const transcript *so_far) {
     return self->n_taken < self->min_tokens &&
-           !(is_matching(self, so_far) && grammar_is_spent(&self->grammar));
+           !(is_matching(self, so_far) && matcher_is_spent(&self->matcher));
 }
 
 bool steering_needs_logits(const steering *self, const transcript *so_far) {
@@ -216,40 +208,30 @@ static void bar_stop_tokens(choosing *c) {
         c->logits[stops->ids[i]] = -INFINITY;
 }
 
-/* Whether the token is allowed; `takes` also moves the grammar on. */
-static bool fits_grammar(choosing *c, int32_t token, bool takes) {
-    grammar *g = &c->rules->grammar;
-    if (tokenizer_is_stop(c->rules->tokenizer, token))
-        return g->is_whole;
-    const char which = (char)tag_of_token(&c->so_far->reply.tags, token);
-    const text_view text =
-        which ? (text_view){&which, 1} : tokenizer_text(c->rules->tokenizer, token);
-    if (!which && tagged_find(text, 0) < text.length)
-        return false;
-    return takes ? grammar_take(g, text) : grammar_allows(g, text);
-}
-
 /* A model that wants to end its turn inside a call gets to close it, where the grammar allows. */
 static void close_call_instead(choosing *c) {
     static const tag closing[] = {TAG_VALUE_END, TAG_CALL_END};
     for (size_t i = 0; i < COUNT_OF(closing); i++) {
         const int32_t token = tag_token(&c->so_far->reply.tags, closing[i]);
-        if (token != NO_TOKEN && fits_grammar(c, token, false))
+        if (token != NO_TOKEN && matcher_allows(&c->rules->matcher, token))
             c->token = token;
     }
 }
 
-static void obey_grammar(choosing *c) {
+/* A mask is needed only where the engine's choice breaks the grammar. */
+static gloam_status obey_grammar(choosing *c, gloam_error *error) {
+    matcher *m = &c->rules->matcher;
     if (tokenizer_is_stop(c->rules->tokenizer, c->token))
         close_call_instead(c);
-    if (fits_grammar(c, c->token, true))
-        return;
-    for (int32_t token = 0; token < tokenizer_n_candidates(c->rules->tokenizer); token++)
-        if (!fits_grammar(c, token, false))
-            c->logits[token] = -INFINITY;
-    draw(c);
-    if (c->token != TOKEN_NOT_FINITE)
-        fits_grammar(c, c->token, true);
+    if (!matcher_allows(m, c->token)) {
+        matcher_mask_logits(c->logits, m);
+        draw(c);
+    }
+    const gloam_status status = c->token == TOKEN_NOT_FINITE ? grammar_status(&m->grammar, error)
+                                                             : matcher_take(m, c->token, error);
+    if (status != GLOAM_OK)
+        error_prefix(error, "the request's grammar");
+    return status;
 }
 
 /* Whether the token completes the opening tag of a call, and if so, what it has after the tag. */
@@ -259,11 +241,11 @@ static bool opens_call(text_view *rest, const choosing *c) {
     if (tag_token(&so_far->tags, TAG_CALL) != NO_TOKEN)
         return c->token == tag_token(&so_far->tags, TAG_CALL);
     const text_view text = tokenizer_text(c->rules->tokenizer, c->token);
-    const text_view spelling = view_of(tag_spelling(TAG_CALL));
+    const text_view opening = view_of(tag_spelling(TAG_CALL));
     for (size_t n = 1; n <= text.length; n++) {
-        const size_t n_own = MIN(n, spelling.length), n_earlier = spelling.length - n_own;
-        if (view_ends_with((text_view){text.bytes, n}, view_from(spelling, n_earlier)) &&
-            view_ends_with(view_of_buffer(&so_far->text), (text_view){spelling.bytes, n_earlier})) {
+        const size_t n_own = MIN(n, opening.length), n_earlier = opening.length - n_own;
+        if (view_ends_with((text_view){text.bytes, n}, view_from(opening, n_earlier)) &&
+            view_ends_with(view_of_buffer(&so_far->text), (text_view){opening.bytes, n_earlier})) {
             *rest = view_from(text, n);
             return true;
         }
@@ -279,21 +261,20 @@ static bool fits_free_text(choosing *c) {
         return false;
     if ((!self->binds_calls && self->calls != CALLS_NONE) || !opens_call(&rest, c))
         return true;
-    self->is_matching = grammar_begin(&self->grammar, self->call, NULL) == GLOAM_OK &&
-                        (rest.length == 0 || grammar_take(&self->grammar, rest));
+    self->matcher.rest = grammar_derive_text(&self->matcher.grammar, self->call, rest);
+    self->is_matching = self->matcher.rest != TERM_NEVER;
     return self->is_matching;
 }
 
-static void choose_answer(choosing *c) {
+static gloam_status choose_answer(choosing *c, gloam_error *error) {
     c->rules->is_matching = is_matching(c->rules, c->so_far);
-    if (c->rules->is_matching) {
-        obey_grammar(c);
-        return;
-    }
+    if (c->rules->is_matching)
+        return obey_grammar(c, error);
     while (c->token != TOKEN_NOT_FINITE && !fits_free_text(c) && c->logits) {
         c->logits[c->token] = -INFINITY;
         draw(c);
     }
+    return GLOAM_OK;
 }
 
 static gloam_status choose_reasoning(choosing *c, gloam_error *error) {
@@ -322,10 +303,8 @@ gloam_status steering_choose(int32_t *token, steering *self, const transcript *s
     apply_penalties(logits, self);
     if (self->bias || self->counts || (bars_stops && tokenizer_is_stop(self->tokenizer, c.token)))
         draw(&c);
-    if (c.token != TOKEN_NOT_FINITE && is_reasoning)
-        TRY(choose_reasoning(&c, error));
-    else if (c.token != TOKEN_NOT_FINITE)
-        choose_answer(&c);
+    if (c.token != TOKEN_NOT_FINITE)
+        TRY(is_reasoning ? choose_reasoning(&c, error) : choose_answer(&c, error));
     if (c.token == TOKEN_NOT_FINITE)
         return FAIL(error, GLOAM_ERROR_NUMERIC, "no token satisfies the request's constraints");
     *token = c.token;
@@ -337,7 +316,7 @@ gloam_status steering_choose(int32_t *token, steering *self, const transcript *s
 }
 
 void steering_free(steering *self) {
-    grammar_free(&self->grammar);
+    matcher_free(&self->matcher);
     token_list_free(&self->history);
     token_list_free(&self->forced);
     free(self->bias);

@@ -3,7 +3,7 @@
 #ifndef GLOAM_SERVER_STEERING_H
 #define GLOAM_SERVER_STEERING_H
 
-#include "text/grammar.h"
+#include "text/grammar/matcher.h"
 #include "text/sampling.h"
 #include "text/transcript.h"
 
@@ -47,7 +47,7 @@ typedef struct {
     token_list history;          /* The prompt and the output, with a repetition penalty. */
     token_list forced;           /* The tokens of </think>, once the reasoning has to end. */
     size_t n_forced;
-    grammar grammar;
+    matcher matcher;
     term call;        /* What follows a call's opening tag, if `binds_calls`. */
     bool binds_calls; /* Even one that starts in free text. */
     bool is_matching; /* The answer's tokens are being held to the grammar. */

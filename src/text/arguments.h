@@ -3,7 +3,7 @@
 #ifndef GLOAM_TEXT_ARGUMENTS_H
 #define GLOAM_TEXT_ARGUMENTS_H
 
-#include "text/schema_types.h"
+#include "text/grammar/schema_types.h"
 
 text_view tool_name(const json_t *tool);
 

@@ -109,8 +109,8 @@ static void put_tool(rendering *r, json_t *tool) {
     json_decref(function);
 }
 
-static void put_tools(rendering *r) {
-    put_markup(r, "<|system|>\n# Tools\n\n"
+static void put_tool_list(rendering *r) {
+    put_markup(r, "# Tools\n\n"
                   "You may call one or more functions to assist with the user query.\n\n"
                   "You are provided with function signatures within <tools></tools> XML tags:\n"
                   "<tools>\n");
@@ -120,8 +120,13 @@ static void put_tools(rendering *r) {
             !json_is_true(json_object_get(tool_function(tool), "defer_loading")))
             put_tool(r, tool);
     }
-    put_markup(r, "</tools>\n\nFor each function call, output the function name and arguments "
-                  "within the following XML format:\n");
+    put_markup(r, "</tools>\n\nFor each function call, ");
+}
+
+static void put_tools(rendering *r) {
+    put_markup(r, "<|system|>\n");
+    put_tool_list(r);
+    put_markup(r, "output the function name and arguments within the following XML format:\n");
     put_line(r, "<tool_call>{function-name}");
     put_line(r, "<arg_key>{arg-key-1}</arg_key>");
     put_line(r, "<arg_value>{arg-value-1}</arg_value>");
@@ -311,24 +316,27 @@ static text_view without_leading_newlines(text_view text) {
     return text;
 }
 
-/* Returns the rest of the message. The template keeps only the last turn's reasoning. Where all is
+/* Takes the reasoning out of the turn's text. The template keeps only the last turn's. Where all is
  * kept, a turn without any looks as it did when it was generated with thinking off. */
-static text_view put_chatml_reasoning(rendering *r, size_t index, text_view text) {
+static void put_chatml_reasoning(rendering *r, size_t index, chat_turn *turn) {
     const json_t *message = json_array_get(r->talk->messages, index);
-    const size_t whole_length = text.length;
+    const size_t whole_length = turn->text.length;
     text_view reasoning;
-    take_reasoning(&reasoning, &text, r->rules, message);
+    take_reasoning(&reasoning, &turn->text, r->rules, message);
     reasoning = without_leading_newlines(reasoning);
     while (view_ends_with(reasoning, view_of("\n")))
         reasoning.length--;
     const bool is_last = index + 1 == json_array_size(r->talk->messages);
-    const bool keeps_all = !r->clear_thinking && (reasoning.length > 0 || !r->thinking);
-    if (!keeps_all && (index < r->last_turn || (!is_last && reasoning.length == 0)))
-        return text.length < whole_length ? without_leading_newlines(text) : text;
+    const bool is_kept = (!r->clear_thinking && (reasoning.length > 0 || !r->thinking)) ||
+                         (index >= r->last_turn && (is_last || reasoning.length > 0));
+    if (is_kept || turn->text.length < whole_length)
+        turn->text = without_leading_newlines(turn->text);
+    if (!is_kept)
+        return;
     put_markup(r, "<think>\n");
     put_text(r, reasoning);
     put_markup(r, "\n</think>\n\n");
-    return without_leading_newlines(text);
+    turn->reasoning = reasoning;
 }
 
 static void put_chatml_role(rendering *r, const char *role) {
@@ -345,30 +353,82 @@ static bool uses_tools(const rendering *r) {
     return json_array_size(r->talk->tools) > 0;
 }
 
-static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
-    const size_t n_messages = json_array_size(r->talk->messages);
-    if (uses_tools(r))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tools are not supported in the %s chat format",
-                    r->rules->name);
-    if (r->rules->default_system && !has_role(r, 0, "system")) {
-        put_chatml_role(r, "system");
+static void put_chatml_assistant(rendering *r, size_t index, text_view text) {
+    const json_t *calls = json_object_get(json_array_get(r->talk->messages, index), "tool_calls");
+    const size_t start = r->prompt->text.length + strlen(r->rules->role_start);
+    chat_turn turn = {{.start = start}, view_of(""), text, calls};
+    put_chatml_role(r, "assistant");
+    if (r->rules->no_reasoning)
+        put_chatml_reasoning(r, index, &turn);
+    put_text(r, turn.text);
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        put_text(r, view_of(i > 0 || turn.text.length > 0 ? "\n" : ""));
+        put_markup(r, "<tool_call>\n{\"name\": ");
+        put_json(r, json_object_get(json_array_get(calls, i), "name"));
+        put_text(r, view_of(", \"arguments\": "));
+        put_json(r, json_object_get(json_array_get(calls, i), "arguments"));
+        put_markup(r, "}\n</tool_call>");
+    }
+    if (r->opens_turn || index + 1 < json_array_size(r->talk->messages)) {
+        record_turn(r, turn);
+        put_markup(r, r->rules->turn_end);
+    }
+}
+
+/* The results of one turn's calls share a user's message. */
+static void put_chatml_message(rendering *r, size_t index) {
+    const json_t *message = json_array_get(r->talk->messages, index);
+    const text_view text = view_of_json(json_object_get(message, "content"));
+    if (has_role(r, index, "assistant")) {
+        put_chatml_assistant(r, index, text);
+        return;
+    }
+    const bool is_result = has_role(r, index, "tool");
+    if (!is_result || index == 0 || !has_role(r, index - 1, "tool"))
+        put_chatml_role(r, has_role(r, index, "system") ? "system" : "user");
+    put_markup(r, is_result ? "<tool_response>\n" : "");
+    put_referenced_tools(r, message);
+    put_text(r, text);
+    put_markup(r, is_result ? "\n</tool_response>" : "");
+    put_markup(r, is_result && has_role(r, index + 1, "tool") ? "\n" : r->rules->turn_end);
+}
+
+/* The tools end the first system message, or the default one. Returns the messages that it used. */
+static size_t put_chatml_system(rendering *r) {
+    const bool has_tools = json_array_size(r->talk->tools) > 0, is_given = has_role(r, 0, "system");
+    if (!has_tools && (is_given || !r->rules->default_system))
+        return 0;
+    put_chatml_role(r, "system");
+    if (is_given) {
+        put_text(r, view_of_json(json_object_get(json_array_get(r->talk->messages, 0), "content")));
+    } else if (r->rules->default_system) {
         char dated[256];
         clock_format_date(dated, sizeof dated, r->rules->default_system);
         put_markup(r, dated);
-        put_markup(r, r->rules->turn_end);
     }
-    for (size_t i = 0; i < n_messages; i++) {
-        const json_t *message = json_array_get(r->talk->messages, i);
-        const text_view text = view_of_json(json_object_get(message, "content"));
-        const bool is_answer = has_role(r, i, "assistant");
-        put_chatml_role(r, is_answer ? "assistant" : has_role(r, i, "user") ? "user" : "system");
-        put_text(r, is_answer && r->rules->no_reasoning ? put_chatml_reasoning(r, i, text) : text);
-        if (is_answer && i + 1 == n_messages && !r->opens_turn)
-            return GLOAM_OK;
-        put_markup(r, r->rules->turn_end);
+    if (has_tools) {
+        put_markup(r, is_given || r->rules->default_system ? "\n\n" : "");
+        put_tool_list(r);
+        put_markup(r,
+                   "return a json object with function name and arguments within "
+                   "<tool_call></tool_call> XML tags:\n<tool_call>\n"
+                   "{\"name\": <function-name>, \"arguments\": <args-json-object>}\n</tool_call>");
     }
+    put_markup(r, r->rules->turn_end);
+    return is_given;
+}
+
+static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
+    if (r->rules->lacks_tools && uses_tools(r))
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tools are not supported in the %s chat format",
+                    r->rules->name);
+    TRY(index_tools(r, error));
+    for (size_t i = put_chatml_system(r); i < json_array_size(r->talk->messages); i++)
+        put_chatml_message(r, i);
     if (!r->opens_turn)
         return GLOAM_OK;
+    if (!r->rules->lacks_tools)
+        r->prompt->next_turn_start = r->prompt->text.length + strlen(r->rules->role_start);
     put_chatml_role(r, "assistant");
     if (!r->thinking && r->rules->no_reasoning)
         put_markup(r, r->rules->no_reasoning);

@@ -29,8 +29,8 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
     [CHAT_SMOLLM] = {"smollm", CHATML_TAGS,
                      .default_system =
                          "You are a helpful AI assistant named SmolLM, trained by Hugging Face"},
-    [CHAT_GRANITE_3_0] = {"granite-3.0", GRANITE_TAGS},
-    [CHAT_GRANITE_3_1] = {"granite-3.1", GRANITE_TAGS,
+    [CHAT_GRANITE_3_0] = {"granite-3.0", GRANITE_TAGS, .lacks_tools = true},
+    [CHAT_GRANITE_3_1] = {"granite-3.1", GRANITE_TAGS, .lacks_tools = true,
                           .default_system =
                               "Knowledge Cutoff Date: April 2024.\nToday's Date: %B %d, %Y.\n"
                               "You are Granite, developed by IBM. You are a helpful AI assistant."},

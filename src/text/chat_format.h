@@ -11,7 +11,7 @@ typedef enum {
     CHAT_GLM_5_1,
     CHAT_GLM_5_2,
     CHAT_GLM_5_3,
-    CHAT_CHATML,      /* this and the rest have no tools */
+    CHAT_CHATML,      /* This and the rest have ChatML's layout, and write calls as JSON. */
     CHAT_QWEN3,       /* ChatML with reasoning */
     CHAT_SMOLLM,      /* ChatML with a default system message */
     CHAT_GRANITE_3_0, /* ChatML's layout with other tags */
@@ -23,17 +23,18 @@ typedef enum {
 
 typedef struct {
     const char *name;
-    const char *newline;        /* Between tags. */
-    const char *open_thinking;  /* After the last <|assistant|>. */
-    const char *no_reasoning;   /* In place of a turn's reasoning. */
-    const char *efforts[3];     /* By reasoning_effort, if the format has a line for it. */
-    bool always_clears;         /* The template cannot keep earlier turns' reasoning. */
-    bool always_thinks;         /* The template cannot turn reasoning off. */
-    bool keeps_by_default;      /* clear_thinking is off unless it is asked for. */
-    bool says_no_think;         /* Users' messages end with /nothink when thinking is off. */
-    bool strips_reasoning;      /* Reasoning is trimmed, and empty reasoning counts as none. */
-    bool fills_reasoning;       /* Some messages without reasoning are given an empty one. */
-    bool bare_tools;            /* The template prints a tool's function alone, and can defer it. */
+    const char *newline;       /* Between tags. */
+    const char *open_thinking; /* After the last <|assistant|>. */
+    const char *no_reasoning;  /* In place of a turn's reasoning. */
+    const char *efforts[3];    /* By reasoning_effort, if the format has a line for it. */
+    bool always_clears;        /* The template cannot keep earlier turns' reasoning. */
+    bool always_thinks;        /* The template cannot turn reasoning off. */
+    bool keeps_by_default;     /* clear_thinking is off unless it is asked for. */
+    bool says_no_think;        /* Users' messages end with /nothink when thinking is off. */
+    bool strips_reasoning;     /* Reasoning is trimmed, and empty reasoning counts as none. */
+    bool fills_reasoning;      /* Some messages without reasoning are given an empty one. */
+    bool bare_tools;           /* The template prints a tool's function alone, and can defer it. */
+    bool lacks_tools;
     const char *default_system; /* ChatML's first message unless one is given, for strftime. */
     const char *role_start, *role_end, *turn_end; /* ChatML's tags. */
 } format_rules;

@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <assert.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/sizes.h"
@@ -21,6 +22,7 @@ struct tokenizer {
     int32_t bos; /* The token that starts a raw text, or NO_TOKEN if the model wants none. */
     bool starts_added[256]; /* whether some added token starts with the byte */
     token_list stops;
+    _Atomic(token_trie *) trie; /* NULL until a grammar needs it. */
 };
 
 static gloam_status add_stop(tokenizer *t, int32_t id, gloam_error *error) {
@@ -100,6 +102,7 @@ void tokenizer_close(tokenizer *t) {
     vocabulary_free(&t->vocabulary);
     splitter_close(&t->splitter);
     token_list_free(&t->stops);
+    token_trie_free(t->trie);
     free(t);
 }
 
@@ -125,6 +128,29 @@ bool tokenizer_is_stop(const tokenizer *t, int32_t id) {
 text_view tokenizer_text(const tokenizer *t, int32_t id) {
     assert(id >= 0);
     return id < t->vocabulary.size ? vocabulary_text(&t->vocabulary, id) : view_of("");
+}
+
+static token_trie *build_trie(const vocabulary *v) {
+    text_view *texts = calloc((size_t)v->size, sizeof *texts);
+    if (!texts)
+        return NULL;
+    for (int32_t id = 0; id < v->size; id++)
+        texts[id] = vocabulary_text(v, id);
+    for (size_t i = 0; i < v->added.count; i++)
+        texts[v->added.ids[i]].length = 0;
+    token_trie *trie = token_trie_build(texts, v->size);
+    free(texts);
+    return trie;
+}
+
+/* Threads that come at once each build it, and the first to finish wins. */
+const token_trie *tokenizer_trie(const tokenizer *t) {
+    if (!t->trie) {
+        token_trie *built = build_trie(&t->vocabulary), *none = NULL;
+        if (!atomic_compare_exchange_strong(&((tokenizer *)t)->trie, &none, built))
+            token_trie_free(built);
+    }
+    return t->trie;
 }
 
 /* The longest added token that the text starts with, or NO_TOKEN. */

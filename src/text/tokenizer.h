@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "format/gguf.h"
 #include "text/token_list.h"
+#include "text/token_trie.h"
 #include "text/view.h"
 
 typedef struct tokenizer tokenizer;
@@ -25,6 +26,8 @@ bool tokenizer_is_stop(const tokenizer *, int32_t id);
 int32_t tokenizer_find_added(const tokenizer *, const char *text);
 /* The bytes of a token, which may end inside a character. A filler has none. */
 text_view tokenizer_text(const tokenizer *, int32_t id);
+/* The tokens other than the added ones. It is built at the first call; NULL without memory. */
+const token_trie *tokenizer_trie(const tokenizer *);
 
 /* Appends the tokens of any bytes, valid UTF-8 or not, and adds none of its own. Added tokens are
  * matched only within the `markup` spans, which are in order and apart. */

@@ -41,8 +41,26 @@ def test_only_qwen3_marks_that_reasoning_is_off(gloam):
     assert render(gloam, "chatml", request).stdout == ASKED + OPEN
 
 
-def test_tools_are_refused(gloam):
-    request = {"messages": [ASK], "tools": [{"type": "function", "function": {"name": "f"}}]}
-    assert (
-        "tools are not supported in the qwen3" in render(gloam, "qwen3", request, status=1).stderr
+@pytest.mark.parametrize("form", ["qwen3", "chatml"])
+def test_tools_are_written_as_qwen3s_template_does(gloam, form):
+    tool = {"type": "function", "function": {"name": "f"}}
+    calls = [{"id": i, "function": {"name": "f", "arguments": '{"a":"é"}'}} for i in "12"]
+    messages = [
+        {"role": "system", "content": "Be"},
+        ASK,
+        {"role": "assistant", "content": "So", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": i, "content": i} for i in "12"),
+    ]
+    tools = (
+        "Be\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+        "You are provided with function signatures within <tools></tools> XML tags:\n"
+        f"<tools>\n{json.dumps(tool)}\n</tools>\n\nFor each function call, return a json object "
+        "with function name and arguments within <tool_call></tool_call> XML tags:\n<tool_call>\n"
+        '{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+    )
+    call = '\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+    results = "".join(f"\n<tool_response>\n{i}\n</tool_response>" for i in "12")
+    assert render(gloam, form, {"messages": messages, "tools": [tool]}).stdout == (
+        f"{SYSTEM.format(tools)}{ASKED}{OPEN}So{call}{call}<|im_end|>\n"
+        f"<|im_start|>user{results}<|im_end|>\n{OPEN}"
     )

@@ -354,7 +354,6 @@ def test_messages_cannot_spell_control_tokens(server):
         ({"stop": [""]}, "stop takes"),
         ({"logit_bias": {"99999": 1}}, "logit_bias must"),
         ({"tool_choice": "required"}, "no tool to call"),
-        ({"tools": 1025 * [{"name": "f"}], "tool_choice": "required"}, "at most 1024 tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "names none"),
         ({"response_format": {"type": "json_schema"}}, "with a schema"),
     ],

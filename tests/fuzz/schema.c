@@ -1,7 +1,8 @@
 /* An input is a JSON schema. Random sentences of its grammar satisfy it, by a separate judge. */
-#include "text/schema.h"
+#include "text/grammar/schema.h"
 
 #include "fuzz/support.h"
+#include "text/grammar/derivative.h"
 
 enum { N_SENTENCES = 4, MAX_SENTENCE_BYTES = 160, MAX_JUDGED = 2000 };
 
@@ -25,6 +26,8 @@ static bool members_satisfy(judge *j, json_t *object, json_t *schema) {
     json_t *member;
     json_object_foreach(object, key, member) {
         json_t *own = json_object_get(json_object_get(schema, "properties"), key);
+        if (!own && json_object_get(schema, "patternProperties"))
+            continue;
         if (!satisfies(j, member, own ? own : json_object_get(schema, "additionalProperties")))
             return false;
     }
@@ -80,7 +83,8 @@ static bool satisfies(judge *j, json_t *value, json_t *schema) {
     if (!json_is_object(schema) || ++j->n_steps > MAX_JUDGED)
         return !json_is_false(schema);
     const json_t *only = json_object_get(schema, "const");
-    const unsigned types = schema_stated_types(schema);
+    const bool is_null = json_is_null(value) && json_is_true(json_object_get(schema, "nullable"));
+    const unsigned types = is_null ? 0 : schema_stated_types(schema);
     return (!types || (types & schema_types_of_value(value))) &&
            (!only || json_equal(value, only)) &&
            is_listed(value, json_object_get(schema, "enum")) &&
@@ -92,13 +96,15 @@ static bool satisfies(judge *j, json_t *value, json_t *schema) {
 }
 
 /* False if no byte can follow. It leans towards those that close something. */
-static bool take_a_byte(buffer *text, grammar *g, uint64_t *random) {
+static bool take_a_byte(buffer *text, grammar *g, term *rest, uint64_t *random) {
     static const char likely[] = "\"\"]},:09-.[{";
     const uint64_t start = random_next(random);
     for (uint64_t i = 0; i < 4 + UINT8_MAX + 1; i++) {
         const char byte = i < 4 ? likely[random_next(random) % (sizeof likely - 1)]
                                 : (char)((start + i * 37) & UINT8_MAX);
-        if (grammar_take(g, (text_view){&byte, 1})) {
+        const term next = grammar_derive(g, *rest, (uint8_t)byte);
+        if (next != TERM_NEVER) {
+            *rest = next;
             buffer_append(text, &byte, 1);
             return true;
         }
@@ -106,14 +112,16 @@ static bool take_a_byte(buffer *text, grammar *g, uint64_t *random) {
     return false;
 }
 
-static void check_a_sentence(grammar *g, json_t *schema, uint64_t random) {
+static void check_a_sentence(grammar *g, term rest, json_t *schema, uint64_t random) {
     buffer text = {0};
-    while (text.length < MAX_SENTENCE_BYTES && !(g->is_whole && random_next(&random) % 4 == 0) &&
-           take_a_byte(&text, g, &random))
+    while (text.length < MAX_SENTENCE_BYTES &&
+           !(grammar_node(g, rest)->is_nullable && random_next(&random) % 4 == 0) &&
+           take_a_byte(&text, g, &rest, &random))
         continue;
-    REQUIRE(g->is_whole || text.length == MAX_SENTENCE_BYTES); /* no start is a dead end */
+    /* No start is a dead end. */
+    REQUIRE(grammar_node(g, rest)->is_nullable || text.length == MAX_SENTENCE_BYTES || g->failed);
     json_t *value = NULL;
-    if (g->is_whole && !view_contains(view_of_buffer(&text), "\\u0000")) {
+    if (grammar_node(g, rest)->is_nullable && !view_contains(view_of_buffer(&text), "\\u0000")) {
         const bool is_right = python_json_read(&value, view_of_buffer(&text), NULL) == GLOAM_OK &&
                               satisfies(&(judge){.root = schema}, value, schema);
         if (!is_right)
@@ -128,14 +136,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     json_t *schema;
     if (python_json_read(&schema, (text_view){(const char *)data, size}, NULL) != GLOAM_OK)
         return 0;
-    bool compiles = true;
-    for (uint64_t i = 0; i < N_SENTENCES && compiles; i++) {
-        grammar g = {0};
-        compiles = schema_compile(&(term){0}, &g, schema, &(gloam_error){0}) == GLOAM_OK;
-        if (compiles)
-            check_a_sentence(&g, schema, random_at(size, i));
-        grammar_free(&g);
-    }
+    grammar g = {0};
+    term value;
+    if (schema_compile(&value, &g, schema, NULL) == GLOAM_OK)
+        for (uint64_t i = 0; i < N_SENTENCES; i++)
+            check_a_sentence(&g, value, schema, random_at(size, i));
+    grammar_free(&g);
     json_decref(schema);
     return 0;
 }

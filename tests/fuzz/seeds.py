@@ -149,10 +149,10 @@ TARGETS = {
     gguf: "format/gguf*.c model/*.c text/tokenizer.c text/splitter.c",
     safetensors: "format/safetensors.c quant/quant.c",
     tokenizer: "text/chat.c text/tokenizer.c",
-    calls: "text/transcript.[ch] text/reply.c text/call_reader.c text/arguments.c",
-    schema: "text/schema.c",
+    calls: "text/tags.c text/call_reader.c text/arguments.c",
+    schema: "text/grammar/schema*.c text/grammar/regex.c",
     request: "server/*_request.c server/shared_fields.c server/content.c server/tools.c "
-    "text/chat.c text/transcript.[ch]",
+    "text/chat.c text/tags.c",
     cache: "server/store.c",
 }
 

@@ -1,4 +1,4 @@
-#include "text/schema_types.h"
+#include "text/grammar/schema_types.h"
 
 #include <ctype.h>
 #include <math.h>

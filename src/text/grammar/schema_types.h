@@ -1,6 +1,6 @@
 /* The types that a JSON Schema allows. */
-#ifndef GLOAM_TEXT_SCHEMA_TYPES_H
-#define GLOAM_TEXT_SCHEMA_TYPES_H
+#ifndef GLOAM_TEXT_GRAMMAR_SCHEMA_TYPES_H
+#define GLOAM_TEXT_GRAMMAR_SCHEMA_TYPES_H
 
 #include "text/json.h"
 

@@ -1,0 +1,212 @@
+#include "text/grammar/matcher.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/sizes.h"
+#include "text/grammar/characters.h"
+#include "text/grammar/derivative.h"
+
+enum {
+    STEPS_PER_TOKEN = 1 << 15,
+    STEPS_PER_STATE = 128,
+    /* Past any of these, the tables are dropped between two tokens and built again as needed. */
+    MAX_KEPT_STATES = 1 << 13,
+    MAX_KEPT_TERMS = 1 << 17,
+    MAX_KEPT_MEMOS = 1 << 19
+};
+
+/* States are numbered from 1. */
+enum { UNKNOWN = 0, DEAD = -1, MIXED = -2 };
+
+typedef struct {
+    term rest;
+    /* The state after any one plain character: DEAD if none is allowed, MIXED if they differ. */
+    int32_t after_plain;
+    int32_t next[UINT8_MAX + 1];
+} state;
+
+static state *state_at(const matcher *m, int32_t index) {
+    return (state *)(void *)m->states.data + (index - 1);
+}
+
+static int32_t state_of(matcher *m, term rest) {
+    grammar *g = &m->grammar;
+    if (rest == TERM_EMPTY) /* A constant has no node to hold its state. */
+        rest = grammar_intern(g, (node_key){NODE_EITHER, TERM_EMPTY, TERM_NEVER, 0, 0});
+    if (rest == TERM_NEVER || grammar_node(g, rest)->state)
+        return rest == TERM_NEVER ? DEAD : grammar_node(g, rest)->state;
+    state *added =
+        grammar_spend(g, STEPS_PER_STATE) ? buffer_extend(&m->states, sizeof *added) : NULL;
+    g->failed |= !added;
+    if (!added)
+        return DEAD;
+    *added = (state){.rest = rest};
+    return grammar_own_node(g, rest)->state = (int32_t)(m->states.length / sizeof *added);
+}
+
+/* Fills in the whole run of bytes that have the same derivative as this one. */
+static int32_t add_transition(matcher *m, int32_t from, uint8_t byte) {
+    grammar *g = &m->grammar;
+    const term rest = state_at(m, from)->rest;
+    if (byte >= FIRST_TAG) /* In an ordinary token, this is a byte that is not UTF-8. */
+        return state_at(m, from)->next[byte] = DEAD;
+    const int32_t to = state_of(m, grammar_derive(g, rest, byte));
+    const int first = grammar_last_edge(g, rest, byte), end = grammar_next_edge(g, rest, byte);
+    for (int i = first; i < MIN(end, FIRST_TAG); i++)
+        state_at(m, from)->next[i] = to;
+    return to;
+}
+
+static inline int32_t next_state(matcher *m, int32_t from, uint8_t byte) {
+    const int32_t to = state_at(m, from)->next[byte];
+    return to != UNKNOWN ? to : add_transition(m, from, byte);
+}
+
+/* What is left of `rest` after each text of `character`, if that is the same for all of them.
+ * `after` starts as MAX_TERMS. */
+static bool follow_all(term *after, grammar *g, term rest, term character) {
+    bool is_same = true;
+    for (int byte = 0; byte <= UINT8_MAX && is_same;) {
+        const term tail = grammar_derive(g, character, (uint8_t)byte);
+        const term next = tail == TERM_NEVER ? tail : grammar_derive(g, rest, (uint8_t)byte);
+        if (tail >= 0 && next != TERM_NEVER)
+            is_same = follow_all(after, g, next, tail);
+        else if (tail != TERM_NEVER && *after == MAX_TERMS)
+            *after = next;
+        else if (tail != TERM_NEVER)
+            is_same = *after == next;
+        const int end = grammar_next_edge(g, character, byte);
+        byte = tail == TERM_NEVER ? end : MIN(end, grammar_next_edge(g, rest, byte));
+    }
+    return is_same;
+}
+
+static int32_t after_plain(matcher *m, int32_t from) {
+    if (state_at(m, from)->after_plain == UNKNOWN) {
+        term after = MAX_TERMS;
+        const bool is_same =
+            follow_all(&after, &m->grammar, state_at(m, from)->rest, m->plain_character);
+        const int32_t to = is_same && after != MAX_TERMS ? state_of(m, after) : MIXED;
+        state_at(m, from)->after_plain = to;
+    }
+    return state_at(m, from)->after_plain;
+}
+
+/* Adds the allowed tokens of a trie. Those of at most `n_plain` plain characters are skipped. */
+static void walk(uint64_t *mask, matcher *m, const buffer *trie, int32_t start, int n_plain) {
+    const trie_node *nodes = (const trie_node *)(const void *)trie->data;
+    const size_t n_nodes = trie->length / sizeof *nodes;
+    int32_t path[MAX_TRIE_DEPTH + 1];
+    path[0] = start;
+    for (size_t i = 0; i < n_nodes;) {
+        const trie_node n = nodes[i];
+        const int32_t to = n.longest > n_plain ? next_state(m, path[n.depth], n.byte) : DEAD;
+        if (to == DEAD) {
+            i = (size_t)n.next;
+            continue;
+        }
+        path[n.depth + 1] = to;
+        mask_add(mask, n.token);
+        i++;
+    }
+}
+
+static void compute_mask(uint64_t *mask, matcher *m) {
+    const token_trie *trie = m->trie;
+    const int32_t start = state_of(m, m->rest);
+    int n_plain = 0;
+    int32_t after = start;
+    while (after > 0 && n_plain < MAX_PLAIN_CHARACTERS) {
+        after = after_plain(m, after);
+        n_plain += after > 0;
+    }
+    memcpy(mask, trie->plain_masks + n_plain * trie->n_words, trie->n_words * sizeof *mask);
+    if (after == MIXED)
+        walk(mask, m, &trie->plain, start, n_plain);
+    if (start != DEAD)
+        walk(mask, m, &trie->others, start, 0);
+    const token_list *stops = tokenizer_stops(m->tokenizer);
+    for (size_t i = 0; i < stops->count; i++)
+        if (matcher_allows(m, stops->ids[i]))
+            mask_add(mask, stops->ids[i]);
+    for (int i = 0; i < N_TAGS; i++)
+        if (m->tags.ids[i] != NO_TOKEN && matcher_allows(m, m->tags.ids[i]))
+            mask_add(mask, m->tags.ids[i]);
+}
+
+const uint64_t *matcher_mask(matcher *m) {
+    for (size_t i = 0; i < MIN(m->n_masks, N_CACHED_MASKS); i++)
+        if (m->masked[i] == m->rest)
+            return m->masks + i * m->trie->n_words;
+    const size_t oldest = m->n_masks++ % N_CACHED_MASKS;
+    m->masked[oldest] = m->rest;
+    compute_mask(m->masks + oldest * m->trie->n_words, m);
+    return m->masks + oldest * m->trie->n_words;
+}
+
+void matcher_mask_logits(float *logits, matcher *m) {
+    const uint64_t *mask = matcher_mask(m);
+    const int32_t n_logits = tokenizer_n_candidates(m->tokenizer);
+    for (int32_t first = 0; first < n_logits; first += 64) {
+        const uint64_t allowed = mask[first / 64];
+        const int32_t n = MIN(n_logits - first, 64);
+        if (allowed == 0 && n == 64) {
+            for (int i = 0; i < 64; i++)
+                logits[first + i] = -INFINITY;
+            continue;
+        }
+        for (uint64_t barred = ~allowed & UINT64_MAX >> (64 - n); barred; barred &= barred - 1)
+            logits[first + __builtin_ctzll(barred)] = -INFINITY;
+    }
+}
+
+static term rest_after(matcher *m, int32_t token) {
+    if (tokenizer_is_stop(m->tokenizer, token))
+        return grammar_node(&m->grammar, m->rest)->is_nullable ? m->rest : TERM_NEVER;
+    const tag which = tag_of_token(&m->tags, token);
+    if (which)
+        return grammar_derive(&m->grammar, m->rest, which);
+    const text_view text = tokenizer_text(m->tokenizer, token);
+    if (!mask_has(m->trie->members, token) || tagged_find(text, 0) < text.length)
+        return TERM_NEVER;
+    return grammar_derive_text(&m->grammar, m->rest, text);
+}
+
+bool matcher_allows(matcher *m, int32_t token) {
+    return rest_after(m, token) != TERM_NEVER;
+}
+
+gloam_status matcher_take(matcher *m, int32_t token, gloam_error *error) {
+    grammar *g = &m->grammar;
+    m->rest = rest_after(m, token);
+    g->n_steps = MAX(g->n_steps - STEPS_PER_TOKEN, 0);
+    if (m->states.length > MAX_KEPT_STATES * sizeof(state) || g->n_memos > MAX_KEPT_MEMOS ||
+        grammar_size(g) - g->n_finished > MAX_KEPT_TERMS) {
+        grammar_spend(g, grammar_size(g));
+        m->rest = grammar_collect(g, m->rest);
+        buffer_truncate(&m->states, 0);
+        m->n_masks = 0;
+    }
+    return grammar_status(g, error);
+}
+
+gloam_status matcher_start(matcher *m, const tokenizer *words, gloam_error *error) {
+    character_set plain = {0};
+    for (int i = 0; i < N_PLAIN_RANGES; i++)
+        characters_add(&plain, plain_characters[i][0], plain_characters[i][1]);
+    m->plain_character = grammar_characters(&m->grammar, &plain, AS_UTF8);
+    TRY(grammar_finish(&m->grammar, error));
+    m->grammar.n_steps = 0;
+    m->tokenizer = words;
+    m->tags = tag_tokens_of(words);
+    m->trie = tokenizer_trie(words);
+    m->masks = m->trie ? malloc(N_CACHED_MASKS * m->trie->n_words * sizeof *m->masks) : NULL;
+    return m->masks ? GLOAM_OK : FAIL_MEMORY(error);
+}
+
+void matcher_free(matcher *m) {
+    grammar_free(&m->grammar);
+    buffer_free(&m->states);
+    free(m->masks);
+}
