@@ -46,7 +46,7 @@ def calls_in(file: SourceFile) -> Iterator[tuple[int, str]]:
     """The uses of system functions, apart from names that the file itself declares."""
     matches = list(CALL.finditer(file.code))
     declared = {m[2] for m in matches if m[1] not in (None, "return", "else")}
-    declared |= set(re.findall(r"\(\*(\w+)\)\(", file.code))
+    declared |= set(re.findall(r"(?:\(\*|\w \*)(\w+)[,)]", file.code))  # Pointers to functions.
     return ((line_at(file.code, m.start(2)), m[2]) for m in matches if m[2] not in declared)
 
 

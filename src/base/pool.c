@@ -126,13 +126,13 @@ gloam_status pool_open(thread_pool **opened, int n_threads, gloam_error *error) 
     if (!pool)
         return FAIL_MEMORY(error);
     *pool = (thread_pool){.workers = calloc((size_t)n_threads, sizeof(worker))};
+    if (!pool->workers) {
+        os_release_aligned(pool);
+        return FAIL_MEMORY(error);
+    }
     os_mutex_init(&pool->lock);
     os_condition_init(&pool->idle.signal);
     os_condition_init(&pool->finishing.signal);
-    if (!pool->workers) {
-        pool_close(pool);
-        return FAIL_MEMORY(error);
-    }
     for (; pool->n_workers < n_threads - 1; pool->n_workers++) {
         worker *next = &pool->workers[pool->n_workers];
         *next = (worker){.pool = pool, .number = pool->n_workers + 1};

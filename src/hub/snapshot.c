@@ -66,11 +66,11 @@ static bool matches(const char *pattern, const char *text) {
 
 /* The path of a model's only or first part, without its suffix; else empty. */
 static text_view gguf_stem(const char *path) {
-    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    if (!matches("*.gguf", name) || matches("*mmproj*", name) || matches("*imatrix.gguf", name) ||
-        matches("imatrix*", name) || matches("mtp-*", name) ||
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    if (!*path || !matches("*.gguf", name) || matches("*mmproj*", name) ||
+        matches("*imatrix.gguf", name) || matches("imatrix*", name) || matches("mtp-*", name) ||
         (matches(ANY_PART, name) && !matches(FIRST_PART, name)))
-        return view_of("");
+        return (text_view){path, 0};
     return (text_view){path, strlen(path) -
                                  (matches(FIRST_PART, name) ? PART_SUFFIX_BYTES : strlen(".gguf"))};
 }

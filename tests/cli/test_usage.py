@@ -121,7 +121,11 @@ def test_a_shared_flag_that_does_nothing_says_so(gloam):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("tokenize", "demo", "-f", HELDOUT), ("run", "demo", "--raw", "-p", "Once")]
+    "arguments",
+    [
+        ("tokenize", "demo", "-f", HELDOUT),
+        ("run", "demo", "--backend", "cpu", "--raw", "-p", "Once"),
+    ],
 )
 def test_a_closed_pipe_ends_it_quietly(gloam, arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -6,7 +6,6 @@
 #include "base/os/file.h"
 #include "base/os/library.h"
 #include "base/os/thread.h"
-#include "base/sizes.h"
 #include "support/scratch.h"
 #include "support/test.h"
 
@@ -95,13 +94,14 @@ static void initialise_and_look(void *flag) {
 static void every_thread_waits_for_the_one_initialisation(void **state) {
     (void)state;
     static os_once_flag once;
-    os_thread *threads[4];
-    for (size_t i = 0; i < COUNT_OF(threads); i++)
+    enum { N_THREADS = 4 };
+    os_thread *threads[N_THREADS];
+    for (size_t i = 0; i < N_THREADS; i++)
         assert_ok(os_thread_start(&threads[i], initialise_and_look, &once, &error), &error);
-    for (size_t i = 0; i < COUNT_OF(threads); i++)
+    for (size_t i = 0; i < N_THREADS; i++)
         os_thread_join(threads[i]);
     assert_int_equal(n_initialised, 1);
-    assert_int_equal(n_that_saw_it, COUNT_OF(threads));
+    assert_int_equal(n_that_saw_it, N_THREADS);
 }
 
 static void symbols_are_found_and_a_missing_library_is_named(void **state) {
