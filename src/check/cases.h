@@ -2,7 +2,7 @@
 #ifndef GLOAM_CHECK_CASES_H
 #define GLOAM_CHECK_CASES_H
 
-#include "check/mirror.h"
+#include "check/op_data.h"
 
 /* How a case's contents differ from plain random ones. */
 typedef enum {
@@ -88,7 +88,7 @@ gloam_status case_catalogue(case_list *, gloam_error *);
 
 /* A case with contents, on the host. Outputs, and whatever must not be read, hold NaN. */
 typedef struct {
-    mirror start;
+    op_data start;
     void *weights[MAX_MATRICES];
     int32_t longest; /* the largest max_length that its page tables cover */
 } case_data;

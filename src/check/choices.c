@@ -1,15 +1,14 @@
-/* Selections and routes. Where they differ from the reference's, the scores are worked out again in
- * double precision, to show that it is a near tie. */
+#include "check/choices.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
-#include "check/judge.h"
 #include "ops/formulas.h"
 
-/* Of the size of a typical score. Queries rounded to int8 move a score by 0.4 % of that. */
+/* This is a share of a typical score. Queries rounded to int8 move a score by 0.4 % of that. */
 static const double INDEX_NEAR_TIE = 0.02;
-/* A few F32 steps at 7, where GLM-5.2's biases are. */
+/* This is a few F32 steps at 7, where GLM-5.2's biases are. */
 static const double ROUTE_NEAR_TIE = 4e-6;
 
 static double dot(const float *a, const float *b, size_t n) {
@@ -60,23 +59,23 @@ static scored_key score_key(const scorer *s, int32_t position) {
     return key;
 }
 
-static bool well_formed(verdict *v, const index_op *index, int32_t row) {
+static bool well_formed(outcome *v, const index_op *index, int32_t row) {
     const selection *selected = &index->selected;
     const int32_t *positions = selected->positions + (size_t)row * selected->top_k;
     const int32_t last = index->places.positions[row], count = MIN(selected->top_k, last + 1);
     if (selected->counts[row] != count)
-        verdict_fail(v, "row %d at position %d selected %d keys, not %d", row, last,
+        outcome_fail(v, "row %d at position %d selected %d keys, not %d", row, last,
                      selected->counts[row], count);
     for (int32_t i = 0; i < count && !v->fault[0]; i++)
         if (positions[i] > last || positions[i] <= (i ? positions[i - 1] : -1))
-            verdict_fail(v, "row %d at position %d: selected[%d] is %d, after %d", row, last, i,
+            outcome_fail(v, "row %d at position %d: selected[%d] is %d, after %d", row, last, i,
                          positions[i], i ? positions[i - 1] : -1);
     return !v->fault[0];
 }
 
 /* The best key that was left out must not be clearly above the worst that took a place. */
-static void judge_selection(verdict *v, scorer *s, const int32_t *expected, const int32_t *actual,
-                            int32_t count) {
+static void compare_selection(outcome *v, scorer *s, const int32_t *expected, const int32_t *actual,
+                              int32_t count) {
     scored_key left_out = {.score = -INFINITY}, taken = {.score = INFINITY};
     int32_t n_swapped = 0;
     for (int32_t e = 0, a = 0; e < count || a < count;) {
@@ -95,7 +94,7 @@ static void judge_selection(verdict *v, scorer *s, const int32_t *expected, cons
     const bool same_key = memcmp(key_at(s, left_out.position), key_at(s, taken.position),
                                  s->index->cache.row_bytes) == 0;
     if (left_out.score - taken.score >= near || (same_key && left_out.position < taken.position))
-        verdict_fail(v,
+        outcome_fail(v,
                      "row %d at position %d: %d of %d keys differ; %d (score %.6g) was left out "
                      "and %d (%.6g) taken; a near tie is within %.3g, and a tie goes to the lower",
                      s->row, s->index->places.positions[s->row], n_swapped, count,
@@ -103,7 +102,7 @@ static void judge_selection(verdict *v, scorer *s, const int32_t *expected, cons
     v->n_near_ties += n_swapped;
 }
 
-gloam_status judge_selections(verdict *v, const comparison *c, gloam_error *error) {
+gloam_status compare_selections(outcome *v, const comparison *c, gloam_error *error) {
     const index_op *index = &c->actual->op.index;
     const size_t width = index->cache.width, top_k = index->selected.top_k;
     float *values = malloc((index->n_heads + 1) * width * sizeof *values);
@@ -119,7 +118,7 @@ gloam_status judge_selections(verdict *v, const comparison *c, gloam_error *erro
             continue;
         scorer_begin(&s, r);
         if (!isnan(s.query_size))
-            judge_selection(v, &s, expected, actual, count);
+            compare_selection(v, &s, expected, actual, count);
     }
     free(values);
     return GLOAM_OK;
@@ -131,7 +130,7 @@ static double route_key(const route_op *route, const float *normed, int32_t expe
     return 1 / (1 + exp(-product)) + (route->bias ? route->bias[expert] : 0);
 }
 
-static void judge_route(verdict *v, const comparison *c, int32_t row, const float *normed) {
+static void compare_route(outcome *v, const comparison *c, int32_t row, const float *normed) {
     const route_op *route = &c->expected->op.route;
     const size_t n_slots = route->routes.n_slots, first = row * n_slots;
     const routing *expected = &route->routes, *actual = &c->actual->op.route.routes;
@@ -146,7 +145,7 @@ static void judge_route(verdict *v, const comparison *c, int32_t row, const floa
                                ? INFINITY
                                : route_key(route, normed, wanted) - route_key(route, normed, got);
         if (gap == 0 || fabs(gap) > ROUTE_NEAR_TIE + c->route_slack)
-            verdict_fail(v, "row %d, slot %zu has expert %d, not %d, whose score is %.3g higher",
+            outcome_fail(v, "row %d, slot %zu has expert %d, not %d, whose score is %.3g higher",
                          row, i - first, got, wanted, gap);
     }
     for (size_t i = first; same && i < first + n_slots; i++) {
@@ -154,12 +153,12 @@ static void judge_route(verdict *v, const comparison *c, int32_t row, const floa
         const double error = got == wanted ? 0 : fabs(got / wanted - 1);
         v->worst_error = fmax(v->worst_error, error);
         if (!(error <= c->tolerance))
-            verdict_fail(v, "row %d, slot %zu has weight %.7g, not %.7g", row, i - first, got,
+            outcome_fail(v, "row %d, slot %zu has weight %.7g, not %.7g", row, i - first, got,
                          wanted);
     }
 }
 
-gloam_status judge_routes(verdict *v, const comparison *c, gloam_error *error) {
+gloam_status compare_routes(outcome *v, const comparison *c, gloam_error *error) {
     const route_op *route = &c->actual->op.route;
     const size_t width = route->width, n_slots = route->routes.n_slots;
     float *normed = malloc(width * sizeof *normed);
@@ -169,13 +168,13 @@ gloam_status judge_routes(verdict *v, const comparison *c, gloam_error *error) {
         for (size_t slot = 0; slot < n_slots; slot++) {
             const int32_t expert = route->routes.experts[r * n_slots + slot];
             if (expert < NO_EXPERT || expert >= route->n_experts)
-                verdict_fail(v, "row %d, slot %zu has expert %d", r, slot, expert);
+                outcome_fail(v, "row %d, slot %zu has expert %d", r, slot, expert);
         }
         rms_apply(normed, route->in + r * width, route->width, route->norm);
         /* After a NaN, any experts that exist will do. */
         if (!v->fault[0] && row_is_sampled(&c->start->op, c->row_stride, r) &&
             !isnan(dot(normed, normed, width)))
-            judge_route(v, c, r, normed);
+            compare_route(v, c, r, normed);
     }
     free(normed);
     return GLOAM_OK;

@@ -13,14 +13,14 @@ int32_t row_stride_for(const op *o, double max_flops) {
     return flops <= max_flops ? 1 : ((int32_t)(flops / max_flops) + 1) | 1;
 }
 
-static gloam_status run_reference(mirror *result, const expectation *e, simulation how,
+static gloam_status run_reference(op_data *result, const expectation *e, simulation how,
                                   gloam_error *error) {
-    TRY(mirror_clone(result, NULL, e->start, BUFFER_WRITTEN, error));
+    TRY(op_data_clone(result, NULL, e->start, BUFFER_WRITTEN, error));
     if (e->row_stride == 1)
         return op_run_reference(&result->op, &how, error);
     if (op_cache(&result->op)) {
         op store_only = result->op;
-        const buffer_list main_inputs = mirror_buffers(result, BUFFER_MAIN);
+        const buffer_list main_inputs = op_data_buffers(result, BUFFER_MAIN);
         for (size_t i = 0; i < main_inputs.count; i++)
             buffer_point(&store_only, &main_inputs.at[i], NULL);
         TRY(op_run_reference(&store_only, &how, error));
@@ -28,13 +28,13 @@ static gloam_status run_reference(mirror *result, const expectation *e, simulati
     for (int32_t r = 0; r < result->op.n_rows; r++) {
         if (!row_is_sampled(&result->op, e->row_stride, r))
             continue;
-        const mirror row = mirror_row(result, r);
+        const op_data row = op_data_row(result, r);
         TRY(op_run_reference(&row.op, &how, error));
     }
     return GLOAM_OK;
 }
 
-gloam_status expectation_open(expectation *e, const mirror *start, simulation rounding,
+gloam_status expectation_open(expectation *e, const op_data *start, simulation rounding,
                               int32_t row_stride, gloam_error *error) {
     *e = (expectation){.start = start, .rounding = rounding, .row_stride = row_stride};
     if (!(e->spreads = calloc((size_t)MAX_BUFFERS * start->op.n_rows, sizeof *e->spreads)))
@@ -43,7 +43,7 @@ gloam_status expectation_open(expectation *e, const mirror *start, simulation ro
 }
 
 void expectation_close(expectation *e) {
-    mirror_close(&e->result);
+    op_data_close(&e->result);
     free(e->spreads);
     *e = (expectation){0};
 }
@@ -62,15 +62,15 @@ gloam_status expectation_sample(expectation *e, gloam_error *error) {
     simulation how = e->rounding;
     how.int8_noise = e->n_samples > 0;
     how.noise = ++e->n_samples;
-    mirror sample = {0};
+    op_data sample = {0};
     const gloam_status status = run_reference(&sample, e, how, error);
-    const buffer_list outputs = mirror_buffers(e->start, BUFFER_WRITTEN | BUFFER_FLOATS);
+    const buffer_list outputs = op_data_buffers(e->start, BUFFER_WRITTEN | BUFFER_FLOATS);
     double *spread = e->spreads;
     for (const op_buffer *b = outputs.at; status == GLOAM_OK && b < outputs.at + outputs.count; b++)
         for (int32_t r = 0; r < sample.op.n_rows; r++, spread++)
             *spread = fmax(*spread,
                            distance(buffer_row(&sample.op, b, r), buffer_row(&e->result.op, b, r),
                                     b->row_bytes / sizeof(float)));
-    mirror_close(&sample);
+    op_data_close(&sample);
     return status;
 }

@@ -6,12 +6,12 @@
 #ifndef GLOAM_CHECK_EXPECTATION_H
 #define GLOAM_CHECK_EXPECTATION_H
 
-#include "check/mirror.h"
+#include "check/op_data.h"
 
 typedef struct {
-    const mirror *start;
+    const op_data *start;
     simulation rounding;
-    mirror result;
+    op_data result;
     int32_t
         row_stride; /* Only the rows that row_is_sampled names have results. The cache has all. */
     int32_t n_samples;
@@ -30,7 +30,7 @@ int32_t row_stride_for(const op *, double max_flops);
 
 /* Runs the reference on a host operation, which must outlive the expectation. The caller closes it,
  * after a failure too. Threads may work on different expectations at once. */
-gloam_status expectation_open(expectation *, const mirror *start, simulation rounding,
+gloam_status expectation_open(expectation *, const op_data *start, simulation rounding,
                               int32_t row_stride, gloam_error *);
 void expectation_close(expectation *);
 

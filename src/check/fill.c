@@ -322,12 +322,12 @@ static gloam_status fill_weights(case_data *data, filler *f, gloam_error *error)
 
 gloam_status case_fill(case_data *data, const check_case *c, uint64_t seed, gloam_error *error) {
     *data = (case_data){.longest = table_entries(c) * PAGE_ROWS};
-    const mirror shape = {.op = c->shape, .extent = extent_of(c)};
-    TRY(mirror_open(&data->start, NULL, &shape, BUFFER_ANY, error));
+    const op_data shape = {.op = c->shape, .extent = extent_of(c)};
+    TRY(op_data_open(&data->start, NULL, &shape, BUFFER_ANY, error));
     filler f = {c, &data->start.op, op_layout_of(&data->start.op, shape.extent), seed};
     for (size_t i = 0; i < f.layout.n_buffers; i++)
         fill_buffer(&f, &f.layout.buffers[i]);
-    const buffer_list main_inputs = mirror_buffers(&data->start, BUFFER_MAIN);
+    const buffer_list main_inputs = op_data_buffers(&data->start, BUFFER_MAIN);
     for (size_t i = 0; i < main_inputs.count; i++)
         shape_main_input(&f, &main_inputs.at[i]);
     fill_structures(&f, main_inputs.count > 0);
@@ -336,7 +336,7 @@ gloam_status case_fill(case_data *data, const check_case *c, uint64_t seed, gloa
 }
 
 void case_free(case_data *data) {
-    mirror_close(&data->start);
+    op_data_close(&data->start);
     for (size_t i = 0; i < MAX_MATRICES; i++)
         free(data->weights[i]);
 }

@@ -9,9 +9,9 @@
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/check.h"
-#include "check/judge.h"
+#include "check/compare.h"
 
-enum { WAVE_CASES = 8, MAX_REASONS = 4 };
+enum { MAX_PENDING = 8, MAX_REASONS = 4 };
 
 static const double REFERENCE_FLOPS = 1.5e9; /* a case; keeps the suite within seconds */
 /* The two forms multiply the same numbers, and differ only in where they round. */
@@ -41,16 +41,16 @@ typedef struct {
     const check_filter *filter;
     check_report *report;
     variant_tally *tallies; /* [n_variants] */
-    mirror *results;        /* [n_variants], of the current case */
-    solved_case wave[WAVE_CASES];
-    size_t n_wave;
+    op_data *results;       /* [n_variants], of the current case */
+    solved_case pending[MAX_PENDING];
+    size_t n_pending;
 } suite;
 
 /* The seed comes from the name, so that a case's contents stay the same when others are added. */
 static void solve(void *context, size_t index, int thread) {
     (void)thread;
     suite *s = context;
-    solved_case *c = &s->wave[index];
+    solved_case *c = &s->pending[index];
     const op *o = &c->data.start.op;
     c->status = case_fill(&c->data, c->recipe, random_hash(0, c->name), &c->error);
     if (c->status == GLOAM_OK)
@@ -62,7 +62,7 @@ static void solve(void *context, size_t index, int thread) {
 }
 
 /* Runs an operation that lies in a back end with this variant, and waits. */
-static gloam_status run_variant(const mirror *m, const variant *chosen, bool replayed,
+static gloam_status run_variant(const op_data *m, const variant *chosen, bool replayed,
                                 gloam_error *error) {
     backend *device = m->home;
     op operation = m->op;
@@ -76,66 +76,66 @@ static gloam_status run_variant(const mirror *m, const variant *chosen, bool rep
 }
 
 /* Runs `placed` from the state `start`, and opens `result` on the host. */
-static gloam_status run_from(mirror *result, mirror *placed, const mirror *start, const variant *v,
-                             bool replayed, gloam_error *error) {
-    TRY(mirror_copy(placed, start, BUFFER_WRITTEN, error));
+static gloam_status run_from(op_data *result, op_data *placed, const op_data *start,
+                             const variant *v, bool replayed, gloam_error *error) {
+    TRY(op_data_copy(placed, start, BUFFER_WRITTEN, error));
     TRY(run_variant(placed, v, replayed, error));
-    TRY(mirror_open(result, NULL, start, BUFFER_WRITTEN, error));
-    return mirror_copy(result, placed, BUFFER_WRITTEN, error);
+    TRY(op_data_open(result, NULL, start, BUFFER_WRITTEN, error));
+    return op_data_copy(result, placed, BUFFER_WRITTEN, error);
 }
 
 /* A second run has the same bits. In decode it is recorded, and has another max_length. */
-static gloam_status check_repeat(verdict *found, const solved_case *c, const mirror *placed,
-                                 const mirror *result, const variant *v, gloam_error *error) {
-    mirror longer = *placed, again = {0};
+static gloam_status check_repeat(outcome *found, const solved_case *c, const op_data *placed,
+                                 const op_data *result, const variant *v, gloam_error *error) {
+    op_data longer = *placed, again = {0};
     const bool decode = placed->op.pass == PASS_DECODE;
     row_places *places = decode ? op_places(&longer.op) : NULL;
     if (places)
         places->max_length = c->data.longest;
     const gloam_status status = run_from(&again, &longer, &c->data.start, v, decode, error);
-    const verdict bits = status == GLOAM_OK ? judge_bits(result, &again) : (verdict){0};
+    const outcome bits = status == GLOAM_OK ? compare_bits(result, &again) : (outcome){0};
     if (bits.fault[0])
-        verdict_fail(found, "run again%s, %s", places ? " with a larger max_length" : "",
+        outcome_fail(found, "run again%s, %s", places ? " with a larger max_length" : "",
                      bits.fault);
-    mirror_close(&again);
+    op_data_close(&again);
     return status;
 }
 
 /* The cache stays as the batch left it, since a row sees the rows before it. */
-static gloam_status run_alone(mirror *result, mirror *alone, const mirror *placed,
-                              const mirror *row, const variant *v, gloam_error *error) {
-    mirror like = *placed;
+static gloam_status run_alone(op_data *result, op_data *alone, const op_data *placed,
+                              const op_data *row, const variant *v, gloam_error *error) {
+    op_data like = *placed;
     like.op.n_rows = 1;
     if (op_places(&like.op))
         op_places(&like.op)->max_length = op_places(&row->op)->max_length;
-    TRY(mirror_open(alone, placed->home, &like, BUFFER_PER_ROW, error));
-    TRY(mirror_copy(alone, row, BUFFER_PER_ROW, error));
+    TRY(op_data_open(alone, placed->home, &like, BUFFER_PER_ROW, error));
+    TRY(op_data_copy(alone, row, BUFFER_PER_ROW, error));
     TRY(run_variant(alone, v, false, error));
-    TRY(mirror_open(result, NULL, row, BUFFER_WRITTEN, error));
-    return mirror_copy(result, alone, BUFFER_WRITTEN, error);
+    TRY(op_data_open(result, NULL, row, BUFFER_WRITTEN, error));
+    return op_data_copy(result, alone, BUFFER_WRITTEN, error);
 }
 
-static gloam_status check_alone(verdict *found, const solved_case *c, const mirror *placed,
-                                const mirror *result, int32_t r, const variant *v,
+static gloam_status check_alone(outcome *found, const solved_case *c, const op_data *placed,
+                                const op_data *result, int32_t r, const variant *v,
                                 gloam_error *error) {
-    const mirror row = mirror_row(&c->data.start, r), in_batch = mirror_row(result, r);
-    mirror alone = {0}, again = {0};
+    const op_data row = op_data_row(&c->data.start, r), in_batch = op_data_row(result, r);
+    op_data alone = {0}, again = {0};
     const gloam_status status = run_alone(&again, &alone, placed, &row, v, error);
-    const verdict bits = status == GLOAM_OK ? judge_bits(&in_batch, &again) : (verdict){0};
+    const outcome bits = status == GLOAM_OK ? compare_bits(&in_batch, &again) : (outcome){0};
     if (bits.fault[0])
-        verdict_fail(found, "row %d run alone: %s", r, bits.fault);
-    mirror_close(&again);
-    mirror_close(&alone);
+        outcome_fail(found, "row %d run alone: %s", r, bits.fault);
+    op_data_close(&again);
+    op_data_close(&alone);
     return status;
 }
 
-static gloam_status check_variant(verdict *found, suite *s, solved_case *c, mirror *placed,
+static gloam_status check_variant(outcome *found, suite *s, solved_case *c, op_data *placed,
                                   size_t index, gloam_error *error) {
     const variant *v = &s->device->variants[index];
     const op *o = &placed->op;
-    mirror *result = &s->results[index];
+    op_data *result = &s->results[index];
     TRY(run_from(result, placed, &c->data.start, v, false, error));
-    TRY(judge_with_reference(found, &c->expected, result, error));
+    TRY(compare_with_reference(found, &c->expected, result, error));
     const bool decode = o->pass == PASS_DECODE;
     if (!found->fault[0] && (decode || !s->filter->small))
         TRY(check_repeat(found, c, placed, result, v, error));
@@ -145,7 +145,7 @@ static gloam_status check_variant(verdict *found, suite *s, solved_case *c, mirr
     return GLOAM_OK;
 }
 
-static void record(suite *s, const solved_case *c, size_t index, const verdict *found) {
+static void record(suite *s, const solved_case *c, size_t index, const outcome *found) {
     variant_tally *tally = &s->tallies[index];
     report_result(s->report, &s->device->variants[index], c->name, found->fault);
     if (found->fault[0]) {
@@ -178,7 +178,7 @@ static bool is_unfused_form(const char *name, const char *of) {
 }
 
 /* Compares a variant's result with that of its fused or unfused twin, if that has one by now. */
-static gloam_status check_twin(verdict *found, const suite *s, const solved_case *c, size_t index,
+static gloam_status check_twin(outcome *found, const suite *s, const solved_case *c, size_t index,
                                gloam_error *error) {
     const variant *variants = s->device->variants;
     for (size_t i = 0; i < index; i++) {
@@ -187,33 +187,33 @@ static gloam_status check_twin(verdict *found, const suite *s, const solved_case
             continue;
         const comparison twins = {&c->data.start, &s->results[i], &s->results[index], 1,
                                   .tolerance = UNFUSED_TOLERANCE};
-        verdict between;
-        TRY(judge_results(&between, &twins, error));
+        outcome between;
+        TRY(compare_results(&between, &twins, error));
         if (between.fault[0])
-            verdict_fail(found, "against %s, %s", variants[i].name, between.fault);
+            outcome_fail(found, "against %s, %s", variants[i].name, between.fault);
     }
     return GLOAM_OK;
 }
 
-static gloam_status try_variant(suite *s, solved_case *c, mirror *placed, size_t index,
+static gloam_status try_variant(suite *s, solved_case *c, op_data *placed, size_t index,
                                 gloam_error *error) {
     const variant *v = &s->device->variants[index];
     if (s->report->verbose)
         report_line(s->report, "run  [%s] %s", v->name, c->name);
-    verdict found = {0};
+    outcome found = {0};
     gloam_status status = check_variant(&found, s, c, placed, index, error);
     if (status == GLOAM_OK)
         status = check_twin(&found, s, c, index, error);
     if (status != GLOAM_OK)
-        verdict_fail(&found, "%s", error ? error->message : "the run failed");
+        outcome_fail(&found, "%s", error ? error->message : "the run failed");
     record(s, c, index, &found);
     if (found.fault[0])
-        mirror_close(&s->results[index]);
+        op_data_close(&s->results[index]);
     /* Only a device that stays broken ends the suite. */
     return status == GLOAM_OK ? GLOAM_OK : s->device->finish(s->device, error);
 }
 
-static gloam_status try_variants(suite *s, solved_case *c, mirror *placed, gloam_error *error) {
+static gloam_status try_variants(suite *s, solved_case *c, op_data *placed, gloam_error *error) {
     for (size_t i = 0; i < s->device->n_variants; i++) {
         const variant *v = &s->device->variants[i];
         const op *o = &c->data.start.op;
@@ -225,8 +225,8 @@ static gloam_status try_variants(suite *s, solved_case *c, mirror *placed, gloam
             continue;
         }
         if (!placed->home) {
-            TRY(mirror_clone(placed, s->device, &c->data.start, BUFFER_ANY, error));
-            TRY(mirror_upload(placed, error));
+            TRY(op_data_clone(placed, s->device, &c->data.start, BUFFER_ANY, error));
+            TRY(op_data_upload(placed, error));
         }
         TRY(try_variant(s, c, placed, i, error));
     }
@@ -234,29 +234,29 @@ static gloam_status try_variants(suite *s, solved_case *c, mirror *placed, gloam
 }
 
 static gloam_status run_case(suite *s, solved_case *c, gloam_error *error) {
-    mirror placed = {0};
+    op_data placed = {0};
     const gloam_status status = c->status == GLOAM_OK
                                     ? try_variants(s, c, &placed, error)
                                     : FAIL(error, c->status, "%s", c->error.message);
     if (status != GLOAM_OK)
         error_prefix(error, "%s", c->name);
-    mirror_close(&placed);
+    op_data_close(&placed);
     for (size_t i = 0; i < s->device->n_variants; i++)
-        mirror_close(&s->results[i]);
+        op_data_close(&s->results[i]);
     return status;
 }
 
-/* The reference works on several cases at once; the back end then takes them in order. */
-static gloam_status run_wave(suite *s, thread_pool *pool, gloam_error *error) {
-    pool_for(pool, s->n_wave, solve, s);
+/* The reference works on the pending cases in parallel; the back end then takes them in order. */
+static gloam_status run_pending(suite *s, thread_pool *pool, gloam_error *error) {
+    pool_for(pool, s->n_pending, solve, s);
     gloam_status status = GLOAM_OK;
-    for (size_t i = 0; i < s->n_wave; i++) {
+    for (size_t i = 0; i < s->n_pending; i++) {
         if (status == GLOAM_OK)
-            status = run_case(s, &s->wave[i], error);
-        expectation_close(&s->wave[i].expected);
-        case_free(&s->wave[i].data);
+            status = run_case(s, &s->pending[i], error);
+        expectation_close(&s->pending[i].expected);
+        case_free(&s->pending[i].data);
     }
-    s->n_wave = 0;
+    s->n_pending = 0;
     return status;
 }
 
@@ -275,19 +275,19 @@ static gloam_status run_cases(suite *s, const case_list *cases, thread_pool *poo
                               gloam_error *error) {
     size_t n_wanted = 0;
     for (size_t i = 0; i < cases->count; i++) {
-        solved_case *c = &s->wave[s->n_wave];
+        solved_case *c = &s->pending[s->n_pending];
         *c = (solved_case){.recipe = &cases->at[i]};
         case_describe(c->name, c->recipe);
         if (!wanted(s, c))
             continue;
         n_wanted++;
-        if (++s->n_wave == WAVE_CASES)
-            TRY(run_wave(s, pool, error));
+        if (++s->n_pending == MAX_PENDING)
+            TRY(run_pending(s, pool, error));
     }
     if (!n_wanted)
         return FAIL(error, GLOAM_ERROR_INPUT, "no case and variant of %s match the filter",
                     s->device->name);
-    return run_wave(s, pool, error);
+    return run_pending(s, pool, error);
 }
 
 static void summarize(const suite *s) {

@@ -40,7 +40,7 @@ static double rotated_bytes(const timer *t) {
 
 typedef struct {
     case_data data;
-    mirror placed;
+    op_data placed;
     gloam_status status;
 } instance;
 
@@ -122,8 +122,8 @@ static gloam_status place_instances(timer *t, benchmark *b, gloam_error *error) 
             return FAIL_MEMORY(error);
         if (turn)
             deal_experts(&one->data.start.op, i % turn);
-        TRY(mirror_clone(&one->placed, t->device, &one->data.start, BUFFER_ANY, error));
-        TRY(mirror_upload(&one->placed, error));
+        TRY(op_data_clone(&one->placed, t->device, &one->data.start, BUFFER_ANY, error));
+        TRY(op_data_upload(&one->placed, error));
         if (one->placed.op.kind != OP_EXPERTS)
             continue;
         experts_op *experts = &one->placed.op.experts;
@@ -253,7 +253,7 @@ static gloam_status time_steps(timer *t, const check_case *steps, size_t n_steps
         return FAIL_MEMORY(error);
     const gloam_status status = time_variants(t, &b, error);
     for (size_t i = 0; i < b.n_repeats * n_steps; i++) {
-        mirror_close(&b.instances[i].placed);
+        op_data_close(&b.instances[i].placed);
         case_free(&b.instances[i].data);
     }
     free(b.instances);

@@ -9,7 +9,8 @@
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "check/cases.h"
-#include "check/judge.h"
+#include "check/choices.h"
+#include "check/compare.h"
 
 enum { MAX_WAITING = 128, MAX_WAITING_BYTES = 1 << 29, MAX_LABELS = 64 };
 
@@ -17,11 +18,11 @@ static const double REFERENCE_FLOPS = 3e8; /* an operation; a real model has hun
 
 /* An operation as it was before and after it ran. */
 typedef struct {
-    mirror start, actual;
+    op_data start, actual;
     simulation rounding;
-    verdict found;
+    outcome found;
     gloam_status status;
-} witness;
+} observed_op;
 
 typedef struct {
     op first;
@@ -30,27 +31,27 @@ typedef struct {
     int32_t worst_layer;
 } label_tally;
 
-/* The reference is far slower than the engine, so operations wait to be judged many at a time. */
+/* The reference is far slower than the engine, so operations wait to be compared many at a time. */
 typedef struct {
     check_report *report;
     engine *engine;
     thread_pool *pool;
-    witness waiting[MAX_WAITING];
+    observed_op waiting[MAX_WAITING];
     size_t n_waiting, waiting_bytes;
     label_tally labels[MAX_LABELS];
     size_t n_labels;
     buffer choices; /* of the compact pass, one operation after another */
     size_t next_choice;
-    bool parted;         /* an attention output was wrong, so choices differ with good reason */
+    bool diverged;       /* an attention output was wrong, so choices differ with good reason */
     gloam_status status; /* the first failure; callbacks cannot return one */
     gloam_error *error;
 } watcher;
 
 /* Copies all of an operation's memory to the host, and names the host's weights. */
-static gloam_status fetch(mirror *host, const watcher *w, backend *device, const op *o) {
-    mirror view;
-    TRY(mirror_view(&view, device, o, w->error));
-    TRY(mirror_clone(host, NULL, &view, BUFFER_ANY, w->error));
+static gloam_status fetch(op_data *host, const watcher *w, backend *device, const op *o) {
+    op_data view;
+    TRY(op_data_view(&view, device, o, w->error));
+    TRY(op_data_clone(host, NULL, &view, BUFFER_ANY, w->error));
     matrix *matrices[MAX_MATRICES];
     const size_t count = op_matrices(matrices, &host->op);
     for (size_t i = 0; i < count; i++)
@@ -58,7 +59,7 @@ static gloam_status fetch(mirror *host, const watcher *w, backend *device, const
     return GLOAM_OK;
 }
 
-static void record(watcher *w, const op *o, const verdict *found) {
+static void record(watcher *w, const op *o, const outcome *found) {
     char shape[OP_TEXT_BYTES], name[2 * OP_TEXT_BYTES];
     op_describe(shape, o);
     snprintf(name, sizeof name, "layer %d, %s: %s", o->layer, o->label, shape);
@@ -79,32 +80,32 @@ static void record(watcher *w, const op *o, const verdict *found) {
     tally->worst_error = MAX(tally->worst_error, found->worst_error);
 }
 
-static gloam_status judge_operation(witness *seen) {
+static gloam_status compare_operation(observed_op *seen) {
     expectation expected;
     gloam_status status = expectation_open(&expected, &seen->start, seen->rounding,
                                            row_stride_for(&seen->start.op, REFERENCE_FLOPS), NULL);
     if (status == GLOAM_OK)
-        status = judge_with_reference(&seen->found, &expected, &seen->actual, NULL);
+        status = compare_with_reference(&seen->found, &expected, &seen->actual, NULL);
     expectation_close(&expected);
     return status;
 }
 
-static void judge_witness(void *context, size_t index, int thread) {
+static void compare_observed(void *context, size_t index, int thread) {
     (void)thread;
-    witness *seen = &((watcher *)context)->waiting[index];
-    seen->status = judge_operation(seen);
+    observed_op *seen = &((watcher *)context)->waiting[index];
+    seen->status = compare_operation(seen);
 }
 
-static void judge_waiting(watcher *w) {
+static void compare_waiting(watcher *w) {
     if (w->status == GLOAM_OK)
-        pool_for(w->pool, w->n_waiting, judge_witness, w);
-    for (witness *seen = w->waiting; seen < w->waiting + w->n_waiting; seen++) {
+        pool_for(w->pool, w->n_waiting, compare_observed, w);
+    for (observed_op *seen = w->waiting; seen < w->waiting + w->n_waiting; seen++) {
         if (w->status == GLOAM_OK && seen->status != GLOAM_OK)
             w->status = FAIL_MEMORY(w->error);
         if (w->status == GLOAM_OK)
             record(w, &seen->start.op, &seen->found);
-        mirror_close(&seen->actual);
-        mirror_close(&seen->start);
+        op_data_close(&seen->actual);
+        op_data_close(&seen->start);
     }
     w->n_waiting = w->waiting_bytes = 0;
 }
@@ -119,24 +120,24 @@ static void note_result(void *user, backend *device, const op *o) {
     watcher *w = user;
     if (w->status != GLOAM_OK)
         return;
-    witness *seen = &w->waiting[w->n_waiting - 1];
+    observed_op *seen = &w->waiting[w->n_waiting - 1];
     seen->rounding = rounding_of(device, o);
-    const mirror view = {.op = *o, .extent = seen->start.extent, .home = device};
-    w->status = mirror_open(&seen->actual, NULL, &seen->start, BUFFER_WRITTEN, w->error);
+    const op_data view = {.op = *o, .extent = seen->start.extent, .home = device};
+    w->status = op_data_open(&seen->actual, NULL, &seen->start, BUFFER_WRITTEN, w->error);
     if (w->status == GLOAM_OK)
-        w->status = mirror_copy(&seen->actual, &view, BUFFER_WRITTEN, w->error);
-    const buffer_list buffers = mirror_buffers(&view, BUFFER_ANY);
+        w->status = op_data_copy(&seen->actual, &view, BUFFER_WRITTEN, w->error);
+    const buffer_list buffers = op_data_buffers(&view, BUFFER_ANY);
     for (size_t i = 0; i < buffers.count; i++)
         w->waiting_bytes += buffer_bytes(&buffers.at[i]);
     if (w->n_waiting == MAX_WAITING || w->waiting_bytes > MAX_WAITING_BYTES)
-        judge_waiting(w);
+        compare_waiting(w);
 }
 
 /* Masked attention is slow at depth, so the rounding is measured only for an error above this. */
 static const double USUAL_ROUNDING = 0.02;
 
 typedef struct {
-    mirror actual, masked;
+    op_data actual, masked;
     expectation expected;
     atomic_bool out_of_memory;
 } masked_pass;
@@ -151,24 +152,24 @@ static void mask_row(void *context, size_t row, int thread) {
 static gloam_status replace_by_masked(masked_pass *pass, watcher *w, backend *device, const op *o) {
     const unsigned output = BUFFER_WRITTEN | BUFFER_FLOATS;
     TRY(fetch(&pass->actual, w, device, o));
-    TRY(mirror_open(&pass->masked, NULL, &pass->actual, output, w->error));
+    TRY(op_data_open(&pass->masked, NULL, &pass->actual, output, w->error));
     pool_for(w->pool, o->n_rows, mask_row, pass);
     if (pass->out_of_memory)
         return FAIL_MEMORY(w->error);
     comparison c = {&pass->actual, &pass->masked, &pass->actual, 1, .tolerance = USUAL_ROUNDING};
-    verdict found = {0};
-    TRY(judge_outputs(&found, &c, w->error));
+    outcome found = {0};
+    TRY(compare_outputs(&found, &c, w->error));
     if (found.fault[0]) {
         TRY(expectation_open(&pass->expected, &pass->actual, rounding_of(device, o), 1, w->error));
         c.tolerance = TOLERANCE_OF_F16;
         c.rounding = &pass->expected;
-        found = (verdict){0};
-        TRY(judge_outputs(&found, &c, w->error));
+        found = (outcome){0};
+        TRY(compare_outputs(&found, &c, w->error));
     }
-    w->parted |= found.fault[0] != 0;
+    w->diverged |= found.fault[0] != 0;
     record(w, o, &found);
-    mirror view = {.op = *o, .extent = pass->actual.extent, .home = device};
-    return mirror_copy(&view, &pass->masked, output, w->error);
+    op_data view = {.op = *o, .extent = pass->actual.extent, .home = device};
+    return op_data_copy(&view, &pass->masked, output, w->error);
 }
 
 static void mask_attention(watcher *w, backend *device, const op *o) {
@@ -178,8 +179,8 @@ static void mask_attention(watcher *w, backend *device, const op *o) {
     masked_pass pass = {0};
     w->status = replace_by_masked(&pass, w, device, o);
     expectation_close(&pass.expected);
-    mirror_close(&pass.masked);
-    mirror_close(&pass.actual);
+    op_data_close(&pass.masked);
+    op_data_close(&pass.actual);
 }
 
 /* One flipped near tie in a router or an indexer moves the logits far more than rounding does. So
@@ -188,7 +189,7 @@ static const double ROUTE_SLACK = 0.01; /* what 2 % of a logit of 2 can do to it
 
 /* The buffers that an operation's choices go to: none, unless it routes or selects. */
 static buffer_list choices_of(const op *o) {
-    return op_layout_of(o, (op_extent){0}).chooses ? mirror_buffers(&(mirror){.op = *o}, ROWS_OUT)
+    return op_layout_of(o, (op_extent){0}).chooses ? op_data_buffers(&(op_data){.op = *o}, ROWS_OUT)
                                                    : (buffer_list){0};
 }
 
@@ -210,7 +211,7 @@ static void keep_choices(void *user, backend *device, const op *o) {
         w->status = keep_array(w, device, buffer_row(o, b, 0), buffer_bytes(b));
 }
 
-static gloam_status follow_choices(mirror *own, mirror *kept, watcher *w, backend *device,
+static gloam_status follow_choices(op_data *own, op_data *kept, watcher *w, backend *device,
                                    const op *o) {
     const buffer_list choices = choices_of(o);
     if (!choices.count)
@@ -225,8 +226,8 @@ static gloam_status follow_choices(mirror *own, mirror *kept, watcher *w, backen
     }
     const comparison c = {own,         own, kept, 1, INFINITY /* weights are no choice */,
                           ROUTE_SLACK, NULL};
-    verdict found = {0};
-    TRY((o->kind == OP_ROUTE ? judge_routes : judge_selections)(&found, &c, w->error));
+    outcome found = {0};
+    TRY((o->kind == OP_ROUTE ? compare_routes : compare_selections)(&found, &c, w->error));
     record(w, o, &found);
     return GLOAM_OK;
 }
@@ -234,11 +235,11 @@ static gloam_status follow_choices(mirror *own, mirror *kept, watcher *w, backen
 static void mask_and_follow(void *user, backend *device, const op *o) {
     watcher *w = user;
     mask_attention(w, device, o);
-    mirror own = {0}, kept = {0};
-    if (w->status == GLOAM_OK && !w->parted)
+    op_data own = {0}, kept = {0};
+    if (w->status == GLOAM_OK && !w->diverged)
         w->status = follow_choices(&own, &kept, w, device, o);
-    mirror_close(&kept);
-    mirror_close(&own);
+    op_data_close(&kept);
+    op_data_close(&own);
 }
 
 static gloam_status run_segments(watcher *w, const observer *watching, const segment *segments,
@@ -284,7 +285,7 @@ gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const
         status = mode == WATCH_MASKED ? run_masked(w, segments, n_segments)
                                       : run_segments(w, &reference, segments, n_segments);
     /* After a step that failed on a NaN too: the comparisons show where it came from. */
-    judge_waiting(w);
+    compare_waiting(w);
     summarize(w, mode);
     status = w->status == GLOAM_OK ? status : w->status;
     pool_close(w->pool);

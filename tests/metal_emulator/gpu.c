@@ -67,7 +67,7 @@ static size_t n_commands(const gpu *self) {
     return self->commands.length / sizeof(command);
 }
 
-gloam_status gpu_open(gpu **opened, gpu_facts *facts, gloam_error *error) {
+gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *error) {
     gpu *self = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
@@ -77,8 +77,8 @@ gloam_status gpu_open(gpu **opened, gpu_facts *facts, gloam_error *error) {
         barrier_removed = EVERY_SITE;
     self->shared = gpu_allocate(self, &(void *){NULL}, MOST_SHARED_BYTES);
     assert(self->shared);
-    *facts = (gpu_facts){"Metal emulator", "Linux", WORKING_SET_BYTES, MOST_BUFFER_BYTES,
-                         self->page_bytes};
+    *properties = (gpu_properties){"Metal emulator", "Linux", WORKING_SET_BYTES, MOST_BUFFER_BYTES,
+                                   self->page_bytes};
     *opened = self;
     return GLOAM_OK;
 }
@@ -194,7 +194,7 @@ void gpu_commit(gpu *self) {
     self->n_committed = n_commands(self);
 }
 
-static const char *objection_to(const gpu_launch *launch) {
+static const char *launch_fault(const gpu_launch *launch) {
     const emulated_signature wanted = emulated_signature_of(launch->pipeline->kernel);
     if (launch->n_threads < 1 || launch->n_threads > launch->pipeline->most_threads)
         return "has more threads in a group than its pipeline allows, or none";
@@ -224,7 +224,7 @@ static bool is_written_before(const gpu_buffer *bound) {
 static gloam_status run_command(gpu *self, command *queued, gloam_error *error) {
     const gpu_launch *launch = &queued->launch;
     const gpu_pipeline *pipeline = launch->pipeline;
-    const char *fault = objection_to(launch);
+    const char *fault = launch_fault(launch);
     if (!fault) {
         memcpy(emulated_constants, pipeline->constants, sizeof pipeline->constants);
         emulated.buffers[0] = queued->arguments;

@@ -2,7 +2,7 @@
 #include <float.h>
 #include <string.h>
 
-#include "backend/metal/launch.h"
+#include "backend/metal/metal.h"
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "metal_emulator/probes.h"
@@ -79,7 +79,7 @@ static gloam_status run_gather(backend *device, gather how, gloam_error *error) 
     for (int32_t i = 0; i < how.n_groups; i++)
         ((int32_t *)sources)[i] = how.source;
     const normalize_arguments arguments = {WIDTH, how.out_stride, how.n_threads, .gathers = true};
-    launch_kernel(&(encoding){.device = (metal_backend *)device},
+    launch_kernel(&(encoding){.device = (shader_backend *)device},
                   &(launch){KERNEL_normalize_rows, ARGUMENTS(arguments),
                             BUFFERS((char *)in + how.skipped_bytes, sources, NULL, out),
                             .shared_bytes = how.shared_bytes, .n_groups = {how.n_groups},
@@ -120,10 +120,10 @@ static void dispatches_that_overlap_do_not_wait_for_each_other(void **state) {
         gloam_error error;
         assert_ok(device->allocate(device, (void **)&rows, (size_t)3 * ROW_BYTES, &error), &error);
         rows[0][0] = 1;
-        encoding e = {.device = (metal_backend *)device};
+        encoding e = {.device = (shader_backend *)device};
         for (int i = 0; i < 2; i++) {
             if (overlaps)
-                launch_beside(&e);
+                launch_without_barrier(&e);
             launch_kernel(&e, &(launch){KERNEL_normalize_rows, ARGUMENTS(arguments),
                                         BUFFERS(rows[i], NULL, NULL, rows[i + 1]),
                                         .shared_bytes = ROW_BYTES, .n_threads = SIMD_LANES});
@@ -143,7 +143,7 @@ static void kernels_flush_subnormal_floats_and_the_host_does_not(void **state) {
     rows[0][0] = rows[0][1] = 32;
     memcpy(rows[1], ups, sizeof ups);
     const slots_arguments arguments = {.width = COUNT_OF(ups)};
-    launch_kernel(&(encoding){.device = (metal_backend *)device},
+    launch_kernel(&(encoding){.device = (shader_backend *)device},
                   &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(rows[0], rows[1]),
                             .n_threads = TEAM_THREADS});
     assert_ok(device->finish(device, &error), &error);

@@ -70,7 +70,7 @@ static void the_first_start_proves_every_pipeline_of_the_trunk(void **state) {
     unsetenv("HOME");
     rig_start(self, (engine_options){.prove = prove_kernels});
     const metal_backend *device = (metal_backend *)engine_backend(self->engine);
-    assert_string_equal(device->base.name, "metal");
+    assert_string_equal(device->shaders.base.name, "metal");
     const size_t proven = device->pipelines.length;
     rig_generate(&(int32_t){0}, self, (generation_request){self->text, 20, .max_tokens = 1});
     for (int32_t n_rows = 1; n_rows <= TEAM_INPUTS; n_rows++)

@@ -70,8 +70,7 @@ void rig_start(rig *self, engine_options options) {
     const char *kernels[OP_KIND_COUNT];
     for (op_kind kind = 0;
          self->variant && strcmp(options.backend, "cpu") == 0 && kind < OP_KIND_COUNT; kind++) {
-        snprintf(requests[kind], sizeof requests[kind], "%s=%s", op_kind_name(kind),
-                 kind == OP_SAMPLE ? "portable" : self->variant);
+        snprintf(requests[kind], sizeof requests[kind], "%s=%s", op_kind_name(kind), self->variant);
         kernels[options.n_kernels++] = requests[kind];
         options.kernels = kernels;
     }

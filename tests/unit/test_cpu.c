@@ -8,7 +8,7 @@
 #include "base/os/processor.h"
 #include "base/sizes.h"
 #include "check/cases.h"
-#include "check/judge.h"
+#include "check/compare.h"
 #include "check/trial.h"
 #include "format/gguf.h"
 #include "quant/synthetic.h"
@@ -224,13 +224,13 @@ static void silu_is_accurate_everywhere(void **state) {
     }
 }
 
-static mirror run_on_threads(const case_data *data, int n_threads) {
+static op_data run_on_threads(const case_data *data, int n_threads) {
     gloam_error error;
     backend *cpu;
     assert_ok(cpu_open(&cpu, &(backend_options){.n_threads = n_threads}, &error), &error);
-    mirror result;
-    assert_ok(mirror_clone(&result, NULL, &data->start, BUFFER_WRITTEN, &error), &error);
-    mirror view = {.op = result.op, .reach = result.reach, .home = cpu};
+    op_data result;
+    assert_ok(op_data_clone(&result, NULL, &data->start, BUFFER_WRITTEN, &error), &error);
+    op_data view = {.op = result.op, .reach = result.reach, .home = cpu};
     assert_ok(selector_choose(&view.op, &(selector){.backend = cpu}, &error), &error);
     assert_ok(trial_run(&view, view.op.variant, false, &error), &error);
     cpu->close(cpu);
@@ -241,13 +241,13 @@ static void assert_threads_agree(check_case shape) {
     gloam_error error;
     case_data data;
     assert_ok(case_fill(&data, &shape, 1, &error), &error);
-    mirror expected = run_on_threads(&data, 1);
+    op_data expected = run_on_threads(&data, 1);
     for (int n_threads = 3; n_threads <= 12; n_threads *= 4) {
-        mirror actual = run_on_threads(&data, n_threads);
-        assert_string_equal(judge_bits(&expected, &actual).fault, "");
-        mirror_close(&actual);
+        op_data actual = run_on_threads(&data, n_threads);
+        assert_string_equal(compare_bits(&expected, &actual).fault, "");
+        op_data_close(&actual);
     }
-    mirror_close(&expected);
+    op_data_close(&expected);
     case_free(&data);
 }
 

@@ -42,10 +42,8 @@ static workshop workshop_for(const backend *device, const char *name) {
 
 typedef void cpu_operation(workshop *, const op *);
 
-static cpu_operation *const operations[OP_KIND_COUNT] = {
-    [OP_EMBED] = cpu_embed, [OP_NORMALIZE] = cpu_normalize, [OP_PROJECT] = cpu_project,
-    [OP_INDEX] = cpu_index, [OP_ATTEND] = cpu_attend,       [OP_GROUPED] = cpu_grouped,
-    [OP_ROUTE] = cpu_route, [OP_EXPERTS] = cpu_experts,     [OP_SAMPLE] = cpu_sample};
+#define LIST_OPERATION(KIND, name) cpu_##name,
+static cpu_operation *const operations[] = {FOR_EACH_OP(LIST_OPERATION)};
 
 static size_t count_scratch(const backend *device, const op *operation, cpu_operation *plan) {
     workshop shop = workshop_for(device, "");
@@ -84,22 +82,12 @@ FAMILY_SETS(DEFINE_LACKS, )
 
 #define FAMILY_VARIANT(name, needs, title, kind)                                                   \
     {kind, #name, SERVES_BOTH, lacks_##name, scratch_bytes, run},
-#define PORTABLE_VARIANT(kind)                                                                     \
-    { kind, "portable", SERVES_BOTH, NULL, scratch_bytes, run }
-#define VARIANTS(kind) FAMILY_SETS(FAMILY_VARIANT, kind) PORTABLE_VARIANT(kind)
+#define VARIANTS(KIND, name)                                                                       \
+    FAMILY_SETS(FAMILY_VARIANT, KIND){KIND, "portable", SERVES_BOTH, NULL, scratch_bytes, run},
 
 static const variant variants[] = {
-    VARIANTS(OP_EMBED),
-    VARIANTS(OP_NORMALIZE),
-    VARIANTS(OP_PROJECT),
-    VARIANTS(OP_INDEX),
-    VARIANTS(OP_ATTEND),
-    VARIANTS(OP_GROUPED),
-    VARIANTS(OP_ROUTE),
-    VARIANTS(OP_EXPERTS),
-    {OP_EXPERTS, "unfused", SERVES_BOTH, NULL, unfused_scratch_bytes, run_unfused},
-    PORTABLE_VARIANT(OP_SAMPLE),
-};
+    FOR_EACH_OP(VARIANTS) /* The baseline comes last, so it runs only when it is forced. */
+    {OP_EXPERTS, "unfused", SERVES_BOTH, NULL, unfused_scratch_bytes, run_unfused}};
 
 static void cpu_close(backend *device) {
     cpu_backend *cpu = (cpu_backend *)device;

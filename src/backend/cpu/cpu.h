@@ -44,16 +44,9 @@ static inline float *floats_of(thread_floats all, int thread) {
 }
 
 /* Each of these plans the operation, and runs it if the workshop has memory. */
-void cpu_embed(workshop *, const op *);
-void cpu_normalize(workshop *, const op *);
-void cpu_project(workshop *, const op *);
-void cpu_index(workshop *, const op *);
-void cpu_attend(workshop *, const op *);
-void cpu_grouped(workshop *, const op *);
-void cpu_route(workshop *, const op *);
-void cpu_experts(workshop *, const op *);
+#define DECLARE_OPERATION(KIND, name) void cpu_##name(workshop *, const op *);
+FOR_EACH_OP(DECLARE_OPERATION)
 void cpu_experts_unfused(workshop *, const op *);
-void cpu_sample(workshop *, const op *);
 
 gloam_status cpu_measure_peak(const workshop *, peak_rates *, gloam_error *);
 

@@ -2,14 +2,12 @@
 #ifndef GLOAM_BACKEND_METAL_GPU_H
 #define GLOAM_BACKEND_METAL_GPU_H
 
-#include "backend/metal/arguments.h"
+#include "backend/shaders/arguments.h"
 #include "base/error.h"
 
 typedef struct gpu gpu;
 typedef struct gpu_buffer gpu_buffer;
 typedef struct gpu_pipeline gpu_pipeline;
-
-enum { MOST_BUFFERS = 9 };
 
 typedef struct {
     char name[64];            /* "Apple M3 Ultra" */
@@ -17,10 +15,10 @@ typedef struct {
     size_t working_set_bytes; /* that all buffers together should stay within */
     size_t most_buffer_bytes;
     size_t page_bytes;
-} gpu_facts;
+} gpu_properties;
 
 /* Fails, with the reason, without a GPU that can run the kernels. It compiles nothing. */
-gloam_status gpu_open(gpu **, gpu_facts *, gloam_error *);
+gloam_status gpu_open(gpu **, gpu_properties *, gloam_error *);
 void gpu_close(gpu *); /* also frees its pipelines */
 
 gloam_status gpu_compile(gpu *, const char *source, gloam_error *);

@@ -50,7 +50,7 @@ static id<MTLDevice> find_device(void) {
     return nil;
 }
 
-gloam_status gpu_open(gpu **opened, gpu_facts *facts, gloam_error *error) {
+gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *error) {
     @autoreleasepool {
         GloamGpu *state = [GloamGpu new];
         state.device = find_device();
@@ -68,11 +68,12 @@ gloam_status gpu_open(gpu **opened, gpu_facts *facts, gloam_error *error) {
             if (set)
                 [state.queue addResidencySet:set];
         })
-        *facts = (gpu_facts){.working_set_bytes = state.device.recommendedMaxWorkingSetSize,
+        *properties =
+            (gpu_properties){.working_set_bytes = state.device.recommendedMaxWorkingSetSize,
                              .most_buffer_bytes = state.device.maxBufferLength,
                              .page_bytes = os_page_bytes()};
-        snprintf(facts->name, sizeof facts->name, "%s", state.device.name.UTF8String);
-        snprintf(facts->system, sizeof facts->system, "macOS %s",
+        snprintf(properties->name, sizeof properties->name, "%s", state.device.name.UTF8String);
+        snprintf(properties->system, sizeof properties->system, "macOS %s",
                  NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String);
         *opened = (gpu *)(__bridge_retained void *)state;
         return GLOAM_OK;

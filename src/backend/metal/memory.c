@@ -47,18 +47,18 @@ gpu_binding memory_binding(const metal_backend *self, const void *address) {
 }
 
 static gloam_status check_length(const metal_backend *self, size_t bytes, gloam_error *error) {
-    if (bytes <= self->facts.most_buffer_bytes)
+    if (bytes <= self->properties.most_buffer_bytes)
         return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_MEMORY,
                 "a buffer of %.2f GB is needed, and the %s allows at most %.2f GB for one",
-                1e-9 * (double)bytes, self->base.device,
-                1e-9 * (double)self->facts.most_buffer_bytes);
+                1e-9 * (double)bytes, self->shaders.base.device,
+                1e-9 * (double)self->properties.most_buffer_bytes);
 }
 
 static gloam_status add_region(metal_backend *self, region added, gloam_error *error) {
     if (!added.buffer)
         return FAIL(error, GLOAM_ERROR_MEMORY, "cannot take %.1f MB on the %s",
-                    1e-6 * (double)added.bytes, self->base.device);
+                    1e-6 * (double)added.bytes, self->shaders.base.device);
     const size_t count = n_regions(self), place = count_up_to(self, added.start, added.bytes);
     buffer_append(&self->regions, &added, sizeof added);
     if (n_regions(self) == count) {
@@ -87,7 +87,8 @@ static void remove_region(metal_backend *self, const void *start, size_t bytes) 
 
 static size_t free_bytes(backend *base) {
     const metal_backend *self = (metal_backend *)base;
-    return self->facts.working_set_bytes - MIN(self->facts.working_set_bytes, self->taken_bytes);
+    return self->properties.working_set_bytes -
+           MIN(self->properties.working_set_bytes, self->taken_bytes);
 }
 
 static gloam_status allocate(backend *base, void **address, size_t bytes, gloam_error *error) {
@@ -137,7 +138,7 @@ static bool is_in_file(const metal_backend *self, const void *address) {
 static gloam_status upload(backend *base, matrix *uploaded, const matrix *host,
                            gloam_error *error) {
     metal_backend *self = (metal_backend *)base;
-    const size_t bytes = upload_bytes(base, host), page = self->facts.page_bytes;
+    const size_t bytes = upload_bytes(base, host), page = self->properties.page_bytes;
     matrix placed = *host;
     if (is_in_file(self, host->data)) {
         const size_t offset = (uintptr_t)host->data % page, length = ROUND_UP(offset + bytes, page);
@@ -160,13 +161,13 @@ static void discard(backend *base, matrix *uploaded) {
 
 static gloam_status reserve(backend *base, size_t bytes, gloam_error *error) {
     metal_backend *self = (metal_backend *)base;
-    if (bytes <= self->scratch_bytes)
+    if (bytes <= self->shaders.scratch_bytes)
         return GLOAM_OK;
-    release(base, self->scratch);
-    self->scratch = NULL;
-    self->scratch_bytes = 0;
-    TRY(allocate(base, &self->scratch, bytes, error));
-    self->scratch_bytes = bytes;
+    release(base, self->shaders.scratch);
+    self->shaders.scratch = NULL;
+    self->shaders.scratch_bytes = 0;
+    TRY(allocate(base, &self->shaders.scratch, bytes, error));
+    self->shaders.scratch_bytes = bytes;
     return GLOAM_OK;
 }
 

@@ -5,17 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/shaders/variants.h"
 #include "base/random.h"
-
-double metal_wait(metal_backend *self) {
-    double seconds = 0;
-    gpu_commit(self->gpu);
-    if (self->fault == GLOAM_OK)
-        self->fault = gpu_wait(self->gpu, &seconds, &self->fault_error);
-    else
-        gpu_wait(self->gpu, &seconds, NULL);
-    return seconds;
-}
 
 static gloam_status finish(backend *base, gloam_error *error) {
     metal_backend *self = (metal_backend *)base;
@@ -53,6 +44,10 @@ static void run(backend *base, program *list, double *seconds) {
     gpu_commit(self->gpu);
 }
 
+static void submit(shader_backend *base) {
+    gpu_commit(((metal_backend *)base)->gpu);
+}
+
 static void forget(backend *base, program *list) {
     (void)base, (void)list;
 }
@@ -71,17 +66,17 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
     metal_backend *self = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    const gloam_status status = gpu_open(&self->gpu, &self->facts, error);
+    const gloam_status status = gpu_open(&self->gpu, &self->properties, error);
     if (status != GLOAM_OK) {
         free(self);
         return status;
     }
-    self->base =
+    self->shaders.base =
         (backend){.name = "metal",
                   .prefill_rows = 2048,
                   .decode_rows = MAX_DECODE_ROWS,
-                  .most_allocation_bytes = self->facts.most_buffer_bytes,
-                  .unproven = random_hash(random_hash(0, metal_source), self->facts.system),
+                  .most_allocation_bytes = self->properties.most_buffer_bytes,
+                  .unproven = random_hash(random_hash(0, metal_source), self->properties.system),
                   .close = close_device,
                   .write = copy,
                   .copy = copy,
@@ -90,13 +85,16 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
                   .finish = finish,
                   .forget = forget,
                   .measure_peak = metal_measure_peak};
-    snprintf(self->base.device, sizeof self->base.device, "%s", self->facts.name);
+    self->shaders.dispatch = metal_dispatch;
+    self->shaders.submit = submit;
+    snprintf(self->shaders.base.device, sizeof self->shaders.base.device, "%s",
+             self->properties.name);
     self->fault = gpu_compile(self->gpu, metal_source, &self->fault_error);
     self->is_compiled = self->fault == GLOAM_OK;
     if (!self->is_compiled)
         error_prefix(&self->fault_error, "the kernels do not compile");
-    memory_set_up(&self->base);
-    variants_set_up(&self->base);
-    *opened = &self->base;
+    memory_set_up(&self->shaders.base);
+    shaders_list_variants(&self->shaders);
+    *opened = &self->shaders.base;
     return GLOAM_OK;
 }

@@ -2,30 +2,36 @@
 #ifndef GLOAM_BACKEND_METAL_METAL_H
 #define GLOAM_BACKEND_METAL_METAL_H
 
-#include "backend/backend.h"
 #include "backend/metal/gpu.h"
+#include "backend/shaders/launch.h"
 #include "base/buffer.h"
 
 /* The files of kernels/ as one text, which the build writes. */
 extern const char metal_source[];
 
 typedef struct {
-    backend base;
+    shader_backend shaders;
     gpu *gpu;
-    gpu_facts facts;
-    buffer regions, files; /* memory.c's */
+    gpu_properties properties;
+    buffer regions, files; /* The buffers and the mapped files that memory.c knows. */
     size_t taken_bytes;
-    void *scratch;
-    size_t scratch_bytes;
-    bool is_compiled;   /* if not, the fault says why, and stays */
-    buffer pipelines;   /* launch.c's */
-    gloam_status fault; /* the first since the last report; nothing is dispatched meanwhile */
+    bool is_compiled;   /* If the kernels did not compile, `fault` says why and is never cleared. */
+    buffer pipelines;   /* Those that dispatch.c has built. */
+    gloam_status fault; /* The first since the last report. Nothing is dispatched meanwhile. */
     gloam_error fault_error;
 } metal_backend;
 
 /* Waits for all that was dispatched, keeps a failure for the next report, and returns the GPU's
  * time. */
-double metal_wait(metal_backend *);
+static inline double metal_wait(metal_backend *self) {
+    double seconds = 0;
+    gpu_commit(self->gpu);
+    if (self->fault == GLOAM_OK)
+        self->fault = gpu_wait(self->gpu, &seconds, &self->fault_error);
+    else
+        gpu_wait(self->gpu, &seconds, NULL);
+    return seconds;
+}
 
 /* ---- memory.c ---- */
 
@@ -35,9 +41,9 @@ void memory_free(metal_backend *);
 /* The buffer that holds an address, and the offset of the last multiple of 4 at or before it. */
 gpu_binding memory_binding(const metal_backend *, const void *address);
 
-/* ---- variants.c and peak.c ---- */
+/* ---- dispatch.c and peak.c ---- */
 
-void variants_set_up(backend *);
+void metal_dispatch(shader_backend *, const launch *, bool overlaps);
 gloam_status metal_measure_peak(backend *, peak_rates *, gloam_error *);
 
 #endif

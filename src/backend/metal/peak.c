@@ -1,7 +1,7 @@
 /* The GPU's rates of reading memory and of multiplying simdgroup matrices. */
 #include <string.h>
 
-#include "backend/metal/launch.h"
+#include "backend/metal/metal.h"
 #include "base/sizes.h"
 
 enum {
@@ -19,7 +19,7 @@ static double least_seconds(metal_backend *self, kernel_id kernel, int32_t n_ste
     const measure_arguments arguments = {N_THREADS, n_steps};
     double least = INFINITY, total = 0;
     for (int i = 0; i < MOST_SAMPLES && total < SAMPLING_SECONDS; i++) {
-        launch_kernel(&(encoding){.device = self},
+        launch_kernel(&(encoding){.device = &self->shaders},
                       &(launch){kernel, ARGUMENTS(arguments), BUFFERS(in, out),
                                 .n_groups = {N_THREADS / SMALL_GROUP}, .n_threads = SMALL_GROUP});
         const double seconds = metal_wait(self);

@@ -36,26 +36,26 @@ INLINE uint rank_of(float score) {
 }
 
 /* A whole threadgroup, with room to combine one value from each of its simdgroups. */
-struct Crowd {
-    threadgroup float *board; /* [SIMD_LANES] */
+struct Threads {
+    threadgroup float *simd_values; /* [SIMD_LANES] */
     int n_threads, tid, simd, lane;
 };
 
 /* Lane i gets the value of simdgroup i, or `neutral`. */
-INLINE float exchange(thread const Crowd &crowd, float own, float neutral) {
-    if (crowd.lane == 0)
-        crowd.board[crowd.simd] = own;
+INLINE float exchange(thread const Threads &threads, float own, float neutral) {
+    if (threads.lane == 0)
+        threads.simd_values[threads.simd] = own;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const float other =
-        crowd.lane * SIMD_LANES < crowd.n_threads ? crowd.board[crowd.lane] : neutral;
+        threads.lane * SIMD_LANES < threads.n_threads ? threads.simd_values[threads.lane] : neutral;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     return other;
 }
 
-INLINE float crowd_sum(thread const Crowd &crowd, float own) {
-    return simd_sum(exchange(crowd, simd_sum(own), 0.0F));
+INLINE float threadgroup_sum(thread const Threads &threads, float own) {
+    return simd_sum(exchange(threads, simd_sum(own), 0.0F));
 }
 
-INLINE float crowd_max(thread const Crowd &crowd, float own) {
-    return simd_max(exchange(crowd, simd_max(own), -INFINITY));
+INLINE float threadgroup_max(thread const Threads &threads, float own) {
+    return simd_max(exchange(threads, simd_max(own), -INFINITY));
 }

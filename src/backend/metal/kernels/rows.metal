@@ -17,16 +17,17 @@ kernel void embed_rows(constant embed_arguments &a, device const uint8_t *table,
 /* Grid: rows. */
 kernel void normalize_rows(constant normalize_arguments &a, device const float4 *in,
                            device const int *sources, device const float4 *weight,
-                           device float4 *out, threadgroup float *board [[threadgroup(0)]],
+                           device float4 *out, threadgroup float *simd_values [[threadgroup(0)]],
                            THREAD_PLACE) {
-    const Crowd crowd = {board, a.n_threads, tid, simd, lane};
+    const Threads threads = {simd_values, a.n_threads, tid, simd, lane};
     const int n = a.width / 4;
     in += ulong(a.gathers ? uint(sources[group.x]) : group.x) * ulong(n);
     out += ulong(group.x) * ulong(a.out_stride / 4);
     float4 squares = float4(0.0F);
     for (int i = tid; i < n; i += a.n_threads)
         squares = fma(in[i], in[i], squares);
-    const float scale = precise::rsqrt(crowd_sum(crowd, sum_of(squares)) / float(a.width) + a.eps);
+    const float scale =
+        precise::rsqrt(threadgroup_sum(threads, sum_of(squares)) / float(a.width) + a.eps);
     for (int i = tid; i < n; i += a.n_threads)
         out[i] = a.has_weight ? in[i] * scale * weight[i] : in[i];
 }

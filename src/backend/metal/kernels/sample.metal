@@ -28,21 +28,21 @@ struct Candidate {
 };
 
 /* The highest score of all threads, the lower token among equals. */
-INLINE Candidate best_candidate(thread const Crowd &crowd, Candidate own) {
-    const float score = crowd_max(crowd, own.score);
-    return Candidate{score,
-                     int(-crowd_max(crowd, own.score == score ? -float(own.token) : -INFINITY))};
+INLINE Candidate best_candidate(thread const Threads &threads, Candidate own) {
+    const float score = threadgroup_max(threads, own.score);
+    return Candidate{
+        score, int(-threadgroup_max(threads, own.score == score ? -float(own.token) : -INFINITY))};
 }
 
 /* A NaN counts as +infinity. */
-INLINE Candidate highest_logit(thread const Crowd &crowd, device const float *logits, int n) {
+INLINE Candidate highest_logit(thread const Threads &threads, device const float *logits, int n) {
     Candidate own = {-INFINITY, 0};
-    for (int token = crowd.tid; token < n; token += crowd.n_threads) {
+    for (int token = threads.tid; token < n; token += threads.n_threads) {
         const float logit = isnan(logits[token]) ? INFINITY : logits[token];
         if (logit > own.score)
             own = Candidate{logit, token};
     }
-    return best_candidate(crowd, own);
+    return best_candidate(threads, own);
 }
 
 INLINE float log_ratio(thread const Draw &draw, int token) {
@@ -50,10 +50,10 @@ INLINE float log_ratio(thread const Draw &draw, int token) {
 }
 
 /* Among the tokens whose logit is above `bar`, as that of `best` is. */
-INLINE int noisy_best(thread const Crowd &crowd, thread const Draw &draw, int best, float bar) {
+INLINE int noisy_best(thread const Threads &threads, thread const Draw &draw, int best, float bar) {
     const float most_noise = 23.0F;
     Candidate own = {gumbel_noise(draw.key, best), best};
-    for (int token = crowd.tid; token < draw.n_logits; token += crowd.n_threads) {
+    for (int token = threads.tid; token < draw.n_logits; token += threads.n_threads) {
         const float ratio = log_ratio(draw, token);
         if (draw.logits[token] <= bar || own.score - ratio > most_noise)
             continue;
@@ -61,7 +61,7 @@ INLINE int noisy_best(thread const Crowd &crowd, thread const Draw &draw, int be
         if (score > own.score || (score == own.score && token < own.token))
             own = Candidate{score, token};
     }
-    return best_candidate(crowd, own).token;
+    return best_candidate(threads, own).token;
 }
 
 /* Of the tokens above a logit. Masses are in units of the best token's probability. */
@@ -69,29 +69,29 @@ struct Tally {
     float count, mass, total_mass;
 };
 
-INLINE Tally tally_above(thread const Crowd &crowd, thread const Draw &draw, float bar) {
+INLINE Tally tally_above(thread const Threads &threads, thread const Draw &draw, float bar) {
     Tally own = {0.0F, 0.0F, 0.0F};
-    for (int token = crowd.tid; token < draw.n_logits; token += crowd.n_threads) {
+    for (int token = threads.tid; token < draw.n_logits; token += threads.n_threads) {
         const float mass = precise::exp(log_ratio(draw, token));
         own.count += draw.logits[token] > bar ? 1.0F : 0.0F;
         own.mass += draw.logits[token] > bar ? mass : 0.0F;
         own.total_mass += mass;
     }
-    own.count = crowd_sum(crowd, own.count);
-    own.mass = crowd_sum(crowd, own.mass);
-    own.total_mass = crowd_sum(crowd, own.total_mass);
+    own.count = threadgroup_sum(threads, own.count);
+    own.mass = threadgroup_sum(threads, own.mass);
+    own.total_mass = threadgroup_sum(threads, own.total_mass);
     return own;
 }
 
-INLINE bool is_kept(thread const Crowd &crowd, thread const Draw &draw, device const sampling &how,
-                    int token) {
+INLINE bool is_kept(thread const Threads &threads, thread const Draw &draw,
+                    device const sampling &how, int token) {
     if (draw.logits[token] == draw.highest)
         return true;
     if (precise::exp(log_ratio(draw, token)) < how.min_p)
         return false;
     if (how.top_k <= 0 && how.top_p >= 1.0F)
         return true;
-    const Tally above = tally_above(crowd, draw, draw.logits[token]);
+    const Tally above = tally_above(threads, draw, draw.logits[token]);
     return (how.top_k <= 0 || above.count < float(how.top_k)) &&
            (how.top_p >= 1.0F || above.mass < how.top_p * above.total_mass);
 }
@@ -100,11 +100,11 @@ INLINE bool is_kept(thread const Crowd &crowd, thread const Draw &draw, device c
 [[max_total_threads_per_threadgroup(LARGE_GROUP)]] kernel void
 choose_tokens(constant sample_arguments &a, device const float *logits, device const sampling *hows,
               device const int *positions, device int *tokens, device float *probabilities,
-              threadgroup float *board [[threadgroup(0)]], THREAD_PLACE) {
-    const Crowd crowd = {board, a.n_threads, tid, simd, lane};
+              threadgroup float *simd_values [[threadgroup(0)]], THREAD_PLACE) {
+    const Threads threads = {simd_values, a.n_threads, tid, simd, lane};
     device const sampling &how = hows[group.x];
     logits += ulong(group.x) * ulong(a.stride);
-    const Candidate best = highest_logit(crowd, logits, a.n_candidates);
+    const Candidate best = highest_logit(threads, logits, a.n_candidates);
     const bool is_sound = !isinf(best.score);
     Draw draw = {logits, a.n_candidates, best.score, how.temperature,
                  random_at(how.seed, ulong(positions[group.x]))};
@@ -113,15 +113,15 @@ choose_tokens(constant sample_arguments &a, device const float *logits, device c
     if (is_sound && how.temperature > 0.0F) {
         float bar = -INFINITY;
         do {
-            token = noisy_best(crowd, draw, best.token, bar);
+            token = noisy_best(threads, draw, best.token, bar);
             bar = logits[token];
-        } while (!is_kept(crowd, draw, how, token));
+        } while (!is_kept(threads, draw, how, token));
     }
     float probability = 0.0F;
     if (is_sound && a.wants_probabilities) {
         draw.temperature = 1.0F;
         probability =
-            precise::exp(log_ratio(draw, token)) / tally_above(crowd, draw, INFINITY).total_mass;
+            precise::exp(log_ratio(draw, token)) / tally_above(threads, draw, INFINITY).total_mass;
     }
     if (tid == 0)
         tokens[group.x] = token;

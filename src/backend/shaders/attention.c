@@ -1,6 +1,6 @@
 /* Latent attention, grouped-query attention and the indexer. A long prefill goes a slab of rows at
  * a time, which bounds its scratch memory and the time of a command buffer. */
-#include "backend/metal/operations.h"
+#include "backend/shaders/operations.h"
 #include "base/sizes.h"
 
 enum { MOST_SPLITS = 64, SLAB_ROWS = 256, SLAB_SCORES = 16 << 20 };
@@ -45,7 +45,7 @@ static heads heads_of(const float *in, int32_t n_heads, int32_t width) {
                    .type = TYPE_F32};
 }
 
-static void aim_at_cache(heads *h, const cache_rows *cache) {
+static void store_in_cache(heads *h, const cache_rows *cache) {
     h->steps.is_cached = true;
     h->steps.is_rotated = cache->rotated;
     h->steps.out_row_bytes = cache->row_bytes;
@@ -158,7 +158,7 @@ static void absorb_queries(encoding *e, const slab *rows, float *absorbed) {
     turned.steps.in_head_stride = head_dims;
     turned.turn = o->rope;
     turned.out = absorbed + o->key_up.n_out;
-    launch_beside(e);
+    launch_without_barrier(e);
     prepare(e, rows, turned);
     if (!o->cache.rotated)
         return;
@@ -175,7 +175,7 @@ static void store_latents(encoding *e, int32_t rank) {
     latents.norm = o->latent_norm;
     latents.turn = o->rope;
     latents.steps.n_normed = latents.steps.first_turned = rank;
-    aim_at_cache(&latents, &o->cache);
+    store_in_cache(&latents, &o->cache);
     prepare(e, &all, latents);
 }
 
@@ -197,7 +197,7 @@ void encode_attend(encoding *e) {
         if (first == 0)
             take_scratch(e, &a, &rows);
         if (first == 0 && o->latents)
-            launch_beside(e);
+            launch_without_barrier(e);
         absorb_queries(e, &rows, a.queries);
         attend(e, &a, &rows, a.queries);
         encode_product(e, (multiplication){
@@ -223,11 +223,11 @@ static void store_keys_and_values(encoding *e, size_t key_bytes) {
     const slab all = slab_of(e, o->places, 0, e->op->n_rows);
     heads keys = grouped_heads(o, &o->keys, o->n_groups);
     heads values = grouped_heads(o, &o->values, o->n_groups);
-    aim_at_cache(&keys, &o->cache);
-    aim_at_cache(&values, &o->cache);
+    store_in_cache(&keys, &o->cache);
+    store_in_cache(&values, &o->cache);
     values.steps.out_skipped_bytes = key_bytes;
     prepare(e, &all, keys);
-    launch_beside(e);
+    launch_without_barrier(e);
     prepare(e, &all, values);
 }
 
@@ -249,7 +249,7 @@ void encode_grouped(encoding *e) {
         const size_t skipped = (size_t)first * o->n_heads * o->head_dims;
         if (first == 0) {
             take_scratch(e, &a, &rows);
-            launch_beside(e);
+            launch_without_barrier(e);
         }
         heads queries = grouped_heads(o, &o->queries, o->n_heads);
         queries.in += skipped;
@@ -272,7 +272,7 @@ static void store_index_keys(encoding *e, const slab *all) {
     keys.norm = (rms_norm){o->key_weight, o->key_eps};
     keys.shift = o->key_bias;
     keys.turn = o->rope;
-    aim_at_cache(&keys, &o->cache);
+    store_in_cache(&keys, &o->cache);
     prepare(e, all, keys);
 }
 
@@ -317,7 +317,7 @@ void encode_index(encoding *e) {
     heads queries = heads_of(o->queries, o->n_heads, o->cache.width);
     queries.turn = o->rope;
     queries.out = launch_scratch(e, (n_rows * o->n_heads + TILE_QUERIES) * o->cache.width);
-    launch_beside(e);
+    launch_without_barrier(e);
     prepare(e, &all, queries);
 
     const size_t n_ranks = MIN(n_rows * length, MAX(length, SLAB_SCORES));

@@ -1,26 +1,17 @@
-#include "check/judge.h"
+#include "check/compare.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
+#include "check/choices.h"
 #include "ops/formulas.h"
 
 /* A row may be this many times as far from the reference as a sample of the rounding was. One
  * sample can be small by chance, so more are taken before a row fails, unless it is far off. */
 enum { SPREAD_FACTOR = 2, MAX_SAMPLES = 8 };
 static const double FAR_OFF = 0.25;
-
-void verdict_fail(verdict *v, const char *format, ...) {
-    if (v->fault[0])
-        return;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(v->fault, sizeof v->fault, format, arguments);
-    va_end(arguments);
-}
 
 typedef struct {
     const float *expected, *actual;
@@ -96,9 +87,9 @@ static void tally_row(row_tally *tally, const row_pair *row, int32_t index, doub
     describe_row(tally, row, index);
 }
 
-static void report_rows(verdict *v, const row_tally *tally, const char *name) {
+static void report_rows(outcome *v, const row_tally *tally, const char *name) {
     if (tally->n_wrong)
-        verdict_fail(v, "%s: error %.3g exceeds %.3g in %d of %d compared rows (%d to %d); %s",
+        outcome_fail(v, "%s: error %.3g exceeds %.3g in %d of %d compared rows (%d to %d); %s",
                      name, tally->wrong_error, tally->tolerance, tally->n_wrong, tally->n_rows,
                      tally->first_wrong, tally->last_wrong, tally->worst);
 }
@@ -124,17 +115,17 @@ static row_tally tally_floats(const comparison *c, const op_buffer *buffer, size
 }
 
 /* Rows that were not compared must be finite, and the gaps between rows untouched. */
-static void judge_the_rest(verdict *v, const comparison *c, const op_buffer *buffer) {
+static void compare_the_rest(outcome *v, const comparison *c, const op_buffer *buffer) {
     const op *start = &c->start->op;
     for (int32_t r = 0; r < start->n_rows; r++) {
         const row_pair row = pair_of(c, buffer, r);
         for (size_t i = 0; !row_is_sampled(start, c->row_stride, r) && i < row.n; i++)
             if (!isfinite(row.actual[i]))
-                verdict_fail(v, "%s: row %d [%zu] is not finite", buffer->name, r, i);
+                outcome_fail(v, "%s: row %d [%zu] is not finite", buffer->name, r, i);
         const size_t gap = r + 1 < start->n_rows ? buffer->stride_bytes - buffer->row_bytes : 0;
         const char *was = (const char *)buffer_row(start, buffer, r) + buffer->row_bytes;
         if (memcmp((const char *)(row.actual + row.n), was, gap) != 0)
-            verdict_fail(v, "%s: the gap after row %d was written", buffer->name, r);
+            outcome_fail(v, "%s: the gap after row %d was written", buffer->name, r);
     }
 }
 
@@ -143,8 +134,8 @@ static bool needs_sample(const expectation *rounding, const row_tally *tally) {
            rounding->n_samples < (tally->wrong_error < FAR_OFF ? MAX_SAMPLES : 1);
 }
 
-gloam_status judge_outputs(verdict *v, const comparison *c, gloam_error *error) {
-    const buffer_list outputs = mirror_buffers(c->start, BUFFER_WRITTEN | BUFFER_FLOATS);
+gloam_status compare_outputs(outcome *v, const comparison *c, gloam_error *error) {
+    const buffer_list outputs = op_data_buffers(c->start, BUFFER_WRITTEN | BUFFER_FLOATS);
     for (size_t i = 0; i < outputs.count && !v->fault[0]; i++) {
         row_tally tally = tally_floats(c, &outputs.at[i], i);
         while (needs_sample(c->rounding, &tally)) {
@@ -152,7 +143,7 @@ gloam_status judge_outputs(verdict *v, const comparison *c, gloam_error *error) 
             tally = tally_floats(c, &outputs.at[i], i);
         }
         report_rows(v, &tally, outputs.at[i].name);
-        judge_the_rest(v, c, &outputs.at[i]);
+        compare_the_rest(v, c, &outputs.at[i]);
         v->worst_error = MAX(v->worst_error, tally.worst_error);
     }
     return GLOAM_OK;
@@ -186,7 +177,7 @@ static double stored_tolerance(const row_pair *row, tensor_type type) {
     return slip + sqrt(SPREAD_FACTOR * SPREAD_FACTOR * slip * sqrt(n) * step + 8 * step * step);
 }
 
-static gloam_status judge_cache(verdict *v, const comparison *c, gloam_error *error) {
+static gloam_status compare_cache(outcome *v, const comparison *c, gloam_error *error) {
     const cache_rows *start = op_cache(&c->start->op), *expected = op_cache(&c->expected->op),
                      *actual = op_cache(&c->actual->op);
     const row_places *places = op_places(&c->start->op);
@@ -208,41 +199,39 @@ static gloam_status judge_cache(verdict *v, const comparison *c, gloam_error *er
         const char *was = (const char *)start->data + r * row_bytes;
         if (memcmp((const char *)actual->data + r * row_bytes, was, row_bytes) != 0 &&
             memcmp((const char *)expected->data + r * row_bytes, was, row_bytes) == 0)
-            verdict_fail(v, "cache row %zu was written, though no row stands there", r);
+            outcome_fail(v, "cache row %zu was written, though no row stands there", r);
     }
     return GLOAM_OK;
 }
 
-static void judge_tokens(verdict *v, const comparison *c) {
-    const sample_op *expected = &c->expected->op.sample, *actual = &c->actual->op.sample;
-    for (int32_t r = 0; r < c->start->op.n_rows; r++) {
-        const sampling *how = &expected->how[r];
-        if (row_is_sampled(&c->start->op, c->row_stride, r) &&
-            actual->tokens[r] != expected->tokens[r])
-            verdict_fail(v,
-                         "row %d chose %d, not %d (temperature %g, top_k %d, top_p %g, min_p %g)",
-                         r, actual->tokens[r], expected->tokens[r], how->temperature, how->top_k,
-                         how->top_p, how->min_p);
-    }
+/* Other integers than choices must be equal. */
+static void compare_integers(outcome *v, const comparison *c) {
+    const buffer_list outputs = op_data_buffers(c->start, ROWS_OUT);
+    for (const op_buffer *b = outputs.at; b < outputs.at + outputs.count; b++)
+        for (int32_t r = 0; !(b->properties & BUFFER_FLOATS) && r < c->start->op.n_rows; r++) {
+            const int32_t *expected = buffer_row(&c->expected->op, b, r);
+            const int32_t *actual = buffer_row(&c->actual->op, b, r);
+            for (size_t i = 0; i < b->row_bytes / sizeof *actual; i++)
+                if (row_is_sampled(&c->start->op, c->row_stride, r) && actual[i] != expected[i])
+                    outcome_fail(v, "%s: row %d has %d, not %d", b->name, r, actual[i],
+                                 expected[i]);
+        }
 }
 
-gloam_status judge_results(verdict *v, const comparison *c, gloam_error *error) {
-    *v = (verdict){0};
-    const op *o = &c->start->op;
-    if (op_cache(o))
-        TRY(judge_cache(v, c, error));
+gloam_status compare_results(outcome *v, const comparison *c, gloam_error *error) {
+    *v = (outcome){0};
+    const op_layout layout = op_layout_of(&c->start->op, c->start->extent);
+    if (layout.cache)
+        TRY(compare_cache(v, c, error));
     if (v->fault[0])
         return GLOAM_OK;
-    if (o->kind == OP_INDEX)
-        return o->index.queries ? judge_selections(v, c, error) : GLOAM_OK;
-    if (o->kind == OP_ROUTE)
-        return judge_routes(v, c, error);
-    if (o->kind == OP_SAMPLE)
-        judge_tokens(v, c);
-    return judge_outputs(v, c, error);
+    if (layout.chooses)
+        return (layout.routes ? compare_routes : compare_selections)(v, c, error);
+    compare_integers(v, c);
+    return compare_outputs(v, c, error);
 }
 
-static comparison comparison_with(expectation *e, const mirror *actual) {
+static comparison comparison_with(expectation *e, const op_data *actual) {
     return (comparison){e->start,
                         &e->result,
                         actual,
@@ -253,32 +242,32 @@ static comparison comparison_with(expectation *e, const mirror *actual) {
 
 /* A stored value that fell on the other side of a step moves all that attends to it. So a result
  * whose stored rows are sound, but not the reference's, is compared on its own cache. */
-static gloam_status judge_on_own_cache(verdict *v, const expectation *e, const mirror *actual,
-                                       gloam_error *error) {
-    mirror start = {.op = e->start->op, .extent = e->start->extent};
+static gloam_status compare_on_own_cache(outcome *v, const expectation *e, const op_data *actual,
+                                         gloam_error *error) {
+    op_data start = {.op = e->start->op, .extent = e->start->extent};
     ((cache_rows *)op_cache(&start.op))->data = op_cache(&actual->op)->data;
     expectation own;
     const simulation rounding = {.int8 = e->rounding.int8, .keeps_cache = true};
     gloam_status status = expectation_open(&own, &start, rounding, e->row_stride, error);
     const comparison c = comparison_with(&own, actual);
     if (status == GLOAM_OK)
-        status = judge_results(v, &c, error);
+        status = compare_results(v, &c, error);
     expectation_close(&own);
     return status;
 }
 
-gloam_status judge_with_reference(verdict *v, expectation *e, const mirror *actual,
-                                  gloam_error *error) {
+gloam_status compare_with_reference(outcome *v, expectation *e, const op_data *actual,
+                                    gloam_error *error) {
     const comparison c = comparison_with(e, actual);
-    TRY(judge_results(v, &c, error));
+    TRY(compare_results(v, &c, error));
     const cache_rows *cache = op_cache(&actual->op);
     if (!v->fault[0] || !cache ||
         memcmp(cache->data, op_cache(&e->result.op)->data,
                e->start->extent.n_cache_rows * cache->row_bytes) == 0)
         return GLOAM_OK;
-    verdict stored = {0};
-    TRY(judge_cache(&stored, &c, error));
-    return stored.fault[0] ? GLOAM_OK : judge_on_own_cache(v, e, actual, error);
+    outcome stored = {0};
+    TRY(compare_cache(&stored, &c, error));
+    return stored.fault[0] ? GLOAM_OK : compare_on_own_cache(v, e, actual, error);
 }
 
 /* What follows a selection's last position means nothing. */
@@ -288,9 +277,9 @@ static size_t meaningful_bytes(const op *o, const op_buffer *buffer, size_t row)
     return MIN((size_t)o->index.selected.counts[row] * sizeof(int32_t), buffer->row_bytes);
 }
 
-verdict judge_bits(const mirror *expected, const mirror *actual) {
-    verdict v = {0};
-    const buffer_list outputs = mirror_buffers(expected, BUFFER_WRITTEN);
+outcome compare_bits(const op_data *expected, const op_data *actual) {
+    outcome v = {0};
+    const buffer_list outputs = op_data_buffers(expected, BUFFER_WRITTEN);
     for (const op_buffer *b = outputs.at; b < outputs.at + outputs.count; b++) {
         for (size_t r = 0; r < b->n_rows && !v.fault[0]; r++) {
             const char *wanted = buffer_row(&expected->op, b, r);
@@ -303,7 +292,7 @@ verdict judge_bits(const mirror *expected, const mirror *actual) {
             const double error = b->properties & BUFFER_FLOATS ? relative_error(&row) : 1;
             /* NaNs need not be the same NaN. */
             if (error != 0)
-                verdict_fail(&v, "%s differs in row %zu (by %.3g)", b->name, r, error);
+                outcome_fail(&v, "%s differs in row %zu (by %.3g)", b->name, r, error);
         }
     }
     return v;

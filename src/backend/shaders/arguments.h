@@ -1,6 +1,6 @@
 /* What the host and the kernels agree on. It compiles as C and as Metal. */
-#ifndef GLOAM_BACKEND_METAL_ARGUMENTS_H
-#define GLOAM_BACKEND_METAL_ARGUMENTS_H
+#ifndef GLOAM_BACKEND_SHADERS_ARGUMENTS_H
+#define GLOAM_BACKEND_SHADERS_ARGUMENTS_H
 
 #include "ops/ops.h"
 
@@ -41,6 +41,7 @@ enum {
 };
 
 enum {
+    MOST_BUFFERS = 9, /* that a kernel takes */
     SIMD_LANES = 32,
     SMALL_GROUP = 256, /* threads */
     LARGE_GROUP = 1024,

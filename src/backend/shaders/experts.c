@@ -1,5 +1,5 @@
 /* The experts in two phases: gate, up and SiLU; then down, the weighted sum and the residual. */
-#include "backend/metal/operations.h"
+#include "backend/shaders/operations.h"
 #include "base/sizes.h"
 
 /* The routed experts over their slots, or the shared one over the rows. */
@@ -77,7 +77,7 @@ static void first_phase(encoding *e, const network *n, const float *in) {
     multiply(e, n, n->hidden, &w->gate, n->ups ? NULL : &w->up, in);
     if (!n->ups)
         return;
-    launch_beside(e);
+    launch_without_barrier(e);
     multiply(e, n, n->ups, &w->up, NULL, in);
     const slots_arguments arguments = {.width = w->gate.n_out};
     launch_kernel(e, &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(n->hidden, n->ups),
@@ -118,7 +118,7 @@ static void down_in_prefill(encoding *e, const network *routed, const float *sha
     float *outputs = launch_scratch(e, (size_t)routed->n_rows * o->width);
     multiply(e, routed, outputs, &o->routed.down, NULL, routed->hidden);
     if (shared_hidden) {
-        launch_beside(e);
+        launch_without_barrier(e);
         add_shared(e, shared_hidden);
     }
     const slots_arguments arguments = {o->width, o->routes.n_slots};
@@ -140,7 +140,7 @@ static void encode(encoding *e, bool is_fused, bool is_unrolled) {
     if (has_routed)
         first_phase(e, &routed, normed);
     if (has_routed && has_shared)
-        launch_beside(e);
+        launch_without_barrier(e);
     if (has_shared)
         first_phase(e, &shared, normed);
 

@@ -1,8 +1,8 @@
 /* The dispatches of each operation. */
-#ifndef GLOAM_BACKEND_METAL_OPERATIONS_H
-#define GLOAM_BACKEND_METAL_OPERATIONS_H
+#ifndef GLOAM_BACKEND_SHADERS_OPERATIONS_H
+#define GLOAM_BACKEND_SHADERS_OPERATIONS_H
 
-#include "backend/metal/launch.h"
+#include "backend/shaders/launch.h"
 
 /* A prefill of so few rows splits its keys as a decode pass does. */
 enum { FEW_ROWS = 16 };

@@ -1,11 +1,11 @@
-#include "check/mirror.h"
+#include "check/op_data.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
 
-buffer_list mirror_buffers(const mirror *m, unsigned filter) {
+buffer_list op_data_buffers(const op_data *m, unsigned filter) {
     const op_layout layout = op_layout_of(&m->op, m->extent);
     buffer_list kept = {0};
     for (size_t i = 0; i < layout.n_buffers; i++)
@@ -29,7 +29,7 @@ static gloam_status read_bound(size_t *bound, backend *home, const int32_t *addr
     return status;
 }
 
-static gloam_status extend_to_row(mirror *view, const row_places *places, int32_t row,
+static gloam_status extend_to_row(op_data *view, const row_places *places, int32_t row,
                                   gloam_error *error) {
     backend *home = view->home;
     int32_t position, table;
@@ -43,8 +43,8 @@ static gloam_status extend_to_row(mirror *view, const row_places *places, int32_
     return GLOAM_OK;
 }
 
-gloam_status mirror_view(mirror *view, backend *home, const op *o, gloam_error *error) {
-    *view = (mirror){.op = *o, .home = home};
+gloam_status op_data_view(op_data *view, backend *home, const op *o, gloam_error *error) {
+    *view = (op_data){.op = *o, .home = home};
     const op_layout layout = op_layout_of(o, view->extent);
     if (layout.indices)
         TRY(read_bound(&view->extent.n_source_rows, home, layout.indices, o->n_rows, error));
@@ -55,9 +55,9 @@ gloam_status mirror_view(mirror *view, backend *home, const op *o, gloam_error *
     return GLOAM_OK;
 }
 
-mirror mirror_row(const mirror *whole, int32_t row) {
-    mirror view = {.op = whole->op, .extent = whole->extent};
-    const buffer_list buffers = mirror_buffers(whole, BUFFER_PER_ROW);
+op_data op_data_row(const op_data *whole, int32_t row) {
+    op_data view = {.op = whole->op, .extent = whole->extent};
+    const buffer_list buffers = op_data_buffers(whole, BUFFER_PER_ROW);
     for (size_t i = 0; i < buffers.count; i++)
         buffer_point(&view.op, &buffers.at[i], buffer_row(&whole->op, &buffers.at[i], row));
     view.op.n_rows = 1;
@@ -67,10 +67,10 @@ mirror mirror_row(const mirror *whole, int32_t row) {
     return view;
 }
 
-gloam_status mirror_open(mirror *m, backend *home, const mirror *like, unsigned filter,
-                         gloam_error *error) {
-    *m = (mirror){.op = like->op, .extent = like->extent, .home = home};
-    const buffer_list buffers = mirror_buffers(like, filter);
+gloam_status op_data_open(op_data *m, backend *home, const op_data *like, unsigned filter,
+                          gloam_error *error) {
+    *m = (op_data){.op = like->op, .extent = like->extent, .home = home};
+    const buffer_list buffers = op_data_buffers(like, filter);
     for (size_t i = 0; i < buffers.count; i++) {
         const size_t bytes = buffer_bytes(&buffers.at[i]);
         if (home)
@@ -82,7 +82,7 @@ gloam_status mirror_open(mirror *m, backend *home, const mirror *like, unsigned 
     return GLOAM_OK;
 }
 
-void mirror_close(mirror *m) {
+void op_data_close(op_data *m) {
     for (size_t i = 0; i < MAX_BUFFERS && m->blocks[i]; i++) {
         if (m->home)
             m->home->release(m->home, m->blocks[i]);
@@ -91,11 +91,11 @@ void mirror_close(mirror *m) {
     }
     for (size_t i = 0; i < MAX_MATRICES && m->home && m->uploads[i].data; i++)
         m->home->discard(m->home, &m->uploads[i]);
-    *m = (mirror){0};
+    *m = (op_data){0};
 }
 
-gloam_status mirror_copy(mirror *to, const mirror *from, unsigned filter, gloam_error *error) {
-    const buffer_list buffers = mirror_buffers(from, filter);
+gloam_status op_data_copy(op_data *to, const op_data *from, unsigned filter, gloam_error *error) {
+    const buffer_list buffers = op_data_buffers(from, filter);
     for (const op_buffer *b = buffers.at; b < buffers.at + buffers.count; b++) {
         void *target = buffer_row(&to->op, b, 0);
         const void *source = buffer_row(&from->op, b, 0);
@@ -109,13 +109,13 @@ gloam_status mirror_copy(mirror *to, const mirror *from, unsigned filter, gloam_
     return GLOAM_OK;
 }
 
-gloam_status mirror_clone(mirror *m, backend *home, const mirror *from, unsigned filter,
-                          gloam_error *error) {
-    TRY(mirror_open(m, home, from, filter, error));
-    return mirror_copy(m, from, filter, error);
+gloam_status op_data_clone(op_data *m, backend *home, const op_data *from, unsigned filter,
+                           gloam_error *error) {
+    TRY(op_data_open(m, home, from, filter, error));
+    return op_data_copy(m, from, filter, error);
 }
 
-gloam_status mirror_upload(mirror *m, gloam_error *error) {
+gloam_status op_data_upload(op_data *m, gloam_error *error) {
     matrix *matrices[MAX_MATRICES];
     const size_t count = op_matrices(matrices, &m->op);
     for (size_t i = 0; i < count; i++) {

@@ -1,11 +1,11 @@
-#include "backend/metal/launch.h"
-
+/* Turns a launch into a Metal pipeline and bound buffers. */
 #include <assert.h>
 #include <string.h>
 
+#include "backend/metal/metal.h"
 #include "base/sizes.h"
 
-enum { SCRATCH_ALIGNMENT = 64, SHARED_ALIGNMENT = 16 };
+enum { SHARED_ALIGNMENT = 16 };
 
 #define KERNEL_NAME(name) #name,
 static const char *const kernel_names[] = {FOR_EACH_KERNEL(KERNEL_NAME)};
@@ -70,31 +70,8 @@ static gloam_status dispatch(metal_backend *self, const launch *wanted, bool ove
     return GLOAM_OK;
 }
 
-void launch_kernel(encoding *e, const launch *wanted) {
-    metal_backend *self = e->device;
-    if (self && self->fault == GLOAM_OK)
-        self->fault = dispatch(self, wanted, e->overlaps, &self->fault_error);
-    e->overlaps = false;
-}
-
-void launch_beside(encoding *e) {
-    e->overlaps = true;
-}
-
-void launch_yield(encoding *e) {
-    if (e->device && e->op->pass == PASS_PREFILL)
-        gpu_commit(e->device->gpu);
-}
-
-void *launch_scratch(encoding *e, size_t n_values) {
-    const size_t offset = e->scratch_bytes;
-    e->scratch_bytes += ROUND_UP(n_values * sizeof(float), SCRATCH_ALIGNMENT);
-    if (!e->device)
-        return e;
-    assert(e->scratch_bytes <= e->device->scratch_bytes);
-    return (char *)e->device->scratch + offset;
-}
-
-int32_t launch_threads(int32_t n, int32_t each, int32_t most) {
-    return MIN(ROUND_UP(CEIL_DIV(n, each), SIMD_LANES), most);
+void metal_dispatch(shader_backend *base, const launch *wanted, bool overlaps) {
+    metal_backend *self = (metal_backend *)base;
+    if (self->fault == GLOAM_OK)
+        self->fault = dispatch(self, wanted, overlaps, &self->fault_error);
 }

@@ -1,5 +1,5 @@
 /* Matrix products, and the operations that are little more. */
-#include "backend/metal/operations.h"
+#include "backend/shaders/operations.h"
 #include "base/sizes.h"
 
 weights_layout layout_of(const matrix *m) {
@@ -92,7 +92,7 @@ static void project_rows(encoding *e, const project_op *o) {
         p.in = encode_norm(e, o->in, o->matrices[0].n_in, o->norm);
     for (int32_t i = 0; i < o->n_matrices; i++) {
         if (i > 0)
-            launch_beside(e);
+            launch_without_barrier(e);
         p.weights = &o->matrices[i];
         p.out = o->outs[i];
         encode_product(e, p);

@@ -1,0 +1,48 @@
+/* An operation together with its data, on the host or in a back end. Copies between the two use
+ * only the calls of backend.h. */
+#ifndef GLOAM_CHECK_OP_DATA_H
+#define GLOAM_CHECK_OP_DATA_H
+
+#include "backend/backend.h"
+#include "ops/matrices.h"
+
+typedef struct {
+    op_buffer at[MAX_BUFFERS];
+    size_t count;
+} buffer_list;
+
+/* With only its first three fields set, it is a view, and owns nothing. */
+typedef struct {
+    op op;
+    op_extent extent;
+    backend *home; /* NULL: the host */
+    void *blocks[MAX_BUFFERS];
+    matrix uploads[MAX_MATRICES];
+} op_data;
+
+/* The buffers that are present and pass the filter. */
+buffer_list op_data_buffers(const op_data *, unsigned filter);
+
+/* A view of an operation in a back end, whose extent is read from its tables. */
+gloam_status op_data_view(op_data *, backend *, const op *, gloam_error *);
+
+/* A view of one row of a host operation. */
+op_data op_data_row(const op_data *, int32_t row);
+
+/* Gives the buffers that pass the filter new, unset memory at `home`, and shares the rest with
+ * `like`. The caller closes it, after a failure too. */
+gloam_status op_data_open(op_data *, backend *home, const op_data *like, unsigned filter,
+                          gloam_error *);
+void op_data_close(op_data *);
+
+/* Copies the buffers that pass the filter. One side at least is the host. */
+gloam_status op_data_copy(op_data *to, const op_data *from, unsigned filter, gloam_error *);
+
+/* Opens and copies. */
+gloam_status op_data_clone(op_data *, backend *home, const op_data *from, unsigned filter,
+                           gloam_error *);
+
+/* Replaces the host matrices of an operation in a back end by uploaded ones. */
+gloam_status op_data_upload(op_data *, gloam_error *);
+
+#endif
