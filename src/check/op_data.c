@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/program.h"
 #include "base/sizes.h"
 
 buffer_list op_data_buffers(const op_data *m, unsigned filter) {
@@ -124,4 +125,17 @@ gloam_status op_data_upload(op_data *m, gloam_error *error) {
         *matrices[i] = m->uploads[i] = uploaded;
     }
     return GLOAM_OK;
+}
+
+gloam_status op_data_run(const op_data *m, const variant *chosen, bool replayed,
+                         gloam_error *error) {
+    backend *device = m->home;
+    op operation = m->op;
+    operation.variant = chosen;
+    program one = {.ops = &operation, .n_ops = 1, .capacity = 1, .replayed = replayed};
+    TRY(device->reserve(device, program_scratch_bytes(&one, device), error));
+    device->run(device, &one, NULL);
+    const gloam_status status = device->finish(device, error);
+    program_clear(&one, device);
+    return status;
 }

@@ -45,4 +45,7 @@ gloam_status op_data_clone(op_data *, backend *home, const op_data *from, unsign
 /* Replaces the host matrices of an operation in a back end by uploaded ones. */
 gloam_status op_data_upload(op_data *, gloam_error *);
 
+/* Runs an operation that lies in a back end with this variant, and waits. */
+gloam_status op_data_run(const op_data *, const variant *, bool replayed, gloam_error *);
+
 #endif

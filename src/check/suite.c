@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/program.h"
+#include "backend/selector.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "base/sizes.h"
@@ -61,25 +61,11 @@ static void solve(void *context, size_t index, int thread) {
         c->status = expectation_sample(&c->expected, &c->error);
 }
 
-/* Runs an operation that lies in a back end with this variant, and waits. */
-static gloam_status run_variant(const op_data *m, const variant *chosen, bool replayed,
-                                gloam_error *error) {
-    backend *device = m->home;
-    op operation = m->op;
-    operation.variant = chosen;
-    program one = {.ops = &operation, .n_ops = 1, .capacity = 1, .replayed = replayed};
-    TRY(device->reserve(device, program_scratch_bytes(&one, device), error));
-    device->run(device, &one, NULL);
-    const gloam_status status = device->finish(device, error);
-    program_clear(&one, device);
-    return status;
-}
-
 /* Runs `placed` from the state `start`, and opens `result` on the host. */
 static gloam_status run_from(op_data *result, op_data *placed, const op_data *start,
                              const variant *v, bool replayed, gloam_error *error) {
     TRY(op_data_copy(placed, start, BUFFER_WRITTEN, error));
-    TRY(run_variant(placed, v, replayed, error));
+    TRY(op_data_run(placed, v, replayed, error));
     TRY(op_data_open(result, NULL, start, BUFFER_WRITTEN, error));
     return op_data_copy(result, placed, BUFFER_WRITTEN, error);
 }
@@ -110,7 +96,7 @@ static gloam_status run_alone(op_data *result, op_data *alone, const op_data *pl
         op_places(&like.op)->max_length = op_places(&row->op)->max_length;
     TRY(op_data_open(alone, placed->home, &like, BUFFER_PER_ROW, error));
     TRY(op_data_copy(alone, row, BUFFER_PER_ROW, error));
-    TRY(run_variant(alone, v, false, error));
+    TRY(op_data_run(alone, v, false, error));
     TRY(op_data_open(result, NULL, row, BUFFER_WRITTEN, error));
     return op_data_copy(result, alone, BUFFER_WRITTEN, error);
 }

@@ -9,7 +9,6 @@
 #include "base/sizes.h"
 #include "check/cases.h"
 #include "check/compare.h"
-#include "check/trial.h"
 #include "format/gguf.h"
 #include "quant/synthetic.h"
 #include "support/test.h"
@@ -230,9 +229,9 @@ static op_data run_on_threads(const case_data *data, int n_threads) {
     assert_ok(cpu_open(&cpu, &(backend_options){.n_threads = n_threads}, &error), &error);
     op_data result;
     assert_ok(op_data_clone(&result, NULL, &data->start, BUFFER_WRITTEN, &error), &error);
-    op_data view = {.op = result.op, .reach = result.reach, .home = cpu};
+    op_data view = {.op = result.op, .extent = result.extent, .home = cpu};
     assert_ok(selector_choose(&view.op, &(selector){.backend = cpu}, &error), &error);
-    assert_ok(trial_run(&view, view.op.variant, false, &error), &error);
+    assert_ok(op_data_run(&view, view.op.variant, false, &error), &error);
     cpu->close(cpu);
     return result;
 }

@@ -79,6 +79,37 @@ static void drafts_do_not_change_the_text(void **state) {
     assert_memory_equal(drafted, plain, sizeof plain);
 }
 
+static void scale_tensor(rewrite *edit, const char *name, float factor) {
+    gguf_tensor *tensor = rewrite_find(edit, name, 0);
+    float *weights = rewrite_decode(edit, tensor);
+    for (size_t i = 0; i < (size_t)(tensor->ne[0] * tensor->ne[1]); i++)
+        weights[i] *= factor;
+    rewrite_encode(edit, tensor, TYPE_F32, weights);
+}
+
+/* Scaling the values up and their projection down leaves the model what it was. */
+static void an_overflow_of_f16_names_a_way_out_that_works(void **state) {
+    rig *self = rig_of(state);
+    rewrite *edit = rewrite_open(LLAMA);
+    scale_tensor(edit, "blk.%d.attn_v.weight", 0x1p20F);
+    scale_tensor(edit, "blk.%d.attn_output.weight", 0x1p-20F);
+    gloam_error error;
+    model_close(self->model);
+    assert_ok(model_open(&self->model, rewrite_save(edit, "huge.gguf").text, NULL, &error), &error);
+    rewrite_close(edit);
+
+    int32_t chosen;
+    rig_start(self, (engine_options){0});
+    const gloam_status status = engine_step(
+        self->engine,
+        &(segment){self->sequence, self->text, 9, PASS_PREFILL, OUTPUT_LAST, .chosen = &chosen}, 1,
+        &error);
+    assert_fails_with(status, &error, "overflow F16");
+    assert_fails_with(status, &error, "--backend cpu --cache-type f32");
+    rig_start(self, (engine_options){.backend = "cpu", .cache_type = "f32"});
+    assert_true(logits_error(self, PASS_PREFILL) < 1e-4F);
+}
+
 static void join_tensors(rewrite *edit, int layer, const char *const names[4], int axis) {
     gguf_tensor joined = *rewrite_find(edit, names[0], layer);
     char *data = rewrite_allocate(edit, 3 * joined.bytes);
@@ -242,6 +273,9 @@ int main(int argc, char **argv) {
         EVERYWHERE(logits_are_those_of_transformers, LLAMA),
         EVERYWHERE(draft_logits_are_those_of_transformers, GLM),
         EVERYWHERE(drafts_do_not_change_the_text, GLM),
+        ON(an_overflow_of_f16_names_a_way_out_that_works, "cpu", LLAMA),
+        ON(an_overflow_of_f16_names_a_way_out_that_works, "cuda", LLAMA),
+        ON(an_overflow_of_f16_names_a_way_out_that_works, "metal", LLAMA),
         ON(queries_keys_and_values_may_be_one_tensor, "cpu", GLM),
         cmocka_unit_test(heads_that_do_not_fit_are_refused),
         cmocka_unit_test(what_would_change_the_answers_is_refused),

@@ -35,21 +35,22 @@ static const kernel_set *kernels_named(const cpu_backend *cpu, const char *name)
     return cpu->best->kernels;
 }
 
-static workshop workshop_for(const backend *device, const char *name) {
+static cpu_context context_for(const backend *device, const char *name) {
     const cpu_backend *cpu = (const cpu_backend *)device;
-    return (workshop){kernels_named(cpu, name), cpu->pool, pool_size(cpu->pool), cpu->scratch, 0};
+    return (cpu_context){kernels_named(cpu, name), cpu->pool, pool_size(cpu->pool), cpu->scratch,
+                         0};
 }
 
-typedef void cpu_operation(workshop *, const op *);
+typedef void cpu_operation(cpu_context *, const op *);
 
 #define LIST_OPERATION(KIND, name) cpu_##name,
 static cpu_operation *const operations[] = {FOR_EACH_OP(LIST_OPERATION)};
 
 static size_t count_scratch(const backend *device, const op *operation, cpu_operation *plan) {
-    workshop shop = workshop_for(device, "");
-    shop.scratch = NULL;
-    plan(&shop, operation);
-    return shop.scratch_used;
+    cpu_context cpu = context_for(device, "");
+    cpu.scratch = NULL;
+    plan(&cpu, operation);
+    return cpu.scratch_used;
 }
 
 static size_t scratch_bytes(const backend *device, const op *operation) {
@@ -61,13 +62,13 @@ static size_t unfused_scratch_bytes(const backend *device, const op *operation) 
 }
 
 static void run(backend *device, const op *operation) {
-    workshop shop = workshop_for(device, operation->variant->name);
-    operations[operation->kind](&shop, operation);
+    cpu_context cpu = context_for(device, operation->variant->name);
+    operations[operation->kind](&cpu, operation);
 }
 
 static void run_unfused(backend *device, const op *operation) {
-    workshop shop = workshop_for(device, "");
-    cpu_experts_unfused(&shop, operation);
+    cpu_context cpu = context_for(device, "");
+    cpu_experts_unfused(&cpu, operation);
 }
 
 /* A processor that can run a set can run all those after it. */
@@ -102,8 +103,8 @@ static gloam_status cpu_reserve(backend *device, size_t bytes, gloam_error *erro
 }
 
 static gloam_status measure_peak(backend *device, peak_rates *peak, gloam_error *error) {
-    const workshop shop = workshop_for(device, "");
-    return cpu_measure_peak(&shop, peak, error);
+    const cpu_context cpu = context_for(device, "");
+    return cpu_measure_peak(&cpu, peak, error);
 }
 
 gloam_status cpu_open(backend **opened, const backend_options *options, gloam_error *error) {

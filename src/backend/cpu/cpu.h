@@ -7,25 +7,25 @@
 #include "base/pool.h"
 #include "base/sizes.h"
 
-/* The means of one operation. Each has a `plan` function, which divides the scratch memory with
- * `cpu_take`; run on a workshop without memory, it only counts the bytes. */
+/* What an operation runs with. It divides the scratch memory with `cpu_take`. On a context without
+ * memory, the same code runs no kernel and only counts the bytes. */
 typedef struct {
     const kernel_set *kernels;
     thread_pool *pool;
     size_t n_threads;
     uint8_t *scratch;
     size_t scratch_used;
-} workshop;
+} cpu_context;
 
-/* Starts on a cache line. */
-static inline void *cpu_take(workshop *shop, size_t count, size_t size) {
-    const size_t start = shop->scratch_used;
-    shop->scratch_used += ROUND_UP(count * size, CACHE_LINE);
-    return shop->scratch ? shop->scratch + start : NULL;
+/* The result starts on a cache line. */
+static inline void *cpu_take(cpu_context *cpu, size_t count, size_t size) {
+    const size_t start = cpu->scratch_used;
+    cpu->scratch_used += ROUND_UP(count * size, CACHE_LINE);
+    return cpu->scratch ? cpu->scratch + start : NULL;
 }
 
-static inline float *cpu_take_floats(workshop *shop, size_t count) {
-    return cpu_take(shop, count, sizeof(float));
+static inline float *cpu_take_floats(cpu_context *cpu, size_t count) {
+    return cpu_take(cpu, count, sizeof(float));
 }
 
 /* Floats for each thread, in cache lines of its own. */
@@ -34,20 +34,20 @@ typedef struct {
     size_t stride;
 } thread_floats;
 
-static inline thread_floats cpu_take_per_thread(workshop *shop, size_t count) {
+static inline thread_floats cpu_take_per_thread(cpu_context *cpu, size_t count) {
     const size_t stride = ROUND_UP(count, CACHE_LINE / sizeof(float));
-    return (thread_floats){cpu_take_floats(shop, shop->n_threads * stride), stride};
+    return (thread_floats){cpu_take_floats(cpu, cpu->n_threads * stride), stride};
 }
 
 static inline float *floats_of(thread_floats all, int thread) {
     return all.first + thread * all.stride;
 }
 
-/* Each of these plans the operation, and runs it if the workshop has memory. */
-#define DECLARE_OPERATION(KIND, name) void cpu_##name(workshop *, const op *);
+/* Each of these plans the operation, and runs it if the context has memory. */
+#define DECLARE_OPERATION(KIND, name) void cpu_##name(cpu_context *, const op *);
 FOR_EACH_OP(DECLARE_OPERATION)
-void cpu_experts_unfused(workshop *, const op *);
+void cpu_experts_unfused(cpu_context *, const op *);
 
-gloam_status cpu_measure_peak(const workshop *, peak_rates *, gloam_error *);
+gloam_status cpu_measure_peak(const cpu_context *, peak_rates *, gloam_error *);
 
 #endif

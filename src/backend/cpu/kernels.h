@@ -14,15 +14,17 @@ enum {
     CACHE_LINE = 64
 };
 
-/* RUN inputs as scale * bytes. An infinity or a NaN among them makes the scale NaN. */
+/* A run is RUN inputs, quantised as scale * bytes. An infinity or a NaN among them makes the scale
+ * NaN. */
 typedef struct {
     int8_t bytes[RUN];
     float scale;
     int32_t minus_sum, minus_half_sums[2]; /* of the bytes */
 } input_run;
 
-/* The grid types decode fastest into an order in which each 16 weights are transposed as 4 x 4. */
-typedef enum { IN_ORDER, WOVEN, N_RUN_ORDERS } run_order;
+/* The IQ1 to IQ3 types decode fastest with each 16 weights transposed as a 4 x 4 matrix, so their
+ * inputs are put in that order too. */
+typedef enum { IN_ORDER, TRANSPOSED, N_RUN_ORDERS } run_order;
 
 /* Matrices of F32, F16 and BF16 read the values, and all others the runs in their type's order. */
 typedef struct {
@@ -39,8 +41,8 @@ typedef struct {
     const uint8_t *next; /* the panel to fetch from memory meanwhile, or NULL */
 } panel;
 
-/* Queries, keys or values: each row is its scale times its terms, whose form is the kernels' own.
- * Unless they are exact, the terms may be rounded to 16 bits. */
+/* Queries, keys or values, packed for the attention kernels. Each row is its scale times its terms.
+ * The terms are F32 if the rows are `exact`, and otherwise may be 16-bit integers. */
 typedef struct {
     float *terms, *scales;
     size_t stride; /* of the terms */
@@ -122,7 +124,7 @@ static inline run_order order_of(tensor_type type) {
     case TYPE_IQ2_XS:
     case TYPE_IQ2_S:
     case TYPE_IQ3_XXS:
-    case TYPE_IQ3_S: return WOVEN;
+    case TYPE_IQ3_S: return TRANSPOSED;
     default: return IN_ORDER;
     }
 }

@@ -2,13 +2,13 @@
 
 #include "ops/formulas.h"
 
-term_room terms_plan(workshop *shop, size_t count, size_t most_rows, int32_t width,
+term_room terms_plan(cpu_context *cpu, size_t count, size_t most_rows, int32_t width,
                      const cache_rows *cache) {
     /* An odd number of cache lines, so that rows do not compete for the same sets. */
     const size_t row_floats = ROUND_UP((size_t)width, WIDEST_STRIP) + MAX_LANES;
     const size_t n_scales = ROUND_UP(most_rows, MAX_LANES);
     const size_t stride = n_scales + most_rows * row_floats;
-    float *scales = cpu_take_floats(shop, count * stride);
+    float *scales = cpu_take_floats(cpu, count * stride);
     return (term_room){{.terms = scales ? scales + n_scales : NULL,
                         .scales = scales,
                         .stride = row_floats,

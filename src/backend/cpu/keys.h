@@ -10,8 +10,9 @@ typedef struct {
     size_t stride; /* the floats from one to the next */
 } term_room;
 
-/* They are exact if the cache is F32. */
-term_room terms_plan(workshop *, size_t count, size_t most_rows, int32_t width, const cache_rows *);
+/* The terms are exact if the cache is F32. */
+term_room terms_plan(cpu_context *, size_t count, size_t most_rows, int32_t width,
+                     const cache_rows *);
 term_rows terms_at(const term_room *, size_t index, size_t n_rows);
 
 /* The keys of one row of a pass: some columns of its sequence's cache rows. */

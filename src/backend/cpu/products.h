@@ -19,14 +19,14 @@ static inline void inputs_serve(input_rows *inputs, const matrix *weights) {
 }
 
 /* Takes the memory for n_rows, width and the forms that are set, and points the rows at it. */
-void inputs_plan(input_rows *, workshop *);
+void inputs_plan(input_rows *, cpu_context *);
 
 /* Sets `n` values of a row from `column`, a multiple of RUN, on. */
 void inputs_set(const input_rows *, const kernel_set *, size_t row, size_t column,
                 const float *values, int32_t n);
 
-/* Plans the inputs and, if the workshop has memory, sets row r to norm(in[r]). */
-void inputs_prepare(input_rows *, workshop *, const float *in, rms_norm);
+/* Plans the inputs and, if the context has memory, sets row r to norm(in[r]). */
+void inputs_prepare(input_rows *, cpu_context *, const float *in, rms_norm);
 
 /* One plane of a matrix times some rows. */
 typedef struct {
@@ -47,19 +47,19 @@ typedef struct {
     const product *of, *next;
     int32_t first, next_first;
     int thread;
-} panel_turn;
+} panel_step;
 
-/* For panel.next. */
-const uint8_t *panel_after(const panel_turn *);
+/* The start of the panel that follows, which the kernel prefetches; or NULL. */
+const uint8_t *panel_after(const panel_step *);
 
-typedef void panel_task(void *context, const panel_turn *);
+typedef void panel_task(void *context, const panel_step *);
 
 /* Calls `task` for each panel of each product. A thread gets long stretches of panels first and
  * ever shorter ones later, so that memory is read in streams and all finish together. */
-void products_share(const workshop *, const product *, size_t n_products, panel_task *,
+void products_share(const cpu_context *, const product *, size_t n_products, panel_task *,
                     void *context);
 
 /* Writes each product's `out`. `tiles` has room for PANEL floats for each of a product's rows. */
-void products_run(const workshop *, const product *, size_t n_products, thread_floats tiles);
+void products_run(const cpu_context *, const product *, size_t n_products, thread_floats tiles);
 
 #endif

@@ -9,47 +9,47 @@
 /* The queries and sums of BLOCK_HEADS latent heads fill half a megabyte of second-level cache. */
 enum { MAX_SPANS = 32, BLOCK_HEADS = 160, LEAST_BLOCKS = 32 };
 
-static int32_t value_width(const softmax_job *job) {
-    return job->widths[job->is_latent ? 0 : 1];
+static int32_t value_width(const softmax_args *args) {
+    return args->widths[args->is_latent ? 0 : 1];
 }
 
-static size_t n_query_parts(const softmax_job *job) {
-    return job->is_latent ? N_KEY_PARTS : 1;
+static size_t n_query_parts(const softmax_args *args) {
+    return args->is_latent ? N_KEY_PARTS : 1;
 }
 
-static size_t state_floats(const softmax_job *job, size_t n_heads) {
-    return ROUND_UP(n_heads * (job->sum_floats + 2), MAX_LANES);
+static size_t state_floats(const softmax_args *args, size_t n_heads) {
+    return ROUND_UP(n_heads * (args->sum_floats + 2), MAX_LANES);
 }
 
-void softmax_plan(softmax_job *job, workshop *shop) {
-    const size_t n_threads = shop->n_threads;
-    const size_t most_rows = job->selected.positions ? 1 : MAX(BLOCK_HEADS / job->n_heads, 1);
-    const size_t most_heads = most_rows * job->n_heads;
-    const bool is_decode = job->pass == PASS_DECODE;
-    const size_t n_head_groups = job->n_rows * job->n_groups;
+void softmax_plan(softmax_args *args, cpu_context *cpu) {
+    const size_t n_threads = cpu->n_threads;
+    const size_t most_rows = args->selected.positions ? 1 : MAX(BLOCK_HEADS / args->n_heads, 1);
+    const size_t most_heads = most_rows * args->n_heads;
+    const bool is_decode = args->pass == PASS_DECODE;
+    const size_t n_head_groups = args->n_rows * args->n_groups;
     const size_t n_spans = is_decode ? n_head_groups * MAX_SPANS : 0;
-    job->shop = shop;
-    job->block_rows = is_decode ? 1 : MIN(MAX(n_head_groups / LEAST_BLOCKS, 1), most_rows);
+    args->cpu = cpu;
+    args->block_rows = is_decode ? 1 : MIN(MAX(n_head_groups / LEAST_BLOCKS, 1), most_rows);
     /* With fewer rows than threads, the threads share out each row's heads. */
-    job->block_heads = job->block_rows > 1
-                           ? job->n_heads
-                           : CEIL_DIV(job->n_heads, CEIL_DIV(n_threads, n_head_groups));
-    job->state_heads = job->block_rows * job->n_heads;
-    job->sum_floats = ROUND_UP((size_t)value_width(job), WIDEST_STRIP);
-    job->states = cpu_take_floats(shop, MAX(n_spans * state_floats(job, job->n_heads),
-                                            n_threads * state_floats(job, most_heads)));
+    args->block_heads = args->block_rows > 1
+                            ? args->n_heads
+                            : CEIL_DIV(args->n_heads, CEIL_DIV(n_threads, n_head_groups));
+    args->state_heads = args->block_rows * args->n_heads;
+    args->sum_floats = ROUND_UP((size_t)value_width(args), WIDEST_STRIP);
+    args->states = cpu_take_floats(cpu, MAX(n_spans * state_floats(args, args->n_heads),
+                                            n_threads * state_floats(args, most_heads)));
     for (size_t i = 0; i < N_KEY_PARTS; i++) {
-        job->query_terms[i] = terms_plan(shop, n_threads, most_heads, job->widths[i], job->cache);
-        job->key_terms[i] = terms_plan(shop, n_threads, KEY_BLOCK, job->widths[i], job->cache);
+        args->query_terms[i] = terms_plan(cpu, n_threads, most_heads, args->widths[i], args->cache);
+        args->key_terms[i] = terms_plan(cpu, n_threads, KEY_BLOCK, args->widths[i], args->cache);
     }
-    job->scores = terms_plan(shop, n_threads, most_heads, KEY_BLOCK, job->cache);
-    job->spare = cpu_take_per_thread(shop, (size_t)job->widths[0] + job->widths[1]);
+    args->scores = terms_plan(cpu, n_threads, most_heads, KEY_BLOCK, args->cache);
+    args->spare = cpu_take_per_thread(cpu, (size_t)args->widths[0] + args->widths[1]);
 }
 
-static running_softmax state_at(const softmax_job *job, size_t index) {
-    float *sums = job->states + index * state_floats(job, job->state_heads);
-    float *peaks = sums + job->state_heads * job->sum_floats;
-    return (running_softmax){peaks, peaks + job->state_heads, sums, job->sum_floats, job->scale};
+static running_softmax state_at(const softmax_args *args, size_t index) {
+    float *sums = args->states + index * state_floats(args, args->state_heads);
+    float *peaks = sums + args->state_heads * args->sum_floats;
+    return (running_softmax){peaks, peaks + args->state_heads, sums, args->sum_floats, args->scale};
 }
 
 /* One thread's work on heads of one group in some consecutive rows. */
@@ -61,20 +61,21 @@ typedef struct {
 } head_block;
 
 /* Empties the block's state, and takes its queries. */
-static void begin_block(head_block *block, const softmax_job *job, size_t state) {
+static void begin_block(head_block *block, const softmax_args *args, size_t state) {
     const size_t n_heads = block->n_rows * block->n_heads;
-    const size_t width = job->widths[0] + (job->is_latent ? job->widths[1] : 0);
-    block->state = state_at(job, state);
-    memset(block->state.sums, 0, state_floats(job, job->state_heads) * sizeof(float));
+    const size_t width = args->widths[0] + (args->is_latent ? args->widths[1] : 0);
+    block->state = state_at(args, state);
+    memset(block->state.sums, 0, state_floats(args, args->state_heads) * sizeof(float));
     for (size_t i = 0; i < N_KEY_PARTS; i++)
-        block->queries[i] = terms_at(&job->query_terms[i], block->thread, n_heads);
+        block->queries[i] = terms_at(&args->query_terms[i], block->thread, n_heads);
     for (size_t h = 0; h < n_heads; h++) {
-        const size_t group = (block->row + h / block->n_heads) * job->n_groups + block->group;
+        const size_t group = (block->row + h / block->n_heads) * args->n_groups + block->group;
         const float *query =
-            job->queries + (group * job->n_heads + block->first_head + h % block->n_heads) * width;
+            args->queries +
+            (group * args->n_heads + block->first_head + h % block->n_heads) * width;
         block->state.peaks[h] = -INFINITY;
-        for (size_t i = 0; i < n_query_parts(job); query += job->widths[i++])
-            job->shop->kernels->set_terms(&block->queries[i], (int32_t)h, TYPE_F32, query);
+        for (size_t i = 0; i < n_query_parts(args); query += args->widths[i++])
+            args->cpu->kernels->set_terms(&block->queries[i], (int32_t)h, TYPE_F32, query);
     }
 }
 
@@ -94,82 +95,83 @@ static head_block row_of_block(head_block block, size_t r) {
 }
 
 /* Takes in the keys from `first` to `end` of the block's first row. */
-static void add_keys(const head_block *block, const softmax_job *job, int32_t first, int32_t end) {
-    const kernel_set *kernels = job->shop->kernels;
-    const selection *selected = &job->selected;
-    const int32_t n_columns = job->widths[0] + job->widths[1];
-    const key_source from = {.cache = job->cache,
-                             .places = job->places,
+static void add_keys(const head_block *block, const softmax_args *args, int32_t first,
+                     int32_t end) {
+    const kernel_set *kernels = args->cpu->kernels;
+    const selection *selected = &args->selected;
+    const int32_t n_columns = args->widths[0] + args->widths[1];
+    const key_source from = {.cache = args->cache,
+                             .places = args->places,
                              .row = (int32_t)block->row,
                              .positions = selected->positions
                                               ? selected->positions + block->row * selected->top_k
                                               : NULL,
                              .first_column = (int32_t)block->group * n_columns,
                              .n_columns = n_columns};
-    const term_rows scores = terms_at(&job->scores, block->thread, block->queries->n_rows);
+    const term_rows scores = terms_at(&args->scores, block->thread, block->queries->n_rows);
     term_rows parts[N_KEY_PARTS];
     for (size_t i = 0; i < N_KEY_PARTS; i++)
-        parts[i] = terms_at(&job->key_terms[i], block->thread, 0);
+        parts[i] = terms_at(&args->key_terms[i], block->thread, 0);
     key_list keys;
     for (keys_find(&keys, &from, first, end); keys.n_keys > 0;) {
-        keys_load(parts, N_KEY_PARTS, kernels, &from, &keys, floats_of(job->spare, block->thread));
+        keys_load(parts, N_KEY_PARTS, kernels, &from, &keys, floats_of(args->spare, block->thread));
         first += KEY_BLOCK;
         keys_find(&keys, &from, first, end);
-        kernels->score(&scores, block->queries, parts, n_query_parts(job), &keys);
-        kernels->mix(&block->state, &scores, &parts[job->is_latent ? 0 : 1], &keys);
+        kernels->score(&scores, block->queries, parts, n_query_parts(args), &keys);
+        kernels->mix(&block->state, &scores, &parts[args->is_latent ? 0 : 1], &keys);
     }
 }
 
 /* Hands on the result of `head`, which is at `place` in each of `count` consecutive states. */
-static void finish_head(const softmax_job *job, size_t row, size_t head, size_t first_state,
+static void finish_head(const softmax_args *args, size_t row, size_t head, size_t first_state,
                         size_t count, size_t place, int thread) {
     float peak = -INFINITY, total = 0, factors[MAX_SPANS];
     for (size_t i = 0; i < count; i++)
-        peak = fmaxf(peak, state_at(job, first_state + i).peaks[place]);
+        peak = fmaxf(peak, state_at(args, first_state + i).peaks[place]);
     for (size_t i = 0; i < count; i++) {
-        const running_softmax state = state_at(job, first_state + i);
+        const running_softmax state = state_at(args, first_state + i);
         factors[i] = expf(state.peaks[place] - peak);
         total += factors[i] * state.totals[place];
     }
-    float *values = floats_of(job->spare, thread);
-    memset(values, 0, value_width(job) * sizeof *values);
+    float *values = floats_of(args->spare, thread);
+    memset(values, 0, value_width(args) * sizeof *values);
     for (size_t i = 0; i < count; i++)
-        job->shop->kernels->add_scaled(
-            values, state_at(job, first_state + i).sums + place * job->sum_floats,
-            factors[i] / total, value_width(job));
-    job->finish(job->context, row, head, values);
+        args->cpu->kernels->add_scaled(
+            values, state_at(args, first_state + i).sums + place * args->sum_floats,
+            factors[i] / total, value_width(args));
+    args->finish(args->context, row, head, values);
 }
 
-static int32_t count_keys(const softmax_job *job, size_t row) {
-    return job->selected.positions ? job->selected.counts[row] : job->places->positions[row] + 1;
+static int32_t count_keys(const softmax_args *args, size_t row) {
+    return args->selected.positions ? args->selected.counts[row] : args->places->positions[row] + 1;
 }
 
-static size_t n_head_parts(const softmax_job *job) {
-    return CEIL_DIV(job->n_heads, job->block_heads);
+static size_t n_head_parts(const softmax_args *args) {
+    return CEIL_DIV(args->n_heads, args->block_heads);
 }
 
 /* All rows of the block take the whole tiles that its first row sees, and then each takes its other
  * keys. The last blocks, which have the most keys, go first. */
 static void attend_block(void *context, size_t task, int thread) {
-    const softmax_job *job = context;
-    const size_t first_head = task % n_head_parts(job) * job->block_heads;
-    task /= n_head_parts(job);
-    const size_t n_blocks = CEIL_DIV(job->n_rows, job->block_rows);
-    const size_t first = (n_blocks - 1 - task / job->n_groups) * job->block_rows;
+    const softmax_args *args = context;
+    const size_t first_head = task % n_head_parts(args) * args->block_heads;
+    task /= n_head_parts(args);
+    const size_t n_blocks = CEIL_DIV(args->n_rows, args->block_rows);
+    const size_t first = (n_blocks - 1 - task / args->n_groups) * args->block_rows;
     head_block block = {.row = first,
-                        .n_rows = MIN(job->n_rows - first, job->block_rows),
-                        .group = task % job->n_groups,
+                        .n_rows = MIN(args->n_rows - first, args->block_rows),
+                        .group = task % args->n_groups,
                         .first_head = first_head,
-                        .n_heads = MIN(job->n_heads - first_head, job->block_heads),
+                        .n_heads = MIN(args->n_heads - first_head, args->block_heads),
                         .thread = thread};
-    const int32_t n_common = count_keys(job, first) / KEY_BLOCK * KEY_BLOCK;
-    begin_block(&block, job, thread);
-    add_keys(&block, job, 0, n_common);
+    const int32_t n_common = count_keys(args, first) / KEY_BLOCK * KEY_BLOCK;
+    begin_block(&block, args, thread);
+    add_keys(&block, args, 0, n_common);
     for (size_t r = 0; r < block.n_rows; r++) {
         const head_block own = row_of_block(block, r);
-        add_keys(&own, job, n_common, count_keys(job, own.row));
+        add_keys(&own, args, n_common, count_keys(args, own.row));
         for (size_t h = 0; h < block.n_heads; h++)
-            finish_head(job, own.row, block.group * job->n_heads + first_head + h, thread, 1,
+            finish_head(args, own.row, block.group * args->n_heads + first_head + h, thread, 1,
                         r * block.n_heads + h, thread);
     }
 }
@@ -179,35 +181,36 @@ static int32_t keys_per_span(int32_t n_keys) {
 }
 
 static void attend_span(void *context, size_t task, int thread) {
-    const softmax_job *job = context;
-    head_block block = {.row = task / MAX_SPANS / job->n_groups,
+    const softmax_args *args = context;
+    head_block block = {.row = task / MAX_SPANS / args->n_groups,
                         .n_rows = 1,
-                        .group = task / MAX_SPANS % job->n_groups,
-                        .n_heads = job->n_heads,
+                        .group = task / MAX_SPANS % args->n_groups,
+                        .n_heads = args->n_heads,
                         .thread = thread};
-    const int32_t n_keys = count_keys(job, block.row), span = keys_per_span(n_keys);
+    const int32_t n_keys = count_keys(args, block.row), span = keys_per_span(n_keys);
     const int32_t first = (int32_t)(task % MAX_SPANS) * span;
     if (first >= n_keys)
         return;
-    begin_block(&block, job, task);
-    add_keys(&block, job, first, MIN(first + span, n_keys));
+    begin_block(&block, args, task);
+    add_keys(&block, args, first, MIN(first + span, n_keys));
 }
 
 static void merge_spans(void *context, size_t task, int thread) {
-    const softmax_job *job = context;
-    const size_t row_heads = job->n_groups * job->n_heads, row = task / row_heads;
-    const int32_t n_keys = count_keys(job, row), span = keys_per_span(n_keys);
-    finish_head(job, row, task % row_heads, task / job->n_heads * MAX_SPANS, CEIL_DIV(n_keys, span),
-                task % job->n_heads, thread);
+    const softmax_args *args = context;
+    const size_t row_heads = args->n_groups * args->n_heads, row = task / row_heads;
+    const int32_t n_keys = count_keys(args, row), span = keys_per_span(n_keys);
+    finish_head(args, row, task % row_heads, task / args->n_heads * MAX_SPANS,
+                CEIL_DIV(n_keys, span), task % args->n_heads, thread);
 }
 
-void softmax_run(softmax_job *job) {
-    thread_pool *pool = job->shop->pool;
-    if (job->pass == PASS_PREFILL) {
-        pool_for(pool, CEIL_DIV(job->n_rows, job->block_rows) * job->n_groups * n_head_parts(job),
-                 attend_block, job);
+void softmax_run(softmax_args *args) {
+    thread_pool *pool = args->cpu->pool;
+    if (args->pass == PASS_PREFILL) {
+        pool_for(pool,
+                 CEIL_DIV(args->n_rows, args->block_rows) * args->n_groups * n_head_parts(args),
+                 attend_block, args);
         return;
     }
-    pool_for(pool, job->n_rows * job->n_groups * MAX_SPANS, attend_span, job);
-    pool_for(pool, job->n_rows * job->n_groups * job->n_heads, merge_spans, job);
+    pool_for(pool, args->n_rows * args->n_groups * MAX_SPANS, attend_span, args);
+    pool_for(pool, args->n_rows * args->n_groups * args->n_heads, merge_spans, args);
 }

@@ -23,15 +23,15 @@ typedef struct {
     void *context;
 
     /* What follows is set by softmax_plan. */
-    const workshop *shop;
+    const cpu_context *cpu;
     size_t block_rows, block_heads; /* of a task in prefill; the heads are of each row */
     float *states;
     size_t state_heads, sum_floats; /* of each state; of each head's sums */
     term_room query_terms[N_KEY_PARTS], key_terms[N_KEY_PARTS], scores;
     thread_floats spare;
-} softmax_job;
+} softmax_args;
 
-void softmax_plan(softmax_job *, workshop *);
-void softmax_run(softmax_job *);
+void softmax_plan(softmax_args *, cpu_context *);
+void softmax_run(softmax_args *);
 
 #endif

@@ -20,7 +20,7 @@ typedef struct {
     op on_cpu[2]; /* by pass; it lacks rows and routes */
 } split_layer;
 
-/* Since the load. A use is one row's passage through one expert of a split layer. */
+/* Since the load. A use is a pair of a row and one of its experts, in a split layer. */
 typedef struct {
     uint64_t n_uses, n_absent_uses;
     uint64_t n_computed_uses; /* by the CPU; the other absent experts were sent */

@@ -1,5 +1,5 @@
-/* What the decoders of the grid types share. Their runs are WOVEN: word k of a half has weights k,
- * 4 + k, 8 + k and 12 + k, which lie at the same bits of the entries' bytes.
+/* What the decoders of the grid types share. Their runs are TRANSPOSED: word k of a half has
+ * weights k, 4 + k, 8 + k and 12 + k, which lie at the same bits of the entries' bytes.
  *
  * Each reads a whole block's indices, signs and scales, and leaves the weights to a loop over the
  * runs. Where that loop is long, it stays rolled to fit the cache of decoded instructions. */

@@ -42,10 +42,10 @@ INLINE shorts multiply_eight(const iq3_block *block, int j, int i, const int8_t 
 }
 
 INLINE void dot_iq3_by_gathers(block_stream *s, const iq3_block *block, grid g) {
-    const words unwoven_backwards = splat_table(0x0105090D0004080C, 0x03070B0F02060A0E);
+    const words in_order_backwards = splat_table(0x0105090D0004080C, 0x03070B0F02060A0E);
     FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         const input_run *x = next_input(s);
-        words inputs = pick_bytes((words)load(x->bytes), unwoven_backwards);
+        words inputs = pick_bytes((words)load(x->bytes), in_order_backwards);
         __asm__("" : "+m"(inputs)); /* a word is cheaper to repeat from memory */
 
         /* A short holds 16 of IQ3_S's products, but only 4 of IQ3_XXS's. */

@@ -37,7 +37,7 @@ static void quantize_run(input_run *restrict run, const float *restrict values) 
     run->minus_half_sums[1] = second;
 }
 
-static void weave_run(input_run *run) {
+static void transpose_run(input_run *run) {
     for (int8_t *half = run->bytes; half < run->bytes + RUN; half += sizeof(byte_table)) {
         byte_table b;
         memcpy(&b, half, sizeof b);
@@ -55,8 +55,8 @@ static void quantize(input_run *runs, float *lost, const float *values, int32_t 
             store(lost + first + i,
                   load(values + first + i) -
                       runs->scale * to_floats(load_signed_bytes(runs->bytes + i)));
-        if (order == WOVEN)
-            weave_run(runs);
+        if (order == TRANSPOSED)
+            transpose_run(runs);
     }
 }
 
