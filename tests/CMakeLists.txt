@@ -14,6 +14,7 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
+target_sources(test_regions PRIVATE ../src/cluster/pipeline.c) # with a link of its own
 target_link_libraries(test_request_tables PRIVATE gloam_server)
 
 # The longest start first.

@@ -100,73 +100,73 @@ typedef struct {
     char device[128], card[16];
     size_t device_bytes, host_bytes, device_cap, host_cap;
     double bytes_per_s; /* once that is measured */
-} survey;
+} rank_report;
 
 typedef struct {
     cluster *cluster;
     const gloam_model *model;
     engine_options options; /* of this rank */
-    survey *surveys;        /* by rank */
+    rank_report *reports;   /* by rank */
     layer_range *ranges;    /* by stage */
 } planning;
 
-typedef bool likeness(const survey *, const survey *);
+typedef bool rank_predicate(const rank_report *, const rank_report *);
 
-static bool always(const survey *a, const survey *b) {
+static bool always(const rank_report *a, const rank_report *b) {
     (void)a, (void)b;
     return true;
 }
 
-static bool same_cores(const survey *a, const survey *b) {
+static bool same_cores(const rank_report *a, const rank_report *b) {
     return a->cores == b->cores;
 }
 
-static bool same_card(const survey *a, const survey *b) {
+static bool same_card(const rank_report *a, const rank_report *b) {
     return !a->is_on_host && memcmp(a->card, b->card, sizeof a->card) == 0;
 }
 
-static bool same_kind(const survey *a, const survey *b) {
+static bool same_kind(const rank_report *a, const rank_report *b) {
     return strcmp(a->device, b->device) == 0;
 }
 
-static bool is_neighbour(const planning *p, int rank, int other, likeness *alike) {
+static bool is_neighbour(const planning *p, int rank, int other, rank_predicate *alike) {
     const rank_link *link = p->cluster->link;
     return other != rank && strcmp(link_host(link, rank), link_host(link, other)) == 0 &&
-           alike(&p->surveys[rank], &p->surveys[other]);
+           alike(&p->reports[rank], &p->reports[other]);
 }
 
 /* The other ranks of its host that are like it. */
-static int32_t n_neighbours(const planning *p, int rank, likeness *alike) {
+static int32_t n_neighbours(const planning *p, int rank, rank_predicate *alike) {
     int32_t count = 0;
     for (int other = 0; other < n_ranks(p->cluster); other++)
         count += is_neighbour(p, rank, other, alike);
     return count;
 }
 
-static gloam_status share_surveys(const planning *p, gloam_error *error) {
-    return exchange(p->cluster, p->surveys, sizeof *p->surveys, error);
+static gloam_status share_reports(const planning *p, gloam_error *error) {
+    return exchange(p->cluster, p->reports, sizeof *p->reports, error);
 }
 
 /* Opening and comparing a model touch all of its layers, which this rank will not need again. */
-static void let_go(const gguf *file) {
+static void evict_file(const gguf *file) {
     for (size_t i = 0; file && i < file->n_parts; i++)
         os_evict(file->parts[i].bytes, file->parts[i].size);
 }
 
-static gloam_status introduce(planning *p, gloam_error *error) {
+static gloam_status compare_ranks(planning *p, gloam_error *error) {
     const cluster *self = p->cluster;
     engine_options *options = &p->options;
-    p->surveys[own_rank(self)] = (survey){identity_of_contents(p->model->file),
-                                          launcher_cores(),
-                                          options->context,
-                                          options->n_sequences,
-                                          options->pool_tokens,
-                                          options->n_checkpoints,
-                                          .draft = options->draft};
-    let_go(p->model->file);
-    TRY(share_surveys(p, error));
+    p->reports[own_rank(self)] = (rank_report){identity_of_contents(p->model->file),
+                                               launcher_cores(),
+                                               options->context,
+                                               options->n_sequences,
+                                               options->pool_tokens,
+                                               options->n_checkpoints,
+                                               .draft = options->draft};
+    evict_file(p->model->file);
+    TRY(share_reports(p, error));
     for (int rank = 1; rank < n_ranks(self); rank++)
-        if (!digest_equals(p->surveys[rank].model, p->surveys[0].model))
+        if (!digest_equals(p->reports[rank].model, p->reports[0].model))
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "rank %d on %s has a different model file than rank 0", rank,
                         link_host(self->link, rank));
@@ -174,11 +174,11 @@ static gloam_status introduce(planning *p, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "there are %d ranks, and the model has only %d layers", n_ranks(self),
                     p->model->config.n_layers);
-    options->context = p->surveys[0].context;
-    options->n_sequences = p->surveys[0].n_sequences;
-    options->pool_tokens = p->surveys[0].pool_tokens;
-    options->n_checkpoints = p->surveys[0].n_checkpoints;
-    options->draft = p->surveys[0].draft;
+    options->context = p->reports[0].context;
+    options->n_sequences = p->reports[0].n_sequences;
+    options->pool_tokens = p->reports[0].pool_tokens;
+    options->n_checkpoints = p->reports[0].n_checkpoints;
+    options->draft = p->reports[0].draft;
     for (int other = 0; other < own_rank(self); other++)
         options->stage.gpu += is_neighbour(p, own_rank(self), other, always);
     if (options->n_threads == 0)
@@ -187,9 +187,9 @@ static gloam_status introduce(planning *p, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status survey_device(const planning *p, backend *device, gloam_error *error) {
+static gloam_status report_device(const planning *p, backend *device, gloam_error *error) {
     const cluster *self = p->cluster;
-    survey *own = &p->surveys[own_rank(self)];
+    rank_report *own = &p->reports[own_rank(self)];
     own->is_on_host = device->host_memory;
     memcpy(own->device, device->device, sizeof own->device);
     memcpy(own->card, device->card, sizeof own->card);
@@ -197,21 +197,21 @@ static gloam_status survey_device(const planning *p, backend *device, gloam_erro
     own->host_bytes = os_free_bytes();
     own->device_cap = p->options.vram_bytes;
     own->host_cap = p->options.ram_bytes;
-    TRY(share_surveys(p, error));
+    TRY(share_reports(p, error));
     if (self->layer_counts || n_neighbours(p, 0, same_kind) == n_ranks(self) - 1)
         return GLOAM_OK;
     peak_rates peak;
     TRY(device->measure_peak(device, &peak, error));
     own->bytes_per_s = peak.bytes_per_s;
-    return share_surveys(p, error);
+    return share_reports(p, error);
 }
 
-static gloam_status survey_ranks(planning *p, gloam_error *error) {
-    TRY(introduce(p, error));
+static gloam_status gather_reports(planning *p, gloam_error *error) {
+    TRY(compare_ranks(p, error));
     const backend_options settings = {p->options.n_threads, p->options.stage.gpu};
     backend *device;
     TRY(backend_open(&device, NULL, p->options.backend, &settings, error));
-    const gloam_status status = survey_device(p, device, error);
+    const gloam_status status = report_device(p, device, error);
     device->close(device);
     return status;
 }
@@ -224,11 +224,11 @@ static double share_of(size_t free_bytes, int32_t n_beside, size_t cap) {
 
 /* Like devices of one host count as equally fast, whatever noise their measurements had. */
 static stage_supply supply_of(const planning *p, int rank) {
-    const survey *it = &p->surveys[rank];
+    const rank_report *it = &p->reports[rank];
     double speed = it->bytes_per_s > 0 ? it->bytes_per_s : 1;
     for (int other = 0; other < n_ranks(p->cluster); other++)
         if (is_neighbour(p, rank, other, same_kind))
-            speed = MAX(speed, p->surveys[other].bytes_per_s);
+            speed = MAX(speed, p->reports[other].bytes_per_s);
     const double host = share_of(it->host_bytes, n_neighbours(p, rank, always), it->host_cap);
     const double own = share_of(it->device_bytes, n_neighbours(p, rank, same_card), it->device_cap);
     return it->is_on_host ? (stage_supply){speed, host, host}
@@ -247,7 +247,7 @@ static gloam_status choose_ranges(const planning *p, gloam_error *error) {
                            error);
 }
 
-static gloam_status count_out_ranges(const planning *p, gloam_error *error) {
+static gloam_status use_given_ranges(const planning *p, gloam_error *error) {
     const cluster *self = p->cluster;
     int32_t end = 0;
     for (int stage = 0; stage < n_ranks(self); stage++) {
@@ -269,7 +269,7 @@ static gloam_status share_plans(const planning *p, const worker *planned, gloam_
     stage_summary *own = &self->stages[rank];
     *own = worker_summary(planned);
     own->rank = rank;
-    own->bytes_per_s = p->surveys[rank].bytes_per_s;
+    own->bytes_per_s = p->reports[rank].bytes_per_s;
     snprintf(own->host, sizeof own->host, "%s", link_host(self->link, rank));
     TRY(exchange(self, self->stages, sizeof *own, error));
     self->stages[n_ranks(self)] = self->stages[0];
@@ -293,8 +293,8 @@ static gloam_status agree(const planning *p, worker *planned, gloam_error *error
 static gloam_status plan_stage(worker **created, planning *p, gloam_error *error) {
     cluster *self = p->cluster;
     stage_options *stage = &p->options.stage;
-    TRY(survey_ranks(p, error));
-    TRY((self->layer_counts ? count_out_ranges : choose_ranges)(p, error));
+    TRY(gather_reports(p, error));
+    TRY((self->layer_counts ? use_given_ranges : choose_ranges)(p, error));
     stage->n_stages = n_ranks(self);
     stage->layers = p->ranges[stage_of(self, own_rank(self))];
     stage->n_beside_on_host = n_neighbours(p, own_rank(self), always);
@@ -306,17 +306,17 @@ static gloam_status plan_stage(worker **created, planning *p, gloam_error *error
 static gloam_status plan_together(worker **created, cluster *self, const gloam_model *model,
                                   const engine_options *options, gloam_error *error) {
     assert(!self->stages);
-    planning p = {self, model, *options, calloc(n_ranks(self), sizeof *p.surveys),
+    planning p = {self, model, *options, calloc(n_ranks(self), sizeof *p.reports),
                   calloc(n_ranks(self), sizeof *p.ranges)};
     self->stages = calloc(n_ranks(self) + 1, sizeof *self->stages);
     *created = NULL;
     const gloam_status status =
-        p.surveys && p.ranges && self->stages ? plan_stage(created, &p, error) : FAIL_MEMORY(error);
+        p.reports && p.ranges && self->stages ? plan_stage(created, &p, error) : FAIL_MEMORY(error);
     if (status != GLOAM_OK) {
         worker_close(*created);
         *created = NULL;
     }
-    free(p.surveys);
+    free(p.reports);
     free(p.ranges);
     return status;
 }

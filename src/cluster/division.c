@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "model/regions.h"
 #include "model/resident.h"
 #include "ops/matrices.h"
 
@@ -44,21 +45,30 @@ static double read_bytes(const gloam_model *model, int32_t layer, double listed_
            (layer == config->n_layers - 1 ? bytes_if_present(&model->weights.output) : 0);
 }
 
+/* Of one sequence, in the default types. */
+static double cache_bytes(const model_config *config, int32_t layer, double n_positions) {
+    const layer_regions regions = model_regions(config, layer, TYPE_F16, TYPE_F16);
+    double bytes = 0;
+    for (const region_shape *part = regions.at; part < regions.at + MAX_LAYER_REGIONS; part++) {
+        const double n_rows =
+            part->kind == REGION_STATE ? 1 : n_positions / MAX(part->group_size, 1);
+        bytes += n_rows * (double)quant_row_bytes(part->type, part->width);
+    }
+    return bytes;
+}
+
 gloam_status division_measure(layer_demand *demands, const gloam_model *model, bool with_mtp,
                               int32_t context, gloam_error *error) {
     const model_config *config = &model->config;
     const double n_positions = context ? context : MIN(config->context, USEFUL_CONTEXT);
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
-        const indexer_role role = config->layers[layer].indexer;
-        const int32_t n_values =
-            config->cache_width + (role == INDEXER_FULL ? config->index_dims : 0);
         double bytes;
         TRY(weigh(&bytes, model, layer, false, error));
         const double read = read_bytes(model, layer, bytes);
         if (with_mtp && layer == config->n_layers - 1)
             TRY(weigh(&bytes, model, layer, true, error));
-        demands[layer] = (layer_demand){bytes + n_positions * n_values * sizeof(uint16_t), read,
-                                        role == INDEXER_SHARED};
+        demands[layer] = (layer_demand){bytes + cache_bytes(config, layer, n_positions), read,
+                                        config->layers[layer].indexer == INDEXER_SHARED};
     }
     return GLOAM_OK;
 }

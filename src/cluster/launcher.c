@@ -32,7 +32,7 @@ static bool is_mpirun(int64_t process) {
     return os_runs_program(process, "orterun") || os_runs_program(process, "mpirun");
 }
 
-/* It passes on this rank's last words, and takes a second signal as the order not to wait. */
+/* It passes on this rank's last output, and takes a second signal as the order not to wait. */
 void launcher_end(void) {
     const int64_t parent = os_parent_id();
     for (int i = 0; i < 2 && is_mpirun(parent); i++) {

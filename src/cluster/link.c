@@ -1,6 +1,6 @@
 /* MPI waits by spinning, and moves bytes only while it is called. So every call here returns at
- * once, and is made from `pump`: by a thread that wants a message, and between naps by a background
- * thread, which keeps transfers and heartbeats going while the rank computes. */
+ * once, and is made from `progress`: by a thread that wants a message, and between sleeps by a
+ * background thread, which keeps transfers and heartbeats going while the rank computes. */
 #include "cluster/link.h"
 
 #include <limits.h>
@@ -19,41 +19,41 @@
 #include "base/sizes.h"
 #include "cluster/launcher.h"
 
-/* In seconds. A wait spins for about a GPU's pass; after that, naps add a small share to it. */
+/* In seconds. A wait spins for about a GPU's pass; after that, sleeps add a small share to it. */
 #define SPIN_SECONDS 0.002
-#define NAP_SHARE 0.01
-#define LONGEST_NAP_SECONDS 0.01
-#define TRANSFER_NAP_SECONDS 0.0002
-#define BEAT_SECONDS 0.1
+#define SLEEP_SHARE 0.01
+#define LONGEST_SLEEP_SECONDS 0.01
+#define TRANSFER_SLEEP_SECONDS 0.0002
+#define HEARTBEAT_SECONDS 0.1
 
 /* When a rank has died, mpirun sends the others SIGCONT, and ends them a second or two later. That
  * is all the time there is to find out which one it was, and to tell the clients. */
 #define HURRY_SECONDS 3.0
-#define HURRIED_PATIENCE_SECONDS 0.5
+#define HURRIED_TIMEOUT_SECONDS 0.5
 
 enum { START_AND_END_SECONDS = 60 };
 
 /* Fresh memory for a chunk's stream costs more than sending it, so large buffers are used again. */
 enum { N_SPARES = 3, LEAST_SPARE_BYTES = 1 << 17 };
 
-typedef enum { TAG_MESSAGE, TAG_BEAT, TAG_FAILURE, TAG_END } tag;
+typedef enum { TAG_MESSAGE, TAG_HEARTBEAT, TAG_FAILURE, TAG_END } tag;
 
-typedef struct parcel {
-    TAILQ_ENTRY(parcel) in_order;
+typedef struct transfer {
+    TAILQ_ENTRY(transfer) in_order;
     buffer bytes;
     MPI_Request request;
     int is_complete;
-} parcel;
+} transfer;
 
-typedef TAILQ_HEAD(parcels, parcel) parcels;
+typedef TAILQ_HEAD(transfer_queue, transfer) transfer_queue;
 
 typedef struct {
-    parcels inbox, outbox;
+    transfer_queue inbox, outbox;
     double silence; /* while this process ran */
 } peer;
 
 struct rank_link {
-    int rank, size, patience;
+    int rank, size, timeout;
     char (*hosts)[HOST_NAME_BYTES];
     os_thread *background;
     atomic_bool *was_continued;
@@ -61,7 +61,7 @@ struct rank_link {
 
     os_mutex lock; /* for MPI, and all below */
     peer *peers;
-    double last_beat, hurries_until, ended_at;
+    double last_heartbeat, hurries_until, ended_at;
     buffer spares[N_SPARES];
     bool is_transferring, has_lost_rank, may_be_cut_off;
     gloam_status status;
@@ -108,9 +108,9 @@ static void keep_spare(rank_link *self, buffer used) {
     buffer_free(&used);
 }
 
-/* A parcel for these bytes at the end of a queue; NULL, and the link's end, if it cannot be. */
-static parcel *enqueue(rank_link *self, parcels *queue, buffer bytes) {
-    parcel *added = bytes.failed || bytes.length > INT_MAX ? NULL : calloc(1, sizeof *added);
+/* A transfer for these bytes at the end of a queue; NULL, and the link's end, if it cannot be. */
+static transfer *enqueue(rank_link *self, transfer_queue *queue, buffer bytes) {
+    transfer *added = bytes.failed || bytes.length > INT_MAX ? NULL : calloc(1, sizeof *added);
     if (!added) {
         buffer_free(&bytes);
         lose(self, self->rank, " has no room for a message");
@@ -121,22 +121,22 @@ static parcel *enqueue(rank_link *self, parcels *queue, buffer bytes) {
     return added;
 }
 
-static buffer dequeue(parcels *queue, parcel *taken) {
+static buffer dequeue(transfer_queue *queue, transfer *taken) {
     const buffer bytes = taken->bytes;
     TAILQ_REMOVE(queue, taken, in_order);
     free(taken);
     return bytes;
 }
 
-static void post(rank_link *self, int rank, tag kind, buffer bytes) {
-    parcel *out = enqueue(self, &self->peers[rank].outbox, bytes);
+static void begin_send(rank_link *self, int rank, tag kind, buffer bytes) {
+    transfer *out = enqueue(self, &self->peers[rank].outbox, bytes);
     if (out)
         check(self, rank,
               MPI_Isend(bytes.data, (int)bytes.length, MPI_BYTE, rank, kind, MPI_COMM_WORLD,
                         &out->request));
 }
 
-static void take_in(rank_link *self, MPI_Message *message, const MPI_Status *envelope) {
+static void begin_receive(rank_link *self, MPI_Message *message, const MPI_Status *envelope) {
     const int rank = envelope->MPI_SOURCE;
     int length;
     MPI_Get_count(envelope, MPI_BYTE, &length);
@@ -144,7 +144,7 @@ static void take_in(rank_link *self, MPI_Message *message, const MPI_Status *env
     if (envelope->MPI_TAG == TAG_MESSAGE) {
         buffer bytes = take_spare(self, (size_t)length);
         buffer_extend(&bytes, (size_t)length);
-        parcel *in = enqueue(self, &self->peers[rank].inbox, bytes);
+        transfer *in = enqueue(self, &self->peers[rank].inbox, bytes);
         if (in)
             check(self, rank, MPI_Imrecv(bytes.data, length, MPI_BYTE, message, &in->request));
         return;
@@ -158,8 +158,8 @@ static void take_in(rank_link *self, MPI_Message *message, const MPI_Status *env
         end_for(self, GLOAM_ERROR_CANCELLED, rank, " has ended the job");
 }
 
-static void move_parcels(rank_link *self, int rank, parcels *queue) {
-    for (parcel *p = TAILQ_FIRST(queue), *next; p; p = next) {
+static void test_transfers(rank_link *self, int rank, transfer_queue *queue) {
+    for (transfer *p = TAILQ_FIRST(queue), *next; p; p = next) {
         next = TAILQ_NEXT(p, in_order);
         if (!p->is_complete)
             check(self, rank, MPI_Test(&p->request, &p->is_complete, MPI_STATUS_IGNORE));
@@ -169,10 +169,10 @@ static void move_parcels(rank_link *self, int rank, parcels *queue) {
     }
 }
 
-static void post_failure(rank_link *self, const gloam_error *failure) {
+static void send_failure(rank_link *self, const gloam_error *failure) {
     buffer text = {0};
     buffer_append_text(&text, failure->message);
-    post(self, 0, TAG_FAILURE, text);
+    begin_send(self, 0, TAG_FAILURE, text);
 }
 
 static void give_up_on(rank_link *self, int rank, bool is_hurried) {
@@ -181,34 +181,35 @@ static void give_up_on(rank_link *self, int rank, bool is_hurried) {
              self->peers[rank].silence);
     lose(self, rank, reason);
     if (self->rank > 0)
-        post_failure(self, &self->why);
+        send_failure(self, &self->why);
     else
         self->may_be_cut_off = !is_hurried && strcmp(self->hosts[rank], self->hosts[0]) != 0;
 }
 
-/* Each rank watches all others. Rank 0 has a second less patience, so that it speaks first. */
-static void keep_watch(rank_link *self) {
-    const double now = clock_seconds(), passed = fmin(now - self->last_beat, 2 * BEAT_SECONDS);
-    if (passed < BEAT_SECONDS)
+/* Each rank watches all others. Rank 0 times out a second sooner, so that it speaks first. */
+static void check_heartbeats(rank_link *self) {
+    const double now = clock_seconds(),
+                 passed = fmin(now - self->last_heartbeat, 2 * HEARTBEAT_SECONDS);
+    if (passed < HEARTBEAT_SECONDS)
         return;
-    self->last_beat = now;
+    self->last_heartbeat = now;
     if (atomic_exchange(self->was_continued, false))
         self->hurries_until = now + HURRY_SECONDS;
     const bool is_hurried = now < self->hurries_until;
-    const double patience =
-        (is_hurried ? HURRIED_PATIENCE_SECONDS : self->patience) + (self->rank > 0);
+    const double timeout =
+        (is_hurried ? HURRIED_TIMEOUT_SECONDS : self->timeout) + (self->rank > 0);
     for (int rank = 0; rank < self->size && self->status == GLOAM_OK; rank++) {
         if (rank == self->rank)
             continue;
-        post(self, rank, TAG_BEAT, (buffer){0});
+        begin_send(self, rank, TAG_HEARTBEAT, (buffer){0});
         self->peers[rank].silence += passed;
-        if (self->peers[rank].silence > patience)
+        if (self->peers[rank].silence > timeout)
             give_up_on(self, rank, is_hurried);
     }
 }
 
 /* With the lock held. */
-static void pump(rank_link *self) {
+static void progress(rank_link *self) {
     for (int has_come = 1; has_come;) {
         MPI_Message message;
         MPI_Status envelope;
@@ -217,28 +218,29 @@ static void pump(rank_link *self) {
               MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &has_come, &message,
                           &envelope));
         if (has_come)
-            take_in(self, &message, &envelope);
+            begin_receive(self, &message, &envelope);
     }
     self->is_transferring = false;
     for (int rank = 0; rank < self->size; rank++) {
-        move_parcels(self, rank, &self->peers[rank].inbox);
-        move_parcels(self, rank, &self->peers[rank].outbox);
+        test_transfers(self, rank, &self->peers[rank].inbox);
+        test_transfers(self, rank, &self->peers[rank].outbox);
     }
-    keep_watch(self);
+    check_heartbeats(self);
 }
 
-static void pump_in_background(void *argument) {
+static void progress_in_background(void *argument) {
     rank_link *self = argument;
     while (!self->is_closing) {
         os_lock(&self->lock);
-        pump(self);
+        progress(self);
         if (self->status != GLOAM_OK && clock_seconds() > self->ended_at + LINK_GRACE_SECONDS) {
             fprintf(stderr, "gloam: %s\n", self->why.message);
             if (self->may_be_cut_off)
                 launcher_end();
             _Exit(EXIT_FAILURE);
         }
-        const double seconds = self->is_transferring ? TRANSFER_NAP_SECONDS : LONGEST_NAP_SECONDS;
+        const double seconds =
+            self->is_transferring ? TRANSFER_SLEEP_SECONDS : LONGEST_SLEEP_SECONDS;
         os_unlock(&self->lock);
         clock_sleep(seconds);
     }
@@ -270,7 +272,7 @@ static gloam_status start(rank_link *self, gloam_error *error) {
     launcher_mute_warnings();
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     self->was_continued = os_catch_continue();
-    return os_thread_start(&self->background, pump_in_background, self, error);
+    return os_thread_start(&self->background, progress_in_background, self, error);
 }
 
 static void release(rank_link *self) {
@@ -282,11 +284,11 @@ static void release(rank_link *self) {
     free(self);
 }
 
-gloam_status link_open(rank_link **opened, int patience, gloam_error *error) {
+gloam_status link_open(rank_link **opened, int timeout, gloam_error *error) {
     rank_link *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    *self = (rank_link){.patience = patience};
+    *self = (rank_link){.timeout = timeout};
     os_mutex_init(&self->lock);
     limit_wait(START_AND_END_SECONDS);
     const gloam_status status = start(self, error);
@@ -313,10 +315,10 @@ const char *link_host(const rank_link *self, int rank) {
 void link_send(rank_link *self, int rank, buffer *message) {
     os_lock(&self->lock);
     if (self->status == GLOAM_OK)
-        post(self, rank, TAG_MESSAGE, *message);
+        begin_send(self, rank, TAG_MESSAGE, *message);
     else
         buffer_free(message);
-    pump(self);
+    progress(self);
     os_unlock(&self->lock);
     *message = (buffer){0};
 }
@@ -343,11 +345,11 @@ gloam_status link_status(rank_link *self, gloam_error *error) {
 }
 
 gloam_status link_receive(rank_link *self, int rank, buffer *message, gloam_error *error) {
-    parcels *inbox = &self->peers[rank].inbox;
+    transfer_queue *inbox = &self->peers[rank].inbox;
     for (const double start = clock_seconds();;) {
         os_lock(&self->lock);
-        pump(self);
-        parcel *first = TAILQ_FIRST(inbox);
+        progress(self);
+        transfer *first = TAILQ_FIRST(inbox);
         const bool has_come = first && first->is_complete, is_busy = self->is_transferring;
         if (has_come)
             *message = dequeue(inbox, first);
@@ -359,13 +361,13 @@ gloam_status link_receive(rank_link *self, int rank, buffer *message, gloam_erro
         if (is_busy || waited < SPIN_SECONDS)
             os_yield();
         else
-            clock_sleep(fmin(NAP_SHARE * waited, LONGEST_NAP_SECONDS));
+            clock_sleep(fmin(SLEEP_SHARE * waited, LONGEST_SLEEP_SECONDS));
     }
 }
 
 void link_report(rank_link *self, const gloam_error *failure) {
     os_lock(&self->lock);
-    post_failure(self, failure);
+    send_failure(self, failure);
     os_unlock(&self->lock);
 }
 
@@ -376,15 +378,15 @@ static void end_mpi(void) {
 
 gloam_status link_close(rank_link *self, gloam_error *error) {
     while (self->rank > 0 && link_status(self, NULL) == GLOAM_OK)
-        clock_sleep(LONGEST_NAP_SECONDS);
+        clock_sleep(LONGEST_SLEEP_SECONDS);
     self->is_closing = true;
     os_thread_join(self->background);
     for (int rank = 1; self->rank == 0 && rank < self->size; rank++)
-        post(self, rank, TAG_END, (buffer){0});
+        begin_send(self, rank, TAG_END, (buffer){0});
     const gloam_status status = link_status(self, error);
-    pump(self);
-    /* It waits for the others, so it comes after this rank's last words. Parcels that are still on
-     * their way are MPI's until then. */
+    progress(self);
+    /* It waits for the others, so it comes after this rank's last messages. Transfers that are
+     * still on their way are MPI's until then. */
     if (!self->has_lost_rank)
         atexit(end_mpi);
     if (self->may_be_cut_off)

@@ -11,8 +11,8 @@ enum { LINK_GRACE_SECONDS = 5, HOST_NAME_BYTES = 64 };
 
 typedef struct rank_link rank_link;
 
-/* Starts MPI, which a process can do once. A rank that is silent for `patience` seconds is lost. */
-gloam_status link_open(rank_link **, int patience, gloam_error *);
+/* Starts MPI, which a process can do once. A rank that is silent for `timeout` seconds is lost. */
+gloam_status link_open(rank_link **, int timeout, gloam_error *);
 
 int link_rank(const rank_link *);
 int link_size(const rank_link *);

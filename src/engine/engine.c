@@ -26,10 +26,10 @@ struct engine {
 
 gloam_status engine_create(engine **created, const gloam_model *model,
                            const engine_options *options, gloam_error *error) {
-    executor_opener *open = options->open_executor ? options->open_executor : local_executor_open;
+    executor_opener *opener = options->open_executor ? options->open_executor : local_executor_open;
     executor *opened;
     *created = NULL;
-    TRY(open(&opened, model, options, error));
+    TRY(opener(&opened, model, options, error));
     engine *self = malloc(sizeof *self);
     if (!self) {
         opened->close(opened);
@@ -229,20 +229,20 @@ static gloam_status commit(engine *self, const batch *work, const segment *part,
     const float *stream = pass_stream(self->worker, work, part);
     sequence_finish_rows(text, part->n_rows);
     text->met_nan = part->met_nan;
-    if (part->met_nan) {
-        sequence_truncate(text, part->first);
-    } else if (is_in_round(work, part)) {
+    const int32_t n_kept = part->met_nan ? 0 : segment_n_kept(part);
+    if (n_kept < part->n_rows)
+        sequence_truncate(text, part->first + n_kept);
+    if (n_kept == 0 || !engine_plan_of(self)->mtp)
+        return GLOAM_OK;
+    if (is_in_round(work, part)) {
         memcpy(text->tokens + part->first + 1, part->drafts, part->n_accepted * sizeof(int32_t));
-        sequence_truncate(text, part->first + 1 + part->n_accepted);
         mtp_end_round(self->worker, text, stream, part->n_accepted);
-    } else if (engine_plan_of(self)->mtp) {
-        const gloam_status status =
-            mtp_keep_stream(self->worker, text, stream, part->n_rows, error);
-        if (status != GLOAM_OK)
-            sequence_truncate(text, part->first);
-        return status;
+        return GLOAM_OK;
     }
-    return GLOAM_OK;
+    const gloam_status status = mtp_keep_stream(self->worker, text, stream, n_kept, error);
+    if (status != GLOAM_OK)
+        sequence_truncate(text, part->first);
+    return status;
 }
 
 static gloam_status finish_batch(engine *self, batch *work, gloam_error *error) {

@@ -30,7 +30,8 @@ static void fill_pass(batch *work, cursor *at, pass_kind pass) {
         if (at->next->pass != pass || sequence_met_nan(at->next->sequence))
             continue;
         const int32_t n_left = at->next->n_tokens - at->n_done, room = batch_room(work, pass);
-        const int32_t n_tokens = MIN(n_left, pass == PASS_DECODE ? room : work->plan->chunk_rows);
+        const int32_t n_most = pass == PASS_DECODE ? room : work->plan->chunk_rows;
+        const int32_t n_tokens = at->next->has_drafts ? n_left : MIN(n_left, n_most);
         if (n_tokens == 0 || n_tokens > room)
             return;
         batch_add(work, piece_at(at, n_tokens));

@@ -34,8 +34,11 @@ void batch_add(batch *self, segment added) {
     added.n_accepted = 0;
     added.is_cancelled = added.met_nan = false;
     assert(added.n_rows <= batch_room(self, added.pass) && !batch_find(self, added.sequence));
-    assert(n_drafts == 0 || (added.n_tokens == 1 && n_drafts <= self->plan->max_drafts));
-    if (n_drafts > 0)
+    assert(n_drafts == 0 || added.n_tokens == 1);
+    added.has_drafts |= n_drafts > 0;
+    assert(!added.has_drafts ||
+           (added.pass == PASS_DECODE && added.n_rows <= self->plan->max_drafts + 1));
+    if (added.has_drafts)
         added.outputs = OUTPUT_ALL;
     self->n_rows[added.pass] += added.n_rows;
     self->indices[added.sequence->slot] = (int32_t)self->n_segments;

@@ -25,9 +25,10 @@ typedef struct {
     int32_t *chosen; /* [outputs], or NULL; written when the batch finishes */
     float *logits;   /* [outputs, vocabulary], or NULL; likewise */
 
-    /* In a round, a decode segment has one token. The MTP block drafts those after it, and the
-     * sequence also gains the drafts that the model confirms. Each row that it gains is an output.
-     */
+    /* The tokens after the first are drafts, and the sequence gains only those that the model
+     * confirms. Each row that it gains is an output. For decode, and at most plan.max_drafts. */
+    bool has_drafts;
+    /* In a round, a decode segment has one token, and the MTP block adds the drafts. */
     const int32_t *given; /* [n_drafts] to check in place of the drafts, in all segments or none */
     int32_t drafts[MAX_DRAFTS];    /* out */
     float confidences[MAX_DRAFTS]; /* out: the probability that the block gave each draft */
@@ -40,6 +41,11 @@ typedef struct {
     bool is_cancelled; /* its sequence went back after the start, so it has no effect */
     bool met_nan;
 } segment;
+
+/* The rows of a finished segment that its sequence gains. */
+static inline int32_t segment_n_kept(const segment *part) {
+    return part->has_drafts ? 1 + part->n_accepted : part->n_rows;
+}
 
 typedef struct {
     segment *segments;

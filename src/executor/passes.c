@@ -266,10 +266,10 @@ static gloam_status finish_decode(worker *self, batch *work, gloam_error *error)
     if (self->plan.n_stages == 1)
         take_drafts(work, &io);
     FOR_SEGMENTS (part, work, PASS_DECODE) {
-        while (part->n_accepted < work->n_drafts &&
-               io.chosen[part->row + part->n_accepted] == part->drafts[part->n_accepted])
+        while (part->has_drafts && part->n_accepted + 1 < part->n_rows &&
+               io.chosen[part->row + part->n_accepted] == token_of(part, part->n_accepted + 1))
             part->n_accepted++;
-        const int32_t first = first_output(part), end = part->n_tokens + part->n_accepted;
+        const int32_t first = first_output(part), end = segment_n_kept(part);
         if (first < end)
             TRY(deliver(self, part, 0, end - first, &io, (size_t)part->row + first, error));
     }
@@ -319,6 +319,10 @@ static gloam_status run_head(worker *self, batch *work, int32_t first, int32_t e
 }
 
 gloam_status pass_finish(worker *self, batch *work, gloam_error *error) {
+    const gloam_status reported = self->failure;
+    self->failure = GLOAM_OK;
+    if (reported != GLOAM_OK)
+        return FAIL(error, reported, "%s", self->failure_error.message);
     const int32_t n_at_once = self->plan.decode_rows;
     int32_t n_outputs = 0;
     FOR_SEGMENTS (part, work, PASS_PREFILL) {

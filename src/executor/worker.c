@@ -114,7 +114,12 @@ void worker_close(worker *self) {
 }
 
 gloam_status worker_apply(worker *self, cache_command command, gloam_error *error) {
-    TRY(cache_memory_apply(&self->buffers.cache, command, error));
+    const gloam_status status =
+        cache_memory_apply(&self->buffers.cache, command, &self->failure_error);
+    if (status != GLOAM_OK && command.action == CACHE_READ)
+        self->failure = status;
+    if (status != GLOAM_OK)
+        return FAIL(error, status, "%s", self->failure_error.message);
     /* The MTP block's rows may have been computed since the last batch was checked. */
     return command.action == CACHE_READ ? model_check_files(self->model, error) : GLOAM_OK;
 }

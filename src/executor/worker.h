@@ -19,6 +19,9 @@ typedef struct worker {
     void *activation_block, *cache_block;
     void *host_io;             /* a block of pass_io, for either pass */
     prefill_segment *segments; /* [n_sequences], of the pass that is being built */
+    /* A back end reports a failure once. If a read of the cache was told, so is the next batch. */
+    gloam_status failure;
+    gloam_error failure_error;
 } worker;
 
 /* Opens the back end, chooses the kernels and plans the memory, but uploads and allocates nothing

@@ -1,8 +1,9 @@
 /* The seam between the model and the back ends: a forward pass is a flat list of these operations.
  *
  * Every pointer is an address in the back end's memory. Activations are F32, row-major and dense
- * unless a stride is given, and start on a 16-byte boundary. An operation's inputs and outputs do
- * not overlap, except where it says so. Each one's scalar reference is its exact definition.
+ * unless a stride is given, and start on a 16-byte boundary; positions, tables, counts and routes
+ * may start at any entry. An operation's inputs and outputs do not overlap, except where it says
+ * so. Each one's scalar reference is its exact definition.
  *
  * In a decode pass, a row's result has the same bits whatever the other rows are, and whatever
  * `max_length` is. A prefill pass repeats exactly for the same rows.

@@ -58,7 +58,7 @@ def test_kernels_are_proven_on_the_first_start_alone(emulated, proofs, monkeypat
     assert len(proofs()) == 1
     monkeypatch.setenv("GLOAM_EMULATOR_FAULT", "barriers")
     assert "Memory plan on metal" in emulated("info", "demo").stdout
-    assert "failed its check" in emulated.complaint("info", "demo", "--cache-type", "q8_0")
+    assert "failed its check" in emulated("info", "demo", "--cache-type", "q8_0", status=1).stderr
 
 
 @pytest.mark.parametrize(

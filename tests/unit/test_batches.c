@@ -78,6 +78,26 @@ static void a_nan_fails_only_its_own_part_of_a_step(void **state) {
     }
 }
 
+static void a_nan_in_a_rejected_draft_is_harmless(void **state) {
+    rig *self = rig_of(state);
+    sequence *texts[N_TEXTS];
+    const int32_t table = open_sequences(texts, self, DRAFT_AUTO);
+    int32_t tokens[3] = {self->text[0]}, chosen[3] = {0};
+    gloam_error error;
+    segment part = {texts[0], tokens, 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[1]};
+    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    part = (segment){texts[0], &tokens[1], 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[2]};
+    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    const int32_t expected[3] = {tokens[1], tokens[2], 0};
+    tokens[2] ^= 1;
+    poison where = {table, 2, PASS_DECODE};
+    engine_observe(self->engine, &(observer){.after = plant_nan, .user = &where});
+    part = (segment){texts[POISONED], tokens, 3, .chosen = chosen, .has_drafts = true};
+    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    assert_memory_equal(chosen, expected, sizeof chosen);
+    assert_int_equal(sequence_length(texts[POISONED]), 2);
+}
+
 /* Returns how many calls reported a NaN. */
 static int generate_all(int32_t answers[N_TEXTS][N_ANSWER], generation *runs, rig *self,
                         sequence *const *texts) {
@@ -267,9 +287,30 @@ static void a_batch_starts_without_waiting_and_a_segment_can_leave_it(void **sta
     free(expected);
 }
 
+static void a_failure_that_a_read_of_the_cache_meets_also_fails_the_batch(void **state) {
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){0});
+    rig_prefill(self, self->sequence, self->text, 5);
+    backend *device = engine_backend(self->engine);
+    const backend real = *device;
+    gloam_error error;
+    batch *work = engine_new_batch(self->engine);
+    batch_add(work, (segment){self->sequence, self->text, 1, .outputs = OUTPUT_LAST});
+    assert_ok(engine_start(self->engine, work, &error), &error);
+    device->read = refuse_to_read;
+    const int32_t page = sequence_hold_page(self->sequence, 0);
+    assert_int_equal(cache_read_page(&error, engine_cache(self->engine), page, 1, NULL),
+                     GLOAM_ERROR_DEVICE);
+    device->read = real.read;
+    assert_fails_with(engine_finish(self->engine, work, &error), &error, "it waited");
+    assert_int_equal(sequence_length(self->sequence), 5);
+    rig_prefill(self, self->sequence, self->text, 1);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_ALL(a_nan_fails_only_its_own_part_of_a_step),
+        ON_TUNED(a_nan_in_a_rejected_draft_is_harmless),
         ON_TUNED(a_nan_stops_only_its_own_generation),
         ON_ALL(a_mixed_batch_gives_each_sequence_what_it_gets_alone),
         ON_BOTH(rounds_and_prompts_share_batches, "ref"),
@@ -277,6 +318,7 @@ int main(int argc, char **argv) {
         ON(many_sequences_take_turns_or_share_one_pass, "ref", TINY_FLASH),
         ON(many_sequences_take_turns_or_share_one_pass, "cpu", TINY_FLASH),
         ON_TUNED(a_batch_starts_without_waiting_and_a_segment_can_leave_it),
+        ON(a_failure_that_a_read_of_the_cache_meets_also_fails_the_batch, "cpu", TINY_FLASH),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -1,22 +1,27 @@
 /* A layer with a recurrent state and pooled rows needs nothing but its declaration: drafts, going
- * back, checkpoints and stored pages all work with it. An observer plays that layer here. */
+ * back, checkpoints, stored pages and pipelines all work with it. An observer plays that layer
+ * here. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/random.h"
-#include "executor/executor.h"
+#include "cluster/pipeline.h"
 #include "support/rig.h"
 
 enum { STATE_REGION = 2, POOL_REGION = 3, POOL_SIZE = 4, N_PROMPT = 90, N_ANSWER = 24 };
 
 static const size_t ROW_BYTES = TINY_VOCABULARY * sizeof(float);
 
-/* The state is a hash of all tokens so far, with one more word for each position that can be
- * undone. A pooled row is that hash at the end of its group. */
+static bool has_state(int32_t layer) {
+    return layer == 0 || layer == 3;
+}
+
+/* The state is a hash of the layer's inputs so far, with one more word for each position that can
+ * be undone. A pooled row is that hash at the end of its group. */
 static layer_regions declare(const model_config *config, int32_t layer, tensor_type cache_type,
                              tensor_type index_cache_type) {
     layer_regions regions = model_regions(config, layer, cache_type, index_cache_type);
-    if (layer == 0) {
+    if (has_state(layer)) {
         regions.at[STATE_REGION] = (region_shape){REGION_STATE, TYPE_F32, 1, .undo_width = 1};
         regions.at[POOL_REGION] =
             (region_shape){REGION_GROUPS, TYPE_F32, 1, .group_size = POOL_SIZE};
@@ -24,67 +29,161 @@ static layer_regions declare(const model_config *config, int32_t layer, tensor_t
     return regions;
 }
 
-static struct {
-    const worker *worker;
-    const float *embeddings; /* the input of layer 0 */
+/* The layers of one worker, as they are played. */
+typedef struct {
+    worker *worker;
+    const float *inputs; /* of the layer that is running */
     int32_t n_prefilled;
-} played;
+} player;
 
-static uint32_t *pooled_row(const row_places *places, int32_t row, int32_t position) {
+static player played, played_earlier; /* the engine's worker, and the stage before it */
+
+static uint32_t *pooled_row(const cache_rows *pool, const row_places *places, int32_t row,
+                            int32_t position) {
     const int32_t page = places->pages[places->tables[row] + position / PAGE_ROWS];
-    uint32_t *rows = played.worker->buffers.network.regions[0][POOL_REGION].data;
-    return rows + (page * PAGE_ROWS + position % PAGE_ROWS) / POOL_SIZE;
+    return (uint32_t *)pool->data + (page * PAGE_ROWS + position % PAGE_ROWS) / POOL_SIZE;
 }
 
 /* Returns a number that depends on the state, and on a pooled row from long before. */
-static uint32_t advance_state(const row_places *places, int32_t row, const float *embedding) {
-    const network *net = &played.worker->buffers.network;
-    const cache_rows *states = &net->regions[0][STATE_REGION];
-    uint32_t *hashes =
-        (uint32_t *)states->data + (size_t)places->tables[row] / net->table_length * states->width;
+static uint32_t advance_state(const network *net, const op *operation, int32_t row,
+                              const float *input) {
+    const row_places *places = &operation->attend.places;
+    const cache_rows *states = &net->regions[operation->layer][STATE_REGION];
+    const cache_rows *pool = &net->regions[operation->layer][POOL_REGION];
+    const size_t slot = places->tables[row] / net->table_length;
+    uint32_t *hashes = (uint32_t *)states->data + slot * states->width;
     const int32_t position = places->positions[row];
-    uint64_t token;
-    memcpy(&token, embedding, sizeof token);
+    uint64_t bits;
+    memcpy(&bits, input, sizeof bits);
     const uint32_t hash =
-        (uint32_t)random_at(position ? hashes[position % states->width] : 0, token);
+        (uint32_t)random_at(position ? hashes[position % states->width] : 0, bits);
     hashes[(position + 1) % states->width] = hash;
     if (position % POOL_SIZE == POOL_SIZE - 1)
-        *pooled_row(places, row, position) = hash;
-    return hash + (position >= 2 * POOL_SIZE ? *pooled_row(places, row, position / 2 - 1) : 0);
+        *pooled_row(pool, places, row, position) = hash;
+    return hash +
+           (position >= 2 * POOL_SIZE ? *pooled_row(pool, places, row, position / 2 - 1) : 0);
 }
 
 static void play_layer(void *user, backend *device, const op *operation) {
-    (void)user, (void)device;
-    if (operation->layer == 0 && strcmp(operation->label, "latents") == 0)
-        played.embeddings = operation->project.in;
-    if (operation->layer != 0 || operation->kind != OP_ATTEND)
+    (void)device;
+    player *self = user;
+    const worker_buffers *buffers = &self->worker->buffers;
+    if (strcmp(operation->label, "latents") == 0)
+        self->inputs = operation->project.in;
+    if (!has_state(operation->layer) || operation->kind != OP_ATTEND)
         return;
     const attend_op *attend = &operation->attend;
     const size_t out_width = (size_t)attend->value_up.n_out * attend->value_up.n_planes;
-    const size_t first = (attend->out - played.worker->buffers.activations.attended) / out_width;
-    played.n_prefilled += operation->pass == PASS_PREFILL ? operation->n_rows : 0;
+    const size_t first = (attend->out - buffers->activations.attended) / out_width;
+    if (operation->pass == PASS_PREFILL && operation->layer > 0)
+        self->n_prefilled += operation->n_rows;
     for (int32_t row = 0; row < operation->n_rows; row++) {
-        const float *embedding =
-            played.embeddings + (first + row) * played.worker->model->config.width;
-        const uint32_t mark = advance_state(&attend->places, row, embedding);
+        const float *input = self->inputs + (first + row) * buffers->network.config->width;
+        const uint32_t mark = advance_state(&buffers->network, operation, row, input);
         attend->out[row * out_width + mark % out_width] += 0.5F;
     }
 }
 
-static gloam_status open_executor(executor **opened, const gloam_model *model,
-                                  const engine_options *options, gloam_error *error) {
+static void play_on(player *self, worker *owner) {
+    *self = (player){.worker = owner};
+    owner->programs.observer = (observer){.after = play_layer, .user = self};
+}
+
+static gloam_status open_local(executor **opened, const gloam_model *model,
+                               const engine_options *options, gloam_error *error) {
     TRY(local_executor_open(opened, model, options, error));
-    played.worker = (*opened)->worker;
+    play_on(&played, (*opened)->worker);
     return GLOAM_OK;
 }
 
+/* ---- Two ranks on one thread: rank 1 runs when rank 0 waits for it ---- */
+
+struct rank_link {
+    buffer inbox[256];
+    size_t n_sent, n_received;
+};
+
+static rank_link links[2];
+static stage_summary stages[2];
+
+int link_rank(const rank_link *self) {
+    return (int)(self - links);
+}
+
+int link_size(const rank_link *self) {
+    (void)self;
+    return 2;
+}
+
+void link_send(rank_link *self, int rank, buffer *message) {
+    rank_link *to = &links[rank];
+    assert_true(to != self && to->n_sent - to->n_received < COUNT_OF(to->inbox));
+    to->inbox[to->n_sent++ % COUNT_OF(to->inbox)] = *message;
+    *message = (buffer){0};
+}
+
+gloam_status link_receive(rank_link *self, int rank, buffer *message, gloam_error *error) {
+    if (rank == 1)
+        pipeline_follow(played_earlier.worker, &links[1], stages, error);
+    if (self->n_received == self->n_sent)
+        return FAIL(error, GLOAM_ERROR_IO, "no message has come");
+    *message = self->inbox[self->n_received++ % COUNT_OF(self->inbox)];
+    return GLOAM_OK;
+}
+
+buffer link_borrow(rank_link *self, size_t bytes) {
+    (void)self, (void)bytes;
+    return (buffer){0};
+}
+
+void link_recycle(rank_link *self, buffer *used) {
+    (void)self;
+    buffer_free(used);
+}
+
+gloam_status link_status(rank_link *self, gloam_error *error) {
+    (void)self, (void)error;
+    return GLOAM_OK;
+}
+
+static gloam_status open_pipeline(executor **opened, const gloam_model *model,
+                                  const engine_options *options, gloam_error *error) {
+    for (int32_t i = 0; i < 2; i++) {
+        engine_options own = *options;
+        worker *stage;
+        own.stage = (stage_options){2, .layers = {2 * i, 2 * i + 2}};
+        TRY(worker_create(&stage, model, &own, error));
+        stages[i] = worker_summary(stage);
+        play_on(i ? &played : &played_earlier, stage);
+    }
+    return pipeline_open(opened, played.worker, &links[0], stages, error);
+}
+
+static void close_engine(rig *self) {
+    engine_close(self->engine);
+    self->engine = NULL;
+    if (played_earlier.worker)
+        pipeline_follow(played_earlier.worker, &links[1], stages, NULL);
+    worker_close(played_earlier.worker);
+    played_earlier.worker = NULL;
+}
+
+/* ---- The tests, which run on each executor ---- */
+
+static executor_opener *tested_executor;
+
 static void start_with_states(rig *self, engine_options options) {
     options.regions = declare;
-    options.open_executor = open_executor;
+    options.open_executor = options.open_executor ? options.open_executor : tested_executor;
     options.context = 256;
+    options.chunk_rows = 32;
+    close_engine(self);
     rig_start(self, options);
-    engine_observe(self->engine, &(observer){.after = play_layer});
-    played.n_prefilled = 0;
+}
+
+static int tear_down(void **state) {
+    close_engine(*state);
+    return rig_tear_down(state);
 }
 
 /* Reads the rig's text up to `position`, and compares the logits after that with expected ones. */
@@ -101,8 +200,8 @@ static void assert_continues(rig *self, sequence *text, int32_t position, const 
 static float *straight_logits(rig *self) {
     rig_start(self, (engine_options){0});
     float *plain = rig_logits(self, self->sequence, self->text, 2, PASS_PREFILL);
-    start_with_states(self, (engine_options){0});
-    float *logits = rig_logits(self, self->sequence, self->text, 150, PASS_PREFILL);
+    start_with_states(self, (engine_options){.open_executor = open_local});
+    float *logits = rig_logits(self, self->sequence, self->text, 141, PASS_PREFILL);
     assert_memory_not_equal(logits, plain, 2 * ROW_BYTES);
     free(plain);
     return logits;
@@ -176,10 +275,10 @@ static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state
     for (int32_t i = 0; i < 2; i++) {
         const int32_t page = sequence_hold_page(self->sequence, i);
         const size_t position_bytes = cache_page_bytes(cache, page, 1);
-        const size_t checkpoint_bytes = i * 3 * sizeof(float); /* two words, and its position */
+        const size_t checkpoint_bytes = i * (2 * sizeof(float[2]) + sizeof(int32_t));
         sizes[i] = cache_page_bytes(cache, page, n_rows[i]);
         assert_int_equal(sizes[i], n_rows[i] * position_bytes +
-                                       n_rows[i] / POOL_SIZE * sizeof(float) + checkpoint_bytes);
+                                       n_rows[i] / POOL_SIZE * sizeof(float[2]) + checkpoint_bytes);
         bytes[i] = malloc(sizes[i]);
         assert_ok(cache_read_page(bytes[i], cache, page, n_rows[i], NULL), NULL);
         cache_release_page(cache, page);
@@ -267,7 +366,7 @@ static void a_late_revision_is_computed_again(void **state) {
 }
 
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {
+    struct CMUnitTest tests[] = {
         ON(going_back_reaches_a_decoded_row_or_a_checkpoint, "ref", TINY_DSA),
         ON(the_least_recently_used_checkpoint_gives_way, "ref", TINY_FLASH),
         ON(a_stored_page_brings_its_pooled_rows_and_its_checkpoint, "ref", TINY_DSA),
@@ -277,5 +376,10 @@ int main(int argc, char **argv) {
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    for (size_t i = 0; i < COUNT_OF(tests); i++)
+        tests[i].teardown_func = tear_down;
+    tested_executor = open_local;
+    const int n_failed = cmocka_run_group_tests_name("one worker", tests, NULL, NULL);
+    tested_executor = open_pipeline;
+    return n_failed + cmocka_run_group_tests_name("a pipeline", tests, NULL, NULL);
 }

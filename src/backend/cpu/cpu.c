@@ -128,7 +128,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
              n_threads == 1 ? "" : "s", cpu->best->title);
     device->name = "cpu";
     device->prefill_rows = 512;
-    device->decode_rows = MAX_DECODE_ROWS;
+    device->decode_rows = 32;
     device->int8_ops = ~0U;
     device->variants = variants;
     device->n_variants = COUNT_OF(variants);

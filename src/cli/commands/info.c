@@ -121,6 +121,7 @@ static void print_plan(const stage_summary *stage, const gloam_model *model) {
     if (plan->passed_over.message[0])
         PRINT_ROW("not on the GPU", "%s", plan->passed_over.message);
     PRINT_ROW("context", "%d tokens, read %d at a time", plan->context, plan->chunk_rows);
+    PRINT_ROW("decode rows", "%d in a batch", plan->decode_rows);
     PRINT_ROW("experts used", "%d", plan->n_experts_used);
     PRINT_ROW("drafts by MTP", "%s", plan->mtp ? "yes" : "no");
     PRINT_ROW("weights", "%s%s", readable(plan->weight_bytes).text,

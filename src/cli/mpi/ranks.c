@@ -25,8 +25,8 @@ static void list_settings(buffer *lines, const command *chosen, const options *g
         buffer_format(lines, "%c%d", i ? ',' : ' ', given->layer_counts.items[i]);
 }
 
-static gloam_status meet(cluster *ranks, const command *chosen, const options *given,
-                         gloam_error *error) {
+static gloam_status compare_settings(cluster *ranks, const command *chosen, const options *given,
+                                     gloam_error *error) {
     buffer lines = {0};
     list_settings(&lines, chosen, given);
     const gloam_status status =
@@ -42,7 +42,7 @@ static gloam_status meet(cluster *ranks, const command *chosen, const options *g
 
 static gloam_status lead(cluster *ranks, const command *chosen, const options *given,
                          gloam_error *error) {
-    gloam_status status = meet(ranks, chosen, given, error);
+    gloam_status status = compare_settings(ranks, chosen, given, error);
     if (status == GLOAM_OK)
         status = chosen->run(given, error);
     const gloam_status ending = link_close(ranks->link, status == GLOAM_OK ? error : NULL);
@@ -56,7 +56,7 @@ static gloam_status follow(cluster *ranks, const command *chosen, const options 
     os_ignore_terminate();
     gloam_model *model = NULL;
     worker *stage = NULL;
-    gloam_status status = meet(ranks, chosen, given, error);
+    gloam_status status = compare_settings(ranks, chosen, given, error);
     if (status == GLOAM_OK && given->engine.open_executor)
         status = load_model(&model, given->model, NULL, error);
     if (model) {
