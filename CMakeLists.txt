@@ -31,7 +31,7 @@ pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc l
   libsodium libxxhash)
 
 # The library: every folder of src/ below the command line.
-set(folders base quant format text ops backend model cache executor engine check api convert hub)
+set(folders base quant format text ops backend model cache executor engine runtime check api convert hub)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 list(FILTER library_sources EXCLUDE REGEX "/src/backend/(metal|shaders)/")
@@ -84,8 +84,10 @@ target_link_libraries(gloam PRIVATE gloam_program)
 include(cmake/mpi.cmake)
 include(cmake/install.cmake)
 
-add_executable(example_answer examples/answer.c)
-target_link_libraries(example_answer PRIVATE gloam_shared)
+foreach(example answer batch)
+  add_executable(example_${example} examples/${example}.c)
+  target_link_libraries(example_${example} PRIVATE gloam_shared)
+endforeach()
 
 if(GLOAM_TESTS)
   enable_testing()

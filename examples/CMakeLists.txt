@@ -1,7 +1,9 @@
-# Builds the example against an installed gloam.
+# Builds the examples against an installed gloam.
 cmake_minimum_required(VERSION 3.22)
 project(answer LANGUAGES C)
 
 find_package(gloam 0.1 REQUIRED)
-add_executable(answer answer.c)
-target_link_libraries(answer PRIVATE gloam::gloam)
+foreach(example answer batch)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE gloam::gloam)
+endforeach()

@@ -1,8 +1,9 @@
 /* gloam: inference for the GLM mixture-of-experts models.
  *
- * A model is its files, an engine is a model loaded on a back end, and a sequence is one text in an
- * engine's cache. Close them in the opposite order. Any number of threads may share a model; one
- * thread at a time uses an engine and its sequences.
+ * A model is its files, and an engine is a model loaded on a back end. An engine gives text in two
+ * ways: a sequence yields one answer token by token, and requests run together and yield events.
+ * Close things in the opposite order. Any number of threads may share a model; one thread at a time
+ * uses an engine, its sequences and its requests.
  *
  * In a struct of options, set `size` to its sizeof, so that later versions can add fields. Zero is
  * every other field's default, and NULL stands for a struct of defaults.
@@ -95,7 +96,7 @@ typedef struct {
     const char *cache_type; /* "F16" by default; "Q8_0" and "Q4_0" are smaller */
     int32_t n_threads;      /* by default one for each core */
     int32_t context;        /* tokens of a sequence; by default the model's, cut to what fits */
-    int32_t n_sequences;    /* that may be open at once; by default one */
+    int32_t n_sequences;    /* that may be open, or running requests; by default one */
     bool no_drafts;         /* drafts change the speed, and never the text */
     /* Caps on all that the process takes of the GPU's memory and of the host's; by default, what
      * is free. Routed experts that the GPU has no room for are computed by the CPU. */
@@ -109,7 +110,21 @@ gloam_status gloam_engine_open(gloam_engine **opened, const gloam_model *model,
                                const gloam_engine_options *options, gloam_error *error);
 void gloam_engine_close(gloam_engine *);
 
-/* ---- Generating ---- */
+/* Later versions may add fields at the end, as they may to gloam_event. */
+typedef struct {
+    const char *backend, *device;
+    const char *no_gpu_reason; /* why the default back end is the CPU; otherwise empty */
+    int32_t context, n_sequences;
+    int32_t n_running, n_waiting; /* requests, and sequences with an answer */
+    /* Totals since it was opened. Drafts are counted when their answer ends. */
+    uint64_t n_prompt_tokens_computed, n_prompt_tokens_cached, n_tokens_generated;
+    uint64_t n_drafts_proposed, n_drafts_accepted;
+} gloam_engine_info;
+
+/* Where it runs, and what it has done. The result lasts until the next call on the engine. */
+const gloam_engine_info *gloam_engine_describe(gloam_engine *);
+
+/* ---- Sequences ---- */
 
 typedef struct gloam_sequence gloam_sequence;
 
@@ -135,6 +150,63 @@ enum { GLOAM_END = -1 };
  * GLOAM_ERROR_CONTEXT if the context is full before that. The caller may stop asking at any time.
  */
 gloam_status gloam_sequence_next(int32_t *token, gloam_sequence *, gloam_error *error);
+
+/* ---- Requests ---- */
+
+/* Up to the engine's n_sequences run in one batch, and the others wait in order. What an earlier or
+ * a running request has computed of a prompt is reused, as far as the engine's cache has room. */
+typedef struct gloam_request gloam_request;
+
+typedef struct {
+    size_t size;
+    const gloam_sampling_options *sampling;
+    int32_t max_tokens;              /* by default, until the context is full */
+    const char *const *stop_strings; /* up to 16; they end the answer, and are no part of it */
+    size_t n_stop_strings;
+    /* One of these may bind the answer: a JSON schema, or a grammar in GBNF. Reasoning is free. */
+    const char *json_schema, *grammar;
+    const char *cache_salt; /* requests with different salts reuse nothing of each other's */
+    void *user;             /* given back in its events */
+} gloam_request_options;
+
+/* Copies the prompt and the options, and computes nothing yet. */
+gloam_status gloam_request_submit(gloam_request **submitted, gloam_engine *, const int32_t *prompt,
+                                  size_t n_prompt, const gloam_request_options *options,
+                                  gloam_error *error);
+
+/* Cancels it if it has not ended. It has no more events. */
+void gloam_request_close(gloam_request *);
+
+/* Later versions may add kinds: pass over those that you do not know. */
+typedef enum { GLOAM_EVENT_TEXT, GLOAM_EVENT_REASONING, GLOAM_EVENT_END } gloam_event_kind;
+
+typedef enum {
+    GLOAM_FINISH_NONE, /* the event is not the end */
+    GLOAM_FINISH_STOP, /* the model ended its turn */
+    GLOAM_FINISH_STOP_STRING,
+    GLOAM_FINISH_LENGTH, /* by max_tokens */
+    GLOAM_FINISH_CONTEXT,
+    GLOAM_FINISH_ERROR
+} gloam_finish;
+
+typedef struct {
+    gloam_event_kind kind;
+    gloam_request *request;
+    void *user;
+    /* More of the answer or the reasoning, in whole characters, with a NUL after them. At the end,
+     * the message of a failure, or nothing. */
+    const char *text;
+    size_t length;
+    const int32_t *tokens; /* all that the request has generated so far, with any stop token */
+    size_t n_tokens;
+    size_t n_cached; /* tokens of its prompt that were reused */
+    gloam_finish finish;
+    gloam_status status; /* a request that fails ends with its own status, and the others go on */
+} gloam_event;
+
+/* Runs the engine until one of its requests has an event, which lasts until the next call on the
+ * engine. The event is NULL once all requests have ended. */
+gloam_status gloam_engine_next_event(const gloam_event **event, gloam_engine *, gloam_error *error);
 
 #ifdef __cplusplus
 }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LAYERS = """
-    base quant format text ops backend model cache executor engine
+    base quant format text ops backend model cache executor engine runtime
     check api convert hub server cluster cli
 """.split()
 PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/")

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/os/clock.h"
-#include "engine/drafter.h"
 #include "engine/mtp.h"
 #include "executor/executor.h"
 #include "executor/passes.h"
@@ -13,7 +12,6 @@
 struct engine {
     executor *executor;
     worker *worker; /* the executor's */
-    drafter drafter;
 
     /* These exist after the load. */
     page_cache cache;
@@ -35,7 +33,7 @@ gloam_status engine_create(engine **created, const gloam_model *model,
         opened->close(opened);
         return FAIL_MEMORY(error);
     }
-    *self = (engine){opened, opened->worker, .drafter.setting = options->draft};
+    *self = (engine){.executor = opened, .worker = opened->worker};
     *created = self;
     return GLOAM_OK;
 }
@@ -44,7 +42,6 @@ gloam_status engine_load(engine *self, gloam_error *error) {
     const engine_plan *plan = engine_plan_of(self);
     TRY(self->executor->load(self->executor, error));
     TRY(cache_open(&self->cache, plan_cache_shape(plan), &self->executor->storage, error));
-    TRY(drafter_open(&self->drafter, plan, error));
     self->sequences = calloc(plan->n_sequences, sizeof *self->sequences);
     self->batches = calloc(plan->n_stages, sizeof *self->batches);
     if (!self->sequences || !self->batches)
@@ -76,7 +73,6 @@ void engine_close(engine *self) {
         batch_free(&self->batches[i]);
     free(self->sequences);
     free(self->batches);
-    drafter_close(&self->drafter);
     cache_close(&self->cache);
     self->executor->close(self->executor);
     free(self);
@@ -127,10 +123,6 @@ matrix engine_host_matrix(const engine *self, const matrix *uploaded) {
 
 page_cache *engine_cache(engine *self) {
     return &self->cache;
-}
-
-drafter *engine_drafter(engine *self) {
-    return &self->drafter;
 }
 
 /* ---- Sequences ---- */

@@ -1,5 +1,5 @@
 /* A model on a back end: a plan, a cache of sequences, and an executor whose batches extend them.
- * One thread uses an engine and its sequences at a time. Generating text is in generation.h. */
+ * One thread uses an engine and its sequences at a time. Generating text is in runtime/. */
 #ifndef GLOAM_ENGINE_ENGINE_H
 #define GLOAM_ENGINE_ENGINE_H
 
@@ -47,7 +47,6 @@ void engine_observe(engine *, const observer *);
 matrix engine_host_matrix(const engine *, const matrix *uploaded);
 
 page_cache *engine_cache(engine *);
-struct drafter *engine_drafter(engine *);
 
 /* ---- Sequences ---- */
 

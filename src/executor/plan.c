@@ -45,7 +45,8 @@ static gloam_status check_range(const char *what, double value, double lowest, d
 
 static gloam_status check_options(const engine_options *options, gloam_error *error) {
     TRY(check_range("the context", options->context, 0, MAX_MODEL_CONTEXT, error));
-    TRY(check_range("the number of sequences", options->n_sequences, 0, MAX_SEQUENCES, error));
+    if (options->n_sequences != SEQUENCES_AUTO)
+        TRY(check_range("the number of sequences", options->n_sequences, 0, MAX_SEQUENCES, error));
     TRY(check_range("the number of checkpoints", options->n_checkpoints, 0, MAX_CHECKPOINTS,
                     error));
     TRY(check_range("the rows of a chunk", options->chunk_rows, 0, MAX_CHUNK_ROWS, error));
@@ -67,7 +68,19 @@ static gloam_status choose_cache_types(engine_plan *plan, const model_config *co
                              COUNT_OF(cache_types), config->index_dims, error);
 }
 
-gloam_status plan_begin(engine_plan *plan, const model_config *config, const backend *device,
+/* As many as a decode pass holds, if the memory is large enough to be worth their buffers. The
+ * stages of a pipeline must agree, so they take the least. */
+static int32_t usual_sequences(backend *device, const engine_options *options) {
+    enum { LEAST_SEQUENCES = 32, BYTES_PER_SEQUENCE = 256 << 20 };
+    if (options->stage.n_stages > 1)
+        return LEAST_SEQUENCES;
+    const size_t cap = device->host_memory ? options->ram_bytes : options->vram_bytes;
+    const size_t bytes = MIN(device->free_bytes(device), cap ? cap : SIZE_MAX);
+    return (int32_t)MAX(MIN(bytes / BYTES_PER_SEQUENCE, (size_t)device->decode_rows),
+                        LEAST_SEQUENCES);
+}
+
+gloam_status plan_begin(engine_plan *plan, const model_config *config, backend *device,
                         const engine_options *options, gloam_error *error) {
     TRY(check_options(options, error));
     plan->n_stages = MAX(options->stage.n_stages, 1);
@@ -75,10 +88,12 @@ gloam_status plan_begin(engine_plan *plan, const model_config *config, const bac
     /* The block takes room from experts, so a fixed placement holds it with or without drafts. */
     plan->mtp = config->has_mtp && plan->layers.end == config->n_layers &&
                 (options->draft != 0 || (options->fixed_placement && device->start_split));
-    plan->n_sequences = MAX(options->n_sequences, 1);
+    plan->n_sequences = options->n_sequences == SEQUENCES_AUTO ? usual_sequences(device, options)
+                                                               : MAX(options->n_sequences, 1);
     plan->n_checkpoints =
         options->n_checkpoints ? options->n_checkpoints : MAX(2 * plan->n_sequences, 8);
-    plan->max_drafts = options->draft == DRAFT_AUTO ? MAX_DRAFTS : options->draft;
+    plan->chooses_drafts = options->draft == DRAFT_AUTO;
+    plan->max_drafts = plan->chooses_drafts ? MAX_DRAFTS : options->draft;
     const int32_t n_usable = plan->n_sequences * (plan->max_drafts + 1);
     plan->decode_rows = MIN(device->decode_rows, MAX(n_usable, LEAST_DECODE_ROWS));
     plan->shares_chunks = forward_can_share_rows(config);

@@ -7,7 +7,7 @@
 #include "cache/storage.h"
 #include "model/regions.h"
 
-enum { DRAFT_AUTO = -1, POOL_AUTO = -1, MAX_DRAFTS = 15 };
+enum { DRAFT_AUTO = -1, POOL_AUTO = -1, SEQUENCES_AUTO = -1, MAX_DRAFTS = 15 };
 
 struct engine_options;
 struct executor;
@@ -29,7 +29,7 @@ typedef struct engine_options {
     const char *backend; /* "auto", "ref", "cpu", "cuda" or "metal" */
     int n_threads;
     int32_t context;     /* positions of one sequence; 0: the model's, cut to what fits */
-    int32_t n_sequences; /* that exist at once; 0: one */
+    int32_t n_sequences; /* that exist at once; 0: one; or SEQUENCES_AUTO */
     /* 0: every sequence can fill the context. Else they share a pool (cache/cache.h) of this many
      * positions, a context at least; POOL_AUTO is what the memory can spare. */
     int32_t pool_tokens;
@@ -71,6 +71,7 @@ typedef struct {
     bool shares_chunks;              /* a prefill pass may hold segments of several sequences */
     bool mixes_passes;               /* a batch's decode and prefill rows may share one program */
     int32_t max_drafts;              /* of a sequence in a round */
+    bool chooses_drafts;             /* their number and source follow what pays: DRAFT_AUTO */
     int32_t n_pages, n_checkpoints;  /* of the cache */
     int32_t n_experts_used;
     tensor_type cache_type, index_cache_type;
@@ -102,8 +103,8 @@ typedef struct {
 } stage_summary;
 
 /* Checks the options, and settles what does not depend on memory. placement.h does the rest. */
-gloam_status plan_begin(engine_plan *, const model_config *, const backend *,
-                        const engine_options *, gloam_error *);
+gloam_status plan_begin(engine_plan *, const model_config *, backend *, const engine_options *,
+                        gloam_error *);
 
 cache_shape plan_cache_shape(const engine_plan *);
 size_t plan_own_bytes(const engine_plan *); /* all that is allocated on the back end */

@@ -1,7 +1,7 @@
 /* The requests of OpenAI's /v1/chat/completions and /v1/completions, and of /tokenize and
  * /detokenize. */
+#include "runtime/request.h"
 #include "server/content.h"
-#include "server/job.h"
 #include "server/tools.h"
 #include "text/chat.h"
 

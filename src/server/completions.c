@@ -3,42 +3,43 @@
 
 /* A request with the older `functions` gets its one call as `function_call`. */
 static bool has_functions(const response *r) {
-    return json_object_get(r->request, "functions") != NULL;
+    return json_object_get(r->body, "functions") != NULL;
 }
 
 static const char *finish_of(const response *r) {
     static const char *const names[] = {[FINISH_STOP] = "stop",
                                         [FINISH_STOP_STRING] = "stop",
                                         [FINISH_LENGTH] = "length",
+                                        [FINISH_CONTEXT] = "length",
                                         [FINISH_CALLS] = "tool_calls"};
-    return r->job->finish == FINISH_CALLS && has_functions(r) ? "function_call"
-                                                              : names[r->job->finish];
+    return r->request->finish == FINISH_CALLS && has_functions(r) ? "function_call"
+                                                                  : names[r->request->finish];
 }
 
-static json_t *usage_of(const job *work) {
-    return json_pack("{si si si s{si}}", "prompt_tokens", work->n_prompt, "completion_tokens",
-                     work->n_generated, "total_tokens", work->n_prompt + work->n_generated,
-                     "prompt_tokens_details", "cached_tokens", work->n_cached);
+static json_t *usage_of(const runtime_request *request) {
+    return json_pack("{si si si s{si}}", "prompt_tokens", request->n_prompt, "completion_tokens",
+                     request->n_generated, "total_tokens", request->n_prompt + request->n_generated,
+                     "prompt_tokens_details", "cached_tokens", request->n_cached);
 }
 
 /* By the names that llama.cpp's server gives them. NULL unless the request asks. */
 static json_t *timings_of(const response *r) {
-    const job *work = r->job;
-    if (!json_is_true(json_object_get(r->request, "timings_per_token")))
+    const runtime_request *request = r->request;
+    if (!json_is_true(json_object_get(r->body, "timings_per_token")))
         return NULL;
-    const double seconds = work->last_token_at - work->first_token_at;
-    return json_pack("{si si si sf si si}", "cache_n", work->n_cached, "prompt_n",
-                     work->n_prompt - work->n_cached, "predicted_n", work->n_generated,
+    const double seconds = request->last_token_at - request->first_token_at;
+    return json_pack("{si si si sf si si}", "cache_n", request->n_cached, "prompt_n",
+                     request->n_prompt - request->n_cached, "predicted_n", request->n_generated,
                      "predicted_per_second",
-                     seconds > 0 ? round(10 * (work->n_generated - 1) / seconds) / 10 : 0,
-                     "draft_n", work->n_proposed, "draft_n_accepted", work->n_accepted);
+                     seconds > 0 ? round(10 * (request->n_generated - 1) / seconds) / 10 : 0,
+                     "draft_n", request->n_proposed, "draft_n_accepted", request->n_accepted);
 }
 
 /* The next scores that have not been sent, or NULL. */
 static const token_scores *next_scores(response *r) {
-    if (r->n_scores_sent == r->job->scores.length / sizeof(token_scores))
+    if (r->n_scores_sent == r->request->scores.length / sizeof(token_scores))
         return NULL;
-    return (const token_scores *)(const void *)r->job->scores.data + r->n_scores_sent++;
+    return (const token_scores *)(const void *)r->request->scores.data + r->n_scores_sent++;
 }
 
 static json_t *chat_logprobs(response *r) {
@@ -52,7 +53,7 @@ static json_t *text_logprobs(response *r) {
     json_t *tokens = json_array(), *logprobs = json_array(), *tops = json_array();
     for (const token_scores *scores; (scores = next_scores(r));) {
         json_t *top = json_object();
-        for (int32_t i = 0; i < r->job->n_top_logprobs; i++) {
+        for (int32_t i = 0; i < r->request->n_top_logprobs; i++) {
             json_t *text = response_token_text(r, scores->top[i]);
             if (!json_object_get(top, json_string_value(text)))
                 json_object_set_new(top, json_string_value(text),
@@ -72,16 +73,16 @@ static bool is_chat(const response *r) {
 }
 
 static json_t *choices_of(response *r, const char *key, json_t *content, const char *finish) {
-    const bool has_scores = r->n_scores_sent < r->job->scores.length / sizeof(token_scores);
+    const bool has_scores = r->n_scores_sent < r->request->scores.length / sizeof(token_scores);
     json_t *logprobs = !has_scores ? json_null() : is_chat(r) ? chat_logprobs(r) : text_logprobs(r);
     return json_pack("[{si so so ss?}]", "index", 0, key, content, "logprobs", logprobs,
                      "finish_reason", finish);
 }
 
 static json_t *envelope(const response *r, json_t *choices, json_t *usage) {
-    const char *kind = !is_chat(r)           ? "text_completion"
-                       : r->job->is_streamed ? "chat.completion.chunk"
-                                             : "chat.completion";
+    const char *kind = !is_chat(r)               ? "text_completion"
+                       : r->request->is_streamed ? "chat.completion.chunk"
+                                                 : "chat.completion";
     return json_pack("{so ss sI sO so so* so*}", "id",
                      response_id(r, is_chat(r) ? "chatcmpl-" : "cmpl-"), "object", kind, "created",
                      (json_int_t)r->created, "model", r->model, "choices", choices, "usage", usage,
@@ -96,7 +97,7 @@ static json_t *call_of(const response *r, size_t index, text_view arguments) {
 }
 
 static json_t *whole_chat(response *r) {
-    const transcript *text = &r->job->transcript;
+    const transcript *text = &r->request->transcript;
     json_t *calls = text->n_calls > 0 ? json_array() : NULL;
     for (size_t i = 0; i < text->n_blocks; i++)
         if (text->blocks[i].kind == BLOCK_CALL && !text->blocks[i].is_void)
@@ -109,12 +110,12 @@ static json_t *whole_chat(response *r) {
                         json_object_get(json_array_get(calls, 0), "function"));
         json_object_del(message, "tool_calls");
     }
-    return envelope(r, choices_of(r, "message", message, finish_of(r)), usage_of(r->job));
+    return envelope(r, choices_of(r, "message", message, finish_of(r)), usage_of(r->request));
 }
 
 static json_t *whole_text(response *r) {
-    json_t *text = transcript_join(&r->job->transcript, BLOCK_TEXT);
-    return envelope(r, choices_of(r, "text", text, finish_of(r)), usage_of(r->job));
+    json_t *text = transcript_join(&r->request->transcript, BLOCK_TEXT);
+    return envelope(r, choices_of(r, "text", text, finish_of(r)), usage_of(r->request));
 }
 
 static void send_chunk(response *r, json_t *content, const char *finish) {
@@ -166,8 +167,8 @@ static void grow_text(response *r, size_t index, text_view added) {
 
 static void end(response *r) {
     send_chunk(r, is_chat(r) ? json_object() : json_string(""), finish_of(r));
-    if (json_is_true(json_object_get(r->request, "stream_options.include_usage")))
-        response_send(r, envelope(r, json_array(), usage_of(r->job)));
+    if (json_is_true(json_object_get(r->body, "stream_options.include_usage")))
+        response_send(r, envelope(r, json_array(), usage_of(r->request)));
     buffer_append_text(&r->events, "data: [DONE]\n\n");
 }
 

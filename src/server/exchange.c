@@ -1,15 +1,13 @@
 #include "server/exchange.h"
 
-#include <errno.h>
 #include <sodium.h>
 #include <stdlib.h>
-#include <sys/socket.h>
+#include <time.h>
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
 #include "server/translation.h"
-#include "server/wait.h"
 
 #define KEEP_ALIVE_SECONDS 2.0
 #define LOOK_SECONDS 0.05
@@ -33,41 +31,37 @@ exchange *exchange_create(server *owner, struct MHD_Connection *connection, cons
     *self = (exchange){
         .server = owner, .connection = connection, .route = path, .start = clock_seconds()};
     self->response.protocol = path ? path->protocol : &chat_protocol;
-    self->response.job = &self->job;
-    job_init(&self->job);
+    self->response.request = &self->request;
+    request_init(&self->request);
     owner->n_exchanges++;
     return self;
 }
 
 /* The names of what the request was served without, or NULL. */
 static const char *left_out_of(const exchange *self) {
-    return json_string_value(json_object_get(self->response.request, "left_out"));
+    return json_string_value(json_object_get(self->response.body, "left_out"));
 }
 
 static void log_outcome(const exchange *self) {
-    const job *work = &self->job;
+    const runtime_request *request = &self->request;
     const char *path = self->route ? self->route->path : "an unknown path";
     if (left_out_of(self) && self->http_status == MHD_HTTP_OK)
         self->server->options.log("%s: left out: %s", path, left_out_of(self));
-    if (self->is_submitted)
+    if (request->is_submitted)
         self->server->options.log("%s: %d prompt tokens (%d cached), %d generated, %.2f s%s%s",
-                                  path, work->n_prompt, work->n_cached, work->n_generated,
+                                  path, request->n_prompt, request->n_cached, request->n_generated,
                                   clock_seconds() - self->start,
-                                  work->status == GLOAM_OK ? "" : "; ", work->error.message);
+                                  request->status == GLOAM_OK ? "" : "; ", request->error.message);
     else if (self->http_status >= MHD_HTTP_BAD_REQUEST)
         self->server->options.log("%s: refused with %u", path, self->http_status);
 }
 
 void exchange_free(exchange *self) {
-    job *work = &self->job;
-    work->is_abandoned = true;
-    pthread_mutex_lock(&work->lock);
-    while (self->is_submitted && !work->is_done)
-        pthread_cond_wait(&work->changed, &work->lock);
-    pthread_mutex_unlock(&work->lock);
+    runtime_request *request = &self->request;
+    runtime_cancel(self->server->runtime, request);
     log_outcome(self);
-    job_free(work);
-    json_decref(self->response.request);
+    request_free(request);
+    json_decref(self->response.body);
     json_decref(self->response.model);
     buffer_free(&self->response.events);
     buffer_free(&self->body);
@@ -135,28 +129,29 @@ void exchange_refuse(exchange *self, failure why) {
     exchange_send_json(self, why.http_status, self->response.protocol->refusal(why));
 }
 
-gloam_status exchange_read_request(exchange *self, const request_rules *rules, gloam_error *error) {
+gloam_status exchange_read_body(exchange *self, const request_rules *rules, gloam_error *error) {
     TRY(buffer_status(&self->body, error));
-    TRY(request_translate(&self->response.request, rules, view_of_buffer(&self->body), error));
+    TRY(request_translate(&self->response.body, rules, view_of_buffer(&self->body), error));
     buffer_free(&self->body);
     return GLOAM_OK;
 }
 
-gloam_status exchange_read_job(exchange *self, size_t n_extra_tokens, gloam_error *error) {
+gloam_status exchange_read_request(exchange *self, size_t n_extra_tokens, gloam_error *error) {
     const parameter_defaults *defaults = &self->server->options.defaults;
     self->encoder = (prompt_encoder){.tokenizer = defaults->tokenizer,
                                      self->server->turns,
                                      engine_plan_of(self->server->engine)->context,
                                      n_extra_tokens};
-    return self->response.protocol->read(&self->job, self->response.request, defaults,
+    return self->response.protocol->read(&self->request, self->response.body, defaults,
                                          &self->encoder, error);
 }
 
-/* Called once the job is done, and before the client has the end of the reply. */
+/* Called once the request is done, and before the client has the end of the reply. */
 static void remember_turn(const exchange *self) {
-    const job *work = &self->job;
-    if (work->status == GLOAM_OK && work->finish == FINISH_CALLS && !work->ignores_stop_tokens)
-        prompt_remember_turn(&self->encoder, &work->tokens, &work->transcript);
+    const runtime_request *request = &self->request;
+    if (request->status == GLOAM_OK && request->finish == FINISH_CALLS &&
+        !request->ignores_stop_tokens)
+        prompt_remember_turn(&self->encoder, &request->tokens, &request->transcript);
 }
 
 /* libmicrohttpd notices a closed connection only when it writes to it. */
@@ -164,16 +159,14 @@ static bool client_has_left(exchange *self) {
     if (clock_seconds() < self->next_look)
         return false;
     self->next_look = clock_seconds() + LOOK_SECONDS;
-    const int socket =
-        MHD_get_connection_info(self->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    const ssize_t n = recv(socket, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT);
-    return n == 0 || (n < 0 && errno != EAGAIN && errno != EINTR);
+    return os_socket_peer_has_closed(
+        MHD_get_connection_info(self->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
 }
 
-/* With the job's lock held. The scheduler hears of a lost rank only after its pass, which mpirun
+/* With the request's lock held. The runtime hears of a lost rank only after its pass, which mpirun
  * does not wait for. */
 static bool is_stranded(const exchange *self, gloam_error *why) {
-    return !self->job.is_done && engine_is_broken(self->server->engine, why);
+    return !self->request.is_done && engine_is_broken(self->server->engine, why);
 }
 
 /* Waits until there are events to send. False if the client has left. */
@@ -181,7 +174,7 @@ static bool await_events(exchange *self) {
     response *r = &self->response;
     const double deadline = clock_seconds() + KEEP_ALIVE_SECONDS;
     while (r->events.length == 0 && !r->events.failed && !client_has_left(self)) {
-        pthread_mutex_lock(&self->job.lock);
+        os_lock(&self->request.lock);
         response_update(r);
         if (r->has_ended)
             remember_turn(self);
@@ -193,8 +186,8 @@ static bool await_events(exchange *self) {
         if (r->events.length == 0 && clock_seconds() > deadline)
             r->protocol->keep_alive(r);
         if (r->events.length == 0)
-            wait_briefly(&self->job.changed, &self->job.lock, LOOK_SECONDS);
-        pthread_mutex_unlock(&self->job.lock);
+            runtime_wait(&self->request, LOOK_SECONDS);
+        os_unlock(&self->request.lock);
     }
     return r->events.length > 0 && !r->events.failed;
 }
@@ -218,24 +211,23 @@ static ssize_t read_stream(void *argument, uint64_t position, char *out, size_t 
 }
 
 static gloam_status answer_whole(exchange *self, gloam_error *error) {
-    job *work = &self->job;
+    runtime_request *request = &self->request;
     bool is_done = false, is_lost = false;
     /* Waiting for the model is not idling. */
     MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
     while (!is_done && !is_lost && !client_has_left(self)) {
-        pthread_mutex_lock(&work->lock);
-        if (!work->is_done)
-            wait_briefly(&work->changed, &work->lock, LOOK_SECONDS);
-        is_done = work->is_done;
+        os_lock(&request->lock);
+        runtime_wait(request, LOOK_SECONDS);
+        is_done = request->is_done;
         is_lost = is_stranded(self, error);
-        pthread_mutex_unlock(&work->lock);
+        os_unlock(&request->lock);
     }
     MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT,
                               (unsigned)self->server->options.idle_seconds);
     if (is_lost)
         return GLOAM_ERROR_IO;
-    if (is_done && work->status != GLOAM_OK)
-        return FAIL(error, work->status, "%s", work->error.message);
+    if (is_done && request->status != GLOAM_OK)
+        return FAIL(error, request->status, "%s", request->error.message);
     if (is_done) {
         remember_turn(self);
         exchange_send_json(self, MHD_HTTP_OK, self->response.protocol->whole(&self->response));
@@ -243,35 +235,25 @@ static gloam_status answer_whole(exchange *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status submit(exchange *self, gloam_error *error) {
-    job *work = &self->job;
-    const int32_t context = engine_plan_of(self->server->engine)->context;
-    TRY(exchange_read_job(self, 0, error));
-    if (work->n_prompt > context)
-        return FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %d tokens > %d maximum",
-                    work->n_prompt, context);
-    TRY(scheduler_submit(self->server->scheduler, work, error));
-    self->is_submitted = true;
-    return GLOAM_OK;
-}
-
 gloam_status exchange_generate(exchange *self, gloam_error *error) {
     response *r = &self->response;
-    TRY(exchange_read_request(self, r->protocol->rules, error));
+    TRY(exchange_read_body(self, r->protocol->rules, error));
     uint8_t id[sizeof r->id / 2];
     randombytes_buf(id, sizeof id);
     sodium_bin2hex(r->id, sizeof r->id, id, sizeof id);
     r->created = time(NULL);
-    json_t *asked_for = json_object_get(r->request, "model");
+    json_t *asked_for = json_object_get(r->body, "model");
     r->model = json_is_string(asked_for) && json_string_length(asked_for) <= MAX_MODEL_NAME_BYTES
                    ? json_incref(asked_for)
                    : json_copy(self->server->model_name);
-    const gloam_status status = submit(self, error);
-    if (status == GLOAM_ERROR_CONTEXT && self->job.is_streamed && r->protocol->streams_overflow)
-        job_end(&self->job, status, error);
+    gloam_status status = exchange_read_request(self, 0, error);
+    if (status == GLOAM_OK)
+        status = runtime_submit(self->server->runtime, &self->request, error);
+    if (status == GLOAM_ERROR_CONTEXT && self->request.is_streamed && r->protocol->streams_overflow)
+        request_end(&self->request, status, error);
     else
         TRY(status);
-    if (!self->job.is_streamed)
+    if (!self->request.is_streamed)
         return answer_whole(self, error);
     queue(self, MHD_HTTP_OK, "text/event-stream",
           MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, self,

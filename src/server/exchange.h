@@ -4,24 +4,24 @@
 
 #include <microhttpd.h>
 
+#include "runtime/runtime.h"
 #include "server/bodies.h"
 #include "server/connections.h"
-#include "server/scheduler.h"
-#include "server/server.h"
+#include "server/options.h"
 
-struct server {
+typedef struct server {
     server_options options;
     os_socket socket; /* until the daemon takes it */
     json_t *model_name;
     const gloam_model *model;
     const engine *engine;
     int64_t started;
-    scheduler *scheduler;
+    runtime *runtime;
     connections *connections;
     turn_cache *turns;
     atomic_int n_connections, n_exchanges;
     atomic_size_t body_bytes; /* charged to all requests together */
-};
+} server;
 
 typedef struct exchange exchange;
 
@@ -47,8 +47,7 @@ struct exchange {
     unsigned http_status; /* 0 until an answer is queued */
 
     prompt_encoder encoder;
-    job job;
-    bool is_submitted;
+    runtime_request request;
     response response;
     size_t n_flushed; /* bytes of its events */
     double next_look; /* at whether the client is still there */
@@ -65,7 +64,7 @@ extern const route preflight_route;
 
 exchange *exchange_create(server *, struct MHD_Connection *, const route *); /* or NULL */
 
-/* Stops its job, and waits until the scheduler has let go of it. */
+/* Cancels its request, and waits until the runtime has let go of it. */
 void exchange_free(exchange *);
 
 /* These queue an answer. exchange_send_json takes over the value. */
@@ -73,11 +72,11 @@ void exchange_send(exchange *, unsigned http_status, const char *content_type, c
 void exchange_send_json(exchange *, unsigned http_status, json_t *value);
 void exchange_refuse(exchange *, failure);
 
-/* Fills response.request from the body. */
-gloam_status exchange_read_request(exchange *, const request_rules *, gloam_error *);
+/* Parses the body into response.body. */
+gloam_status exchange_read_body(exchange *, const request_rules *, gloam_error *);
 
-/* Fills the job from that request. `n_extra_tokens` is as in a prompt_encoder. */
-gloam_status exchange_read_job(exchange *, size_t n_extra_tokens, gloam_error *);
+/* Fills the request from that. `n_extra_tokens` is as in a prompt_encoder. */
+gloam_status exchange_read_request(exchange *, size_t n_extra_tokens, gloam_error *);
 
 gloam_status exchange_generate(exchange *, gloam_error *);
 

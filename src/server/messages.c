@@ -29,36 +29,35 @@ static json_t *content_of(const response *r, size_t index, bool is_whole) {
                      is_whole ? r->id : "");
 }
 
-static json_t *usage_of(const job *work) {
-    return json_pack("{si si si si}", "input_tokens", work->n_prompt - work->n_cached,
-                     "cache_creation_input_tokens", 0, "cache_read_input_tokens", work->n_cached,
-                     "output_tokens", work->n_generated);
+static json_t *usage_of(const runtime_request *request) {
+    return json_pack("{si si si si}", "input_tokens", request->n_prompt - request->n_cached,
+                     "cache_creation_input_tokens", 0, "cache_read_input_tokens", request->n_cached,
+                     "output_tokens", request->n_generated);
 }
 
-static json_t *stop_of(const job *work) {
+static json_t *stop_of(const runtime_request *request) {
     static const char *const names[] = {[FINISH_STOP] = "end_turn",
                                         [FINISH_STOP_STRING] = "stop_sequence",
                                         [FINISH_LENGTH] = "max_tokens",
+                                        [FINISH_CONTEXT] = "model_context_window_exceeded",
                                         [FINISH_CALLS] = "tool_use"};
-    const bool is_full = work->finish == FINISH_LENGTH && work->n_generated != work->max_tokens;
-    return json_pack("{ss sO?}", "stop_reason",
-                     is_full ? "model_context_window_exceeded" : names[work->finish],
-                     "stop_sequence", work->transcript.stop);
+    return json_pack("{ss sO?}", "stop_reason", names[request->finish], "stop_sequence",
+                     request->transcript.stop);
 }
 
 static json_t *message_of(const response *r, json_t *content) {
     return json_pack("{so ss ss sO so sn sn so}", "id", response_id(r, "msg_"), "type", "message",
                      "role", "assistant", "model", r->model, "content", content, "stop_reason",
-                     "stop_sequence", "usage", usage_of(r->job));
+                     "stop_sequence", "usage", usage_of(r->request));
 }
 
 static json_t *whole(response *r) {
     json_t *content = json_array();
-    for (size_t i = 0; i < r->job->transcript.n_blocks; i++)
+    for (size_t i = 0; i < r->request->transcript.n_blocks; i++)
         if (!response_block(r, i)->is_void)
             json_array_append_new(content, content_of(r, i, true));
     json_t *message = message_of(r, content);
-    json_object_update_new(message, stop_of(r->job));
+    json_object_update_new(message, stop_of(r->request));
     return message;
 }
 
@@ -98,8 +97,8 @@ static void keep_alive(response *r) {
 }
 
 static void end(response *r) {
-    response_send(r, json_pack("{ss so so}", "type", "message_delta", "delta", stop_of(r->job),
-                               "usage", usage_of(r->job)));
+    response_send(r, json_pack("{ss so so}", "type", "message_delta", "delta", stop_of(r->request),
+                               "usage", usage_of(r->request)));
     response_send(r, json_pack("{ss}", "type", "message_stop"));
 }
 

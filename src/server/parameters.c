@@ -8,28 +8,27 @@
 #include "server/translation.h"
 
 enum {
-    MAX_STOP_BYTES = 1024,
     COMPLETION_TOKENS = 16, /* OpenAI's default for /v1/completions. */
     REPEAT_LAST_N = 64      /* llama.cpp's default for its repeat_penalty. */
 };
 
-static float real_or(const json_t *request, const char *key, float fallback) {
-    const json_t *value = json_object_get(request, key);
+static float real_or(const json_t *body, const char *key, float fallback) {
+    const json_t *value = json_object_get(body, key);
     return value ? (float)json_number_value(value) : fallback;
 }
 
-static int32_t count_or(const json_t *request, const char *key, int32_t fallback) {
-    const json_t *value = json_object_get(request, key);
+static int32_t count_or(const json_t *body, const char *key, int32_t fallback) {
+    const json_t *value = json_object_get(body, key);
     return value ? (int32_t)fmin(json_number_value(value), INT32_MAX) : fallback;
 }
 
-static choice choice_or(const json_t *request, const char *key, choice fallback) {
-    const json_t *value = json_object_get(request, key);
+static choice choice_or(const json_t *body, const char *key, choice fallback) {
+    const json_t *value = json_object_get(body, key);
     return !value ? fallback : json_is_true(value) ? CHOICE_ON : CHOICE_OFF;
 }
 
-static bool is_on(const json_t *request, const char *key) {
-    return json_is_true(json_object_get(request, key));
+static bool is_on(const json_t *body, const char *key) {
+    return json_is_true(json_object_get(body, key));
 }
 
 typedef struct {
@@ -51,17 +50,17 @@ static gloam_status read_format(constraint *found, gloam_error *error) {
 }
 
 /* vLLM also takes a schema as JSON in a string. */
-static gloam_status parse_schema(constraint *found, json_t *request, gloam_error *error) {
+static gloam_status parse_schema(constraint *found, json_t *body, gloam_error *error) {
     json_counts counts = {0};
     json_t *schema = NULL;
     const gloam_status status = body_parse(&schema, &counts, view_of_json(found->source), NULL);
-    json_object_set_new(request, found->field, found->source = schema);
+    json_object_set_new(body, found->field, found->source = schema);
     return status == GLOAM_OK
                ? GLOAM_OK
                : FAIL(error, GLOAM_ERROR_INPUT, "%s must be a JSON schema", found->field);
 }
 
-static gloam_status find_constraint(constraint *found, json_t *request, gloam_error *error) {
+static gloam_status find_constraint(constraint *found, json_t *body, gloam_error *error) {
     static const struct {
         const char *field;
         grammar_syntax syntax;
@@ -86,7 +85,7 @@ static gloam_status find_constraint(constraint *found, json_t *request, gloam_er
     };
     *found = (constraint){.syntax = GRAMMAR_NONE};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
-        json_t *value = json_object_get(request, fields[i].field);
+        json_t *value = json_object_get(body, fields[i].field);
         if (!value || (fields[i].is_format && member_is(value, "type", "text")))
             continue;
         if (found->field)
@@ -96,7 +95,7 @@ static gloam_status find_constraint(constraint *found, json_t *request, gloam_er
         if (fields[i].is_format)
             TRY(read_format(found, error));
         else if (found->syntax == GRAMMAR_JSON_SCHEMA && json_is_string(value))
-            TRY(parse_schema(found, request, error));
+            TRY(parse_schema(found, body, error));
         else if (json_is_true(value))
             found->source = NULL; /* Any object. */
         else if (found->syntax == GRAMMAR_GBNF && !view_contains(view_of_json(value), "::="))
@@ -106,10 +105,10 @@ static gloam_status find_constraint(constraint *found, json_t *request, gloam_er
 }
 
 /* A schema binds the answer's form, but the model has to read what it says about the meaning. */
-static void describe_schema(buffer *text, const json_t *request, const constraint *bound) {
+static void describe_schema(buffer *text, const json_t *body, const constraint *bound) {
     if (bound->syntax != GRAMMAR_JSON_SCHEMA || !bound->source)
         return;
-    const json_t *format = json_object_get(request, bound->field),
+    const json_t *format = json_object_get(body, bound->field),
                  *named = member_of(format, "json_schema");
     const text_view about = view_of_json(json_object_get(named ? named : format, "description"));
     buffer schema = {0};
@@ -125,15 +124,15 @@ static void describe_schema(buffer *text, const json_t *request, const constrain
 }
 
 /* Adds a system message, after the client's own, for the fields that only words can convey. */
-static gloam_status add_instructions(json_t *messages, json_t *request, gloam_error *error) {
+static gloam_status add_instructions(json_t *messages, json_t *body, gloam_error *error) {
     constraint bound;
-    TRY(find_constraint(&bound, request, error));
+    TRY(find_constraint(&bound, body, error));
     buffer text = {0};
-    if (member_is(request, "verbosity", "low"))
+    if (member_is(body, "verbosity", "low"))
         buffer_append_text(&text, "Keep your answers short.\n");
-    if (member_is(request, "verbosity", "high"))
+    if (member_is(body, "verbosity", "high"))
         buffer_append_text(&text, "Give full and detailed answers.\n");
-    describe_schema(&text, request, &bound);
+    describe_schema(&text, body, &bound);
     size_t place = 0;
     while (member_is(json_array_get(messages, place), "role", "system"))
         place++;
@@ -146,28 +145,28 @@ static gloam_status add_instructions(json_t *messages, json_t *request, gloam_er
     return status;
 }
 
-gloam_status parameters_read_conversation(conversation *talk, json_t *request, gloam_error *error) {
-    const json_t *effort = json_object_get(request, "reasoning_effort");
-    talk->messages = json_incref(json_object_get(request, "messages"));
-    talk->tools = json_incref(json_object_get(request, "tools"));
-    if (json_object_get(request, "thinking.type") || count_or(request, "thinking_budget", 0) > 0)
+gloam_status parameters_read_conversation(conversation *talk, json_t *body, gloam_error *error) {
+    const json_t *effort = json_object_get(body, "reasoning_effort");
+    talk->messages = json_incref(json_object_get(body, "messages"));
+    talk->tools = json_incref(json_object_get(body, "tools"));
+    if (json_object_get(body, "thinking.type") || count_or(body, "thinking_budget", 0) > 0)
         talk->thinking = CHOICE_ON;
     if (effort && !conversation_set_effort(talk, view_of_json(effort)))
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "the effort must be none, minimal, low, medium, high, xhigh or max");
-    if (member_is(request, "thinking.type", "disabled"))
+    if (member_is(body, "thinking.type", "disabled"))
         talk->thinking = CHOICE_OFF;
-    talk->thinking = choice_or(request, "enable_thinking", talk->thinking);
-    talk->clear_thinking = choice_or(request, "clear_thinking", talk->clear_thinking);
-    talk->generation_prompt = is_on(request, "continue_final_message")
+    talk->thinking = choice_or(body, "enable_thinking", talk->thinking);
+    talk->clear_thinking = choice_or(body, "clear_thinking", talk->clear_thinking);
+    talk->generation_prompt = is_on(body, "continue_final_message")
                                   ? CHOICE_OFF
-                                  : choice_or(request, "add_generation_prompt", CHOICE_DEFAULT);
-    return add_instructions(talk->messages, request, error);
+                                  : choice_or(body, "add_generation_prompt", CHOICE_DEFAULT);
+    return add_instructions(talk->messages, body, error);
 }
 
-static gloam_status read_sampling(sampling *how, const json_t *request,
+static gloam_status read_sampling(sampling *how, const json_t *body,
                                   const parameter_defaults *defaults, gloam_error *error) {
-    const json_t *seed = json_object_get(request, "seed");
+    const json_t *seed = json_object_get(body, "seed");
     if (seed && !json_is_integer(seed))
         return FAIL(error, GLOAM_ERROR_INPUT, "seed must be a whole number of 64 bits");
     *how = defaults->how;
@@ -175,23 +174,23 @@ static gloam_status read_sampling(sampling *how, const json_t *request,
         how->seed = (uint64_t)json_integer_value(seed);
     else if (!defaults->has_seed)
         randombytes_buf(&how->seed, sizeof how->seed);
-    how->temperature = real_or(request, "temperature", how->temperature);
-    how->top_p = real_or(request, "top_p", how->top_p);
-    how->min_p = real_or(request, "min_p", how->min_p);
-    how->top_k = MAX(count_or(request, "top_k", how->top_k), 0);
+    how->temperature = real_or(body, "temperature", how->temperature);
+    how->top_p = real_or(body, "top_p", how->top_p);
+    how->min_p = real_or(body, "min_p", how->min_p);
+    how->top_k = MAX(count_or(body, "top_k", how->top_k), 0);
     return GLOAM_OK;
 }
 
-static gloam_status read_penalties(steering *rules, const json_t *request, gloam_error *error) {
-    const bool is_vllms = json_object_get(request, "repetition_penalty") != NULL;
+static gloam_status read_penalties(constraints *rules, const json_t *body, gloam_error *error) {
+    const bool is_vllms = json_object_get(body, "repetition_penalty") != NULL;
     rules->repetition_penalty =
-        real_or(request, is_vllms ? "repetition_penalty" : "repeat_penalty", 1);
-    rules->repetition_window = count_or(request, "repeat_last_n", is_vllms ? -1 : REPEAT_LAST_N);
-    rules->frequency_penalty = real_or(request, "frequency_penalty", 0);
-    rules->presence_penalty = real_or(request, "presence_penalty", 0);
-    json_t *biases = json_object_get(request, "logit_bias"), *value;
+        real_or(body, is_vllms ? "repetition_penalty" : "repeat_penalty", 1);
+    rules->repetition_window = count_or(body, "repeat_last_n", is_vllms ? -1 : REPEAT_LAST_N);
+    rules->frequency_penalty = real_or(body, "frequency_penalty", 0);
+    rules->presence_penalty = real_or(body, "presence_penalty", 0);
+    json_t *biases = json_object_get(body, "logit_bias"), *value;
     if (json_object_size(biases) > 0)
-        TRY(steering_allow_bias(rules, error));
+        TRY(constraints_allow_bias(rules, error));
     const char *key;
     json_object_foreach(biases, key, value) {
         char *end;
@@ -205,10 +204,10 @@ static gloam_status read_penalties(steering *rules, const json_t *request, gloam
     return GLOAM_OK;
 }
 
-static gloam_status read_stops(transcript *text, json_t *request, gloam_error *error) {
-    json_t *stops = json_object_get(request, "stop");
+static gloam_status read_stops(transcript *text, json_t *body, gloam_error *error) {
+    json_t *stops = json_object_get(body, "stop");
     if (stops && !json_is_array(stops))
-        TRY(set_member(request, "stop", stops = json_pack("[O]", stops), error));
+        TRY(set_member(body, "stop", stops = json_pack("[O]", stops), error));
     bool is_valid = json_array_size(stops) <= MAX_STOP_STRINGS;
     for (size_t i = 0; i < json_array_size(stops); i++) {
         const size_t length = json_string_length(json_array_get(stops, i));
@@ -221,71 +220,72 @@ static gloam_status read_stops(transcript *text, json_t *request, gloam_error *e
     return GLOAM_OK;
 }
 
-static gloam_status read_common(job *work, json_t *request, const parameter_defaults *defaults,
-                                gloam_error *error) {
-    steering *rules = &work->steering;
-    const text_view salt = view_of_json(json_object_get(request, "cache_salt"));
+static gloam_status read_common(runtime_request *request, json_t *body,
+                                const parameter_defaults *defaults, gloam_error *error) {
+    constraints *rules = &request->constraints;
+    const text_view salt = view_of_json(json_object_get(body, "cache_salt"));
     if (salt.length > 0)
-        work->scope = digest_extend(work->scope, salt.bytes, salt.length);
-    work->max_tokens = count_or(request, "max_tokens", work->max_tokens);
-    work->is_streamed = is_on(request, "stream");
-    work->ignores_stop_tokens = is_on(request, "ignore_eos");
+        request->scope = digest_extend(request->scope, salt.bytes, salt.length);
+    request->max_tokens = count_or(body, "max_tokens", request->max_tokens);
+    request->is_streamed = is_on(body, "stream");
+    request->ignores_stop_tokens = is_on(body, "ignore_eos");
     rules->tokenizer = defaults->tokenizer;
-    rules->reasoning_budget = count_or(request, "thinking_budget", defaults->reasoning_budget);
-    rules->min_tokens = count_or(request, "min_tokens", 0);
-    TRY(read_sampling(&rules->how, request, defaults, error));
-    TRY(read_penalties(rules, request, error));
-    return read_stops(&work->transcript, request, error);
+    rules->reasoning_budget = count_or(body, "thinking_budget", defaults->reasoning_budget);
+    rules->min_tokens = count_or(body, "min_tokens", 0);
+    TRY(read_sampling(&rules->how, body, defaults, error));
+    TRY(read_penalties(rules, body, error));
+    return read_stops(&request->transcript, body, error);
 }
 
-static void read_tool_choice(job *work, const json_t *request) {
-    steering *rules = &work->steering;
-    const json_t *tools = json_object_get(request, "tools");
-    work->transcript.one_call = json_is_false(json_object_get(request, "parallel_tool_calls"));
-    if (member_is(request, "tool_choice", "none")) {
+static void read_tool_choice(runtime_request *request, const json_t *body) {
+    constraints *rules = &request->constraints;
+    const json_t *tools = json_object_get(body, "tools");
+    request->transcript.one_call = json_is_false(json_object_get(body, "parallel_tool_calls"));
+    if (member_is(body, "tool_choice", "none")) {
         rules->calls = json_array_size(tools) > 0 ? CALLS_NONE : CALLS_AUTO;
         return;
     }
-    work->transcript.tools = tools;
-    rules->calls = member_is(request, "tool_choice", "required") ? CALLS_REQUIRED : CALLS_AUTO;
-    rules->allowed_tools = json_object_get(request, "allowed_tools");
-    rules->tool_grammars = json_object_get(request, "tool_grammars");
+    request->transcript.tools = tools;
+    rules->calls = member_is(body, "tool_choice", "required") ? CALLS_REQUIRED : CALLS_AUTO;
+    rules->allowed_tools = json_object_get(body, "allowed_tools");
+    rules->tool_grammars = json_object_get(body, "tool_grammars");
 }
 
 /* Once the prompt has been encoded, compiles the request's constraints. */
-static gloam_status start_answer(job *work, json_t *request, gloam_error *error) {
+static gloam_status start_answer(runtime_request *request, json_t *body, gloam_error *error) {
     constraint bound;
-    TRY(find_constraint(&bound, request, error));
-    work->steering.answer_syntax = bound.syntax;
-    work->steering.answer_source = bound.source;
+    TRY(find_constraint(&bound, body, error));
+    request->constraints.answer_syntax = bound.syntax;
+    request->constraints.answer_source = bound.source;
     const gloam_status status =
-        steering_start(&work->steering, &work->transcript, &work->tokens, error);
+        constraints_start(&request->constraints, &request->transcript, &request->tokens, error);
     if (status != GLOAM_OK && bound.field)
         error_prefix(error, "with %s", bound.field);
-    work->n_prompt = (int32_t)work->tokens.count;
+    request->n_prompt = (int32_t)request->tokens.count;
     return status;
 }
 
-gloam_status parameters_read_chat(job *work, json_t *request, const parameter_defaults *defaults,
-                                  prompt_encoder *encoder, gloam_error *error) {
-    TRY(read_common(work, request, defaults, error));
-    read_tool_choice(work, request);
-    const int32_t n_top = count_or(request, "top_logprobs", 0);
-    if (choice_or(request, "logprobs", n_top > 0 ? CHOICE_ON : CHOICE_OFF) == CHOICE_ON)
-        work->n_top_logprobs = n_top;
+gloam_status parameters_read_chat(runtime_request *request, json_t *body,
+                                  const parameter_defaults *defaults, prompt_encoder *encoder,
+                                  gloam_error *error) {
+    TRY(read_common(request, body, defaults, error));
+    read_tool_choice(request, body);
+    const int32_t n_top = count_or(body, "top_logprobs", 0);
+    if (choice_or(body, "logprobs", n_top > 0 ? CHOICE_ON : CHOICE_OFF) == CHOICE_ON)
+        request->n_top_logprobs = n_top;
     conversation talk = {.thinking = defaults->thinking,
                          .clear_thinking = defaults->clear_thinking,
                          .effort = defaults->effort};
     chat_prompt prompt = {0};
-    encoder->scope = work->scope;
-    gloam_status status = parameters_read_conversation(&talk, request, error);
+    encoder->scope = request->scope;
+    gloam_status status = parameters_read_conversation(&talk, body, error);
     if (status == GLOAM_OK)
         status =
-            prompt_encode_chat(&work->tokens, &prompt, encoder, defaults->format, &talk, error);
+            prompt_encode_chat(&request->tokens, &prompt, encoder, defaults->format, &talk, error);
     if (status == GLOAM_OK) {
-        transcript_start(&work->transcript, defaults->tokenizer, defaults->format,
+        transcript_start(&request->transcript, defaults->tokenizer, defaults->format,
                          view_of_buffer(&prompt.text));
-        status = start_answer(work, request, error);
+        status = start_answer(request, body, error);
     }
     chat_prompt_free(&prompt);
     conversation_free(&talk);
@@ -312,16 +312,16 @@ static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder
     return GLOAM_OK;
 }
 
-gloam_status parameters_read_completion(job *work, json_t *request,
+gloam_status parameters_read_completion(runtime_request *request, json_t *body,
                                         const parameter_defaults *defaults, prompt_encoder *encoder,
                                         gloam_error *error) {
-    work->max_tokens = COMPLETION_TOKENS;
-    work->n_top_logprobs = count_or(request, "logprobs", NO_LOGPROBS);
-    TRY(read_common(work, request, defaults, error));
-    TRY(encode_raw(&work->tokens, encoder, json_object_get(request, "prompt"),
-                   !json_is_false(json_object_get(request, "add_special_tokens")), error));
-    if (work->tokens.count == 0)
+    request->max_tokens = COMPLETION_TOKENS;
+    request->n_top_logprobs = count_or(body, "logprobs", NO_LOGPROBS);
+    TRY(read_common(request, body, defaults, error));
+    TRY(encode_raw(&request->tokens, encoder, json_object_get(body, "prompt"),
+                   !json_is_false(json_object_get(body, "add_special_tokens")), error));
+    if (request->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");
-    transcript_start(&work->transcript, defaults->tokenizer, defaults->format, view_of(""));
-    return start_answer(work, request, error);
+    transcript_start(&request->transcript, defaults->tokenizer, defaults->format, view_of(""));
+    return start_answer(request, body, error);
 }

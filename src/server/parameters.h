@@ -1,8 +1,8 @@
-/* From a translated request to a job: its sampling parameters, its constraints and its prompt. */
+/* From a translated body to a request: its sampling parameters, its constraints and its prompt. */
 #ifndef GLOAM_SERVER_PARAMETERS_H
 #define GLOAM_SERVER_PARAMETERS_H
 
-#include "server/job.h"
+#include "runtime/request.h"
 #include "server/prompt.h"
 
 /* What a request gets unless it says otherwise. */
@@ -17,12 +17,12 @@ typedef struct {
 } parameter_defaults;
 
 /* Fills a conversation, whose settings hold the defaults. Free it after a failure too. */
-gloam_status parameters_read_conversation(conversation *, json_t *request, gloam_error *);
+gloam_status parameters_read_conversation(conversation *, json_t *body, gloam_error *);
 
-/* These fill a new job, which points into the request. */
-gloam_status parameters_read_chat(job *, json_t *request, const parameter_defaults *,
+/* These fill a new request, which points into the body. */
+gloam_status parameters_read_chat(runtime_request *, json_t *body, const parameter_defaults *,
                                   prompt_encoder *, gloam_error *);
-gloam_status parameters_read_completion(job *, json_t *request, const parameter_defaults *,
+gloam_status parameters_read_completion(runtime_request *, json_t *body, const parameter_defaults *,
                                         prompt_encoder *, gloam_error *);
 
 #endif

@@ -36,7 +36,7 @@ void response_send(response *r, json_t *data) {
 }
 
 json_t *response_token_text(const response *r, scored_token scored) {
-    return json_of_any_bytes(tokenizer_text(r->job->steering.tokenizer, scored.token));
+    return json_of_any_bytes(tokenizer_text(r->request->constraints.tokenizer, scored.token));
 }
 
 double finite_logprob(scored_token scored) {
@@ -44,7 +44,7 @@ double finite_logprob(scored_token scored) {
 }
 
 static json_t *logprob_of(const response *r, scored_token scored, json_t *top) {
-    const text_view text = tokenizer_text(r->job->steering.tokenizer, scored.token);
+    const text_view text = tokenizer_text(r->request->constraints.tokenizer, scored.token);
     json_t *bytes = json_array();
     for (size_t i = 0; i < text.length; i++)
         json_array_append_new(bytes, json_integer((uint8_t)text.bytes[i]));
@@ -54,13 +54,13 @@ static json_t *logprob_of(const response *r, scored_token scored, json_t *top) {
 
 json_t *response_logprob(const response *r, const token_scores *scores) {
     json_t *top = json_array();
-    for (int32_t i = 0; i < r->job->n_top_logprobs; i++)
+    for (int32_t i = 0; i < r->request->n_top_logprobs; i++)
         json_array_append_new(top, logprob_of(r, scores->top[i], NULL));
     return logprob_of(r, scores->chosen, top);
 }
 
 const block *response_block(const response *r, size_t index) {
-    return &r->job->transcript.blocks[index];
+    return &r->request->transcript.blocks[index];
 }
 
 json_t *response_id(const response *r, const char *prefix) {
@@ -71,32 +71,22 @@ json_t *response_block_id(const response *r, const char *prefix, size_t index) {
     return json_sprintf("%s%s%zu", prefix, r->id, index);
 }
 
-/* Whether the block is now closed. */
-static bool update_block(response *r, size_t index) {
-    const protocol *api = r->protocol;
-    const block *next = response_block(r, index);
-    if (!r->block_is_open && api->open)
-        api->open(r, index);
-    if (r->n_bytes_sent < next->text.length)
-        api->grow(r, index, view_from(view_of_buffer(&next->text), r->n_bytes_sent));
-    r->block_is_open = index + 1 == r->job->transcript.n_blocks && !r->job->is_done &&
-                       (next->kind != BLOCK_CALL || next->is_void);
-    r->n_bytes_sent = r->block_is_open ? next->text.length : 0;
-    if (!r->block_is_open && api->close)
-        api->close(r, index);
-    return !r->block_is_open;
-}
-
 void response_update(response *r) {
-    const job *work = r->job;
+    const protocol *api = r->protocol;
     if (!r->has_begun)
-        r->protocol->begin(r);
+        api->begin(r);
     r->has_begun = true;
-    while (r->n_blocks_closed < work->transcript.n_blocks && update_block(r, r->n_blocks_closed))
-        r->n_blocks_closed++;
-    if (work->is_done && work->status != GLOAM_OK)
-        r->protocol->fail(r, failure_of(work->status, &work->error));
-    else if (work->is_done)
-        r->protocol->end(r);
-    r->has_ended = work->is_done;
+    for (request_event event; request_next_event(&event, r->request);) {
+        if (event.kind == EVENT_OPEN && api->open)
+            api->open(r, event.block);
+        else if (event.kind == EVENT_TEXT)
+            api->grow(r, event.block, event.text);
+        else if (event.kind == EVENT_CLOSE && api->close)
+            api->close(r, event.block);
+        else if (event.kind == EVENT_END && r->request->status == GLOAM_OK)
+            api->end(r);
+        else if (event.kind == EVENT_END)
+            api->fail(r, failure_of(r->request->status, &r->request->error));
+    }
+    r->has_ended = r->request->is_done;
 }

@@ -1,4 +1,4 @@
-/* The APIs. Each has its rules for requests, and a way to write a job's blocks, whole or as
+/* The APIs. Each has its rules for requests, and a way to write a request's output, whole or as
  * server-sent events. */
 #ifndef GLOAM_SERVER_PROTOCOL_H
 #define GLOAM_SERVER_PROTOCOL_H
@@ -19,18 +19,18 @@ failure failure_of(gloam_status, const gloam_error *);
 /* The message as a string, even if cutting it to size has split a character. */
 json_t *failure_message(failure);
 
-/* A job's answer on its way to the client. Its job is done or locked while it is used. */
+/* An answer on its way to the client. Its request is done or locked while it is used. */
 typedef struct {
     const protocol *protocol;
-    const job *job;
-    json_t *request; /* as translated */
-    json_t *model;   /* the name to report */
+    runtime_request *request;
+    json_t *body;  /* as translated */
+    json_t *model; /* the name to report */
     char id[25];
     int64_t created;
 
     buffer events;
-    size_t n_events, n_blocks_closed, n_calls_opened, n_bytes_sent, n_scores_sent;
-    bool has_begun, block_is_open, has_ended;
+    size_t n_events, n_calls_opened, n_scores_sent;
+    bool has_begun, has_ended;
 } response;
 
 /* A json_t that these return is the caller's, and NULL stands for a lack of memory. `open` and
@@ -38,8 +38,8 @@ typedef struct {
 struct protocol {
     const char *name;
     const request_rules *rules;
-    gloam_status (*read)(job *, json_t *request, const parameter_defaults *, prompt_encoder *,
-                         gloam_error *);
+    gloam_status (*read)(runtime_request *, json_t *body, const parameter_defaults *,
+                         prompt_encoder *, gloam_error *);
     json_t *(*refusal)(failure);
     json_t *(*whole)(response *);
 
@@ -57,7 +57,7 @@ extern const protocol chat_protocol, completion_protocol, messages_protocol, res
 
 json_t *openai_refusal(failure);
 
-/* Appends the events for what the job has gained. */
+/* Appends the events for what the request has gained. */
 void response_update(response *);
 
 /* Takes over the data. The event is named after its "type", if it has one. */

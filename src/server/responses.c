@@ -3,12 +3,16 @@
 #include "server/protocol.h"
 
 /* The "name", "namespace" and "type" that the client knows a call's tool by. */
+static bool was_cut(const response *r) {
+    return r->request->finish == FINISH_LENGTH || r->request->finish == FINISH_CONTEXT;
+}
+
 static json_t *declaration_of(const response *r, const block *call) {
-    return member_of(json_object_get(r->request, "declared_tools"), buffer_text(&call->name));
+    return member_of(json_object_get(r->body, "declared_tools"), buffer_text(&call->name));
 }
 
 static bool is_compaction(const response *r, const block *part) {
-    return part->kind == BLOCK_TEXT && json_object_get(r->request, "is_compaction");
+    return part->kind == BLOCK_TEXT && json_object_get(r->body, "is_compaction");
 }
 
 static json_t *item_id(const response *r, size_t index) {
@@ -39,10 +43,10 @@ static json_t *call_item(const response *r, size_t index, bool is_whole) {
 
 /* The index of a tag's first score from `start` on, or the number of scores. */
 static size_t find_tag(const response *r, size_t start, const char *text) {
-    const token_scores *scores = (const token_scores *)(const void *)r->job->scores.data;
-    const size_t n_scores = r->job->scores.length / sizeof *scores;
+    const token_scores *scores = (const token_scores *)(const void *)r->request->scores.data;
+    const size_t n_scores = r->request->scores.length / sizeof *scores;
     const int32_t token =
-        n_scores > 0 ? tokenizer_find_added(r->job->steering.tokenizer, text) : NO_TOKEN;
+        n_scores > 0 ? tokenizer_find_added(r->request->constraints.tokenizer, text) : NO_TOKEN;
     while (start < n_scores && scores[start].chosen.token != token)
         start++;
     return start;
@@ -51,8 +55,8 @@ static size_t find_tag(const response *r, size_t start, const char *text) {
 /* The log-probabilities of a text block's tokens, among those from `first` on. They are the tokens
  * that follow the reasoning and as many calls as the block follows, up to the next call. */
 static json_t *logprobs_of(const response *r, size_t index, size_t first) {
-    const token_scores *scores = (const token_scores *)(const void *)r->job->scores.data;
-    const size_t n_scores = r->job->scores.length / sizeof *scores;
+    const token_scores *scores = (const token_scores *)(const void *)r->request->scores.data;
+    const size_t n_scores = r->request->scores.length / sizeof *scores;
     size_t start = 0;
     for (size_t i = 0; i < index && n_scores > 0; i++)
         if (response_block(r, i)->kind == BLOCK_CALL)
@@ -98,27 +102,27 @@ static json_t *response_of(const response *r, const char *status) {
     return json_pack("{so ss sI sO ss s[] sn sn sb sb ss s[]}", "id", response_id(r, "resp_"),
                      "object", "response", "created_at", (json_int_t)r->created, "model", r->model,
                      "status", status, "output", "error", "incomplete_details", "store", false,
-                     "parallel_tool_calls", !r->job->transcript.one_call, "tool_choice", "auto",
+                     "parallel_tool_calls", !r->request->transcript.one_call, "tool_choice", "auto",
                      "tools");
 }
 
 static json_t *whole(response *r) {
-    const job *work = r->job;
-    const bool is_cut = work->finish == FINISH_LENGTH;
+    const runtime_request *request = r->request;
+    const bool is_cut = was_cut(r);
     json_t *result = response_of(r, is_cut ? "incomplete" : "completed");
-    for (size_t i = 0; i < work->transcript.n_blocks; i++)
+    for (size_t i = 0; i < request->transcript.n_blocks; i++)
         if (!response_block(r, i)->is_void)
             json_array_append_new(json_object_get(result, "output"), item_of(r, i, true));
     if (is_cut)
         json_object_set_new(result, "incomplete_details",
                             json_pack("{ss}", "reason", "max_output_tokens"));
     json_object_set_new(result, "usage",
-                        json_pack("{si s{si si} si s{si} si}", "input_tokens", work->n_prompt,
-                                  "input_tokens_details", "cached_tokens", work->n_cached,
-                                  "cache_write_tokens", 0, "output_tokens", work->n_generated,
+                        json_pack("{si s{si si} si s{si} si}", "input_tokens", request->n_prompt,
+                                  "input_tokens_details", "cached_tokens", request->n_cached,
+                                  "cache_write_tokens", 0, "output_tokens", request->n_generated,
                                   "output_tokens_details", "reasoning_tokens",
-                                  work->n_generated - work->steering.n_answered, "total_tokens",
-                                  work->n_prompt + work->n_generated));
+                                  request->n_generated - request->constraints.n_answered,
+                                  "total_tokens", request->n_prompt + request->n_generated));
     return result;
 }
 
@@ -147,7 +151,7 @@ static void send_piece(response *r, const char *type, size_t index, const char *
         json_object_set_new(members, "content_index", json_integer(0));
     if (strcmp(type, "response.output_text.delta") == 0) {
         json_object_set_new(members, "logprobs", logprobs_of(r, index, r->n_scores_sent));
-        r->n_scores_sent = r->job->scores.length / sizeof(token_scores);
+        r->n_scores_sent = r->request->scores.length / sizeof(token_scores);
     } else if (strcmp(type, "response.output_text.done") == 0) {
         json_object_set_new(members, "logprobs", logprobs_of(r, index, 0));
     }
@@ -211,8 +215,7 @@ static void close_item(response *r, size_t index) {
 }
 
 static void end(response *r) {
-    send_state(r, r->job->finish == FINISH_LENGTH ? "response.incomplete" : "response.completed",
-               whole(r));
+    send_state(r, was_cut(r) ? "response.incomplete" : "response.completed", whole(r));
 }
 
 /* The SDKs know only some codes. Codex needs one more, context_length_exceeded, to compact. */

@@ -1,6 +1,6 @@
 /* The requests of OpenAI's /v1/responses, with every input item that Codex sends. */
+#include "runtime/request.h"
 #include "server/content.h"
-#include "server/job.h"
 #include "server/tools.h"
 #include "text/chat.h"
 

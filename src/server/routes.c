@@ -10,12 +10,8 @@
 enum { MAX_DETOKENIZED_BYTES = 32 << 20 };
 
 static gloam_status answer_health(exchange *self, gloam_error *error) {
-    if (scheduler_report(self->server->scheduler).is_stopping)
-        return FAIL(error, GLOAM_ERROR_CANCELLED, "the server is shutting down");
-    /* The message leaves out the file's path, since this route needs no key. */
-    if (model_check_files(self->server->model, NULL) != GLOAM_OK)
-        return FAIL(error, GLOAM_ERROR_CANCELLED,
-                    "the model's file has changed; restart the server");
+    if (runtime_check(self->server->runtime, error) != GLOAM_OK)
+        return GLOAM_ERROR_CANCELLED; /* 503 */
     exchange_send_json(self, MHD_HTTP_OK, json_pack("{ss}", "status", "ok"));
     return GLOAM_OK;
 }
@@ -49,18 +45,18 @@ static gloam_status answer_models(exchange *self, gloam_error *error) {
 }
 
 /* A prompt is counted in full unless references to tools make it far longer than its body. */
-static gloam_status read_counted_job(exchange *self, gloam_error *error) {
-    return exchange_read_job(self, 2 * self->body_bytes, error);
+static gloam_status read_counted_request(exchange *self, gloam_error *error) {
+    return exchange_read_request(self, 2 * self->body_bytes, error);
 }
 
 static gloam_status answer_count(exchange *self, gloam_error *error) {
     const protocol *api = self->response.protocol;
-    TRY(exchange_read_request(self, api->rules, error));
-    TRY(read_counted_job(self, error));
+    TRY(exchange_read_body(self, api->rules, error));
+    TRY(read_counted_request(self, error));
     exchange_send_json(self, MHD_HTTP_OK,
                        json_pack("{ss* si}", "object",
                                  api == &responses_protocol ? "response.input_tokens" : NULL,
-                                 "input_tokens", self->job.n_prompt));
+                                 "input_tokens", self->request.n_prompt));
     return GLOAM_OK;
 }
 
@@ -76,19 +72,19 @@ static void write_piece(buffer *out, int32_t id, text_view piece) {
 }
 
 static gloam_status answer_tokens(exchange *self, gloam_error *error) {
-    TRY(exchange_read_request(self, &tokenize_rules, error));
-    const json_t *request = self->response.request, *text = json_object_get(request, "prompt");
+    TRY(exchange_read_body(self, &tokenize_rules, error));
+    const json_t *body = self->response.body, *text = json_object_get(body, "prompt");
     const tokenizer *words = self->server->options.defaults.tokenizer;
-    token_list *tokens = &self->job.tokens;
+    token_list *tokens = &self->request.tokens;
     if (!text)
-        TRY(read_counted_job(self, error));
-    else if (json_is_false(json_object_get(request, "parse_special")))
+        TRY(read_counted_request(self, error));
+    else if (json_is_false(json_object_get(body, "parse_special")))
         TRY(tokenizer_encode_marked(tokens, words, view_of_json(text), NULL, 0, error));
     else
         TRY(tokenizer_encode(tokens, words, view_of_json(text), error));
-    if (text && json_is_true(json_object_get(request, "add_special")))
+    if (text && json_is_true(json_object_get(body, "add_special")))
         TRY(tokenizer_add_bos(tokens, words, error));
-    const bool with_pieces = json_is_true(json_object_get(request, "with_pieces"));
+    const bool with_pieces = json_is_true(json_object_get(body, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
     for (size_t i = 0; i < tokens->count; i++) {
@@ -125,11 +121,10 @@ static gloam_status join_tokens(buffer *bytes, const tokenizer *words, const jso
 
 /* llama.cpp calls the text "content", and vLLM calls it "prompt". */
 static gloam_status answer_text(exchange *self, gloam_error *error) {
-    TRY(exchange_read_request(self, &detokenize_rules, error));
+    TRY(exchange_read_body(self, &detokenize_rules, error));
     buffer bytes = {0};
-    const gloam_status status =
-        join_tokens(&bytes, self->server->options.defaults.tokenizer,
-                    json_object_get(self->response.request, "tokens"), error);
+    const gloam_status status = join_tokens(&bytes, self->server->options.defaults.tokenizer,
+                                            json_object_get(self->response.body, "tokens"), error);
     if (status == GLOAM_OK) {
         json_t *text = json_of_any_bytes(view_of_buffer(&bytes));
         exchange_send_json(self, MHD_HTTP_OK,
@@ -165,29 +160,32 @@ static gloam_status answer_properties(exchange *self, gloam_error *error) {
 
 static gloam_status answer_metrics(exchange *self, gloam_error *error) {
     (void)error;
-    const scheduler_figures now = scheduler_report(self->server->scheduler);
+    const runtime_figures now = runtime_figures_of(self->server->runtime);
     const struct {
         const char *name, *help;
         double value;
     } metrics[] = {
-        {"requests_running", "Requests that have a sequence", now.n_running},
-        {"requests_waiting", "Requests in the queue", now.n_waiting},
-        {"requests_finished_total", "Requests answered in full", now.n_finished},
-        {"requests_failed_total", "Requests that the model failed", now.n_failed},
-        {"requests_abandoned_total", "Requests whose client left", now.n_abandoned},
+        {"requests_running", "Requests that have a sequence", now.requests.n_running},
+        {"requests_waiting", "Requests in the queue", now.requests.n_waiting},
+        {"requests_finished_total", "Requests answered in full", now.requests.n_finished},
+        {"requests_failed_total", "Requests that the model failed", now.requests.n_failed},
+        {"requests_abandoned_total", "Requests whose client left", now.requests.n_cancelled},
         {"requests_refused_total", "Requests that found the queue full or closed", now.n_refused},
-        {"preemptions_total", "Times that a request gave up its pages and waited", now.n_preempted},
-        {"prompt_tokens_computed_total", "Prompt tokens that the model read", now.n_computed},
-        {"prompt_tokens_cached_total", "Prompt tokens taken from the cache", now.n_cached},
-        {"generated_tokens_total", "Tokens generated", now.n_generated},
-        {"draft_tokens_proposed_total", "Drafts of requests that have ended", now.n_proposed},
-        {"draft_tokens_accepted_total", "Those that were right", now.n_accepted},
-        {"prefill_seconds_total", "Time spent reading prompts", now.prefill_seconds},
-        {"decode_seconds_total", "Time spent generating", now.decode_seconds},
+        {"preemptions_total", "Times that a request gave up its pages and waited",
+         now.requests.n_preempted},
+        {"prompt_tokens_computed_total", "Prompt tokens that the model read",
+         now.requests.n_computed},
+        {"prompt_tokens_cached_total", "Prompt tokens taken from the cache", now.requests.n_cached},
+        {"generated_tokens_total", "Tokens generated", now.requests.n_generated},
+        {"draft_tokens_proposed_total", "Drafts of requests that have ended",
+         now.requests.n_proposed},
+        {"draft_tokens_accepted_total", "Those that were right", now.requests.n_accepted},
+        {"prefill_seconds_total", "Time spent reading prompts", now.requests.prefill_seconds},
+        {"decode_seconds_total", "Time spent generating", now.requests.decode_seconds},
         {"pages", "Pages of 64 tokens in the pool", engine_plan_of(self->server->engine)->n_pages},
         {"pages_free", "Pages that nothing holds", now.n_free_pages},
         {"pages_cached", "Pages that the prefix cache holds", now.cache.n_resident},
-        {"pages_unsaved", "Pages not yet handed to the disk", now.cache.n_unsaved},
+        {"pages_unsaved", "Pages that wait to be written to the disk", now.cache.n_unsaved},
         {"disk_cache_bytes", "Size of the cache on disk", now.cache.disk_bytes},
         {"connections", "Open connections", self->server->n_connections},
     };

@@ -1,7 +1,10 @@
 /* Listening, and taking in requests within the limits. */
+#include "server/server.h"
+
 #include <errno.h>
 #include <sodium.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "base/os/clock.h"
 #include "base/os/memory.h"
@@ -59,7 +62,7 @@ static failure judge_headers(exchange *e, const char *method) {
     if (e->route && strcmp(method, "OPTIONS") == 0 &&
         guard_allows_origin(&e->server->options.guard, given.origin))
         e->route = &preflight_route;
-    const failure why = guard_check(&e->job.scope, &e->server->options.guard, given,
+    const failure why = guard_check(&e->request.scope, &e->server->options.guard, given,
                                     !e->route || !e->route->needs_no_key);
     if (why.http_status)
         return why;
@@ -200,7 +203,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
         return FAIL(error, GLOAM_ERROR_IO, "cannot start the HTTP server: %s", strerror(errno));
     announce(self);
     self->socket = OS_NO_SOCKET;
-    scheduler_run(self->scheduler, stop);
+    runtime_run(self->runtime, stop);
     const double deadline = clock_seconds() + LAST_WORDS_SECONDS;
     while (self->n_exchanges > 0 && clock_seconds() < deadline)
         clock_sleep(0.01);
@@ -215,21 +218,18 @@ gloam_status server_run(server *self, const gloam_model *model, engine *runner,
     self->model = model;
     self->engine = runner;
     self->model_name = json_of_any_bytes(view_of(options->alias ? options->alias : model->name));
-    prefix_cache *cache = NULL;
     const digest identity = identity_of(model, runner, settings);
-    gloam_status status =
-        prefixes_open(&cache, runner, identity, &options->disk, options->log, error);
+    const runtime_options wanted = {true, options->max_waiting, options->disk, identity,
+                                    options->log};
+    gloam_status status = runtime_open(&self->runtime, model, runner, &wanted, error);
     if (status == GLOAM_OK)
         status = turn_cache_create(&self->turns, identity, &options->disk, error);
-    if (status == GLOAM_OK)
-        status = scheduler_create(&self->scheduler, runner, cache, options->max_waiting, error);
     if (status == GLOAM_OK)
         status = connections_create(&self->connections, options->idle_seconds, error);
     if (status == GLOAM_OK)
         status = serve(self, stop, error);
     connections_free(self->connections);
-    scheduler_free(self->scheduler);
+    runtime_close(self->runtime);
     turn_cache_free(self->turns);
-    prefixes_close(cache);
     return status;
 }

@@ -3,21 +3,9 @@
 #ifndef GLOAM_SERVER_SERVER_H
 #define GLOAM_SERVER_SERVER_H
 
-#include "server/guard.h"
-#include "server/prefixes.h"
+#include "server/options.h"
 
 typedef struct server server;
-
-/* What it points to must outlive the server. */
-typedef struct {
-    guard guard;
-    const char *alias; /* the model's name for clients, or NULL for its own */
-    int32_t port;      /* 0: any that is free */
-    int32_t max_waiting, idle_seconds;
-    disk_options disk;
-    parameter_defaults defaults;
-    logger log;
-} server_options;
 
 /* Takes the address, so that a wrong one shows before a long load, but does not listen yet. */
 gloam_status server_create(server **, const server_options *, gloam_error *);

@@ -5,7 +5,7 @@
 #ifndef GLOAM_SERVER_TURN_CACHE_H
 #define GLOAM_SERVER_TURN_CACHE_H
 
-#include "server/folder.h"
+#include "cache/folder.h"
 #include "text/tokenizer.h"
 
 typedef struct turn_cache turn_cache;

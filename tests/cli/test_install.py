@@ -61,6 +61,13 @@ def test_the_example_links_through_cmake(prefix, tmp_path):
     output("cmake", "-GNinja", "-S", EXAMPLES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     output("cmake", "--build", tmp_path)
     assert_answers(tmp_path / "answer")
+    served = re.findall(
+        r"(\d+) of (\d+) prompt tokens reused: (.*)", output(tmp_path / "batch", FLASH)
+    )
+    assert sorted(answer for *_, answer in served) == [
+        f"The passkey is {10007 + 11373 * i}." for i in range(8)
+    ]
+    assert sorted(int(reused) >= 128 for reused, *_ in served) == [False] + 7 * [True]
 
 
 def test_the_man_page_has_every_flag_of_the_help(gloam, prefix):

@@ -49,6 +49,16 @@ def test_ignore_eos_goes_on_until_the_context_is_full(gloam):
     assert len(result["prompt_tokens"] + result["tokens"]) == 64
 
 
+def test_stop_strings_schemas_and_grammars_shape_the_answer(gloam):
+    def answer(*flags):
+        return gloam("run", "demo", "-p", "Hello!", *GREEDY, *flags).stdout
+
+    assert answer("--stop", "never", "--stop", "lo!") == "Hel\n"
+    assert answer("--json-schema", '{"const": [1]}') == "[1]\n"
+    assert answer("--grammar", 'root ::= "Good day"') == "Good day\n"
+    assert "the schema" in gloam.complaint("run", "demo", "-p", "Hi", "-j", "{")
+
+
 def test_the_seed_decides_the_text_and_drafting_does_not(gloam):
     def story(*flags):
         return gloam.json("run", "demo", "--raw", "-p", "Once", "-n", 24, "--temp", 1, *flags)

@@ -6,8 +6,9 @@
 #include <unistd.h>
 
 #include "base/sizes.h"
+#include "cache/prefixes.h"
+#include "engine/engine.h"
 #include "fuzz/support.h"
-#include "server/prefixes.h"
 #include "text/file.h"
 
 enum { N_TEXT_PAGES = 3, N_TEXT_TOKENS = N_TEXT_PAGES * PAGE_ROWS, MAX_PAGES = 8 };
@@ -98,7 +99,7 @@ static void resume(engine *runner, size_t max_disk_bytes) {
     const fuzz_path folder = fuzz_scratch("");
     prefix_cache *cache;
     sequence *seat;
-    REQUIRE_OK(prefixes_open(&cache, runner, identity,
+    REQUIRE_OK(prefixes_open(&cache, engine_cache(runner), identity,
                              &(disk_options){folder.text, max_disk_bytes, INFINITY}, ignore, NULL));
     REQUIRE_OK(sequence_create(&seat, runner, NULL));
     prefix_chain chain;

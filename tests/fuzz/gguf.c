@@ -1,8 +1,8 @@
 /* An input is a GGUF file and, with weights added, a model: it is loaded, and made to generate. */
 #include <unistd.h>
 
-#include "engine/generation.h"
 #include "fuzz/support.h"
+#include "runtime/generation.h"
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
@@ -61,13 +61,16 @@ static bool generate(token_list *text, const gloam_model *model, int32_t draft) 
     engine *runner = NULL;
     sequence *seat;
     generation g;
+    drafter chooser = {0};
     bool runs = engine_open(&runner, model, &options, NULL) == GLOAM_OK &&
+                drafter_open(&chooser, engine_plan_of(runner), NULL) == GLOAM_OK &&
                 sequence_create(&seat, runner, NULL) == GLOAM_OK &&
                 generation_start(&g, seat, &request, NULL) == GLOAM_OK;
     while (runs && g.stop == STOP_NONE) {
-        runs = generation_advance(runner, &(generation *){&g}, 1, NULL) == GLOAM_OK;
+        runs = generation_advance(runner, &chooser, &(generation *){&g}, 1, NULL) == GLOAM_OK;
         REQUIRE_OK(token_list_append(text, g.tokens, runs ? g.n_tokens : 0, NULL));
     }
+    drafter_close(&chooser);
     engine_close(runner);
     return runs;
 }

@@ -1,5 +1,5 @@
 /* An input is a request's body, and goes to each API. Its members "format" and "output" choose the
- * chat format and stand in for the model, so that steering and the answer's events run too. */
+ * chat format and stand in for the model, so that constraints and the answer's events run too. */
 #include <stdlib.h>
 
 #include "base/sizes.h"
@@ -39,31 +39,32 @@ static void check_events(text_view rest) {
 }
 
 /* False once the answer is over. */
-static bool take_token(job *work, int32_t token, float *logits, int32_t position) {
-    const tokenizer *words = work->steering.tokenizer;
+static bool take_token(runtime_request *request, int32_t token, float *logits, int32_t position) {
+    const tokenizer *words = request->constraints.tokenizer;
     memset(logits, 0, tokenizer_size(words) * sizeof *logits);
     logits[token] = 20;
-    float *given = steering_needs_logits(&work->steering, &work->transcript) ? logits : NULL;
-    work->status =
-        steering_choose(&token, &work->steering, &work->transcript, given, position, &work->error);
-    if (work->status != GLOAM_OK || tokenizer_is_stop(words, token))
+    float *given =
+        constraints_need_logits(&request->constraints, &request->transcript) ? logits : NULL;
+    request->status = constraints_choose(&token, &request->constraints, &request->transcript, given,
+                                         position, &request->error);
+    if (request->status != GLOAM_OK || tokenizer_is_stop(words, token))
         return false;
-    REQUIRE_OK(transcript_add_token(&work->transcript, token, NULL));
-    return !work->transcript.ended;
+    REQUIRE_OK(transcript_add_token(&request->transcript, token, NULL));
+    return !request->transcript.ended;
 }
 
-static void answer(response *r, job *work, text_view output) {
-    const tokenizer *words = work->steering.tokenizer;
+static void answer(response *r, runtime_request *request, text_view output) {
+    const tokenizer *words = request->constraints.tokenizer;
     token_list tokens = {0};
     float *logits = malloc(tokenizer_size(words) * sizeof *logits);
     REQUIRE(logits && tokenizer_encode(&tokens, words, output, NULL) == GLOAM_OK);
     const size_t n_tokens = MIN(tokens.count, MAX_OUTPUT_TOKENS);
     size_t n = 0;
-    for (; n < n_tokens && take_token(work, tokens.ids[n], logits, (int32_t)n); n++)
+    for (; n < n_tokens && take_token(request, tokens.ids[n], logits, (int32_t)n); n++)
         response_update(r);
-    REQUIRE_OK(transcript_finish(&work->transcript, n < n_tokens, NULL));
-    work->finish = n < n_tokens ? FINISH_STOP : FINISH_LENGTH;
-    work->is_done = true;
+    REQUIRE_OK(transcript_finish(&request->transcript, n < n_tokens, NULL));
+    request->finish = n < n_tokens ? FINISH_STOP : FINISH_LENGTH;
+    request->is_done = true;
     response_update(r);
     REQUIRE(r->has_ended && !r->events.failed);
     check_events(view_of_buffer(&r->events));
@@ -77,22 +78,22 @@ static void serve(const protocol *api, text_view text, const json_t *body) {
     const parameter_defaults defaults = {fuzz_model()->tokenizer, format % CHAT_FORMAT_COUNT,
                                          .how.top_p = 1, .has_seed = true, .reasoning_budget = -1};
     prompt_encoder encoder = {defaults.tokenizer, .context = 1 << 16};
-    job work;
-    job_init(&work);
-    response r = {.protocol = api, .job = &work, .model = json_string("m")};
+    runtime_request request;
+    request_init(&request);
+    response r = {.protocol = api, .request = &request, .model = json_string("m")};
     gloam_error error;
-    gloam_status status = request_translate(&r.request, api->rules, text, &error);
+    gloam_status status = request_translate(&r.body, api->rules, text, &error);
     if (status == GLOAM_OK)
-        status = api->read(&work, r.request, &defaults, &encoder, &error);
+        status = api->read(&request, r.body, &defaults, &encoder, &error);
     if (status == GLOAM_OK) {
-        REQUIRE(work.n_prompt > 0);
-        answer(&r, &work, view_of_json(json_object_get(body, "output")));
+        REQUIRE(request.n_prompt > 0);
+        answer(&r, &request, view_of_json(json_object_get(body, "output")));
     } else {
         REQUIRE(failure_of(status, &error).http_status == 400);
         check_json(api->refusal(failure_of(status, &error)));
     }
-    job_free(&work);
-    json_decref(r.request);
+    request_free(&request);
+    json_decref(r.body);
     json_decref(r.model);
     buffer_free(&r.events);
 }

@@ -57,7 +57,7 @@ static void a_round_is_one_command_buffer_and_a_prefill_one_a_layer(void **state
         assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
         for (int i = 0; i < 3; i++) {
             command_buffers_committed = 0;
-            assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
+            assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
         }
         assert_int_equal(command_buffers_committed, 1);
     }

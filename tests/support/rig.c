@@ -17,6 +17,7 @@ int rig_set_up(void **state) {
 
 int rig_tear_down(void **state) {
     rig *self = *state;
+    drafter_close(&self->drafter);
     engine_close(self->engine);
     goldens_close(&self->golden);
     model_close(self->model);
@@ -62,6 +63,7 @@ sequence *rig_new_sequence(rig *self) {
 
 void rig_start(rig *self, engine_options options) {
     gloam_error error;
+    drafter_close(&self->drafter);
     engine_close(self->engine);
     options.backend = options.backend ? options.backend : self->backend;
     /* The tiny models gain nothing from more, and tests run side by side. */
@@ -75,6 +77,7 @@ void rig_start(rig *self, engine_options options) {
         options.kernels = kernels;
     }
     assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
+    assert_ok(drafter_open(&self->drafter, engine_plan_of(self->engine), &error), &error);
     self->sequence = rig_new_sequence(self);
 }
 
@@ -98,7 +101,9 @@ generation rig_generate(int32_t *answer, rig *self, generation_request request) 
     gloam_error error;
     assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
     while (run.stop == STOP_NONE) {
-        assert_ok(generation_advance(self->engine, &(generation *){&run}, 1, &error), &error);
+        assert_ok(
+            generation_advance(self->engine, &self->drafter, &(generation *){&run}, 1, &error),
+            &error);
         memcpy(answer, run.tokens, run.n_tokens * sizeof *answer);
         answer += run.n_tokens;
     }

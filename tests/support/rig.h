@@ -2,8 +2,8 @@
 #ifndef GLOAM_TEST_RIG_H
 #define GLOAM_TEST_RIG_H
 
-#include "engine/generation.h"
 #include "model/model.h"
+#include "runtime/generation.h"
 #include "support/goldens.h"
 #include "support/test.h"
 
@@ -15,6 +15,7 @@ typedef struct {
     goldens golden;
     const int32_t *text; /* the goldens' N_GOLDEN_ROWS + 1 tokens */
     engine *engine;
+    drafter drafter;
     sequence *sequence;
     const char *variant; /* of the CPU's kernels, forced on every operation; NULL: the best */
 } rig;

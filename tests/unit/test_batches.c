@@ -113,7 +113,8 @@ static int generate_all(int32_t answers[N_TEXTS][N_ANSWER], generation *runs, ri
         assert_ok(generation_start(&runs[i], texts[i], &request, &error), &error);
     }
     while (n_running > 0) {
-        const gloam_status status = generation_advance(self->engine, running, n_running, &error);
+        const gloam_status status =
+            generation_advance(self->engine, &self->drafter, running, n_running, &error);
         assert_true(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
         n_reports += status != GLOAM_OK;
         size_t n_left = 0;
@@ -235,7 +236,7 @@ static void many_sequences_take_turns_or_share_one_pass(void **state) {
         assert_ok(generation_start(all[i], rig_new_sequence(self), &request, &error), &error);
     }
     for (int32_t i = 0; i < 1 + (N_TOKENS - 1) * CEIL_DIV(N_MANY, n_rows); i++)
-        assert_ok(generation_advance(self->engine, all, N_MANY, &error), &error);
+        assert_ok(generation_advance(self->engine, &self->drafter, all, N_MANY, &error), &error);
     for (int32_t i = 0; i < N_MANY; i++) {
         int32_t alone[N_TOKENS];
         assert_int_equal(runs[i].stop, STOP_LIMIT);

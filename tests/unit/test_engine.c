@@ -429,8 +429,8 @@ static void a_steady_round_is_one_write_one_replay_and_one_read(void **state) {
         const generation_request request = {self->text, 9, .max_tokens = -1};
         gloam_error error;
         assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
-        assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
-        assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
+        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
+        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
 
         backend *device = engine_backend(self->engine);
         memset(&traffic, 0, sizeof traffic);
@@ -439,7 +439,7 @@ static void a_steady_round_is_one_write_one_replay_and_one_read(void **state) {
         device->run = count_run;
         device->read = count_read;
         for (int i = 0; i < N_ROUNDS; i++)
-            assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
+            assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
         assert_int_equal(traffic.n_writes, N_ROUNDS);
         assert_int_equal(traffic.n_runs, N_ROUNDS);
         assert_int_equal(traffic.n_reads, N_ROUNDS);

@@ -3,8 +3,8 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "engine/lookup.h"
-#include "engine/policy.h"
+#include "runtime/lookup.h"
+#include "runtime/policy.h"
 #include "support/test.h"
 
 /* Tokens per unit of time, where a plain step takes 1 and each draft `draft_cost` more. */

@@ -354,8 +354,8 @@ static void a_late_revision_is_computed_again(void **state) {
     assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
     played.n_prefilled = 0;
     while (run.stop == STOP_NONE) {
-        assert_ok(generation_advance(self->engine, runs, 1, &error), &error);
-        assert_ok(generation_submit(self->engine, runs, 1, 0, &error), &error);
+        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
+        assert_ok(generation_submit(self->engine, &self->drafter, runs, 1, &error), &error);
         if (run.n_tokens > 1)
             generation_revise(&run, 0, run.tokens[0]);
         memcpy(answer + run.stats.n_generated - run.n_tokens, run.tokens,

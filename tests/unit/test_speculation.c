@@ -264,7 +264,8 @@ static void several_sequences_get_what_each_gets_alone(void **state) {
                       &error);
         }
         for (int32_t n_stopped = 0; n_stopped < N_TEXTS;) {
-            assert_ok(generation_advance(self->engine, all, N_TEXTS, &error), &error);
+            assert_ok(generation_advance(self->engine, &self->drafter, all, N_TEXTS, &error),
+                      &error);
             n_stopped = 0;
             for (int32_t i = 0; i < N_TEXTS; i++) {
                 memcpy(together[i] + runs[i].stats.n_generated - runs[i].n_tokens, runs[i].tokens,

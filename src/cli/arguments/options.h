@@ -34,6 +34,8 @@ typedef struct {
 
     /* run */
     const char *system_prompt, *reasoning, *reasoning_effort;
+    const char *json_schema, *grammar;
+    text_list stops;
     int32_t max_tokens;
     bool raw, ignore_eos;
 

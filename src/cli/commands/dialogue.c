@@ -3,28 +3,44 @@
 #include <editline/readline.h>
 #include <locale.h>
 #include <stdlib.h>
-#include <unistd.h>
+
+#include "base/os/terminal.h"
+
+/* These two give a line with any ending that it has. False at the end of the input. */
+
+static bool read_piped_line(buffer *line) {
+    int byte = 0;
+    while (byte != '\n' && (byte = getchar()) != EOF)
+        buffer_append(line, &(char){(char)byte}, 1);
+    return line->length > 0;
+}
+
+static bool read_typed_line(buffer *line, const char *prompt) {
+    char *typed = readline(prompt);
+    if (!typed) {
+        fputc('\n', stderr);
+        return false;
+    }
+    if (*typed)
+        add_history(typed);
+    buffer_append_text(line, typed);
+    free(typed);
+    return true;
+}
 
 /* Appends a line without its ending. False at the end of the input. */
 static bool read_line(buffer *text, bool interactive) {
-    char *line = NULL;
-    size_t capacity = 0;
-    const ssize_t n_piped = interactive ? 0 : getline(&line, &capacity, stdin);
+    buffer line = {0};
     const bool has_line =
-        interactive ? (line = readline(text->length ? ". " : "> ")) != NULL : n_piped >= 0;
-    if (interactive && !has_line)
-        fputc('\n', stderr);
-    if (interactive && has_line && *line)
-        add_history(line);
-    if (has_line) {
-        text_view read = interactive ? view_of(line) : (text_view){line, (size_t)n_piped};
-        if (view_starts_with(read, view_of(UTF8_BYTE_ORDER_MARK)))
-            read = view_from(read, strlen(UTF8_BYTE_ORDER_MARK));
-        read.length -= view_ends_with(read, view_of("\n"));
-        read.length -= view_ends_with(read, view_of("\r"));
-        buffer_append(text, read.bytes, read.length);
-    }
-    free(line);
+        interactive ? read_typed_line(&line, text->length ? ". " : "> ") : read_piped_line(&line);
+    text_view read = view_of_buffer(&line);
+    if (view_starts_with(read, view_of(UTF8_BYTE_ORDER_MARK)))
+        read = view_from(read, strlen(UTF8_BYTE_ORDER_MARK));
+    read.length -= view_ends_with(read, view_of("\n"));
+    read.length -= view_ends_with(read, view_of("\r"));
+    buffer_append(text, read.bytes, read.length);
+    text->failed |= line.failed;
+    buffer_free(&line);
     return has_line;
 }
 
@@ -39,33 +55,36 @@ static bool read_message(buffer *text, bool interactive) {
     return text->length > 0;
 }
 
-static gloam_status remember_reply(speaker *s, const reply *r, gloam_error *error) {
-    json_t *message = json_pack("{ss ss% ss%}", "role", "assistant", "content",
-                                buffer_text(&r->answer), r->answer.length, "reasoning_content",
-                                buffer_text(&r->reasoning), r->reasoning.length);
+static gloam_status remember_reply(run_session *s, const transcript *said, gloam_error *error) {
+    json_t *message =
+        json_pack("{ss so so}", "role", "assistant", "content", transcript_join(said, BLOCK_TEXT),
+                  "reasoning_content", transcript_join(said, BLOCK_REASONING));
     return json_array_append_new(s->talk.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
-static gloam_status take_turn(speaker *s, const buffer *message, gloam_error *error) {
+static gloam_status take_turn(run_session *s, const buffer *message, gloam_error *error) {
     TRY(buffer_status(message, error));
-    TRY(speaker_add_message(s, "user", view_of_buffer(message), error));
-    answer a = {0};
+    TRY(session_add_message(s, "user", view_of_buffer(message), error));
+    runtime_request a;
+    request_init(&a);
     gloam_status status = answer_prompt_chat(&a, s, error);
+    if (status == GLOAM_OK)
+        status = answer_set_up(&a, s, error);
     if (status == GLOAM_OK)
         status = answer_generate(&a, s, error);
     if (status == GLOAM_OK)
-        status = remember_reply(s, &a.reply, error);
-    answer_free(&a);
+        status = remember_reply(s, &a.transcript, error);
+    request_free(&a);
     return status;
 }
 
-static void keep_messages(speaker *s, size_t count) {
+static void keep_messages(run_session *s, size_t count) {
     while (json_array_size(s->talk.messages) > count)
         json_array_remove(s->talk.messages, json_array_size(s->talk.messages) - 1);
 }
 
 /* At a terminal, a message that cannot be answered is dropped, and the chat goes on. */
-static gloam_status take_typed_turn(speaker *s, const buffer *message, gloam_error *error) {
+static gloam_status take_typed_turn(run_session *s, const buffer *message, gloam_error *error) {
     const size_t n_before = json_array_size(s->talk.messages);
     const gloam_status status = take_turn(s, message, error);
     if (status == GLOAM_ERROR_CONTEXT)
@@ -80,8 +99,8 @@ static gloam_status take_typed_turn(speaker *s, const buffer *message, gloam_err
     return GLOAM_OK;
 }
 
-gloam_status dialogue_hold(speaker *s, gloam_error *error) {
-    const bool interactive = isatty(STDIN_FILENO);
+gloam_status dialogue_hold(run_session *s, gloam_error *error) {
+    const bool interactive = os_is_terminal(stdin);
     if (interactive) {
         setlocale(LC_CTYPE, "");
         rl_outstream = stderr;

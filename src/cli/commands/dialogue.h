@@ -4,6 +4,6 @@
 #include "cli/commands/answer.h"
 
 /* Answers each line of standard input, until it ends. A terminal gets line editing. */
-gloam_status dialogue_hold(speaker *, gloam_error *);
+gloam_status dialogue_hold(run_session *, gloam_error *);
 
 #endif

@@ -4,7 +4,7 @@
 #include "cli/terminal/input.h"
 
 /* Everything but the engine, so that bad input is refused before a long load. */
-static gloam_status prepare(speaker *s, gloam_error *error) {
+static gloam_status prepare(run_session *s, gloam_error *error) {
     const options *given = s->given;
     TRY(load_model(&s->model, given->model, given->draft_model, error));
     s->how = sampling_of(given, s->model);
@@ -15,14 +15,14 @@ static gloam_status prepare(speaker *s, gloam_error *error) {
     s->talk.thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
     s->talk.messages = json_array();
     if (given->system_prompt)
-        TRY(speaker_add_message(s, "system", view_of(given->system_prompt), error));
+        TRY(session_add_message(s, "system", view_of(given->system_prompt), error));
     return GLOAM_OK;
 }
 
-static gloam_status start_engine(speaker *s, gloam_error *error) {
+static gloam_status start_engine(run_session *s, gloam_error *error) {
     TRY(load_engine(&s->engine, s->model, engine_options_of(s->given), error));
     load_print_notes(s->given, s->model);
-    return sequence_create(&s->sequence, s->engine, error);
+    return runtime_open(&s->runtime, s->model, s->engine, &(runtime_options){0}, error);
 }
 
 /* What editors leave after a file's last line is no part of the message. */
@@ -35,38 +35,41 @@ static gloam_status drop_last_blank_lines(text_view *text, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status read_prompt(answer *a, speaker *s, buffer *text, gloam_error *error) {
+static gloam_status read_prompt(runtime_request *a, run_session *s, buffer *text,
+                                gloam_error *error) {
     TRY(input_read(text, s->given, error));
     text_view prompt = view_of_buffer(text);
     if (s->given->raw) {
         if (prompt.length == 0)
             return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
-        reply_start(&a->reply, s->model->tokenizer, REPLY_ANSWER);
-        TRY(tokenizer_encode(&a->prompt, s->model->tokenizer, prompt, error));
-        return tokenizer_add_bos(&a->prompt, s->model->tokenizer, error);
+        TRY(tokenizer_encode(&a->tokens, s->model->tokenizer, prompt, error));
+        return tokenizer_add_bos(&a->tokens, s->model->tokenizer, error);
     }
     if (s->given->file)
         TRY(drop_last_blank_lines(&prompt, error));
-    TRY(speaker_add_message(s, "user", prompt, error));
+    TRY(session_add_message(s, "user", prompt, error));
     return answer_prompt_chat(a, s, error);
 }
 
-static gloam_status answer_once(speaker *s, gloam_error *error) {
-    answer a = {0};
+static gloam_status answer_once(run_session *s, gloam_error *error) {
+    runtime_request a;
+    request_init(&a);
     buffer text = {0};
     gloam_status status = read_prompt(&a, s, &text, error);
     buffer_free(&text);
     if (status == GLOAM_OK)
+        status = answer_set_up(&a, s, error);
+    if (status == GLOAM_OK)
         status = start_engine(s, error);
     if (status == GLOAM_OK)
         status = answer_generate(&a, s, error);
-    if (status == GLOAM_OK && a.stop == STOP_NONE)
+    if (status == GLOAM_OK && a.status == GLOAM_ERROR_CANCELLED)
         status = FAIL(error, GLOAM_ERROR_IO, "interrupted");
-    answer_free(&a);
+    request_free(&a);
     return status;
 }
 
-static gloam_status speak(speaker *s, gloam_error *error) {
+static gloam_status run(run_session *s, gloam_error *error) {
     TRY(prepare(s, error));
     if (s->given->prompt || s->given->file)
         return answer_once(s, error);
@@ -75,9 +78,10 @@ static gloam_status speak(speaker *s, gloam_error *error) {
 }
 
 gloam_status command_run(const options *given, gloam_error *error) {
-    speaker s = {.given = given};
-    const gloam_status status = speak(&s, error);
+    run_session s = {.given = given};
+    const gloam_status status = run(&s, error);
     conversation_free(&s.talk);
+    runtime_close(s.runtime);
     engine_close(s.engine);
     model_close(s.model);
     return status;

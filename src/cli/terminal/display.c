@@ -1,15 +1,13 @@
 #include "cli/terminal/display.h"
 
 #include "base/os/terminal.h"
-#include "cli/terminal/output.h"
 
 static channel channel_on(FILE *stream, bool dim) {
     return (channel){stream, os_is_terminal(stream), .dimmed = dim && os_shows_colour(stream)};
 }
 
-/* Shows what is new. A model's text must not drive a terminal, so there it loses its controls. */
-static void channel_show(channel *c, const buffer *part) {
-    text_view fresh = view_from(view_of_buffer(part), c->n_shown);
+/* A model's text must not drive a terminal, so there it loses its controls. */
+static void channel_show(channel *c, text_view fresh) {
     if (fresh.length == 0)
         return;
     fputs(c->dimmed ? "\033[2m" : "", c->stream);
@@ -24,7 +22,7 @@ static void channel_show(channel *c, const buffer *part) {
         fresh = view_from(fresh, next.length);
     }
     fputs(c->dimmed ? "\033[0m" : "", c->stream);
-    c->n_shown = part->length;
+    c->has_shown = true;
 }
 
 static void channel_end_line(channel *c) {
@@ -37,14 +35,12 @@ display display_begin(void) {
     return (display){channel_on(stderr, true), channel_on(stdout, false)};
 }
 
-gloam_status display_reply(display *d, const reply *r, gloam_error *error) {
-    channel_show(&d->reasoning, &r->reasoning);
-    if (r->answer.length > 0 && d->answer.n_shown == 0 && r->reasoning.length > 0) {
+void display_add(display *d, bool is_reasoning, text_view text) {
+    if (!is_reasoning && !d->answer.has_shown && d->reasoning.has_shown) {
         channel_end_line(&d->reasoning);
         fputc('\n', stderr);
     }
-    channel_show(&d->answer, &r->answer);
-    return output_flush(error);
+    channel_show(is_reasoning ? &d->reasoning : &d->answer, text);
 }
 
 void display_end(display *d) {
@@ -54,5 +50,5 @@ void display_end(display *d) {
 
 void display_aside(const buffer *text) {
     channel aside = channel_on(stderr, true);
-    channel_show(&aside, text);
+    channel_show(&aside, view_of_buffer(text));
 }

@@ -5,14 +5,13 @@
 
 #include <stdio.h>
 
-#include "text/reply.h"
+#include "text/utf8.h"
 
 /* A stream that shows one part of the reply. */
 typedef struct {
     FILE *stream;
     bool is_terminal, dimmed;
-    size_t n_shown;
-    bool line_open;
+    bool has_shown, line_open;
 } channel;
 
 typedef struct {
@@ -20,8 +19,8 @@ typedef struct {
 } display;
 
 display display_begin(void);
-gloam_status display_reply(display *, const reply *, gloam_error *); /* shows what is new */
-void display_end(display *);                                         /* ends the open lines */
+void display_add(display *, bool is_reasoning, text_view);
+void display_end(display *); /* ends the open lines */
 
 /* Shows a text as reasoning is shown. */
 void display_aside(const buffer *text);

@@ -1,6 +1,6 @@
 /* How many drafts a round should have, and from where: what promises the most tokens a second. */
-#ifndef GLOAM_ENGINE_POLICY_H
-#define GLOAM_ENGINE_POLICY_H
+#ifndef GLOAM_RUNTIME_POLICY_H
+#define GLOAM_RUNTIME_POLICY_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,17 +1,16 @@
 /* The drafter chooses each round's drafts: none, the MTP block's, or those found by look-up. */
-#ifndef GLOAM_ENGINE_DRAFTER_H
-#define GLOAM_ENGINE_DRAFTER_H
+#ifndef GLOAM_RUNTIME_DRAFTER_H
+#define GLOAM_RUNTIME_DRAFTER_H
 
-#include "engine/lookup.h"
-#include "engine/policy.h"
 #include "executor/batch.h"
+#include "runtime/lookup.h"
+#include "runtime/policy.h"
 
-/* Starts as its `setting` and zeros. */
 typedef struct drafter {
-    int32_t setting; /* as engine_options.draft */
     const engine_plan *plan;
-    lookup_table *lookups; /* by slot, with DRAFT_AUTO */
-    round_costs *costs;    /* by the number of sequences in a round */
+    lookup_table *lookups; /* by slot, if the plan chooses drafts */
+    int32_t n_lookups;
+    round_costs *costs; /* by the number of sequences in a round */
 
     /* The round that is being put together. */
     draft_offer *offers;
@@ -34,7 +33,7 @@ void drafter_close(drafter *);
 
 /* Adds a sequence to the next round. `next` is its newest token, which it does not hold yet. Its
  * drafts are then offers[i], where i sequences were added before it. */
-void drafter_offer(drafter *, draft_history *, sequence *, int32_t next, bool may_draft);
+void drafter_offer(drafter *, draft_history *, sequence *, int32_t next);
 
 /* Settles that round, and begins another. `work` is the empty batch that will run it. */
 round_choice drafter_choose(drafter *, batch *work);

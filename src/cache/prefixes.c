@@ -1,4 +1,4 @@
-#include "server/prefixes.h"
+#include "cache/prefixes.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -22,7 +22,7 @@ typedef struct entry {
 } entry;
 
 struct prefix_cache {
-    engine *engine;
+    page_cache *pages;
     digest identity;
     store *store; /* or NULL */
     size_t n_resident, n_unsaved;
@@ -57,6 +57,11 @@ gloam_status prefix_chain_create(prefix_chain *chain, const prefix_cache *self, 
     *chain = (prefix_chain){0};
     buffer_append(&chain->ids, &root, sizeof root);
     return chain_extend(chain, tokens, n_tokens) ? GLOAM_OK : FAIL_MEMORY(error);
+}
+
+bool prefix_chains_agree(const prefix_chain *a, const prefix_chain *b, int32_t index) {
+    return MIN(a->ids.length, b->ids.length) / sizeof(digest) > (size_t)index + 1 &&
+           digest_equals(chain_at(a, index + 1), chain_at(b, index + 1));
 }
 
 void prefix_chain_free(prefix_chain *chain) {
@@ -105,7 +110,7 @@ static void set_unsaved(prefix_cache *self, entry *e, bool is_unsaved) {
 
 static void drop(prefix_cache *self, entry *e) {
     set_unsaved(self, e, false);
-    cache_release_page(engine_cache(self->engine), e->page);
+    cache_release_page(self->pages, e->page);
     TAILQ_REMOVE(&self->resident, e, in_resident);
     LIST_REMOVE(e, in_bucket);
     self->n_resident--;
@@ -133,7 +138,7 @@ static entry *add_entry(prefix_cache *self, int32_t page, const prefix_chain *ch
                         const int32_t *tokens, int32_t n_tokens) {
     entry *e = malloc(sizeof *e);
     if (!e) {
-        cache_release_page(engine_cache(self->engine), page);
+        cache_release_page(self->pages, page);
         return NULL;
     }
     const digest parent = chain_at(chain, index);
@@ -157,7 +162,7 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
     return (stored_page){.id = n_tokens == e->n_tokens ? e->id
                                                        : id_after(e->parent, e->tokens, n_tokens),
                          .parent = e->parent,
-                         .bytes = cache_page_bytes(engine_cache(self->engine), e->page, n_tokens),
+                         .bytes = cache_page_bytes(self->pages, e->page, n_tokens),
                          .last_use = e->last_use};
 }
 
@@ -165,8 +170,7 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
 static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
     void *contents = store_buffer(self->store);
     const stored_page page = stored_form(self, e, n_tokens);
-    if (contents &&
-        cache_read_page(contents, engine_cache(self->engine), e->page, n_tokens, NULL) == GLOAM_OK)
+    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens, NULL) == GLOAM_OK)
         store_write(self->store, &page);
     return contents != NULL;
 }
@@ -199,7 +203,7 @@ bool prefixes_save(prefix_cache *self, double deadline) {
 
 void prefixes_make_room(prefix_cache *self, int32_t n_pages) {
     for (entry *e = TAILQ_FIRST(&self->resident), *next;
-         e && cache_n_free_pages(engine_cache(self->engine)) < n_pages; e = next) {
+         e && cache_n_free_pages(self->pages) < n_pages; e = next) {
         next = TAILQ_NEXT(e, in_resident);
         if (e->is_unsaved)
             save(self, e);
@@ -229,10 +233,9 @@ static int32_t load(prefix_cache *self, const restore_target *to, int32_t index,
     const int32_t n_read = store_read(contents, self->store, pages, n_pages);
     for (int32_t i = 0; i < n_read; i++) {
         prefixes_make_room(self, 1);
-        if (cache_n_free_pages(engine_cache(self->engine)) == 0)
+        if (cache_n_free_pages(self->pages) == 0)
             return i;
-        const int32_t page =
-            cache_write_page(engine_cache(self->engine), contents[i], pages[i].bytes, n_rows);
+        const int32_t page = cache_write_page(self->pages, contents[i], pages[i].bytes, n_rows);
         if (page == NO_PAGE)
             return i;
         const entry *e = add_entry(self, page, to->chain, index + i,
@@ -291,9 +294,10 @@ bool prefixes_restore(prefix_cache *self, sequence *text, prefix_chain *chain,
             append(&to, index, e, n_common);
         if (n_common == PAGE_ROWS)
             continue;
-        if (n_common == n_wanted || !self->store)
+        if (n_common == n_wanted || !self->store || index < chain->n_missed)
             return true;
         if (load_whole_pages(self, &to, index) == 0) {
+            chain->n_missed = index + 1;
             load_part(self, &to, index, MAX(n_common, n_held));
             return true;
         }
@@ -348,7 +352,7 @@ void prefixes_keep(prefix_cache *self, const sequence *text, prefix_chain *chain
     const int32_t n_settled = sequence_settled_length(text);
     const int64_t now = clock_date_ns();
     prefixes_share(self, text, chain);
-    chain->n_shared = 0;
+    chain->n_shared = chain->n_missed = 0;
     for (int32_t i = CEIL_DIV(n_settled, PAGE_ROWS) - 1; i >= 0 && !chain->ids.failed; i--) {
         entry *e = keep_page(self, text, chain, i);
         const int32_t n_rows = n_repeatable - i * PAGE_ROWS;
@@ -363,18 +367,17 @@ void prefixes_keep(prefix_cache *self, const sequence *text, prefix_chain *chain
     }
 }
 
-gloam_status prefixes_open(prefix_cache **opened, engine *runner, digest identity,
+gloam_status prefixes_open(prefix_cache **opened, page_cache *pages, digest identity,
                            const disk_options *disk, logger log, gloam_error *error) {
     prefix_cache *self = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    self->engine = runner;
+    self->pages = pages;
     self->identity = identity;
     TAILQ_INIT(&self->resident);
     TAILQ_INIT(&self->unsaved);
     const gloam_status status =
-        disk->path ? store_open(&self->store, disk, cache_most_page_bytes(engine_cache(runner)),
-                                log, error)
+        disk->path ? store_open(&self->store, disk, cache_most_page_bytes(pages), log, error)
                    : GLOAM_OK;
     if (status == GLOAM_OK)
         *opened = self;
@@ -393,7 +396,7 @@ void prefixes_close(prefix_cache *self) {
     store_close(self->store);
     for (entry *e = TAILQ_FIRST(&self->resident), *next; e; e = next) {
         next = TAILQ_NEXT(e, in_resident);
-        cache_release_page(engine_cache(self->engine), e->page);
+        cache_release_page(self->pages, e->page);
         free(e);
     }
     free(self);

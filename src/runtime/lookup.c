@@ -1,4 +1,4 @@
-#include "engine/lookup.h"
+#include "runtime/lookup.h"
 
 #include <stdlib.h>
 

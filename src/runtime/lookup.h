@@ -1,6 +1,6 @@
 /* Drafts from the text itself: what followed the last time that it ended as it does now. */
-#ifndef GLOAM_ENGINE_LOOKUP_H
-#define GLOAM_ENGINE_LOOKUP_H
+#ifndef GLOAM_RUNTIME_LOOKUP_H
+#define GLOAM_RUNTIME_LOOKUP_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-#include "engine/policy.h"
+#include "runtime/policy.h"
 
 #include <math.h>
 #include <stdlib.h>

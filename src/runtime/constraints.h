@@ -1,7 +1,7 @@
 /* What a request asks of its tokens beyond sampling: penalties, bounds on its length and its
  * reasoning, tool calls, and grammars. The engine's choice stands wherever it obeys them. */
-#ifndef GLOAM_SERVER_STEERING_H
-#define GLOAM_SERVER_STEERING_H
+#ifndef GLOAM_RUNTIME_CONSTRAINTS_H
+#define GLOAM_RUNTIME_CONSTRAINTS_H
 
 #include "text/grammar/matcher.h"
 #include "text/sampling.h"
@@ -18,11 +18,11 @@ typedef enum {
     GRAMMAR_LARK
 } grammar_syntax;
 
-/* Starts as {0} with the settings, and then steering_start. The JSON is borrowed until then. */
+/* Starts as {0} with the settings, and then constraints_start. The JSON is borrowed until then. */
 typedef struct {
     const tokenizer *tokenizer;
     sampling how;
-    float *bias; /* [vocabulary], added to the logits; NULL before steering_allow_bias. */
+    float *bias; /* [vocabulary], added to the logits; NULL before constraints_allow_bias. */
     /* These two count the generated tokens. */
     float frequency_penalty, presence_penalty;
     /* Divides the positive logits of recent tokens, and multiplies their negative ones. 0 and 1 are
@@ -51,23 +51,23 @@ typedef struct {
     term call;        /* What follows a call's opening tag, if `binds_calls`. */
     bool binds_calls; /* Even one that starts in free text. */
     bool is_matching; /* The answer's tokens are being held to the grammar. */
-} steering;
+} constraints;
 
 /* Allocates `bias`, once. */
-gloam_status steering_allow_bias(steering *, gloam_error *);
+gloam_status constraints_allow_bias(constraints *, gloam_error *);
 
 /* Compiles the settings, and refuses what cannot be enforced. The transcript has been started. If
  * a grammar would keep the model from opening its reasoning, that is opened in the prompt. */
-gloam_status steering_start(steering *, transcript *, token_list *prompt, gloam_error *);
+gloam_status constraints_start(constraints *, transcript *, token_list *prompt, gloam_error *);
 
-/* Whether steering_choose needs logits for the token that follows this transcript. */
-bool steering_needs_logits(const steering *, const transcript *);
+/* Whether constraints_choose needs logits for the token that follows this transcript. */
+bool constraints_need_logits(const constraints *, const transcript *);
 
 /* Takes the token for `position`, given the engine's choice and, if needed, the logits, which it
  * may change. */
-gloam_status steering_choose(int32_t *token, steering *, const transcript *, float *logits,
-                             int32_t position, gloam_error *);
+gloam_status constraints_choose(int32_t *token, constraints *, const transcript *, float *logits,
+                                int32_t position, gloam_error *);
 
-void steering_free(steering *);
+void constraints_free(constraints *);
 
 #endif

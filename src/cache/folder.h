@@ -1,7 +1,7 @@
 /* The folder that holds saved pages. Several processes may share it: each changes it only under a
  * lock, and together they keep it within its size. One thread at a time uses a page_folder. */
-#ifndef GLOAM_SERVER_FOLDER_H
-#define GLOAM_SERVER_FOLDER_H
+#ifndef GLOAM_CACHE_FOLDER_H
+#define GLOAM_CACHE_FOLDER_H
 
 #include "base/buffer.h"
 #include "base/digest.h"

@@ -1,10 +1,10 @@
 /* Generating tokens for one sequence or many, with drafts when the engine has them. The tokens are
  * the same with any drafting, and decoding gives the same ones in any batch. */
-#ifndef GLOAM_ENGINE_GENERATION_H
-#define GLOAM_ENGINE_GENERATION_H
+#ifndef GLOAM_RUNTIME_GENERATION_H
+#define GLOAM_RUNTIME_GENERATION_H
 
-#include "engine/drafter.h"
 #include "engine/engine.h"
+#include "runtime/drafter.h"
 
 /* A model with states saves a checkpoint at every multiple of this in a prompt. */
 enum { CHECKPOINT_INTERVAL = 8192 };
@@ -32,8 +32,8 @@ typedef struct {
     double prefill_seconds, decode_seconds;
 } generation_stats;
 
-/* Plain data that owns nothing. The caller writes only `logits` and `is_paused`, and may move or
- * drop it between calls. */
+/* Plain data that owns nothing. The caller writes only `logits`, `is_paused` and `max_read_rows`,
+ * and may move or drop it between calls. */
 typedef struct {
     sequence *sequence;
     generation_request request;
@@ -43,9 +43,10 @@ typedef struct {
     int32_t n_tokens, n_read;
     stop_reason stop;
     generation_stats stats;
-    /* [vocabulary], or NULL. While it is set, tokens come one at a time, and leave their logits. */
+    /* [MAX_DRAFTS + 1, vocabulary], or NULL: a row for each of `tokens`. */
     float *logits;
-    bool is_paused; /* it joins no new batch */
+    bool is_paused;        /* it joins no new batch */
+    int32_t max_read_rows; /* of each chunk of its prompt; 0: the plan's */
 
     int32_t next;        /* the newest token, which is not in the sequence yet */
     int32_t n_unchanged; /* of the sequence's tokens, since the drafter last saw them */
@@ -66,16 +67,17 @@ bool generation_in_prompt(const generation *);
  * started again. */
 
 /* Starts batches until the executor is full, and does not wait. A batch has a round of those that
- * decode, and the next chunks of as many prompts as fit, in the order given. A chunk has at most
- * `chunk_rows`, and so have all of a batch's together; 0 is the plan's. */
-gloam_status generation_submit(engine *, generation *const *, size_t n_generations,
-                               int32_t chunk_rows, gloam_error *);
+ * decode, and the next chunks of as many prompts as fit, in the order given. */
+gloam_status generation_submit(engine *, drafter *, generation *const *, size_t n_generations,
+                               gloam_error *);
 
 /* Waits for the oldest started batch, if there is one, and hands out its tokens. */
-gloam_status generation_collect(engine *, generation *const *, size_t n_generations, gloam_error *);
+gloam_status generation_collect(engine *, drafter *, generation *const *, size_t n_generations,
+                                gloam_error *);
 
 /* generation_submit, then generation_collect. */
-gloam_status generation_advance(engine *, generation *const *, size_t n_generations, gloam_error *);
+gloam_status generation_advance(engine *, drafter *, generation *const *, size_t n_generations,
+                                gloam_error *);
 
 /* The most pages that a generation_advance can take. */
 int32_t generation_n_pages_needed(const engine *, generation *const *, size_t n_generations);

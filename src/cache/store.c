@@ -1,4 +1,4 @@
-#include "server/store.h"
+#include "cache/store.h"
 
 #include <assert.h>
 #include <math.h>

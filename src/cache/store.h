@@ -4,11 +4,11 @@
  *
  * A thread of the store's own encrypts and writes pages in order, and tries again after a failure.
  * One thread at a time calls these functions. */
-#ifndef GLOAM_SERVER_STORE_H
-#define GLOAM_SERVER_STORE_H
+#ifndef GLOAM_CACHE_STORE_H
+#define GLOAM_CACHE_STORE_H
 
-#include "server/folder.h"
-#include "server/log.h"
+#include "base/log.h"
+#include "cache/folder.h"
 
 typedef struct store store;
 

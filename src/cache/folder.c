@@ -1,6 +1,6 @@
 /* A page's file is named by 64 hexadecimal digits, and its modification time is its last use. The
  * file pages.lock, beside the folder, is the lock, and holds the total size of the pages. */
-#include "server/folder.h"
+#include "cache/folder.h"
 
 #include <limits.h>
 #include <sodium.h>

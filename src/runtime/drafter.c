@@ -1,33 +1,32 @@
-#include "engine/drafter.h"
+#include "runtime/drafter.h"
 
 #include <stdlib.h>
 
 enum { LONG_MATCH = 8, RECENT_TOKENS = 64 };
 
 gloam_status drafter_open(drafter *self, const engine_plan *plan, gloam_error *error) {
-    self->plan = plan;
+    *self = (drafter){.plan = plan};
     self->lookups = calloc(plan->n_sequences, sizeof *self->lookups);
     self->costs = calloc(plan->decode_rows + 1, sizeof *self->costs);
     self->offers = calloc(plan->decode_rows, sizeof *self->offers);
     bool allocated = self->lookups && self->costs && self->offers;
-    for (int32_t i = 0; allocated && self->setting == DRAFT_AUTO && i < plan->n_sequences; i++)
-        allocated = lookup_create(&self->lookups[i], plan->context);
+    while (allocated && plan->chooses_drafts && self->n_lookups < plan->n_sequences)
+        allocated = lookup_create(&self->lookups[self->n_lookups++], plan->context);
     return allocated ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
 void drafter_close(drafter *self) {
-    for (int32_t i = 0; self->lookups && i < self->plan->n_sequences; i++)
+    for (int32_t i = 0; i < self->n_lookups; i++)
         lookup_free(&self->lookups[i]);
     free(self->lookups);
     free(self->costs);
     free(self->offers);
+    *self = (drafter){0};
 }
 
-void drafter_offer(drafter *self, draft_history *history, sequence *text, int32_t next,
-                   bool may_draft) {
+void drafter_offer(drafter *self, draft_history *history, sequence *text, int32_t next) {
     const int32_t length = text->length;
-    const int32_t n_most =
-        may_draft ? MIN(self->plan->max_drafts, self->plan->context - length - 1) : 0;
+    const int32_t n_most = MIN(self->plan->max_drafts, self->plan->context - length - 1);
     const int32_t n_most_mtp = sequence_can_draft(text) ? n_most : 0;
     draft_offer *offer = &self->offers[self->n_offers++];
     *offer = (draft_offer){.n_most[SOURCE_MTP] = n_most_mtp};
@@ -38,7 +37,7 @@ void drafter_offer(drafter *self, draft_history *history, sequence *text, int32_
         self->n_recent++;
         self->n_rare += text->tokens[t] >= SHORT_HEAD_TOKENS;
     }
-    if (self->setting != DRAFT_AUTO || !may_draft)
+    if (!self->plan->chooses_drafts)
         return;
     offer_mtp(offer, &history->mtp, n_most_mtp);
     text->tokens[length] = next;
@@ -51,7 +50,7 @@ void drafter_offer(drafter *self, draft_history *history, sequence *text, int32_
 
 static round_choice choose_source(drafter *self) {
     const int32_t n = self->n_offers, n_rows = self->plan->decode_rows;
-    if (self->setting == DRAFT_AUTO) {
+    if (self->plan->chooses_drafts) {
         costs_adapt(&self->costs[n], n, n_rows, self->length);
         return policy_choose(&self->costs[n], self->offers);
     }
@@ -86,7 +85,7 @@ void drafter_judge(draft_history *history, const batch *work, const segment *par
 }
 
 void drafter_time(drafter *self, const batch *work, double seconds) {
-    if (self->setting != DRAFT_AUTO || work->is_first_run || work->n_rows[PASS_PREFILL] > 0)
+    if (!self->plan->chooses_drafts || work->is_first_run || work->n_rows[PASS_PREFILL] > 0)
         return;
     const int32_t n = (int32_t)work->n_segments;
     costs_record(&self->costs[n], work->n_drafts > 0 ? SOURCE_MTP : SOURCE_LOOKUP,

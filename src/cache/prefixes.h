@@ -5,23 +5,24 @@
  * In memory, a text is matched up to the first token that differs. A page on disk can only be read
  * by someone who has all of its tokens, so there a match ends at the end of a page, or where an
  * earlier prompt or answer ended. */
-#ifndef GLOAM_SERVER_PREFIXES_H
-#define GLOAM_SERVER_PREFIXES_H
+#ifndef GLOAM_CACHE_PREFIXES_H
+#define GLOAM_CACHE_PREFIXES_H
 
-#include "engine/engine.h"
-#include "server/store.h"
+#include "cache/sequence.h"
+#include "cache/store.h"
 
 typedef struct prefix_cache prefix_cache;
 
 /* The hashes of one growing text, so that none is computed twice. */
 typedef struct {
     buffer ids;       /* digests: of the empty text, then of the text up to the end of each page */
+    int32_t n_missed; /* pages up to the last one that the disk did not have */
     int32_t n_shared; /* whole pages that prefixes_share has offered */
 } prefix_chain;
 
 /* `identity` stands for the model and its settings. With a NULL disk->path, nothing is saved. The
- * engine must outlive the cache. */
-gloam_status prefixes_open(prefix_cache **, engine *, digest identity, const disk_options *disk,
+ * pool must outlive it. */
+gloam_status prefixes_open(prefix_cache **, page_cache *, digest identity, const disk_options *disk,
                            logger, gloam_error *);
 
 /* Saves what is unsaved. Accepts NULL. */
@@ -30,6 +31,10 @@ void prefixes_close(prefix_cache *);
 /* Hashes a text. Only texts of the same scope share pages. For any thread. */
 gloam_status prefix_chain_create(prefix_chain *, const prefix_cache *, digest scope,
                                  const int32_t *tokens, int32_t n_tokens, gloam_error *);
+
+/* Whether both texts have the whole page of that index, and are the same up to its end. */
+bool prefix_chains_agree(const prefix_chain *, const prefix_chain *, int32_t index);
+
 void prefix_chain_free(prefix_chain *);
 
 /* Extends a sequence that holds a start of `tokens` by what the cache has of them. False if it

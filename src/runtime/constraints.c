@@ -1,4 +1,4 @@
-#include "server/steering.h"
+#include "runtime/constraints.h"
 
 #include <stdlib.h>
 
@@ -13,18 +13,18 @@ struct token_counts {
     int32_t n_generated, n_in_window;
 };
 
-gloam_status steering_allow_bias(steering *self, gloam_error *error) {
+gloam_status constraints_allow_bias(constraints *self, gloam_error *error) {
     if (!self->bias)
         self->bias = calloc(tokenizer_size(self->tokenizer), sizeof *self->bias);
     return self->bias ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
-static bool penalizes_repetition(const steering *self) {
+static bool penalizes_repetition(const constraints *self) {
     return self->repetition_penalty > 0 && self->repetition_penalty != 1 &&
            self->repetition_window != 0;
 }
 
-static gloam_status add_to_window(steering *self, int32_t token, gloam_error *error) {
+static gloam_status add_to_window(constraints *self, int32_t token, gloam_error *error) {
     token_list *history = &self->history;
     self->counts[token].n_in_window++;
     if (self->repetition_window < 0)
@@ -34,7 +34,8 @@ static gloam_status add_to_window(steering *self, int32_t token, gloam_error *er
     return token_list_append(history, &token, 1, error);
 }
 
-static gloam_status start_penalties(steering *self, const token_list *prompt, gloam_error *error) {
+static gloam_status start_penalties(constraints *self, const token_list *prompt,
+                                    gloam_error *error) {
     if (!penalizes_repetition(self) && self->frequency_penalty == 0 && self->presence_penalty == 0)
         return GLOAM_OK;
     self->counts = calloc(tokenizer_size(self->tokenizer), sizeof *self->counts);
@@ -46,7 +47,7 @@ static gloam_status start_penalties(steering *self, const token_list *prompt, gl
 }
 
 /* In the order of llama.cpp and vLLM: the bias, repetition, then frequency and presence. */
-static void apply_penalties(float *logits, const steering *self) {
+static void apply_penalties(float *logits, const constraints *self) {
     const int32_t n_logits = tokenizer_n_candidates(self->tokenizer);
     for (int32_t i = 0; self->bias && i < n_logits; i++)
         logits[i] += self->bias[i];
@@ -85,7 +86,7 @@ static gloam_status compile_source(term *answer, grammar *g, grammar_syntax synt
     }
 }
 
-static gloam_status compile_answer(term *answer, steering *self, gloam_error *error) {
+static gloam_status compile_answer(term *answer, constraints *self, gloam_error *error) {
     static const char *const names[] = {[GRAMMAR_JSON_SCHEMA] = "schema",
                                         [GRAMMAR_CHOICE] = "choice",
                                         [GRAMMAR_REGEX] = "regex",
@@ -121,7 +122,7 @@ static text_view layout_before_answer(const transcript *text) {
     return view_of(text->format == CHAT_QWEN3 ? "\n\n" : text->format == CHAT_GLM_4_5 ? "\n" : "");
 }
 
-static gloam_status start_grammar(steering *self, transcript *text, token_list *prompt,
+static gloam_status start_grammar(constraints *self, transcript *text, token_list *prompt,
                                   gloam_error *error) {
     grammar *g = &self->matcher.grammar;
     const bool is_required = self->calls == CALLS_REQUIRED;
@@ -148,36 +149,36 @@ static gloam_status start_grammar(steering *self, transcript *text, token_list *
     return matcher_start(&self->matcher, self->tokenizer, error);
 }
 
-gloam_status steering_start(steering *self, transcript *text, token_list *prompt,
-                            gloam_error *error) {
+gloam_status constraints_start(constraints *self, transcript *text, token_list *prompt,
+                               gloam_error *error) {
     text->min_tokens = self->min_tokens;
     TRY(start_grammar(self, text, prompt, error));
     return start_penalties(self, prompt, error);
 }
 
 /* A model whose reasoning was cut short tends to close it again. */
-static bool reasoning_was_cut(const steering *self) {
+static bool reasoning_was_cut(const constraints *self) {
     return self->reasoning_budget >= 0 &&
            self->n_taken - self->n_answered >= self->reasoning_budget;
 }
 
 /* After a call, the text is free again. */
-static bool is_matching(const steering *self, const transcript *so_far) {
+static bool is_matching(const constraints *self, const transcript *so_far) {
     return self->is_matching && so_far->reply.part != REPLY_REASONING &&
            !(so_far->n_calls > 0 && matcher_is_spent(&self->matcher));
 }
 
 /* A call in the reasoning has not been held to anything, so the turn may not end with it. */
-static bool must_go_on(const steering *self, const transcript *so_far) {
+static bool must_go_on(const constraints *self, const transcript *so_far) {
     return self->binds_calls && transcript_holds_call(so_far);
 }
 
-static bool is_too_short(const steering *self, const transcript *so_far) {
+static bool is_too_short(const constraints *self, const transcript *so_far) {
     return self->n_taken < self->min_tokens &&
            !(is_matching(self, so_far) && matcher_is_spent(&self->matcher));
 }
 
-bool steering_needs_logits(const steering *self, const transcript *so_far) {
+bool constraints_need_logits(const constraints *self, const transcript *so_far) {
     if (self->bias || self->counts || self->n_taken < self->min_tokens)
         return true;
     const bool may_bar_call =
@@ -191,7 +192,7 @@ bool steering_needs_logits(const steering *self, const transcript *so_far) {
 
 /* One choice of a token. */
 typedef struct {
-    steering *rules;
+    constraints *rules;
     const transcript *so_far;
     float *logits;
     int32_t position, token;
@@ -255,7 +256,7 @@ static bool opens_call(text_view *rest, const choosing *c) {
 
 /* Whether the token may come in free text. If it opens a call, the call's grammar takes over. */
 static bool fits_free_text(choosing *c) {
-    steering *self = c->rules;
+    constraints *self = c->rules;
     text_view rest;
     if (reasoning_was_cut(self) && c->token == tag_token(&c->so_far->reply.tags, TAG_THINK_END))
         return false;
@@ -278,7 +279,7 @@ static gloam_status choose_answer(choosing *c, gloam_error *error) {
 }
 
 static gloam_status choose_reasoning(choosing *c, gloam_error *error) {
-    steering *self = c->rules;
+    constraints *self = c->rules;
     token_list *forced = &self->forced;
     self->n_answered = 0;
     const bool is_spent =
@@ -292,8 +293,8 @@ static gloam_status choose_reasoning(choosing *c, gloam_error *error) {
     return GLOAM_OK;
 }
 
-gloam_status steering_choose(int32_t *token, steering *self, const transcript *so_far,
-                             float *logits, int32_t position, gloam_error *error) {
+gloam_status constraints_choose(int32_t *token, constraints *self, const transcript *so_far,
+                                float *logits, int32_t position, gloam_error *error) {
     choosing c = {self, so_far, logits, position, *token};
     const bool is_reasoning = so_far->reply.part == REPLY_REASONING;
     const bool bars_stops =
@@ -315,7 +316,7 @@ gloam_status steering_choose(int32_t *token, steering *self, const transcript *s
     return penalizes_repetition(self) ? add_to_window(self, c.token, error) : GLOAM_OK;
 }
 
-void steering_free(steering *self) {
+void constraints_free(constraints *self) {
     matcher_free(&self->matcher);
     token_list_free(&self->history);
     token_list_free(&self->forced);

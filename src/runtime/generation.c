@@ -1,4 +1,4 @@
-#include "engine/generation.h"
+#include "runtime/generation.h"
 
 #include <math.h>
 
@@ -81,16 +81,17 @@ static bool is_active(const generation *self) {
     return self->stop == STOP_NONE && !self->is_paused;
 }
 
-/* Adds its next chunk if all of that fits, since chunks that are cut elsewhere could give other
- * bits. A generation that is past its prompt has one if its states had to go back too far. */
-static void add_chunk(batch *work, const generation *self, int32_t chunk_rows) {
+/* Adds its next chunk if all of that fits. A generation that is past its prompt has one if its
+ * states had to go back too far. */
+static void add_chunk(batch *work, const generation *self) {
+    const int32_t chunk_rows =
+        self->max_read_rows > 0 ? self->max_read_rows : work->plan->chunk_rows;
     sequence *text = self->sequence;
     const int32_t first = text->started_length;
     const int32_t n_rows =
         MIN(MIN(known_length(self), next_checkpoint(self, first)) - first, chunk_rows);
-    const int32_t room =
-        MIN(batch_room(work, PASS_PREFILL), chunk_rows - work->n_rows[PASS_PREFILL]);
-    if (n_rows <= 0 || n_rows > room || (sequence_is_started(text) && is_checkpoint(self, first)))
+    if (n_rows <= 0 || n_rows > batch_room(work, PASS_PREFILL) ||
+        (sequence_is_started(text) && is_checkpoint(self, first)))
         return;
     /* Every chunk has an output, so that a NaN is found before its pages are shared. */
     const int32_t *tokens = generation_in_prompt(self) ? self->request.prompt : text->tokens;
@@ -154,7 +155,7 @@ static void add_round(batch *work, drafter *chooser, generation *const *all, int
             continue;
         drafter_forget(chooser, self->sequence, self->n_unchanged);
         self->n_unchanged = INT32_MAX;
-        drafter_offer(chooser, &self->drafts, self->sequence, self->next, !self->logits);
+        drafter_offer(chooser, &self->drafts, self->sequence, self->next);
     }
     const round_choice picked = drafter_choose(chooser, work);
     for (generation *const *next = all; work->n_segments < (size_t)n_members; next++) {
@@ -176,8 +177,7 @@ static void take_round(generation *self, const batch *work, const segment *part,
            chosen[n_accepted] == self->drafts.tokens[n_accepted + 1])
         n_accepted++;
     drafter_judge(&self->drafts, work, part, chosen, n_accepted);
-    /* If logits have been asked for since the round started, it must be done again. */
-    take_tokens(self, chosen, self->logits && !part->logits ? 0 : n_accepted + 1);
+    take_tokens(self, chosen, n_accepted + 1);
     self->stats.n_rounds++;
     self->stats.n_proposed += part->n_rows - 1;
     self->stats.n_accepted += MIN(n_accepted, self->n_tokens);
@@ -186,19 +186,18 @@ static void take_round(generation *self, const batch *work, const segment *part,
 
 /* ---- Batches ---- */
 
-gloam_status generation_submit(engine *owner, generation *const *all, size_t n_all,
-                               int32_t chunk_rows, gloam_error *error) {
+gloam_status generation_submit(engine *owner, drafter *chooser, generation *const *all,
+                               size_t n_all, gloam_error *error) {
     const engine_plan *plan = engine_plan_of(owner);
-    chunk_rows = chunk_rows > 0 ? MIN(chunk_rows, plan->chunk_rows) : plan->chunk_rows;
     for (batch *work = engine_new_batch(owner); work; work = engine_new_batch(owner)) {
         const int32_t n_waiting = count_waiting(all, n_all);
         const int32_t n_members = MIN(n_waiting, round_size(plan, all, n_all));
         if (n_members > 0)
-            add_round(work, engine_drafter(owner), all, n_members);
+            add_round(work, chooser, all, n_members);
         /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
         for (size_t i = 0; i < n_all && n_members == n_waiting; i++)
             if (is_active(all[i]))
-                add_chunk(work, all[i], chunk_rows);
+                add_chunk(work, all[i]);
         if (work->n_segments == 0)
             break;
         TRY(engine_start(owner, work, error));
@@ -206,8 +205,8 @@ gloam_status generation_submit(engine *owner, generation *const *all, size_t n_a
     return GLOAM_OK;
 }
 
-gloam_status generation_collect(engine *owner, generation *const *all, size_t n_all,
-                                gloam_error *error) {
+gloam_status generation_collect(engine *owner, drafter *chooser, generation *const *all,
+                                size_t n_all, gloam_error *error) {
     batch *work = engine_oldest_batch(owner);
     for (size_t i = 0; i < n_all; i++) {
         segment *part = work ? batch_find(work, all[i]->sequence) : NULL;
@@ -215,7 +214,7 @@ gloam_status generation_collect(engine *owner, generation *const *all, size_t n_
         if (!part)
             continue;
         part->chosen = all[i]->tokens;
-        part->logits = part->pass == PASS_PREFILL || part->n_rows == 1 ? all[i]->logits : NULL;
+        part->logits = all[i]->logits;
     }
     if (!work)
         return GLOAM_OK;
@@ -224,7 +223,7 @@ gloam_status generation_collect(engine *owner, generation *const *all, size_t n_
         TRY(status);
     const double now = clock_seconds();
     bool has_stopped_one = false;
-    drafter_time(engine_drafter(owner), work, now - work->start_seconds);
+    drafter_time(chooser, work, now - work->start_seconds);
     for (size_t i = 0; i < n_all; i++) {
         const segment *part = batch_find(work, all[i]->sequence);
         if (!part || part->is_cancelled)
@@ -238,10 +237,10 @@ gloam_status generation_collect(engine *owner, generation *const *all, size_t n_
     return has_stopped_one ? status : GLOAM_OK;
 }
 
-gloam_status generation_advance(engine *owner, generation *const *all, size_t n_all,
-                                gloam_error *error) {
-    TRY(generation_submit(owner, all, n_all, 0, error));
-    return generation_collect(owner, all, n_all, error);
+gloam_status generation_advance(engine *owner, drafter *chooser, generation *const *all,
+                                size_t n_all, gloam_error *error) {
+    TRY(generation_submit(owner, chooser, all, n_all, error));
+    return generation_collect(owner, chooser, all, n_all, error);
 }
 
 int32_t generation_n_pages_needed(const engine *owner, generation *const *all, size_t n_all) {

@@ -1,0 +1,30 @@
+/* How much prefill a pass may take on while other requests are decoding. The limit is a time, which
+ * is turned into rows by what recent passes took, so it suits any machine, model and depth. */
+#ifndef GLOAM_RUNTIME_BUDGET_H
+#define GLOAM_RUNTIME_BUDGET_H
+
+#include <stdint.h>
+
+/* Prefill is counted in units of work: one for a row at the start of a text, and more for a row
+ * that attends to many positions. Starts as {0} with `doubling_depth`. */
+typedef struct {
+    double doubling_depth;   /* The position at which a row is about twice the work. */
+    double seconds_per_work; /* Of recent prefill; 0 until it is measured. */
+    double decode_seconds;   /* Of a pass without prefill, */
+    int32_t n_decoding;      /* for this many requests. */
+    int32_t n_mixed_passes;  /* Since that was measured. */
+} prefill_budget;
+
+double budget_work(const prefill_budget *, int32_t first_position, int32_t n_rows);
+
+/* How many rows from that position on are within `work`. */
+int32_t budget_rows(const prefill_budget *, int32_t first_position, double work);
+
+/* The work for the next pass: infinite if nobody is decoding, and 0 if a pass without prefill is
+ * due, to be timed. */
+double budget_allowance(const prefill_budget *, int32_t n_decoding, int32_t n_reading);
+
+/* Takes the time of a pass, and returns the part of it that was prefill. */
+double budget_record(prefill_budget *, int32_t n_decoding, double work, double seconds);
+
+#endif

@@ -1,0 +1,258 @@
+#include "runtime/request.h"
+
+#include <stdlib.h>
+
+#include "base/os/clock.h"
+#include "base/sizes.h"
+#include "text/json.h"
+
+enum { N_PROMPT_END_TOKENS = 16 }; /* enough to spell the opening of any format's turn */
+
+void request_init(runtime_request *self) {
+    *self = (runtime_request){
+        .max_tokens = -1, .n_top_logprobs = NO_LOGPROBS, .constraints.reasoning_budget = -1};
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->changed);
+}
+
+void request_free(runtime_request *self) {
+    token_list_free(&self->tokens);
+    token_list_free(&self->checkpoints);
+    json_decref(self->stops);
+    prefix_chain_free(&self->chain);
+    constraints_free(&self->constraints);
+    free(self->logits);
+    transcript_free(&self->transcript);
+    buffer_free(&self->scores);
+    os_condition_destroy(&self->changed);
+    os_mutex_destroy(&self->lock);
+}
+
+static gloam_status read_stops(runtime_request *self, const request_options *options,
+                               gloam_error *error) {
+    bool is_valid = options->n_stops <= MAX_STOP_STRINGS;
+    self->stops = json_array();
+    for (size_t i = 0; i < options->n_stops && is_valid; i++) {
+        const char *stop = options->stops[i];
+        is_valid = stop && stop[0] && strlen(stop) <= MAX_STOP_BYTES &&
+                   json_array_append_new(self->stops, json_string(stop)) == 0;
+    }
+    self->transcript.stops = self->stops;
+    return is_valid ? GLOAM_OK
+                    : FAIL(error, GLOAM_ERROR_INPUT,
+                           "there may be %d stop strings, each 1 to %d bytes of UTF-8",
+                           MAX_STOP_STRINGS, MAX_STOP_BYTES);
+}
+
+static gloam_status read_grammar(constraints *rules, const request_options *options,
+                                 gloam_error *error) {
+    if (options->json_schema && options->grammar)
+        return FAIL(error, GLOAM_ERROR_INPUT, "give a JSON schema or a grammar, not both");
+    if (options->json_schema) {
+        rules->answer_syntax = GRAMMAR_JSON_SCHEMA;
+        const gloam_status status =
+            python_json_read(&rules->answer_source, view_of(options->json_schema), error);
+        if (status != GLOAM_OK)
+            error_prefix(error, "the schema");
+        return status;
+    }
+    if (!options->grammar)
+        return GLOAM_OK;
+    rules->answer_syntax = GRAMMAR_GBNF;
+    rules->answer_source = json_string(options->grammar);
+    return rules->answer_source ? GLOAM_OK
+                                : FAIL(error, GLOAM_ERROR_INPUT, "the grammar is not UTF-8 text");
+}
+
+gloam_status request_set_up(runtime_request *self, const tokenizer *words, chat_format format,
+                            const request_options *options, gloam_error *error) {
+    TRY(read_stops(self, options, error));
+    const token_list *prompt = &self->tokens;
+    buffer prompt_end = {0};
+    for (size_t i = prompt->count - MIN(prompt->count, N_PROMPT_END_TOKENS);
+         i < prompt->count && !options->is_raw; i++) {
+        const int32_t token = prompt->ids[i];
+        if (token >= 0 && token < tokenizer_size(words)) {
+            const text_view text = tokenizer_text(words, token);
+            buffer_append(&prompt_end, text.bytes, text.length);
+        }
+    }
+    transcript_start(&self->transcript, words, format, view_of_buffer(&prompt_end));
+    gloam_status status = buffer_status(&prompt_end, error);
+    buffer_free(&prompt_end);
+    self->constraints.tokenizer = words;
+    if (status == GLOAM_OK)
+        status = read_grammar(&self->constraints, options, error);
+    if (status == GLOAM_OK)
+        status = constraints_start(&self->constraints, &self->transcript, &self->tokens, error);
+    json_decref(self->constraints.answer_source);
+    self->constraints.answer_source = NULL;
+    return status;
+}
+
+bool request_next_event(request_event *event, runtime_request *self) {
+    const size_t index = self->n_blocks_closed;
+    *event = (request_event){EVENT_END, index, view_of("")};
+    if (index == self->transcript.n_blocks) {
+        const bool is_new = self->is_done && !self->has_given_end;
+        self->has_given_end = self->is_done;
+        return is_new;
+    }
+    const block *current = &self->transcript.blocks[index];
+    const bool may_grow = index + 1 == self->transcript.n_blocks && !self->is_done &&
+                          (current->kind != BLOCK_CALL || current->is_void);
+    if (!self->block_is_open) {
+        event->kind = EVENT_OPEN;
+        self->block_is_open = true;
+        self->n_bytes_given = 0;
+    } else if (self->n_bytes_given < current->text.length) {
+        event->kind = EVENT_TEXT;
+        event->text = view_from(view_of_buffer(&current->text), self->n_bytes_given);
+        self->n_bytes_given = current->text.length;
+    } else if (may_grow) {
+        return false;
+    } else {
+        event->kind = EVENT_CLOSE;
+        self->block_is_open = false;
+        self->n_blocks_closed++;
+    }
+    return true;
+}
+
+void request_end(runtime_request *self, gloam_status status, const gloam_error *error) {
+    os_lock(&self->lock);
+    self->status = status;
+    if (status != GLOAM_OK && error != &self->error)
+        self->error = *error;
+    self->is_done = true;
+    os_wake_one(&self->changed);
+    os_unlock(&self->lock);
+}
+
+static bool needs_logits(const runtime_request *self) {
+    return self->n_top_logprobs != NO_LOGPROBS ||
+           constraints_need_logits(&self->constraints, &self->transcript);
+}
+
+static gloam_status ask_for_logits(runtime_request *self, generation *g, gloam_error *error) {
+    const size_t n_logits = tokenizer_size(self->constraints.tokenizer);
+    g->logits = NULL;
+    if (!needs_logits(self))
+        return GLOAM_OK;
+    if (!self->logits)
+        self->logits = malloc((MAX_DRAFTS + 2) * n_logits * sizeof *self->logits);
+    if (!self->logits)
+        return FAIL_MEMORY(error);
+    g->logits = self->logits + n_logits;
+    return GLOAM_OK;
+}
+
+/* A later prompt is likely to part from this one where a message ends, and a stop token does that.
+ */
+static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) {
+    self->checkpoints.count = 0;
+    for (int32_t i = 0; i < self->n_prompt; i++)
+        if (tokenizer_is_stop(self->constraints.tokenizer, self->tokens.ids[i]))
+            TRY(token_list_append(&self->checkpoints, &i, 1, error));
+    /* Each one ends a chunk, so only the first, after the system prompt, and the last are kept. */
+    int32_t *positions = self->checkpoints.ids;
+    if (self->checkpoints.count > 2) {
+        positions[1] = positions[self->checkpoints.count - 1];
+        self->checkpoints.count = 2;
+    }
+    return GLOAM_OK;
+}
+
+gloam_status request_start(runtime_request *self, generation *g, sequence *text,
+                           gloam_error *error) {
+    const token_list *stops = tokenizer_stops(self->constraints.tokenizer);
+    TRY(sequence_check_tokens(text, 0, self->tokens.ids, (int32_t)self->tokens.count, error));
+    if (cache_has_states(text->cache))
+        TRY(find_checkpoints(self, error));
+    const generation_request request = {
+        .prompt = self->tokens.ids,
+        .n_prompt = (int32_t)self->tokens.count,
+        .how = self->constraints.how,
+        .max_tokens = self->max_tokens < 0 ? -1 : self->max_tokens - self->n_generated,
+        .stop_tokens = stops->ids,
+        .n_stop_tokens = self->ignores_stop_tokens ? 0 : stops->count,
+        .checkpoints = self->checkpoints.ids,
+        .n_checkpoints = self->checkpoints.count};
+    TRY(generation_start(g, text, &request, error));
+    self->counted = g->stats;
+    if (self->started_at == 0)
+        self->started_at = clock_seconds();
+    return ask_for_logits(self, g, error);
+}
+
+/* Each token of a pass, drafted or not, is judged by its own row of logits. */
+static gloam_status take_token(runtime_request *self, generation *g, int32_t index,
+                               gloam_error *error) {
+    const tokenizer *words = self->constraints.tokenizer;
+    const size_t n_logits = tokenizer_size(words);
+    const bool is_scored = self->n_top_logprobs != NO_LOGPROBS;
+    float *logits = g->logits ? g->logits + index * n_logits : NULL;
+    float *changeable =
+        logits && is_scored ? memcpy(self->logits, logits, n_logits * sizeof *logits) : logits;
+    int32_t token = g->tokens[index];
+    TRY(constraints_choose(&token, &self->constraints, &self->transcript, changeable,
+                           (int32_t)self->tokens.count, error));
+    if (token != g->tokens[index])
+        generation_revise(g, index, token);
+    TRY(token_list_append(&self->tokens, &token, 1, error));
+    self->n_generated++;
+    if (g->stop == STOP_TOKEN && index == g->n_tokens - 1)
+        return GLOAM_OK;
+    if (logits && is_scored) {
+        const token_scores scores =
+            logprobs_score(logits, tokenizer_n_candidates(words), token, self->n_top_logprobs);
+        buffer_append(&self->scores, &scores, sizeof scores);
+        TRY(buffer_status(&self->scores, error));
+    }
+    TRY(transcript_add_token(&self->transcript, token, error));
+    /* Accepted drafts go no further than the end, or than a token whose logits were not read. */
+    if (index + 1 < g->n_tokens && (self->transcript.ended || (!logits && needs_logits(self))))
+        generation_revise(g, index, token);
+    return GLOAM_OK;
+}
+
+static void update_figures(runtime_request *self, const generation *g) {
+    self->n_rounds += g->stats.n_rounds - self->counted.n_rounds;
+    self->n_proposed += g->stats.n_proposed - self->counted.n_proposed;
+    self->n_accepted += g->stats.n_accepted - self->counted.n_accepted;
+    self->counted = g->stats;
+    self->last_token_at = clock_seconds();
+    if (self->n_generated == 0) {
+        self->first_token_at = self->last_token_at;
+        self->n_read = MIN(sequence_length(g->sequence), self->n_prompt);
+    }
+}
+
+static finish_reason finish_of(const transcript *text, stop_reason stop) {
+    if (!text->ended && stop != STOP_TOKEN)
+        return stop == STOP_CONTEXT ? FINISH_CONTEXT : FINISH_LENGTH;
+    if (text->n_calls > 0)
+        return FINISH_CALLS;
+    return text->stop ? FINISH_STOP_STRING : FINISH_STOP;
+}
+
+static gloam_status take_tokens(bool *is_over, runtime_request *self, generation *g,
+                                gloam_error *error) {
+    update_figures(self, g);
+    for (int32_t i = 0; i < g->n_tokens; i++)
+        TRY(take_token(self, g, i, error));
+    *is_over = self->transcript.ended || g->stop != STOP_NONE;
+    if (!*is_over)
+        return ask_for_logits(self, g, error);
+    TRY(transcript_finish(&self->transcript, g->stop == STOP_TOKEN, error));
+    self->finish = finish_of(&self->transcript, g->stop);
+    return GLOAM_OK;
+}
+
+gloam_status request_take_tokens(bool *is_over, runtime_request *self, generation *g,
+                                 gloam_error *error) {
+    os_lock(&self->lock);
+    const gloam_status status = take_tokens(is_over, self, g, error);
+    os_unlock(&self->lock);
+    return status;
+}

@@ -1,0 +1,230 @@
+#include "runtime/runtime.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/os/clock.h"
+
+/* Reading a page for the disk holds up the engine, so while requests run, saving may add only this
+ * share to their time. The rest is saved in short spells when there are none. */
+static const double SAVE_SHARE = 0.02, IDLE_SAVE_SECONDS = 0.005;
+static const double IDLE_SECONDS = 0.1; /* between two looks at `stop` */
+
+struct runtime {
+    const gloam_model *model;
+    engine *engine;
+    runtime_options options;
+    prefix_cache *prefixes;
+    scheduler *scheduler;
+    bool overlaps;        /* The device runs a pass on its own, so the host can work meanwhile. */
+    bool is_started;      /* A pass has been started, and not finished. */
+    double start_seconds; /* What starting it took. */
+    double save_seconds;  /* Earned and not yet spent. */
+
+    os_mutex lock; /* of the rest */
+    os_condition has_work;
+    TAILQ_HEAD(, runtime_request) submitted;
+    size_t n_submitted;
+    runtime_figures figures;
+    bool is_stopping;
+};
+
+gloam_status runtime_open(runtime **opened, const gloam_model *model, engine *runner,
+                          const runtime_options *options, gloam_error *error) {
+    runtime *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error);
+    *self = (runtime){.model = model,
+                      .engine = runner,
+                      .options = *options,
+                      .submitted = TAILQ_HEAD_INITIALIZER(self->submitted),
+                      .figures.n_free_pages = cache_n_free_pages(engine_cache(runner))};
+    const engine_plan *plan = engine_plan_of(runner);
+    self->overlaps =
+        !engine_backend(runner)->host_memory && plan->n_resident_experts == plan->n_routed_experts;
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->has_work);
+    gloam_status status = prefixes_open(&self->prefixes, engine_cache(runner), options->identity,
+                                        &options->disk, options->log, error);
+    if (status == GLOAM_OK)
+        status = scheduler_create(&self->scheduler, &model->config, runner, self->prefixes, error);
+    if (status == GLOAM_OK)
+        *opened = self;
+    else
+        runtime_close(self);
+    return status;
+}
+
+void runtime_close(runtime *self) {
+    if (!self)
+        return;
+    scheduler_free(self->scheduler);
+    prefixes_close(self->prefixes);
+    os_condition_destroy(&self->has_work);
+    os_mutex_destroy(&self->lock);
+    free(self);
+}
+
+/* With the lock. */
+static size_t n_requests(const runtime *self) {
+    return self->n_submitted + self->figures.requests.n_waiting + self->figures.requests.n_running;
+}
+
+/* With the lock. */
+static gloam_status check_room(const runtime *self, gloam_error *error) {
+    const int32_t limit = engine_plan_of(self->engine)->n_sequences + self->options.max_waiting;
+    if (self->is_stopping)
+        return FAIL(error, GLOAM_ERROR_CANCELLED, "the server is shutting down");
+    if (self->options.max_waiting >= 0 && n_requests(self) >= (size_t)limit)
+        return FAIL(error, GLOAM_ERROR_CANCELLED, "the server is overloaded: it has %d requests",
+                    limit);
+    return GLOAM_OK;
+}
+
+gloam_status runtime_submit(runtime *self, runtime_request *request, gloam_error *error) {
+    const int32_t context = engine_plan_of(self->engine)->context;
+    if (request->tokens.count > (size_t)context)
+        return FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %zu tokens > %d maximum",
+                    request->tokens.count, context);
+    request->n_prompt = (int32_t)request->tokens.count;
+    TRY(prefix_chain_create(&request->chain, self->prefixes, request->scope, request->tokens.ids,
+                            request->n_prompt, error));
+    os_lock(&self->lock);
+    const gloam_status status = check_room(self, error);
+    if (status == GLOAM_OK) {
+        request->is_submitted = true;
+        TAILQ_INSERT_TAIL(&self->submitted, request, link);
+        self->n_submitted++;
+        os_wake_one(&self->has_work);
+    } else {
+        self->figures.n_refused++;
+    }
+    os_unlock(&self->lock);
+    return status;
+}
+
+/* Hands new requests to the scheduler, and ended ones back to their callers. The figures come
+ * first, so that a caller who has an answer finds it counted. */
+static void synchronize(runtime *self) {
+    const prefix_counts cache = prefixes_count(self->prefixes);
+    os_lock(&self->lock);
+    for (runtime_request *request; (request = TAILQ_FIRST(&self->submitted));) {
+        TAILQ_REMOVE(&self->submitted, request, link);
+        scheduler_add(self->scheduler, request);
+    }
+    self->n_submitted = 0;
+    self->figures.requests = scheduler_figures_of(self->scheduler);
+    self->figures.cache = cache;
+    self->figures.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
+    os_unlock(&self->lock);
+    for (runtime_request *request; (request = scheduler_take_ended(self->scheduler));)
+        request_end(request, request->status, &request->error);
+}
+
+static void admit(runtime *self) {
+    synchronize(self);
+    scheduler_admit(self->scheduler);
+    synchronize(self);
+}
+
+static void start_pass(runtime *self) {
+    admit(self);
+    const double start = clock_seconds();
+    self->is_started = scheduler_start_pass(self->scheduler);
+    self->start_seconds = clock_seconds() - start;
+}
+
+/* Returns how long it waited. */
+static double finish_pass(runtime *self) {
+    const double start = clock_seconds();
+    scheduler_finish_pass(self->scheduler);
+    self->is_started = false;
+    return clock_seconds() - start;
+}
+
+/* A page that takes longer than was earned is paid for by the next passes. */
+static void save_a_share(runtime *self, double pass_seconds) {
+    const double start = clock_seconds();
+    self->save_seconds += SAVE_SHARE * pass_seconds;
+    prefixes_save(self->prefixes, start + self->save_seconds);
+    self->save_seconds = fmin(self->save_seconds - (clock_seconds() - start), 0);
+}
+
+/* On a GPU the next pass is started before the callers hear of this one, so that their work
+ * overlaps it. A CPU computes a pass as it starts, and that would only delay them. */
+bool runtime_step(runtime *self) {
+    if (!self->is_started)
+        start_pass(self);
+    if (!self->is_started)
+        return false;
+    const double waited = finish_pass(self);
+    save_a_share(self, self->start_seconds + waited);
+    if (self->overlaps)
+        start_pass(self);
+    else
+        synchronize(self);
+    scheduler_wake_callers(self->scheduler);
+    return true;
+}
+
+void runtime_wait(runtime_request *request, double seconds) {
+    if (!request->is_done)
+        os_wait_for(&request->changed, &request->lock, seconds);
+}
+
+void runtime_cancel(runtime *self, runtime_request *request) {
+    if (!request->is_submitted)
+        return;
+    request->is_cancelled = true;
+    if (self->options.has_thread) {
+        os_lock(&request->lock);
+        while (!request->is_done)
+            os_wait(&request->changed, &request->lock);
+        os_unlock(&request->lock);
+    } else if (!request->is_done || request->stays_active) {
+        if (self->is_started)
+            finish_pass(self);
+        admit(self);
+    }
+}
+
+/* Saves for a spell, or sleeps until there is a request. False once the runtime is to end. */
+static bool idle(runtime *self) {
+    const bool has_more_to_save =
+        prefixes_save(self->prefixes, clock_seconds() + IDLE_SAVE_SECONDS);
+    synchronize(self);
+    os_lock(&self->lock);
+    const bool is_over = self->is_stopping && n_requests(self) == 0;
+    if (!is_over && n_requests(self) == 0)
+        os_wait_for(&self->has_work, &self->lock,
+                    has_more_to_save ? IDLE_SAVE_SECONDS / 5 : IDLE_SECONDS);
+    os_unlock(&self->lock);
+    return !is_over;
+}
+
+void runtime_run(runtime *self, const atomic_bool *stop) {
+    do {
+        if (*stop || engine_is_broken(self->engine, NULL)) {
+            os_lock(&self->lock);
+            self->is_stopping = true;
+            os_unlock(&self->lock);
+        }
+    } while (runtime_step(self) || idle(self));
+}
+
+runtime_figures runtime_figures_of(runtime *self) {
+    os_lock(&self->lock);
+    runtime_figures figures = self->figures;
+    figures.requests.n_waiting += self->n_submitted;
+    os_unlock(&self->lock);
+    return figures;
+}
+
+gloam_status runtime_check(runtime *self, gloam_error *error) {
+    os_lock(&self->lock);
+    const bool is_stopping = self->is_stopping;
+    os_unlock(&self->lock);
+    if (is_stopping)
+        return FAIL(error, GLOAM_ERROR_CANCELLED, "the server is shutting down");
+    return model_check_files(self->model, error);
+}

@@ -1,0 +1,409 @@
+#include "runtime/scheduler.h"
+
+#include <stdlib.h>
+
+#include "base/os/clock.h"
+#include "base/sizes.h"
+#include "runtime/budget.h"
+
+static const double RESTORE_SECONDS = 0.01; /* for which one pass may wait for the disk */
+
+enum { MIN_CHUNK_ROWS = 32 }; /* Fewer would take about as long. */
+
+/* A sequence, and the request that runs on it. */
+typedef struct {
+    sequence *sequence;
+    runtime_request *request;
+    generation generation;
+    bool is_restored; /* It has all that the prefix cache had for it when it was last asked. */
+    bool has_news;    /* Its caller is yet to be woken. */
+    bool is_over;     /* Its request has ended, but stays active. */
+} slot;
+
+typedef TAILQ_HEAD(, runtime_request) request_list;
+
+struct scheduler {
+    engine *engine;
+    const engine_plan *plan;
+    prefix_cache *prefixes;
+    request_list waiting, ended;
+    slot *slots;
+    slot **active; /* [n_sequences]: first the n_active that have a request, oldest first */
+    int32_t n_active;
+    drafter drafter;
+    prefill_budget budget;
+    bool favours_oldest; /* in this pass, if a pass holds only one prompt */
+    scheduler_figures figures;
+
+    /* These are for the pass that is being made. */
+    slot **readers; /* [n_sequences]: those with prompt left */
+    generation **generations;
+    int32_t n_decoding;
+    double started_at;
+    gloam_status start_status;
+    gloam_error start_error;
+};
+
+gloam_status scheduler_create(scheduler **created, const model_config *config, engine *runner,
+                              prefix_cache *prefixes, gloam_error *error) {
+    const engine_plan *plan = engine_plan_of(runner);
+    scheduler *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error);
+    /* A row meets about 12 width^2 weights in a layer, and this many values of each position. */
+    const double n_attended =
+        (double)config->n_heads * (config->nope_dims + config->rope_dims + config->value_dims);
+    *self = (scheduler){.engine = runner,
+                        .plan = plan,
+                        .prefixes = prefixes,
+                        .waiting = TAILQ_HEAD_INITIALIZER(self->waiting),
+                        .ended = TAILQ_HEAD_INITIALIZER(self->ended),
+                        .slots = calloc(plan->n_sequences, sizeof(slot)),
+                        .active = calloc(plan->n_sequences, sizeof(slot *)),
+                        .readers = calloc(plan->n_sequences, sizeof(slot *)),
+                        .generations = calloc(plan->n_sequences, sizeof(generation *)),
+                        .budget.doubling_depth = 12.0 * config->width * config->width / n_attended};
+    gloam_status status = self->slots && self->active && self->readers && self->generations
+                              ? drafter_open(&self->drafter, plan, error)
+                              : FAIL_MEMORY(error);
+    for (int32_t i = 0; i < plan->n_sequences && status == GLOAM_OK; i++) {
+        self->active[i] = &self->slots[i];
+        status = sequence_create(&self->slots[i].sequence, runner, error);
+    }
+    if (status == GLOAM_OK)
+        *created = self;
+    else
+        scheduler_free(self);
+    return status;
+}
+
+void scheduler_free(scheduler *self) {
+    if (!self)
+        return;
+    for (int32_t i = 0; self->slots && i < self->plan->n_sequences; i++)
+        sequence_free(self->slots[i].sequence);
+    drafter_close(&self->drafter);
+    free(self->slots);
+    free(self->active);
+    free(self->readers);
+    free(self->generations);
+    free(self);
+}
+
+void scheduler_add(scheduler *self, runtime_request *request) {
+    TAILQ_INSERT_TAIL(&self->waiting, request, link);
+    self->figures.n_waiting++;
+}
+
+runtime_request *scheduler_take_ended(scheduler *self) {
+    runtime_request *first = TAILQ_FIRST(&self->ended);
+    if (first)
+        TAILQ_REMOVE(&self->ended, first, link);
+    return first;
+}
+
+scheduler_figures scheduler_figures_of(const scheduler *self) {
+    scheduler_figures figures = self->figures;
+    figures.n_running = self->n_active;
+    return figures;
+}
+
+/* ---- Starting and ending requests ---- */
+
+static void end(scheduler *self, runtime_request *request, gloam_status status,
+                const gloam_error *error) {
+    self->figures.n_finished += status == GLOAM_OK;
+    self->figures.n_cancelled += status == GLOAM_ERROR_CANCELLED;
+    self->figures.n_failed += status != GLOAM_OK && status != GLOAM_ERROR_CANCELLED;
+    self->figures.n_proposed += request->n_proposed;
+    self->figures.n_accepted += request->n_accepted;
+    request->status = status;
+    if (status != GLOAM_OK)
+        request->error = *error;
+    TAILQ_INSERT_TAIL(&self->ended, request, link);
+}
+
+static void end_cancelled(scheduler *self, runtime_request *request) {
+    end(self, request, GLOAM_ERROR_CANCELLED, &(gloam_error){"the request was cancelled"});
+}
+
+/* Frees the slot of that index, and gives its pages to the prefix cache if they are sound. */
+static runtime_request *release(scheduler *self, int32_t index, bool is_sound) {
+    slot *freed = self->active[index];
+    runtime_request *request = freed->request;
+    sequence *text = freed->sequence;
+    const int32_t length = sequence_truncate(text, sequence_length(text));
+    if (is_sound)
+        sequence_checkpoint(text);
+    /* With max_tokens 0, no token follows the prompt, so its last position stays unsettled. */
+    if (is_sound &&
+        ((size_t)length == request->tokens.count ||
+         engine_settle(self->engine, text, request->tokens.ids[length], NULL) == GLOAM_OK))
+        prefixes_keep(self->prefixes, text, &request->chain, request->n_prompt - 1);
+    sequence_truncate(text, 0);
+    *freed = (slot){.sequence = text};
+    self->n_active--;
+    memmove(&self->active[index], &self->active[index + 1],
+            (self->n_active - index) * sizeof(slot *));
+    self->active[self->n_active] = freed;
+    return request;
+}
+
+/* The pages that a request may have after its next pass. While the claims of all fit the pool,
+ * emptying the prefix cache always makes room. */
+static int32_t claim_of(const scheduler *self, const runtime_request *request) {
+    const int32_t length = (int32_t)request->tokens.count + MAX_DRAFTS;
+    return CEIL_DIV(MIN(length, self->plan->context), PAGE_ROWS);
+}
+
+static void start_request(scheduler *self, runtime_request *request) {
+    slot *free_slot = self->active[self->n_active];
+    gloam_error error;
+    const gloam_status status =
+        request_start(request, &free_slot->generation, free_slot->sequence, &error);
+    if (status != GLOAM_OK) {
+        end(self, request, status, &error);
+        return;
+    }
+    free_slot->request = request;
+    self->n_active++;
+}
+
+void scheduler_admit(scheduler *self) {
+    int32_t n_unclaimed = self->plan->n_pages;
+    for (int32_t i = self->n_active - 1; i >= 0; i--) {
+        const slot *running = self->active[i];
+        if (!running->request->is_cancelled)
+            n_unclaimed -= claim_of(self, running->request);
+        else if (running->is_over)
+            release(self, i, true);
+        else
+            end_cancelled(self, release(self, i, true));
+    }
+    while (n_unclaimed < 0) {
+        const bool is_over = self->active[self->n_active - 1]->is_over;
+        runtime_request *newest = release(self, self->n_active - 1, true);
+        n_unclaimed += claim_of(self, newest);
+        if (is_over)
+            continue;
+        TAILQ_INSERT_HEAD(&self->waiting, newest, link);
+        self->figures.n_waiting++;
+        self->figures.n_preempted++;
+    }
+    bool has_room = true;
+    for (runtime_request *request = TAILQ_FIRST(&self->waiting), *next; request; request = next) {
+        next = TAILQ_NEXT(request, link);
+        const bool is_cancelled = request->is_cancelled;
+        if (!is_cancelled) {
+            n_unclaimed -= claim_of(self, request);
+            has_room = has_room && self->n_active < self->plan->n_sequences && n_unclaimed >= 0;
+            if (!has_room)
+                continue;
+        }
+        TAILQ_REMOVE(&self->waiting, request, link);
+        self->figures.n_waiting--;
+        (is_cancelled ? end_cancelled : start_request)(self, request);
+    }
+}
+
+/* ---- Choosing the prefill of a pass ---- */
+
+/* The last token is always computed, for its logits. */
+static void restore(scheduler *self, slot *reader, double deadline) {
+    runtime_request *request = reader->request;
+    if (sequence_is_started(reader->sequence))
+        return;
+    const int32_t n_before = sequence_length(reader->sequence);
+    reader->is_restored =
+        prefixes_restore(self->prefixes, reader->sequence, &request->chain, request->tokens.ids,
+                         (int32_t)request->tokens.count - 1, deadline);
+    /* A model with states can go on only from a checkpoint. */
+    if (sequence_length(reader->sequence) > n_before)
+        sequence_truncate(reader->sequence, sequence_length(reader->sequence));
+    const int32_t n_restored = sequence_length(reader->sequence) - n_before;
+    if (n_restored == 0 || request->n_generated > 0)
+        return;
+    self->figures.n_cached += n_restored;
+    os_lock(&request->lock);
+    request->n_cached += n_restored;
+    os_unlock(&request->lock);
+}
+
+static int32_t n_unread(const slot *reader) {
+    return (int32_t)reader->request->tokens.count - reader->sequence->started_length;
+}
+
+static int by_unread(const void *a, const void *b) {
+    const slot *first = *(slot *const *)a, *second = *(slot *const *)b;
+    if (n_unread(first) != n_unread(second))
+        return n_unread(first) < n_unread(second) ? -1 : 1;
+    return (first->request->started_at > second->request->started_at) -
+           (first->request->started_at < second->request->started_at);
+}
+
+/* Whether another prompt of this pass is about to compute the reader's next page. */
+static bool can_follow(const scheduler *self, const slot *reader, int32_t n_readers) {
+    const int32_t page = reader->sequence->started_length / PAGE_ROWS;
+    for (int32_t i = 0; i < n_readers; i++) {
+        const slot *other = self->readers[i];
+        if (other != reader && !other->generation.is_paused &&
+            other->request->chain.n_shared <= page &&
+            prefix_chains_agree(&other->request->chain, &reader->request->chain, page))
+            return true;
+    }
+    return false;
+}
+
+/* What is left of a pass for prefill. */
+typedef struct {
+    int32_t n_rows;
+    double work;
+    double deadline; /* for reading from the disk */
+} prefill_room;
+
+/* Gives a reader up to that share of the room, on top of any rows that it has. */
+static void grant(scheduler *self, prefill_room *room, slot *reader, int32_t n_readers,
+                  double share) {
+    generation *g = &reader->generation;
+    if (room->n_rows == 0 || room->work <= 0)
+        return;
+    if (g->is_paused) {
+        /* A prompt with the same start may have got further since the cache was last asked. */
+        restore(self, reader, room->deadline);
+        if (!reader->is_restored || can_follow(self, reader, n_readers))
+            return;
+    }
+    const int32_t first = reader->sequence->started_length + g->max_read_rows;
+    const int32_t n_timely = budget_rows(&self->budget, first, share * room->work);
+    const int32_t n_rows = MIN(
+        MIN(n_unread(reader) - g->max_read_rows, MAX(n_timely, g->is_paused ? MIN_CHUNK_ROWS : 0)),
+        MAX((int32_t)(share * room->n_rows), 1));
+    g->is_paused = false;
+    g->max_read_rows += n_rows;
+    room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
+    room->work -= budget_work(&self->budget, first, n_rows);
+}
+
+/* The oldest prompt is sure of half of the room, or of every second pass, so none starves. The rest
+ * goes to the shortest first, which keeps the mean wait for a first token low. */
+static void choose_prefill(scheduler *self, int32_t n_readers, int32_t n_decoding) {
+    prefill_room room = {self->plan->chunk_rows,
+                         budget_allowance(&self->budget, n_decoding, n_readers),
+                         clock_seconds() + RESTORE_SECONDS};
+    for (int32_t i = 0; i < n_readers; i++)
+        if (!self->readers[i]->is_restored && (i == 0 || clock_seconds() < room.deadline))
+            restore(self, self->readers[i], room.deadline);
+    self->favours_oldest = !self->favours_oldest;
+    if (self->plan->shares_chunks || self->favours_oldest)
+        grant(self, &room, self->readers[0], n_readers, self->plan->shares_chunks ? 0.5 : 1);
+    qsort(self->readers, n_readers, sizeof(slot *), by_unread);
+    for (int32_t i = 0; i < n_readers; i++)
+        if (self->readers[i]->is_restored)
+            grant(self, &room, self->readers[i], n_readers, 1);
+}
+
+/* ---- Passes ---- */
+
+static generation *const *list_generations(scheduler *self) {
+    for (int32_t i = 0; i < self->n_active; i++)
+        self->generations[i] = &self->active[i]->generation;
+    return self->generations;
+}
+
+bool scheduler_start_pass(scheduler *self) {
+    int32_t n_readers = 0, n_decoding = 0, n_live = 0;
+    for (int32_t i = 0; i < self->n_active; i++) {
+        slot *running = self->active[i];
+        generation *g = &running->generation;
+        const bool is_live = !running->is_over && !running->request->is_paused;
+        const bool is_reading = generation_in_prompt(g);
+        g->is_paused = !is_live || is_reading;
+        g->max_read_rows = 0;
+        n_live += is_live;
+        n_decoding += !g->is_paused;
+        if (is_live && is_reading && n_unread(running) > 0)
+            self->readers[n_readers++] = running;
+    }
+    if (n_live == 0)
+        return false;
+    if (n_readers > 0) {
+        scheduler_wake_callers(self); /* Prefill can take long even to start. */
+        choose_prefill(self, n_readers, n_decoding);
+    }
+    generation *const *all = list_generations(self);
+    prefixes_make_room(self->prefixes,
+                       generation_n_pages_needed(self->engine, all, self->n_active));
+    self->n_decoding = n_decoding;
+    self->started_at = clock_seconds();
+    self->start_status =
+        generation_submit(self->engine, &self->drafter, all, self->n_active, &self->start_error);
+    return true;
+}
+
+static void record_pass(scheduler *self) {
+    const double seconds = clock_seconds() - self->started_at;
+    bool has_decoded = false;
+    double work = 0;
+    for (int32_t i = 0; i < self->n_active; i++) {
+        const generation *g = &self->active[i]->generation;
+        has_decoded |= g->n_read == 0 && g->n_tokens > 0;
+        work += budget_work(&self->budget, sequence_length(g->sequence) - g->n_read, g->n_read);
+        self->figures.n_computed += g->n_read;
+    }
+    const double prefill_seconds =
+        budget_record(&self->budget, has_decoded ? self->n_decoding : 0, work, seconds);
+    self->figures.prefill_seconds += prefill_seconds;
+    self->figures.decode_seconds += has_decoded ? seconds - prefill_seconds : 0;
+}
+
+static void take_results(scheduler *self, int32_t index) {
+    slot *running = self->active[index];
+    runtime_request *request = running->request;
+    generation *g = &running->generation;
+    if (g->n_read == 0 && g->n_tokens == 0)
+        return;
+    if (g->n_read > 0)
+        prefixes_share(self->prefixes, running->sequence, &request->chain);
+    bool is_over = false;
+    gloam_error error;
+    const gloam_status status = request_take_tokens(&is_over, request, g, &error);
+    self->figures.n_generated += g->n_tokens;
+    running->has_news = g->n_tokens > 0 && request->is_streamed;
+    if (status == GLOAM_OK && !is_over)
+        return;
+    if (status == GLOAM_OK && request->stays_active)
+        running->is_over = true;
+    else
+        release(self, index, status == GLOAM_OK);
+    end(self, request, status, &error);
+}
+
+void scheduler_finish_pass(scheduler *self) {
+    gloam_error error = self->start_error;
+    gloam_status status = self->start_status;
+    if (status == GLOAM_OK)
+        status = generation_collect(self->engine, &self->drafter, list_generations(self),
+                                    self->n_active, &error);
+    /* A NaN fails only the requests that met it. Any other failure fails all that are running. */
+    const bool has_results = status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC;
+    if (has_results)
+        record_pass(self);
+    /* Backwards, since a request that ends moves the slots after it. */
+    for (int32_t i = self->n_active - 1; i >= 0; i--) {
+        const slot *running = self->active[i];
+        if (running->is_over)
+            continue;
+        if (has_results && running->generation.stop != STOP_NAN)
+            take_results(self, i);
+        else
+            end(self, release(self, i, false), status, &error);
+    }
+}
+
+void scheduler_wake_callers(scheduler *self) {
+    for (int32_t i = 0; i < self->n_active; i++) {
+        if (self->active[i]->has_news)
+            os_wake_one(&self->active[i]->request->changed);
+        self->active[i]->has_news = false;
+    }
+}

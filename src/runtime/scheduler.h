@@ -1,0 +1,45 @@
+/* Continuous batching. Requests start in order as sequences and pages allow. Each pass has the
+ * decode rows of all of them, and as much of their prompts as the budget allows. When they outgrow
+ * the pool, the newest goes back to the queue, and later resumes from the prefix cache.
+ *
+ * Only the engine's thread uses it. */
+#ifndef GLOAM_RUNTIME_SCHEDULER_H
+#define GLOAM_RUNTIME_SCHEDULER_H
+
+#include "runtime/request.h"
+
+typedef struct scheduler scheduler;
+
+typedef struct {
+    size_t n_running, n_waiting;
+    /* The rest are totals since the start. */
+    size_t n_finished, n_failed, n_cancelled, n_preempted;
+    size_t n_computed, n_cached, n_generated, n_proposed, n_accepted; /* tokens */
+    double prefill_seconds, decode_seconds;
+} scheduler_figures;
+
+/* It takes all of the engine's sequences. The engine and the prefix cache must outlive it. */
+gloam_status scheduler_create(scheduler **, const model_config *, engine *, prefix_cache *,
+                              gloam_error *);
+void scheduler_free(scheduler *); /* Accepts NULL. */
+
+void scheduler_add(scheduler *, runtime_request *);
+
+/* Lets go of cancelled requests, and starts waiting ones. */
+void scheduler_admit(scheduler *);
+
+/* Starts a pass, which a GPU then runs on its own. False if no request can go on. */
+bool scheduler_start_pass(scheduler *);
+
+/* Waits for the oldest pass, and gives the requests their tokens. */
+void scheduler_finish_pass(scheduler *);
+
+/* Wakes the callers of streamed requests that have new tokens. */
+void scheduler_wake_callers(scheduler *);
+
+/* A request that is over, with its status set, for the caller to end. NULL if there is none. */
+runtime_request *scheduler_take_ended(scheduler *);
+
+scheduler_figures scheduler_figures_of(const scheduler *);
+
+#endif

@@ -1,0 +1,210 @@
+/* What goes into a pass. */
+#include <math.h>
+
+#include "runtime/budget.h"
+#include "runtime/runtime.h"
+#include "support/goldens.h"
+#include "support/test.h"
+
+enum { CHUNK_ROWS = 128 };
+
+typedef struct {
+    gloam_model *model;
+    engine *engine;
+    runtime *runtime;
+    runtime_request requests[40];
+    int n_requests;
+} setting;
+
+static void open_runtime(setting *self, int32_t n_drafts, bool as_on_a_gpu) {
+    const engine_options options = {.backend = "cpu",
+                                    .n_threads = 1,
+                                    .context = 1024,
+                                    .n_sequences = 8,
+                                    .chunk_rows = CHUNK_ROWS,
+                                    .draft = n_drafts};
+    gloam_error error;
+    *self = (setting){0};
+    assert_ok(model_open(&self->model, TINY_FLASH, NULL, &error), &error);
+    assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
+    engine_backend(self->engine)->host_memory = !as_on_a_gpu;
+    assert_ok(runtime_open(&self->runtime, self->model, self->engine,
+                           &(runtime_options){.max_waiting = -1}, &error),
+              &error);
+    engine_backend(self->engine)->host_memory = true;
+}
+
+static void close_runtime(setting *self) {
+    for (int i = 0; i < self->n_requests; i++) {
+        runtime_cancel(self->runtime, &self->requests[i]);
+        request_free(&self->requests[i]);
+    }
+    const runtime_figures left = runtime_figures_of(self->runtime);
+    assert_int_equal(left.n_free_pages + left.cache.n_resident,
+                     engine_plan_of(self->engine)->n_pages);
+    runtime_close(self->runtime);
+    engine_close(self->engine);
+    model_close(self->model);
+}
+
+/* Prompts have their first n_shared tokens in common, and no others. */
+static runtime_request *make(setting *self, int32_t n_prompt, int32_t n_shared,
+                             int32_t max_tokens) {
+    runtime_request *request = &self->requests[self->n_requests++];
+    request_init(request);
+    request->max_tokens = max_tokens;
+    request->ignores_stop_tokens = true;
+    for (int32_t i = 0; i < n_prompt; i++) {
+        const int32_t token = 300 + (37 * i + (i < n_shared ? 0 : self->n_requests)) % 1000;
+        assert_int_equal(token_list_append(&request->tokens, &token, 1, NULL), GLOAM_OK);
+    }
+    return request;
+}
+
+static runtime_request *submit(setting *self, runtime_request *request) {
+    gloam_error error;
+    assert_ok(request_set_up(request, self->model->tokenizer, self->model->chat_format,
+                             &(request_options){.is_raw = true}, &error),
+              &error);
+    assert_ok(runtime_submit(self->runtime, request, &error), &error);
+    return request;
+}
+
+static void run_all(setting *self) {
+    while (runtime_step(self->runtime))
+        continue;
+}
+
+static void a_pass_has_every_decode_row_and_several_prompts(void **state) {
+    (void)state;
+    setting self;
+    open_runtime(&self, 0, false);
+    for (int i = 0; i < 4; i++)
+        submit(&self, make(&self, 20 + i, 0, 100));
+    assert_true(runtime_step(self.runtime));
+    const runtime_request *late = submit(&self, make(&self, 300, 0, 1));
+    for (int32_t n_passes = 1; !late->is_done; n_passes++) {
+        for (int i = 0; i < 4; i++)
+            assert_int_equal(self.requests[i].n_generated, n_passes);
+        assert_true(runtime_step(self.runtime));
+    }
+    close_runtime(&self);
+}
+
+static void neither_long_nor_short_prompts_starve(void **state) {
+    (void)state;
+    setting self;
+    open_runtime(&self, 0, false);
+    const runtime_request *first = submit(&self, make(&self, 8 * CHUNK_ROWS / 2, 0, 1));
+    for (int pass = 0; pass < 8; pass++) {
+        const runtime_request *shortest = submit(&self, make(&self, 10, 0, 1));
+        for (int i = 0; i < 2; i++)
+            submit(&self, make(&self, CHUNK_ROWS / 4, 0, 1));
+        assert_true(runtime_step(self.runtime));
+        assert_true(shortest->is_done);
+    }
+    assert_true(first->is_done);
+    close_runtime(&self);
+}
+
+static void a_shared_start_is_computed_once(void **state) {
+    (void)state;
+    setting self;
+    open_runtime(&self, DRAFT_AUTO, false);
+    for (int i = 0; i < 8; i++)
+        submit(&self, make(&self, 5 * PAGE_ROWS + 10, 5 * PAGE_ROWS, 2));
+    run_all(&self);
+    assert_int_equal(runtime_figures_of(self.runtime).requests.n_computed, 5 * PAGE_ROWS + 8 * 10);
+    close_runtime(&self);
+}
+
+static void run_with_penalty_and_scores(setting *self, int32_t n_drafts) {
+    open_runtime(self, n_drafts, n_drafts > 0);
+    for (int i = 0; i < 3; i++) {
+        runtime_request *request = make(self, 12, 0, 40);
+        request->constraints.frequency_penalty = i == 1 ? 1.5F : 0;
+        request->n_top_logprobs = i == 2 ? 2 : NO_LOGPROBS;
+        submit(self, request);
+    }
+    run_all(self);
+}
+
+static void requests_that_need_logits_draft_with_the_others(void **state) {
+    (void)state;
+    setting plain, drafted;
+    run_with_penalty_and_scores(&plain, 0);
+    run_with_penalty_and_scores(&drafted, 3);
+    for (int i = 0; i < 3; i++) {
+        const runtime_request *expected = &plain.requests[i], *given = &drafted.requests[i];
+        assert_true(given->n_accepted > 0 && given->n_proposed > 2 * given->n_rounds);
+        assert_int_equal(given->n_generated, 40);
+        assert_memory_equal(given->tokens.ids, expected->tokens.ids, 52 * sizeof(int32_t));
+    }
+    assert_int_equal(drafted.requests[2].scores.length, 40 * sizeof(token_scores));
+    assert_memory_equal(drafted.requests[2].scores.data, plain.requests[2].scores.data,
+                        40 * sizeof(token_scores));
+    close_runtime(&plain);
+    close_runtime(&drafted);
+}
+
+static void a_pass_that_is_started_ahead_survives_cancelling_and_pausing(void **state) {
+    (void)state;
+    setting alone, self;
+    open_runtime(&alone, 0, false);
+    open_runtime(&self, DRAFT_AUTO, true);
+    for (int i = 0; i < 3; i++) {
+        submit(&alone, make(&alone, 150, 100, 30));
+        submit(&self, make(&self, 150, 100, 30));
+    }
+    run_all(&alone);
+    while (self.requests[2].n_generated < 3)
+        assert_true(runtime_step(self.runtime));
+    assert_non_null(engine_oldest_batch(self.engine));
+    self.requests[1].is_paused = true;
+    runtime_cancel(self.runtime, &self.requests[0]);
+    run_all(&self);
+    assert_int_equal(self.requests[0].status, GLOAM_ERROR_CANCELLED);
+    assert_false(self.requests[1].is_done);
+    self.requests[1].is_paused = false;
+    run_all(&self);
+    for (int i = 1; i < 3; i++)
+        assert_memory_equal(self.requests[i].tokens.ids, alone.requests[i].tokens.ids,
+                            180 * sizeof(int32_t));
+    close_runtime(&alone);
+    close_runtime(&self);
+}
+
+/* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
+static double settled_pause(double decode_seconds, double fixed_seconds, double row_seconds,
+                            int32_t depth) {
+    prefill_budget budget = {.doubling_depth = 5000};
+    double pause = 0;
+    for (int pass = 0; pass < 20; pass++) {
+        const int32_t n_rows = budget_rows(&budget, depth, budget_allowance(&budget, 8, 1));
+        pause = n_rows > 0 ? fixed_seconds + n_rows * row_seconds * (1 + depth / 2000.0) : 0;
+        budget_record(&budget, 8, budget_work(&budget, depth, n_rows), decode_seconds + pause);
+    }
+    return pause;
+}
+
+static void prefill_is_sized_by_time_on_any_machine_and_at_any_depth(void **state) {
+    (void)state;
+    for (int32_t depth = 0; depth <= 100000; depth += 50000) {
+        assert_true(fabs(settled_pause(0.006, 0.008, 20e-6, depth) - 0.035) < 0.003);
+        assert_true(fabs(settled_pause(0.0005, 0, 2e-6, depth) - 0.003) < 0.0003);
+        assert_true(fabs(settled_pause(0.2, 0.1, 1e-3, depth) - 0.6) < 0.06);
+    }
+    assert_true(isinf(budget_allowance(&(prefill_budget){0}, 0, 1)));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_pass_has_every_decode_row_and_several_prompts),
+        cmocka_unit_test(neither_long_nor_short_prompts_starve),
+        cmocka_unit_test(a_shared_start_is_computed_once),
+        cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
+        cmocka_unit_test(a_pass_that_is_started_ahead_survives_cancelling_and_pausing),
+        cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
