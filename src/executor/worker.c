@@ -6,6 +6,28 @@
 
 #include "backend/open.h"
 
+/* An indexer key that overflows F16 gives no NaN, only a wrong selection, so it is ruled out here.
+ * A normalised value is at most the root of the key's width, and RoPE can add two such values. */
+static gloam_status check_index_range(const gloam_model *model, const engine_plan *plan,
+                                      const backend *device, gloam_error *error) {
+    const model_config *config = &model->config;
+    if (device->host_memory &&
+        (plan->index_cache_type == TYPE_F32 || plan->index_cache_type == TYPE_BF16))
+        return GLOAM_OK;
+    for (int32_t layer = 0; layer < config->n_layers; layer++) {
+        const indexer_weights *indexer = &model->weights.layers[layer].indexer;
+        for (int32_t i = 0; indexer->key_weight && i < config->index_dims; i++)
+            if (M_SQRT2 * (sqrt(config->index_dims) * fabsf(indexer->key_weight[i]) +
+                           fabsf(indexer->key_bias[i])) >
+                65504)
+                return FAIL(error, GLOAM_ERROR_NUMERIC,
+                            "the indexer's keys in layer %d can overflow F16: run the model with "
+                            "--backend cpu --index-cache-type f32",
+                            layer);
+    }
+    return GLOAM_OK;
+}
+
 static gloam_status make_plan(worker *self, const engine_options *options, gloam_error *error) {
     const gloam_model *model = self->model;
     engine_plan *plan = &self->plan;
@@ -20,6 +42,7 @@ static gloam_status make_plan(worker *self, const engine_options *options, gloam
     for (size_t i = 0; i < options->n_kernels; i++)
         TRY(selector_force(&self->programs.selector, options->kernels[i], error));
     TRY(plan_begin(plan, &model->config, device, options, error));
+    TRY(check_index_range(model, plan, device, error));
     TRY(resident_create(&self->placement.resident, model, plan->layers, plan->mtp, error));
 
     network *net = &self->buffers.network;

@@ -5,9 +5,8 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "model/model.h"
 #include "support/rewrite.h"
-#include "support/test.h"
+#include "support/rig.h"
 
 static void bad_integers_are_refused(void **state) {
     (void)state;
@@ -218,6 +217,40 @@ static void a_corrupt_header_never_crashes(void **state) {
     rewrite_close(edit);
 }
 
+/* Only the order of the scores matters, so larger keys leave the model what it was. */
+static void indexer_keys_beyond_f16_name_a_way_out_that_works(void **state) {
+    static const char *const names[] = {"blk.%d.indexer.k_norm.weight",
+                                        "blk.%d.indexer.k_norm.bias"};
+    rig *self = rig_of(state);
+    const engine_options way_out = {.index_cache_type = "f32"};
+    rig_start(self, way_out);
+    float *expected = rig_logits(self, self->sequence, self->text, 100, PASS_PREFILL);
+
+    rewrite *edit = rewrite_open(TINY_DSA);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        gguf_tensor *tensor = rewrite_find(edit, names[i], 2);
+        float *weights = rewrite_decode(edit, tensor);
+        for (int32_t j = 0; j < self->model->config.index_dims; j++)
+            weights[j] *= 0x1p20F;
+        tensor->data = weights;
+    }
+    gloam_error error;
+    engine_close(self->engine);
+    self->engine = NULL;
+    model_close(self->model);
+    assert_ok(model_open(&self->model, rewrite_save(edit, "huge.gguf").text, NULL, &error), &error);
+    rewrite_close(edit);
+    engine *refused;
+    assert_fails_with(
+        engine_create(&refused, self->model, &(engine_options){.backend = "cpu"}, &error), &error,
+        "layer 2 can overflow F16: run the model with --backend cpu --index-cache-type f32");
+    rig_start(self, way_out);
+    float *found = rig_logits(self, self->sequence, self->text, 100, PASS_PREFILL);
+    assert_memory_equal(found, expected, sizeof *found * 100 * TINY_VOCABULARY);
+    free(found);
+    free(expected);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_integers_are_refused),
@@ -227,6 +260,7 @@ int main(void) {
         cmocka_unit_test(a_broken_schedule_names_the_layer),
         cmocka_unit_test(a_wrong_shape_in_any_tensor_is_refused),
         cmocka_unit_test(a_nan_in_a_vector_is_named),
+        ON(indexer_keys_beyond_f16_name_a_way_out_that_works, "cpu", TINY_DSA),
         cmocka_unit_test(a_draft_file_must_fit_the_model),
         cmocka_unit_test(a_file_cut_off_anywhere_is_refused),
         cmocka_unit_test(a_corrupt_header_never_crashes),
