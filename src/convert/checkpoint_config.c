@@ -8,7 +8,7 @@
 
 enum { NO_DEFAULT = -1, GATING_SIGMOID = 2 };
 
-/* The first failure sticks, and sizes read after it are 1. */
+/* Only the first failure is kept, and every size read after it is 1. */
 typedef struct {
     const json_t *json;
     model_config *config;
@@ -33,7 +33,7 @@ static const json_t *setting(const reading *r, const char *name) {
     return value;
 }
 
-/* It may be 0 only if that is the fallback. */
+/* A size may be 0 only if that is its fallback. */
 static int32_t get_size(reading *r, const char *name, json_int_t fallback, int32_t max) {
     const json_t *value = setting(r, name);
     const json_int_t size = value ? json_integer_value(value) : fallback;
@@ -100,7 +100,6 @@ static void require_one_of(reading *r, const char *name, const json_t *value,
 static void refuse_variations(reading *r) {
     const model_family *family = r->config->family;
     const bool is_latent = family->mixer == MIXER_LATENT;
-    const bool has_output_bias = !family->sigmoid_routing || is_latent;
     const bool lacks_multipliers = !family->has_multipliers;
     const struct {
         bool applies;
@@ -119,7 +118,7 @@ static void refuse_variations(reading *r) {
         {true, "mlp_only_layers", "[[]]"},
         {true, "decoder_sparse_step", "[1]"},
         {true, "moe_layer_freq", "[1]"},
-        {has_output_bias, "attention_bias", "[false]"},
+        {is_latent, "attention_bias", "[false]"},
         {family->head_norms == ABSENT, "use_qk_norm", "[false]"},
         {!family->half_rope, "partial_rotary_factor", "[1]"},
         {true, "rope_interleave", is_latent ? "[true]" : "[false]"},

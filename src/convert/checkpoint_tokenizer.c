@@ -234,7 +234,8 @@ static const struct {
     [PAD] = {"pad", "tokenizer.ggml.padding_token_id", NULL},
 };
 
-/* Each id that ends generation needs one of GGUF's three roles that do. */
+/* Each id that ends generation needs one of GGUF's three roles that do. A role is free if it has
+ * no token, or the same one as the eos role. */
 static gloam_status place_stops(size_t ids[N_ROLES], size_t n_tokens, const json_t *stops,
                                 gloam_error *error) {
     for (size_t i = 0; i < (json_is_array(stops) ? json_array_size(stops) : 1); i++) {
@@ -242,7 +243,7 @@ static gloam_status place_stops(size_t ids[N_ROLES], size_t n_tokens, const json
         if (id >= n_tokens || id == ids[EOS] || id == ids[EOT] || id == ids[EOM])
             continue;
         size_t role = EOS;
-        while (role <= EOM && ids[role] < n_tokens)
+        while (role <= EOM && ids[role] < n_tokens && (role == EOS || ids[role] != ids[EOS]))
             role++;
         if (role > EOM)
             return FAIL(error, GLOAM_ERROR_UNSUPPORTED,

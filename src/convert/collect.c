@@ -10,20 +10,21 @@
 #include "model/model.h"
 #include "ops/formulas.h"
 
-/* Only a round of drafts runs the whole MTP block, and for one row, so each window ends in some. */
+/* Only a round of drafts runs the whole MTP block, one row at a time. So the last rows of each
+ * window, one for this many, are run as drafts. */
 enum { WINDOW_PER_DRAFTED_ROW = 8 };
 
 typedef struct {
     double *sums;   /* [planes, columns]; NULL until the tensor is met */
     double *counts; /* [planes], in the same allocation */
-} tally;
+} column_sums;
 
-/* The first failure sticks. */
+/* Only the first failure is kept. */
 typedef struct {
     engine *engine;
     const gloam_model *model;
-    tally *tallies;  /* by tensor of the model's file */
-    float *identity; /* [latent_rank, latent_rank] */
+    column_sums *by_tensor; /* by tensor of the model's file */
+    float *identity;        /* [latent_rank, latent_rank] */
     gloam_status status;
     gloam_error *error;
 } collector;
@@ -37,7 +38,7 @@ static void *allocate(collector *c, size_t n, size_t bytes) {
 }
 
 /* NULL if the matrix does not lie in the file with these columns and planes. */
-static tally *tally_of(collector *c, const matrix *weights) {
+static column_sums *sums_of(collector *c, const matrix *weights) {
     const gguf *file = c->model->file;
     const matrix host = engine_host_matrix(c->engine, weights);
     for (size_t i = 0; i < file->n_tensors; i++) {
@@ -45,7 +46,7 @@ static tally *tally_of(collector *c, const matrix *weights) {
         if ((uintptr_t)host.data - (uintptr_t)tensor->data >= tensor->bytes ||
             tensor->ne[0] != weights->n_in || tensor->ne[2] != weights->n_planes)
             continue;
-        tally *found = &c->tallies[i];
+        column_sums *found = &c->by_tensor[i];
         const size_t n_sums = (size_t)weights->n_in * weights->n_planes;
         if (!found->sums)
             found->sums = allocate(c, n_sums + weights->n_planes, sizeof(double));
@@ -59,7 +60,7 @@ static tally *tally_of(collector *c, const matrix *weights) {
 
 static void record(collector *c, const matrix *weights, size_t plane, const float *rows,
                    size_t n_rows, size_t stride) {
-    const tally *into = tally_of(c, weights);
+    const column_sums *into = sums_of(c, weights);
     if (!into)
         return;
     double *sums = into->sums + plane * weights->n_in;
@@ -146,7 +147,7 @@ static void watch_experts(collector *c, const op *operation) {
     free(routed);
 }
 
-/* With the identity in place of the value matrices, attention gives what they would be given. */
+/* Runs attention again with the identity as its value matrices, which yields their inputs. */
 static void watch_attention(collector *c, op operation) {
     attend_op *attend = &operation.attend;
     const matrix values = attend->value_up;
@@ -201,27 +202,28 @@ static gloam_status run_window(collector *c, sequence *text, const int32_t *toke
     return c->status;
 }
 
-/* An indexer selects only in long windows, but it reads what attention reads. */
-static const tally *tally_or_twin(const collector *c, size_t index) {
-    static const char *const twins[][2] = {{"indexer.attn_q_b.weight", "attn_q_b.weight"},
-                                           {"indexer.proj.weight", "attn_q_a.weight"}};
+/* An indexer runs only in long windows. Its inputs are those of two of attention's matrices, so
+ * it takes their sums. */
+static const column_sums *sums_for_tensor(const collector *c, size_t index) {
+    static const char *const same_inputs[][2] = {{"indexer.attn_q_b.weight", "attn_q_b.weight"},
+                                                 {"indexer.proj.weight", "attn_q_a.weight"}};
     const gguf *file = c->model->file;
     const gguf_tensor *tensor = &file->tensors[index];
     const text_view name = {tensor->name.data, tensor->name.length};
-    for (size_t i = 0; i < COUNT_OF(twins); i++) {
+    for (size_t i = 0; i < COUNT_OF(same_inputs); i++) {
         char other[TENSOR_NAME_BYTES];
-        if (!view_ends_with(name, view_of(twins[i][0])))
+        if (!view_ends_with(name, view_of(same_inputs[i][0])))
             continue;
-        snprintf(other, sizeof other, "%.*s%s", (int)(name.length - strlen(twins[i][0])),
-                 name.bytes, twins[i][1]);
-        const gguf_tensor *twin = gguf_find_tensor(file, other);
-        if (twin && twin->ne[0] == tensor->ne[0] && twin->ne[2] == tensor->ne[2])
-            return &c->tallies[twin - file->tensors];
+        snprintf(other, sizeof other, "%.*s%s", (int)(name.length - strlen(same_inputs[i][0])),
+                 name.bytes, same_inputs[i][1]);
+        const gguf_tensor *sibling = gguf_find_tensor(file, other);
+        if (sibling && sibling->ne[0] == tensor->ne[0] && sibling->ne[2] == tensor->ne[2])
+            return &c->by_tensor[sibling - file->tensors];
     }
-    return &c->tallies[index];
+    return &c->by_tensor[index];
 }
 
-/* The file's tensors, whose names and numbers wait in buffers. */
+/* The tensors of the file to write, with their names and values in buffers of their own. */
 typedef struct {
     buffer tensors, names, numbers;
 } entries;
@@ -273,7 +275,7 @@ static gloam_status write_matrix(const collector *c, const char *path, const cal
     entries list = {0};
     for (size_t i = 0; i < c->model->file->n_tensors; i++) {
         const gguf_tensor *weights = &c->model->file->tensors[i];
-        const tally *found = tally_or_twin(c, i);
+        const column_sums *found = sums_for_tensor(c, i);
         if (found->sums) {
             add_entry(&list, weights, IMPORTANCE_SUMS, found->sums, weights->ne[0]);
             add_entry(&list, weights, IMPORTANCE_COUNTS, found->counts, 1);
@@ -306,16 +308,16 @@ gloam_status importance_collect(const char *path, engine *running, const gloam_m
                                 const calibration *text, gloam_error *error) {
     collector c = {.engine = running, .model = model, .error = error};
     const size_t rank = model->config.latent_rank, n_tensors = model->file->n_tensors;
-    c.tallies = allocate(&c, n_tensors, sizeof *c.tallies);
+    c.by_tensor = allocate(&c, n_tensors, sizeof *c.by_tensor);
     c.identity = allocate(&c, rank * rank, sizeof *c.identity);
     for (size_t i = 0; c.identity && i < rank; i++)
         c.identity[i * rank + i] = 1;
-    gloam_status status = c.tallies && c.identity ? run_windows(&c, text) : FAIL_MEMORY(error);
+    gloam_status status = c.by_tensor && c.identity ? run_windows(&c, text) : FAIL_MEMORY(error);
     if (status == GLOAM_OK)
         status = write_matrix(&c, path, text);
-    for (size_t i = 0; c.tallies && i < n_tensors; i++)
-        free(c.tallies[i].sums);
-    free(c.tallies);
+    for (size_t i = 0; c.by_tensor && i < n_tensors; i++)
+        free(c.by_tensor[i].sums);
+    free(c.by_tensor);
     free(c.identity);
     return status;
 }

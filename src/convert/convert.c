@@ -187,7 +187,7 @@ static gloam_status write_parts(output_part *parts, const conversion *self, tens
     for (size_t i = 0; i < self->n_parts; i++) {
         const gloam_status status =
             encoder_write(encoder, parts[i].writer, parts[i].first, parts[i].end, error);
-        TRY(source_check_files(&self->source, error)); /* It would explain any failure. */
+        TRY(source_check_files(&self->source, error)); /* It may be why encoding failed. */
         TRY(status);
         split_id = random_at(split_id, gguf_writer_hash(parts[i].writer));
     }

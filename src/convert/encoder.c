@@ -75,7 +75,7 @@ static float largest_weight(tensor_type type) {
     return type == TYPE_F32 ? FLT_MAX : type == TYPE_BF16 ? bf16_to_f32(0x7F7F) : F16_LARGEST;
 }
 
-/* Magnitudes order as their bits do, with infinity and NaN above all. */
+/* Compares the floats as integers, which vectorises and puts infinity and NaN above any limit. */
 static bool all_fit(const float *values, size_t n, float limit) {
     uint32_t excess = 0;
     for (size_t i = 0; i < n; i++)

@@ -1,4 +1,5 @@
-/* Encodes a source's tensors into a file, on all threads, in memory that no tensor's size moves. */
+/* Encodes a source's tensors into a file on all threads. It holds only a batch of rows at a time.
+ */
 #ifndef GLOAM_CONVERT_ENCODER_H
 #define GLOAM_CONVERT_ENCODER_H
 

@@ -6,7 +6,7 @@
 
 #include "base/sizes.h"
 
-/* Columns that the text never stirred still count for this share of the mean. */
+/* A column whose input was always zero still gets this share of the mean importance. */
 #define LEAST_IMPORTANCE 1e-3F
 
 /* Only proportions within a plane matter, so counts are not needed. A plane that no token reached

@@ -1,4 +1,4 @@
-/* Importance matrices: for each column of a matrix, the mean square of the input that met it. */
+/* Importance matrices: for each column of a matrix, the mean square of its input. */
 #ifndef GLOAM_CONVERT_IMPORTANCE_H
 #define GLOAM_CONVERT_IMPORTANCE_H
 

@@ -6,7 +6,7 @@
 
 typedef struct type_mix type_mix;
 
-/* In either case. The error lists the names. */
+/* The name may be in upper or lower case. The error lists the known names. */
 gloam_status mix_named(const type_mix **, const char *name, gloam_error *);
 
 /* Sets each tensor's type, and returns the value of general.file_type. Without a mix, matrices keep

@@ -105,7 +105,8 @@ static gloam_status measure(int32_t *size, const loading *load, const char *name
     return GLOAM_OK;
 }
 
-/* Each kind of block is told by either of two tensors, so that the loss of one is reported. */
+/* Either of two tensors marks each kind of block, so a block that lacks one is still recognised,
+ * and the error names the missing tensor. */
 
 static bool is_mtp_block(const loading *load, int32_t layer) {
     const loading block = loading_at(load, layer);
@@ -125,7 +126,7 @@ static bool is_routed(const loading *load, int32_t layer) {
            loading_find(&block, "ffn_down_exps.weight");
 }
 
-/* An MTP block may be counted or not, and present or not. */
+/* block_count may include the MTP block or not, and the file may hold that block or not. */
 static gloam_status count_layers(const loading *load) {
     int32_t n_blocks = 0, n_declared = 0, n = 0;
     TRY(require_integer(&n_blocks, load, "block_count", MAX_LAYERS));
@@ -327,7 +328,7 @@ static gloam_status read_scales(const loading *load) {
         TRY(loading_real(&residual, load, "residual_scale", 0, 1e4F));
         TRY(require_real(&logits, load, "logit_scale", 1e-4F, 1e4F));
     }
-    residual = residual > 0 ? residual : 1;
+    residual = residual > 0 ? residual : 1; /* GGUF takes 0 for "not set". */
     config->embedding_scale = (embedding > 0 ? embedding : 1) / residual;
     config->rms_eps /= residual * residual;
     config->logit_scale = 1 / logits;

@@ -26,7 +26,8 @@ gloam_status model_check_architecture(text_view name, gloam_error *error) {
     return family_of_architecture(&(const model_family *){NULL}, name, error);
 }
 
-/* The name goes to terminals and into JSON. */
+/* A model's name is printed on terminals and put into JSON, so it must be UTF-8 without controls.
+ */
 static bool is_plain_text(gguf_string text) {
     for (size_t i = 0; i < text.length; i++)
         if (iscntrl((unsigned char)text.data[i]))

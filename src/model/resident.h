@@ -26,7 +26,7 @@ void resident_free(resident_weights *, backend *);
 /* Only the first n_kept of these experts, which are a layer's in `weights`, are to be uploaded. */
 void resident_keep_experts(resident_weights *, const ffn *routed, int32_t n_kept);
 
-/* Of all its matrices, as the host has them. */
+/* The size of all its matrices in the host's layout. */
 size_t resident_host_bytes(const resident_weights *);
 
 /* What resident_upload would take of the back end's memory. */

@@ -91,8 +91,8 @@ static matrix rows_of(matrix whole, int32_t first, int32_t count) {
     return whole;
 }
 
-/* Blocks do not survive turning, so a quantised matrix becomes F32, which loses nothing. */
-static gloam_status transpose(matrix *turned, const loading *load, matrix from) {
+/* Quantised blocks cannot be transposed, so such a matrix becomes F32, which loses nothing. */
+static gloam_status transpose(matrix *transposed, const loading *load, matrix from) {
     const quant_format *source = quant_format_of(from.type);
     const tensor_type type = source->block_weights == 1 ? from.type : TYPE_F32;
     const size_t n_in = from.n_in, n_out = from.n_out, n = n_in * n_out;
@@ -109,11 +109,11 @@ static gloam_status transpose(matrix *turned, const loading *load, matrix from) 
         quant_format_of(type)->encode(data + p * plane_bytes, plane + n, n);
     }
     free(plane);
-    *turned = (matrix){data, type, from.n_out, from.n_in, from.n_planes, plane_bytes, false};
+    *transposed = (matrix){data, type, from.n_out, from.n_in, from.n_planes, plane_bytes, false};
     return GLOAM_OK;
 }
 
-/* Takes a tensor's share of one in which it is fused with others. */
+/* Binds a tensor to its rows within a fused one. */
 static gloam_status bind_fused(void *field, const loading *load, const tensor_spec *spec,
                                const gguf_tensor *tensor) {
     const fused_tensor *fused = &spec->fused;

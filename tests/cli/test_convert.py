@@ -264,6 +264,29 @@ def test_the_tokenizers_steps_and_stops_are_carried(gloam, tmp_path, out):
     assert (keys["tokens"][270], keys["chat_template"]) == ("<late>", "two")
 
 
+def test_a_glm_whose_eos_token_is_the_users_keeps_its_three_stops(gloam, tmp_path, out):
+    checkpoint = Checkpoint("flash")
+    checkpoint.config["eos_token_id"] = [2004, 2011, 2013]
+    folder = checkpoint.write(tmp_path / "m")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|user|>"}')
+    gloam("convert", folder, out)
+    keys = Model(out).keys
+    stops = {keys[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "eot", "eom")}
+    assert stops == {2004, 2011, 2013}
+
+
+def test_llamas_biases_are_paired_as_its_rows_are(gloam, tmp_path, out):
+    checkpoint = Checkpoint("llama")
+    checkpoint.config["attention_bias"] = True
+    for name, weight in list(checkpoint.tensors.items()):
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            checkpoint.tensors[name.replace("weight", "bias")] = weight[:, 0]
+    gloam("convert", checkpoint.write(tmp_path / "m"), out)
+    ours = Model(out)
+    for name in ("blk.1.attn_q", "blk.1.attn_k", "blk.1.attn_v"):
+        assert np.array_equal(ours.values(f"{name}.bias"), ours.values(f"{name}.weight")[:, 0])
+
+
 def test_parts_of_two_models_do_not_mix(gloam, tmp_path, small):
     """The two differ in one weight of the last part, and their first parts in nothing else."""
     split, name = ("--split-max-size", "0.1M"), "model.layers.2.eh_proj.weight"
