@@ -161,10 +161,10 @@ def add_keys(writer: Any, arch: str, c: Any) -> None:
     writer.add_value_length(c.head_dim)
     writer.add_layer_norm_rms_eps(c.rms_norm_eps)
     writer.add_rope_freq_base(c.rope_parameters["rope_theta"])
-    if arch != "llama":
+    if hasattr(c, "num_local_experts"):
         writer.add_expert_count(c.num_local_experts)
         writer.add_expert_used_count(c.num_experts_per_tok)
-    if arch == "granitemoe":
+    if hasattr(c, "logits_scaling"):
         writer.add_attention_scale(c.attention_multiplier)
         writer.add_embedding_scale(c.embedding_multiplier)
         writer.add_residual_scale(c.residual_multiplier)
