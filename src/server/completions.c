@@ -16,13 +16,14 @@ static const char *finish_of(const response *r) {
                                                                   : names[r->request->finish];
 }
 
-static json_t *usage_of(const runtime_request *request) {
-    return json_pack("{si si si s{si}}", "prompt_tokens", request->n_prompt, "completion_tokens",
-                     request->n_generated, "total_tokens", request->n_prompt + request->n_generated,
-                     "prompt_tokens_details", "cached_tokens", request->n_cached);
+static json_t *usage_of(const response *r) {
+    const token_usage used = response_usage(r);
+    return json_pack("{si si si s{si}}", "prompt_tokens", used.n_prompt, "completion_tokens",
+                     used.n_generated, "total_tokens", used.n_prompt + used.n_generated,
+                     "prompt_tokens_details", "cached_tokens", used.n_cached);
 }
 
-/* By the names that llama.cpp's server gives them. NULL unless the request asks. */
+/* The names are llama.cpp's. NULL unless the request asks for timings. */
 static json_t *timings_of(const response *r) {
     const runtime_request *request = r->request;
     if (!json_is_true(json_object_get(r->body, "timings_per_token")))
@@ -75,8 +76,8 @@ static bool is_chat(const response *r) {
 static json_t *choices_of(response *r, const char *key, json_t *content, const char *finish) {
     const bool has_scores = r->n_scores_sent < r->request->scores.length / sizeof(token_scores);
     json_t *logprobs = !has_scores ? json_null() : is_chat(r) ? chat_logprobs(r) : text_logprobs(r);
-    return json_pack("[{si so so ss?}]", "index", 0, key, content, "logprobs", logprobs,
-                     "finish_reason", finish);
+    return json_pack("[{si so so ss?}]", "index", (int)r->choice_index, key, content, "logprobs",
+                     logprobs, "finish_reason", finish);
 }
 
 static json_t *envelope(const response *r, json_t *choices, json_t *usage) {
@@ -87,6 +88,16 @@ static json_t *envelope(const response *r, json_t *choices, json_t *usage) {
                      response_id(r, is_chat(r) ? "chatcmpl-" : "cmpl-"), "object", kind, "created",
                      (json_int_t)r->created, "model", r->model, "choices", choices, "usage", usage,
                      "timings", timings_of(r));
+}
+
+/* Adds the present choice to those before it, and takes over its content. */
+static json_t *whole_with(response *r, const char *key, json_t *content) {
+    json_t *added = choices_of(r, key, content, finish_of(r));
+    if (!r->choices)
+        r->choices = json_array();
+    const bool failed = json_array_extend(r->choices, added) != 0;
+    json_decref(added);
+    return failed ? NULL : envelope(r, json_incref(r->choices), usage_of(r));
 }
 
 static json_t *call_of(const response *r, size_t index, text_view arguments) {
@@ -110,12 +121,11 @@ static json_t *whole_chat(response *r) {
                         json_object_get(json_array_get(calls, 0), "function"));
         json_object_del(message, "tool_calls");
     }
-    return envelope(r, choices_of(r, "message", message, finish_of(r)), usage_of(r->request));
+    return whole_with(r, "message", message);
 }
 
 static json_t *whole_text(response *r) {
-    json_t *text = transcript_join(&r->request->transcript, BLOCK_TEXT);
-    return envelope(r, choices_of(r, "text", text, finish_of(r)), usage_of(r->request));
+    return whole_with(r, "text", transcript_join(&r->request->transcript, BLOCK_TEXT));
 }
 
 static void send_chunk(response *r, json_t *content, const char *finish) {
@@ -167,8 +177,10 @@ static void grow_text(response *r, size_t index, text_view added) {
 
 static void end(response *r) {
     send_chunk(r, is_chat(r) ? json_object() : json_string(""), finish_of(r));
+    if (!response_is_last_choice(r))
+        return;
     if (json_is_true(json_object_get(r->body, "stream_options.include_usage")))
-        response_send(r, envelope(r, json_array(), usage_of(r->request)));
+        response_send(r, envelope(r, json_array(), usage_of(r)));
     buffer_append_text(&r->events, "data: [DONE]\n\n");
 }
 

@@ -1,4 +1,4 @@
-/* The inside of the server: one request and its answer, on the connection's thread. */
+/* An exchange is one HTTP request and its response. It lives on its connection's thread. */
 #ifndef GLOAM_SERVER_EXCHANGE_H
 #define GLOAM_SERVER_EXCHANGE_H
 
@@ -11,7 +11,7 @@
 
 typedef struct server {
     server_options options;
-    os_socket socket; /* until the daemon takes it */
+    os_socket socket; /* Until the daemon takes it. */
     json_t *model_name;
     const gloam_model *model;
     const engine *engine;
@@ -20,64 +20,67 @@ typedef struct server {
     connections *connections;
     turn_cache *turns;
     atomic_int n_connections, n_exchanges;
-    atomic_size_t body_bytes; /* charged to all requests together */
+    atomic_size_t body_bytes; /* What all bodies in memory are charged together. */
 } server;
 
 typedef struct exchange exchange;
 
 typedef struct {
     const char *method, *path;
-    const protocol *protocol; /* of its body and its errors */
-    /* Queues the answer, unless it fails. */
+    const protocol *protocol; /* The API of its body and its errors. */
+    /* Queues the response, unless it fails. */
     gloam_status (*answer)(exchange *, gloam_error *);
     bool needs_no_key;
-    const char *content_type, *text; /* of a part of the page */
+    const char *content_type, *text; /* For a file of the chat page. */
 } route;
+
+/* A choice whose request has been read, and not yet freed. */
+typedef struct {
+    runtime_request request;
+    prompt_encoder encoder;
+} open_choice;
+
+enum { MAX_OPEN_CHOICES = 16 };
 
 struct exchange {
     server *server;
     struct MHD_Connection *connection;
-    const route *route; /* or NULL */
-    failure refusal;    /* settled by the headers */
+    const route *route; /* NULL for an unknown path. */
+    failure refusal;    /* Decided before the body has been read in full. */
+    digest scope;       /* The hash of the caller's API key. */
     buffer body;
-    size_t body_bytes; /* which outlasts the body */
+    size_t body_bytes; /* Still set after the body is freed. */
     body_charge charge;
-    bool is_unread; /* it was refused before its body was read */
+    bool is_unread; /* It was refused before its body was read. */
     double start;
-    unsigned http_status; /* 0 until an answer is queued */
+    unsigned http_status; /* 0 until a response is queued. */
 
-    prompt_encoder encoder;
-    runtime_request request;
     response response;
-    size_t n_flushed; /* bytes of its events */
-    double next_look; /* at whether the client is still there */
+    /* A ring of the choices from response.choice_index up to n_choices_opened. */
+    open_choice choices[MAX_OPEN_CHOICES];
+    size_t n_choices_opened;
+    size_t n_flushed; /* Bytes of the response's events that have been sent. */
+    double next_poll; /* When to check again that the client is still there. */
 };
 
-/* routes.c */
+static inline open_choice *exchange_choice(exchange *self, size_t index) {
+    return &self->choices[index % MAX_OPEN_CHOICES];
+}
 
-const route *route_at(const char *path); /* or NULL */
+/* NULL without memory. */
+exchange *exchange_create(server *, struct MHD_Connection *, const route *);
 
-/* Answers a browser that asks whether its page may send a request. */
-extern const route preflight_route;
-
-/* exchange.c */
-
-exchange *exchange_create(server *, struct MHD_Connection *, const route *); /* or NULL */
-
-/* Cancels its request, and waits until the runtime has let go of it. */
+/* Cancels its requests, waits until the runtime has let go of them, and logs the outcome. */
 void exchange_free(exchange *);
 
-/* These queue an answer. exchange_send_json takes over the value. */
+/* These queue a response. They take over an MHD_Response or a JSON value, which may be NULL. */
+void exchange_queue(exchange *, unsigned http_status, const char *content_type,
+                    struct MHD_Response *);
 void exchange_send(exchange *, unsigned http_status, const char *content_type, const buffer *);
 void exchange_send_json(exchange *, unsigned http_status, json_t *value);
 void exchange_refuse(exchange *, failure);
 
-/* Parses the body into response.body. */
+/* Parses the body, and translates it into response.body. */
 gloam_status exchange_read_body(exchange *, const request_rules *, gloam_error *);
-
-/* Fills the request from that. `n_extra_tokens` is as in a prompt_encoder. */
-gloam_status exchange_read_request(exchange *, size_t n_extra_tokens, gloam_error *);
-
-gloam_status exchange_generate(exchange *, gloam_error *);
 
 #endif

@@ -12,6 +12,7 @@ static const field_rule messages_fields[] = {
     {HONOURED, "output_config.effort", .type = VALUE_WORD, .words = "low medium high xhigh max"},
     {HONOURED, "output_config.format output_format", .type = VALUE_OBJECT},
     {HONOURED, "context_management.edits", .type = VALUE_LIST},
+    {REFUSED, "n", .neutral = "1"},
     {REFUSED, "mcp_servers", .neutral = "[]"},
     {REFUSED, "logprobs", .neutral = "false"},
     {REFUSED, .names = "container compaction thread resumption output_config.task_budget"},

@@ -8,6 +8,7 @@
 #include "server/translation.h"
 
 enum {
+    MAX_CHOICES = 1024,
     COMPLETION_TOKENS = 16, /* OpenAI's default for /v1/completions. */
     REPEAT_LAST_N = 64      /* llama.cpp's default for its repeat_penalty. */
 };
@@ -147,8 +148,10 @@ static gloam_status add_instructions(json_t *messages, json_t *body, gloam_error
 
 gloam_status parameters_read_conversation(conversation *talk, json_t *body, gloam_error *error) {
     const json_t *effort = json_object_get(body, "reasoning_effort");
-    talk->messages = json_incref(json_object_get(body, "messages"));
+    talk->messages = json_copy(json_object_get(body, "messages"));
     talk->tools = json_incref(json_object_get(body, "tools"));
+    if (!talk->messages)
+        return FAIL_MEMORY(error);
     if (json_object_get(body, "thinking.type") || count_or(body, "thinking_budget", 0) > 0)
         talk->thinking = CHOICE_ON;
     if (effort && !conversation_set_effort(talk, view_of_json(effort)))
@@ -162,6 +165,25 @@ gloam_status parameters_read_conversation(conversation *talk, json_t *body, gloa
                                   ? CHOICE_OFF
                                   : choice_or(body, "add_generation_prompt", CHOICE_DEFAULT);
     return add_instructions(talk->messages, body, error);
+}
+
+/* A list of token ids is one prompt, and any other list has a prompt in each item. */
+static bool is_list_of_prompts(const json_t *prompt) {
+    return json_array_size(prompt) > 0 && !json_is_integer(json_array_get(prompt, 0));
+}
+
+size_t parameters_choices_per_prompt(const json_t *body) {
+    return (size_t)count_or(body, "n", 1);
+}
+
+gloam_status parameters_count_choices(size_t *n_choices, const json_t *body, gloam_error *error) {
+    const json_t *prompt = json_object_get(body, "prompt");
+    *n_choices = parameters_choices_per_prompt(body) *
+                 (is_list_of_prompts(prompt) ? json_array_size(prompt) : 1);
+    if (*n_choices > MAX_CHOICES)
+        return FAIL(error, GLOAM_ERROR_INPUT, "n times the number of prompts must be at most %d",
+                    MAX_CHOICES);
+    return GLOAM_OK;
 }
 
 static gloam_status read_sampling(sampling *how, const json_t *body,
@@ -220,7 +242,7 @@ static gloam_status read_stops(transcript *text, json_t *body, gloam_error *erro
     return GLOAM_OK;
 }
 
-static gloam_status read_common(runtime_request *request, json_t *body,
+static gloam_status read_common(runtime_request *request, json_t *body, size_t choice_index,
                                 const parameter_defaults *defaults, gloam_error *error) {
     constraints *rules = &request->constraints;
     const text_view salt = view_of_json(json_object_get(body, "cache_salt"));
@@ -233,6 +255,7 @@ static gloam_status read_common(runtime_request *request, json_t *body,
     rules->reasoning_budget = count_or(body, "thinking_budget", defaults->reasoning_budget);
     rules->min_tokens = count_or(body, "min_tokens", 0);
     TRY(read_sampling(&rules->how, body, defaults, error));
+    rules->how.seed += choice_index % parameters_choices_per_prompt(body);
     TRY(read_penalties(rules, body, error));
     return read_stops(&request->transcript, body, error);
 }
@@ -265,10 +288,10 @@ static gloam_status start_answer(runtime_request *request, json_t *body, gloam_e
     return status;
 }
 
-gloam_status parameters_read_chat(runtime_request *request, json_t *body,
+gloam_status parameters_read_chat(runtime_request *request, json_t *body, size_t choice_index,
                                   const parameter_defaults *defaults, prompt_encoder *encoder,
                                   gloam_error *error) {
-    TRY(read_common(request, body, defaults, error));
+    TRY(read_common(request, body, choice_index, defaults, error));
     read_tool_choice(request, body);
     const int32_t n_top = count_or(body, "top_logprobs", 0);
     if (choice_or(body, "logprobs", n_top > 0 ? CHOICE_ON : CHOICE_OFF) == CHOICE_ON)
@@ -294,8 +317,6 @@ gloam_status parameters_read_chat(runtime_request *request, json_t *body,
 
 static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder,
                                const json_t *prompt, bool adds_bos, gloam_error *error) {
-    if (json_array_size(prompt) == 1 && !json_is_integer(json_array_get(prompt, 0)))
-        prompt = json_array_get(prompt, 0); /* A batch of one. */
     if (json_is_string(prompt)) {
         TRY(prompt_encode_text(tokens, encoder, view_of_json(prompt), error));
         return adds_bos ? tokenizer_add_bos(tokens, encoder->tokenizer, error) : GLOAM_OK;
@@ -305,20 +326,23 @@ static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder
         const json_int_t id = json_integer_value(item);
         if (!json_is_integer(item) || id < 0 || id >= tokenizer_size(encoder->tokenizer))
             return FAIL(error, GLOAM_ERROR_INPUT,
-                        "prompt must be one text, or a list of token ids below %d",
+                        "a prompt must be a text, or a list of token ids below %d",
                         tokenizer_size(encoder->tokenizer));
         TRY(token_list_append(tokens, &(int32_t){(int32_t)id}, 1, error));
     }
     return GLOAM_OK;
 }
 
-gloam_status parameters_read_completion(runtime_request *request, json_t *body,
+gloam_status parameters_read_completion(runtime_request *request, json_t *body, size_t choice_index,
                                         const parameter_defaults *defaults, prompt_encoder *encoder,
                                         gloam_error *error) {
     request->max_tokens = COMPLETION_TOKENS;
     request->n_top_logprobs = count_or(body, "logprobs", NO_LOGPROBS);
-    TRY(read_common(request, body, defaults, error));
-    TRY(encode_raw(&request->tokens, encoder, json_object_get(body, "prompt"),
+    TRY(read_common(request, body, choice_index, defaults, error));
+    const json_t *prompt = json_object_get(body, "prompt");
+    if (is_list_of_prompts(prompt))
+        prompt = json_array_get(prompt, choice_index / parameters_choices_per_prompt(body));
+    TRY(encode_raw(&request->tokens, encoder, prompt,
                    !json_is_false(json_object_get(body, "add_special_tokens")), error));
     if (request->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");

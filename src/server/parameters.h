@@ -19,10 +19,15 @@ typedef struct {
 /* Fills a conversation, whose settings hold the defaults. Free it after a failure too. */
 gloam_status parameters_read_conversation(conversation *, json_t *body, gloam_error *);
 
-/* These fill a new request, which points into the body. */
-gloam_status parameters_read_chat(runtime_request *, json_t *body, const parameter_defaults *,
-                                  prompt_encoder *, gloam_error *);
-gloam_status parameters_read_completion(runtime_request *, json_t *body, const parameter_defaults *,
-                                        prompt_encoder *, gloam_error *);
+/* A body has `n` choices for each of its prompts, of which only a completion can have several. */
+size_t parameters_choices_per_prompt(const json_t *body);
+gloam_status parameters_count_choices(size_t *n_choices, const json_t *body, gloam_error *);
+
+/* These fill a new request for one of the body's choices. It points into the body. */
+gloam_status parameters_read_chat(runtime_request *, json_t *body, size_t choice_index,
+                                  const parameter_defaults *, prompt_encoder *, gloam_error *);
+gloam_status parameters_read_completion(runtime_request *, json_t *body, size_t choice_index,
+                                        const parameter_defaults *, prompt_encoder *,
+                                        gloam_error *);
 
 #endif

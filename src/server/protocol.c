@@ -68,7 +68,27 @@ json_t *response_id(const response *r, const char *prefix) {
 }
 
 json_t *response_block_id(const response *r, const char *prefix, size_t index) {
-    return json_sprintf("%s%s%zu", prefix, r->id, index);
+    return r->choice_index == 0
+               ? json_sprintf("%s%s%zu", prefix, r->id, index)
+               : json_sprintf("%s%s%zu_%zu", prefix, r->id, index, r->choice_index);
+}
+
+token_usage response_usage(const response *r) {
+    token_usage usage = r->earlier_usage;
+    usage.n_generated += r->request->n_generated;
+    if (r->choice_index % parameters_choices_per_prompt(r->body) == 0) {
+        usage.n_prompt += r->request->n_prompt;
+        usage.n_cached += r->request->n_cached;
+    }
+    return usage;
+}
+
+void response_next_choice(response *r, runtime_request *next) {
+    r->earlier_usage = response_usage(r);
+    r->choice_index++;
+    r->request = next;
+    r->n_calls_opened = r->n_scores_sent = 0;
+    r->has_begun = false;
 }
 
 void response_update(response *r) {
@@ -88,5 +108,6 @@ void response_update(response *r) {
         else if (event.kind == EVENT_END)
             api->fail(r, failure_of(r->request->status, &r->request->error));
     }
-    r->has_ended = r->request->is_done;
+    r->has_ended =
+        r->request->is_done && (response_is_last_choice(r) || r->request->status != GLOAM_OK);
 }

@@ -20,6 +20,7 @@ static const field_rule responses_fields[] = {
     {HONOURED, "reasoning.context", .type = VALUE_WORD, .words = "auto current_turn all_turns",
      .neutral = "\"auto\""},
     {REFUSED, "previous_response_id conversation prompt.id", .neutral = "\"\"", .hint = NOT_STORED},
+    {REFUSED, "n", .neutral = "1"},
     {REFUSED, "background", .neutral = "false"},
     {REFUSED, "context_management", .neutral = "[]"},
     {REFUSED, "reasoning.mode", .neutral = "\"standard\""},

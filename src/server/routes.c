@@ -1,7 +1,9 @@
-/* The paths, and the answers that need no tokens generated. */
+/* The table of paths, and the handlers of those that generate no text. */
+#include "server/routes.h"
+
 #include "base/sizes.h"
 #include "model/model.h"
-#include "server/exchange.h"
+#include "server/generate.h"
 #include "text/utf8.h"
 
 /* Anthropic's API gives the epoch where it does not know when a model was released. */
@@ -46,7 +48,7 @@ static gloam_status answer_models(exchange *self, gloam_error *error) {
 
 /* A prompt is counted in full unless references to tools make it far longer than its body. */
 static gloam_status read_counted_request(exchange *self, gloam_error *error) {
-    return exchange_read_request(self, 2 * self->body_bytes, error);
+    return generate_read_request(self, 2 * self->body_bytes, error);
 }
 
 static gloam_status answer_count(exchange *self, gloam_error *error) {
@@ -56,7 +58,7 @@ static gloam_status answer_count(exchange *self, gloam_error *error) {
     exchange_send_json(self, MHD_HTTP_OK,
                        json_pack("{ss* si}", "object",
                                  api == &responses_protocol ? "response.input_tokens" : NULL,
-                                 "input_tokens", self->request.n_prompt));
+                                 "input_tokens", self->response.request->n_prompt));
     return GLOAM_OK;
 }
 
@@ -71,20 +73,9 @@ static void write_piece(buffer *out, int32_t id, text_view piece) {
     buffer_append_text(out, is_text ? "\"}" : "]}");
 }
 
-static gloam_status answer_tokens(exchange *self, gloam_error *error) {
-    TRY(exchange_read_body(self, &tokenize_rules, error));
-    const json_t *body = self->response.body, *text = json_object_get(body, "prompt");
+static void send_tokens(exchange *self, const token_list *tokens) {
     const tokenizer *words = self->server->options.defaults.tokenizer;
-    token_list *tokens = &self->request.tokens;
-    if (!text)
-        TRY(read_counted_request(self, error));
-    else if (json_is_false(json_object_get(body, "parse_special")))
-        TRY(tokenizer_encode_marked(tokens, words, view_of_json(text), NULL, 0, error));
-    else
-        TRY(tokenizer_encode(tokens, words, view_of_json(text), error));
-    if (text && json_is_true(json_object_get(body, "add_special")))
-        TRY(tokenizer_add_bos(tokens, words, error));
-    const bool with_pieces = json_is_true(json_object_get(body, "with_pieces"));
+    const bool with_pieces = json_is_true(json_object_get(self->response.body, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
     for (size_t i = 0; i < tokens->count; i++) {
@@ -97,7 +88,33 @@ static gloam_status answer_tokens(exchange *self, gloam_error *error) {
     buffer_append_text(&out, "]}");
     exchange_send(self, MHD_HTTP_OK, "application/json", &out);
     buffer_free(&out);
-    return GLOAM_OK;
+}
+
+static gloam_status encode_text(token_list *tokens, const tokenizer *words, const json_t *body,
+                                gloam_error *error) {
+    const text_view text = view_of_json(json_object_get(body, "prompt"));
+    TRY(json_is_false(json_object_get(body, "parse_special"))
+            ? tokenizer_encode_marked(tokens, words, text, NULL, 0, error)
+            : tokenizer_encode(tokens, words, text, error));
+    return json_is_true(json_object_get(body, "add_special"))
+               ? tokenizer_add_bos(tokens, words, error)
+               : GLOAM_OK;
+}
+
+static gloam_status answer_tokens(exchange *self, gloam_error *error) {
+    TRY(exchange_read_body(self, &tokenize_rules, error));
+    if (!json_object_get(self->response.body, "prompt")) {
+        TRY(read_counted_request(self, error));
+        send_tokens(self, &self->response.request->tokens);
+        return GLOAM_OK;
+    }
+    token_list tokens = {0};
+    const gloam_status status =
+        encode_text(&tokens, self->server->options.defaults.tokenizer, self->response.body, error);
+    if (status == GLOAM_OK)
+        send_tokens(self, &tokens);
+    token_list_free(&tokens);
+    return status;
 }
 
 static gloam_status join_tokens(buffer *bytes, const tokenizer *words, const json_t *tokens,
@@ -229,11 +246,11 @@ extern const char page_index[], page_style[], page_icon[], page_chat[], page_cli
 
 const route *route_at(const char *path) {
     static const route routes[] = {
-        {"POST", "/v1/chat/completions", &chat_protocol, .answer = exchange_generate},
-        {"POST", "/v1/completions", &completion_protocol, .answer = exchange_generate},
-        {"POST", "/v1/messages", &messages_protocol, .answer = exchange_generate},
+        {"POST", "/v1/chat/completions", &chat_protocol, .answer = generate_answer},
+        {"POST", "/v1/completions", &completion_protocol, .answer = generate_answer},
+        {"POST", "/v1/messages", &messages_protocol, .answer = generate_answer},
         {"POST", "/v1/messages/count_tokens", &messages_protocol, .answer = answer_count},
-        {"POST", "/v1/responses", &responses_protocol, .answer = exchange_generate},
+        {"POST", "/v1/responses", &responses_protocol, .answer = generate_answer},
         {"POST", "/v1/responses/input_tokens", &responses_protocol, .answer = answer_count},
         {"POST", "/tokenize", &chat_protocol, .answer = answer_tokens},
         {"POST", "/detokenize", &chat_protocol, .answer = answer_text},

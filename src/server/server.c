@@ -10,8 +10,8 @@
 #include "base/os/memory.h"
 #include "base/os/process.h"
 #include "model/model.h"
-#include "server/exchange.h"
 #include "server/identity.h"
+#include "server/routes.h"
 
 enum {
     MAX_BODY_BYTES = 32 << 20,
@@ -62,7 +62,7 @@ static failure judge_headers(exchange *e, const char *method) {
     if (e->route && strcmp(method, "OPTIONS") == 0 &&
         guard_allows_origin(&e->server->options.guard, given.origin))
         e->route = &preflight_route;
-    const failure why = guard_check(&e->request.scope, &e->server->options.guard, given,
+    const failure why = guard_check(&e->scope, &e->server->options.guard, given,
                                     !e->route || !e->route->needs_no_key);
     if (why.http_status)
         return why;

@@ -30,7 +30,7 @@ const field_rule sampling_fields[] = {
      "grammar guided_grammar structured_outputs.grammar",
      .type = VALUE_STRING, .neutral = "\"\""},
 
-    {REFUSED, "n n_cmpl best_of typical_p typ_p tfs_z", .neutral = "1"},
+    {REFUSED, "best_of typical_p typ_p tfs_z", .neutral = "1"},
     {REFUSED,
      "mirostat dry_multiplier xtc_probability dynatemp_range top_a n_probs n_indent "
      "no_repeat_ngram_size",

@@ -168,6 +168,14 @@ def test_each_spelling_of_a_constraint_binds_the_answer(server, path):
         {"response_format": {"type": "json_object", "schema": schema}},
     ]:
         assert json.loads(text_of(server, path, **fields)) == {"a": 1}
+    for fields in [
+        {"guided_choice": ["owl"]},
+        {"structured_outputs": {"choice": ["owl"]}},
+        {"guided_regex": "ow[l]"},
+        {"grammar": 'root ::= "owl"'},
+        {"guided_grammar": 'start: "owl"'},
+    ]:
+        assert text_of(server, path, **fields) == "owl"
     both = body_of(path, guided_choice=["a"], json_schema=schema)
     assert "json_schema and guided_choice" in refusal(server, path, both)
 
@@ -459,6 +467,41 @@ def test_json_values_are_limited_in_arguments_too(server):
     body = {"messages": [{"role": "assistant", "tool_calls": [call, call]}]}
     assert "400000 JSON values" in refusal(server, CHAT, body)
     assert left_out(server, CHAT, body_of(CHAT, user=many)) is None
+
+
+def test_each_prompt_of_a_list_has_its_own_choices(server):
+    prompts = ["The king", server.tokens("Once upon")]
+    settings = {"max_tokens": 6, "temperature": 1, "ignore_eos": True}
+    alone = [server.complete(p, seed=5 + i, **settings) for p in prompts for i in range(10)]
+    body = {"prompt": prompts, "n": 10, "seed": 5, **settings}
+    whole = server.json(COMPLETIONS, body)
+    wanted = list(enumerate(one["text"] for one in alone))
+    assert [(choice["index"], choice["text"]) for choice in whole["choices"]] == wanted
+    assert whole["usage"]["prompt_tokens"] == alone[0]["prompt_tokens"] + len(prompts[1])
+    *chunks, last = server.events(COMPLETIONS, body | {"stream_options": {"include_usage": True}})
+    pieces = [chunk["choices"][0] for chunk in chunks]
+    assert all("".join(p["text"] for p in pieces if p["index"] == i) == t for i, t in wanted)
+    assert whole["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 120
+
+    late_fault = {"prompt": [*20 * ["a"], [-1]], "max_tokens": 1}
+    assert "token ids below" in refusal(server, COMPLETIONS, late_fault)
+    assert "token ids below" in server.events(COMPLETIONS, late_fault)[-1]["error"]["message"]
+    assert "at most 1024" in refusal(server, COMPLETIONS, {"prompt": 9 * ["a"], "n": 128})
+
+
+def test_choices_of_a_chat_share_one_prefill(server):
+    request = {"model": "glm", "messages": [user(SUM)], "tools": TOOLS, "n": 3}
+    before = server.metric("prompt_tokens_computed_total")
+    with server.sdk(openai) as client:
+        whole = client.chat.completions.create(**request, extra_body={"cache_salt": "three"})
+        n_computed = server.metric("prompt_tokens_computed_total") - before
+        with client.chat.completions.stream(**request) as stream:
+            streamed = stream.get_final_completion()
+    assert whole.usage.prompt_tokens <= n_computed < 2 * whole.usage.prompt_tokens
+    for result in whole, streamed:
+        calls = [call for choice in result.choices for call in choice.message.tool_calls]
+        assert [call.function.arguments for call in calls] == 3 * ['{"a": 317, "b": 45}']
+        assert len({call.id for call in calls}) == 3
 
 
 def test_llama_cpps_routes(server):

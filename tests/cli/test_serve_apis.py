@@ -349,7 +349,7 @@ def test_messages_cannot_spell_control_tokens(server):
         ({"messages": []}, "messages must be"),
         ({"temperature": -1}, "temperature must be"),
         ({"max_tokens": 0}, "max_tokens must be"),
-        ({"n": 2}, "n must be"),
+        ({"n": 0}, "n must be"),
         ({"stream": "yes"}, "stream must be"),
         ({"stop": [""]}, "stop takes"),
         ({"logit_bias": {"99999": 1}}, "logit_bias must"),

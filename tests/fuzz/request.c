@@ -84,7 +84,7 @@ static void serve(const protocol *api, text_view text, const json_t *body) {
     gloam_error error;
     gloam_status status = request_translate(&r.body, api->rules, text, &error);
     if (status == GLOAM_OK)
-        status = api->read(&request, r.body, &defaults, &encoder, &error);
+        status = api->read(&request, r.body, 0, &defaults, &encoder, &error);
     if (status == GLOAM_OK) {
         REQUIRE(request.n_prompt > 0);
         answer(&r, &request, view_of_json(json_object_get(body, "output")));
@@ -95,6 +95,7 @@ static void serve(const protocol *api, text_view text, const json_t *body) {
     request_free(&request);
     json_decref(r.body);
     json_decref(r.model);
+    json_decref(r.choices);
     buffer_free(&r.events);
 }
 
