@@ -34,7 +34,14 @@ gloam_status backend_open(backend **opened, gloam_error *passed_over, const char
                           const backend_options *options, gloam_error *error) {
     if (name && strcmp(name, "auto") != 0)
         return open_named(opened, name, options, error);
-    if (open_named(opened, USUAL_GPU, options, passed_over) == GLOAM_OK)
+    gloam_error cause = {0};
+    const gloam_status status = open_named(opened, USUAL_GPU, options, &cause);
+    if (status == GLOAM_OK)
         return GLOAM_OK;
+    if (status != GLOAM_ERROR_UNSUPPORTED)
+        return FAIL(error, status,
+                    "the GPU cannot be used: %s. To run without it, use --backend cpu",
+                    cause.message);
+    error_format(passed_over, "%s", cause.message);
     return cpu_open(opened, options, error);
 }

@@ -4,8 +4,10 @@
 
 #include "backend/backend.h"
 
-/* "ref", "cpu", "cuda" or "metal". "auto", or NULL, is the GPU if it opens and else cpu, and then
- * `passed_over`, which may be NULL, says why. Close it with backend->close. */
+/* "ref", "cpu", "cuda" or "metal". "auto", or NULL, is the GPU. Only where there is none, which a
+ * back end reports as GLOAM_ERROR_UNSUPPORTED, is it the CPU; `passed_over`, which may be NULL,
+ * then says so. A GPU that is there but fails is an error. Close the back end with backend->close.
+ */
 gloam_status backend_open(backend **, gloam_error *passed_over, const char *name,
                           const backend_options *, gloam_error *);
 

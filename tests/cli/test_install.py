@@ -42,6 +42,17 @@ def test_installing_keeps_cuda_when_sudo_takes_nvcc_off_the_path(tmp_path):
     assert re.findall(r"-DGLOAM_CUDA=(\w+)", plan) == ["ON"]
 
 
+def test_an_old_nvcc_gives_a_build_for_the_cpu_and_says_why(tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.5, V11.5.119'\n")
+    nvcc.chmod(0o755)
+    flags = ["-DGLOAM_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    command = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path / "build", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "needs CUDA 12 or later" in done.stderr
+    assert ".cu" not in (tmp_path / "build/compile_commands.json").read_text()
+
+
 def test_the_library_exports_what_the_header_declares(prefix, libraries):
     declared = re.findall(r"\b(gloam_\w+)\(", (prefix / "include/gloam.h").read_text())
     library = next(libraries.glob("libgloam.*"))

@@ -27,3 +27,10 @@ target_include_directories(test_emulated_tiles BEFORE PRIVATE .)
 target_compile_options(test_emulated_tiles PRIVATE ${cxx_flags})
 target_link_libraries(test_emulated_tiles PRIVATE emulated_cuda)
 add_test(NAME test_emulated_tiles COMMAND test_emulated_tiles)
+
+# What happens on machines whose card is missing, broken or unusual.
+add_executable(test_emulated_machines test_machines.cpp)
+target_include_directories(test_emulated_machines BEFORE PRIVATE .)
+target_compile_options(test_emulated_machines PRIVATE ${cxx_flags})
+target_link_libraries(test_emulated_machines PRIVATE emulated_cuda)
+add_test(NAME test_emulated_machines COMMAND test_emulated_machines)

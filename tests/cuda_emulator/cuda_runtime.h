@@ -8,7 +8,20 @@
 
 #include "emulator.h"
 
-enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNotReady };
+#define CUDART_VERSION 13000
+#define GLOAM_CUDA_BUILD "emulated"
+
+enum cudaError_t {
+    cudaSuccess,
+    cudaErrorMemoryAllocation,
+    cudaErrorNotReady,
+    cudaErrorStubLibrary,
+    cudaErrorNoDevice,
+    cudaErrorInsufficientDriver,
+    cudaErrorSystemDriverMismatch,
+    cudaErrorNoKernelImageForDevice,
+    cudaErrorUnsupportedPtxVersion
+};
 enum {
     cudaMemcpyDefault,
     cudaMemcpyHostToDevice,
@@ -38,6 +51,8 @@ struct cudaDeviceProp {
     struct {
         char bytes[16];
     } uuid;
+    int integrated;
+    size_t totalGlobalMem;
 };
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
@@ -56,20 +71,39 @@ struct cudaLaunchConfig_t {
     unsigned numAttrs;
 };
 
-/* Few multiprocessors, so that small cases reach the kernels meant for large ones. */
+namespace emulator {
+
+/* What the runtime finds, which a test may change. The card has few multiprocessors, so that small
+ * cases reach the kernels meant for large ones. */
+struct Machine {
+    cudaDeviceProp card = {"emulated Hopper", 9, 0, 6, SHARED_LIMIT, {"emulated"}, 0, 4UL << 30};
+    int n_cards = 1, driver = CUDART_VERSION;
+    cudaError_t on_counting = cudaSuccess, on_selecting = cudaSuccess, on_launch = cudaSuccess;
+};
+
+inline Machine machine;
+inline thread_local int current_card;
+
+} // namespace emulator
+
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
-    *card = {"emulated Hopper", 9, 0, 6, emulator::SHARED_LIMIT, {"emulated"}};
+    *card = emulator::machine.card;
     return cudaSuccess;
 }
 inline cudaError_t cudaGetDeviceCount(int *count) {
-    *count = 1;
+    *count = emulator::machine.n_cards;
+    return emulator::machine.on_counting;
+}
+inline cudaError_t cudaDriverGetVersion(int *version) {
+    *version = emulator::machine.driver;
     return cudaSuccess;
 }
-inline cudaError_t cudaSetDevice(int) {
-    return cudaSuccess;
+inline cudaError_t cudaSetDevice(int card) {
+    emulator::current_card = card;
+    return emulator::machine.on_selecting;
 }
-inline const char *cudaGetErrorString(cudaError_t) {
-    return "out of memory";
+inline const char *cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorMemoryAllocation ? "out of memory" : "an emulated fault";
 }
 inline cudaError_t cudaMemGetInfo(size_t *n_free, size_t *n_total) {
     *n_free = *n_total = (size_t)4 << 30;
@@ -107,8 +141,6 @@ cudaError_t nothing_to_do(Arguments...) {
 #define cudaEventQuery nothing_to_do
 #define cudaStreamQuery nothing_to_do
 #define cudaStreamWaitEvent nothing_to_do
-#define cudaGetDevice nothing_to_do
-#define cudaSetDevice nothing_to_do
 #define cudaHostRegister nothing_to_do
 #define cudaHostUnregister nothing_to_do
 #define cudaEventElapsedTime(milliseconds, start, end) (*(milliseconds) = 0.01F, cudaSuccess)
@@ -132,6 +164,8 @@ inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
+    if (emulator::machine.on_launch != cudaSuccess)
+        return emulator::machine.on_launch;
     const auto launch = [=, c = *config] {
         emulator::run_grid(c.gridDim, c.blockDim.x, c.dynamicSmemBytes,
                            [&] { kernel(arguments...); });

@@ -11,6 +11,10 @@
 #include "backend/cuda/split.cuh"
 #include "backend/cuda/upload.cuh"
 
+extern "C" {
+#include "base/os/memory.h"
+}
+
 gloam_status Device::report(gloam_error *error) {
     const cudaError_t first = fault;
     if (first == cudaSuccess)
@@ -55,7 +59,10 @@ __global__ void probe(Features *features) {
 size_t free_bytes(backend *base) {
     constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, and graphs */
     size_t n_free = 0, n_total = 0;
-    device_of(base).note(cudaMemGetInfo(&n_free, &n_total));
+    if (base->most_allocation_bytes)
+        n_free = os_free_bytes(); /* the driver would count the page cache as used */
+    else
+        device_of(base).note(cudaMemGetInfo(&n_free, &n_total));
     return n_free - MIN(n_free, FOR_THE_DRIVER);
 }
 
@@ -202,44 +209,86 @@ void run(backend *base, program *p, double *seconds) {
 
 void close_device(backend *base) {
     Device *device = &device_of(base);
+    if (device->stream)
+        cudaSetDevice(device->ordinal);
     split_stop(*device);
     uploader_close(*device);
-    cudaFree(device->scratch);
-
+    if (device->scratch)
+        cudaFree(device->scratch);
     if (device->stream)
         cudaStreamDestroy(device->stream);
     delete device;
 }
 
+/* The runtime gives the same error for a driver that is too old as for none at all. */
+gloam_status count_cards(int *n_cards, int *driver, gloam_error *error) {
+    const cudaError_t found = cudaGetDeviceCount(n_cards);
+    cudaDriverGetVersion(driver);
+    if (*driver == 0 || found == cudaErrorStubLibrary)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "no NVIDIA driver is installed");
+    if (found == cudaErrorNoDevice)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "no NVIDIA card is visible");
+    if (found == cudaErrorInsufficientDriver)
+        return FAIL(error, GLOAM_ERROR_DEVICE,
+                    "the NVIDIA driver supports CUDA %d.%d, and this gloam needs one for CUDA %d",
+                    *driver / 1000, *driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (found != cudaSuccess)
+        return FAIL(error, GLOAM_ERROR_DEVICE, "the NVIDIA driver does not start: %s",
+                    cudaGetErrorString(found));
+    return GLOAM_OK;
+}
+
+/* The first allocation and the first kernel show whether the card has room, and code in this build.
+ */
+gloam_status try_card(Device &device, const cudaDeviceProp &card, gloam_error *error) {
+    device.note(cudaSetDevice(device.ordinal));
+    device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
+    if (device.fault == cudaErrorMemoryAllocation)
+        return FAIL(error, GLOAM_ERROR_MEMORY, "other programs have filled the %s", card.name);
+    TRY(reserve(&device, sizeof(Features), error));
+    device.launch(probe, 1, 1, 0, (Features *)device.scratch);
+    if (device.fault == cudaErrorNoKernelImageForDevice ||
+        device.fault == cudaErrorUnsupportedPtxVersion)
+        return FAIL(error, GLOAM_ERROR_DEVICE,
+                    "this gloam has no code that the driver can run on the %s; build it with "
+                    "sm_%d%d in GLOAM_CUDA_TARGETS",
+                    card.name, card.major, card.minor);
+    Features features = {};
+    TRY(read_back(&device, &features, device.scratch, sizeof features, error));
+    device.overlaps = features.overlaps, device.has_wgmma = features.has_wgmma;
+    return GLOAM_OK;
+}
+
 gloam_status start(Device &device, const backend_options &options, gloam_error *error) {
     cudaDeviceProp card = {};
-    int n_cards = 0;
-    cudaError_t found = cudaGetDeviceCount(&n_cards);
-    const int chosen = options.gpu % MAX(n_cards, 1);
-    if (found == cudaSuccess)
-        found = cudaGetDeviceProperties(&card, chosen);
-    if (found != cudaSuccess)
-        return FAIL(error, GLOAM_ERROR_DEVICE, "no usable NVIDIA card: %s",
-                    cudaGetErrorString(found));
+    int n_cards = 0, driver = 0;
+    TRY(count_cards(&n_cards, &driver, error));
+    device.ordinal = options.gpu % n_cards;
+    device.note(cudaGetDeviceProperties(&card, device.ordinal));
+    TRY(device.report(error));
     snprintf(device.device, sizeof device.device, "%.127s", card.name);
     if (card.major * 10 + card.minor < 75)
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s is older than Turing", card.name);
-    device.note(cudaSetDevice(chosen));
+        return FAIL(error, GLOAM_ERROR_DEVICE, "the %s is older than Turing", card.name);
     memcpy(device.card, card.uuid.bytes, sizeof device.card);
+    device.unproven = random_hash(driver, GLOAM_CUDA_BUILD);
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = (int)card.sharedMemPerBlockOptin;
     /* Much of a context is the stacks of all the threads that the card can run at once. */
     device.driver_bytes = ((size_t)400 << 20) + device.n_multiprocessors * ((size_t)5 << 19);
+    /* Where the card's memory is the host's, leaving experts to the CPU would gain none. */
+    if (card.integrated)
+        device.most_allocation_bytes = card.totalGlobalMem, device.start_split = nullptr;
 
-    device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
-
-    TRY(reserve(&device, sizeof(Features), error));
-    device.launch(probe, 1, 1, 0, (Features *)device.scratch);
-    Features features = {};
-    TRY(read_back(&device, &features, device.scratch, sizeof features, error));
-    device.overlaps = features.overlaps, device.has_wgmma = features.has_wgmma;
+    TRY(try_card(device, card, error));
     upload_codebooks(device);
     return uploader_open(device, options.n_threads, error);
+}
+
+/* Each thread has its own current card, so every call into the back end selects this one. */
+template <auto CALL, class... Arguments>
+auto on_card(backend *base, Arguments... arguments) {
+    device_of(base).note(cudaSetDevice(device_of(base).ordinal));
+    return CALL(base, arguments...);
 }
 
 } // namespace
@@ -251,23 +300,23 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     device->decode_rows = MAX_DECODE_ROWS;
     list_variants(*device);
     device->close = close_device;
-    device->free_bytes = free_bytes;
-    device->allocate = allocate;
-    device->release = release;
-    device->upload = upload_matrix;
-    device->discard = discard_matrix;
+    device->free_bytes = on_card<free_bytes>;
+    device->allocate = on_card<allocate>;
+    device->release = on_card<release>;
+    device->upload = on_card<upload_matrix>;
+    device->discard = on_card<discard_matrix>;
     device->upload_bytes = upload_bytes;
-    device->reserve = reserve;
-    device->write = copy;
-    device->copy = copy;
-    device->run = run;
-    device->prepare = prepare_program;
-    device->read = read_back;
-    device->finish = finish;
-    device->forget = forget;
-    device->measure_peak = measure_peak;
+    device->reserve = on_card<reserve>;
+    device->write = on_card<copy>;
+    device->copy = on_card<copy>;
+    device->run = on_card<run>;
+    device->prepare = on_card<prepare_program>;
+    device->read = on_card<read_back>;
+    device->finish = on_card<finish>;
+    device->forget = on_card<forget>;
+    device->measure_peak = on_card<measure_peak>;
     device->split_cost = split_cost;
-    device->start_split = split_start;
+    device->start_split = on_card<split_start>;
     const gloam_status status = start(*device, *options, error);
     if (status == GLOAM_OK)
         *opened = device;

@@ -16,6 +16,7 @@ struct Split;
 struct Uploader;
 
 struct Device : backend {
+    int ordinal; /* the runtime's number for the card */
     cudaStream_t stream;
     int n_multiprocessors;
     int shared_limit;  /* bytes of shared memory that a block may have */

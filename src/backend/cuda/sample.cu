@@ -1,5 +1,7 @@
 /* `sample`, without a sort. Many blocks find the best noisy candidate. One block then tests whether
  * the filters keep it; if not, they keep only higher logits, and it looks again among those. */
+#include <float.h>
+
 #include "backend/cuda/operations.cuh"
 
 namespace {
@@ -10,7 +12,7 @@ constexpr int N_SLICES = 64;
 using Candidate = unsigned long long;
 
 struct Slice {
-    Candidate best;
+    Candidate best;   /* relative to `highest` */
     float highest;    /* logit; +infinity if any is NaN */
     float mass;       /* relative to `highest` */
     float plain_mass; /* the same at temperature 1 */
@@ -24,18 +26,24 @@ struct Row {
     const float *logits;
     int n, position;
     sampling how;
+    float coldness; /* 1 / temperature, kept finite */
 
     DEVICE Row(const sample_op &s, int row)
         : logits(s.logits + (size_t)row * s.stride), n(s.n_candidates), position(s.positions[row]),
-          how(s.how[row]) {}
+          how(s.how[row]), coldness(how.temperature > 0 ? fminf(1 / how.temperature, FLT_MAX) : 1) {
+    }
 
-    DEVICE Candidate candidate(int token, float logit) const {
-        if (how.temperature > 0)
-            logit = logit / how.temperature + sampling_noise(how.seed, position, token);
-        return (Candidate)sort_key(logit) << 32 | ~(uint32_t)token;
+    /* Subtracting first keeps a tiny temperature from overflowing. */
+    DEVICE float log_odds(float logit, float highest) const {
+        return logit == -INFINITY ? logit : (logit - highest) * coldness;
     }
     DEVICE float odds(float logit, float highest) const {
-        return logit == -INFINITY ? 0 : __expf(__fdividef(logit - highest, how.temperature));
+        return __expf(log_odds(logit, highest));
+    }
+    DEVICE Candidate candidate(int token, float logit, float highest) const {
+        if (how.temperature > 0)
+            logit = log_odds(logit, highest) + sampling_noise(how.seed, position, token);
+        return (Candidate)sort_key(logit) << 32 | ~(uint32_t)token;
     }
     DEVICE bool is_filtered() const {
         return how.temperature > 0 && (how.top_p < 1 || how.min_p > 0 || how.top_k > 0);
@@ -55,15 +63,17 @@ __global__ void survey(sample_op s, Slice *slices) {
     for (int token = first; token < row.n; token += stride) {
         const float logit = row.logits[token];
         slice.highest = fmaxf(slice.highest, logit == logit ? logit : INFINITY);
-        slice.best = Larger()(slice.best, row.candidate(token, logit));
+    }
+    slice.highest = block_reduce(slice.highest, Larger());
+#pragma unroll 4
+    for (int token = first; token < row.n; token += stride) {
+        const float logit = row.logits[token];
+        slice.best = Larger()(slice.best, row.candidate(token, logit, slice.highest));
+        slice.mass += row.odds(logit, slice.highest);
     }
     slice.best = block_reduce(slice.best, Larger());
-    slice.highest = block_reduce(slice.highest, Larger());
-    if (row.is_filtered()) {
-        for (int token = first; token < row.n; token += stride)
-            slice.mass += row.odds(row.logits[token], slice.highest);
+    if (row.is_filtered())
         slice.mass = block_reduce(slice.mass, Add());
-    }
     if (s.probabilities) {
         for (int token = first; token < row.n; token += stride)
             slice.plain_mass += plain_odds(row.logits[token], slice.highest);
@@ -97,7 +107,10 @@ __global__ void __launch_bounds__(1024) decide(sample_op s, const Slice *slices)
     slices += blockIdx.x * N_SLICES + lane_index();
     const Slice a = slices[0], b = slices[32];
     const float highest = warp_reduce(fmaxf(a.highest, b.highest), Larger());
-    int token = token_of(warp_reduce(Larger()(a.best, b.best), Larger()));
+    const auto rescored = [&](Candidate best) {
+        return best ? row.candidate(token_of(best), row.logits[token_of(best)], highest) : 0;
+    };
+    int token = token_of(warp_reduce(Larger()(rescored(a.best), rescored(b.best)), Larger()));
     if (fabsf(highest) == INFINITY) {
         token = TOKEN_NOT_FINITE;
     } else if (row.is_filtered()) {
@@ -109,7 +122,7 @@ __global__ void __launch_bounds__(1024) decide(sample_op s, const Slice *slices)
 #pragma unroll 4
             for (int other = threadIdx.x; other < row.n; other += blockDim.x)
                 if (row.logits[other] > refused)
-                    best = Larger()(best, row.candidate(other, row.logits[other]));
+                    best = Larger()(best, row.candidate(other, row.logits[other], highest));
             token = token_of(block_reduce(best, Larger()));
         }
     }

@@ -94,7 +94,7 @@ gloam_status split_start(backend *base, expert_split *shared, gloam_error *error
     split.host_memory = host_memory, split.card_memory = card_memory;
     TRY(device.report(error));
     memset(host_memory, 0, cost.host);
-    device.note(cudaGetDevice(&split.card));
+    split.card = device.ordinal;
     device.note(cudaEventCreateWithFlags(&split.rows_sent, cudaEventDisableTiming));
     split.transit.open();
     for (int i = 0; i < shared->n_layers; i++)

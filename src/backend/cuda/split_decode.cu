@@ -1,9 +1,11 @@
 /* A split `experts` in decode, inside the step's graph. One kernel posts the routes to the host,
  * and the rows that have absent experts. The card and the CPU then each work on their own experts,
  * and another kernel waits for the CPU's rows. The host never waits for the stream. */
-#include <sched.h>
-
 #include "backend/cuda/split.cuh"
+
+extern "C" {
+#include "base/os/thread.h"
+}
 
 namespace {
 
@@ -75,7 +77,7 @@ bool await_request(const Device &device, const Request &request, int n_rows,
         if (n_tries % 4096 == 0 && all_launched &&
             cudaStreamQuery(device.stream) != cudaErrorNotReady)
             return is_whole();
-        sched_yield();
+        os_yield();
     }
     return true;
 }
