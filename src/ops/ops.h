@@ -15,9 +15,8 @@
 #include "text/sampling.h"
 
 enum {
-    PAGE_ROWS = 64,       /* positions in a page of the cache */
-    MAX_DECODE_ROWS = 32, /* in one decode pass */
-    MAX_PROJECTIONS = 4,  /* matrices that share an input */
+    PAGE_ROWS = 64,      /* positions in a page of the cache */
+    MAX_PROJECTIONS = 4, /* matrices that share an input */
     MAX_EXPERTS = 1024,
     MAX_EXPERTS_USED = 16,
     NO_EXPERT = -1

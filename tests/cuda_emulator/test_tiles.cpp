@@ -1,7 +1,7 @@
 /* The weights that decode's tiles give, one by one, at scales that random cases do not reach. */
 #include <vector>
 
-#include "backend/cuda/packed.cuh"
+#include "backend/cuda/weights/packed.cuh"
 
 extern "C" {
 #include "backend/open.h"

@@ -110,16 +110,16 @@ static void a_fixed_placement_repeats_its_bits(void **state) {
     mixture *experts = add_experts(self);
     const size_t row_bytes = VOCABULARY * sizeof(float);
     rig_start(self, (engine_options){.n_absent_experts = 40, .fixed_placement = true});
-    float *first = logits_of(self, PASS_PREFILL), *batch = logits_of(self, PASS_DECODE);
+    float *first = logits_of(self, PASS_PREFILL), *together = logits_of(self, PASS_DECODE);
     float *second = logits_of(self, PASS_PREFILL);
     assert_memory_equal(first, second, N_TOKENS * row_bytes);
     sequence_truncate(self->sequence, 0);
     for (size_t i = 0; i < 6; i++) {
         float *alone = rig_logits(self, self->sequence, self->text + i, 1, PASS_DECODE);
-        assert_memory_equal(alone, batch + i * VOCABULARY, row_bytes);
+        assert_memory_equal(alone, together + i * VOCABULARY, row_bytes);
         free(alone);
     }
-    free(first), free(second), free(batch);
+    free(first), free(second), free(together);
     test_free(experts);
 }
 

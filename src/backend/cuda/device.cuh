@@ -12,6 +12,8 @@ extern "C" {
 #include "backend/backend.h"
 }
 
+constexpr int MOST_DECODE_ROWS = 32;
+
 struct Split;
 struct Uploader;
 

@@ -1,7 +1,7 @@
 /* `embed` and `normalize`. */
-#include "backend/cuda/blocks.cuh"
 #include "backend/cuda/operations.cuh"
-#include "backend/cuda/packed.cuh"
+#include "backend/cuda/weights/blocks.cuh"
+#include "backend/cuda/weights/packed.cuh"
 
 namespace {
 

@@ -1,9 +1,9 @@
 /* The CUDA kernels, best first, and what each needs. */
 #include <utility>
 
-#include "backend/cuda/attention.cuh"
+#include "backend/cuda/attention/attention.cuh"
 #include "backend/cuda/operations.cuh"
-#include "backend/cuda/strip_layout.cuh"
+#include "backend/cuda/products/strip_layout.cuh"
 
 namespace {
 

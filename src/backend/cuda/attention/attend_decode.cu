@@ -1,0 +1,115 @@
+/* `attend` in decode: absorb the queries and store the latent; attend, split over the keys; apply
+ * value_up. That last kernel merges a few splits as it reads them, and many get a launch between.
+ */
+#include "backend/cuda/attention/attention_decode.cuh"
+#include "backend/cuda/products/strip.cuh"
+
+namespace {
+
+constexpr int ROW_QUADS = MOST_RANK / 4;
+
+/* The grid is (groups of rows, blocks of strips, heads). Planes past the heads prepare rows. */
+template <class Supply>
+STRIP_KERNEL(Supply)
+absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttention a,
+       const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
+       int n_heads) {
+
+    const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
+    const int n_rows = min(layout.group_rows, a.n_rows - first_row);
+    if (head >= n_heads) {
+        const int job = (head - n_heads) * gridDim.y + blockIdx.y;
+        if (job / 2 >= n_rows)
+            return take_turn();
+        return job % 2 ? rotate_queries(o, a, first_row + job / 2, a.rank, take_turn)
+                       : store_latent(o, a, first_row + job / 2, take_turn);
+    }
+    StripBlock<Supply> block(layout, &key_up, blockIdx.y);
+    block.fetch_weights(head);
+    take_turn();
+    const auto query = [&](int row) { return (first_row + row) * n_heads + head; };
+    block.stage(n_rows, {}, [&](int row, int column) {
+        return load_inputs(o.queries + query(row) * (key_up.n_in + o.rope.n_dims) + column);
+    });
+    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
+        *a.query_at(first_row + row, head, output) = half_from(*value * o.scale * (float)M_LOG2E);
+    });
+}
+
+template <class Supply>
+STRIP_KERNEL(Supply)
+expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weights value_up,
+       const __grid_constant__ StripLayout layout, float *out) {
+
+    const int first_row = blockIdx.x * layout.group_rows;
+    const int n_rows = min(layout.group_rows, a.n_rows - first_row);
+    StripBlock<Supply> block(layout, &value_up, blockIdx.y);
+    block.fetch_weights(blockIdx.z);
+    const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
+    /* A selection is ready too: absorb let the next kernel start only after its own wait. */
+    const int n_splits = a.splits_of(first_row + min(lane_index(), n_rows - 1));
+    take_turn();
+
+    float *merged = (float *)(shared_memory() + layout.extra_at);
+#pragma unroll 1
+    for (int at = threadIdx.x; at < n_rows * ROW_QUADS; at += blockDim.x) {
+        const int row = at / ROW_QUADS, n = __shfl_sync(ALL_LANES, n_splits, row);
+        const Mix mix =
+            merge_splits<FEW_SPLITS>(a, query(row), at % ROW_QUADS * 4, 0, n > FEW_SPLITS ? 1 : n);
+        const float4 mean = mix.sum * __fdividef(1, mix.mass);
+        float *to = merged + row * MOST_RANK + a.mix_column(at % ROW_QUADS * 4);
+        to[0] = mean.x, to[a.mix_column(1)] = mean.y;
+        to[a.mix_column(2)] = mean.z, to[a.mix_column(3)] = mean.w;
+    }
+    __syncthreads();
+    block.stage(n_rows, {},
+                [&](int row, int column) { return load_4(merged + row * MOST_RANK + column); });
+    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
+        out[query(row) * value_up.n_out + output] = *value;
+    });
+}
+
+void launch_absorb(Device &device, const attend_op &what, const DecodeAttention &a) {
+    const int n_heads = what.queries ? a.n_heads : 0;
+    const Weights key_up(what.key_up);
+    StripWork work = StripWork(a.n_rows).with(key_up);
+    work.n_planes = n_heads + 1, work.may_hold = true;
+    work.least_warps = LATENT_THREADS / 32;
+    const StripLayout layout(device, work);
+    const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
+    device.launch(layout.holds() ? absorb<HeldTile> : absorb<TileQueue>,
+                  dim3(layout.n_groups(a.n_rows), n_blocks,
+                       n_heads + CEIL_DIV(2 * layout.group_rows, n_blocks)),
+                  layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads);
+}
+
+void launch_expand(Device &device, const attend_op &what, const DecodeAttention &a) {
+    const Weights value_up(what.value_up);
+    StripWork work = StripWork(a.n_rows).with(value_up);
+    work.n_planes = a.n_heads, work.may_hold = true;
+    work.extra_row_bytes = MOST_RANK * sizeof(float);
+    const StripLayout layout(device, work);
+    device.launch(layout.holds() ? expand<HeldTile> : expand<TileQueue>,
+                  dim3(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads),
+                  layout.n_threads, layout.shared_bytes, a, value_up, layout, what.out);
+}
+
+} // namespace
+
+size_t attend_decode_bytes(const backend *base, const op *o) {
+    return bytes_of<DecodeAttention>(base, o);
+}
+
+void run_attend_decode(backend *base, const op *o) {
+    Device &device = device_of(base);
+    const attend_op &what = o->attend;
+    Scratch scratch(device);
+    const DecodeAttention a(scratch, *o);
+    launch_absorb(device, what, a);
+    if (!what.queries)
+        return;
+    launch_attention_decode(device, a);
+    if (a.n_splits > FEW_SPLITS)
+        launch_merge(device, a);
+    launch_expand(device, what, a);
+}

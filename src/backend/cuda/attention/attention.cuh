@@ -1,0 +1,207 @@
+/* What the attention kernels share.
+ *
+ * In the absorbed form, all heads of a row attend to the same cache rows, which serve as keys and,
+ * in their first `rank` columns, as values. A query is one head of one row, numbered
+ * row * n_heads + head. */
+#pragma once
+
+#include "backend/cuda/attention/cache.cuh"
+#include "backend/cuda/attention/scores.cuh"
+#include "backend/cuda/operations.cuh"
+#include "backend/cuda/tiles.cuh"
+
+constexpr int MOST_RANK = 512, MOST_WIDTH = 576, MOST_SLABS = MOST_WIDTH / SLAB_COLUMNS;
+constexpr int MOST_DECODE_SPLITS = 132; /* an H100's multiprocessors */
+constexpr int FEWEST_DECODE_SPLIT_KEYS = 32;
+constexpr int FEW_SPLITS = 8; /* which the kernel that reads them can merge by itself */
+
+constexpr int MOST_KEYS_IN_FEW_SPLITS = 1024;
+
+/* In decode, the splits depend on a row's own number of keys and on nothing else. */
+HOST_DEVICE int decode_split_keys(int n_keys) {
+    if (n_keys <= MOST_KEYS_IN_FEW_SPLITS)
+        return ROUND_UP(CEIL_DIV(n_keys, FEW_SPLITS), FEWEST_DECODE_SPLIT_KEYS);
+    return MAX(ROUND_UP(CEIL_DIV(n_keys, MOST_DECODE_SPLITS), FEWEST_DECODE_SPLIT_KEYS),
+               2 * FEWEST_DECODE_SPLIT_KEYS);
+}
+
+/* The most that any row with up to this many keys has. */
+inline int most_decode_splits(int n_keys) {
+    return n_keys <= MOST_KEYS_IN_FEW_SPLITS
+               ? MIN(CEIL_DIV(n_keys, FEWEST_DECODE_SPLIT_KEYS), FEW_SPLITS)
+               : MIN(CEIL_DIV(n_keys, 2 * FEWEST_DECODE_SPLIT_KEYS), MOST_DECODE_SPLITS);
+}
+
+inline int most_keys(const selection &selected, const row_places &places) {
+    return selected.positions ? MIN(selected.top_k, places.max_length) : places.max_length;
+}
+
+struct Attention {
+    row_places places;
+    cache_rows cache;
+    selection selected;
+    int n_rows, n_heads, rank;
+    Half *queries; /* scaled so that scores are base-2 logarithms; each pass has its own layout */
+
+    int n_splits;   /* the most that any query has */
+    int split_keys; /* 0 in decode */
+    int mix_width;
+    Half *mixes;       /* [queries, n_splits, mix_width]: the weighted mean of a split's values */
+    float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
+
+    Attention(Scratch &scratch, const op &o, size_t n_partials, int width_of_mix)
+        : places(o.attend.places), cache(o.attend.cache), selected(o.attend.selected),
+          n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
+          rank(cache.width - o.attend.rope.n_dims), queries(nullptr), n_splits(1), split_keys(0),
+          mix_width(width_of_mix), mixes(scratch.take<Half>(n_partials * mix_width)),
+          log_masses(scratch.take<float>(n_partials)) {}
+
+    DEVICE int n_keys(int row) const {
+        return selected.positions ? __ldcg(selected.counts + row) : places.positions[row] + 1;
+    }
+    DEVICE int splits_of(int row) const {
+        if (split_keys)
+            return n_splits;
+        const int n = n_keys(row);
+        return CEIL_DIV(n, decode_split_keys(n));
+    }
+};
+
+/* One split of a row's keys. A selection may be read before the wait: the kernel that made it has
+ * ended when the one before this lets it start. */
+struct KeyRange {
+    const Attention &a;
+    int first_key, end_key;
+    const int32_t *pages, *positions;
+
+    DEVICE KeyRange(const Attention &attention, int row, int split, int split_keys)
+        : a(attention), first_key(split * split_keys),
+          end_key(min(first_key + split_keys, a.n_keys(row))),
+          pages(a.places.pages + a.places.tables[row]),
+          positions(a.selected.positions ? a.selected.positions + (size_t)row * a.selected.top_k
+                                         : nullptr) {}
+
+    /* The cache row of a key; NULL past the end. */
+    DEVICE const uint8_t *locate(int key) const {
+        return key < end_key ? cache_row(a.cache, pages, positions ? __ldcg(positions + key) : key)
+                             : nullptr;
+    }
+
+    /* Eight threads ask the L2 cache for a cache row. */
+    DEVICE void prefetch(const uint8_t *row) const {
+        for (int at = threadIdx.x % 8 * 64; row && at < (int)a.cache.row_bytes; at += 8 * 64)
+            prefetch_line(row + at);
+    }
+};
+
+/* Eight threads decode a cache row, if there is one. put(slab, values) takes a thread's eight
+ * columns of each slab, as F16, with zeros for what is not. */
+template <class Put>
+DEVICE void decode_cache_row(const cache_rows &cache, const uint8_t *row, int width, Put put) {
+    with_cache_type(cache.type, [&](auto type) {
+#pragma unroll 3
+        for (int slab = 0; slab < MOST_SLABS; slab++) {
+            const int column = slab * SLAB_COLUMNS + threadIdx.x % 8 * 8;
+            uint4 values = row && column < width ? cache_load_8(type, row, column) : uint4{};
+            if (std::is_same_v<decltype(type), block_q4_0 *> && cache.rotated)
+                values = quad_hadamard(values);
+            put(slab, values);
+        }
+    });
+}
+
+constexpr int LATENT_THREADS = MOST_RANK / 2;
+
+/* A block of at least LATENT_THREADS stores a row's latent in the cache. It calls `wait` before it
+ * reads the latent. */
+template <class Wait>
+DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait wait) {
+    const int position = a.places.positions[row], width = a.cache.width;
+    uint8_t *to = cache_row(a.cache, a.places.pages + a.places.tables[row], position);
+    /* Each thread has two columns of the normed part and one of the rotated, which starts at the
+     * boundary of a block. */
+    const int boundary = a.rank / 32 * 32, own = threadIdx.x;
+    const auto column = [&](int i) { return own + (i < 2 ? i * LATENT_THREADS : boundary); };
+    const auto has = [&](int i) {
+        return own < LATENT_THREADS && column(i) < (i < 2 ? boundary : ROUND_UP(width, 32));
+    };
+    const Turn turn(o.rope, position, column(2) - a.rank);
+    float values[3], weights[3], squares = 0;
+    const bool normed = o.latents && o.latent_norm.weight;
+#pragma unroll
+    for (int i = 0; i < 3; i++)
+        weights[i] = normed && column(i) < a.rank ? o.latent_norm.weight[column(i)] : 1;
+    wait();
+    if (!o.latents)
+        return;
+#pragma unroll
+    for (int i = 0; i < 3; i++) {
+        values[i] = has(i) && column(i) < width ? o.latents[(size_t)row * width + column(i)] : 0;
+        squares += column(i) < a.rank ? values[i] * values[i] : 0;
+    }
+    const float factor = norm_factor(o.latent_norm, block_reduce(squares, Add()), a.rank);
+#pragma unroll
+    for (int i = 0; i < 3; i++)
+        values[i] *= column(i) < a.rank ? factor * weights[i] : 1;
+    values[2] = turn.warp_apply(values[2]);
+#pragma unroll 1
+    for (int i = 0; i < 3; i++)
+        if (has(i))
+            warp_cache_store(a.cache, to, column(i),
+                             i == 0   ? values[0]
+                             : i == 1 ? values[1]
+                                      : values[2]);
+}
+
+/* A block rotates the ends of a row's queries into place, a pair of dimensions to each thread. */
+template <class Layout, class Wait>
+DEVICE void rotate_queries(const attend_op &o, const Layout &a, int row, int first_column,
+                           Wait wait) {
+    const int n_pairs = max(o.rope.n_dims / 2, 1), n_plain = o.key_up.n_in;
+    const int i = threadIdx.x % n_pairs * 2, heads_at_once = blockDim.x / n_pairs;
+    const int first_head = threadIdx.x / n_pairs;
+    const Turn turn(o.rope, a.places.positions[row], i);
+    const float scale = o.scale * (float)M_LOG2E;
+    wait();
+    if (!o.queries || i >= o.rope.n_dims || first_head >= heads_at_once)
+        return;
+#pragma unroll 4
+    for (int head = first_head; head < a.n_heads; head += heads_at_once) {
+        const size_t query = (size_t)row * a.n_heads + head;
+        const float2 v =
+            *(const float2 *)(o.queries + query * (n_plain + o.rope.n_dims) + n_plain + i);
+        *(Halves *)a.query_at(row, head, first_column + i) =
+            halves_from((v.x * turn.cosine - v.y * turn.sine) * scale,
+                        (v.x * turn.sine + v.y * turn.cosine) * scale);
+    }
+}
+
+/* Four columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
+struct Mix {
+    float4 sum;
+    float reference, mass;
+};
+
+/* By a warp: of a query's splits from `first` to below `end`, which are at most MOST. */
+template <int MOST>
+DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end) {
+    const size_t partial = query * a.n_splits + first;
+    const float log = first + lane_index() < end ? a.log_masses[partial + lane_index()] : -INFINITY;
+    const Half *mixes = a.mixes + partial * a.mix_width + column;
+    uint2 means[MOST];
+#pragma unroll
+    for (int i = 0; i < MOST; i++)
+        means[i] = first + i < end ? *(const uint2 *)(mixes + i * a.mix_width) : uint2{};
+    Mix all = {{}, from_sort_key(warp_max(sort_key(fmaxf(log, NO_SCORE_YET)))), 0};
+    const float own_mass = fast_exp2(log - all.reference);
+#pragma unroll
+    for (int i = 0; i < MOST; i++) {
+        const float mass = __shfl_sync(ALL_LANES, own_mass, i);
+        all.sum = all.sum + floats_from(means[i].x, means[i].y) * mass;
+        all.mass += mass;
+    }
+    return all;
+}
+
+/* In decode it leaves alone the rows that have FEW_SPLITS or fewer. */
+void launch_merge(Device &, const Attention &);

@@ -1,0 +1,36 @@
+/* How the decode attention kernel wants its queries, and leaves its results. */
+#pragma once
+
+#include "backend/cuda/attention/attention.cuh"
+
+constexpr int QUERY_STEPS = MOST_WIDTH / 16;
+
+struct DecodeAttention : Attention {
+    static int splits_for(const attend_op &o) {
+        return most_decode_splits(most_keys(o.selected, o.places));
+    }
+
+    DecodeAttention(Scratch &scratch, const op &o)
+        : Attention(scratch, o, (size_t)o.n_rows * o.attend.key_up.n_planes * splits_for(o.attend),
+                    MOST_RANK) {
+        n_splits = splits_for(o.attend);
+        queries = scratch.take<Half>((size_t)n_rows * ROUND_UP(n_heads, 8) * MOST_WIDTH);
+    }
+
+    /* Eight heads' queries lie as mma()'s right operands: [QUERY_STEPS][32 lanes]. */
+    DEVICE uint2 *operands_of(int row, int head) const {
+        return (uint2 *)queries + (row * CEIL_DIV(n_heads, 8) + head / 8) * (QUERY_STEPS * 32);
+    }
+    DEVICE Half *query_at(int row, int head, int column) const {
+        const int lane = head % 8 * 4 + column % 8 / 2;
+        return (Half *)(operands_of(row, head) + column / 16 * 32 + lane) + column / 8 % 2 * 2 +
+               column % 2;
+    }
+
+    /* The column of the value that lies at this place of a mix: each lane stores its own eight. */
+    DEVICE static int mix_column(int place) {
+        return (place / 64 + place % 8 / 2 * 8) * 16 + place % 2 * 8 + place / 8 % 8;
+    }
+};
+
+void launch_attention_decode(Device &, const DecodeAttention &);

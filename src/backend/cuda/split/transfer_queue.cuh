@@ -1,0 +1,83 @@
+/* Absent experts on their way to the card. They travel as GGUF blocks, on a stream of their own and
+ * a few at a time, and wait in a ring of landing places until the main stream repacks them. */
+#pragma once
+
+#include "backend/cuda/device.cuh"
+
+extern "C" {
+#include "backend/split/split.h"
+#include "ops/matrices.h"
+}
+
+constexpr int MOST_TRANSFER_EXPERTS = 16, N_TRANSFERS = 4;
+
+/* Experts of one layer that travel together. */
+struct Transfer {
+    split_layer *layer;
+    int n_experts;
+    int32_t experts[MOST_TRANSFER_EXPERTS];
+    bool stays; /* they replace resident experts; else they serve one pass */
+    int32_t replaced[MOST_TRANSFER_EXPERTS];
+};
+
+/* What suits the experts of every layer. */
+struct TransferSizes {
+    int transfer_experts = MOST_TRANSFER_EXPERTS;
+    size_t landing_bytes = 0;   /* of a transfer as it travels */
+    size_t temporary_bytes = 0; /* and as the kernels read it */
+
+    explicit TransferSizes(const expert_split &);
+};
+
+/* Transfers leave the ring in the order in which they were sent. */
+class TransferQueue {
+  public:
+    const TransferSizes sizes;
+
+    /* With the host's memory pinned, and the card's. */
+    TransferQueue(Device &, expert_split &, Scratch &on_host, Scratch &on_card);
+    void open();
+    void close();
+
+    int count() const {
+        return n_sent - n_unloaded;
+    }
+    const Transfer &operator[](int index) const {
+        return place(index).transfer;
+    }
+    bool has_arrived(int index) const;
+
+    /* There must be fewer than N_TRANSFERS. */
+    void send(const Transfer &);
+
+    /* These end the first transfer's trip, once it has arrived, in the order of the main stream.
+     * Temporary experts lie in planes 0, 1 and so on of what is returned, until the next ones come.
+     */
+    ffn unload_temporary();
+    void unload_residents();
+    void drop();
+
+  private:
+    struct Place {
+        Transfer transfer;
+        uint8_t *staged, *landed; /* on the host, and on the card */
+        cudaEvent_t left, arrived, unloaded;
+        double staging_seconds;
+        size_t untimed_bytes; /* of a trip that has not yet told its pace */
+    };
+
+    Device &device;
+    expert_split &split;
+    cudaStream_t stream = nullptr;
+    Place places[N_TRANSFERS] = {};
+    uint8_t *temporary;
+    unsigned n_sent = 0, n_unloaded = 0;
+    size_t n_locked = 0; /* of the split's files */
+
+    const Place &place(int index) const {
+        return places[(n_unloaded + index) % N_TRANSFERS];
+    }
+    bool can_send_directly(const matrix &) const;
+    void learn_pace(Place &);
+    void repack(const ffn &to, int first_plane, int first_expert, int n_experts);
+};
