@@ -390,6 +390,7 @@ static void add_sample(case_list *list) {
         add(list, with_probabilities(shape_sample(rows, 300)), TRAIT_NAN | TRAIT_GREEDY);
         add(list, shape_sample(rows, 300), TRAIT_TIES | TRAIT_GREEDY);
         add(list, shape_sample(rows, 1000), TRAIT_NAN);
+        add(list, shape_sample(rows, 1000), TRAIT_TINY_TEMPERATURES);
         add(list, shape_sample(rows, 4), TRAIT_NAN | TRAIT_GREEDY);
     }
     add(list, shape_sample(decode(1), 154880), TRAIT_LARGE | TRAIT_GREEDY);
