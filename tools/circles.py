@@ -5,12 +5,10 @@ and that of the functions and tables which one source file takes from another.
 """
 
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
-from source_files import SourceFile, read_sources
+from source_files import SourceFile
 
 # clang-format starts each definition and declaration in the first column, and indents each body.
 FUNCTION = re.compile(r"^(?=\w)([^(){};=#]*?)\b(\w+)\([^{};]*\)\s*\{", re.MULTILINE)
@@ -92,7 +90,3 @@ def find_circles(sources: list[SourceFile]) -> Iterator[str]:
             if circle:
                 steps = zip(circle, [*circle[1:], node], strict=True)
                 yield "a circle: " + "; ".join(graph[a][b] for a, b in steps)
-
-
-if __name__ == "__main__":
-    sys.exit("\n".join(find_circles(read_sources(Path("src")))) or 0)

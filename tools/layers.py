@@ -1,24 +1,28 @@
 #!/usr/bin/env python3
-"""Check that each folder of src/ includes only itself and the layers below it.
+"""Checks the structure of src/.
 
-Headers are named by their path from src/, since a relative path would hide the layer. The kernels
-of a device are private: only their own folder includes them.
+Each folder includes only itself and the layers below it. Headers are named by their path from src/,
+since a relative path would hide the layer. The kernels of a device and the code for one operating
+system are private to their folder. Only base/os/ calls the system, and no files depend on each
+other in a circle.
 """
 
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from circles import find_circles
+from source_files import read_sources
+from system_calls import find_system_calls
 
 LAYERS = """
     base quant format text ops backend model cache executor engine runtime
     check api convert hub server cluster cli
 """.split()
-PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/")
-INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
+PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/", "base/os/posix/")
 
 
-def objection(includer: str, header: str) -> str | None:
+def forbidden(includer: str, header: str) -> str | None:
     folder, other = includer.split("/")[0], header.split("/")[0]
     if ".." in header.split("/") or other == ".":
         return f"name {header} by its path from src/"
@@ -31,15 +35,17 @@ def objection(includer: str, header: str) -> str | None:
 
 
 def violations(source: Path) -> Iterator[str]:
-    for path in sorted(p for p in source.rglob("*") if p.is_file()):
-        name = path.relative_to(source)
-        if name.parts[0] not in LAYERS:
-            yield f"{path}: {name.parts[0]} is not in the list of layers"
+    files = read_sources(source)
+    for file in files:
+        folder = file.name.split("/")[0]
+        if folder not in LAYERS:
+            yield f"{file.path}: {folder} is not in the list of layers"
             continue
-        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
-            match = INCLUDE.match(line)
-            if match and (reason := objection(name.as_posix(), match[1])):
-                yield f"{path}:{number}: {reason}"
+        for number, header in file.includes:
+            if reason := forbidden(file.name, header):
+                yield f"{file.path}:{number}: {reason}"
+    yield from find_system_calls(files)
+    yield from find_circles(files)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,9 @@ read their strings as UTF-8.
 """
 
 import re
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from source_files import SourceFile, line_at, read_sources
+from source_files import SourceFile, line_at
 
 STANDARD = """assert ctype errno float inttypes limits locale math stdalign stdarg stdatomic stdbool
     stddef stdint stdio stdlib string time"""
@@ -30,6 +28,7 @@ CALLS = """open openat creat close read pread write pwrite lseek stat fstat lsta
     gettimeofday (local|gm)time_r pthread_\\w+ sched_\\w+ dl(open|sym|close) socket bind listen
     connect accept recv send shutdown [gs]etsockopt getaddrinfo inet_pton poll select"""
 CALL = re.compile(rf"(?:(\w+)[ \t*&]+)?(?<![.>:\w])({'|'.join(CALLS.split())})\(")
+CALLABLE = re.compile(r"(?:\(\*|\w \*|\bauto )(\w+)(?:[,)]| =)")  # A pointer or a lambda.
 CONDITIONAL = re.compile(r"^[ \t]*#\s*(?:if|elif).*\b(_WIN32|__linux__|__GLIBC__)\b", re.MULTILINE)
 
 
@@ -46,7 +45,7 @@ def calls_in(file: SourceFile) -> Iterator[tuple[int, str]]:
     """The uses of system functions, apart from names that the file itself declares."""
     matches = list(CALL.finditer(file.code))
     declared = {m[2] for m in matches if m[1] not in (None, "return", "else")}
-    declared |= set(re.findall(r"(?:\(\*|\w \*)(\w+)[,)]", file.code))  # Pointers to functions.
+    declared |= set(CALLABLE.findall(file.code))
     return ((line_at(file.code, m.start(2)), m[2]) for m in matches if m[2] not in declared)
 
 
@@ -62,7 +61,3 @@ def find_system_calls(files: list[SourceFile]) -> Iterator[str]:
         for match in CONDITIONAL.finditer(file.code):
             number = line_at(file.code, match.start())
             yield f"{file.path}:{number}: only base/os/ may test {match[1]}"
-
-
-if __name__ == "__main__":
-    sys.exit("\n".join(find_system_calls(read_sources(Path("src")))) or 0)

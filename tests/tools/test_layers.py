@@ -13,9 +13,13 @@ from layers import violations
     ],
 )
 def test_only_a_forbidden_include_is_reported(tmp_path, header, reason):
-    headers = ["<sys/stat.h>", '"base/error.h"', '"model/a.h"', header]
+    headers = ["<stdio.h>", '"base/error.h"', '"model/a.h"', header]
     (tmp_path / "model").mkdir()
     (tmp_path / "model/a.c").write_text("".join(f"#include {h}\n" for h in headers))
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/engine.h").touch()
+    (tmp_path / "backend").mkdir()
+    (tmp_path / "backend/backend.h").touch()
     assert list(violations(tmp_path)) == [f"{tmp_path}/model/a.c:4: {reason}"]
 
 
@@ -23,3 +27,11 @@ def test_a_new_folder_needs_a_place_in_the_order(tmp_path):
     (tmp_path / "extras").mkdir()
     (tmp_path / "extras/a.c").touch()
     assert "extras is not in the list of layers" in next(violations(tmp_path))
+
+
+def test_calls_to_the_system_and_circles_are_reported_too(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/a.h").write_text('#include "base/b.h"\n#include <unistd.h>\n')
+    (tmp_path / "base/b.h").write_text('#include "base/a.h"\n')
+    call, circle = violations(tmp_path)
+    assert "only base/os/ may include unistd.h" in call and circle.startswith("a circle")

@@ -38,5 +38,6 @@ def test_standard_c_drivers_and_namesakes_pass(tmp_path):
         #include <vector>
         #include "base/error.h"
         void open();
+        void g(int (*send)(int)) { const auto write = [] {}; write(); send(1); }
         void f() { device->read(x); transit.close(); os_file_write(x); open(); puts("fork()"); }"""
     assert findings(tmp_path, "backend/cuda/a.cu", text) == []
