@@ -228,6 +228,10 @@ static gloam_status obey_grammar(choosing *c, gloam_error *error) {
         matcher_mask_logits(c->logits, m);
         draw(c);
     }
+    while (c->token != TOKEN_NOT_FINITE && !matcher_allows(m, c->token) && !m->grammar.failed) {
+        c->logits[c->token] = -INFINITY;
+        draw(c);
+    }
     const gloam_status status = c->token == TOKEN_NOT_FINITE ? grammar_status(&m->grammar, error)
                                                              : matcher_take(m, c->token, error);
     if (status != GLOAM_OK)

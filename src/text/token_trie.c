@@ -85,6 +85,7 @@ static void fill(token_trie *trie, entry *entries, const text_view *texts, int32
     for (const entry *e = entries; e < entries + n_entries; e++) {
         add_entry(e->n_characters == NOT_PLAIN ? &others : &plain, e, n_tokens);
         mask_add(trie->members, e->token);
+        trie->longest = MAX(trie->longest, e->text.length);
         if (e->n_characters != NOT_PLAIN)
             mask_add(trie->plain_masks + e->n_characters * trie->n_words, e->token);
     }

@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     buffer plain, others; /* Of trie_node. */
+    size_t longest;       /* The most bytes of any token. */
     size_t n_words;       /* Of a mask, which has a bit for each token and one to spare. */
     /* [MAX_PLAIN_CHARACTERS + 1, n_words]: the plain tokens of at most so many characters. */
     uint64_t *plain_masks;

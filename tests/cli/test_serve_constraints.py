@@ -17,6 +17,12 @@ PARAMETERS = {
         "size": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 50}]},
         "step": {"type": "number", "multipleOf": 0.25, "minimum": -2, "exclusiveMaximum": 2},
         "tags": {"type": "array", "items": {"enum": ["a", 1]}, "uniqueItems": True},
+        "keys": {
+            "type": "array",
+            "items": {"type": "string", "maxLength": 1},
+            "uniqueItems": True,
+            "maxItems": 3,
+        },
     },
     "required": ["day", "code", "size", "step"],
     "additionalProperties": False,

@@ -221,6 +221,9 @@ static void a_mask_has_exactly_the_tokens_that_fit(void **state) {
          "{\"type\": \"string\", \"format\": \"email\", \"minLength\": 30, \"maxLength\": 31}"},
         {SCHEMA, "{\"type\": \"string\", \"pattern\": \"king\", \"maxLength\": 50}"},
         {REGEX, "(.{3}[a-z ]{0,9}[^,]{1,7}\\n){9}"},
+        {REGEX, "[a-z ]{60,90}"},
+        {SCHEMA, "{\"type\": \"array\", \"uniqueItems\": true, \"minItems\": 3, \"items\": "
+                 "{\"type\": \"string\", \"minLength\": 9, \"maxLength\": 20}}"},
         {LARK, PATCH}};
     gloam_model *model;
     assert_ok(model_open(&model, TINY_FLASH, NULL, NULL), NULL);

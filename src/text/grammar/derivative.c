@@ -208,6 +208,70 @@ static term derive_any_order(grammar *g, node_key key, uint8_t byte) {
     return grammar_pop_either(g, mark);
 }
 
+typedef struct {
+    term text, earlier; /* The present item so far, and the union of those before it. */
+    term item, separator;
+} distinct_items;
+
+static term pair(grammar *g, term first, term second) {
+    return grammar_intern(g, (node_key){NODE_PAIR, first, second, 0, 0});
+}
+
+static term distinct(grammar *g, term rest, distinct_items all, int32_t least, int32_t most) {
+    if (rest == TERM_NEVER)
+        return rest;
+    const term held = pair(g, pair(g, all.text, all.earlier), pair(g, all.item, all.separator));
+    return grammar_intern(g, (node_key){NODE_DISTINCT, rest, held, least, most});
+}
+
+static distinct_items items_of(const grammar *g, node_key key) {
+    const node_key held = grammar_node(g, key.second)->key;
+    const node_key texts = grammar_node(g, held.first)->key,
+                   parts = grammar_node(g, held.second)->key;
+    return (distinct_items){texts.first, texts.second, parts.first, parts.second};
+}
+
+static term next_distinct(grammar *g, distinct_items all, int32_t least, int32_t most) {
+    if (most <= 0)
+        return TERM_NEVER;
+    return distinct(g, grammar_without(g, all.item, all.earlier), all, MAX(least - 1, 0),
+                    most - (most != UNBOUNDED));
+}
+
+/* How many texts a term has, counted up to a limit. One with long texts is taken to have enough. */
+static int32_t count_texts(grammar *g, term t, int32_t limit, int depth) {
+    int32_t count = depth == MAX_DEPTH / 4 ? limit : grammar_node(g, t)->is_nullable;
+    for (int byte = 0; byte <= UINT8_MAX && count < limit && t >= 0 && !g->failed; byte++)
+        count += count_texts(g, grammar_derive(g, t, (uint8_t)byte), limit - count, depth + 1);
+    return count;
+}
+
+term grammar_distinct(grammar *g, term item, term separator, int32_t least, int32_t most) {
+    if (least > most || count_texts(g, item, least, 0) < least)
+        return TERM_NEVER;
+    return next_distinct(g, (distinct_items){TERM_EMPTY, TERM_NEVER, item, separator}, least, most);
+}
+
+term grammar_forget_item(grammar *g, term t) {
+    const node_key key = grammar_node(g, t)->key;
+    const distinct_items all = items_of(g, key);
+    const term next = grammar_then(g, all.separator, grammar_without(g, all.item, all.earlier));
+    return grammar_then(g, key.first, grammar_repeat(g, next, key.least, key.most));
+}
+
+static term derive_distinct(grammar *g, node_key key, uint8_t byte) {
+    distinct_items all = items_of(g, key), longer = all;
+    longer.text = grammar_then(g, all.text, grammar_range(g, byte, byte));
+    const term same = distinct(g, grammar_derive(g, key.first, byte), longer, key.least, key.most);
+    const term separator = grammar_derive(g, all.separator, byte);
+    if (separator == TERM_NEVER || !grammar_node(g, key.first)->is_nullable)
+        return same;
+    all.earlier = grammar_either(g, all.text, all.earlier);
+    all.text = TERM_EMPTY;
+    return grammar_either(g, same,
+                          grammar_then(g, separator, next_distinct(g, all, key.least, key.most)));
+}
+
 /* The alternatives of a term that start with a hole, less that hole, and its other alternatives. */
 typedef struct {
     term after_hole, others;
@@ -255,6 +319,7 @@ static term derive_anew(grammar *g, term t, uint8_t byte) {
     case NODE_BOTH:
     case NODE_WITHOUT: return if_matchable(g, derive_product(g, key, byte));
     case NODE_MULTIPLE: return derive_multiple(g, key, byte);
+    case NODE_DISTINCT: return derive_distinct(g, key, byte);
     case NODE_ANY_ORDER: return derive_any_order(g, key, byte);
     default: break;
     }

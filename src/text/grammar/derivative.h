@@ -22,6 +22,13 @@ int grammar_last_edge(const grammar *, term, int byte);
 term grammar_both(grammar *, term, term);
 term grammar_without(grammar *, term kept, term removed);
 
+/* From `least` > 0 to `most` texts of an item without rules, all different, with a separator
+ * between them. Every text so far is remembered, so each has a derivative of its own. */
+term grammar_distinct(grammar *, term item, term separator, int32_t least, int32_t most);
+
+/* For a derivative of the above: a term that only avoids the items before the present one. */
+term grammar_forget_item(grammar *, term distinct);
+
 /* Digits that make a multiple of the divisor, if any "-" and "." among them are left out. */
 term grammar_multiple(grammar *, int32_t divisor);
 

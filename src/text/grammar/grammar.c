@@ -65,6 +65,11 @@ static void summarize(const grammar *g, node *n) {
         n->is_nullable = a->is_nullable && key.least == 0;
         n->distance = MAX(a->distance, key.least);
         break;
+    case NODE_DISTINCT:
+        add_edges(n, 0, UINT8_MAX);
+        n->is_nullable = a->is_nullable && key.least == 0;
+        n->distance = add_distances(a->distance, key.least);
+        break;
     case NODE_ITEM:
         n->is_nullable = !key.least && b->is_nullable;
         n->distance = add_distances(key.least ? a->distance : 0, b->distance);

@@ -14,8 +14,8 @@ enum {
     TERM_NEVER = -1, /* Matches no text. */
     TERM_EMPTY = -2, /* Matches the empty text. */
     UNBOUNDED = INT32_MAX,
-    MAX_TERMS = 1 << 20,
-    MAX_GRAMMAR_STEPS = 1 << 23 /* A step takes about as long as making one term. */
+    MAX_TERMS = 1 << 19,
+    MAX_GRAMMAR_STEPS = 1 << 22 /* A step takes about as long as making one term. */
 };
 
 typedef struct {
@@ -34,6 +34,8 @@ typedef enum {
     NODE_MULTIPLE,  /* Digits that make a multiple of `most`, after a remainder of `least`. */
     NODE_ANY_ORDER, /* `least` to `most` items of the list `first`, with `second` between them. */
     NODE_ITEM,      /* A list of `most` items. Its `first` is required if `least` is 1. */
+    NODE_DISTINCT,  /* The rest of an item, `first`, and `least` to `most` more, all different. */
+    NODE_PAIR,      /* Holds two terms for the node above. */
     NODE_HOLE       /* The derivative of the rule `least`, while that is being worked out. */
 } node_kind;
 

@@ -10,6 +10,7 @@
 enum {
     STEPS_PER_TOKEN = 1 << 15,
     STEPS_PER_STATE = 128,
+    MAX_HEAD_DEPTH = 8,
     /* Past any of these, the tables are dropped between two tokens and built again as needed. */
     MAX_KEPT_STATES = 1 << 13,
     MAX_KEPT_TERMS = 1 << 17,
@@ -58,11 +59,6 @@ static int32_t add_transition(matcher *m, int32_t from, uint8_t byte) {
     return to;
 }
 
-static inline int32_t next_state(matcher *m, int32_t from, uint8_t byte) {
-    const int32_t to = state_at(m, from)->next[byte];
-    return to != UNKNOWN ? to : add_transition(m, from, byte);
-}
-
 /* What is left of `rest` after each text of `character`, if that is the same for all of them.
  * `after` starts as MAX_TERMS. */
 static bool follow_all(term *after, grammar *g, term rest, term character) {
@@ -99,9 +95,14 @@ static void walk(uint64_t *mask, matcher *m, const buffer *trie, int32_t start, 
     const size_t n_nodes = trie->length / sizeof *nodes;
     int32_t path[MAX_TRIE_DEPTH + 1];
     path[0] = start;
+    const state *states = state_at(m, 1);
     for (size_t i = 0; i < n_nodes;) {
         const trie_node n = nodes[i];
-        const int32_t to = n.longest > n_plain ? next_state(m, path[n.depth], n.byte) : DEAD;
+        int32_t to = n.longest > n_plain ? states[path[n.depth] - 1].next[n.byte] : DEAD;
+        if (to == UNKNOWN) {
+            to = add_transition(m, path[n.depth], n.byte);
+            states = state_at(m, 1);
+        }
         if (to == DEAD) {
             i = (size_t)n.next;
             continue;
@@ -112,9 +113,28 @@ static void walk(uint64_t *mask, matcher *m, const buffer *trie, int32_t start, 
     }
 }
 
-static void compute_mask(uint64_t *mask, matcher *m) {
+/* A term that many others share their mask with. At its start, a repetition has no bound that is
+ * further off than the longest token, and a list of distinct items forgets its present one. */
+static term generalize(matcher *m, term rest, int depth) {
+    grammar *g = &m->grammar;
+    const node_key key = grammar_node(g, rest)->key;
+    const int32_t horizon = (int32_t)m->trie->longest;
+    switch (depth++ < MAX_HEAD_DEPTH ? key.kind : NODE_CONSTANT) {
+    case NODE_THEN: return grammar_then(g, generalize(m, key.first, depth), key.second);
+    case NODE_EITHER:
+        return grammar_either(g, generalize(m, key.first, depth), generalize(m, key.second, depth));
+    case NODE_DISTINCT: return generalize(m, grammar_forget_item(g, rest), depth);
+    case NODE_REPEAT:
+        return key.most > horizon
+                   ? grammar_repeat(g, key.first, MIN(key.least, horizon + 1), UNBOUNDED)
+                   : rest;
+    default: return rest;
+    }
+}
+
+static void compute_mask(uint64_t *mask, matcher *m, term rest) {
     const token_trie *trie = m->trie;
-    const int32_t start = state_of(m, m->rest);
+    const int32_t start = state_of(m, rest);
     int n_plain = 0;
     int32_t after = start;
     while (after > 0 && n_plain < MAX_PLAIN_CHARACTERS) {
@@ -136,12 +156,13 @@ static void compute_mask(uint64_t *mask, matcher *m) {
 }
 
 const uint64_t *matcher_mask(matcher *m) {
+    const term rest = generalize(m, m->rest, 0);
     for (size_t i = 0; i < MIN(m->n_masks, N_CACHED_MASKS); i++)
-        if (m->masked[i] == m->rest)
+        if (m->masked[i] == rest)
             return m->masks + i * m->trie->n_words;
     const size_t oldest = m->n_masks++ % N_CACHED_MASKS;
-    m->masked[oldest] = m->rest;
-    compute_mask(m->masks + oldest * m->trie->n_words, m);
+    m->masked[oldest] = rest;
+    compute_mask(m->masks + oldest * m->trie->n_words, m, rest);
     return m->masks + oldest * m->trie->n_words;
 }
 

@@ -34,10 +34,11 @@ bool matcher_allows(matcher *, int32_t token);
  * that needs more than that fails, so that it cannot hold up other requests for long. */
 gloam_status matcher_take(matcher *, int32_t token, gloam_error *);
 
-/* A bit for each token that is allowed. It is good until the next call. */
+/* A bit for each token that is allowed. It is good until the next call. In a list of distinct
+ * items, it may also have tokens that end one item and go on to repeat it. */
 const uint64_t *matcher_mask(matcher *);
 
-/* Sets the logits of the tokens that are not allowed to -infinity. */
+/* Sets the logits of the tokens that the mask lacks to -infinity. */
 void matcher_mask_logits(float *logits, matcher *);
 
 /* Whether the text is whole, and nothing more can follow. */

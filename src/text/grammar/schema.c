@@ -11,8 +11,7 @@
 enum {
     MAX_DEPTH = 96, /* Of values within values and alternatives within alternatives, together. */
     MAX_INDENT = 40,
-    STEPS_PER_SCHEMA = 32,
-    MAY_BE_SCALAR = MAY_BE_ANY & ~MAY_BE_ARRAY & ~MAY_BE_OBJECT
+    STEPS_PER_SCHEMA = 32
 };
 
 static term compile(compiler *, const conjunction *);
@@ -61,11 +60,15 @@ static term any_character(grammar *g) {
         grammar_character_range(g, 0, LAST_CHARACTER, AS_JSON));
 }
 
+static bool is_compared(const conjunction *all) {
+    return all->n_exclusions > 0 || all->style == STYLE_CANONICAL;
+}
+
 static term strings(compiler *c, const conjunction *all) {
     grammar *g = c->grammar;
     const spelling how = all->style == STYLE_RAW ? AS_UTF8 : AS_JSON;
     const count_range length = conjunction_counts(all, "minLength", "maxLength");
-    const bool is_free = how == AS_JSON && !all->n_exclusions && !any_has(all, " pattern format ");
+    const bool is_free = how == AS_JSON && !is_compared(all) && !any_has(all, " pattern format ");
     const term character =
         is_free ? any_character(g) : grammar_character_range(g, 0, LAST_CHARACTER, how);
     term texts = grammar_repeat(g, character, length.least, length.most);
@@ -83,7 +86,7 @@ static bool constrains_numbers(const conjunction *all) {
 
 static term numbers(compiler *c, const conjunction *all) {
     const number_form form = !(all->types & MAY_BE_NUMBER) ? NUMBERS_WHOLE
-                             : all->n_exclusions           ? NUMBERS_SHORTEST
+                             : is_compared(all)            ? NUMBERS_SHORTEST
                              : constrains_numbers(all)     ? NUMBERS_DECIMAL
                                                            : NUMBERS_ANY;
     term allowed = schema_numbers(c->grammar, form);
@@ -160,9 +163,18 @@ static term trial(compiler *c, const conjunction *all, const json_t *one, const 
     return compile(c, &tried);
 }
 
+/* The same, with all the values that matter for an overlap. */
+static term probe(compiler *c, const conjunction *all, const json_t *one, const json_t *other) {
+    const bool was_probe = c->is_probe;
+    c->is_probe = true;
+    const term values = trial(c, all, one, other);
+    c->is_probe = was_probe;
+    return values;
+}
+
 static bool separates(compiler *c, const conjunction *all, const json_t *added,
                       const json_t *excluded) {
-    return is_sound(c) && trial(c, all, added, excluded) == TERM_NEVER &&
+    return is_sound(c) && probe(c, all, added, excluded) == TERM_NEVER &&
            trial(c, all, added, NULL) != TERM_NEVER;
 }
 
@@ -210,12 +222,12 @@ static const json_t *separator(compiler *c, const conjunction *all, const json_t
  * listed values have one spelling each, so there the difference of the texts is exact. */
 static term exclude(compiler *c, conjunction *all, term kept, const json_t *excluded,
                     const char *keyword) {
-    const term overlap = trial(c, all, excluded, NULL);
+    const term overlap = probe(c, all, excluded, NULL);
     if (overlap == TERM_NEVER)
         return kept;
     if ((all->types & MAY_BE_SCALAR) || any_has(all, " enum const "))
         return grammar_without(c->grammar, kept, overlap);
-    if (overlap == trial(c, all, NULL, NULL))
+    if (overlap == probe(c, all, NULL, NULL))
         return TERM_NEVER;
     const json_t *added = separator(c, all, excluded);
     if (!added)
@@ -285,6 +297,7 @@ static term compile_resolved(compiler *c, const conjunction *resolved) {
     memset(&all, 0, sizeof all); /* Its bytes are a key. */
     all.types = resolved->types;
     all.style = resolved->style;
+    all.is_probe = c->is_probe;
     for (int i = 0; i < resolved->n_schemas; i++)
         if (has_any(resolved->schemas[i], " enum const" TEXT_KEYWORDS) ||
             has_any(resolved->schemas[i], CONTAINER_KEYWORDS) ||

@@ -7,8 +7,6 @@
 #include "text/grammar/regex.h"
 
 enum {
-    MAX_UNIQUE_VALUES = 256,
-    MAX_UNIQUE_BYTES = 256,
     MAX_PATTERNS = 6,
     MAX_UNORDERED = 128 /* More arguments than this keep the schema's order. */
 };
@@ -46,8 +44,9 @@ static const json_t *prefix_of(const json_t *schema) {
     return json_is_array(items) ? items : json_object_get(schema, "prefixItems");
 }
 
-static term item_at(compiler *c, const conjunction *all, size_t index) {
-    conjunction item = {.types = MAY_BE_ANY};
+static term item_at(compiler *c, const conjunction *all, size_t index, unsigned types,
+                    value_style style) {
+    conjunction item = {types, style, .n_schemas = 0};
     for (int i = 0; i < all->n_schemas; i++) {
         const json_t *schema = all->schemas[i], *own = json_array_get(prefix_of(schema), index);
         const json_t *items = member_of(schema, "items");
@@ -59,35 +58,12 @@ static term item_at(compiler *c, const conjunction *all, size_t index) {
     return c->compile(c, &item);
 }
 
-/* Adds each text of a term, after the text so far, to a list. False if there are too many. */
-static bool list_texts(term *list, grammar *g, term rest, buffer *text) {
-    if (grammar_node(g, rest)->is_nullable)
-        *list = grammar_item(g, grammar_text(g, view_of_buffer(text)), false, *list);
-    if (text->length > MAX_UNIQUE_BYTES || grammar_node(g, *list)->key.most > MAX_UNIQUE_VALUES)
-        return false;
-    bool is_few = true;
-    for (int byte = 0; byte <= UINT8_MAX && is_few;) {
-        const term next = grammar_derive(g, rest, (uint8_t)byte);
-        if (next == TERM_NEVER) {
-            byte = grammar_next_edge(g, rest, byte);
-            continue;
-        }
-        buffer_append(text, &(char){(char)byte++}, 1);
-        is_few = !text->failed && list_texts(list, g, next, text);
-        buffer_truncate(text, text->length - !text->failed);
-    }
-    return is_few;
-}
-
-static term unique_items(compiler *c, term item, count_range counts) {
-    grammar *g = c->grammar;
-    term list = TERM_EMPTY;
-    buffer text = {0};
-    const bool is_few = !grammar_node(g, item)->has_rule && list_texts(&list, g, item, &text);
-    buffer_free(&text);
-    if (!is_few)
-        return compiler_refuse(c, "uniqueItems", "can be enforced only among up to 256 values");
-    return grammar_any_order(g, list, c->comma, MAX(counts.least, 1), counts.most);
+/* Scalars can be compared by their texts, which containers with their layout cannot. */
+static term unique_items(compiler *c, const conjunction *all, count_range counts) {
+    const term item = item_at(c, all, SIZE_MAX, MAY_BE_SCALAR, STYLE_CANONICAL);
+    if (item == TERM_NEVER && item_at(c, all, SIZE_MAX, MAY_BE_ANY, STYLE_JSON) != TERM_NEVER)
+        return compiler_refuse(c, "uniqueItems", "cannot be enforced among arrays or objects");
+    return grammar_distinct(c->grammar, item, c->comma, MAX(counts.least, 1), counts.most);
 }
 
 /* All of a tuple's items are written, as far as maxItems allows. */
@@ -104,16 +80,21 @@ term compile_array(compiler *c, const conjunction *all) {
     }
     if (counts.least > counts.most)
         return TERM_NEVER;
-    const bool may_be_empty = counts.least == 0 && (n_leading == 0 || counts.most == 0);
+    const bool may_be_empty =
+        counts.least == 0 && (n_leading == 0 || counts.most == 0 || c->is_probe);
     const int32_t n_first = (int32_t)MIN(MAX(n_leading, 1), (size_t)counts.most);
-    const term item = item_at(c, all, SIZE_MAX);
     if (is_unique && counts.most > 1 && n_leading > 0)
         return compiler_refuse(c, "uniqueItems", "cannot be enforced on a tuple");
     if (is_unique && counts.most > 1)
-        return bracketed(c, "[", unique_items(c, item, counts), may_be_empty, "]");
+        return bracketed(c, "[", unique_items(c, all, counts), may_be_empty, "]");
+    const term item = item_at(c, all, SIZE_MAX, MAY_BE_ANY, STYLE_JSON);
     term items = n_first > 0 ? further(c, item, counts.least, counts.most, n_first) : TERM_NEVER;
-    for (int32_t i = n_first - 1; i >= 0 && items != TERM_NEVER; i--)
-        items = CHAIN(g, i > 0 ? c->comma : TERM_EMPTY, item_at(c, all, (size_t)i), items);
+    for (int32_t i = n_first - 1; i >= 0 && grammar_spend(g, 1); i--) {
+        items = CHAIN(g, i > 0 ? c->comma : TERM_EMPTY,
+                      item_at(c, all, (size_t)i, MAY_BE_ANY, STYLE_JSON), items);
+        if (c->is_probe && i >= MAX(counts.least, 1))
+            items = grammar_optional(g, items);
+    }
     return bracketed(c, "[", items, may_be_empty, "]");
 }
 
@@ -203,9 +184,10 @@ static term named_member(compiler *c, const object_shape *o, const char *name) {
     return member(c, o, narrowed_key(c, o, key), name, matched);
 }
 
-/* An object that lists its properties gets others only if its schema asks for them. */
-static bool takes_unnamed(const object_shape *o) {
-    bool lists = false, asks = o->n_patterns > 0;
+/* An object that lists its properties, or patterns for them, gets others only if its schema asks
+ * for them. */
+static bool takes_additional(const object_shape *o) {
+    bool lists = o->n_patterns > 0, asks = false;
     for (int i = 0; i < o->all->n_schemas; i++) {
         const json_t *properties = member_of(o->all->schemas[i], "properties");
         lists |= o->all->style == STYLE_ARGUMENTS ? properties != NULL
@@ -218,7 +200,8 @@ static bool takes_unnamed(const object_shape *o) {
 
 static term unnamed_member(compiler *c, const object_shape *o) {
     grammar *g = c->grammar;
-    if (!takes_unnamed(o))
+    const bool is_open = takes_additional(o);
+    if (!is_open && o->n_patterns == 0)
         return TERM_NEVER;
     term keys = grammar_any_text(g, AS_JSON);
     if (o->tags)
@@ -231,7 +214,7 @@ static term unnamed_member(compiler *c, const object_shape *o) {
     }
     keys = narrowed_key(c, o, quoted(c, o, grammar_without(g, keys, grammar_pop_either(g, mark))));
     term any = TERM_NEVER;
-    for (unsigned matched = 0; matched < 1U << o->n_patterns; matched++) {
+    for (unsigned matched = !is_open; matched < 1U << o->n_patterns; matched++) {
         term key = keys;
         for (int p = 0; p < o->n_patterns; p++)
             key = (matched >> p & 1 ? grammar_both : grammar_without)(g, key, o->patterns[p].keys);

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef enum {
     STYLE_JSON,
+    STYLE_CANONICAL, /* A scalar that has only one spelling. */
     STYLE_ARGUMENTS, /* An object that is a call's arguments. */
     STYLE_RAW        /* The value of an argument between tags. */
 } value_style;
@@ -30,6 +31,7 @@ typedef struct {
 typedef struct {
     unsigned types;
     value_style style;
+    bool is_probe; /* The compiler's, as part of the key. */
     int n_schemas, n_exclusions;
     int n_resolved; /* The first schemas, whose references and alternatives have been dealt with. */
     const json_t *schemas[MAX_CONJOINED];
@@ -47,6 +49,7 @@ typedef struct compiler {
     json_t *known; /* By conjunction: its term, which is MAX_TERMS or a rule while it is open. */
     json_t *made;  /* Schemas that the compiler wrote itself. */
     int depth;
+    bool is_probe; /* The term is only to show whether schemas overlap, so tuples may be short. */
     bool has_cycle;
     term space, comma, colon, quote;
     gloam_status status;

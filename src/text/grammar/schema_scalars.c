@@ -239,6 +239,7 @@ static const char *const formats[][2] = {
     {" ipv4 ", IPV4},
     {" ipv6 ", IPV6},
     {" ipvanyaddress ", IPV4 "|" IPV6},
+    {" ipv4interface ", IPV4 "/([12]?\\d|3[0-2])"},
     {" uuid guid ", UUID(HEX, HEX)},
     {" uuid1 ", UUID("1", "[89abAB]")}, {" uuid3 ", UUID("3", "[89abAB]")},
     {" uuid4 ", UUID("4", "[89abAB]")}, {" uuid5 ", UUID("5", "[89abAB]")},

@@ -12,6 +12,7 @@ enum {
     MAY_BE_STRING = 1 << 4,
     MAY_BE_ARRAY = 1 << 5,
     MAY_BE_OBJECT = 1 << 6,
+    MAY_BE_SCALAR = MAY_BE_ARRAY - 1,
     MAY_BE_ANY = (1 << 7) - 1
 };
 
