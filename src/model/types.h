@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "format/gguf.h"
 #include "ops/ops.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum {
     NO_LAYER = -1,

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
-#include "text/call_grammar.h"
+#include "text/chat/call_grammar.h"
 #include "text/grammar/derivative.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/rules.h"

@@ -3,9 +3,9 @@
 #ifndef GLOAM_RUNTIME_CONSTRAINTS_H
 #define GLOAM_RUNTIME_CONSTRAINTS_H
 
+#include "text/chat/transcript.h"
 #include "text/grammar/matcher.h"
 #include "text/sampling.h"
-#include "text/transcript.h"
 
 typedef enum { CALLS_AUTO, CALLS_NONE, CALLS_REQUIRED } call_rule;
 

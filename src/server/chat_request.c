@@ -3,7 +3,7 @@
 #include "runtime/request.h"
 #include "server/content.h"
 #include "server/tools.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 static const field_rule chat_fields[] = {
     {HONOURED, "messages", .key = "input"},

@@ -3,8 +3,8 @@
 #define GLOAM_SERVER_PROMPT_H
 
 #include "server/turn_cache.h"
-#include "text/chat.h"
-#include "text/transcript.h"
+#include "text/chat/chat.h"
+#include "text/chat/transcript.h"
 
 /* One for each request. */
 typedef struct {

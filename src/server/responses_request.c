@@ -2,7 +2,7 @@
 #include "runtime/request.h"
 #include "server/content.h"
 #include "server/tools.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 #define NOT_STORED "responses are not stored, so send the whole conversation as input"
 #define COMPACTION_PROMPT                                                                          \

@@ -1,7 +1,7 @@
 #include "server/tools.h"
 
 #include "base/sizes.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 static gloam_status read_tool(translation *t, json_t *tool, gloam_error *error) {
     return translate_by_type(t, t->rules->tools, "tool", "function", tool, error);

@@ -6,7 +6,7 @@
 #define GLOAM_SERVER_TURN_CACHE_H
 
 #include "cache/folder.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct turn_cache turn_cache;
 

@@ -34,8 +34,8 @@ foreach(name safetensors schema request)
 endforeach()
 
 # Counting the branches of arithmetic would only slow the search.
-file(GLOB guiding ${PROJECT_SOURCE_DIR}/src/*/*.c)
-list(FILTER guiding INCLUDE REGEX "/src/(format|text|model|engine|server)/[^/]*$")
+file(GLOB_RECURSE guiding ${PROJECT_SOURCE_DIR}/src/*.c)
+list(FILTER guiding INCLUDE REGEX "/src/(format|text|model|engine|server)/")
 set_property(SOURCE ${guiding} DIRECTORY ${PROJECT_SOURCE_DIR}
   APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 

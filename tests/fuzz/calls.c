@@ -1,7 +1,7 @@
 /* An input is a byte of settings and a model's output. It reads alike however it is cut. */
 #include "base/sizes.h"
 #include "fuzz/support.h"
-#include "text/transcript.h"
+#include "text/chat/transcript.h"
 
 enum { TURN_ENDS = 1 << 2, HAS_STOPS = 1 << 3, ONE_CALL = 1 << 4, HAS_NO_TOOLS = 1 << 5 };
 

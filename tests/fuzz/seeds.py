@@ -146,13 +146,13 @@ def cache() -> Seeds:
 
 # Each target's seeds, and the sources whose string literals make its dictionary.
 TARGETS = {
-    gguf: "format/gguf*.c model/*.c text/tokenizer.c text/splitter.c",
+    gguf: "format/gguf*.c model/*.c text/tokenizer/tokenizer.c text/tokenizer/splitter.c",
     safetensors: "format/safetensors.c quant/quant.c",
-    tokenizer: "text/chat.c text/tokenizer.c",
-    calls: "text/tags.c text/call_reader.c text/arguments.c",
+    tokenizer: "text/chat/chat.c text/tokenizer/tokenizer.c",
+    calls: "text/tokenizer/tags.c text/chat/call_reader.c text/chat/arguments.c",
     schema: "text/grammar/schema*.c text/grammar/regex.c",
     request: "server/*_request.c server/shared_fields.c server/content.c server/tools.c "
-    "text/chat.c text/tags.c",
+    "text/chat/chat.c text/tokenizer/tags.c",
     cache: "server/store.c",
 }
 

@@ -3,8 +3,8 @@
 #include "base/sizes.h"
 #include "model/model.h"
 #include "support/test.h"
+#include "text/chat/transcript.h"
 #include "text/json.h"
-#include "text/transcript.h"
 
 /* The tables write ' for ", and these signs for the tags. */
 static buffer expand(const char *text) {

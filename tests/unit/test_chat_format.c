@@ -2,7 +2,7 @@
 #include "base/sizes.h"
 #include "model/family.h"
 #include "support/test.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 static void append_string(buffer *bytes, text_view text) {
     buffer_append(bytes, &(uint64_t){text.length}, 8);

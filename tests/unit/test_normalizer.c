@@ -1,8 +1,8 @@
 #include "base/sizes.h"
 #include "support/rewrite.h"
 #include "support/test.h"
-#include "text/normalizer.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 static gloam_error error;
 

@@ -1,6 +1,6 @@
 #include "base/sizes.h"
 #include "support/test.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 #define BAD "\xEF\xBF\xBD"
 

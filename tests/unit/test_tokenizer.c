@@ -1,9 +1,9 @@
 #include "base/random.h"
 #include "base/sizes.h"
 #include "support/test.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 #include "text/json.h"
-#include "text/splitter.h"
+#include "text/tokenizer/splitter.h"
 
 static int open_tokenizer(void **state) {
     gguf *file;

@@ -1,8 +1,8 @@
 #include "base/random.h"
 #include "base/sizes.h"
 #include "support/test.h"
+#include "text/chat/transcript.h"
 #include "text/json.h"
-#include "text/transcript.h"
 
 /* In pieces of `piece` bytes; of random sizes if that is 0. No piece may leave half a character. */
 static void feed(transcript *t, text_view output, size_t piece, uint64_t seed, bool turn_ended) {

@@ -5,7 +5,7 @@
 #include "cli/arguments/options.h"
 #include "model/model.h"
 #include "runtime/runtime.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 /* What the answers of a run have in common. */
 typedef struct {

@@ -5,7 +5,7 @@
 #include "cli/models/load.h"
 #include "engine/engine.h"
 #include "model/tensors.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 #define PRINT_ROW(label, format, ...) printf("  %-16s " format "\n", label, __VA_ARGS__)
 

@@ -1,7 +1,7 @@
 #include "cli/terminal/input.h"
 
 #include "text/file.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 gloam_status input_read_file(buffer *text, const char *path, gloam_error *error) {
     return text_read_file(text, path, MAX_TEXT_BYTES, error);

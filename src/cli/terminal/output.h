@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 #include "text/json.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* The reader has gone, as `head` does: stop, and say nothing. */
 #define OUTPUT_CLOSED GLOAM_ERROR_CANCELLED

@@ -6,8 +6,8 @@
 #define GLOAM_TEXT_GRAMMAR_MATCHER_H
 
 #include "text/grammar/grammar.h"
-#include "text/tags.h"
-#include "text/token_trie.h"
+#include "text/tokenizer/tags.h"
+#include "text/tokenizer/token_trie.h"
 
 enum { N_CACHED_MASKS = 32 };
 

@@ -1,9 +1,9 @@
 /* The grammar of a tool call, in the model's own format. */
-#ifndef GLOAM_TEXT_CALL_GRAMMAR_H
-#define GLOAM_TEXT_CALL_GRAMMAR_H
+#ifndef GLOAM_TEXT_CHAT_CALL_GRAMMAR_H
+#define GLOAM_TEXT_CHAT_CALL_GRAMMAR_H
 
+#include "text/chat/transcript.h"
 #include "text/grammar/grammar.h"
-#include "text/transcript.h"
 
 typedef struct {
     const json_t *allowed_tools; /* An array of names, or NULL for all of the tools. */

@@ -1,4 +1,4 @@
-#include "text/splitter.h"
+#include "text/tokenizer/splitter.h"
 
 #include <stdlib.h>
 #include <string.h>

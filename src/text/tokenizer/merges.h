@@ -1,6 +1,6 @@
 /* Byte-pair merging: which pairs of tokens join, and in what order. */
-#ifndef GLOAM_TEXT_MERGES_H
-#define GLOAM_TEXT_MERGES_H
+#ifndef GLOAM_TEXT_TOKENIZER_MERGES_H
+#define GLOAM_TEXT_TOKENIZER_MERGES_H
 
 #include "base/error.h"
 

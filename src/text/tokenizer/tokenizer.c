@@ -1,13 +1,13 @@
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <assert.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/sizes.h"
-#include "text/normalizer.h"
-#include "text/splitter.h"
-#include "text/vocabulary.h"
+#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/vocabulary.h"
 
 /* A GLM ends its turn by starting the next one. Files often declare only some of these. */
 static const char *const stop_texts[] = {"<|endoftext|>", "<|user|>", "<|observation|>",

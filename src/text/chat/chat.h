@@ -1,12 +1,12 @@
 /* From a conversation to its prompt. */
-#ifndef GLOAM_TEXT_CHAT_H
-#define GLOAM_TEXT_CHAT_H
+#ifndef GLOAM_TEXT_CHAT_CHAT_H
+#define GLOAM_TEXT_CHAT_CHAT_H
 
 #include <jansson.h>
 
 #include "base/buffer.h"
-#include "text/chat_format.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat_format.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef enum { CHOICE_DEFAULT, CHOICE_OFF, CHOICE_ON } choice;
 typedef enum { EFFORT_MAX, EFFORT_HIGH, EFFORT_LOW } reasoning_effort;

@@ -1,4 +1,4 @@
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 void reply_start(reply *r, const tokenizer *words, reply_part part) {
     *r = (reply){

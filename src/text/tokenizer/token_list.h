@@ -1,6 +1,6 @@
 /* A growable list of token ids. */
-#ifndef GLOAM_TEXT_TOKEN_LIST_H
-#define GLOAM_TEXT_TOKEN_LIST_H
+#ifndef GLOAM_TEXT_TOKENIZER_TOKEN_LIST_H
+#define GLOAM_TEXT_TOKENIZER_TOKEN_LIST_H
 
 #include "base/error.h"
 

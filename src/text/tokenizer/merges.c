@@ -1,4 +1,4 @@
-#include "text/merges.h"
+#include "text/tokenizer/merges.h"
 
 #include <stdlib.h>
 

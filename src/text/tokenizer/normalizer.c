@@ -1,6 +1,6 @@
 /* utf8proc decomposes and composes. The marks are sorted here in between, because its own sort
  * takes quadratic time, which a request could turn into hours. */
-#include "text/normalizer.h"
+#include "text/tokenizer/normalizer.h"
 
 #include <stdlib.h>
 #include <utf8proc.h>

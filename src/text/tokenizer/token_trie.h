@@ -3,8 +3,8 @@
  * Most tokens are plain: a few whole characters that need no escape in JSON. Inside a string, a
  * grammar allows all of those up to some length, so they are kept apart, with a ready mask for each
  * length. Only the few others then have to be tried. */
-#ifndef GLOAM_TEXT_TOKEN_TRIE_H
-#define GLOAM_TEXT_TOKEN_TRIE_H
+#ifndef GLOAM_TEXT_TOKENIZER_TOKEN_TRIE_H
+#define GLOAM_TEXT_TOKENIZER_TOKEN_TRIE_H
 
 #include "text/view.h"
 

@@ -1,7 +1,7 @@
 /* The prompt formats of the GLM models, ChatML and Granite: how they differ, and which a file
  * wants. */
-#ifndef GLOAM_TEXT_CHAT_FORMAT_H
-#define GLOAM_TEXT_CHAT_FORMAT_H
+#ifndef GLOAM_TEXT_CHAT_CHAT_FORMAT_H
+#define GLOAM_TEXT_CHAT_CHAT_FORMAT_H
 
 #include "format/gguf.h"
 

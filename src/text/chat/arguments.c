@@ -1,7 +1,7 @@
-#include "text/arguments.h"
+#include "text/chat/arguments.h"
 
 #include "base/sizes.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 #include "text/utf8.h"
 
 /* How much of a schema is looked at for one argument. References can form a cycle. */

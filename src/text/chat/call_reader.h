@@ -1,11 +1,11 @@
 /* Reads one tool call from tagged text, as the text arrives. The result is the call that the model
  * meant or no call at all, and does not depend on how the text was cut into pieces. */
-#ifndef GLOAM_TEXT_CALL_READER_H
-#define GLOAM_TEXT_CALL_READER_H
+#ifndef GLOAM_TEXT_CHAT_CALL_READER_H
+#define GLOAM_TEXT_CHAT_CALL_READER_H
 
 #include <jansson.h>
 
-#include "text/tags.h"
+#include "text/tokenizer/tags.h"
 
 #define CALL_LAYOUT " \t\r\n" /* What may stand between tags. */
 

@@ -1,4 +1,4 @@
-#include "text/vocabulary.h"
+#include "text/tokenizer/vocabulary.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
-#include "text/call_grammar.h"
+#include "text/chat/call_grammar.h"
 
 #include "base/sizes.h"
-#include "text/arguments.h"
-#include "text/chat.h"
+#include "text/chat/arguments.h"
+#include "text/chat/chat.h"
 #include "text/grammar/derivative.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/rules.h"

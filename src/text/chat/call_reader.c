@@ -1,12 +1,12 @@
 /* Values are not escaped, so a tag inside one is either quoted or a sign that the model left out
  * or repeated a tag. Quoted arguments nest, which tells the two apart. A call in which one tag is
  * missing or doubled is repaired if it has only one reading, and is otherwise given up. */
-#include "text/call_reader.h"
+#include "text/chat/call_reader.h"
 
 #include <ctype.h>
 
 #include "base/sizes.h"
-#include "text/arguments.h"
+#include "text/chat/arguments.h"
 #include "text/utf8.h"
 
 /* These two keep the time linear in the length of the reply. */

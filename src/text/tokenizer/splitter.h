@@ -1,6 +1,6 @@
 /* The pre-tokenizer: it cuts text into the pieces within which bytes are merged. */
-#ifndef GLOAM_TEXT_SPLITTER_H
-#define GLOAM_TEXT_SPLITTER_H
+#ifndef GLOAM_TEXT_TOKENIZER_SPLITTER_H
+#define GLOAM_TEXT_TOKENIZER_SPLITTER_H
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

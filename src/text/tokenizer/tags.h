@@ -3,10 +3,10 @@
  * A tag is not the text that spells it: where the vocabulary has a token for it, only that token is
  * the tag. To keep the two apart, "tagged text" is UTF-8 in which each tag is one byte that UTF-8
  * never uses. The readers of calls and the grammars both work on it. */
-#ifndef GLOAM_TEXT_TAGS_H
-#define GLOAM_TEXT_TAGS_H
+#ifndef GLOAM_TEXT_TOKENIZER_TAGS_H
+#define GLOAM_TEXT_TOKENIZER_TAGS_H
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef enum {
     NO_TAG = 0,

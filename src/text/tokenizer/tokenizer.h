@@ -1,11 +1,11 @@
 /* Byte-level BPE. A tokenizer never changes once open, so threads may share it. */
-#ifndef GLOAM_TEXT_TOKENIZER_H
-#define GLOAM_TEXT_TOKENIZER_H
+#ifndef GLOAM_TEXT_TOKENIZER_TOKENIZER_H
+#define GLOAM_TEXT_TOKENIZER_TOKENIZER_H
 
 #include "base/error.h"
 #include "format/gguf.h"
-#include "text/token_list.h"
-#include "text/token_trie.h"
+#include "text/tokenizer/token_list.h"
+#include "text/tokenizer/token_trie.h"
 #include "text/view.h"
 
 typedef struct tokenizer tokenizer;

@@ -1,4 +1,4 @@
-#include "text/tags.h"
+#include "text/tokenizer/tags.h"
 
 const char *tag_spelling(tag which) {
     static const char *const spellings[N_TAGS] = {"<think>",      "</think>",    "<tool_call>",

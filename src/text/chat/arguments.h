@@ -1,7 +1,7 @@
 /* The types of a call's arguments. The model writes 123 for the number and for the string alike, so
  * only the tool's schema can tell. */
-#ifndef GLOAM_TEXT_ARGUMENTS_H
-#define GLOAM_TEXT_ARGUMENTS_H
+#ifndef GLOAM_TEXT_CHAT_ARGUMENTS_H
+#define GLOAM_TEXT_CHAT_ARGUMENTS_H
 
 #include "text/grammar/schema_types.h"
 

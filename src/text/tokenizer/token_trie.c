@@ -1,4 +1,4 @@
-#include "text/token_trie.h"
+#include "text/tokenizer/token_trie.h"
 
 #include <stdlib.h>
 

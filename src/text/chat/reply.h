@@ -1,8 +1,8 @@
 /* The model's output as it arrives, as valid UTF-8, with its reasoning apart from its answer. */
-#ifndef GLOAM_TEXT_REPLY_H
-#define GLOAM_TEXT_REPLY_H
+#ifndef GLOAM_TEXT_CHAT_REPLY_H
+#define GLOAM_TEXT_CHAT_REPLY_H
 
-#include "text/tags.h"
+#include "text/tokenizer/tags.h"
 #include "text/utf8.h"
 
 typedef enum {

@@ -1,4 +1,4 @@
-#include "text/transcript.h"
+#include "text/chat/transcript.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 #include "base/os/clock.h"
 #include "base/sizes.h"

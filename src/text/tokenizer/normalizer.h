@@ -1,6 +1,6 @@
 /* Unicode's Normalization Form C, which some tokenizers apply before they split a text. */
-#ifndef GLOAM_TEXT_NORMALIZER_H
-#define GLOAM_TEXT_NORMALIZER_H
+#ifndef GLOAM_TEXT_TOKENIZER_NORMALIZER_H
+#define GLOAM_TEXT_TOKENIZER_NORMALIZER_H
 
 #include "text/view.h"
 

@@ -1,10 +1,10 @@
 /* A tokenizer's tokens and merges, as bytes. */
-#ifndef GLOAM_TEXT_VOCABULARY_H
-#define GLOAM_TEXT_VOCABULARY_H
+#ifndef GLOAM_TEXT_TOKENIZER_VOCABULARY_H
+#define GLOAM_TEXT_TOKENIZER_VOCABULARY_H
 
 #include "format/gguf.h"
-#include "text/merges.h"
-#include "text/token_list.h"
+#include "text/tokenizer/merges.h"
+#include "text/tokenizer/token_list.h"
 #include "text/view.h"
 
 typedef struct {

@@ -1,11 +1,11 @@
 /* The model's output as blocks of reasoning, text and tool calls. They do not depend on how the
  * output was cut into pieces, and every addition to them is valid UTF-8. */
-#ifndef GLOAM_TEXT_TRANSCRIPT_H
-#define GLOAM_TEXT_TRANSCRIPT_H
+#ifndef GLOAM_TEXT_CHAT_TRANSCRIPT_H
+#define GLOAM_TEXT_CHAT_TRANSCRIPT_H
 
-#include "text/call_reader.h"
-#include "text/chat_format.h"
-#include "text/reply.h"
+#include "text/chat/call_reader.h"
+#include "text/chat/chat_format.h"
+#include "text/chat/reply.h"
 
 enum { MAX_STOP_STRINGS = 16 };
 

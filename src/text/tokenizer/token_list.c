@@ -1,4 +1,4 @@
-#include "text/token_list.h"
+#include "text/tokenizer/token_list.h"
 
 #include <stdlib.h>
 
