@@ -24,7 +24,7 @@ enum {
 
 typedef enum {
     PASS_DECODE, /* rows of any sequences; those of one sequence are consecutive and in order */
-    PASS_PREFILL /* consecutive positions of one sequence */
+    PASS_PREFILL /* in an operation with `places`, consecutive positions of one sequence */
 } pass_kind;
 
 /* `n_planes` matrices (experts, or heads) with y[r] = dot(row r, x). In host memory the rows are
