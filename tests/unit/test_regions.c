@@ -6,7 +6,9 @@
 
 #include "base/random.h"
 #include "cluster/pipeline.h"
+#include "runtime/runtime.h"
 #include "support/rig.h"
+#include "support/scratch.h"
 
 enum { STATE_REGION = 2, POOL_REGION = 3, POOL_SIZE = 4, N_PROMPT = 90, N_ANSWER = 24 };
 
@@ -365,6 +367,69 @@ static void a_late_revision_is_computed_again(void **state) {
     assert_true(played.n_prefilled > 1);
 }
 
+static void ignore_log(const char *format, ...) {
+    (void)format;
+}
+
+static runtime *start_runtime(rig *self, const char *cache_folder) {
+    const runtime_options options = {
+        .max_waiting = -1, .disk = {cache_folder, SIZE_MAX, INFINITY}, .log = ignore_log};
+    runtime *opened;
+    gloam_error error;
+    start_with_states(self, (engine_options){.draft = 2, .pool_tokens = 1024});
+    sequence_free(self->sequence);
+    assert_ok(runtime_open(&opened, self->model, self->engine, &options, &error), &error);
+    return opened;
+}
+
+/* Appends an answer to the first n_prompt tokens of the text, and returns how many were cached. */
+static int32_t answer_in(int32_t *text, int32_t n_prompt, const rig *self, runtime *loop) {
+    runtime_request request;
+    gloam_error error;
+    request_init(&request);
+    request.max_tokens = N_ANSWER;
+    request.ignores_stop_tokens = true;
+    assert_ok(token_list_append(&request.tokens, text, n_prompt, &error), &error);
+    assert_ok(request_set_up(&request, self->model->tokenizer, self->model->chat_format,
+                             &(request_options){.is_raw = true}, &error),
+              &error);
+    assert_ok(runtime_submit(loop, &request, &error), &error);
+    while (runtime_step(loop))
+        continue;
+    assert_int_equal(request.n_generated, N_ANSWER);
+    memcpy(text, request.tokens.ids, request.tokens.count * sizeof *text);
+    const int32_t n_cached = request.n_cached;
+    runtime_cancel(loop, &request);
+    request_free(&request);
+    return n_cached;
+}
+
+static void the_runtime_resumes_states_from_memory_and_from_the_disk(void **state) {
+    enum { N_FIRST = 50, N_TURN = N_FIRST + N_ANSWER, N_SECOND = N_TURN + 10 };
+    rig *self = rig_of(state);
+    int32_t expected[N_SECOND + N_ANSWER], text[N_SECOND + N_ANSWER];
+    memcpy(expected, self->text, sizeof expected);
+    runtime *loop = start_runtime(self, NULL);
+    answer_in(expected, N_FIRST, self, loop);
+    runtime_close(loop);
+    loop = start_runtime(self, NULL);
+    assert_int_equal(answer_in(expected, N_SECOND, self, loop), 0);
+    runtime_close(loop);
+
+    assert_int_equal(scratch_create(NULL), 0);
+    const scratch_name folder = scratch_path("cache");
+    memcpy(text, self->text, sizeof text);
+    for (int start = 0; start < 2; start++) {
+        loop = start_runtime(self, folder.text);
+        assert_int_equal(answer_in(text, N_FIRST, self, loop), start ? N_FIRST - 1 : 0);
+        assert_int_equal(answer_in(text, N_FIRST, self, loop), N_FIRST - 1);
+        assert_int_equal(answer_in(text, N_SECOND, self, loop), N_TURN - 1);
+        assert_memory_equal(text, expected, sizeof text);
+        runtime_close(loop);
+    }
+    assert_int_equal(scratch_remove(NULL), 0);
+}
+
 int main(int argc, char **argv) {
     struct CMUnitTest tests[] = {
         ON(going_back_reaches_a_decoded_row_or_a_checkpoint, "ref", TINY_DSA),
@@ -373,6 +438,7 @@ int main(int argc, char **argv) {
         ON(rejected_drafts_leave_no_trace_in_a_state, "ref", TINY_FLASH),
         ON(a_retry_and_an_edit_start_from_checkpoints, "ref", TINY_FLASH),
         ON(a_late_revision_is_computed_again, "ref", TINY_FLASH),
+        ON(the_runtime_resumes_states_from_memory_and_from_the_disk, "ref", TINY_FLASH),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
