@@ -165,17 +165,14 @@ static void add_round(batch *work, drafter *chooser, generation *const *all, int
         const int32_t n_found = chooser->offers[work->n_segments].n_most[SOURCE_LOOKUP];
         const int32_t n_drafts = picked.source == SOURCE_LOOKUP ? MIN(picked.n_drafts, n_found) : 0;
         batch_add(work, (segment){self->sequence, self->drafts.tokens, 1 + n_drafts, PASS_DECODE,
-                                  OUTPUT_ALL, .how = self->request.how});
+                                  OUTPUT_ALL, self->request.how, .has_drafts = true});
         self->has_had_turn = true;
     }
 }
 
 static void take_round(generation *self, const batch *work, const segment *part, double now) {
     const int32_t *chosen = self->tokens;
-    int32_t n_accepted = part->n_accepted;
-    while (n_accepted < part->n_tokens - 1 &&
-           chosen[n_accepted] == self->drafts.tokens[n_accepted + 1])
-        n_accepted++;
+    const int32_t n_accepted = part->n_accepted;
     drafter_judge(&self->drafts, work, part, chosen, n_accepted);
     take_tokens(self, chosen, n_accepted + 1);
     self->stats.n_rounds++;
