@@ -15,6 +15,8 @@ foreach(source ${test_sources})
 endforeach()
 
 target_sources(test_regions PRIVATE ../src/cluster/pipeline.c) # with a link of its own
+target_sources(test_registry PRIVATE ../src/backend/open.c)
+target_compile_definitions(test_registry PRIVATE GLOAM_CUDA GLOAM_METAL)
 target_link_libraries(test_request_tables PRIVATE gloam_server)
 
 # The longest start first.

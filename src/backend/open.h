@@ -1,13 +1,14 @@
-/* Opening a back end by its name. */
+/* The registry of back ends. */
 #ifndef GLOAM_BACKEND_OPEN_H
 #define GLOAM_BACKEND_OPEN_H
 
 #include "backend/backend.h"
 
-/* "ref", "cpu", "cuda" or "metal". "auto", or NULL, is the GPU. Only where there is none, which a
- * back end reports as GLOAM_ERROR_UNSUPPORTED, is it the CPU; `passed_over`, which may be NULL,
- * then says so. A GPU that is there but fails is an error. Close the back end with backend->close.
- */
+#define BACKEND_NAMES "auto|ref|cpu|cuda|metal"
+
+/* Opens a back end by name. "auto", or NULL, is the first kind of GPU that is present; one that is
+ * present but fails is an error. With no GPU it is the CPU, and `passed_over`, which may be NULL,
+ * says why. Close the back end with backend->close. */
 gloam_status backend_open(backend **, gloam_error *passed_over, const char *name,
                           const backend_options *, gloam_error *);
 

@@ -386,6 +386,7 @@ static void add_sample(case_list *list) {
         padded.shape.sample.stride = 2048;
         add(list, padded, 0);
         add(list, padded, TRAIT_TIES);
+        add(list, with_probabilities(padded), TRAIT_TINY_TEMPERATURES);
         add(list, with_probabilities(padded), 0);
         add(list, with_probabilities(shape_sample(rows, 300)), TRAIT_NAN | TRAIT_GREEDY);
         add(list, shape_sample(rows, 300), TRAIT_TIES | TRAIT_GREEDY);
@@ -407,6 +408,23 @@ static void add_examples(case_list *list) {
     }
 }
 
+/* For back ends that decode more than 32 rows at once. */
+static void add_large_batches(case_list *list) {
+    const ffn routed = shape_ffn(TYPE_Q4_K, TYPE_Q4_K, TYPE_Q6_K, 256, 256, 4);
+    for (op_kind kind = 0; kind < OP_KIND_COUNT; kind++)
+        add(list, shape_example(decode_at(90, 70, 35), kind), 0);
+    add(list, project_one(decode(100), TYPE_Q4_K, 512, 72), 0);
+    add(list, shape_experts(decode(100), routed, 2, plain_ffn(TYPE_Q8_0, 256, 96, 1)), 0);
+    const case_rows rows = decode_at(2500, 100, 25);
+    add(list, project_one(rows, TYPE_Q4_K, 5120, 2048), TRAIT_LARGE);
+    add(list, shape_route(rows, 2048, 64, 4), TRAIT_LARGE);
+    add(list, shape_experts(rows, plain_ffn(TYPE_Q4_K, 2048, 1536, 8), 4, NO_FFN), TRAIT_LARGE);
+    add(list, shape_attend(rows, FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
+    add(list, shape_index(rows, GLM52_INDEXER, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_grouped(rows, QWEN3_HEADS, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_sample(decode(70), 154880), TRAIT_LARGE);
+}
+
 static void add_outliers(case_list *list) {
     const ffn routed = plain_ffn(TYPE_Q8_0, 256, 96, 3), dense = plain_ffn(TYPE_Q4_0, 256, 256, 1);
     for (size_t pass = 0; pass < 2; pass++) {
@@ -426,6 +444,7 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
         if (quant_format_of(type))
             add_weight_type(list, (tensor_type)type);
     add_examples(list);
+    add_large_batches(list);
     add_outliers(list);
     add_normalize(list);
     add_project(list);

@@ -14,6 +14,7 @@
 enum {
     SAMPLED_ROWS = 11, /* one for each way to sample */
     PREFILL_ROWS = 18,
+    MANY_ROWS = 70,
     DEPTH = 70,
     MOST_OUTPUTS = 72,
     MOST_SELECTED = 40,
@@ -24,20 +25,23 @@ enum {
  * sparse model attends densely at the start of its context. */
 typedef struct {
     pass_kind pass;
-    int32_t decode_rows;
+    int32_t n_rows;
     bool is_at_start;
 } situation;
 
-static const situation situations[] = {{PASS_DECODE, 3, false},  {PASS_DECODE, 2, true},
-                                       {PASS_DECODE, 2, false},  {PASS_DECODE, 4, false},
-                                       {PASS_PREFILL, 1, false}, {PASS_PREFILL, 1, true}};
+static const situation situations[] = {{PASS_DECODE, 3, false},
+                                       {PASS_DECODE, 2, true},
+                                       {PASS_DECODE, 2, false},
+                                       {PASS_DECODE, 4, false},
+                                       {PASS_PREFILL, PREFILL_ROWS, false},
+                                       {PASS_PREFILL, PREFILL_ROWS, true}};
 
 typedef struct {
     check_case recipe;
     uint64_t hash; /* of its name and its variant's */
 } trial;
 
-/* As ragged as it was, for kernels that are compiled to suit a width. */
+/* It keeps the remainder of the width, since some kernels are compiled to suit that. */
 static int32_t narrowed(int32_t width) {
     return MIN(width, WIDTH_STEP + width % WIDTH_STEP);
 }
@@ -55,10 +59,8 @@ static void shrink_matrix(matrix *m, int32_t n_in, int32_t most_outputs) {
     m->is_table = is_table;
 }
 
-static check_case small_case(op o, int32_t decode_rows) {
-    o.n_rows = o.kind == OP_SAMPLE     ? SAMPLED_ROWS
-               : o.pass == PASS_DECODE ? decode_rows
-                                       : PREFILL_ROWS;
+static check_case small_case(op o, int32_t n_rows) {
+    o.n_rows = o.kind == OP_SAMPLE ? SAMPLED_ROWS : n_rows;
     if (op_places(&o))
         op_places(&o)->max_length = 0;
     if (o.kind == OP_EMBED)
@@ -95,7 +97,7 @@ static gloam_status add_trials(buffer *list, worker *planned, situation at, gloa
     const int32_t length = at.is_at_start ? 1 : planned->plan.context;
     TRY(programs_describe(&ops, &n_ops, &planned->programs, at.pass, 1, length, error));
     for (size_t i = 0; i < n_ops; i++) {
-        trial added = {.recipe = small_case(ops[i], at.decode_rows)};
+        trial added = {.recipe = small_case(ops[i], at.n_rows)};
         char name[OP_TEXT_BYTES];
         case_describe(name, &added.recipe);
         added.hash = random_hash(random_hash(0, name), ops[i].variant->name);
@@ -125,7 +127,7 @@ static gloam_status run_trials(const buffer *list, backend *device, gloam_error 
     return GLOAM_OK;
 }
 
-/* Where nothing can be remembered, the next start checks again. */
+/* If the success cannot be saved, the next start checks again. */
 static gloam_status prove_once(const buffer *list, backend *device, gloam_error *error) {
     uint64_t hash = random_hash(random_hash(device->unproven, device->device), GLOAM_VERSION);
     for (size_t i = 0; i < n_trials(list); i++)
@@ -152,6 +154,12 @@ gloam_status prove_kernels(worker *planned, gloam_error *error) {
     gloam_status status = GLOAM_OK;
     for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(situations); i++)
         status = add_trials(&list, planned, situations[i], error);
+    /* A back end that takes large batches has other kernels for them. */
+    const situation large[] = {{PASS_DECODE, MIN(device->decode_rows, MANY_ROWS), false},
+                               {PASS_PREFILL, device->prefill_rows / 32, false}};
+    for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(large); i++)
+        if (large[i].n_rows >= MANY_ROWS)
+            status = add_trials(&list, planned, large[i], error);
     if (status == GLOAM_OK)
         status = prove_once(&list, device, error);
     buffer_free(&list);

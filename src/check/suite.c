@@ -205,7 +205,9 @@ static gloam_status try_variants(suite *s, solved_case *c, op_data *placed, gloa
         const op *o = &c->data.start.op;
         if (!filter_passes_variant(s->filter, v, o))
             continue;
-        const char *reason = variant_unsupported(v, s->device, o);
+        const char *reason = o->pass == PASS_DECODE && o->n_rows > s->device->decode_rows
+                                 ? "more rows than a decode pass can have"
+                                 : variant_unsupported(v, s->device, o);
         if (reason) {
             record_skip(s, i, reason);
             continue;

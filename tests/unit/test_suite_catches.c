@@ -69,6 +69,17 @@ static void overconfident(backend *device, const op *o) {
     o->sample.probabilities[0] += 0.001F;
 }
 
+/* Dividing before subtracting overflows at a tiny temperature. */
+static void divides_first(backend *device, const op *o) {
+    run_reference(device, o);
+    for (int32_t r = 0; r < o->n_rows; r++) {
+        const float *logits = o->sample.logits + (size_t)r * o->sample.stride;
+        for (int32_t i = o->sample.n_candidates - 1; i >= 0; i--)
+            if (logits[i] / o->sample.how[r].temperature == INFINITY)
+                o->sample.tokens[r] = i;
+    }
+}
+
 static void leaves_queries_unturned(backend *device, const op *o) {
     op unturned = *o;
     unturned.index.rope.n_dims = 0;
@@ -195,6 +206,7 @@ static void each_fault_is_caught_and_explained(void **state) {
         {OP_EXPERTS, reads_unnamed_expert, "skewed", "nan"},
         {OP_ATTEND, forgets_rotation, "rotated store-only", "stored row"},
         {OP_SAMPLE, overconfident, "probabilities", "probabilities: error"},
+        {OP_SAMPLE, divides_first, "tiny-temperatures", "tokens: row 0 has"},
         {OP_INDEX, leaves_queries_unturned, "rows=1 top_k=64 depth=200", "keys differ"},
         {OP_INDEX, breaks_ties_upwards, "ties", "a tie goes to the lower"},
         {OP_ROUTE, ignores_bias, "close-biases", "has expert 0, not 3"}};

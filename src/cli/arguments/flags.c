@@ -1,5 +1,6 @@
 #include "cli/arguments/flags.h"
 
+#include "backend/open.h"
 #include "base/sizes.h"
 
 enum {
@@ -11,7 +12,8 @@ enum {
 #define AT(field) offsetof(options, field)
 #define FORMATS                                                                                    \
     "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm|granite-3.0|granite-3.1"
-#define BACKENDS "auto|ref|cpu|cuda|metal"
+#define OP_CHOICE(KIND, name) "|" #name
+#define OP_NAMES (&(FOR_EACH_OP(OP_CHOICE))[1]) /* It skips the first bar. */
 
 // clang-format off
 const flag flags[] = {
@@ -107,7 +109,7 @@ const flag flags[] = {
      .help = "score with the decode kernels, not the prefill ones"},
     {"--against", NULL, "MODEL", FLAG_TEXT, AT(against), IN_PERPLEXITY,
      .help = "a reference, run with the default caches, experts and kernels"},
-    {"--against-backend", NULL, BACKENDS, FLAG_CHOICE, AT(against_backend), IN_PERPLEXITY,
+    {"--against-backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(against_backend), IN_PERPLEXITY,
      .help = "the reference's back end (default: the same)"},
 
     {"--type", NULL, "TYPE", FLAG_TEXT, AT(mix), IN_CONVERT,
@@ -135,7 +137,7 @@ const flag flags[] = {
 
     {"--time", NULL, NULL, FLAG_SWITCH, AT(time), IN_CHECK,
      .help = "time the kernels at real shapes; with MODEL, check it and time its operations"},
-    {"--op", NULL, "embed|normalize|project|index|attend|grouped|route|experts|sample", FLAG_CHOICE,
+    {"--op", NULL, OP_NAMES, FLAG_CHOICE,
      AT(filter.op), IN_CHECK, .help = "only this operation", .excludes = "--model"},
     {"--variant", NULL, "NAME", FLAG_TEXT, AT(filter.variant), IN_CHECK,
      .help = "only kernels of this name", .excludes = "--model"},
@@ -175,7 +177,7 @@ const flag flags[] = {
      IN_RUN | IN_SERVE | IN_BENCH | IN_INFO | SHARED,
      .help = "a GGUF file with the MTP block, for a model that lacks it"},
 
-    {"--backend", NULL, BACKENDS, FLAG_CHOICE, AT(engine.backend), IN_ENGINE_USERS | SHARED,
+    {"--backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(engine.backend), IN_ENGINE_USERS | SHARED,
      .help = "where the model runs (default: auto)"},
     {"--threads", "-t", "N", FLAG_INTEGER, AT(engine.n_threads),
      IN_ENGINE_USERS | IN_WRITERS | IN_IMATRIX | SHARED,
