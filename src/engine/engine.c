@@ -261,3 +261,11 @@ gloam_status engine_finish(engine *self, batch *work, gloam_error *error) {
             return FAIL(error, GLOAM_ERROR_NUMERIC, NOT_FINITE_MESSAGE);
     return GLOAM_OK;
 }
+
+void engine_resume_drafts(engine *self, sequence *text) {
+    const batch *work = queued_batch(self, engine_n_stages(self) - 1);
+    const segment *part = sequence_can_draft(text) ? NULL : batch_find(work, text);
+    if (part && is_in_round(work, part) && text->length > part->first)
+        mtp_end_round(self->worker, text, pass_stream(self->worker, work, part),
+                      text->length - part->first - 1);
+}

@@ -76,6 +76,10 @@ batch *engine_oldest_batch(engine *);
  * the next engine_new_batch. */
 gloam_status engine_finish(engine *, batch *, gloam_error *);
 
+/* A sequence that goes back into its round of the batch just finished cannot draft, and so would
+ * keep the next batch from being a round. This mends that, if no other batch has started since. */
+void engine_resume_drafts(engine *, sequence *);
+
 /* Runs segments of any length, in as many batches as they need, and waits for them. After a failure
  * each sequence holds a prefix of what was asked for. */
 gloam_status engine_step(engine *, const segment *, size_t n_segments, gloam_error *);

@@ -7,6 +7,9 @@
  * that nobody notices, and LEAST_STEPS times in any case. */
 static const double MOST_STEPS = 6, LEAST_STEPS = 3, UNNOTICED_SECONDS = 0.035;
 
+/* While nobody decodes, a short prompt may have to wait this long for longer ones in its pass. */
+static const double FIRST_TOKEN_SECONDS = 0.25;
+
 static const double FIRST_WORK = 64; /* before any prefill has been timed */
 
 enum { MAX_MIXED_PASSES = 32 };
@@ -25,42 +28,54 @@ static bool knows_decode_time(const prefill_budget *self, int32_t n_decoding) {
     return n_decoding <= 2 * self->n_decoding && self->n_decoding <= 2 * n_decoding;
 }
 
-double budget_allowance(const prefill_budget *self, int32_t n_decoding, int32_t n_reading) {
+double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_reading,
+                        double least_work) {
+    const bool is_measured = self->seconds_per_work > 0;
     if (n_decoding == 0)
-        return INFINITY;
-    if (!knows_decode_time(self, n_decoding) || self->n_mixed_passes >= MAX_MIXED_PASSES)
-        return 0;
-    if (self->seconds_per_work == 0)
-        return FIRST_WORK;
-    const double seconds = fmax(fmin(MOST_STEPS * self->decode_seconds, UNNOTICED_SECONDS),
-                                LEAST_STEPS * self->decode_seconds);
+        return is_measured ? fmax(2 * least_work, FIRST_TOKEN_SECONDS / self->seconds_per_work)
+                           : INFINITY;
     /* When more requests wait for a first token than for a further one, they get more time. */
-    return seconds * fmax((double)n_reading / n_decoding, 1) / self->seconds_per_work;
+    self->allowed_seconds = fmax(fmin(MOST_STEPS * self->decode_seconds, UNNOTICED_SECONDS),
+                                 LEAST_STEPS * self->decode_seconds) *
+                            fmax((double)n_reading / n_decoding, 1);
+    if (!knows_decode_time(self, n_decoding) || self->n_mixed_passes >= MAX_MIXED_PASSES ||
+        self->debt_seconds > self->allowed_seconds)
+        return 0;
+    return is_measured ? self->allowed_seconds / self->seconds_per_work : FIRST_WORK;
 }
 
 static double blend(double known, double measured, double weight) {
     return known == 0 ? measured : known + weight * (measured - known);
 }
 
-double budget_record(prefill_budget *self, int32_t n_decoding, double work, double seconds) {
-    if (work == 0) {
-        if (n_decoding > 0) {
-            const double known = knows_decode_time(self, n_decoding) ? self->decode_seconds : 0;
-            self->decode_seconds = blend(known, seconds, seconds < known ? 0.5 : 0.25);
-            self->n_decoding = n_decoding;
-            self->n_mixed_passes = 0;
-        }
-        return 0;
-    }
-    /* Decode rows can ride on the weights that prefill reads, so they may have cost less. */
-    const double prefill_seconds =
-        n_decoding > 0 ? fmax(seconds - self->decode_seconds, seconds / 2) : seconds;
-    /* A short prompt's time is mostly that of any pass, which must not be charged to its rows. So
-     * the estimate rises only after a pass that took too long, or was large. */
-    const double measured = prefill_seconds / work;
-    const bool is_typical = prefill_seconds > LEAST_STEPS * self->decode_seconds;
-    if (is_typical || measured < self->seconds_per_work || self->seconds_per_work == 0)
+static void record_decode(prefill_budget *self, int32_t n_decoding, double seconds) {
+    const double known = knows_decode_time(self, n_decoding) ? self->decode_seconds : 0;
+    self->decode_seconds = blend(known, seconds, seconds < known ? 0.5 : 0.25);
+    self->n_decoding = n_decoding;
+    self->n_mixed_passes = 0;
+}
+
+/* A short prompt's time is mostly that of any pass, which must not be charged to its rows. So the
+ * estimate rises only after a prefill that took a while. */
+static void record_prefill(prefill_budget *self, double work, double seconds) {
+    const double measured = seconds / work;
+    if (seconds > LEAST_STEPS * self->decode_seconds || measured < self->seconds_per_work ||
+        self->seconds_per_work == 0)
         self->seconds_per_work = blend(self->seconds_per_work, measured, 0.5);
-    self->n_mixed_passes += n_decoding > 0;
+}
+
+double budget_record(prefill_budget *self, int32_t n_decoding, double work, double seconds) {
+    double prefill_seconds = work > 0 ? seconds : 0;
+    if (work > 0 && n_decoding > 0) {
+        /* Decode rows can ride on the weights that prefill reads, so they may have cost less. */
+        prefill_seconds = fmax(seconds - self->decode_seconds, seconds / 2);
+        self->n_mixed_passes++;
+    }
+    if (work > 0)
+        record_prefill(self, work, prefill_seconds);
+    else if (n_decoding > 0)
+        record_decode(self, n_decoding, seconds);
+    self->debt_seconds =
+        n_decoding > 0 ? fmax(self->debt_seconds + prefill_seconds - self->allowed_seconds, 0) : 0;
     return prefill_seconds;
 }

@@ -13,6 +13,8 @@ typedef struct {
     double decode_seconds;   /* Of a pass without prefill, */
     int32_t n_decoding;      /* for this many requests. */
     int32_t n_mixed_passes;  /* Since that was measured. */
+    double allowed_seconds;  /* For the prefill of the present pass. */
+    double debt_seconds;     /* What earlier passes took beyond that. */
 } prefill_budget;
 
 double budget_work(const prefill_budget *, int32_t first_position, int32_t n_rows);
@@ -20,9 +22,9 @@ double budget_work(const prefill_budget *, int32_t first_position, int32_t n_row
 /* How many rows from that position on are within `work`. */
 int32_t budget_rows(const prefill_budget *, int32_t first_position, double work);
 
-/* The work for the next pass: infinite if nobody is decoding, and 0 if a pass without prefill is
- * due, to be timed. */
-double budget_allowance(const prefill_budget *, int32_t n_decoding, int32_t n_reading);
+/* The work for the next pass. It is 0 if earlier ones took too long, or if a pass without prefill
+ * is due to be timed. `least_work` is what the shortest prompt has left. */
+double budget_allowance(prefill_budget *, int32_t n_decoding, int32_t n_reading, double least_work);
 
 /* Takes the time of a pass, and returns the part of it that was prefill. */
 double budget_record(prefill_budget *, int32_t n_decoding, double work, double seconds);

@@ -19,7 +19,8 @@ struct runtime {
     bool overlaps;        /* The device runs a pass on its own, so the host can work meanwhile. */
     bool is_started;      /* A pass has been started, and not finished. */
     double start_seconds; /* What starting it took. */
-    double save_seconds;  /* Earned and not yet spent. */
+    size_t n_ended;
+    double save_seconds; /* Earned and not yet spent. */
 
     os_mutex lock; /* of the rest */
     os_condition has_work;
@@ -117,7 +118,8 @@ static void synchronize(runtime *self) {
     self->figures.cache = cache;
     self->figures.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
     os_unlock(&self->lock);
-    for (runtime_request *request; (request = scheduler_take_ended(self->scheduler));)
+    for (runtime_request *request; (request = scheduler_take_ended(self->scheduler));
+         self->n_ended++)
         request_end(request, request->status, &request->error);
 }
 
@@ -153,10 +155,11 @@ static void save_a_share(runtime *self, double pass_seconds) {
 /* On a GPU the next pass is started before the callers hear of this one, so that their work
  * overlaps it. A CPU computes a pass as it starts, and that would only delay them. */
 bool runtime_step(runtime *self) {
+    const size_t n_ended = self->n_ended;
     if (!self->is_started)
         start_pass(self);
     if (!self->is_started)
-        return false;
+        return self->n_ended > n_ended;
     const double waited = finish_pass(self);
     save_a_share(self, self->start_seconds + waited);
     if (self->overlaps)

@@ -32,7 +32,7 @@ void runtime_close(runtime *);
  */
 gloam_status runtime_submit(runtime *, runtime_request *, gloam_error *);
 
-/* Runs one pass, for a program that drives the runtime. False if no request can go on. */
+/* Runs one pass, for a program that drives the runtime. False if no request went on or ended. */
 bool runtime_step(runtime *);
 
 /* Waits up to that long for more output. Call it with the request's lock, and `has_thread`. */

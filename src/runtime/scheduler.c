@@ -1,5 +1,6 @@
 #include "runtime/scheduler.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/os/clock.h"
@@ -8,7 +9,7 @@
 
 static const double RESTORE_SECONDS = 0.01; /* for which one pass may wait for the disk */
 
-enum { MIN_CHUNK_ROWS = 32 }; /* Fewer would take about as long. */
+static const double LEAST_CHUNK_WORK = 32; /* Less would take about as long. */
 
 /* A sequence, and the request that runs on it. */
 typedef struct {
@@ -265,7 +266,7 @@ typedef struct {
 static void grant(scheduler *self, prefill_room *room, slot *reader, int32_t n_readers,
                   double share) {
     generation *g = &reader->generation;
-    if (room->n_rows == 0 || room->work <= 0)
+    if (room->n_rows == 0)
         return;
     if (g->is_paused) {
         /* A prompt with the same start may have got further since the cache was last asked. */
@@ -274,10 +275,10 @@ static void grant(scheduler *self, prefill_room *room, slot *reader, int32_t n_r
             return;
     }
     const int32_t first = reader->sequence->started_length + g->max_read_rows;
-    const int32_t n_timely = budget_rows(&self->budget, first, share * room->work);
-    const int32_t n_rows = MIN(
-        MIN(n_unread(reader) - g->max_read_rows, MAX(n_timely, g->is_paused ? MIN_CHUNK_ROWS : 0)),
-        MAX((int32_t)(share * room->n_rows), 1));
+    const double work = fmax(share * room->work, g->is_paused ? LEAST_CHUNK_WORK : 0);
+    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work), g->is_paused);
+    const int32_t n_rows = MIN(MIN(n_unread(reader) - g->max_read_rows, n_timely),
+                               MAX((int32_t)(share * room->n_rows), 1));
     g->is_paused = false;
     g->max_read_rows += n_rows;
     room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
@@ -287,17 +288,22 @@ static void grant(scheduler *self, prefill_room *room, slot *reader, int32_t n_r
 /* The oldest prompt is sure of half of the room, or of every second pass, so none starves. The rest
  * goes to the shortest first, which keeps the mean wait for a first token low. */
 static void choose_prefill(scheduler *self, int32_t n_readers, int32_t n_decoding) {
-    prefill_room room = {self->plan->chunk_rows,
-                         budget_allowance(&self->budget, n_decoding, n_readers),
-                         clock_seconds() + RESTORE_SECONDS};
+    slot *oldest = self->readers[0];
+    prefill_room room = {self->plan->chunk_rows, .deadline = clock_seconds() + RESTORE_SECONDS};
     for (int32_t i = 0; i < n_readers; i++)
         if (!self->readers[i]->is_restored && (i == 0 || clock_seconds() < room.deadline))
             restore(self, self->readers[i], room.deadline);
+    qsort(self->readers, n_readers, sizeof(slot *), by_unread);
+    const slot *shortest = self->readers[0];
+    room.work = budget_allowance(
+        &self->budget, n_decoding, n_readers,
+        budget_work(&self->budget, shortest->sequence->started_length, n_unread(shortest)));
+    if (room.work == 0)
+        return;
     self->favours_oldest = !self->favours_oldest;
     if (self->plan->shares_chunks || self->favours_oldest)
-        grant(self, &room, self->readers[0], n_readers, self->plan->shares_chunks ? 0.5 : 1);
-    qsort(self->readers, n_readers, sizeof(slot *), by_unread);
-    for (int32_t i = 0; i < n_readers; i++)
+        grant(self, &room, oldest, n_readers, self->plan->shares_chunks ? 0.5 : 1);
+    for (int32_t i = 0; i < n_readers && (i == 0 || room.work > 0); i++)
         if (self->readers[i]->is_restored)
             grant(self, &room, self->readers[i], n_readers, 1);
 }
@@ -369,8 +375,10 @@ static void take_results(scheduler *self, int32_t index) {
     const gloam_status status = request_take_tokens(&is_over, request, g, &error);
     self->figures.n_generated += g->n_tokens;
     running->has_news = g->n_tokens > 0 && request->is_streamed;
-    if (status == GLOAM_OK && !is_over)
+    if (status == GLOAM_OK && !is_over) {
+        engine_resume_drafts(self->engine, running->sequence);
         return;
+    }
     if (status == GLOAM_OK && request->stays_active)
         running->is_over = true;
     else

@@ -136,6 +136,17 @@ static void a_request_that_fails_or_is_closed_leaves_the_others_alone(void **sta
     assert_non_null(strstr(wrong.text, "outside the vocabulary"));
 }
 
+static void a_request_that_cannot_start_ends_even_if_nothing_else_runs(void **state) {
+    const setting *shared = *state;
+    answer wrong = {0};
+    const gloam_request_options options = {sizeof options, .user = &wrong};
+    assert_int_equal(gloam_request_submit(&wrong.request, shared->engine, &(int32_t){1 << 20}, 1,
+                                          &options, NULL),
+                     GLOAM_OK);
+    take_all_events(shared);
+    assert_int_equal(wrong.end.finish, GLOAM_FINISH_ERROR);
+}
+
 static void sequences_advance_only_when_asked_and_keep_their_place(void **state) {
     const setting *shared = *state;
     const golden_case *hello = &shared->hello;
@@ -201,6 +212,7 @@ int main(void) {
         cmocka_unit_test(each_request_of_a_batch_obeys_its_own_options),
         cmocka_unit_test(only_the_same_salt_reuses_a_prompt),
         cmocka_unit_test(a_request_that_fails_or_is_closed_leaves_the_others_alone),
+        cmocka_unit_test(a_request_that_cannot_start_ends_even_if_nothing_else_runs),
         cmocka_unit_test(sequences_advance_only_when_asked_and_keep_their_place),
         cmocka_unit_test(bad_options_are_named),
     };

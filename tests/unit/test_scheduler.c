@@ -95,8 +95,8 @@ static void neither_long_nor_short_prompts_starve(void **state) {
     (void)state;
     setting self;
     open_runtime(&self, 0, false);
-    const runtime_request *first = submit(&self, make(&self, 8 * CHUNK_ROWS / 2, 0, 1));
-    for (int pass = 0; pass < 8; pass++) {
+    const runtime_request *first = submit(&self, make(&self, 2 * CHUNK_ROWS, 0, 1));
+    for (int pass = 0; pass < 12; pass++) {
         const runtime_request *shortest = submit(&self, make(&self, 10, 0, 1));
         for (int i = 0; i < 2; i++)
             submit(&self, make(&self, CHUNK_ROWS / 4, 0, 1));
@@ -136,7 +136,7 @@ static void requests_that_need_logits_draft_with_the_others(void **state) {
     run_with_penalty_and_scores(&drafted, 3);
     for (int i = 0; i < 3; i++) {
         const runtime_request *expected = &plain.requests[i], *given = &drafted.requests[i];
-        assert_true(given->n_accepted > 0 && given->n_proposed > 2 * given->n_rounds);
+        assert_true(given->n_accepted > 0 && given->n_proposed == 3 * given->n_rounds);
         assert_int_equal(given->n_generated, 40);
         assert_memory_equal(given->tokens.ids, expected->tokens.ids, 52 * sizeof(int32_t));
     }
@@ -179,8 +179,9 @@ static double settled_pause(double decode_seconds, double fixed_seconds, double 
                             int32_t depth) {
     prefill_budget budget = {.doubling_depth = 5000};
     double pause = 0;
-    for (int pass = 0; pass < 20; pass++) {
-        const int32_t n_rows = budget_rows(&budget, depth, budget_allowance(&budget, 8, 1));
+    for (int pass = 0; pass < 20 || pause == 0; pass++) {
+        const int32_t n_rows =
+            budget_rows(&budget, depth, budget_allowance(&budget, 8, 1, INFINITY));
         pause = n_rows > 0 ? fixed_seconds + n_rows * row_seconds * (1 + depth / 2000.0) : 0;
         budget_record(&budget, 8, budget_work(&budget, depth, n_rows), decode_seconds + pause);
     }
@@ -194,7 +195,20 @@ static void prefill_is_sized_by_time_on_any_machine_and_at_any_depth(void **stat
         assert_true(fabs(settled_pause(0.0005, 0, 2e-6, depth) - 0.003) < 0.0003);
         assert_true(fabs(settled_pause(0.2, 0.1, 1e-3, depth) - 0.6) < 0.06);
     }
-    assert_true(isinf(budget_allowance(&(prefill_budget){0}, 0, 1)));
+    prefill_budget slow = {.doubling_depth = 5000, .seconds_per_work = 1};
+    assert_true(budget_allowance(&slow, 0, 1, 512) >= 512); /* One user's chunks are whole. */
+}
+
+static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes(void **state) {
+    (void)state;
+    prefill_budget budget = {.doubling_depth = 5000};
+    int n_chunks = 0;
+    for (int pass = 0; pass < 100; pass++) {
+        const bool reads = budget_allowance(&budget, 1, 1, INFINITY) > 0;
+        budget_record(&budget, 1, reads ? 32 : 0, reads ? 31 : 1);
+        n_chunks += reads;
+    }
+    assert_in_range(n_chunks, 10, 11);
 }
 
 int main(void) {
@@ -204,6 +218,7 @@ int main(void) {
         cmocka_unit_test(a_shared_start_is_computed_once),
         cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
         cmocka_unit_test(a_pass_that_is_started_ahead_survives_cancelling_and_pausing),
+        cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes),
         cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
