@@ -26,7 +26,7 @@ MPI ?= $(if $(wildcard $(BUILD)/gloam-mpi),ON,OFF)
 JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 CMAKE_FLAGS ?=
 VENV ?= $(BUILD)/venv
-FUZZ ?= gguf safetensors tokenizer calls schema request cache
+FUZZ ?= gguf safetensors tokenizer calls schema grammar request cache
 FUZZ_SECONDS ?= 600
 
 has_dpkg = $(shell command -v dpkg)

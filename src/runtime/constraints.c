@@ -9,6 +9,8 @@
 #include "text/grammar/rules.h"
 #include "text/grammar/schema.h"
 
+enum { STEPS_PER_DRAW = 1024 }; /* What drawing a token again costs of the grammar's allowance. */
+
 struct token_counts {
     int32_t n_generated, n_in_window;
 };
@@ -228,7 +230,8 @@ static gloam_status obey_grammar(choosing *c, gloam_error *error) {
         matcher_mask_logits(c->logits, m);
         draw(c);
     }
-    while (c->token != TOKEN_NOT_FINITE && !matcher_allows(m, c->token) && !m->grammar.failed) {
+    while (c->token != TOKEN_NOT_FINITE && !matcher_allows(m, c->token) &&
+           grammar_spend(&m->grammar, STEPS_PER_DRAW)) {
         c->logits[c->token] = -INFINITY;
         draw(c);
     }

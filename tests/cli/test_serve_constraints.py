@@ -136,7 +136,7 @@ def test_min_tokens_holds_off_stop_tokens_and_strings(server):
 
     assert length() < 40 < length(min_tokens=40, max_tokens=60)
     assert length(stop="l") < 5 < length(stop="l", min_tokens=5)
-    assert length(guided_choice=["a"], min_tokens=40) == 2
+    assert length(guided_regex="(?!ab)ab?", min_tokens=40) == 2
 
 
 def test_a_repetition_penalty_counts_its_window_of_prompt_and_output(server):

@@ -3,7 +3,13 @@
 #include "fuzz/support.h"
 #include "text/chat/transcript.h"
 
-enum { TURN_ENDS = 1 << 2, HAS_STOPS = 1 << 3, ONE_CALL = 1 << 4, HAS_NO_TOOLS = 1 << 5 };
+enum {
+    TURN_ENDS = 1 << 2,
+    HAS_STOPS = 1 << 3,
+    ONE_CALL = 1 << 4,
+    HAS_NO_TOOLS = 1 << 5,
+    HAS_JSON_CALLS = 1 << 6
+};
 
 static void read_output(transcript *t, uint8_t settings, text_view output, size_t piece) {
     static const char *const prompts[] = {"<think>", "</think>", "<|assistant|>", ""};
@@ -16,7 +22,7 @@ static void read_output(transcript *t, uint8_t settings, text_view output, size_
     *t = (transcript){.tools = settings & HAS_NO_TOOLS ? NULL : tools,
                       .stops = settings & HAS_STOPS ? stops : NULL,
                       .one_call = settings & ONE_CALL};
-    transcript_start(t, NULL, settings == UINT8_MAX ? CHAT_QWEN3 : CHAT_GLM_4_7,
+    transcript_start(t, NULL, settings & HAS_JSON_CALLS ? CHAT_QWEN3 : CHAT_GLM_4_7,
                      view_of(prompts[settings % COUNT_OF(prompts)]));
     for (size_t at = 0; at < output.length; at += piece) {
         const size_t n_blocks = t->n_blocks;
@@ -52,7 +58,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const text_view output = {(const char *)data + 1, size - 1};
     transcript whole, cut;
     read_output(&whole, data[0], output, size);
-    read_output(&cut, data[0], output, 1 + 2 * (data[0] >> 6));
+    read_output(&cut, data[0], output, 1 + 2 * (data[0] >> 7));
     REQUIRE(whole.n_blocks == cut.n_blocks && whole.n_calls == cut.n_calls);
     REQUIRE(whole.stop == cut.stop);
     for (size_t i = 0; i < whole.n_blocks; i++)

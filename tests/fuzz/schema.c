@@ -71,9 +71,20 @@ static bool satisfies_any(judge *j, json_t *value, const json_t *schemas) {
     return !json_is_array(schemas);
 }
 
+static bool satisfies_all(judge *j, json_t *value, const json_t *schemas) {
+    for (size_t i = 0; i < json_array_size(schemas); i++)
+        if (!satisfies(j, value, json_array_get(schemas, i)))
+            return false;
+    return true;
+}
+
+static bool is_same(const json_t *a, const json_t *b) {
+    return json_equal(a, b) || python_json_number(a) == python_json_number(b);
+}
+
 static bool is_listed(const json_t *value, const json_t *list) {
     for (size_t i = 0; i < json_array_size(list); i++)
-        if (json_equal(value, json_array_get(list, i)))
+        if (is_same(value, json_array_get(list, i)))
             return true;
     return !json_is_array(list);
 }
@@ -85,13 +96,12 @@ static bool satisfies(judge *j, json_t *value, json_t *schema) {
     const json_t *only = json_object_get(schema, "const");
     const bool is_null = json_is_null(value) && json_is_true(json_object_get(schema, "nullable"));
     const unsigned types = is_null ? 0 : schema_stated_types(schema);
-    return (!types || (types & schema_types_of_value(value))) &&
-           (!only || json_equal(value, only)) &&
+    return (!types || (types & schema_types_of_value(value))) && (!only || is_same(value, only)) &&
            is_listed(value, json_object_get(schema, "enum")) &&
            satisfies_own_kind(j, value, schema) &&
            satisfies_any(j, value, json_object_get(schema, "anyOf")) &&
            satisfies_any(j, value, json_object_get(schema, "oneOf")) &&
-           satisfies_any(j, value, json_object_get(schema, "allOf")) &&
+           satisfies_all(j, value, json_object_get(schema, "allOf")) &&
            satisfies(j, value, schema_referred_to(schema, j->root));
 }
 

@@ -105,7 +105,16 @@ def calls() -> Seeds:
     for key, value in zip("sbruex", ["a END", "True", "9" * 20, "null", "2", "[{}]"], strict=True):
         outputs.append("</think>" + CALL.replace(">s<", f">{key}<").replace(">a<", f">{value}<"))
     for i, output in enumerate(outputs):
-        yield i, bytes([4 + 8 * (i % 4) + 64 * (i % 3)]) + output.encode()
+        yield i, bytes([4 + 8 * (i % 4) + 128 * (i % 3 == 0)]) + output.encode()
+    yield "json", b'D</think><tool_call>\n{"name": "f", "arguments": {"a": "\\"}"}}\n</tool_call>'
+
+
+def grammar() -> Seeds:
+    yield "gbnf", b'\0root ::= a "\\x41"? | [^a-c]{1,3} # b\na ::= (root | "") . a* "b"'
+    lark = b'?start: s\ns.1: s "+"i [N] -> x\n | /a|b/s~1..2\nN: "0".."9"+ WS\n'
+    yield "lark", b"\1" + lark + b'%import common.WS\n%ignore " "'
+    yield "regex", b"\2(?i)(?P<a>[\\w-]{2,}|\\u00e9)+?\\d\\S$"
+    yield "pattern", b"\3(^|/)(?!a*$)(?=.{3}b)[^\\s]*"
 
 
 def schema() -> Seeds:
@@ -151,6 +160,7 @@ TARGETS = {
     tokenizer: "text/chat/chat.c text/tokenizer/tokenizer.c",
     calls: "text/tokenizer/tags.c text/chat/call_reader.c text/chat/arguments.c",
     schema: "text/grammar/schema*.c text/grammar/regex.c",
+    grammar: "text/grammar/rules.c text/grammar/regex.c text/grammar/scanner.c",
     request: "server/*_request.c server/shared_fields.c server/content.c server/tools.c "
     "text/chat/chat.c text/tokenizer/tags.c",
     cache: "server/store.c",

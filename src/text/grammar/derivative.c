@@ -252,11 +252,12 @@ term grammar_distinct(grammar *g, term item, term separator, int32_t least, int3
     return next_distinct(g, (distinct_items){TERM_EMPTY, TERM_NEVER, item, separator}, least, most);
 }
 
-term grammar_forget_item(grammar *g, term t) {
-    const node_key key = grammar_node(g, t)->key;
+term grammar_allow_repeats(grammar *g, term t) {
+    const node_key key = grammar_node(g, t)->key, rest = grammar_node(g, key.first)->key;
     const distinct_items all = items_of(g, key);
-    const term next = grammar_then(g, all.separator, grammar_without(g, all.item, all.earlier));
-    return grammar_then(g, key.first, grammar_repeat(g, next, key.least, key.most));
+    const term next = grammar_then(g, all.separator, all.item);
+    return grammar_then(g, rest.kind == NODE_WITHOUT ? rest.first : key.first,
+                        grammar_repeat(g, next, key.least, key.most));
 }
 
 static term derive_distinct(grammar *g, node_key key, uint8_t byte) {

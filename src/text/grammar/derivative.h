@@ -26,8 +26,8 @@ term grammar_without(grammar *, term kept, term removed);
  * between them. Every text so far is remembered, so each has a derivative of its own. */
 term grammar_distinct(grammar *, term item, term separator, int32_t least, int32_t most);
 
-/* For a derivative of the above: a term that only avoids the items before the present one. */
-term grammar_forget_item(grammar *, term distinct);
+/* For such a term or its derivative: the same list, in which items may repeat. */
+term grammar_allow_repeats(grammar *, term distinct);
 
 /* Digits that make a multiple of the divisor, if any "-" and "." among them are left out. */
 term grammar_multiple(grammar *, int32_t divisor);

@@ -10,7 +10,7 @@
 enum {
     STEPS_PER_TOKEN = 1 << 15,
     STEPS_PER_STATE = 128,
-    MAX_HEAD_DEPTH = 8,
+    MAX_HEAD_DEPTH = 6,
     /* Past any of these, the tables are dropped between two tokens and built again as needed. */
     MAX_KEPT_STATES = 1 << 13,
     MAX_KEPT_TERMS = 1 << 17,
@@ -113,17 +113,20 @@ static void walk(uint64_t *mask, matcher *m, const buffer *trie, int32_t start, 
     }
 }
 
-/* A term that many others share their mask with. At its start, a repetition has no bound that is
- * further off than the longest token, and a list of distinct items forgets its present one. */
+/* A term that many others can share their mask with. Near its start, a repetition has no bound that
+ * is further off than the longest token, and a list of distinct items may repeat one. */
 static term generalize(matcher *m, term rest, int depth) {
     grammar *g = &m->grammar;
     const node_key key = grammar_node(g, rest)->key;
     const int32_t horizon = (int32_t)m->trie->longest;
     switch (depth++ < MAX_HEAD_DEPTH ? key.kind : NODE_CONSTANT) {
-    case NODE_THEN: return grammar_then(g, generalize(m, key.first, depth), key.second);
+    case NODE_THEN:
+        return grammar_then(g, generalize(m, key.first, depth), generalize(m, key.second, depth));
+    case NODE_BOTH:
+        return grammar_both(g, generalize(m, key.first, depth), generalize(m, key.second, depth));
     case NODE_EITHER:
         return grammar_either(g, generalize(m, key.first, depth), generalize(m, key.second, depth));
-    case NODE_DISTINCT: return generalize(m, grammar_forget_item(g, rest), depth);
+    case NODE_DISTINCT: return generalize(m, grammar_allow_repeats(g, rest), depth);
     case NODE_REPEAT:
         return key.most > horizon
                    ? grammar_repeat(g, key.first, MIN(key.least, horizon + 1), UNBOUNDED)
@@ -198,9 +201,18 @@ bool matcher_allows(matcher *m, int32_t token) {
     return rest_after(m, token) != TERM_NEVER;
 }
 
+static bool can_go_on(grammar *g, term rest) {
+    for (int byte = 0; byte <= UINT8_MAX; byte = grammar_next_edge(g, rest, byte))
+        if (grammar_derive(g, rest, (uint8_t)byte) != TERM_NEVER)
+            return true;
+    return false;
+}
+
 gloam_status matcher_take(matcher *m, int32_t token, gloam_error *error) {
     grammar *g = &m->grammar;
     m->rest = rest_after(m, token);
+    if (grammar_node(g, m->rest)->is_nullable && !can_go_on(g, m->rest))
+        m->rest = TERM_EMPTY;
     g->n_steps = MAX(g->n_steps - STEPS_PER_TOKEN, 0);
     if (m->states.length > MAX_KEPT_STATES * sizeof(state) || g->n_memos > MAX_KEPT_MEMOS ||
         grammar_size(g) - g->n_finished > MAX_KEPT_TERMS) {

@@ -34,8 +34,9 @@ bool matcher_allows(matcher *, int32_t token);
  * that needs more than that fails, so that it cannot hold up other requests for long. */
 gloam_status matcher_take(matcher *, int32_t token, gloam_error *);
 
-/* A bit for each token that is allowed. It is good until the next call. In a list of distinct
- * items, it may also have tokens that end one item and go on to repeat it. */
+/* A bit for each token that is allowed, which is good until the next call. It may also have tokens
+ * that would repeat an item of a distinct list, or leave a pattern too little of a far maxLength,
+ * so check the token that is drawn. */
 const uint64_t *matcher_mask(matcher *);
 
 /* Sets the logits of the tokens that the mask lacks to -infinity. */

@@ -63,8 +63,9 @@ static text_view read_name(parser *p) {
 }
 
 static bool is_terminal(text_view name) {
-    const size_t first = strspn(name.bytes, "_");
-    return first < name.length && isupper((uint8_t)name.bytes[first]);
+    while (view_starts_with(name, view_of("_")))
+        name = view_from(name, 1);
+    return name.length > 0 && isupper((uint8_t)name.bytes[0]);
 }
 
 static uint32_t read_character(scanner *s) {

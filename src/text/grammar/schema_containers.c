@@ -40,8 +40,8 @@ static term further(const compiler *c, term item, int32_t least, int32_t most, i
 
 /* Before draft 2020, a list in "items" was the prefix, and "additionalItems" had the rest. */
 static const json_t *prefix_of(const json_t *schema) {
-    const json_t *items = json_object_get(schema, "items");
-    return json_is_array(items) ? items : json_object_get(schema, "prefixItems");
+    const json_t *prefix = member_of(schema, "prefixItems");
+    return prefix ? prefix : json_object_get(schema, "items");
 }
 
 static term item_at(compiler *c, const conjunction *all, size_t index, unsigned types,

@@ -4,7 +4,7 @@ const char *tag_spelling(tag which) {
     static const char *const spellings[N_TAGS] = {"<think>",      "</think>",    "<tool_call>",
                                                   "</tool_call>", "<arg_key>",   "</arg_key>",
                                                   "<arg_value>",  "</arg_value>"};
-    return spellings[which - FIRST_TAG];
+    return which ? spellings[which - FIRST_TAG] : "";
 }
 
 tag_tokens tag_tokens_of(const tokenizer *words) {
