@@ -56,7 +56,7 @@ foreach(path ${kernel_files})
   file(SHA1 ${path} file_hash)
   string(SHA1 build_hash ${build_hash}${file_hash})
 endforeach()
-set_property(SOURCE src/backend/cuda/device.cu PROPERTY COMPILE_DEFINITIONS GLOAM_CUDA_BUILD="${build_hash}")
+set_property(SOURCE src/backend/cuda/backend.cu PROPERTY COMPILE_DEFINITIONS GLOAM_CUDA_BUILD="${build_hash}")
 
 add_library(gloam_cuda OBJECT ${cuda_sources})
 target_include_directories(gloam_cuda PRIVATE include src)
