@@ -108,7 +108,35 @@ static void set_unsaved(prefix_cache *self, entry *e, bool is_unsaved) {
         TAILQ_REMOVE(&self->unsaved, e, in_unsaved);
 }
 
+static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t n_tokens) {
+    return (stored_page){.id = n_tokens == e->n_tokens ? e->id
+                                                       : id_after(e->parent, e->tokens, n_tokens),
+                         .parent = e->parent,
+                         .bytes = cache_page_bytes(self->pages, e->page, n_tokens),
+                         .last_use = e->last_use};
+}
+
+/* False if the disk is behind. A page that cannot be read from the engine is passed over. */
+static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
+    void *contents = store_buffer(self->store);
+    const stored_page page = stored_form(self, e, n_tokens);
+    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens, NULL) == GLOAM_OK)
+        store_write(self->store, &page);
+    return contents != NULL;
+}
+
+static bool save(prefix_cache *self, entry *e) {
+    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable)) ||
+        !save_rows(self, e, e->n_tokens))
+        return false;
+    set_unsaved(self, e, false);
+    return true;
+}
+
+/* Saves it first, unless the disk is behind. */
 static void drop(prefix_cache *self, entry *e) {
+    if (e->is_unsaved)
+        save(self, e);
     set_unsaved(self, e, false);
     cache_release_page(self->pages, e->page);
     TAILQ_REMOVE(&self->resident, e, in_resident);
@@ -117,7 +145,7 @@ static void drop(prefix_cache *self, entry *e) {
     free(e);
 }
 
-/* A page that has grown makes its earlier, shorter forms useless. */
+/* A page that has grown makes its earlier, shorter forms useless in memory. */
 static void drop_shorter_forms(prefix_cache *self, const entry *longer) {
     for (entry *e = LIST_FIRST(bucket_of(self, longer->parent)), *next; e; e = next) {
         next = LIST_NEXT(e, in_bucket);
@@ -158,31 +186,6 @@ static entry *add_entry(prefix_cache *self, int32_t page, const prefix_chain *ch
 
 /* ---- Saving ---- */
 
-static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t n_tokens) {
-    return (stored_page){.id = n_tokens == e->n_tokens ? e->id
-                                                       : id_after(e->parent, e->tokens, n_tokens),
-                         .parent = e->parent,
-                         .bytes = cache_page_bytes(self->pages, e->page, n_tokens),
-                         .last_use = e->last_use};
-}
-
-/* False if the disk is behind. A page that cannot be read from the engine is passed over. */
-static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
-    void *contents = store_buffer(self->store);
-    const stored_page page = stored_form(self, e, n_tokens);
-    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens, NULL) == GLOAM_OK)
-        store_write(self->store, &page);
-    return contents != NULL;
-}
-
-static bool save(prefix_cache *self, entry *e) {
-    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable)) ||
-        !save_rows(self, e, e->n_tokens))
-        return false;
-    set_unsaved(self, e, false);
-    return true;
-}
-
 /* A page that is still in use is saved again if its file was evicted or deleted. */
 static void note_lost_pages(prefix_cache *self) {
     for (stored_page lost; store_take_lost(&lost, self->store);)
@@ -205,8 +208,6 @@ void prefixes_make_room(prefix_cache *self, int32_t n_pages) {
     for (entry *e = TAILQ_FIRST(&self->resident), *next;
          e && cache_n_free_pages(self->pages) < n_pages; e = next) {
         next = TAILQ_NEXT(e, in_resident);
-        if (e->is_unsaved)
-            save(self, e);
         drop(self, e);
     }
 }

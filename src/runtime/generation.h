@@ -68,19 +68,19 @@ bool generation_in_prompt(const generation *);
 
 /* Starts batches until the executor is full, and does not wait. A batch has a round of those that
  * decode, and the next chunks of as many prompts as fit, in the order given. */
-gloam_status generation_submit(engine *, drafter *, generation *const *, size_t n_generations,
+gloam_status generation_submit(engine *, drafter *, generation *const *, size_t n_all,
                                gloam_error *);
 
 /* Waits for the oldest started batch, if there is one, and hands out its tokens. */
-gloam_status generation_collect(engine *, drafter *, generation *const *, size_t n_generations,
+gloam_status generation_collect(engine *, drafter *, generation *const *, size_t n_all,
                                 gloam_error *);
 
 /* generation_submit, then generation_collect. */
-gloam_status generation_advance(engine *, drafter *, generation *const *, size_t n_generations,
+gloam_status generation_advance(engine *, drafter *, generation *const *, size_t n_all,
                                 gloam_error *);
 
 /* The most pages that a generation_advance can take. */
-int32_t generation_n_pages_needed(const engine *, generation *const *, size_t n_generations);
+int32_t generation_n_pages_needed(const engine *, generation *const *, size_t n_all);
 
 /* Puts `token` in place of tokens[index], and takes back those after it. */
 void generation_revise(generation *, int32_t index, int32_t token);

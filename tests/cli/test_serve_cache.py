@@ -191,6 +191,7 @@ def test_two_servers_keep_one_folder_within_its_size(gloam, start, tmp_path):
 def test_a_full_pool_falls_back_on_the_disk_and_a_full_folder_drops_the_oldest(start):
     def flood(server, first_token):
         server.complete([first_token, *server.tokens(PROSE)[:280]], max_tokens=1)
+        await_true(lambda: server.metric("pages_unsaved") == 0)
 
     with start("-c", 320, "--cache-tokens", 320, "--cache-disk", 0.001) as server:
         n_prompt = recall(server)

@@ -98,22 +98,22 @@ static void resume(engine *runner, size_t max_disk_bytes) {
     const int32_t n_free = cache_n_free_pages(engine_cache(runner));
     const fuzz_path folder = fuzz_scratch("");
     prefix_cache *cache;
-    sequence *seat;
+    sequence *resumed;
     REQUIRE_OK(prefixes_open(&cache, engine_cache(runner), identity,
                              &(disk_options){folder.text, max_disk_bytes, INFINITY}, ignore, NULL));
-    REQUIRE_OK(sequence_create(&seat, runner, NULL));
+    REQUIRE_OK(sequence_create(&resumed, runner, NULL));
     prefix_chain chain;
     REQUIRE_OK(prefix_chain_create(&chain, cache, scope, text, 0, NULL));
-    REQUIRE(prefixes_restore(cache, seat, &chain, text, N_TEXT_TOKENS - 1, INFINITY));
-    const int32_t length = sequence_length(seat);
-    REQUIRE(sequence_common_prefix(seat, text, N_TEXT_TOKENS) == length);
-    const segment next = {seat,        text + length, 1,
+    REQUIRE(prefixes_restore(cache, resumed, &chain, text, N_TEXT_TOKENS - 1, INFINITY));
+    const int32_t length = sequence_length(resumed);
+    REQUIRE(sequence_common_prefix(resumed, text, N_TEXT_TOKENS) == length);
+    const segment next = {resumed,     text + length, 1,
                           PASS_DECODE, OUTPUT_LAST,   .chosen = &(int32_t){0}};
     const gloam_status status = engine_step(runner, &next, 1, NULL);
     REQUIRE(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
-    prefixes_keep(cache, seat, &chain, length);
+    prefixes_keep(cache, resumed, &chain, length);
     prefix_chain_free(&chain);
-    sequence_free(seat);
+    sequence_free(resumed);
     prefixes_close(cache);
     REQUIRE(cache_n_free_pages(engine_cache(runner)) == n_free);
 }
