@@ -25,12 +25,10 @@ static void refuse(reading *r, gloam_status status, const char *name, const char
 /* NULL if it is absent or null. RoPE's settings may be in an object of their own, of which
  * transformers prefers the older, rope_scaling. */
 static const json_t *setting(const reading *r, const char *name) {
-    const json_t *places[] = {member_of(r->json, "rope_scaling"),
-                              member_of(r->json, "rope_parameters"), r->json};
-    const json_t *value = NULL;
-    for (size_t i = 0; !value && i < COUNT_OF(places); i++)
-        value = member_of(places[i], family_spelling(r->config->family, name, 0));
-    return value;
+    name = family_spelling(r->config->family, name, 0);
+    const json_t *value = member_of(member_of(r->json, "rope_scaling"), name);
+    value = value ? value : member_of(member_of(r->json, "rope_parameters"), name);
+    return value ? value : member_of(r->json, name);
 }
 
 /* A size may be 0 only if that is its fallback. */

@@ -6,10 +6,10 @@
 
 /* Reads config.json's object, and adds the model's keys to the source, but for the count of blocks.
  * Of the configuration it fills what the tables of tensors need. */
-gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *config,
+gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *json,
                                     gloam_error *);
 
 /* Adds the settings that generation_config.json, which may be NULL, suggests. */
-void checkpoint_read_sampling(metadata *keys, const json_t *generation_config);
+void checkpoint_read_sampling(metadata *keys, const json_t *suggested);
 
 #endif

@@ -170,11 +170,12 @@ static gloam_status bind_layer(const loading *load, int32_t layer) {
 
 static void mark_known(bool *is_known, const loading *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++) {
-        const gguf_tensor *found[] = {loading_find(load, spec->name),
-                                      loading_find(load, spec->fused.name)};
-        for (size_t i = 0; i < COUNT_OF(found); i++)
-            if (found[i])
-                is_known[found[i] - load->file->tensors] = true;
+        const gguf_tensor *own = loading_find(load, spec->name);
+        const gguf_tensor *fused = loading_find(load, spec->fused.name);
+        if (own)
+            is_known[own - load->file->tensors] = true;
+        if (fused)
+            is_known[fused - load->file->tensors] = true;
     }
 }
 
