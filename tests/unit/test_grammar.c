@@ -49,7 +49,7 @@ static void each_syntax_matches_its_texts(void **state) {
          "(?P<n>\\d{2,3})-[]\\w-]\\x41\\u00e9",
          {"12-]A\xC3\xA9", "123--A\xC3\xA9"},
          {"1--A\xC3\xA9"}},
-        {REGEX, "\\p{Han}+\\P{L}", {"\xE7\x8E\x8B!"}, {"a!", "\xE7\x8E\x8B\xC3\xA9"}},
+        {REGEX, "\\p{Han}+\\p{L}{0}\\P{L}", {"\xE7\x8E\x8B!"}, {"a!", "\xE7\x8E\x8B\xC3\xA9"}},
         {REGEX,
          "[^a]\\ud83d\\ude00a{,1}b{",
          {"\xF4\x8F\xBF\xBF\xF0\x9F\x98\x80"

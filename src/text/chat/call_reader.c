@@ -9,8 +9,8 @@
 #include "text/chat/arguments.h"
 #include "text/utf8.h"
 
-/* These two keep the time linear in the length of the reply. */
-enum { MAX_PIECE_BYTES = 512, MAX_LOOKAHEADS = 64 };
+/* These keep the time linear in the length of the reply. */
+enum { MAX_PIECE_BYTES = 512, MAX_LOOKAHEADS = 64, MAX_LOOSE_KEYS = 64 };
 
 /* A short text, without the layout around it, and the tag that follows it. */
 typedef struct {
@@ -186,7 +186,7 @@ static void stream_value(call_reader *c, text_view text) {
  * `nests`, not every argument that it quotes is closed. */
 static bool is_in_doubt(const call_reader *c, text_view text, text_view value, bool nests) {
     const text_view bare = utf8_strip(value);
-    int n_open = 0;
+    int n_open = 0, n_loose_keys = 0;
     for (size_t at = tagged_find(value, 0); at < value.length; at = tagged_find(value, at + 1)) {
         const tag which = tag_of_byte(value.bytes[at]);
         const piece next = piece_at(value, at + 1);
@@ -194,9 +194,11 @@ static bool is_in_doubt(const call_reader *c, text_view text, text_view value, b
         const bool is_quoted =
             nests && next.next == TAG_KEY_END && is_only(piece_at(value, next.end), TAG_VALUE);
         n_open += (which == TAG_VALUE) - (which == TAG_VALUE_END);
-        if ((which == TAG_KEY && ends_key && !is_quoted && could_follow(c, text, next.text)) ||
-            (which == TAG_VALUE_END && n_open < 0 && ends_key &&
-             (next.text.length == 0 || could_follow(c, text, next.text))) ||
+        const bool follows_value = which == TAG_VALUE_END && n_open < 0;
+        const bool is_loose_key = ends_key && (follows_value || (which == TAG_KEY && !is_quoted));
+        if ((is_loose_key &&
+             (n_loose_keys++ == MAX_LOOSE_KEYS || could_follow(c, text, next.text) ||
+              (follows_value && next.text.length == 0))) ||
             (which == TAG_CALL && !nests && next.next == TAG_KEY && is_name(c, next.text)))
             return true;
     }

@@ -8,7 +8,7 @@
 #include "text/json.h"
 #include "text/utf8.h"
 
-enum { FIRST_SURROGATE = 0xD800, LAST_SURROGATE = 0xDFFF };
+enum { FIRST_SURROGATE = 0xD800, LAST_SURROGATE = 0xDFFF, STEPS_PER_PROPERTY = 1 << 17 };
 
 typedef struct {
     uint32_t first, last;
@@ -72,9 +72,9 @@ static int encode(uint8_t bytes[4], uint32_t character) {
 }
 
 /* PCRE2 has the tables, so it is asked for the runs in a text of all characters. */
-bool characters_add_property(character_set *set, text_view name) {
+static bool look_up_property(character_set *set, const char *name) {
     buffer pattern = {0}, all = {0};
-    buffer_format(&pattern, "\\p{%.*s}++", (int)MIN(name.length, 64), name.bytes);
+    buffer_format(&pattern, "\\p{%s}++", name);
     pcre2_code *code = pcre2_compile((PCRE2_SPTR)buffer_text(&pattern), pattern.length, PCRE2_UTF,
                                      &(int){0}, &(PCRE2_SIZE){0}, NULL);
     pcre2_match_data *match = code ? pcre2_match_data_create(1, NULL) : NULL;
@@ -98,6 +98,33 @@ bool characters_add_property(character_set *set, text_view name) {
     buffer_free(&pattern);
     buffer_free(&all);
     return is_known;
+}
+
+/* A look-up is slow, so the grammar keeps each result: this header, and then the ranges. */
+typedef struct {
+    char name[64];
+    size_t n_bytes;
+} known_property;
+
+bool characters_add_property(character_set *set, grammar *g, text_view name) {
+    known_property sought = {.n_bytes = 0};
+    memcpy(sought.name, name.bytes, MIN(name.length, sizeof sought.name - 1));
+    for (size_t at = 0; at < g->properties.length && !g->properties.failed;) {
+        const known_property *known = (const known_property *)(void *)(g->properties.data + at);
+        if (strcmp(known->name, sought.name) == 0) {
+            buffer_append(&set->ranges, known + 1, known->n_bytes);
+            return grammar_spend(g, (int64_t)known->n_bytes);
+        }
+        at += sizeof *known + known->n_bytes;
+    }
+    character_set found = {0};
+    if (!grammar_spend(g, STEPS_PER_PROPERTY) || !look_up_property(&found, sought.name))
+        return false;
+    sought.n_bytes = found.ranges.length;
+    buffer_append(&g->properties, &sought, sizeof sought);
+    buffer_append(&g->properties, buffer_text(&found.ranges), sought.n_bytes);
+    characters_join(set, &found);
+    return true;
 }
 
 /* Splits the range until each byte of its characters varies on its own. */

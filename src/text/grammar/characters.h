@@ -22,7 +22,7 @@ void characters_invert(character_set *);
 /* Adds the other case of each ASCII letter. */
 void characters_fold_case(character_set *);
 /* Adds the characters of a Unicode property, such as "L" or "Han". False if it is unknown. */
-bool characters_add_property(character_set *, text_view name);
+bool characters_add_property(character_set *, grammar *, text_view name);
 
 /* Takes over the set. */
 term grammar_characters(grammar *, character_set *, spelling);

@@ -313,6 +313,7 @@ term grammar_collect(grammar *g, term kept) {
 void grammar_free(grammar *g) {
     buffer_free(&g->nodes);
     buffer_free(&g->stack);
+    buffer_free(&g->properties);
     free(g->slots);
     free(g->memo);
 }

@@ -69,7 +69,8 @@ typedef struct {
     int32_t *slots; /* A hash table of the nodes' indices plus one. */
     memo_entry *memo;
     size_t n_slots, n_memo_slots, n_memos;
-    buffer stack; /* Terms that are being collected. */
+    buffer stack;      /* Terms that are being collected. */
+    buffer properties; /* The Unicode properties that have been looked up, for characters.c. */
     int32_t n_finished, n_searches, depth;
     int64_t n_steps;
     bool failed;

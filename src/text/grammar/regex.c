@@ -6,7 +6,7 @@
 #include "text/grammar/derivative.h"
 #include "text/grammar/scanner.h"
 
-enum { MAX_TREE_NODES = 512, MAX_UNROLLED = 16, PROPERTY_STEPS = 1 << 17 };
+enum { MAX_TREE_NODES = 512, MAX_UNROLLED = 16 };
 
 typedef enum {
     PART_PLAIN,
@@ -101,7 +101,7 @@ static void add_property(character_set *set, parser *p, bool is_opposite) {
         scanner_character(s);
     const text_view name = {s->text.bytes + start, s->at - start};
     character_set named = {0};
-    if (grammar_spend(s->grammar, PROPERTY_STEPS) && !characters_add_property(&named, name))
+    if (!characters_add_property(&named, s->grammar, name))
         scanner_fail(s, "a Unicode property is unknown");
     if (has_braces)
         scanner_expect(s, "}");
