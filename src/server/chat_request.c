@@ -12,9 +12,6 @@ static const field_rule chat_fields[] = {
     {HONOURED, "function_call", .key = "given_choice"},
     {HONOURED, "logprobs stream_options.include_usage timings_per_token", .type = VALUE_BOOLEAN},
     {HONOURED, "top_logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS},
-    {REFUSED, "modalities", .neutral = "[\"text\"], []"},
-    {REFUSED, .names = "audio web_search_options"},
-    {REFUSED, "system instructions", .neutral = "\"\"", .hint = "send a system message"},
     {0}};
 
 static const field_rule completion_fields[] = {
@@ -24,8 +21,6 @@ static const field_rule completion_fields[] = {
     {HONOURED, "logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS, .neutral = "false"},
     {HONOURED, "add_special_tokens stream_options.include_usage timings_per_token",
      .type = VALUE_BOOLEAN},
-    {REFUSED, "suffix", .neutral = "\"\""},
-    {REFUSED, "tools functions", .neutral = "[]", .hint = "use /v1/chat/completions"},
     {0}};
 
 static const field_rule tokenize_fields[] = {
@@ -69,13 +64,13 @@ static gloam_status read_call(translation *t, json_t *call, gloam_error *error) 
 }
 
 static gloam_status read_assistant(translation *t, const json_t *message, gloam_error *error) {
-    text_view reasoning = view_of_json(json_object_get(message, "reasoning_content"));
-    if (reasoning.length == 0)
-        reasoning = view_of_json(json_object_get(message, "reasoning"));
-    if (t->parts.reasoning.length == 0)
-        buffer_append(&t->parts.reasoning, reasoning.bytes, reasoning.length);
-    if (member_of(message, "audio"))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "audio is not supported");
+    const char *keys = "reasoning_content reasoning thinking";
+    for (text_view key; t->parts.reasoning.length == 0 && names_next(&key, &keys);) {
+        const text_view text = view_of_json(json_object_getn(message, key.bytes, key.length));
+        buffer_append(&t->parts.reasoning, text.bytes, text.length);
+    }
+    if (t->parts.reasoning.length == 0) /* OpenRouter's. */
+        content_read_reasoning(t, member_of(message, "reasoning_details"));
     TRY(content_read(t, member_of(message, "refusal"), error));
     if (member_of(message, "function_call"))
         TRY(add_call(t, NULL, member_of(message, "function_call"), error));
@@ -89,10 +84,11 @@ static gloam_status read_message(translation *t, json_t *message, gloam_error *e
     if (strcmp(role, "tool") == 0)
         return content_read_result(t, member_of(message, "tool_call_id"), content, error);
     /* No chat format has a place for a speaker's name, for one. */
-    left_out_add_members(
+    TRY(fields_check_message(
         &t->left_out, message,
-        "role content tool_calls function_call reasoning reasoning_content refusal "
-        "parsed cache_control");
+        "role content tool_calls function_call reasoning reasoning_content reasoning_details "
+        "thinking refusal parsed cache_control",
+        error));
     TRY(content_read(t, content, error));
     if (strcmp(role, "assistant") == 0)
         TRY(read_assistant(t, message, error));
@@ -123,11 +119,13 @@ static gloam_status translate_tokenize(translation *t, gloam_error *error) {
     return FAIL(error, GLOAM_ERROR_INPUT, "give a text as content or as prompt, or give messages");
 }
 
-const request_rules chat_rules = {{chat_fields, conversation_fields, sampling_fields},
-                                  .tools = chat_tools,
-                                  .translate = translate_chat};
+const request_rules chat_rules = {
+    {chat_fields, conversation_fields, sampling_fields, foreign_fields},
+    .tools = chat_tools,
+    .translate = translate_chat};
 
-const request_rules completion_rules = {.fields = {completion_fields, sampling_fields}};
+const request_rules completion_rules = {
+    .fields = {completion_fields, sampling_fields, foreign_fields}};
 
 const request_rules tokenize_rules = {
     {tokenize_fields, chat_fields, conversation_fields, sampling_fields},

@@ -35,6 +35,13 @@ static gloam_status read_thinking(translation *t, json_t *part, gloam_error *err
     return add_string(&t->parts.reasoning, part, "thinking", error);
 }
 
+void content_read_reasoning(translation *t, const json_t *parts) {
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        const text_view text = view_of_json(json_object_get(json_array_get(parts, i), "text"));
+        buffer_append(&t->parts.reasoning, text.bytes, text.length);
+    }
+}
+
 static gloam_status read_reference(translation *t, json_t *part, gloam_error *error) {
     const char *key = member_of(part, "tool_name") ? "tool_name" : "name";
     return translation_add_reference(t, member_of(part, key), error);
@@ -219,6 +226,11 @@ const type_rule content_parts[] = {
 gloam_status content_read_part(translation *t, json_t *part, gloam_error *error) {
     if (json_is_string(part)) {
         add_text(t, view_of_json(part));
+        return GLOAM_OK;
+    }
+    /* Some clients pass on what a tool returned as it is, and not as a text of JSON. */
+    if (t->parts.is_tool_result && !member_of(part, "type") && !member_of(part, "text")) {
+        python_json_write(&t->parts.text, part);
         return GLOAM_OK;
     }
     gloam_error why;

@@ -46,16 +46,21 @@ void left_out_add(buffer *left_out, const char *prefix, text_view name) {
         buffer_append_text(left_out, " ...");
 }
 
-void left_out_add_members(buffer *left_out, json_t *message, const char *known) {
+gloam_status fields_check_message(buffer *left_out, json_t *message, const char *known,
+                                  gloam_error *error) {
     const char *key;
     json_t *value;
     json_object_foreach(message, key, value) {
         const bool is_empty = json_is_null(value) || json_is_false(value) ||
                               (json_is_string(value) && json_string_length(value) == 0) ||
                               (json_is_array(value) && json_array_size(value) == 0);
-        if (!is_empty && !names_include(known, view_of(key)))
-            left_out_add(left_out, "message.", view_of(key));
+        if (is_empty || names_include(known, view_of(key)))
+            continue;
+        if (names_include("tools tool_calls function_call images audio attachments", view_of(key)))
+            return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "%s is not supported in a message", key);
+        left_out_add(left_out, "message.", view_of(key));
     }
+    return GLOAM_OK;
 }
 
 static bool is_neutral(const field_rule *rule, const json_t *value) {

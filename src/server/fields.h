@@ -58,8 +58,9 @@ typedef struct {
     gloam_status (*translate)(translation *, gloam_error *);
 } request_rules;
 
-/* The fields of every API that generates text, and those of the ones that take a conversation. */
-extern const field_rule sampling_fields[], conversation_fields[];
+/* The fields of every API that generates text, and those of the ones that take a conversation. The
+ * foreign ones are refused by an API that has no row of its own for them. */
+extern const field_rule sampling_fields[], conversation_fields[], foreign_fields[];
 
 extern const request_rules chat_rules, completion_rules, messages_rules, responses_rules,
     tokenize_rules, detokenize_rules;
@@ -78,7 +79,9 @@ bool names_next(text_view *name, const char **names);
 /* Adds a name to a list for the log and a header, once. The list is kept short and printable. */
 void left_out_add(buffer *left_out, const char *prefix, text_view name);
 
-/* Adds the members of a message that hold something, and are not among the `known` names. */
-void left_out_add_members(buffer *left_out, json_t *message, const char *known);
+/* Of a message's members that hold something and are not among the `known` names, refuses those
+ * that carry content in some other API, and adds the rest to `left_out`. */
+gloam_status fields_check_message(buffer *left_out, json_t *message, const char *known,
+                                  gloam_error *);
 
 #endif

@@ -1,4 +1,5 @@
 /* The requests of Anthropic's /v1/messages and /v1/messages/count_tokens. */
+#include "base/sizes.h"
 #include "server/content.h"
 #include "server/tools.h"
 
@@ -12,13 +13,9 @@ static const field_rule messages_fields[] = {
     {HONOURED, "output_config.effort", .type = VALUE_WORD, .words = "low medium high xhigh max"},
     {HONOURED, "output_config.format output_format", .type = VALUE_OBJECT},
     {HONOURED, "context_management.edits", .type = VALUE_LIST},
-    {REFUSED, "n", .neutral = "1"},
-    {REFUSED, "mcp_servers", .neutral = "[]"},
-    {REFUSED, "logprobs", .neutral = "false"},
     {REFUSED, .names = "container compaction thread resumption output_config.task_budget"},
-    {IGNORED,
-     .names = "cache_control betas speed inference_geo diagnostics user_profile_id workspace_id "
-              "billing_policy fallbacks fallback_credit_token server_timeout_minutes"},
+    {IGNORED, .names = "betas speed inference_geo diagnostics user_profile_id workspace_id "
+                       "billing_policy fallbacks fallback_credit_token server_timeout_minutes"},
     {0}};
 
 static gloam_status read_function(translation *t, json_t *tool, gloam_error *error) {
@@ -40,8 +37,16 @@ static gloam_status read_tool_use(translation *t, json_t *block, gloam_error *er
 
 /* A result becomes a message of its own, before whatever else the user's turn holds. */
 static gloam_status read_tool_result(translation *t, json_t *block, gloam_error *error) {
-    return content_read_result(t, member_of(block, "tool_use_id"), member_of(block, "content"),
-                               error);
+    TRY(content_read_result(t, member_of(block, "tool_use_id"), member_of(block, "content"),
+                            error));
+    /* The formats have no mark for a failure, so only the result's text can tell of it. */
+    json_t *result = json_array_get(t->messages, json_array_size(t->messages) - 1);
+    const bool has_failed =
+        json_is_true(member_of(block, "is_error")) || member_is(block, "status", "failed");
+    if (has_failed && member_is(result, "content", ""))
+        return set_member(result, "content", json_string("<reminder>This call failed.</reminder>"),
+                          error);
+    return GLOAM_OK;
 }
 
 static gloam_status read_tool_addition(translation *t, json_t *block, gloam_error *error) {
@@ -64,10 +69,16 @@ static gloam_status read_block(translation *t, json_t *block, gloam_error *error
     return rule ? rule->read(t, block, error) : content_read_part(t, block, error);
 }
 
+/* A system message may hold nothing but settings. */
+static gloam_status end_system_message(translation *t, gloam_error *error) {
+    const bool is_empty = t->parts.text.length == 0 && !t->parts.references;
+    return is_empty ? GLOAM_OK : translation_end_message(t, "system", NULL, error);
+}
+
 static gloam_status read_message(translation *t, json_t *message, gloam_error *error) {
     const char *role;
     TRY(message_role(&role, message, error));
-    left_out_add_members(&t->left_out, message, "role content output_config");
+    TRY(fields_check_message(&t->left_out, message, "role content output_config clear_at", error));
     json_t *effort = member_of(member_of(message, "output_config"), "effort");
     if (effort)
         TRY(set_member(t->request, "output_config.effort", json_incref(effort), error));
@@ -78,22 +89,28 @@ static gloam_status read_message(translation *t, json_t *message, gloam_error *e
     const size_t n_results = json_array_size(t->messages) - n_before;
     if (n_results > 0 && n_results == json_array_size(content))
         return GLOAM_OK;
+    const bool is_cleared = member_is(message, "clear_at", "next_user_message");
+    if (is_cleared)
+        buffer_truncate(&t->parts.text, 0);
+    if (strcmp(role, "system") == 0 && (is_cleared || effort))
+        return end_system_message(t, error);
     return translation_end_message(t, role, NULL, error);
 }
 
 static gloam_status read_system_block(translation *t, json_t *block, gloam_error *error) {
-    if (view_starts_with(view_of_json(json_object_get(block, "text")), view_of(BILLING_LINE)))
-        return GLOAM_OK;
-    return content_read_part(t, block, error);
+    text_view text = view_of_json(json_is_string(block) ? block : json_object_get(block, "text"));
+    if (!view_starts_with(text, view_of(BILLING_LINE)))
+        return content_read_part(t, block, error);
+    /* A gateway may have joined the line to the text after it. */
+    text = view_from(text, MIN(view_find(text, "\n") + 1, text.length));
+    buffer_append(&t->parts.text, text.bytes, text.length);
+    return GLOAM_OK;
 }
 
 static gloam_status read_system(translation *t, json_t *system, gloam_error *error) {
-    if (json_is_string(system))
-        TRY(content_read(t, system, error));
-    else
-        TRY(translate_each(t, "system", system, read_system_block, error));
-    const bool is_empty = t->parts.text.length == 0 && !t->parts.references;
-    return is_empty ? GLOAM_OK : translation_end_message(t, "system", NULL, error);
+    TRY(json_is_string(system) ? read_system_block(t, system, error)
+                               : translate_each(t, "system", system, read_system_block, error));
+    return end_system_message(t, error);
 }
 
 /* Reasoning can be kept for all turns, which Claude Code asks for, or for the last one. */
@@ -128,12 +145,17 @@ static gloam_status translate(translation *t, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_INPUT, "messages must be a list of one message or more");
     TRY(tools_read(t, member_of(t->request, "given_tools"), error));
     TRY(read_system(t, member_of(t->request, "system"), error));
+    /* A message that lasts until the user's next is shown if there is none yet. */
+    for (size_t i = json_array_size(messages);
+         i-- > 0 && !member_is(json_array_get(messages, i), "role", "user");)
+        json_object_del(json_array_get(messages, i), "clear_at");
     TRY(translate_each(t, "messages", messages, read_message, error));
     TRY(read_thinking(t, error));
     return tools_finish(t, member_of(t->request, "given_choice"), error);
 }
 
-const request_rules messages_rules = {{messages_fields, conversation_fields, sampling_fields},
-                                      .items = messages_blocks,
-                                      .tools = messages_tools,
-                                      .translate = translate};
+const request_rules messages_rules = {
+    {messages_fields, conversation_fields, sampling_fields, foreign_fields},
+    .items = messages_blocks,
+    .tools = messages_tools,
+    .translate = translate};

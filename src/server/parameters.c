@@ -9,6 +9,7 @@
 
 enum {
     MAX_CHOICES = 1024,
+    MAX_GRAMMAR_SHARES = 16,
     COMPLETION_TOKENS = 16, /* OpenAI's default for /v1/completions. */
     REPEAT_LAST_N = 64      /* llama.cpp's default for its repeat_penalty. */
 };
@@ -83,6 +84,7 @@ static gloam_status find_constraint(constraint *found, json_t *body, gloam_error
         {"grammar", .syntax = GRAMMAR_GBNF},
         {"guided_grammar", .syntax = GRAMMAR_GBNF},
         {"structured_outputs.grammar", .syntax = GRAMMAR_GBNF},
+        {"ebnf", .syntax = GRAMMAR_GBNF},
     };
     *found = (constraint){.syntax = GRAMMAR_NONE};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
@@ -176,10 +178,14 @@ size_t parameters_choices_per_prompt(const json_t *body) {
     return (size_t)count_or(body, "n", 1);
 }
 
-gloam_status parameters_count_choices(size_t *n_choices, const json_t *body, gloam_error *error) {
+static size_t count_choices(const json_t *body) {
     const json_t *prompt = json_object_get(body, "prompt");
-    *n_choices = parameters_choices_per_prompt(body) *
-                 (is_list_of_prompts(prompt) ? json_array_size(prompt) : 1);
+    return parameters_choices_per_prompt(body) *
+           (is_list_of_prompts(prompt) ? json_array_size(prompt) : 1);
+}
+
+gloam_status parameters_count_choices(size_t *n_choices, const json_t *body, gloam_error *error) {
+    *n_choices = count_choices(body);
     if (*n_choices > MAX_CHOICES)
         return FAIL(error, GLOAM_ERROR_INPUT, "n times the number of prompts must be at most %d",
                     MAX_CHOICES);
@@ -197,6 +203,8 @@ static gloam_status read_sampling(sampling *how, const json_t *body,
     else if (!defaults->has_seed)
         randombytes_buf(&how->seed, sizeof how->seed);
     how->temperature = real_or(body, "temperature", how->temperature);
+    if (json_is_false(json_object_get(body, "do_sample")))
+        how->temperature = 0;
     how->top_p = real_or(body, "top_p", how->top_p);
     how->min_p = real_or(body, "min_p", how->min_p);
     how->top_k = MAX(count_or(body, "top_k", how->top_k), 0);
@@ -280,8 +288,14 @@ static gloam_status start_answer(runtime_request *request, json_t *body, gloam_e
     TRY(find_constraint(&bound, body, error));
     request->constraints.answer_syntax = bound.syntax;
     request->constraints.answer_source = bound.source;
+    /* Each choice compiles and follows the grammar by itself, so they share the limit on work. */
+    const size_t n_choices = count_choices(body);
+    grammar *g = &request->constraints.matcher.grammar;
+    g->max_steps = MAX_GRAMMAR_STEPS / (int64_t)MIN(n_choices, MAX_GRAMMAR_SHARES);
     const gloam_status status =
         constraints_start(&request->constraints, &request->transcript, &request->tokens, error);
+    if (status != GLOAM_OK && g->failed && n_choices > 1)
+        error_prefix(error, "for %zu choices", n_choices);
     if (status != GLOAM_OK && bound.field)
         error_prefix(error, "with %s", bound.field);
     request->n_prompt = (int32_t)request->tokens.count;

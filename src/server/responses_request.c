@@ -20,14 +20,11 @@ static const field_rule responses_fields[] = {
     {HONOURED, "reasoning.context", .type = VALUE_WORD, .words = "auto current_turn all_turns",
      .neutral = "\"auto\""},
     {REFUSED, "previous_response_id conversation prompt.id", .neutral = "\"\"", .hint = NOT_STORED},
-    {REFUSED, "n", .neutral = "1"},
     {REFUSED, "background", .neutral = "false"},
     {REFUSED, "context_management", .neutral = "[]"},
     {REFUSED, "reasoning.mode", .neutral = "\"standard\""},
-    /* A prompt that is too long is refused whatever `truncation` says. */
-    {IGNORED, .names =
-                  "truncation max_tool_calls client_metadata access_programs storage_routing image "
-                  "background_options stream_options"},
+    {IGNORED, .names = "max_tool_calls client_metadata access_programs storage_routing image "
+                       "background_options stream_options"},
     {0}};
 
 /* Adds a tool under its name in the prompt, and keeps the client's name for its calls. */
@@ -41,9 +38,14 @@ static gloam_status add_tool(translation *t, json_t *tool, json_t *own_name, jso
                             json_pack("{sO sO* sO*}", "name", own_name, "namespace", namespace_name,
                                       "type", member_of(tool, "type")),
                             error);
-    if (status == GLOAM_OK && member_is(format, "type", "grammar"))
-        status = set_member(json_object_get(t->request, "tool_grammars"), json_string_value(name),
-                            json_incref(format), error);
+    /* Free text is bound too, since a call has no place for any argument but "input". */
+    if (status == GLOAM_OK && member_is(tool, "type", "custom"))
+        status =
+            set_member(json_object_get(t->request, "tool_grammars"), json_string_value(name),
+                       member_is(format, "type", "grammar")
+                           ? json_incref(format)
+                           : json_pack("{ss ss}", "syntax", "regex", "definition", "[\\s\\S]*"),
+                       error);
     json_decref(name);
     return status;
 }
@@ -120,7 +122,8 @@ static gloam_status end_assistant_turn(translation *t, gloam_error *error) {
 static gloam_status read_message(translation *t, json_t *item, gloam_error *error) {
     const char *role;
     TRY(message_role(&role, item, error));
-    left_out_add_members(&t->left_out, item, "type id status phase role content internal_*");
+    TRY(fields_check_message(&t->left_out, item, "type id status phase role content internal_*",
+                             error));
     if (strcmp(role, "assistant") == 0)
         return content_read(t, member_of(item, "content"), error);
     TRY(end_assistant_turn(t, error));
@@ -145,10 +148,7 @@ static gloam_status read_reasoning(translation *t, json_t *item, gloam_error *er
         parts = json_object_get(item, "summary");
     if (json_array_size(parts) == 0 && member_of(item, "encrypted_content"))
         left_out_add(&t->left_out, "reasoning.", view_of("encrypted_content"));
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        const text_view text = view_of_json(json_object_get(json_array_get(parts, i), "text"));
-        buffer_append(&t->parts.reasoning, text.bytes, text.length);
-    }
+    content_read_reasoning(t, parts);
     return GLOAM_OK;
 }
 
@@ -314,7 +314,8 @@ static gloam_status translate(translation *t, gloam_error *error) {
     return tools_finish(t, member_of(t->request, "given_choice"), error);
 }
 
-const request_rules responses_rules = {{responses_fields, conversation_fields, sampling_fields},
-                                       .items = responses_items,
-                                       .tools = responses_tools,
-                                       .translate = translate};
+const request_rules responses_rules = {
+    {responses_fields, conversation_fields, sampling_fields, foreign_fields},
+    .items = responses_items,
+    .tools = responses_tools,
+    .translate = translate};

@@ -115,9 +115,69 @@ def test_other_content_is_refused_except_in_a_result(gloam, server, api):
     assert all(cause in reason for (cause, _), reason in zip(UNREADABLE, reasons, strict=True))
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_a_result_may_be_plain_json(gloam, api):
+    for content in {"degrees": 7}, [{"degrees": 7}]:
+        assert '>{"degrees": 7}</' in render(gloam, api, result_in(api, content))
+
+
+def test_a_failure_without_words_is_told(gloam):
+    turns = result_in("messages", "")
+    assert "failed" not in render(gloam, "messages", turns)
+    turns[1]["content"][0]["is_error"] = True
+    assert "This call failed" in render(gloam, "messages", turns)
+
+
+def test_reasoning_is_read_under_each_name(gloam):
+    details = [{"type": "reasoning.text", "text": "Hm."}]
+    for member in {"thinking": "Hm."}, {"reasoning_details": details}:
+        turns = [user("Hi"), {"role": "assistant", "content": "So", **member}]
+        assert "<think>Hm.</think>So" in render(gloam, "chat", turns)
+
+
+def test_an_answer_that_mentions_a_tag_stays_whole(gloam):
+    def prompt(answer):
+        turns = [user("Hi"), {"role": "assistant", "content": answer}, user("And?")]
+        return render(gloam, "responses", turns, clear_thinking=True)
+
+    answer = "Write </think> once, not </think> twice."
+    assert answer in prompt(answer)
+    assert prompt(f"<think>Hm.</think>{answer}") == prompt(answer)
+
+
+def test_a_system_message_lasts_as_long_as_it_says(gloam):
+    note = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
+    later = [{"role": "assistant", "content": "So"}, user("And?")]
+    assert "Be brief." in render(gloam, "messages", [user("Hi"), note])
+    without = render(gloam, "messages", [user("Hi"), *later])
+    assert render(gloam, "messages", [user("Hi"), note, *later]) == without
+
+
+def test_text_after_the_billing_line_is_kept(gloam):
+    joined = "x-anthropic-billing-header: cch=1\nBe brief."
+    wanted = render(gloam, "messages", "Hi", system="Be brief.")
+    for system in joined, [{"type": "text", "text": joined}]:
+        assert render(gloam, "messages", "Hi", system=system) == wanted
+
+
+def test_a_custom_tool_loses_no_input(server):
+    # The function of the same name leads the model to write "city" in place of "input".
+    tools = [*FLAT_TOOLS, {"type": "custom", "name": "get_weather"}]
+    body = body_of(RESPONSES, WEATHER, tools=tools, max_output_tokens=99)
+    calls = [item for item in server.json(RESPONSES, body)["output"] if "input" in item]
+    assert calls and all(call["input"] for call in calls)
+
+
+def test_choices_share_the_work_of_compiling_a_grammar(server):
+    body = body_of(CHAT, guided_choice=[200_000 * "a"], max_tokens=1)
+    assert "for 128 choices" in refusal(server, CHAT, body | {"n": 128})
+    assert len(server.json(CHAT, body | {"n": 2})["choices"]) == 2
+
+
 def refused_fields():
     """From the doc, which a unit test keeps equal to the tables: paths, a name, neutral values."""
     shared = {"Every API": [*APIS.values(), COMPLETIONS], "Every API with messages": APIS.values()}
+    shared["Any API that does not honour them"] = []
     sections = (ROOT / "docs/requests.md").read_text().split("\n### ")[1:]
     for title, table in (section.split("\n", 1) for section in sections):
         for cell in re.findall(r"\| Refused fields \| (.*) \|", table):
@@ -140,6 +200,37 @@ def test_a_refused_field_is_named_and_its_neutral_values_pass(server):
             assert "stop takes" in refusal(
                 server, path, body_of(path, stop=[""], **field(name, value))
             )
+
+
+def test_a_field_of_another_api_is_refused(server):
+    for path, name, value, neutral in [
+        (CHAT, "system", "Be brief.", ""),
+        (CHAT, "text", {"format": {"type": "json_object"}}, {}),
+        (CHAT, "previous_response_id", "resp_1", None),
+        (COMPLETIONS, "suffix", "end", ""),
+        (COMPLETIONS, "tools", TOOLS, []),
+        (MESSAGES, "functions", FUNCTIONS, []),
+        (MESSAGES, "instructions", "Be brief.", ""),
+        (MESSAGES, "mcp_servers", [{}], []),
+        (MESSAGES, "n", 2, 1),
+        (RESPONSES, "logprobs", True, False),
+        (RESPONSES, "output_config", {"effort": "low"}, {}),
+    ]:
+        assert refusal(server, path, body_of(path, **{name: value})).startswith(name)
+        assert left_out(server, path, body_of(path, **{name: neutral})) is None
+
+
+@pytest.mark.parametrize("path", APIS.values())
+def test_a_member_of_a_message_with_content_is_refused(server, path):
+    for name in "tools", "images":
+        assert name in refusal(server, path, body_of(path, [user("Hi") | {name: ["x"]}]))
+
+
+def test_other_servers_names_for_sampling_take_effect(server):
+    assert text_of(server, CHAT, temperature=50, do_sample=False) == GREETING
+    for name in "num_predict", "max_new_tokens":
+        assert server.json(CHAT, body_of(CHAT, **{name: 3}))["usage"]["completion_tokens"] == 3
+    assert server.chat("Hello!", reasoning_budget_tokens=0)["reasoning_content"] == ""
 
 
 @pytest.mark.parametrize("path", [*APIS.values(), COMPLETIONS])
@@ -174,6 +265,7 @@ def test_each_spelling_of_a_constraint_binds_the_answer(server, path):
         {"guided_regex": "ow[l]"},
         {"grammar": 'root ::= "owl"'},
         {"guided_grammar": 'start: "owl"'},
+        {"ebnf": 'root ::= "owl"'},
     ]:
         assert text_of(server, path, **fields) == "owl"
     both = body_of(path, guided_choice=["a"], json_schema=schema)

@@ -155,9 +155,19 @@ static void types_come_from_the_whole_schema(void **state) {
         "{'$ref': '#/$defs/a~1b/anyOf/0', '$defs': {'a/b': {'anyOf': [" TEXT_A "]}}}",
         "{'properties': {'a': {'type': ['string', 'integer'], 'enum': ['1']}}}",
         "{'allOf': [{'additionalProperties': {'type': 'string'}}]}",
+        "{'patternProperties': {'^b': {'type': 'integer'}, '^\\\\w$': {'type': 'string'}}}",
+        "{'unevaluatedProperties': {'type': 'string'}}",
+        "{'dependentSchemas': {'a': " TEXT_A "}}",
+        "{'type': 'OBJECT', 'properties': {'a': {'type': 'STRING'}}}",
+        "{'properties': {'a': {'enum': ['1', 2]}}}",
+        "{'properties': {'a': {'anyOf': [{'const': 2}, {'const': '1'}]}}}",
         "{'if': {}, 'then': " TEXT_A "}"};
     for (size_t i = 0; i < COUNT_OF(as_text); i++)
         check(as_text[i], CHAT_GLM_4_7, "$(f~a=`1;)", "f{'a': '1'}");
+    check("{'patternProperties': {'a': {'type': 'integer'}}, 'additionalProperties': {'type': "
+          "'string'}}",
+          CHAT_GLM_4_7, "$(f~a=`1;~b=`2;)", "f{'a': 1, 'b': '2'}");
+    check("{'properties': {'a': {'enum': ['1', 2]}}}", CHAT_GLM_4_7, "$(f~a=`2;)", "f{'a': 2}");
     static const char either[] = "{'oneOf': [" TEXT_A ", " NUMBER_A "]}";
     check(either, CHAT_GLM_4_7, "$(f~k=`s;~a=`1;)", "f{'k': 's', 'a': '1'}");
     check(either, CHAT_GLM_4_7, "$(f~a=`1;~k=`s;)", "f{'a': '1', 'k': 's'}");

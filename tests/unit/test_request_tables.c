@@ -56,6 +56,7 @@ static void the_doc_shows_every_table(void **state) {
     } sections[] = {
         {"Every API", .fields = sampling_fields},
         {"Every API with messages", conversation_fields, "parts", .items = content_parts},
+        {"Any API that does not honour them", .fields = foreign_fields},
         {"`/v1/chat/completions`", chat_rules.fields[0], .tools = chat_rules.tools},
         {"`/v1/completions`", .fields = completion_rules.fields[0]},
         {"`/v1/messages`", messages_rules.fields[0], "blocks", messages_rules.items,

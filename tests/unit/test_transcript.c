@@ -106,6 +106,8 @@ static void awkward_outputs(void **state) {
         {"</think>a\n\n<tool_call>f</tool_call>\nb\n\nQ", "a|f{}|b|"},
         {"</think>The <tool_call> tag <b>opens</b>.", "The <tool_call> tag <b>opens</b>.|"},
         {"</think><tool_call>f<arg_key>s</arg_key><arg_value>x</arg_value>", "f{\"s\": \"x\"}|"},
+        {CALL("r", "1</arg_value><arg_key>b"), "<tool_call>f<arg_key>r</arg_key><arg_value>1</"
+                                               "arg_value><arg_key>b</arg_value></tool_call>|"},
         {"</think><tool_call>f<arg_key>s</arg_key><arg_value>x",
          "[f{\"s\": \"x]|<tool_call>f<arg_key>s</arg_key><arg_value>x|"},
     };

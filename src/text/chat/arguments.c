@@ -2,6 +2,8 @@
 
 #include "base/sizes.h"
 #include "text/chat/chat.h"
+#include "text/grammar/derivative.h"
+#include "text/grammar/regex.h"
 #include "text/utf8.h"
 
 /* How much of a schema is looked at for one argument. References can form a cycle. */
@@ -59,25 +61,10 @@ static unsigned with_subschemas(search *s, const json_t *schema, unsigned own, t
     return types;
 }
 
-static unsigned value_types(search *s, const json_t *schema) {
-    if (++s->n_visits > MAX_VISITS || !json_is_object(schema))
-        return 0;
-    const json_t *choices = json_object_get(schema, "enum"),
-                 *only = json_object_get(schema, "const");
-    unsigned listed = only ? schema_types_of_value(only) : 0;
-    for (size_t i = 0; i < json_array_size(choices) && s->n_visits++ < MAX_VISITS; i++)
-        listed |= schema_types_of_value(json_array_get(choices, i));
-    unsigned types = common_types(schema_stated_types(schema), listed);
-    types = with_subschemas(s, schema, types, value_types);
-    if (!types && (member_of(schema, "pattern") || member_of(schema, "minLength") ||
-                   member_of(schema, "maxLength")))
-        return MAY_BE_STRING;
-    return types && json_is_true(member_of(schema, "nullable")) ? types | MAY_BE_NULL : types;
-}
-
-static bool spells(text_view text, json_t *value) {
+static bool spells(search *s, text_view text, json_t *value) {
     if (python_json_is_text(value))
         return view_equals(text, view_of_json(value));
+    s->n_visits += (int)MIN(text.length / 16, MAX_VISITS);
     json_t *read;
     python_json_read(&read, text, NULL);
     const bool is_same =
@@ -86,15 +73,38 @@ static bool spells(text_view text, json_t *value) {
     return is_same;
 }
 
+/* Once the argument's text is known, only the listed values that it spells count. */
+static unsigned listed_types(search *s, json_t *listed) {
+    const json_t *text = json_object_getn(s->values, s->key.bytes, s->key.length);
+    return listed && (!text || spells(s, view_of_json(text), listed))
+               ? schema_types_of_value(listed)
+               : 0;
+}
+
+static unsigned value_types(search *s, const json_t *schema) {
+    if (++s->n_visits > MAX_VISITS || !json_is_object(schema))
+        return 0;
+    const json_t *choices = json_object_get(schema, "enum");
+    unsigned listed = listed_types(s, json_object_get(schema, "const"));
+    for (size_t i = 0; i < json_array_size(choices) && s->n_visits++ < MAX_VISITS; i++)
+        listed |= listed_types(s, json_array_get(choices, i));
+    unsigned types = common_types(schema_stated_types(schema), listed);
+    types = with_subschemas(s, schema, types, value_types);
+    if (!types && (member_of(schema, "pattern") || member_of(schema, "minLength") ||
+                   member_of(schema, "maxLength")))
+        return MAY_BE_STRING;
+    return types && json_is_true(member_of(schema, "nullable")) ? types | MAY_BE_NULL : types;
+}
+
 /* Whether the text is one of the values that the schema lists, if it lists any. */
 static bool is_listed(search *s, text_view text, const json_t *schema) {
     const json_t *target = schema_referred_to(schema, s->root);
     const json_t *choices = json_object_get(target ? target : schema, "enum");
     json_t *only = json_object_get(target ? target : schema, "const");
     for (size_t i = 0; i < json_array_size(choices); i++)
-        if (++s->n_visits > MAX_VISITS || spells(text, json_array_get(choices, i)))
+        if (++s->n_visits > MAX_VISITS || spells(s, text, json_array_get(choices, i)))
             return true;
-    return only ? spells(text, only) : !choices;
+    return only ? spells(s, text, only) : !choices;
 }
 
 /* Whether the other arguments leave this object schema possible, as a discriminator decides. */
@@ -122,8 +132,44 @@ static unsigned declared_types(search *s, const json_t *property) {
     return types || !property || json_is_false(property) ? types : MAY_BE_ANY;
 }
 
+/* Each step of the grammar's work counts as a visit. */
+static bool key_matches(search *s, const char *pattern) {
+    grammar g = {.n_steps = s->n_visits, .max_steps = MAX_VISITS};
+    const regex_options options = {AS_UTF8, .searches = true};
+    term keys;
+    const bool matches = regex_compile(&keys, &g, view_of(pattern), options, NULL) == GLOAM_OK &&
+                         grammar_matches(&g, keys, s->key);
+    s->n_visits = (int)MIN(g.n_steps + 1, MAX_VISITS);
+    grammar_free(&g);
+    return matches;
+}
+
 static unsigned unnamed_types(search *s, const json_t *schema) {
-    return declared_types(s, json_object_get(schema, "additionalProperties"));
+    const char *pattern;
+    json_t *property, *others = json_object_get(schema, "additionalProperties");
+    json_object_foreach(json_object_get(schema, "patternProperties"), pattern, property) {
+        if (s->n_visits >= MAX_VISITS)
+            return 0;
+        if (key_matches(s, pattern))
+            return declared_types(s, property);
+    }
+    return declared_types(s, others ? others : json_object_get(schema, "unevaluatedProperties"));
+}
+
+/* What the schemas say that apply because some argument is there. */
+static unsigned dependent_types(search *s, const json_t *schema, type_finder *find) {
+    const json_t *dependents = json_object_get(schema, "dependentSchemas");
+    unsigned types = 0;
+    const char *key;
+    json_t *dependent;
+    json_object_foreach(
+        (json_t *)(dependents ? dependents : json_object_get(schema, "dependencies")), key,
+        dependent) {
+        if (s->n_visits >= MAX_VISITS)
+            break;
+        types |= find(s, dependent);
+    }
+    return types;
 }
 
 static unsigned member_types(search *s, const json_t *schema) {
@@ -140,6 +186,11 @@ static unsigned member_types(search *s, const json_t *schema) {
         if (!is_met || !s->is_complete)
             either |= member_types(s, json_object_get(schema, "else"));
         types = common_types(types, either);
+        s->depth--;
+    }
+    if (!types && s->depth < MAX_DEPTH) {
+        s->depth++;
+        types = dependent_types(s, schema, member_types);
         s->depth--;
     }
     return with_subschemas(s, schema, types, member_types);
@@ -179,10 +230,10 @@ static text_view from_python(text_view value) {
 }
 
 /* None if it is not JSON. It is read one level down, where it will stand, as nesting is limited. */
-static unsigned types_spelt_by(text_view spelling) {
+static unsigned types_spelt_by(text_view json) {
     buffer list = {0};
     buffer_append_text(&list, "[");
-    buffer_append(&list, spelling.bytes, spelling.length);
+    buffer_append(&list, json.bytes, json.length);
     buffer_append_text(&list, "]");
     json_t *items;
     python_json_read(&items, view_of_buffer(&list), NULL);
@@ -199,9 +250,9 @@ bool argument_is_of_types(text_view value, unsigned types) {
 
 void argument_write(buffer *out, text_view value, unsigned types) {
     const bool may_be_text = !types || (types & MAY_BE_STRING);
-    const text_view spelling = may_be_text ? utf8_strip(value) : from_python(utf8_strip(value));
-    if (argument_is_of_types(spelling, types)) {
-        buffer_append(out, spelling.bytes, spelling.length);
+    const text_view json = may_be_text ? utf8_strip(value) : from_python(utf8_strip(value));
+    if (argument_is_of_types(json, types)) {
+        buffer_append(out, json.bytes, json.length);
     } else {
         buffer_append_text(out, "\"");
         python_json_escape(out, value);

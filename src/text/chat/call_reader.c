@@ -142,6 +142,7 @@ static call_status open_value(call_reader *c, text_view text, text_view key, siz
                            c->n_written == json_object_size(c->values) &&
                            !json_object_getn(c->values, key.bytes, key.length);
     if (c->value.is_streamed) {
+        c->has_streamed = true;
         write_key(c, key);
         buffer_append_text(&c->arguments, "\"");
     }
@@ -230,7 +231,9 @@ static bool keep_value(call_reader *c, text_view key, text_view value) {
         buffer_append_text(&c->arguments, "\"");
     } else if (is_next && !argument_depends_on_others(c->parameters, c->value.types)) {
         write_key(c, key);
-        argument_write(&c->arguments, value, c->value.types);
+        const unsigned narrowed =
+            argument_types(c->parameters, key, c->values, false) & c->value.types;
+        argument_write(&c->arguments, value, narrowed ? narrowed : c->value.types);
     }
     return true;
 }

@@ -165,17 +165,21 @@ static text_view after_last(text_view text, const char *tag) {
 }
 
 /* Takes a message's reasoning from its own field, or else out of its text. False if it has none. */
-static bool take_reasoning(text_view *reasoning, text_view *text, const format_rules *rules,
+static bool take_reasoning(text_view *reasoning, text_view *text, const rendering *r,
                            const json_t *message) {
+    const format_rules *rules = r->rules;
     const json_t *given = json_object_get(message, "reasoning_content");
     *reasoning = view_of_json(given);
     if (given)
         return reasoning->length > 0 || !rules->strips_reasoning;
     const size_t end = view_find(*text, "</think>");
-    if (end == text->length)
+    /* The templates also cut an answer at a tag that it only mentions. */
+    const bool is_exact = !r->talk->follows_template;
+    if (end == text->length ||
+        (is_exact && !view_starts_with(utf8_strip(*text), view_of("<think>"))))
         return false;
     *reasoning = after_last((text_view){text->bytes, end}, "<think>");
-    *text = after_last(*text, "</think>");
+    *text = is_exact ? view_from(*text, end + strlen("</think>")) : after_last(*text, "</think>");
     return !rules->strips_reasoning || strspn(reasoning->bytes, "\n") < reasoning->length;
 }
 
@@ -189,7 +193,7 @@ static void put_assistant(rendering *r, size_t index, text_view text) {
     const json_t *message = json_array_get(r->talk->messages, index);
     const bool in_last_turn = index >= r->last_turn;
     text_view reasoning;
-    bool has_reasoning = take_reasoning(&reasoning, &text, r->rules, message);
+    bool has_reasoning = take_reasoning(&reasoning, &text, r, message);
     if (r->rules->fills_reasoning)
         has_reasoning |= in_last_turn ? r->thinking : r->turn_has_reasoning;
 
@@ -322,7 +326,7 @@ static void put_chatml_reasoning(rendering *r, size_t index, chat_turn *turn) {
     const json_t *message = json_array_get(r->talk->messages, index);
     const size_t whole_length = turn->text.length;
     text_view reasoning;
-    take_reasoning(&reasoning, &turn->text, r->rules, message);
+    take_reasoning(&reasoning, &turn->text, r, message);
     reasoning = without_leading_newlines(reasoning);
     while (view_ends_with(reasoning, view_of("\n")))
         reasoning.length--;

@@ -88,11 +88,12 @@ static void read_text(transcript *t, text_view answer, output_state output) {
     put_text(t, answer, at);
 }
 
-/* A call gets its block once it has the start of its arguments. */
-static void put_arguments(transcript *t) {
+/* A block cannot be taken back, so a call gets one only once it is whole or has a string to stream.
+ */
+static void put_arguments(transcript *t, bool is_whole) {
     const text_view arguments = view_of_buffer(&t->call.arguments);
     t->failed |= t->call.arguments.failed || t->call.name.failed;
-    if (arguments.length > 0 && !t->call_has_block && open_block(t, BLOCK_CALL)) {
+    if ((is_whole || t->call.has_streamed) && !t->call_has_block && open_block(t, BLOCK_CALL)) {
         buffer_append(&last_block(t)->name, buffer_text(&t->call.name), t->call.name.length);
         t->call_has_block = true;
     }
@@ -107,7 +108,7 @@ static void read_call(transcript *t, text_view answer, output_state output) {
     const call_status status = transcript_has_json_calls(t)
                                    ? call_read_json(&t->call, text, output)
                                    : call_read_tags(&t->call, text, output);
-    put_arguments(t);
+    put_arguments(t, status == CALL_WHOLE);
     if (status == CALL_PENDING || t->failed)
         return;
     if (status == CALL_WHOLE) {

@@ -72,7 +72,7 @@ typedef struct {
     buffer stack;      /* Terms that are being collected. */
     buffer properties; /* The Unicode properties that have been looked up, for characters.c. */
     int32_t n_finished, n_searches, depth;
-    int64_t n_steps;
+    int64_t n_steps, max_steps; /* The limit is MAX_GRAMMAR_STEPS unless a lower one is set here. */
     bool failed;
 } grammar;
 
@@ -88,7 +88,7 @@ static inline int32_t grammar_size(const grammar *g) {
 /* Counts work against the limit. False once the grammar has failed. */
 static inline bool grammar_spend(grammar *g, int64_t n_steps) {
     g->n_steps += n_steps;
-    g->failed |= g->n_steps > MAX_GRAMMAR_STEPS;
+    g->failed |= g->n_steps > (g->max_steps ? g->max_steps : MAX_GRAMMAR_STEPS);
     return !g->failed;
 }
 

@@ -220,6 +220,8 @@ gloam_status schema_narrow_numbers(term *numbers, grammar *g, const json_t *sche
 #define IPV6 "((" GROUP ":){7}" GROUP "|(" GROUP ":){1,7}:|::|:(:" GROUP "){1,7}|::ffff:" IPV4 \
     GROUPS("1", "6") GROUPS("2", "5") GROUPS("3", "4") GROUPS("4", "3") GROUPS("5", "2") \
     GROUPS("6", "1") ")"
+#define IPV4_INTERFACE IPV4 "/([12]?\\d|3[0-2])"
+#define IPV6_INTERFACE IPV6 "/([1-9]?\\d|1[01]\\d|12[0-8])"
 #define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 #define URI_PART(signs) "([\\w.~!$&'()*+,;=" signs "-]|%" HEX "{2})"
 #define PATH "(/" URI_PART(":@") "*)*"
@@ -239,11 +241,15 @@ static const char *const formats[][2] = {
     {" ipv4 ", IPV4},
     {" ipv6 ", IPV6},
     {" ipvanyaddress ", IPV4 "|" IPV6},
-    {" ipv4interface ", IPV4 "/([12]?\\d|3[0-2])"},
+    {" ipv4interface ", IPV4_INTERFACE},
+    {" ipv6interface ", IPV6_INTERFACE},
+    {" ipvanyinterface ", IPV4_INTERFACE "|" IPV6_INTERFACE},
     {" uuid guid ", UUID(HEX, HEX)},
     {" uuid1 ", UUID("1", "[89abAB]")}, {" uuid3 ", UUID("3", "[89abAB]")},
     {" uuid4 ", UUID("4", "[89abAB]")}, {" uuid5 ", UUID("5", "[89abAB]")},
-    {" uuid7 ", UUID("7", "[89abAB]")},
+    {" uuid6 ", UUID("6", "[89abAB]")}, {" uuid7 ", UUID("7", "[89abAB]")},
+    {" uuid8 ", UUID("8", "[89abAB]")},
+    {" fraction ", "-?(0|[1-9]\\d*)(/[1-9]\\d*)?"},
     {" uri url iri multi-host-uri ", URI},
     {" uri-reference iri-reference uri-template ", URI "|(" AUTHORITY "|/?" URI_PART("@") "+|/?$)" PATH QUERY},
     {" json-pointer ", POINTER},

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/sizes.h"
 
@@ -12,7 +13,7 @@ static unsigned type_named(const json_t *name) {
     static const char *const names[N_TYPES] = {"null",   "boolean", "integer", "number",
                                                "string", "array",   "object"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (view_equals(view_of_json(name), view_of(names[i])))
+        if (strcasecmp(view_of_json(name).bytes, names[i]) == 0) /* Gemini's are in capitals. */
             return 1U << i;
     return 0;
 }
