@@ -14,7 +14,7 @@
 #include "cluster/division.h"
 #include "cluster/launcher.h"
 #include "cluster/pipeline.h"
-#include "server/identity.h"
+#include "engine/identity.h"
 
 /* Of a rank's free memory, what may be planned for layers: the rest is its working memory. */
 #define LAYERS_SHARE 0.85
@@ -269,6 +269,7 @@ static gloam_status share_plans(const planning *p, const worker *planned, gloam_
     stage_summary *own = &self->stages[rank];
     *own = worker_summary(planned);
     own->rank = rank;
+    own->copy = identity_of_copy(p->model->file);
     own->bytes_per_s = p->reports[rank].bytes_per_s;
     snprintf(own->host, sizeof own->host, "%s", link_host(self->link, rank));
     TRY(exchange(self, self->stages, sizeof *own, error));

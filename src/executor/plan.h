@@ -4,6 +4,7 @@
 #define GLOAM_EXECUTOR_PLAN_H
 
 #include "backend/backend.h"
+#include "base/digest.h"
 #include "cache/storage.h"
 #include "model/regions.h"
 
@@ -99,6 +100,7 @@ typedef struct {
     /* A pipeline adds these. */
     int32_t rank;
     char host[64];
+    digest copy;        /* identifies its copy of the model's file */
     double bytes_per_s; /* as measured; 0 if the layers were divided without that */
 } stage_summary;
 

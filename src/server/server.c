@@ -9,8 +9,8 @@
 #include "base/os/clock.h"
 #include "base/os/memory.h"
 #include "base/os/process.h"
+#include "engine/identity.h"
 #include "model/model.h"
-#include "server/identity.h"
 #include "server/routes.h"
 
 enum {

@@ -117,7 +117,7 @@ static const char *find_fault(mapping_watch *watch) {
     if (now.st_size < watch->accepted.st_size)
         return "was truncated";
     if (!accept_change(watch, &now))
-        return "was changed";
+        return "was changed or touched";
     return bus_errors_occurred(watch->range) ? "became unreadable" : NULL;
 }
 

@@ -1,9 +1,8 @@
-#include "server/identity.h"
+#include "engine/identity.h"
 
 #include <xxhash.h>
 
 #include "base/sizes.h"
-#include "engine/engine.h"
 
 enum { SAMPLE_BYTES = 1024, CONTENTS_BYTES = 128 << 20 };
 
@@ -30,10 +29,16 @@ digest identity_of_contents(const gguf *file) {
 
 /* A file's inode and change time catch an edit past the samples. Unlike the modification time, they
  * cannot be set back or copied to another file. */
-static digest mix_file(digest id, const gguf *file) {
+digest identity_of_copy(const gguf *file) {
+    digest id = {0};
     for (const mapped_file *part = file->parts; part < file->parts + file->n_parts; part++)
         id = MIX(MIX(MIX(id, part->info.inode), part->info.changed_ns), part->info.modified_ns);
-    return mix_contents(id, file, SAMPLE_BYTES);
+    return id;
+}
+
+static digest mix_file(digest id, const gguf *file) {
+    const digest copy = identity_of_copy(file);
+    return mix_contents(MIX(id, copy), file, SAMPLE_BYTES);
 }
 
 /* Rows depend on where experts ran, which only a fixed placement promises to repeat. */
@@ -42,10 +47,13 @@ static int32_t placement_of(const engine_plan *plan, const engine_options *optio
     return n_absent && !options->fixed_placement ? -1 : n_absent;
 }
 
-/* Where layers are cut changes no row, as long as all stages compute alike. */
+/* Where layers are cut changes no row, as long as all stages compute alike from the same file. The
+ * last stage is this process. */
 static digest mix_stages(digest id, const engine *runner, const engine_options *options) {
-    for (int32_t i = 0; i < engine_n_stages(runner); i++) {
-        const stage_summary *stage = &engine_stages(runner)[i];
+    const stage_summary *own = &engine_stages(runner)[engine_n_stages(runner) - 1];
+    for (const stage_summary *stage = engine_stages(runner); stage < own; stage++) {
+        if (!digest_equals(stage->copy, own->copy))
+            id = MIX(id, stage->copy);
         const int32_t placement = placement_of(&stage->plan, options);
         if (strcmp(stage->backend, engine_backend(runner)->name) != 0 ||
             placement != placement_of(engine_plan_of(runner), options))
