@@ -202,7 +202,7 @@ gloam_status folder_sweep(page_folder *self, gloam_error *error) {
     return begun;
 }
 
-bool folder_touch(page_folder *self, digest name, int64_t last_use) {
+bool folder_touch(const page_folder *self, digest name, int64_t last_use) {
     return os_set_modified(page_path(self, name).text, last_use);
 }
 

@@ -26,10 +26,10 @@ gloam_status folder_sweep(page_folder *, gloam_error *);
 gloam_status folder_write(page_folder *, digest name, const void *bytes, size_t size,
                           int64_t last_use, gloam_error *);
 
-/* False if there is no such file. */
-bool folder_touch(page_folder *, digest name, int64_t last_use);
+/* The next four are for any thread. */
 
-/* The next three are for any thread. */
+/* False if there is no such file. */
+bool folder_touch(const page_folder *, digest name, int64_t last_use);
 
 /* Returns the file's size, or 0 if it is missing, has expired or is larger than `room`. */
 size_t folder_read(void *bytes, size_t room, const page_folder *, digest name);

@@ -147,11 +147,12 @@ gloam_status turn_cache_get(token_list *tokens, turn_cache *self, digest key, gl
     TRY(copy(tokens, self, key, error));
     if (!self->folder || !folder_may_have(self->folder, name))
         return GLOAM_OK;
-    os_lock(&self->folder_lock);
-    folder_touch(self->folder, name, clock_date_ns());
-    os_unlock(&self->folder_lock);
+    if (tokens->count == n_before) {
+        load(self, key, name);
+        TRY(copy(tokens, self, key, error));
+    }
+    /* Touching a file before it is read would revive one that has expired. */
     if (tokens->count > n_before)
-        return GLOAM_OK;
-    load(self, key, name);
-    return copy(tokens, self, key, error);
+        folder_touch(self->folder, name, clock_date_ns());
+    return GLOAM_OK;
 }
