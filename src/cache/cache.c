@@ -59,6 +59,10 @@ int32_t cache_copy_page(page_cache *self, int32_t from) {
     return page;
 }
 
+bool cache_is_shared(const page_cache *self, int32_t page) {
+    return self->pages[page].n_users > 1;
+}
+
 void cache_hold_page(page_cache *self, int32_t page) {
     self->pages[page].n_users++;
 }

@@ -49,6 +49,7 @@ bool cache_has_states(const page_cache *);
 int32_t cache_take_page(page_cache *);
 int32_t cache_copy_page(page_cache *, int32_t from);
 
+bool cache_is_shared(const page_cache *, int32_t page);
 void cache_hold_page(page_cache *, int32_t page);
 void cache_release_page(page_cache *, int32_t page);
 

@@ -204,10 +204,22 @@ bool prefixes_save(prefix_cache *self, double deadline) {
     return self->n_unsaved > 0 && !store_state_of(self->store).is_failing;
 }
 
+static void move_to_end(prefix_cache *self, entry *e) {
+    TAILQ_REMOVE(&self->resident, e, in_resident);
+    TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
+}
+
+/* Dropping a page that a sequence also holds frees nothing, and only spares that sequence a copy.
+ * So such pages go last. */
 void prefixes_make_room(prefix_cache *self, int32_t n_pages) {
-    for (entry *e = TAILQ_FIRST(&self->resident), *next;
-         e && cache_n_free_pages(self->pages) < n_pages; e = next) {
-        next = TAILQ_NEXT(e, in_resident);
+    size_t n_passed_over = 0;
+    while (self->n_resident > 0 && cache_n_free_pages(self->pages) < n_pages) {
+        entry *e = TAILQ_FIRST(&self->resident);
+        if (n_passed_over < self->n_resident && cache_is_shared(self->pages, e->page)) {
+            move_to_end(self, e);
+            n_passed_over++;
+            continue;
+        }
         drop(self, e);
     }
 }
@@ -336,8 +348,7 @@ void prefixes_share(prefix_cache *self, const sequence *text, prefix_chain *chai
 
 static void mark_used(prefix_cache *self, entry *e, int64_t time) {
     e->last_use = time;
-    TAILQ_REMOVE(&self->resident, e, in_resident);
-    TAILQ_INSERT_TAIL(&self->resident, e, in_resident);
+    move_to_end(self, e);
     if (!self->store || e->is_unsaved)
         return;
     const stored_page whole = stored_form(self, e, e->n_tokens);

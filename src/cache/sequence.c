@@ -103,7 +103,7 @@ void sequence_own_pages(sequence *self, int32_t first, int32_t end) {
     for (int32_t i = first / PAGE_ROWS; i < end_page; i++) {
         if (i == self->n_pages) {
             self->pages[self->n_pages++] = cache_take_page(cache);
-        } else if (cache->pages[self->pages[i]].n_users > 1) {
+        } else if (cache_is_shared(cache, self->pages[i])) {
             const int32_t shared = self->pages[i];
             self->pages[i] = cache_copy_page(cache, shared);
             cache_release_page(cache, shared);

@@ -224,7 +224,7 @@ static void update_figures(runtime_request *self, const generation *g) {
     self->last_token_at = clock_seconds();
     if (self->n_generated == 0) {
         self->first_token_at = self->last_token_at;
-        self->n_read = MIN(sequence_length(g->sequence), self->n_prompt);
+        self->n_read = MAX(self->n_read, MIN(sequence_length(g->sequence), self->n_prompt));
     }
 }
 

@@ -39,9 +39,9 @@ typedef struct runtime_request {
     /* The output. If another thread runs the runtime, hold the lock to read it. */
     os_mutex lock;
     transcript transcript;
-    buffer scores; /* token_scores */
-    int32_t n_cached,
-        n_read; /* Prompt tokens that were reused, and that are in the cache so far. */
+    buffer scores;    /* token_scores */
+    int32_t n_cached; /* Prompt tokens that were reused. */
+    int32_t n_read;   /* Prompt tokens that have been reused or computed so far. */
     int32_t n_generated;
     int32_t n_rounds, n_proposed, n_accepted;         /* Decode passes, and their drafts. */
     double started_at, first_token_at, last_token_at; /* Times of clock_seconds. */

@@ -221,12 +221,14 @@ static void restore(scheduler *self, slot *reader, double deadline) {
     /* A model with states can go on only from a checkpoint. */
     if (sequence_length(reader->sequence) > n_before)
         sequence_truncate(reader->sequence, sequence_length(reader->sequence));
-    const int32_t n_restored = sequence_length(reader->sequence) - n_before;
-    if (n_restored == 0 || request->n_generated > 0)
+    /* What a preempted request finds again of its own pages has been counted already. */
+    const int32_t n_restored = sequence_length(reader->sequence) - MAX(n_before, request->n_read);
+    if (n_restored <= 0 || request->n_generated > 0)
         return;
     self->figures.n_cached += n_restored;
     os_lock(&request->lock);
     request->n_cached += n_restored;
+    request->n_read = sequence_length(reader->sequence);
     os_unlock(&request->lock);
 }
 

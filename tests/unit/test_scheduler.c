@@ -1,10 +1,13 @@
 /* What goes into a pass. */
 #include <math.h>
 
+#include "base/random.h"
 #include "runtime/budget.h"
 #include "runtime/runtime.h"
 #include "support/goldens.h"
 #include "support/test.h"
+
+#define RANDOM_GLM "tests/data/random-glm4moe.gguf"
 
 enum { CHUNK_ROWS = 128 };
 
@@ -16,22 +19,25 @@ typedef struct {
     int n_requests;
 } setting;
 
-static void open_runtime(setting *self, int32_t n_drafts, bool as_on_a_gpu) {
-    const engine_options options = {.backend = "cpu",
-                                    .n_threads = 1,
-                                    .context = 1024,
-                                    .n_sequences = 8,
-                                    .chunk_rows = CHUNK_ROWS,
-                                    .draft = n_drafts};
+static void open_with(setting *self, const char *path, engine_options options, bool as_on_a_gpu) {
     gloam_error error;
+    options.backend = options.backend ? options.backend : "cpu";
+    options.n_threads = 1;
+    options.n_sequences = 8;
     *self = (setting){0};
-    assert_ok(model_open(&self->model, TINY_FLASH, NULL, &error), &error);
+    assert_ok(model_open(&self->model, path, NULL, &error), &error);
     assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
     engine_backend(self->engine)->host_memory = !as_on_a_gpu;
     assert_ok(runtime_open(&self->runtime, self->model, self->engine,
                            &(runtime_options){.max_waiting = -1}, &error),
               &error);
     engine_backend(self->engine)->host_memory = true;
+}
+
+static void open_runtime(setting *self, int32_t n_drafts, bool as_on_a_gpu) {
+    open_with(self, TINY_FLASH,
+              (engine_options){.context = 1024, .chunk_rows = CHUNK_ROWS, .draft = n_drafts},
+              as_on_a_gpu);
 }
 
 static void close_runtime(setting *self) {
@@ -55,7 +61,8 @@ static runtime_request *make(setting *self, int32_t n_prompt, int32_t n_shared,
     request->max_tokens = max_tokens;
     request->ignores_stop_tokens = true;
     for (int32_t i = 0; i < n_prompt; i++) {
-        const int32_t token = 300 + (37 * i + (i < n_shared ? 0 : self->n_requests)) % 1000;
+        const int32_t token = (300 + (37 * i + (i < n_shared ? 0 : self->n_requests)) % 1000) %
+                              self->model->config.n_vocabulary;
         assert_int_equal(token_list_append(&request->tokens, &token, 1, NULL), GLOAM_OK);
     }
     return request;
@@ -174,6 +181,81 @@ static void a_pass_that_is_started_ahead_survives_cancelling_and_pausing(void **
     close_runtime(&self);
 }
 
+/* The first request needs another page while the second is still reading its prompt. */
+static void a_preempted_prompt_does_not_count_its_own_pages_as_cached(void **state) {
+    (void)state;
+    setting self;
+    open_with(&self, TINY_FLASH,
+              (engine_options){.context = 512, .pool_tokens = 512, .chunk_rows = 32}, false);
+    submit(&self, make(&self, 2 * PAGE_ROWS + 1, 2 * PAGE_ROWS, 1));
+    run_all(&self);
+    submit(&self, make(&self, PAGE_ROWS - MAX_DRAFTS - 3, 0, 8));
+    const runtime_request *second = submit(&self, make(&self, 430, 2 * PAGE_ROWS, 1));
+    run_all(&self);
+    assert_int_equal(runtime_figures_of(self.runtime).requests.n_preempted, 1);
+    assert_int_equal(second->n_cached, 2 * PAGE_ROWS);
+    close_runtime(&self);
+}
+
+static void a_running_requests_start_outlasts_newer_pages_that_nobody_uses(void **state) {
+    (void)state;
+    setting self;
+    open_with(&self, TINY_FLASH, (engine_options){.context = 1024, .pool_tokens = 1024}, false);
+    runtime_request *running = submit(&self, make(&self, 2 * PAGE_ROWS + 1, 2 * PAGE_ROWS, 100));
+    assert_true(runtime_step(self.runtime));
+    running->is_paused = true;
+    for (int i = 0; i < 16; i++) {
+        submit(&self, make(&self, 4, 0, 1));
+        run_all(&self);
+    }
+    const runtime_request *late = submit(&self, make(&self, 2 * PAGE_ROWS + 1, 2 * PAGE_ROWS, 1));
+    run_all(&self);
+    assert_int_equal(late->n_cached, 2 * PAGE_ROWS);
+    close_runtime(&self);
+}
+
+/* Requests come, leave and are preempted at random, in a pool that holds one context. On `ref`,
+ * prefill and decode give the same bits, so a resumed request must go on exactly as it would have.
+ */
+static void a_crowded_pool_changes_no_answer(void **state) {
+    (void)state;
+    size_t n_preempted = 0;
+    for (uint64_t seed = 0; seed < 6; seed++) {
+        uint64_t random = seed;
+        setting alone, self;
+        engine_options options = {.backend = "ref", .context = 4 * PAGE_ROWS, .chunk_rows = 48};
+        open_with(&alone, RANDOM_GLM, options, false);
+        options.pool_tokens = options.context;
+        options.draft = (int32_t[]){DRAFT_AUTO, 3, 0}[seed % 3];
+        open_with(&self, RANDOM_GLM, options, seed % 2);
+        while (self.n_requests < 12) {
+            const int32_t n_prompt = 1 + (int32_t)(random_next(&random) % 140);
+            const int32_t n_shared = (int32_t)(random_next(&random) % 200);
+            const int32_t max_tokens = (int32_t)(random_next(&random) % 60);
+            submit(&alone, make(&alone, n_prompt, n_shared, max_tokens));
+            submit(&self, make(&self, n_prompt, n_shared, max_tokens));
+            for (uint64_t n = random_next(&random) % 8; n > 0; n--)
+                runtime_step(self.runtime);
+            if (random_next(&random) % 4 == 0)
+                runtime_cancel(self.runtime,
+                               &self.requests[random_next(&random) % self.n_requests]);
+        }
+        run_all(&alone);
+        run_all(&self);
+        for (int i = 0; i < self.n_requests; i++) {
+            const runtime_request *given = &self.requests[i], *expected = &alone.requests[i];
+            assert_true(given->is_done && given->n_cached < given->n_prompt);
+            assert_true(given->is_cancelled || given->n_generated == given->max_tokens);
+            assert_memory_equal(given->tokens.ids, expected->tokens.ids,
+                                given->tokens.count * sizeof(int32_t));
+        }
+        n_preempted += runtime_figures_of(self.runtime).requests.n_preempted;
+        close_runtime(&alone);
+        close_runtime(&self);
+    }
+    assert_true(n_preempted > 0);
+}
+
 /* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
 static double settled_pause(double decode_seconds, double fixed_seconds, double row_seconds,
                             int32_t depth) {
@@ -216,6 +298,9 @@ int main(void) {
         cmocka_unit_test(a_pass_has_every_decode_row_and_several_prompts),
         cmocka_unit_test(neither_long_nor_short_prompts_starve),
         cmocka_unit_test(a_shared_start_is_computed_once),
+        cmocka_unit_test(a_preempted_prompt_does_not_count_its_own_pages_as_cached),
+        cmocka_unit_test(a_running_requests_start_outlasts_newer_pages_that_nobody_uses),
+        cmocka_unit_test(a_crowded_pool_changes_no_answer),
         cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
         cmocka_unit_test(a_pass_that_is_started_ahead_survives_cancelling_and_pausing),
         cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes),
