@@ -1,6 +1,8 @@
-/* An input is any bytes. Under each pre-tokenizer, its tokens spell it again. */
+/* An input is any bytes. Under each pre-tokenizer, its tokens spell it again, or its NFC where the
+ * tokenizer normalizes. */
 #include "base/sizes.h"
 #include "fuzz/support.h"
+#include "text/tokenizer/normalizer.h"
 #include "text/utf8.h"
 
 static const char *const splitters[] = {"glm4", "qwen2", "smollm", "gpt-2"};
@@ -42,11 +44,31 @@ static void check(const tokenizer *words, text_view text, text_span markup) {
     token_list_free(&tokens);
 }
 
+/* A text has the same tokens as its NFC, which is then checked in its place. */
+static void check_normalized(const tokenizer *words, text_view text) {
+    buffer nfc = {0};
+    token_list given = {0}, normal = {0};
+    REQUIRE_OK(normalizer_append_nfc(&nfc, text, NULL));
+    REQUIRE_OK(tokenizer_encode_marked(&given, words, text, NULL, 0, NULL));
+    REQUIRE_OK(tokenizer_encode_marked(&normal, words, view_of_buffer(&nfc), NULL, 0, NULL));
+    REQUIRE(given.count == normal.count);
+    for (size_t i = 0; i < given.count; i++)
+        REQUIRE(given.ids[i] == normal.ids[i]);
+    check(words, view_of_buffer(&nfc), (text_span){nfc.length / 4, nfc.length});
+    token_list_free(&given);
+    token_list_free(&normal);
+    buffer_free(&nfc);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static tokenizer *opened[COUNT_OF(splitters)];
+    const text_view text = {(const char *)data, size};
     for (size_t i = 0; i < COUNT_OF(splitters); i++) {
         opened[i] = opened[i] ? opened[i] : open_with(splitters[i]);
-        check(opened[i], (text_view){(const char *)data, size}, (text_span){size * i / 4, size});
+        if (strcmp(splitters[i], "qwen2") == 0)
+            check_normalized(opened[i], text);
+        else
+            check(opened[i], text, (text_span){size * i / 4, size});
     }
     return 0;
 }
