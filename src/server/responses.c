@@ -2,11 +2,11 @@
 #include "base/sizes.h"
 #include "server/protocol.h"
 
-/* The "name", "namespace" and "type" that the client knows a call's tool by. */
 static bool was_cut(const response *r) {
     return r->request->finish == FINISH_LENGTH || r->request->finish == FINISH_CONTEXT;
 }
 
+/* The "name", "namespace" and "type" that the client knows a call's tool by. */
 static json_t *declaration_of(const response *r, const block *call) {
     return member_of(json_object_get(r->body, "declared_tools"), buffer_text(&call->name));
 }
@@ -26,7 +26,8 @@ static json_t *call_item(const response *r, size_t index, bool is_whole) {
     json_t *item = json_pack("{so so}", "call_id", response_block_id(r, "call_", index), "name",
                              json_of_view(view_of_buffer(&call->name)));
     json_object_update(item, declaration_of(r, call));
-    json_t *arguments = is_whole ? block_arguments(call) : json_object(), *members;
+    json_t *arguments = is_whole && !call->is_void ? block_arguments(call) : json_object(),
+           *members;
     if (member_is(item, "type", "custom"))
         members = json_pack("{ss so}", "type", "custom_tool_call", "input",
                             json_of_view(view_of_json(json_object_get(arguments, "input"))));
@@ -93,8 +94,9 @@ static json_t *item_of(const response *r, size_t index, bool is_whole) {
         item = json_pack("{ss s[] s[]}", "type", "reasoning", "summary", "content");
     if (is_whole && json_object_get(item, "content"))
         json_array_append_new(json_object_get(item, "content"), part_of(r, index, true));
-    json_object_update_new(item, json_pack("{so ss}", "id", item_id(r, index), "status",
-                                           is_whole ? "completed" : "in_progress"));
+    const bool is_garbled = part->kind == BLOCK_CALL && part->is_void;
+    const char *status = !is_whole ? "in_progress" : is_garbled ? "incomplete" : "completed";
+    json_object_update_new(item, json_pack("{so ss}", "id", item_id(r, index), "status", status));
     return item;
 }
 
@@ -200,11 +202,12 @@ static void grow_item(response *r, size_t index, text_view added) {
         send_piece(r, piece_events[part->kind].delta, index, "delta", json_of_view(added));
 }
 
-/* Codex runs a call once its item is done, so one that was cut off never is. */
+/* Codex runs a call once its item is done, so one that was cut off never is. But the SDKs fail if a
+ * response completes with an item open, so a garbled call is done, with unterminated arguments. */
 static void close_item(response *r, size_t index) {
     const block *part = response_block(r, index);
     const text_view text = view_of_buffer(&part->text);
-    if (part->kind == BLOCK_CALL && part->is_void)
+    if (part->kind == BLOCK_CALL && part->is_void && (was_cut(r) || r->request->status != GLOAM_OK))
         return;
     if (has_pieces(r, part))
         send_piece(r, piece_events[part->kind].done, index, piece_events[part->kind].key,

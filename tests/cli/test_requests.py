@@ -168,6 +168,28 @@ def test_a_custom_tool_loses_no_input(server):
     assert calls and all(call["input"] for call in calls)
 
 
+def test_a_garbled_call_is_text_in_a_stream_too(server):
+    fields = {
+        "model": "glm",
+        "extra_body": {"logit_bias": {server.tokens("</arg_value>")[0]: -100}},
+    }
+    with server.sdk(anthropic) as client:
+        request = body_of(MESSAGES, WEATHER, tools=ANTHROPIC_TOOLS, max_tokens=80, **THINKS)
+        with client.messages.stream(**request, **fields) as stream:
+            _, text = stream.get_final_message().content
+        assert text.text.startswith("<tool_call>get_weather")
+    with server.sdk(openai) as client:
+        with client.responses.stream(input=WEATHER, tools=FLAT_TOOLS, **fields) as stream:
+            assert stream.get_final_response().output_text == text.text
+        # A long call has been begun by the time that it proves garbled.
+        fields["extra_body"]["min_tokens"] = 320
+        fields["extra_body"]["logit_bias"][server.tokens("<|user|>")[0]] = 100
+        with client.responses.stream(input=WEATHER, tools=FLAT_TOOLS, **fields) as stream:
+            done = [event.item for event in stream if event.type == "response.output_item.done"]
+            assert [item.status for item in done if item.type == "function_call"] == ["incomplete"]
+            assert "function_call" not in [item.type for item in stream.get_final_response().output]
+
+
 def test_choices_share_the_work_of_compiling_a_grammar(server):
     body = body_of(CHAT, guided_choice=[200_000 * "a"], max_tokens=1)
     assert "for 128 choices" in refusal(server, CHAT, body | {"n": 128})

@@ -83,6 +83,9 @@ static void describe(buffer *out, text_view output, size_t piece, bool turn_ende
     json_decref(stops);
 }
 
+#define TIMES_4(text) text text text text
+#define LONG TIMES_4(TIMES_4(TIMES_4("long "))) /* A call with this value is streamed. */
+
 #define CALL(key, value)                                                                           \
     "</think><tool_call>f<arg_key>" key "</arg_key><arg_value>" value "</arg_value></tool_call>"
 
@@ -109,7 +112,9 @@ static void awkward_outputs(void **state) {
         {CALL("r", "1</arg_value><arg_key>b"), "<tool_call>f<arg_key>r</arg_key><arg_value>1</"
                                                "arg_value><arg_key>b</arg_value></tool_call>|"},
         {"</think><tool_call>f<arg_key>s</arg_key><arg_value>x",
-         "[f{\"s\": \"x]|<tool_call>f<arg_key>s</arg_key><arg_value>x|"},
+         "<tool_call>f<arg_key>s</arg_key><arg_value>x|"},
+        {"</think><tool_call>f<arg_key>s</arg_key><arg_value>" LONG,
+         "[f{\"s\": \"" LONG "]|<tool_call>f<arg_key>s</arg_key><arg_value>" LONG "|"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         buffer found = {0};

@@ -142,7 +142,6 @@ static call_status open_value(call_reader *c, text_view text, text_view key, siz
                            c->n_written == json_object_size(c->values) &&
                            !json_object_getn(c->values, key.bytes, key.length);
     if (c->value.is_streamed) {
-        c->has_streamed = true;
         write_key(c, key);
         buffer_append_text(&c->arguments, "\"");
     }

@@ -34,7 +34,6 @@ typedef struct {
     const json_t *parameters; /* The tool's schema. */
     json_t *values;           /* The text of each argument so far, by its key. */
     size_t n_written;         /* How many of those are in `arguments`. */
-    bool has_streamed;        /* `arguments` has had a string in it as that was coming in. */
     bool has_lines;           /* Newlines follow the tags, as in GLM-4.5. */
 
     struct {

@@ -7,6 +7,8 @@
 
 typedef enum { NO, NOT_YET, YES } verdict;
 
+enum { MAX_HELD_BYTES = 256 }; /* Of a call's arguments; a second or two of output. */
+
 static block *last_block(const transcript *t) {
     return &t->blocks[t->n_blocks - 1];
 }
@@ -88,12 +90,12 @@ static void read_text(transcript *t, text_view answer, output_state output) {
     put_text(t, answer, at);
 }
 
-/* A block cannot be taken back, so a call gets one only once it is whole or has a string to stream.
- */
+/* A stream cannot take a call back, so a call gets its block only once it is whole or long. */
 static void put_arguments(transcript *t, bool is_whole) {
     const text_view arguments = view_of_buffer(&t->call.arguments);
     t->failed |= t->call.arguments.failed || t->call.name.failed;
-    if ((is_whole || t->call.has_streamed) && !t->call_has_block && open_block(t, BLOCK_CALL)) {
+    if ((is_whole || arguments.length > MAX_HELD_BYTES) && !t->call_has_block &&
+        open_block(t, BLOCK_CALL)) {
         buffer_append(&last_block(t)->name, buffer_text(&t->call.name), t->call.name.length);
         t->call_has_block = true;
     }
