@@ -9,7 +9,7 @@ typedef struct sequence {
     page_cache *cache; /* NULL while it is free */
     int32_t slot;
     int32_t n_vocabulary;
-    int32_t *tokens;        /* [context + 1]; those past started_length are anyone's to write */
+    int32_t *tokens;        /* [context + 1]; those past started_length are scratch */
     int32_t length;         /* positions that the trunk has computed */
     int32_t started_length; /* with those of batches that are started and not finished */
     /* Positions whose MTP rows are computed too. The slot's stream holds the trunk's output for the

@@ -52,8 +52,8 @@ int main(int argc, char **argv) {
     }
 
     if ((wants_help ? !arguments[1] : is_help(arguments[1])) &&
-        help_is_family(all_commands, *arguments)) {
-        help_print_family(stdout, all_commands, *arguments);
+        help_is_group(all_commands, *arguments)) {
+        help_print_group(stdout, all_commands, *arguments);
         return finish(GLOAM_OK, &error);
     }
 

@@ -33,7 +33,8 @@ static gloam_status weigh(double *bytes, const gloam_model *model, int32_t layer
     return status;
 }
 
-/* Of the layer alone: the head runs once for a whole prompt, and the embedding is looked up. */
+/* The bytes that a token reads of a layer. The head and the embedding do not count, since the head
+ * runs once for a whole prompt and the embedding is only looked up. */
 static double read_bytes(const gloam_model *model, int32_t layer, double listed_bytes) {
     const model_config *config = &model->config;
     const ffn *routed = &model->weights.layers[layer].routed;
@@ -73,7 +74,8 @@ gloam_status division_measure(layer_demand *demands, const gloam_model *model, b
     return GLOAM_OK;
 }
 
-/* A high power of its time: the slowest stage decides, and the others break ties. */
+/* A stage's cost is a high power of its time, so that in a sum the slowest stage decides and the
+ * others break ties. */
 static double cost_of(const stage_supply *stage, layer_demand sum) {
     const double on_host = fmax(1 - stage->fast_bytes / sum.held_bytes, 0);
     const double on_disk = fmax(1 - stage->all_bytes / sum.held_bytes, 0);

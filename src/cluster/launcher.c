@@ -21,7 +21,8 @@ uint64_t launcher_cores(void) {
     return XXH3_64bits(&cores, sizeof cores);
 }
 
-/* The setting of this name would also hide why a job does not start. */
+/* The variable is set directly and late, because Open MPI's setting of the same name would also
+ * hide why a job does not start. */
 void launcher_mute_warnings(void) {
     bool *is_quiet = os_library_symbol(NULL, "orte_execute_quiet");
     if (is_quiet)
@@ -32,7 +33,7 @@ static bool is_mpirun(int64_t process) {
     return os_runs_program(process, "orterun") || os_runs_program(process, "mpirun");
 }
 
-/* It passes on this rank's last output, and takes a second signal as the order not to wait. */
+/* The pauses let mpirun print this rank's last output. A second signal makes it end at once. */
 void launcher_end(void) {
     const int64_t parent = os_parent_id();
     for (int i = 0; i < 2 && is_mpirun(parent); i++) {

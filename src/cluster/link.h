@@ -1,4 +1,5 @@
-/* Messages between the ranks of an MPI job, and a watch on their lives. Only link.c knows MPI.
+/* Messages between the ranks of an MPI job, and heartbeats that detect a lost rank. Only link.c
+ * knows MPI.
  *
  * A link ends when rank 0 closes it, when a rank reports a failure to rank 0, or when one falls
  * silent. A process that has not closed its link LINK_GRACE_SECONDS later is ended. */
@@ -21,10 +22,11 @@ const char *link_host(const rank_link *, int rank);
 /* Takes the message, and does not wait. */
 void link_send(rank_link *, int rank, buffer *message);
 
-/* Waits for that rank's next message: briefly awake, then asleep. */
+/* Waits for that rank's next message. It spins briefly, and then sleeps. */
 gloam_status link_receive(rank_link *, int rank, buffer *message, gloam_error *);
 
-/* An empty buffer, with memory for that many bytes if some is spare; and the way back for any. */
+/* The first returns an empty buffer, with spare memory for that many bytes if there is some. The
+ * second takes any buffer back, so that its memory is used again. */
 buffer link_borrow(rank_link *, size_t bytes);
 void link_recycle(rank_link *, buffer *);
 

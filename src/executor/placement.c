@@ -1,5 +1,6 @@
-/* Some weights can give way: on a GPU the routed experts, to the CPU, and on the host the mapped
- * ones, to the disk. A default context gives way first, but only down to a useful length. */
+/* When not everything fits, a default context is shortened first, but only down to a useful length.
+ * Then weights are offloaded: a GPU leaves routed experts to the CPU, and the host pages mapped
+ * weights from the disk. */
 #include "executor/placement.h"
 
 #include <stdio.h>
@@ -21,8 +22,8 @@ typedef struct {
     placement *placement;
     const engine_options *options;
     int32_t chunk_rows;
-    size_t movable_bytes; /* the weights that can give way */
-    size_t least_bytes;   /* what must stand in for them if they do */
+    size_t movable_bytes; /* the weights that can be offloaded */
+    size_t least_bytes;   /* the memory that offloading them takes */
 } fitting;
 
 /* A margin is kept from what is free, and `own_bytes` from a cap. The tighter one counts. */
@@ -75,7 +76,8 @@ static size_t most_cache_bytes(const placement *self) {
     return most ? most : SIZE_MAX;
 }
 
-/* Weights that give way still get as much as the cache. */
+/* Whether the context fits. Past USEFUL_CONTEXT, all weights must fit beside it. Below that, those
+ * that can be offloaded must have at least as much room as the cache. */
 static bool suits(const fitting *f) {
     const engine_plan *plan = f->placement->plan;
     return plan->cache_bytes <= most_cache_bytes(f->placement) &&
@@ -114,7 +116,7 @@ static int32_t count_routed(const placement *self) {
     return count;
 }
 
-/* Every layer gets the same share, since each has its favourite experts. */
+/* Every layer keeps the same share, since each has a few experts that are used most. */
 static void keep_experts(placement *self, int32_t n_kept) {
     const int32_t n_experts = self->model->config.n_experts;
     self->plan->n_resident_experts = n_kept;
@@ -278,7 +280,8 @@ static gloam_status fit_context(fitting *f, gloam_error *error) {
     return asked || suits(f) ? GLOAM_OK : cut_context(f, error);
 }
 
-/* Long chunks make the most of each expert that is read, but take the place of experts. */
+/* A long chunk spreads the cost of reading an expert over more rows, but its activations take
+ * memory that could hold experts. */
 static bool chunk_is_too_long(const fitting *f) {
     const engine_plan *plan = f->placement->plan;
     return !f->options->chunk_rows && f->chunk_rows > SMALLEST_DEFAULT_CHUNK && !holds_all(f) &&
@@ -362,7 +365,8 @@ gloam_status placement_make(placement *self, const engine_options *options, gloa
     self->pool_tokens = options->pool_tokens;
     plan->mapped_bytes = resident_host_bytes(&self->resident);
     plan->n_routed_experts = count_routed(self);
-    /* Stages stand idle for one chunk of each prompt, and a small one costs the host little. */
+    /* A pipeline's stages stand idle for one chunk of each prompt, so on CPUs, where small chunks
+     * are nearly as efficient, the chunk is halved. */
     const int32_t usual_rows =
         device->prefill_rows / (plan->n_stages > 1 && device->host_memory ? 2 : 1);
     fitting f = {self, options,

@@ -19,7 +19,8 @@ typedef struct worker {
     void *activation_block, *cache_block;
     void *host_io;             /* a block of pass_io, for either pass */
     prefill_segment *segments; /* [n_sequences], of the pass that is being built */
-    /* A back end reports a failure once. If a read of the cache was told, so is the next batch. */
+    /* A back end reports a failure only once. If it did so to a read of the cache, the failure is
+     * kept here, so that the next batch fails too. */
     gloam_status failure;
     gloam_error failure_error;
 } worker;

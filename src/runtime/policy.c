@@ -82,7 +82,8 @@ static double expected_rate(const round_costs *costs, const draft_offer *offers,
     return n_tokens / expected_cost(costs, picked.source, n_all_drafts);
 }
 
-/* Only a draft shows whether drafts have got better. Trials may lose a hundredth of the time. */
+/* While drafts do not pay, one is tried now and then, since nothing else shows whether they have
+ * got better. These trials may cost 1 % of the time. */
 static bool affords_trial(const round_costs *costs, const draft_offer *offers) {
     int32_t n_waited = INT32_MAX;
     for (int32_t i = 0; i < costs->n_sequences; i++)
@@ -144,7 +145,8 @@ static float chance_of(const draft_record *record, float expected) {
     return (record->n_right + weight * expected) / (record->n_judged + weight);
 }
 
-/* A block starts with one draft and earns more. The wait for a trial doubles with each failure. */
+/* The MTP block starts with one draft, and may make more as they are accepted. The wait for a trial
+ * doubles with each failure. */
 void offer_mtp(draft_offer *offer, const draft_record *record, int32_t n_most) {
     offer->n_most[SOURCE_MTP] = MIN(n_most, 1 + (int32_t)(2 * record->n_right));
     offer->chance[SOURCE_MTP] = with_confidence(chance_of(record, 0.7F), record);

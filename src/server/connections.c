@@ -13,7 +13,7 @@ static const double CHECK_SECONDS = 0.5;
 struct client_connection {
     connections *owner;
     os_socket socket;
-    double start; /* of the request's time; infinity while it is being answered */
+    double start; /* When the request's time began. Infinity while it is being answered. */
     size_t body_bytes;
     bool is_reused;
     LIST_ENTRY(client_connection) link;

@@ -72,7 +72,7 @@ static gloam_status add_region(metal_backend *self, region added, gloam_error *e
     return GLOAM_OK;
 }
 
-/* The longest that starts there and has at most this many bytes. */
+/* Removes the longest region that starts there and has at most this many bytes. */
 static void remove_region(metal_backend *self, const void *start, size_t bytes) {
     const size_t count = count_up_to(self, (uintptr_t)start, bytes);
     assert(count > 0);

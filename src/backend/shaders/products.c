@@ -7,7 +7,8 @@ weights_layout layout_of(const matrix *m) {
                             (uintptr_t)m->data % 4, m->n_in, m->n_out};
 }
 
-/* The most that leave no more than an eighth of the lanes idle. */
+/* How many lanes share a row of weights: the most that leave no more than an eighth of them idle.
+ */
 int32_t team_lanes(int32_t n_in) {
     const int32_t n_runs = CEIL_DIV(n_in, RUN_WEIGHTS);
     int32_t lanes = SIMD_LANES;

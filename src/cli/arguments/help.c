@@ -49,22 +49,22 @@ void help_print_command(FILE *to, const command *c) {
     fprintf(to, "\nExample: gloam %s %s\n", c->name, c->example);
 }
 
-static bool is_in_family(const command *c, const char *word) {
+static bool is_in_group(const command *c, const char *word) {
     const size_t length = strlen(word);
     return strncmp(c->name, word, length) == 0 && c->name[length] == ' ';
 }
 
-bool help_is_family(const command *commands, const char *word) {
+bool help_is_group(const command *commands, const char *word) {
     const command *c = commands;
-    while (c->name && !is_in_family(c, word))
+    while (c->name && !is_in_group(c, word))
         c++;
     return c->name != NULL;
 }
 
-void help_print_family(FILE *to, const command *commands, const char *word) {
+void help_print_group(FILE *to, const command *commands, const char *word) {
     const char *gap = "";
     for (const command *c = commands; c->name; c++)
-        if (is_in_family(c, word)) {
+        if (is_in_group(c, word)) {
             fputs(gap, to);
             help_print_command(to, c);
             gap = "\n";

@@ -12,8 +12,8 @@ const char *help_model_operand(const command *); /* " MODEL", " [MODEL]" or "" *
 void help_print_overview(FILE *, const command *commands);
 void help_print_command(FILE *, const command *);
 
-/* A family is the commands of two words that start with `word`. */
-bool help_is_family(const command *commands, const char *word);
-void help_print_family(FILE *, const command *commands, const char *word);
+/* A group is the commands of two words that start with `word`. */
+bool help_is_group(const command *commands, const char *word);
+void help_print_group(FILE *, const command *commands, const char *word);
 
 #endif

@@ -23,7 +23,7 @@ static gloam_status fail_command(const command *commands, char **arguments, gloa
     const char *word = arguments[0];
     char both[100];
     suggestion s = {.typed = view_of(word)};
-    if (help_is_family(commands, word) && arguments[1] && arguments[1][0] != '-') {
+    if (help_is_group(commands, word) && arguments[1] && arguments[1][0] != '-') {
         snprintf(both, sizeof both, "%s %s", word, arguments[1]);
         s.typed = view_of(both);
     }

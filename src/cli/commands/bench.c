@@ -253,7 +253,8 @@ static gloam_status prepare(bench *b, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_INPUT, "no test is left: -p and -n are both 0");
     engine_options settings = engine_options_of(given);
     settings.context = largest(&given->depths) + longest;
-    if (settings.draft > 0) /* room for the step before the rounds, and for lucky guesses */
+    /* The step before the rounds needs room, and so do any drafts that happen to be accepted. */
+    if (settings.draft > 0)
         settings.context += 1 + largest(&given->generation_lengths) * settings.draft;
     settings.n_sequences = MAX(1, largest(&given->sequence_counts));
     TRY(load_model(&b->model, given->model, given->draft_model, error));

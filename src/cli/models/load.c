@@ -71,7 +71,7 @@ static bool show_upload(void *bar, size_t done, size_t total) {
     return true;
 }
 
-/* Each of these costs speed, and is worth knowing about. `who` starts a line. */
+/* Tells the user of each choice in the plan that costs speed. `who` starts each line. */
 static void note_placement(const char *who, const engine_plan *plan) {
     if (plan->passed_over.message[0])
         fprintf(stderr, "%s: running on the CPU: %s\n", who, plan->passed_over.message);

@@ -73,7 +73,8 @@ INLINE words pick_bytes(words from, words indices) {
 
 INLINE words gather_words(const void *table, words indices) {
     __mmask16 all = 0xFFFF;
-    __asm__("" : "+Yk"(all)); /* or GCC lets the gather wait for its register's old contents */
+    /* Unless the mask is hidden from GCC, the gather waits for its register's old contents. */
+    __asm__("" : "+Yk"(all));
     return (words)_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), all, (__m512i)indices, table,
                                               8);
 }

@@ -23,7 +23,8 @@ INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t w
     sums = range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
                            : sums + add_pairs(pairs);
 #ifdef __x86_64__
-    /* Or GCC reorders the additions, computes all the products first, and spills them. */
+    /* Without this barrier, GCC reorders the additions, computes all the products first, and spills
+     * them. */
     __asm__("" : "+x"(sums));
 #endif
     return sums;

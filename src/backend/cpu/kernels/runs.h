@@ -84,7 +84,9 @@ INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
 INLINE ints start_of(const input_run *x, run_shape shape, int part) {
     words minus_sum = (words)minus_sum_of(x, shape, part);
 #ifdef __x86_64__
-    if (shape.bias) /* or GCC multiplies a scalar, and takes two more steps to make it a vector */
+    /* Without this barrier, GCC multiplies a scalar and takes two more steps to make it a vector.
+     */
+    if (shape.bias)
         __asm__("" : "+v"(minus_sum));
 #endif
     return (ints)(minus_sum * (uint32_t)shape.bias);
@@ -151,7 +153,8 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
 INLINE const input_run *next_input(block_stream *s) {
     prefetch_part(s->ahead, LANES * s->row_bytes, 0, s->ahead_bytes);
     s->ahead += stream_step(s->ahead_bytes);
-    /* Or GCC gathers a whole block's prefetches into a burst, which halves the speed on Zen 4. */
+    /* Without this barrier, GCC gathers a whole block's prefetches into a burst, which halves the
+     * speed on Zen 4. */
     __asm__ volatile("" : "+r"(s->ahead));
     return s->input++;
 }

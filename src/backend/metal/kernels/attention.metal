@@ -81,7 +81,8 @@ INLINE int keys_seen(constant attend_arguments &a, device const int *positions,
     return a.top_k ? int(counts[query / a.group_heads]) : positions[query / a.group_heads] + 1;
 }
 
-/* It follows from the row's own keys, never from the batch. */
+/* How many keys each split takes. It depends only on the row's own keys, so the rest of the batch
+ * cannot change the row's bits. */
 INLINE int split_keys(constant attend_arguments &a, int n_keys) {
     return STEP_KEYS * ceil_div(n_keys, STEP_KEYS * a.most_splits);
 }
