@@ -3,7 +3,6 @@
 #include "cache/folder.h"
 
 #include <limits.h>
-#include <sodium.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -11,6 +10,7 @@
 #include "base/os/file.h"
 #include "base/sizes.h"
 
+#define MAGIC "gloampg2"
 #define HEX_DIGITS "0123456789abcdef"
 
 enum { N_HINTS = 1 << 22 };
@@ -39,6 +39,14 @@ struct page_folder {
 typedef struct {
     char text[OS_MAX_PATH];
 } file_path;
+
+static digest name_of(digest id) {
+    return digest_extend_text(id, "name of the file");
+}
+
+static digest key_of(digest id) {
+    return digest_extend_text(id, "key for the contents");
+}
 
 static file_path path_in(const char *cache, const char *name) {
     file_path path;
@@ -79,8 +87,8 @@ static void add_hint(page_folder *self, digest name) {
     self->hints[bit / CHAR_BIT] |= 1 << bit % CHAR_BIT;
 }
 
-bool folder_may_have(const page_folder *self, digest name) {
-    const size_t bit = digest_index(name, N_HINTS);
+bool folder_may_have(const page_folder *self, digest id) {
+    const size_t bit = digest_index(name_of(id), N_HINTS);
     return self->hints[bit / CHAR_BIT] >> bit % CHAR_BIT & 1;
 }
 
@@ -202,8 +210,8 @@ gloam_status folder_sweep(page_folder *self, gloam_error *error) {
     return begun;
 }
 
-bool folder_touch(const page_folder *self, digest name, int64_t last_use) {
-    return os_set_modified(page_path(self, name).text, last_use);
+bool folder_touch(const page_folder *self, digest id, int64_t last_use) {
+    return os_set_modified(page_path(self, name_of(id)).text, last_use);
 }
 
 /* The file is counted before it is written, so that a crash cannot leave the count too low. Nothing
@@ -219,32 +227,45 @@ static gloam_status add_page(page_folder *self, digest name, const void *bytes, 
     return GLOAM_OK;
 }
 
-gloam_status folder_write(page_folder *self, digest name, const void *bytes, size_t size,
-                          int64_t last_use, gloam_error *error) {
-    if (size > self->options.max_bytes)
+gloam_status folder_write(page_folder *self, page_file *file, digest id, const void *contents,
+                          size_t size, int64_t last_use, gloam_error *error) {
+    if (sizeof *file + size > self->options.max_bytes)
         return GLOAM_OK;
+    memcpy(file->magic, MAGIC, sizeof file->magic);
+    randombytes_buf(file->nonce, sizeof file->nonce);
+    crypto_aead_xchacha20poly1305_ietf_encrypt_detached(file->contents, file->tag, NULL, contents,
+                                                        size, NULL, 0, NULL, file->nonce,
+                                                        key_of(id).bytes);
     const gloam_status begun = begin_change(self, false, error);
     const gloam_status status =
-        begun == GLOAM_OK ? add_page(self, name, bytes, size, error) : begun;
+        begun == GLOAM_OK ? add_page(self, name_of(id), file, sizeof *file + size, error) : begun;
     if (status == GLOAM_OK)
-        folder_touch(self, name, last_use);
+        folder_touch(self, id, last_use);
     end_change(self, begun);
     return status;
 }
 
-size_t folder_read(void *bytes, size_t room, const page_folder *self, digest name) {
-    os_file *file;
-    if (os_file_open(&file, page_path(self, name).text, OS_PRIVATE, NULL) != GLOAM_OK)
+size_t folder_read(page_file *file, size_t room, const page_folder *self, digest id) {
+    os_file *opened;
+    if (os_file_open(&opened, page_path(self, name_of(id)).text, OS_PRIVATE, NULL) != GLOAM_OK)
         return 0;
-    const os_file_info info = os_file_info_of(file);
+    const os_file_info info = os_file_info_of(opened);
     size_t n_read = 0;
-    if (info.size <= room && !has_expired(self, info.modified_ns))
-        os_file_read(&n_read, file, 0, bytes, info.size, NULL);
-    os_file_close(file);
-    return n_read;
+    if (info.size <= sizeof *file + room && !has_expired(self, info.modified_ns))
+        os_file_read(&n_read, opened, 0, file, info.size, NULL);
+    os_file_close(opened);
+    const size_t size = n_read - sizeof *file;
+    const bool is_sound =
+        n_read >= sizeof *file && memcmp(file->magic, MAGIC, sizeof file->magic) == 0 &&
+        crypto_aead_xchacha20poly1305_ietf_decrypt_detached(file->contents, NULL, file->contents,
+                                                            size, file->tag, NULL, 0, file->nonce,
+                                                            key_of(id).bytes) == 0;
+    return is_sound ? size : 0;
 }
 
 gloam_status folder_open(page_folder **opened, const disk_options *options, gloam_error *error) {
+    if (sodium_init() < 0)
+        return FAIL(error, GLOAM_ERROR_IO, "cannot start libsodium");
     page_folder *self = calloc(1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);

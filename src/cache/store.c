@@ -2,7 +2,6 @@
 
 #include <assert.h>
 #include <math.h>
-#include <sodium.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
@@ -10,21 +9,11 @@
 #include "base/os/thread.h"
 #include "base/pool.h"
 
-#define MAGIC "gloampg2"
-
 enum { MAX_QUEUED_BYTES = 256 << 20, N_READERS = 4 };
 
 /* How long the writer rests after a failure, and how long it is idle before it frees its spares. */
 static const double REST_SECONDS = 0.9;
 static const double MAX_SWEEP_SECONDS = 3600; /* between two searches for expired pages */
-
-/* The page's contents are encrypted with XChaCha20-Poly1305. */
-typedef struct {
-    char magic[8];
-    uint8_t nonce[crypto_aead_xchacha20poly1305_ietf_NPUBBYTES];
-    uint8_t tag[crypto_aead_xchacha20poly1305_ietf_ABYTES];
-    uint8_t contents[];
-} page_file;
 
 typedef struct task {
     stored_page page;
@@ -55,38 +44,6 @@ struct store {
     bool is_failing, is_closing;
 };
 
-static digest name_of(digest id) {
-    return digest_extend_text(id, "name of the file");
-}
-
-static digest key_of(digest id) {
-    return digest_extend_text(id, "key for the contents");
-}
-
-static gloam_status write_page(store *self, const task *next, gloam_error *error) {
-    page_file *file = self->written_file;
-    const stored_page *page = &next->page;
-    const digest key = key_of(page->id);
-    memcpy(file->magic, MAGIC, sizeof file->magic);
-    randombytes_buf(file->nonce, sizeof file->nonce);
-    crypto_aead_xchacha20poly1305_ietf_encrypt_detached(file->contents, file->tag, NULL,
-                                                        next->contents, page->bytes, NULL, 0, NULL,
-                                                        file->nonce, key.bytes);
-    return folder_write(self->folder, name_of(page->id), file, sizeof *file + page->bytes,
-                        page->last_use, error);
-}
-
-static bool read_page(page_file *file, const store *self, stored_page *page) {
-    const digest key = key_of(page->id);
-    const size_t size =
-        folder_read(file, sizeof *file + self->max_page_bytes, self->folder, name_of(page->id));
-    page->bytes = size - sizeof *file;
-    return size >= sizeof *file && memcmp(file->magic, MAGIC, sizeof file->magic) == 0 &&
-           crypto_aead_xchacha20poly1305_ietf_decrypt_detached(file->contents, NULL, file->contents,
-                                                               page->bytes, file->tag, NULL, 0,
-                                                               file->nonce, key.bytes) == 0;
-}
-
 static size_t task_bytes(const store *self, bool writes) {
     return sizeof(task) + (writes ? self->max_page_bytes : 0);
 }
@@ -107,11 +64,13 @@ static void free_tasks(task_list *list) {
 /* Called with the lock, which it releases meanwhile. A write that fails stays in the queue. */
 static void run_first_task(store *self) {
     task *next = STAILQ_FIRST(&self->queue);
+    const stored_page *page = &next->page;
     gloam_error error;
     os_unlock(&self->lock);
     const bool is_done =
-        next->writes ? write_page(self, next, &error) == GLOAM_OK
-                     : folder_touch(self->folder, name_of(next->page.id), next->page.last_use);
+        next->writes ? folder_write(self->folder, self->written_file, page->id, next->contents,
+                                    page->bytes, page->last_use, &error) == GLOAM_OK
+                     : folder_touch(self->folder, page->id, page->last_use);
     os_lock(&self->lock);
     if (next->writes && !is_done && !self->is_failing)
         self->log("cannot write to the cache folder, and will keep trying: %s", error.message);
@@ -219,23 +178,22 @@ static bool read_queued(void *contents, store *self, stored_page *page) {
 }
 
 bool store_may_have(store *self, digest id) {
-    return read_queued(NULL, self, &(stored_page){.id = id}) ||
-           folder_may_have(self->folder, name_of(id));
+    return read_queued(NULL, self, &(stored_page){.id = id}) || folder_may_have(self->folder, id);
 }
 
 typedef struct {
     store *store;
     stored_page *pages;
-    bool are_read[MAX_PAGES_READ];
 } read_batch;
 
 static void read_one(void *context, size_t index, int thread) {
     (void)thread;
     read_batch *batch = context;
     stored_page *page = &batch->pages[index];
-    page_file *file = batch->store->read_files[index];
-    batch->are_read[index] =
-        read_queued(file->contents, batch->store, page) || read_page(file, batch->store, page);
+    store *self = batch->store;
+    page_file *file = self->read_files[index];
+    if (!read_queued(file->contents, self, page))
+        page->bytes = folder_read(file, self->max_page_bytes, self->folder, page->id);
 }
 
 int32_t store_read(const void **contents, store *self, stored_page *pages, int32_t n_pages) {
@@ -243,7 +201,7 @@ int32_t store_read(const void **contents, store *self, stored_page *pages, int32
     read_batch batch = {.store = self, .pages = pages};
     pool_for(self->readers, (size_t)n_pages, read_one, &batch);
     int32_t n_read = 0;
-    for (; n_read < n_pages && batch.are_read[n_read]; n_read++)
+    for (; n_read < n_pages && pages[n_read].bytes > 0; n_read++)
         contents[n_read] = self->read_files[n_read]->contents;
     return n_read;
 }
@@ -267,8 +225,6 @@ store_state store_state_of(store *self) {
 }
 
 static gloam_status start(store *self, const disk_options *options, gloam_error *error) {
-    if (sodium_init() < 0)
-        return FAIL(error, GLOAM_ERROR_IO, "cannot start libsodium");
     TRY(folder_open(&self->folder, options, error));
     TRY(pool_open(&self->readers, N_READERS, error));
     for (int i = 0; i <= MAX_PAGES_READ; i++) {

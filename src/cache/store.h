@@ -1,6 +1,5 @@
-/* Cache pages on disk, encrypted. A page's id is a hash of the model, the scope and all of the text
- * up to the page's end. Its file's name and key are both derived from the id, and the file holds no
- * tokens, so only someone who has that whole text can find the page or read it.
+/* Cache pages on disk. A page's id is a hash of the model, the scope and all of the text up to the
+ * page's end, so only someone who has that whole text can find the page or read it (folder.h).
  *
  * A thread of the store's own encrypts and writes pages in order, and tries again after a failure.
  * One thread at a time calls these functions. */

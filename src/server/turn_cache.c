@@ -1,6 +1,5 @@
 #include "server/turn_cache.h"
 
-#include <sodium.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
@@ -8,12 +7,6 @@
 #include "base/os/thread.h"
 
 enum { MAX_BYTES = 32 << 20, N_BUCKETS = 1 << 14, MAX_FILE_BYTES = 1 << 20 };
-
-/* A file is a nonce, and then the tokens in a secret box. */
-enum {
-    NONCE_BYTES = crypto_secretbox_NONCEBYTES,
-    HEAD_BYTES = NONCE_BYTES + crypto_secretbox_MACBYTES
-};
 
 typedef struct turn {
     digest key;
@@ -80,8 +73,8 @@ void turn_cache_free(turn_cache *self) {
     free(self);
 }
 
-static digest derive(const turn_cache *self, digest key, const char *purpose) {
-    return digest_extend_text(digest_extend(self->identity, key.bytes, sizeof key), purpose);
+static digest id_of(const turn_cache *self, digest key) {
+    return digest_extend(digest_extend_text(self->identity, "turns"), key.bytes, sizeof key);
 }
 
 static void keep(turn_cache *self, digest key, const void *tokens, size_t n_tokens) {
@@ -105,26 +98,21 @@ static void keep(turn_cache *self, digest key, const void *tokens, size_t n_toke
 void turn_cache_put(turn_cache *self, digest key, const int32_t *tokens, size_t n_tokens) {
     keep(self, key, tokens, n_tokens);
     const size_t size = n_tokens * sizeof *tokens;
-    uint8_t *file = self->folder ? malloc(HEAD_BYTES + size) : NULL;
+    page_file *file = self->folder ? malloc(sizeof *file + size) : NULL;
     if (!file)
         return;
-    randombytes_buf(file, NONCE_BYTES);
-    crypto_secretbox_easy(file + NONCE_BYTES, (const uint8_t *)tokens, size, file,
-                          derive(self, key, "turn key").bytes);
     os_lock(&self->folder_lock);
-    folder_write(self->folder, derive(self, key, "turn name"), file, HEAD_BYTES + size,
-                 clock_date_ns(), NULL);
+    folder_write(self->folder, file, id_of(self, key), tokens, size, clock_date_ns(), NULL);
     os_unlock(&self->folder_lock);
     free(file);
 }
 
-static void load(turn_cache *self, digest key, digest name) {
-    uint8_t *file = malloc(MAX_FILE_BYTES);
-    const size_t size = file ? folder_read(file, MAX_FILE_BYTES, self->folder, name) : 0;
-    if (size > HEAD_BYTES &&
-        crypto_secretbox_open_easy(file + HEAD_BYTES, file + NONCE_BYTES, size - NONCE_BYTES, file,
-                                   derive(self, key, "turn key").bytes) == 0)
-        keep(self, key, file + HEAD_BYTES, (size - HEAD_BYTES) / sizeof(int32_t));
+static void load(turn_cache *self, digest key) {
+    page_file *file = malloc(sizeof *file + MAX_FILE_BYTES);
+    const size_t size =
+        file ? folder_read(file, MAX_FILE_BYTES, self->folder, id_of(self, key)) : 0;
+    if (size > 0)
+        keep(self, key, file->contents, size / sizeof(int32_t));
     free(file);
 }
 
@@ -143,16 +131,16 @@ static gloam_status copy(token_list *tokens, turn_cache *self, digest key, gloam
 
 gloam_status turn_cache_get(token_list *tokens, turn_cache *self, digest key, gloam_error *error) {
     const size_t n_before = tokens->count;
-    const digest name = derive(self, key, "turn name");
+    const digest id = id_of(self, key);
     TRY(copy(tokens, self, key, error));
-    if (!self->folder || !folder_may_have(self->folder, name))
+    if (!self->folder || !folder_may_have(self->folder, id))
         return GLOAM_OK;
     if (tokens->count == n_before) {
-        load(self, key, name);
+        load(self, key);
         TRY(copy(tokens, self, key, error));
     }
     /* Touching a file before it is read would revive one that has expired. */
     if (tokens->count > n_before)
-        folder_touch(self->folder, name, clock_date_ns());
+        folder_touch(self->folder, id, clock_date_ns());
     return GLOAM_OK;
 }

@@ -5,8 +5,8 @@ import struct
 import time
 
 import pytest
-from data import DSA
-from serving import CHAT, COMPLETIONS, PROSE, Server, await_true, user
+from data import DSA, FLASH
+from serving import CHAT, COMPLETIONS, PROSE, TOOLS, Server, await_true, user
 
 DAY = 86400
 
@@ -104,6 +104,26 @@ def test_pages_expire_between_runs_and_during_one(start):
         assert reused(server) == 0
         await_true(lambda: server.metric("pages_unsaved") == 0)
         await_true(lambda: not list(server.pages.iterdir()))
+
+
+def test_a_saved_turn_is_encrypted_and_is_not_renewed_once_it_has_expired(gloam, tmp_path):
+    def tokens_of_turn():
+        call = {"function": {"name": "add", "arguments": '{"b": 45, "a": 317.0}'}}
+        messages = [question, first["message"] | {"tool_calls": [call]}, user("And?")]
+        return server.json("/tokenize", {"messages": messages, "tools": TOOLS})["tokens"]
+
+    question = user("What is 317 + 45?")
+    with Server(gloam, tmp_path, FLASH) as server:
+        first = server.chat([question], tools=TOOLS)
+        own = tokens_of_turn()
+    saved = b"".join(file.read_bytes() for file in server.pages.iterdir())
+    assert not any(struct.pack("<3i", *own[i : i + 3]) in saved for i in range(len(own) - 3))
+    with Server(gloam, tmp_path, FLASH) as server:
+        assert tokens_of_turn() == own
+    with Server(gloam, tmp_path, FLASH) as server:
+        for file in server.pages.iterdir():
+            os.utime(file, 2 * (time.time() - 8 * DAY,))
+        assert tokens_of_turn() != own
 
 
 def test_one_command_clears_the_pages(gloam, start, tmp_path):
