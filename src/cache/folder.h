@@ -34,9 +34,9 @@ void folder_close(page_folder *); /* accepts NULL */
 /* Deletes expired pages, unfinished ones, and the unencrypted ones of gloam 0.1. */
 gloam_status folder_sweep(page_folder *, gloam_error *);
 
-/* Encrypts the contents into `scratch`, which has room for them, and saves them. The least recently
+/* Encrypts the contents into `file`, which has room for them, and saves them. The least recently
  * used pages are deleted to make room. Times are in nanoseconds since 1970. */
-gloam_status folder_write(page_folder *, page_file *scratch, digest id, const void *contents,
+gloam_status folder_write(page_folder *, page_file *file, digest id, const void *contents,
                           size_t size, int64_t last_use, gloam_error *);
 
 /* The next four are for any thread. */
