@@ -115,3 +115,22 @@ def test_a_piped_chat_reuses_the_cache_between_turns(gloam):
     assert first["reused_tokens"] == 0
     assert second["reused_tokens"] == len(first["prompt_tokens"]) - 1
     assert third["tokens"] == first["tokens"]
+
+
+def test_piped_text_goes_before_the_prompt(gloam):
+    def tokens(*flags, stdin=b""):
+        return gloam.json("run", "demo", "-n", 0, *flags, stdin=stdin)["prompt_tokens"]
+
+    assert tokens("-p", "Why?", stdin=b"\xef\xbb\xbf a\r\nb\r\n") == tokens("-p", " a\nb\n\nWhy?")
+    assert tokens("--raw", "-p", "b", stdin=b"a\n") == tokens("--raw", "-p", "a\nb")
+    assert "UTF-8" in gloam.complaint("run", "demo", "-p", "Why?", stdin=b"caf\xe9")
+
+
+def test_commands_change_the_chat_and_never_reach_the_model(gloam, tmp_path):
+    save = f"/save {tmp_path}/chat"
+    lines = ["Hi", "/system One", save, "/system Two", "/clear", "/usr/bin?", " /help", save, "/x"]
+    done = gloam("run", "demo", "-n", 0, stdin="\n".join(lines).encode(), status=1)
+    assert "unknown command '/x'" in done.stderr
+    said = json.loads((tmp_path / "chat").read_text())["messages"]
+    assert [m["content"] for m in said] == ["Two", "/usr/bin?", "", " /help", ""]
+    assert said[0]["role"] == "system"

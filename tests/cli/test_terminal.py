@@ -1,5 +1,6 @@
 """`gloam run` as a person at a terminal sees it."""
 
+import json
 import os
 import pty
 import select
@@ -19,7 +20,8 @@ class Terminal:
     def __init__(self, command, environment):
         self.keyboard, screen = pty.openpty()
         streams = {"stdin": screen, "stdout": screen, "stderr": screen}
-        self.process = subprocess.Popen(command, env=environment, **streams)
+        # libedit passes a signal on to its whole process group.
+        self.process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
         os.close(screen)
         self.unread = b""
 
@@ -91,3 +93,32 @@ def test_a_message_that_does_not_fit_is_dropped(chat):
     terminal.until("> ")
     terminal.type("\x04")
     assert terminal.process.wait(PATIENCE) == 0
+
+
+def test_a_paste_is_one_message_and_commands_are_none(chat, tmp_path):
+    terminal = chat("-n", 1, "-t", 1, "--backend", "cpu")
+    block = "/clear\n\tone \\\n\n王 " + "two " * 20
+    terminal.until("\x1b[?2004h")
+    terminal.ask("\x1b[200~" + block.replace("\n", "\r\n") + "\x1b[201~!")
+    terminal.until("answer 1 tokens")
+    terminal.ask("no marks\n\taround\nthese")
+    terminal.until("answer 1 tokens")
+    (tmp_path / "mine").write_text("mine")
+    for command, shown in [
+        ("/claer", "did you mean '/clear'?"),
+        ("/help", "/system [TEXT]"),
+        (f"/save {tmp_path}/mine", "exists already"),
+        (f"/save {tmp_path}/no/folder", "No such file"),
+        (f"/save {tmp_path}/a chat", "Saved"),
+    ]:
+        terminal.ask(command)
+        terminal.until(shown)
+    said = json.loads((tmp_path / "a chat").read_text())["messages"]
+    assert [m["content"] for m in said[::2]] == [block + "!", "no marks\n\taround\nthese"]
+    assert len(said) == 4 and (tmp_path / "mine").read_text() == "mine"
+
+    terminal.until("> ")
+    terminal.type("")
+    terminal.process.terminate()
+    terminal.until("\x1b[?2004l")
+    assert terminal.process.wait(PATIENCE) == -signal.SIGTERM

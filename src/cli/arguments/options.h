@@ -25,8 +25,9 @@ typedef struct {
     const char *placement;
     number_list layer_counts; /* of gloam-mpi's ranks */
     int32_t rank_timeout;
-    sampling how; /* a negative field is the model's own */
-    int64_t seed; /* negative: a random one */
+    bool has_forwarded_input; /* mpirun makes a pipe even of a terminal, which never ends. */
+    sampling how;             /* a negative field is the model's own */
+    int64_t seed;             /* negative: a random one */
     bool json;
 
     const char *prompt, *file;

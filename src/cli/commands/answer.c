@@ -12,6 +12,11 @@ gloam_status session_add_message(run_session *s, const char *role, text_view tex
     return json_array_append_new(s->talk.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
+void session_keep_messages(run_session *s, size_t count) {
+    while (json_array_size(s->talk.messages) > count)
+        json_array_remove(s->talk.messages, json_array_size(s->talk.messages) - 1);
+}
+
 gloam_status answer_prompt_chat(runtime_request *answer, const run_session *s, gloam_error *error) {
     chat_prompt prompt = {0};
     gloam_status status = chat_render(&prompt, s->format, &s->talk, error);

@@ -21,6 +21,9 @@ typedef struct {
 /* Appends a message to the conversation. */
 gloam_status session_add_message(run_session *, const char *role, text_view text, gloam_error *);
 
+/* Drops all but the first `count` messages. */
+void session_keep_messages(run_session *, size_t count);
+
 /* Makes the prompt for the next turn of the conversation. */
 gloam_status answer_prompt_chat(runtime_request *, const run_session *, gloam_error *);
 

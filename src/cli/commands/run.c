@@ -35,9 +35,21 @@ static gloam_status drop_last_blank_lines(text_view *text, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* Piped text comes first, as in Ollama. In a message, a blank line parts it from -p. */
+static gloam_status read_text(buffer *text, const options *given, gloam_error *error) {
+    TRY(input_read_piped(text, given, error));
+    text_view piped = view_of_buffer(text);
+    if (!given->raw) {
+        const bool has_words = drop_last_blank_lines(&piped, NULL) == GLOAM_OK;
+        buffer_truncate(text, has_words ? piped.length : 0);
+        buffer_append_text(text, has_words && given->prompt[0] ? "\n\n" : "");
+    }
+    return input_read(text, given, error);
+}
+
 static gloam_status read_prompt(runtime_request *a, run_session *s, buffer *text,
                                 gloam_error *error) {
-    TRY(input_read(text, s->given, error));
+    TRY(read_text(text, s->given, error));
     text_view prompt = view_of_buffer(text);
     if (s->given->raw) {
         if (prompt.length == 0)

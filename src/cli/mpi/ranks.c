@@ -73,6 +73,7 @@ static gloam_status follow(cluster *ranks, const command *chosen, const options 
 
 gloam_status ranks_run(const command *chosen, options *given, gloam_error *error) {
     launcher_unbind();
+    given->has_forwarded_input = true;
     rank_link *link;
     const bool has_stages = chosen->bit & IN_STAGES; /* else no rank depends on another */
     TRY(link_open(&link, has_stages ? given->rank_timeout : INT32_MAX, error));

@@ -11,4 +11,7 @@ gloam_status input_read_file(buffer *text, const char *path, gloam_error *);
 /* The bytes of -p, or the file of -f, or else the bytes of standard input. */
 gloam_status input_read(buffer *text, const options *, gloam_error *);
 
+/* What is piped in beside -p, as input_read_file reads it. Without a pipe it appends nothing. */
+gloam_status input_read_piped(buffer *text, const options *, gloam_error *);
+
 #endif
