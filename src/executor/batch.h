@@ -14,6 +14,12 @@ typedef enum { OUTPUT_NONE, OUTPUT_LAST, OUTPUT_ALL } segment_outputs;
  */
 enum { SHORT_HEAD_TOKENS = 32768 };
 
+/* Is given the logits of the row at `position`, which last until it returns. */
+typedef struct {
+    void (*read)(void *user, int32_t position, const float *logits);
+    void *user;
+} logits_reader;
+
 /* Tokens to append to a sequence. */
 typedef struct {
     sequence *sequence;
@@ -24,6 +30,9 @@ typedef struct {
     sampling how;    /* all zero is greedy */
     int32_t *chosen; /* [outputs], or NULL; written when the batch finishes */
     float *logits;   /* [outputs, vocabulary], or NULL; likewise */
+    /* With a reader, prefill outputs pass through the first row of `chosen` and `logits` one by
+     * one, so a long segment needs no more memory than a short one. The last stays there. */
+    logits_reader reader;
 
     /* The tokens after the first are drafts, and the sequence gains only those that the model
      * confirms. Each row that it gains is an output. For decode, and at most plan.max_drafts. */

@@ -260,6 +260,18 @@ static gloam_status deliver(worker *self, segment *part, size_t output, int32_t 
                                n_outputs * n_logits * sizeof(float), error);
 }
 
+static gloam_status deliver_to_reader(worker *self, segment *part, int32_t output,
+                                      int32_t n_outputs, const pass_io *io, size_t row,
+                                      gloam_error *error) {
+    const int32_t position = part->first + first_output(part) + output;
+    for (int32_t i = 0; i < n_outputs && !part->met_nan; i++) {
+        TRY(deliver(self, part, 0, 1, io, row + i, error));
+        if (!part->met_nan)
+            part->reader.read(part->reader.user, position + i, part->logits);
+    }
+    return GLOAM_OK;
+}
+
 static gloam_status finish_decode(worker *self, batch *work, gloam_error *error) {
     pass_io io;
     TRY(read_results(&io, self, work->n_rows[PASS_DECODE], error));
@@ -312,7 +324,10 @@ static gloam_status run_head(worker *self, batch *work, int32_t first, int32_t e
     before = 0;
     FOR_SEGMENTS (part, work, PASS_PREFILL) {
         const head_share share = share_of(part, &before, first, end);
-        if (share.n_outputs > 0)
+        if (part->reader.read)
+            TRY(deliver_to_reader(self, part, share.output, share.n_outputs, &io, share.head_row,
+                                  error));
+        else if (share.n_outputs > 0)
             TRY(deliver(self, part, share.output, share.n_outputs, &io, share.head_row, error));
     }
     return GLOAM_OK;

@@ -95,8 +95,10 @@ static void add_chunk(batch *work, const generation *self) {
         return;
     /* Every chunk has an output, so that a NaN is found before its pages are shared. */
     const int32_t *tokens = generation_in_prompt(self) ? self->request.prompt : text->tokens;
-    batch_add(work, (segment){text, tokens + first, n_rows, PASS_PREFILL, OUTPUT_LAST,
-                              .how = self->request.how});
+    const logits_reader reader = self->request.prompt_reader;
+    batch_add(work, (segment){text, tokens + first, n_rows, PASS_PREFILL,
+                              reader.read ? OUTPUT_ALL : OUTPUT_LAST, self->request.how,
+                              .reader = reader});
 }
 
 static void take_chunk(generation *self, const batch *work, const segment *chunk, double now) {

@@ -20,6 +20,7 @@ typedef struct {
      * saves a checkpoint. There is always one before the prompt's last token. */
     const int32_t *checkpoints;
     size_t n_checkpoints;
+    logits_reader prompt_reader; /* for each row of the prompt that is computed; needs `logits` */
 } generation_request;
 
 typedef enum { STOP_NONE, STOP_TOKEN, STOP_LIMIT, STOP_CONTEXT, STOP_NAN } stop_reason;

@@ -163,12 +163,38 @@ static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) 
     return GLOAM_OK;
 }
 
+static int32_t n_scores(const runtime_request *self) {
+    return (int32_t)(self->scores.length / sizeof(token_scores));
+}
+
+int32_t request_n_reusable(const runtime_request *self) {
+    const bool is_scoring = self->scores_prompt && n_scores(self) < self->n_prompt;
+    return is_scoring ? MAX(n_scores(self) - 1, 0) : (int32_t)self->tokens.count - 1;
+}
+
+/* A request that was preempted may compute some positions again. */
+static void score_prompt(void *user, int32_t position, const float *logits) {
+    runtime_request *self = user;
+    const int32_t *prompt = self->tokens.ids;
+    token_scores added[2];
+    size_t n_added = 0;
+    if (n_scores(self) == 0)
+        added[n_added++] = (token_scores){.chosen.token = prompt[0]};
+    if (position + 1 >= n_scores(self) && position + 1 < self->n_prompt)
+        added[n_added++] = logprobs_score(logits, tokenizer_size(self->constraints.tokenizer),
+                                          prompt[position + 1], self->n_top_logprobs);
+    os_lock(&self->lock);
+    buffer_append(&self->scores, added, n_added * sizeof *added);
+    os_unlock(&self->lock);
+}
+
 gloam_status request_start(runtime_request *self, generation *g, sequence *text,
                            gloam_error *error) {
     const token_list *stops = tokenizer_stops(self->constraints.tokenizer);
     TRY(sequence_check_tokens(text, 0, self->tokens.ids, (int32_t)self->tokens.count, error));
     if (cache_has_states(text->cache))
         TRY(find_checkpoints(self, error));
+    const bool is_scoring = self->scores_prompt && self->n_generated == 0;
     const generation_request request = {
         .prompt = self->tokens.ids,
         .n_prompt = (int32_t)self->tokens.count,
@@ -177,7 +203,8 @@ gloam_status request_start(runtime_request *self, generation *g, sequence *text,
         .stop_tokens = stops->ids,
         .n_stop_tokens = self->ignores_stop_tokens ? 0 : stops->count,
         .checkpoints = self->checkpoints.ids,
-        .n_checkpoints = self->checkpoints.count};
+        .n_checkpoints = self->checkpoints.count,
+        .prompt_reader = {is_scoring ? score_prompt : NULL, self}};
     TRY(generation_start(g, text, &request, error));
     self->counted = g->stats;
     if (self->started_at == 0)
@@ -201,14 +228,14 @@ static gloam_status take_token(runtime_request *self, generation *g, int32_t ind
         generation_revise(g, index, token);
     TRY(token_list_append(&self->tokens, &token, 1, error));
     self->n_generated++;
-    if (g->stop == STOP_TOKEN && index == g->n_tokens - 1)
-        return GLOAM_OK;
-    if (logits && is_scored) {
+    const bool is_stop = g->stop == STOP_TOKEN && index == g->n_tokens - 1;
+    if (logits && is_scored && (!is_stop || self->scores_prompt)) {
         const token_scores scores =
-            logprobs_score(logits, tokenizer_n_candidates(words), token, self->n_top_logprobs);
+            logprobs_score(logits, tokenizer_size(words), token, self->n_top_logprobs);
         buffer_append(&self->scores, &scores, sizeof scores);
-        TRY(buffer_status(&self->scores, error));
     }
+    if (is_stop)
+        return GLOAM_OK;
     TRY(transcript_add_token(&self->transcript, token, error));
     /* Accepted drafts go no further than the end, or than a token whose logits were not read. */
     if (index + 1 < g->n_tokens && (self->transcript.ended || (!logits && needs_logits(self))))
@@ -241,6 +268,7 @@ static gloam_status take_tokens(bool *is_over, runtime_request *self, generation
     update_figures(self, g);
     for (int32_t i = 0; i < g->n_tokens; i++)
         TRY(take_token(self, g, i, error));
+    TRY(buffer_status(&self->scores, error));
     *is_over = self->transcript.ended || g->stop != STOP_NONE;
     if (!*is_over)
         return ask_for_logits(self, g, error);

@@ -28,6 +28,9 @@ typedef struct runtime_request {
     int32_t n_prompt;
     int32_t max_tokens; /* Negative for no limit but the context. */
     int32_t n_top_logprobs;
+    /* `scores` then has every token: the prompt's, of which the first has only its id, and those
+     * that are generated, a stop token too. */
+    bool scores_prompt;
     bool ignores_stop_tokens;
     bool is_streamed; /* runtime_wait returns for every token, and not only at the end. */
     digest scope;     /* Requests share cached text only if this is the same. */
@@ -101,6 +104,10 @@ void request_end(runtime_request *, gloam_status, const gloam_error *);
 
 /* Starts a generation of what is left to do, on an empty sequence. */
 gloam_status request_start(runtime_request *, generation *, sequence *, gloam_error *);
+
+/* How many of its tokens may come from the prefix cache. That holds no logits, so it gives neither
+ * the last token nor one whose successor is yet to be scored. */
+int32_t request_n_reusable(const runtime_request *);
 
 /* Applies the constraints to the tokens of the generation's last pass, and records them. */
 gloam_status request_take_tokens(bool *is_over, runtime_request *, generation *, gloam_error *);

@@ -209,7 +209,6 @@ void scheduler_admit(scheduler *self) {
 
 /* ---- Choosing the prefill of a pass ---- */
 
-/* The last token is always computed, for its logits. */
 static void restore(scheduler *self, slot *reader, double deadline) {
     runtime_request *request = reader->request;
     if (sequence_is_started(reader->sequence))
@@ -217,7 +216,7 @@ static void restore(scheduler *self, slot *reader, double deadline) {
     const int32_t n_before = sequence_length(reader->sequence);
     reader->is_restored =
         prefixes_restore(self->prefixes, reader->sequence, &request->chain, request->tokens.ids,
-                         (int32_t)request->tokens.count - 1, deadline);
+                         request_n_reusable(request), deadline);
     /* A model with states can go on only from a checkpoint. */
     if (sequence_length(reader->sequence) > n_before)
         sequence_truncate(reader->sequence, sequence_length(reader->sequence));
@@ -247,6 +246,8 @@ static int by_unread(const void *a, const void *b) {
 /* Whether another prompt of this pass is about to compute the reader's next page. */
 static bool can_follow(const scheduler *self, const slot *reader, int32_t n_readers) {
     const int32_t page = reader->sequence->started_length / PAGE_ROWS;
+    if (reader->request->scores_prompt)
+        return false;
     for (int32_t i = 0; i < n_readers; i++) {
         const slot *other = self->readers[i];
         if (other != reader && !other->generation.is_paused &&

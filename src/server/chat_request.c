@@ -19,7 +19,7 @@ static const field_rule completion_fields[] = {
     {HONOURED, "n n_cmpl", .type = VALUE_INTEGER, 1, 128, .key = "n"},
     {HONOURED, "max_tokens n_predict", .type = VALUE_INTEGER, -1, INT32_MAX, .key = "max_tokens"},
     {HONOURED, "logprobs", .type = VALUE_INTEGER, 0, MAX_TOP_LOGPROBS, .neutral = "false"},
-    {HONOURED, "add_special_tokens stream_options.include_usage timings_per_token",
+    {HONOURED, "echo add_special_tokens stream_options.include_usage timings_per_token",
      .type = VALUE_BOOLEAN},
     {0}};
 

@@ -50,23 +50,44 @@ static json_t *chat_logprobs(response *r) {
     return json_pack("{so}", "content", content);
 }
 
-static json_t *text_logprobs(response *r) {
-    json_t *tokens = json_array(), *logprobs = json_array(), *tops = json_array();
-    for (const token_scores *scores; (scores = next_scores(r));) {
-        json_t *top = json_object();
-        for (int32_t i = 0; i < r->request->n_top_logprobs; i++) {
-            json_t *text = response_token_text(r, scores->top[i]);
-            if (!json_object_get(top, json_string_value(text)))
-                json_object_set_new(top, json_string_value(text),
-                                    json_real(finite_logprob(scores->top[i])));
-            json_decref(text);
-        }
-        json_array_append_new(tokens, response_token_text(r, scores->chosen));
-        json_array_append_new(logprobs, json_real(finite_logprob(scores->chosen)));
-        json_array_append_new(tops, top);
+static int64_t n_characters(text_view text) {
+    int64_t n = 0;
+    for (size_t i = 0; i < text.length; i++)
+        n += ((uint8_t)text.bytes[i] & 0xC0) != 0x80;
+    return n;
+}
+
+static text_view token_text(const response *r, int32_t token) {
+    return tokenizer_text(r->request->constraints.tokenizer, token);
+}
+
+/* Of tokens that have the same text, the likeliest counts. */
+static json_t *top_by_text(const response *r, const token_scores *scores) {
+    json_t *top = json_object();
+    for (int32_t i = 0; i < r->request->n_top_logprobs; i++) {
+        json_t *text = response_token_text(r, scores->top[i]);
+        if (!json_object_get(top, json_string_value(text)))
+            json_object_set_new(top, json_string_value(text),
+                                json_real(finite_logprob(scores->top[i])));
+        json_decref(text);
     }
-    return json_pack("{so so so}", "tokens", tokens, "token_logprobs", logprobs, "top_logprobs",
-                     tops);
+    return top;
+}
+
+static json_t *text_logprobs(response *r) {
+    json_t *tokens = json_array(), *logprobs = json_array(), *tops = json_array(),
+           *offsets = json_array();
+    for (const token_scores *scores; (scores = next_scores(r));) {
+        const bool is_first = r->request->scores_prompt && r->n_scores_sent == 1;
+        json_array_append_new(tokens, response_token_text(r, scores->chosen));
+        json_array_append_new(logprobs,
+                              is_first ? json_null() : json_real(finite_logprob(scores->chosen)));
+        json_array_append_new(tops, is_first ? json_null() : top_by_text(r, scores));
+        json_array_append_new(offsets, json_integer(r->text_offset > 0 ? r->text_offset : 0));
+        r->text_offset += n_characters(token_text(r, scores->chosen.token));
+    }
+    return json_pack("{so so so so}", "tokens", tokens, "token_logprobs", logprobs, "top_logprobs",
+                     tops, "text_offset", offsets);
 }
 
 static bool is_chat(const response *r) {
@@ -124,11 +145,37 @@ static json_t *whole_chat(response *r) {
     return whole_with(r, "message", message);
 }
 
+/* With `echo`, a choice's first text gets the prompt before it. Takes over the text. */
+static json_t *with_echo(response *r, json_t *text) {
+    if (r->has_echoed || !text || !json_is_true(json_object_get(r->body, "echo")))
+        return text;
+    r->has_echoed = true;
+    buffer all = {0};
+    for (int32_t i = 0; i < r->request->n_prompt; i++) {
+        const text_view piece = token_text(r, r->request->tokens.ids[i]);
+        buffer_append(&all, piece.bytes, piece.length);
+    }
+    /* A text comes back as it was given, so a start token that was added takes no room in it. */
+    const text_view given = view_of_json(parameters_prompt_of(r->body, r->choice_index));
+    if (given.length > 0) {
+        r->text_offset = n_characters(given) - n_characters(view_of_buffer(&all));
+        buffer_truncate(&all, 0);
+        buffer_append(&all, given.bytes, given.length);
+    }
+    buffer_append(&all, json_string_value(text), json_string_length(text));
+    json_decref(text);
+    json_t *echoed = all.failed ? NULL : json_of_any_bytes(view_of_buffer(&all));
+    buffer_free(&all);
+    return echoed;
+}
+
 static json_t *whole_text(response *r) {
-    return whole_with(r, "text", transcript_join(&r->request->transcript, BLOCK_TEXT));
+    return whole_with(r, "text",
+                      with_echo(r, transcript_join(&r->request->transcript, BLOCK_TEXT)));
 }
 
 static void send_chunk(response *r, json_t *content, const char *finish) {
+    content = with_echo(r, content);
     response_send(r,
                   envelope(r, choices_of(r, is_chat(r) ? "delta" : "text", content, finish), NULL));
 }

@@ -178,6 +178,13 @@ size_t parameters_choices_per_prompt(const json_t *body) {
     return (size_t)count_or(body, "n", 1);
 }
 
+const json_t *parameters_prompt_of(const json_t *body, size_t choice_index) {
+    const json_t *prompt = json_object_get(body, "prompt");
+    return is_list_of_prompts(prompt)
+               ? json_array_get(prompt, choice_index / parameters_choices_per_prompt(body))
+               : prompt;
+}
+
 static size_t count_choices(const json_t *body) {
     const json_t *prompt = json_object_get(body, "prompt");
     return parameters_choices_per_prompt(body) *
@@ -347,19 +354,32 @@ static gloam_status encode_raw(token_list *tokens, const prompt_encoder *encoder
     return GLOAM_OK;
 }
 
+/* A whole response is built in memory, and an echo can make it far larger than its request. */
+static gloam_status read_echo(runtime_request *request, const json_t *body, gloam_error *error) {
+    enum { MAX_ECHOED_VALUES = 4000000 };
+    if (!is_on(body, "echo"))
+        return GLOAM_OK;
+    request->scores_prompt = request->n_top_logprobs != NO_LOGPROBS;
+    const size_t n_per_token = request->scores_prompt ? 4 + request->n_top_logprobs : 1;
+    if (request->tokens.count * count_choices(body) * n_per_token > MAX_ECHOED_VALUES)
+        return FAIL(
+            error, GLOAM_ERROR_INPUT,
+            "the echo could have over %d values: ask for fewer prompts, choices or logprobs",
+            MAX_ECHOED_VALUES);
+    return GLOAM_OK;
+}
+
 gloam_status parameters_read_completion(runtime_request *request, json_t *body, size_t choice_index,
                                         const parameter_defaults *defaults, prompt_encoder *encoder,
                                         gloam_error *error) {
     request->max_tokens = COMPLETION_TOKENS;
     request->n_top_logprobs = count_or(body, "logprobs", NO_LOGPROBS);
     TRY(read_common(request, body, choice_index, defaults, error));
-    const json_t *prompt = json_object_get(body, "prompt");
-    if (is_list_of_prompts(prompt))
-        prompt = json_array_get(prompt, choice_index / parameters_choices_per_prompt(body));
-    TRY(encode_raw(&request->tokens, encoder, prompt,
+    TRY(encode_raw(&request->tokens, encoder, parameters_prompt_of(body, choice_index),
                    !json_is_false(json_object_get(body, "add_special_tokens")), error));
     if (request->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "prompt is missing or empty");
+    TRY(read_echo(request, body, error));
     transcript_start(&request->transcript, defaults->tokenizer, defaults->format, view_of(""));
     return start_answer(request, body, error);
 }

@@ -22,6 +22,7 @@ gloam_status parameters_read_conversation(conversation *, json_t *body, gloam_er
 /* A body has `n` choices for each of its prompts, of which only a completion can have several. */
 size_t parameters_choices_per_prompt(const json_t *body);
 gloam_status parameters_count_choices(size_t *n_choices, const json_t *body, gloam_error *);
+const json_t *parameters_prompt_of(const json_t *body, size_t choice_index);
 
 /* These fill a new request for one of the body's choices. It points into the body. */
 gloam_status parameters_read_chat(runtime_request *, json_t *body, size_t choice_index,

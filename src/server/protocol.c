@@ -88,7 +88,8 @@ void response_next_choice(response *r, runtime_request *next) {
     r->choice_index++;
     r->request = next;
     r->n_calls_opened = r->n_scores_sent = 0;
-    r->has_begun = false;
+    r->text_offset = 0;
+    r->has_begun = r->has_echoed = false;
 }
 
 void response_update(response *r) {

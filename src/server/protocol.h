@@ -42,7 +42,8 @@ typedef struct {
     /* The present choice. */
     runtime_request *request;
     size_t n_calls_opened, n_scores_sent;
-    bool has_begun;
+    int64_t text_offset; /* In characters, of the next token to be scored. */
+    bool has_begun, has_echoed;
 } response;
 
 /* A json_t that these return is the caller's, and NULL stands for a lack of memory. `open` and

@@ -156,22 +156,39 @@ static double decimal_of(float value) {
     return round(value * 1e6) / 1e6;
 }
 
+/* The text of the token that a key of the model's file names, or an empty one. */
+static json_t *token_named(const gloam_model *model, const char *key) {
+    const tokenizer *words = model->tokenizer;
+    int64_t id = -1;
+    (void)gguf_get_integer(&id, model->file, key, 0, tokenizer_size(words) - 1, NULL);
+    return json_of_any_bytes(id < 0 ? view_of("") : tokenizer_text(words, (int32_t)id));
+}
+
+static json_t *template_of(const gloam_model *model) {
+    gguf_string text = gguf_string_of("");
+    (void)gguf_get_string(&text, model->file, "tokenizer.chat_template", NULL);
+    return json_of_any_bytes((text_view){text.data, text.length});
+}
+
 /* The server's settings, by llama.cpp's names. */
 static gloam_status answer_properties(exchange *self, gloam_error *error) {
     (void)error;
     const engine_plan *plan = engine_plan_of(self->server->engine);
     const parameter_defaults *defaults = &self->server->options.defaults;
     const sampling *how = &defaults->how;
+    const gloam_model *model = self->server->model;
     json_t *params =
         json_pack("{sf si sf sf}", "temperature", decimal_of(how->temperature), "top_k", how->top_k,
                   "top_p", decimal_of(how->top_p), "min_p", decimal_of(how->min_p));
-    exchange_send_json(self, MHD_HTTP_OK,
-                       json_pack("{s{si so} si so ss s{sb sb} ss}", "default_generation_settings",
-                                 "n_ctx", plan->context, "params", params, "total_slots",
-                                 plan->n_sequences, "model_alias",
-                                 json_copy(self->server->model_name), "chat_format",
-                                 chat_format_name(defaults->format), "modalities", "vision", false,
-                                 "audio", false, "build_info", "gloam " GLOAM_VERSION));
+    exchange_send_json(
+        self, MHD_HTTP_OK,
+        json_pack("{s{si so} si so ss so so so s{sb sb} ss}", "default_generation_settings",
+                  "n_ctx", plan->context, "params", params, "total_slots", plan->n_sequences,
+                  "model_alias", json_copy(self->server->model_name), "chat_format",
+                  chat_format_name(defaults->format), "chat_template", template_of(model),
+                  "bos_token", token_named(model, "tokenizer.ggml.bos_token_id"), "eos_token",
+                  token_named(model, "tokenizer.ggml.eos_token_id"), "modalities", "vision", false,
+                  "audio", false, "build_info", "gloam " GLOAM_VERSION));
     return GLOAM_OK;
 }
 
