@@ -9,7 +9,7 @@
 /* Anthropic's API gives the epoch where it does not know when a model was released. */
 #define UNKNOWN_RELEASE_DATE "1970-01-01T00:00:00Z"
 
-enum { MAX_DETOKENIZED_BYTES = 32 << 20 };
+enum { MAX_DETOKENIZED_BYTES = 32 << 20, MAX_TOKENIZED_BYTES = 64 << 20 };
 
 static gloam_status answer_health(exchange *self, gloam_error *error) {
     if (runtime_check(self->server->runtime, error) != GLOAM_OK)
@@ -73,12 +73,13 @@ static void write_piece(buffer *out, int32_t id, text_view piece) {
     buffer_append_text(out, is_text ? "\"}" : "]}");
 }
 
-static void send_tokens(exchange *self, const token_list *tokens) {
+/* With pieces, the answer can be 30 times as large as the body. */
+static gloam_status send_tokens(exchange *self, const token_list *tokens, gloam_error *error) {
     const tokenizer *words = self->server->options.defaults.tokenizer;
     const bool with_pieces = json_is_true(json_object_get(self->response.body, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
-    for (size_t i = 0; i < tokens->count; i++) {
+    for (size_t i = 0; i < tokens->count && out.length <= MAX_TOKENIZED_BYTES; i++) {
         buffer_append_text(&out, i > 0 ? ", " : "");
         if (with_pieces)
             write_piece(&out, tokens->ids[i], tokenizer_text(words, tokens->ids[i]));
@@ -86,8 +87,14 @@ static void send_tokens(exchange *self, const token_list *tokens) {
             buffer_format(&out, "%d", tokens->ids[i]);
     }
     buffer_append_text(&out, "]}");
-    exchange_send(self, MHD_HTTP_OK, "application/json", &out);
+    const bool fits = out.length <= MAX_TOKENIZED_BYTES;
+    if (fits)
+        exchange_send(self, MHD_HTTP_OK, "application/json", &out);
     buffer_free(&out);
+    return fits ? GLOAM_OK
+                : FAIL(error, GLOAM_ERROR_INPUT,
+                       "the list of tokens would be larger than %d MiB; send the text in parts",
+                       MAX_TOKENIZED_BYTES >> 20);
 }
 
 static gloam_status encode_text(token_list *tokens, const tokenizer *words, const json_t *body,
@@ -105,14 +112,13 @@ static gloam_status answer_tokens(exchange *self, gloam_error *error) {
     TRY(exchange_read_body(self, &tokenize_rules, error));
     if (!json_object_get(self->response.body, "prompt")) {
         TRY(read_counted_request(self, error));
-        send_tokens(self, &self->response.request->tokens);
-        return GLOAM_OK;
+        return send_tokens(self, &self->response.request->tokens, error);
     }
     token_list tokens = {0};
-    const gloam_status status =
+    gloam_status status =
         encode_text(&tokens, self->server->options.defaults.tokenizer, self->response.body, error);
     if (status == GLOAM_OK)
-        send_tokens(self, &tokens);
+        status = send_tokens(self, &tokens, error);
     token_list_free(&tokens);
     return status;
 }

@@ -63,3 +63,10 @@ def test_large_bodies_share_a_limit_that_leaves_room_for_others(start):
             padded = json.dumps({"messages": [user("Hello!")]}) + 2**20 * " "
             assert GREETING in server.fetch(CHAT, padded)
         await_true(lambda: status_of_large() != 503)
+
+
+def test_a_small_text_cannot_become_a_huge_list_of_pieces(start):
+    body = {"content": 3_000_000 * "a"}
+    with start() as server:
+        assert "64 MiB" in server.fetch("/tokenize", body | {"with_pieces": True}, status=400)
+        assert server.fetch("/tokenize", body).startswith('{"count": 3000000,')
