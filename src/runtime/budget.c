@@ -7,12 +7,12 @@
  * that nobody notices, and LEAST_STEPS times in any case. */
 static const double MOST_STEPS = 6, LEAST_STEPS = 3, UNNOTICED_SECONDS = 0.035;
 
-/* While nobody decodes, a short prompt may have to wait this long for longer ones in its pass. */
+/* While nobody decodes, a short prompt may have to wait this long for longer ones in its batch. */
 static const double FIRST_TOKEN_SECONDS = 0.25;
 
 static const double FIRST_WORK = 64; /* before any prefill has been timed */
 
-enum { MAX_MIXED_PASSES = 32 };
+enum { MAX_MIXED_BATCHES = 32 };
 
 double budget_work(const prefill_budget *self, int32_t first_position, int32_t n_rows) {
     return n_rows * (1 + (first_position + n_rows / 2.0) / self->doubling_depth);
@@ -28,7 +28,7 @@ static bool knows_decode_time(const prefill_budget *self, int32_t n_decoding) {
     return n_decoding <= 2 * self->n_decoding && self->n_decoding <= 2 * n_decoding;
 }
 
-double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_reading,
+double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_prefills,
                         double least_work) {
     const bool is_measured = self->seconds_per_work > 0;
     if (n_decoding == 0)
@@ -37,8 +37,8 @@ double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_read
     /* When more requests wait for a first token than for a further one, they get more time. */
     self->allowed_seconds = fmax(fmin(MOST_STEPS * self->decode_seconds, UNNOTICED_SECONDS),
                                  LEAST_STEPS * self->decode_seconds) *
-                            fmax((double)n_reading / n_decoding, 1);
-    if (!knows_decode_time(self, n_decoding) || self->n_mixed_passes >= MAX_MIXED_PASSES ||
+                            fmax((double)n_prefills / n_decoding, 1);
+    if (!knows_decode_time(self, n_decoding) || self->n_mixed_batches >= MAX_MIXED_BATCHES ||
         self->debt_seconds > self->allowed_seconds)
         return 0;
     return is_measured ? self->allowed_seconds / self->seconds_per_work : FIRST_WORK;
@@ -52,10 +52,10 @@ static void record_decode(prefill_budget *self, int32_t n_decoding, double secon
     const double known = knows_decode_time(self, n_decoding) ? self->decode_seconds : 0;
     self->decode_seconds = blend(known, seconds, seconds < known ? 0.5 : 0.25);
     self->n_decoding = n_decoding;
-    self->n_mixed_passes = 0;
+    self->n_mixed_batches = 0;
 }
 
-/* A short prompt's time is mostly that of any pass, which must not be charged to its rows. So the
+/* A short prompt's time is mostly that of any batch, which must not be charged to its rows. So the
  * estimate rises only after a prefill that took a while. */
 static void record_prefill(prefill_budget *self, double work, double seconds) {
     const double measured = seconds / work;
@@ -67,9 +67,10 @@ static void record_prefill(prefill_budget *self, double work, double seconds) {
 double budget_record(prefill_budget *self, int32_t n_decoding, double work, double seconds) {
     double prefill_seconds = work > 0 ? seconds : 0;
     if (work > 0 && n_decoding > 0) {
-        /* Decode rows can ride on the weights that prefill reads, so they may have cost less. */
+        /* Decode rows may share the reads of the weights with prefill, and so cost less than alone.
+         */
         prefill_seconds = fmax(seconds - self->decode_seconds, seconds / 2);
-        self->n_mixed_passes++;
+        self->n_mixed_batches++;
     }
     if (work > 0)
         record_prefill(self, work, prefill_seconds);

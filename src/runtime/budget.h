@@ -1,5 +1,6 @@
-/* How much prefill a pass may take on while other requests are decoding. The limit is a time, which
- * is turned into rows by what recent passes took, so it suits any machine, model and depth. */
+/* How much prefill a batch may take on while other requests are decoding. The limit is a time,
+ * which is turned into rows by what recent batches took, so it suits any machine, model and depth.
+ */
 #ifndef GLOAM_RUNTIME_BUDGET_H
 #define GLOAM_RUNTIME_BUDGET_H
 
@@ -10,11 +11,11 @@
 typedef struct {
     double doubling_depth;   /* The position at which a row is about twice the work. */
     double seconds_per_work; /* Of recent prefill; 0 until it is measured. */
-    double decode_seconds;   /* Of a pass without prefill, */
+    double decode_seconds;   /* Of a batch without prefill, */
     int32_t n_decoding;      /* for this many requests. */
-    int32_t n_mixed_passes;  /* Since that was measured. */
-    double allowed_seconds;  /* For the prefill of the present pass. */
-    double debt_seconds;     /* What earlier passes took beyond that. */
+    int32_t n_mixed_batches; /* Since that was measured. */
+    double allowed_seconds;  /* For the prefill of the present batch. */
+    double debt_seconds;     /* What earlier batches took beyond that. */
 } prefill_budget;
 
 double budget_work(const prefill_budget *, int32_t first_position, int32_t n_rows);
@@ -22,11 +23,12 @@ double budget_work(const prefill_budget *, int32_t first_position, int32_t n_row
 /* How many rows from that position on are within `work`. */
 int32_t budget_rows(const prefill_budget *, int32_t first_position, double work);
 
-/* The work for the next pass. It is 0 if earlier ones took too long, or if a pass without prefill
+/* The work for the next batch. It is 0 if earlier ones took too long, or if a batch without prefill
  * is due to be timed. `least_work` is what the shortest prompt has left. */
-double budget_allowance(prefill_budget *, int32_t n_decoding, int32_t n_reading, double least_work);
+double budget_allowance(prefill_budget *, int32_t n_decoding, int32_t n_prefills,
+                        double least_work);
 
-/* Takes the time of a pass, and returns the part of it that was prefill. */
+/* Takes the time of a batch, and returns the part of it that was prefill. */
 double budget_record(prefill_budget *, int32_t n_decoding, double work, double seconds);
 
 #endif

@@ -15,8 +15,8 @@ typedef struct drafter {
     /* The round that is being put together. */
     draft_offer *offers;
     int32_t n_offers, length;
-    int32_t n_recent,
-        n_rare; /* of its sequences' last tokens: all, and those past the short head */
+    int32_t n_recent; /* How many of its sequences' last tokens were looked at, */
+    int32_t n_rare;   /* and how many of those the short head lacks. */
 } drafter;
 
 /* How drafts have fared in one text. Starts as {0}. */
@@ -35,7 +35,7 @@ void drafter_close(drafter *);
  * drafts are then offers[i], where i sequences were added before it. */
 void drafter_offer(drafter *, draft_history *, sequence *, int32_t next);
 
-/* Settles that round, and begins another. `work` is the empty batch that will run it. */
+/* Chooses that round's drafts, and begins another. `work` is the empty batch that will run it. */
 round_choice drafter_choose(drafter *, batch *work);
 
 /* Learns from a finished segment of such a round, which chose these tokens. */

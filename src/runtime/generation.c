@@ -1,10 +1,9 @@
 #include "runtime/generation.h"
 
-#include <math.h>
-
 #include "base/os/clock.h"
 
-enum { SPARE_PAGES = 3 }; /* of a sequence's batch: copies of shared pages, and one more begun */
+/* Beyond the pages that its rows fill, a sequence may copy two shared ones and begin another. */
+enum { SPARE_PAGES = 3 };
 
 gloam_status generation_start(generation *started, sequence *text,
                               const generation_request *request, gloam_error *error) {
@@ -85,7 +84,7 @@ static bool is_active(const generation *self) {
  * states had to go back too far. */
 static void add_chunk(batch *work, const generation *self) {
     const int32_t chunk_rows =
-        self->max_read_rows > 0 ? self->max_read_rows : work->plan->chunk_rows;
+        self->max_chunk_rows > 0 ? self->max_chunk_rows : work->plan->chunk_rows;
     sequence *text = self->sequence;
     const int32_t first = text->started_length;
     const int32_t n_rows =
@@ -101,15 +100,13 @@ static void add_chunk(batch *work, const generation *self) {
                               .reader = reader});
 }
 
-static void take_chunk(generation *self, const batch *work, const segment *chunk, double now) {
+static void take_chunk(generation *self, const segment *chunk) {
     const int32_t end = chunk->first + chunk->n_rows;
-    self->stats.prefill_seconds += now - fmax(work->start_seconds, self->last_read_at);
-    self->last_read_at = now;
     if (is_checkpoint(self, end))
         sequence_checkpoint(self->sequence);
     if (!generation_in_prompt(self))
         return;
-    self->n_read = chunk->n_rows;
+    self->n_prefilled = chunk->n_rows;
     if (end == self->request.n_prompt && self->request.max_tokens == 0)
         self->stop = STOP_LIMIT;
     else if (end == self->request.n_prompt)
@@ -127,7 +124,8 @@ static bool awaits_turn(const generation *self) {
     return can_decode(self) && !self->has_had_turn;
 }
 
-/* Counts those that await their turn, after beginning a new turn if there are none. */
+/* If more sequences decode than a batch holds, each has one round in every turn. This counts those
+ * that have yet to, after beginning a new turn if there are none. */
 static int32_t count_waiting(generation *const *all, size_t n_all) {
     int32_t n_waiting = 0;
     for (size_t i = 0; i < n_all; i++)
@@ -172,7 +170,7 @@ static void add_round(batch *work, drafter *chooser, generation *const *all, int
     }
 }
 
-static void take_round(generation *self, const batch *work, const segment *part, double now) {
+static void take_round(generation *self, const batch *work, const segment *part) {
     const int32_t *chosen = self->tokens;
     const int32_t n_accepted = part->n_accepted;
     drafter_judge(&self->drafts, work, part, chosen, n_accepted);
@@ -180,7 +178,6 @@ static void take_round(generation *self, const batch *work, const segment *part,
     self->stats.n_rounds++;
     self->stats.n_proposed += part->n_rows - 1;
     self->stats.n_accepted += MIN(n_accepted, self->n_tokens);
-    self->stats.decode_seconds += now - work->start_seconds;
 }
 
 /* ---- Batches ---- */
@@ -209,7 +206,7 @@ gloam_status generation_collect(engine *owner, drafter *chooser, generation *con
     batch *work = engine_oldest_batch(owner);
     for (size_t i = 0; i < n_all; i++) {
         segment *part = work ? batch_find(work, all[i]->sequence) : NULL;
-        all[i]->n_tokens = all[i]->n_read = 0;
+        all[i]->n_tokens = all[i]->n_prefilled = 0;
         if (!part)
             continue;
         part->chosen = all[i]->tokens;
@@ -220,9 +217,8 @@ gloam_status generation_collect(engine *owner, drafter *chooser, generation *con
     const gloam_status status = engine_finish(owner, work, error);
     if (status != GLOAM_ERROR_NUMERIC)
         TRY(status);
-    const double now = clock_seconds();
     bool has_stopped_one = false;
-    drafter_time(chooser, work, now - work->start_seconds);
+    drafter_time(chooser, work, clock_seconds() - work->start_seconds);
     for (size_t i = 0; i < n_all; i++) {
         const segment *part = batch_find(work, all[i]->sequence);
         if (!part || part->is_cancelled)
@@ -230,8 +226,10 @@ gloam_status generation_collect(engine *owner, drafter *chooser, generation *con
         has_stopped_one |= part->met_nan;
         if (part->met_nan)
             all[i]->stop = STOP_NAN;
+        else if (part->pass == PASS_PREFILL)
+            take_chunk(all[i], part);
         else
-            (part->pass == PASS_PREFILL ? take_chunk : take_round)(all[i], work, part, now);
+            take_round(all[i], work, part);
     }
     return has_stopped_one ? status : GLOAM_OK;
 }

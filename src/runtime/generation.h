@@ -30,10 +30,9 @@ typedef struct {
     int32_t n_generated;            /* the first comes from the prefill, the others from rounds */
     int32_t n_rounds;               /* passes of the model after the prefill */
     int32_t n_proposed, n_accepted; /* drafts */
-    double prefill_seconds, decode_seconds;
 } generation_stats;
 
-/* Plain data that owns nothing. The caller writes only `logits`, `is_paused` and `max_read_rows`,
+/* Plain data that owns nothing. The caller writes only `logits`, `is_paused` and `max_chunk_rows`,
  * and may move or drop it between calls. */
 typedef struct {
     sequence *sequence;
@@ -41,18 +40,17 @@ typedef struct {
     /* From the last generation_collect: the new tokens, where a stop token is included, last; and
      * how many tokens of the prompt were computed. */
     int32_t tokens[MAX_DRAFTS + 1];
-    int32_t n_tokens, n_read;
+    int32_t n_tokens, n_prefilled;
     stop_reason stop;
     generation_stats stats;
     /* [MAX_DRAFTS + 1, vocabulary], or NULL: a row for each of `tokens`. */
     float *logits;
-    bool is_paused;        /* it joins no new batch */
-    int32_t max_read_rows; /* of each chunk of its prompt; 0: the plan's */
+    bool is_paused;         /* it joins no new batch */
+    int32_t max_chunk_rows; /* of each chunk of its prompt; 0: the plan's */
 
     int32_t next;        /* the newest token, which is not in the sequence yet */
     int32_t n_unchanged; /* of the sequence's tokens, since the drafter last saw them */
     bool has_had_turn;   /* when not all that decode fit one batch */
-    double last_read_at;
     draft_history drafts;
 } generation;
 

@@ -212,7 +212,7 @@ gloam_status request_start(runtime_request *self, generation *g, sequence *text,
     return ask_for_logits(self, g, error);
 }
 
-/* Each token of a pass, drafted or not, is judged by its own row of logits. */
+/* Each token of a batch, drafted or not, is judged by its own row of logits. */
 static gloam_status take_token(runtime_request *self, generation *g, int32_t index,
                                gloam_error *error) {
     const tokenizer *words = self->constraints.tokenizer;

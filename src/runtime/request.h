@@ -46,7 +46,7 @@ typedef struct runtime_request {
     int32_t n_cached; /* Prompt tokens that were reused. */
     int32_t n_read;   /* Prompt tokens that have been reused or computed so far. */
     int32_t n_generated;
-    int32_t n_rounds, n_proposed, n_accepted;         /* Decode passes, and their drafts. */
+    int32_t n_rounds, n_proposed, n_accepted;         /* Decode steps, and their drafts. */
     double started_at, first_token_at, last_token_at; /* Times of clock_seconds. */
     bool is_done;
     finish_reason finish;
@@ -64,7 +64,7 @@ typedef struct runtime_request {
     prefix_chain chain;
     json_t *stops;            /* Those of request_set_up. */
     token_list checkpoints;   /* Positions: the ends of the prompt's messages. */
-    float *logits;            /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a pass's. */
+    float *logits;            /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
     generation_stats counted; /* What the figures above include of its present generation. */
     TAILQ_ENTRY(runtime_request) link;
 } runtime_request;
@@ -109,7 +109,7 @@ gloam_status request_start(runtime_request *, generation *, sequence *, gloam_er
  * the last token nor one whose successor is yet to be scored. */
 int32_t request_n_reusable(const runtime_request *);
 
-/* Applies the constraints to the tokens of the generation's last pass, and records them. */
+/* Applies the constraints to the tokens of the generation's last batch, and records them. */
 gloam_status request_take_tokens(bool *is_over, runtime_request *, generation *, gloam_error *);
 
 #endif

@@ -16,13 +16,13 @@ struct runtime {
     runtime_options options;
     prefix_cache *prefixes;
     scheduler *scheduler;
-    bool overlaps;        /* The device runs a pass on its own, so the host can work meanwhile. */
-    bool is_started;      /* A pass has been started, and not finished. */
-    double start_seconds; /* What starting it took. */
+    bool overlaps;        /* The device runs a batch on its own, so the host can work meanwhile. */
+    bool is_started;      /* A batch has been started, and not finished. */
+    double start_seconds; /* How long starting it took. */
     size_t n_ended;
-    double save_seconds; /* Earned and not yet spent. */
+    double save_seconds; /* The time that saving may still take. It is negative after an overrun. */
 
-    os_mutex lock; /* of the rest */
+    os_mutex lock; /* It guards the fields below. */
     os_condition has_work;
     TAILQ_HEAD(, runtime_request) submitted;
     size_t n_submitted;
@@ -129,41 +129,41 @@ static void admit(runtime *self) {
     synchronize(self);
 }
 
-static void start_pass(runtime *self) {
+static void start_batch(runtime *self) {
     admit(self);
     const double start = clock_seconds();
-    self->is_started = scheduler_start_pass(self->scheduler);
+    self->is_started = scheduler_start_batch(self->scheduler);
     self->start_seconds = clock_seconds() - start;
 }
 
 /* Returns how long it waited. */
-static double finish_pass(runtime *self) {
+static double finish_batch(runtime *self) {
     const double start = clock_seconds();
-    scheduler_finish_pass(self->scheduler);
+    scheduler_finish_batch(self->scheduler);
     self->is_started = false;
     return clock_seconds() - start;
 }
 
-/* A page that takes longer than was earned is paid for by the next passes. */
-static void save_a_share(runtime *self, double pass_seconds) {
+/* If a page takes longer to save than the share allows, the next batches save nothing. */
+static void save_a_share(runtime *self, double batch_seconds) {
     const double start = clock_seconds();
-    self->save_seconds += SAVE_SHARE * pass_seconds;
+    self->save_seconds += SAVE_SHARE * batch_seconds;
     prefixes_save(self->prefixes, start + self->save_seconds);
     self->save_seconds = fmin(self->save_seconds - (clock_seconds() - start), 0);
 }
 
-/* On a GPU the next pass is started before the callers hear of this one, so that their work
- * overlaps it. A CPU computes a pass as it starts, and that would only delay them. */
+/* On a GPU the next batch is started before the callers hear of this one, so that their work
+ * overlaps it. A CPU computes a batch as it starts, and that would only delay them. */
 bool runtime_step(runtime *self) {
     const size_t n_ended = self->n_ended;
     if (!self->is_started)
-        start_pass(self);
+        start_batch(self);
     if (!self->is_started)
         return self->n_ended > n_ended;
-    const double waited = finish_pass(self);
+    const double waited = finish_batch(self);
     save_a_share(self, self->start_seconds + waited);
     if (self->overlaps)
-        start_pass(self);
+        start_batch(self);
     else
         synchronize(self);
     scheduler_wake_callers(self->scheduler);
@@ -186,7 +186,7 @@ void runtime_cancel(runtime *self, runtime_request *request) {
         os_unlock(&request->lock);
     } else if (!request->is_done || request->stays_active) {
         if (self->is_started)
-            finish_pass(self);
+            finish_batch(self);
         admit(self);
     }
 }

@@ -32,7 +32,7 @@ void runtime_close(runtime *);
  */
 gloam_status runtime_submit(runtime *, runtime_request *, gloam_error *);
 
-/* Runs one pass, for a program that drives the runtime. False if no request went on or ended. */
+/* Runs one batch, for a program that drives the runtime. False if no request went on or ended. */
 bool runtime_step(runtime *);
 
 /* Waits up to that long for more output. Call it with the request's lock, and `has_thread`. */
@@ -42,7 +42,7 @@ void runtime_wait(runtime_request *, double seconds);
  * has computed stays in the prefix cache. Accepts one that was never submitted. */
 void runtime_cancel(runtime *, runtime_request *);
 
-/* Runs passes until `stop` is set and every request is done. */
+/* Runs batches until `stop` is set and every request is done. */
 void runtime_run(runtime *, const atomic_bool *stop);
 
 typedef struct {

@@ -7,18 +7,19 @@
 #include "base/sizes.h"
 #include "runtime/budget.h"
 
-static const double RESTORE_SECONDS = 0.01; /* for which one pass may wait for the disk */
+static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits for the disk. */
 
-static const double LEAST_CHUNK_WORK = 32; /* Less would take about as long. */
+/* A smaller chunk would take about as long as one of this much work. */
+static const double LEAST_CHUNK_WORK = 32;
 
 /* A sequence, and the request that runs on it. */
 typedef struct {
     sequence *sequence;
     runtime_request *request;
     generation generation;
-    bool is_restored; /* It has all that the prefix cache had for it when it was last asked. */
-    bool has_news;    /* Its caller is yet to be woken. */
-    bool is_over;     /* Its request has ended, but stays active. */
+    bool is_restored;  /* It has all that the prefix cache had for it when it was last asked. */
+    bool needs_waking; /* Its caller is yet to be woken. */
+    bool is_over;      /* Its request has ended, but stays active. */
 } slot;
 
 typedef TAILQ_HEAD(, runtime_request) request_list;
@@ -33,11 +34,11 @@ struct scheduler {
     int32_t n_active;
     drafter drafter;
     prefill_budget budget;
-    bool favours_oldest; /* in this pass, if a pass holds only one prompt */
+    bool favours_oldest; /* It alternates, for batches that can hold only one prompt. */
     scheduler_figures figures;
 
-    /* These are for the pass that is being made. */
-    slot **readers; /* [n_sequences]: those with prompt left */
+    /* These are for the batch that is being made. */
+    slot **prefills; /* [n_sequences]: those with prompt left */
     generation **generations;
     int32_t n_decoding;
     double started_at;
@@ -51,7 +52,8 @@ gloam_status scheduler_create(scheduler **created, const model_config *config, e
     scheduler *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    /* A row meets about 12 width^2 weights in a layer, and this many values of each position. */
+    /* In each layer, a row is multiplied by about 12 width^2 weights, and by this many values for
+     * each position that it attends to. */
     const double n_attended =
         (double)config->n_heads * (config->nope_dims + config->rope_dims + config->value_dims);
     *self = (scheduler){.engine = runner,
@@ -61,10 +63,10 @@ gloam_status scheduler_create(scheduler **created, const model_config *config, e
                         .ended = TAILQ_HEAD_INITIALIZER(self->ended),
                         .slots = calloc(plan->n_sequences, sizeof(slot)),
                         .active = calloc(plan->n_sequences, sizeof(slot *)),
-                        .readers = calloc(plan->n_sequences, sizeof(slot *)),
+                        .prefills = calloc(plan->n_sequences, sizeof(slot *)),
                         .generations = calloc(plan->n_sequences, sizeof(generation *)),
                         .budget.doubling_depth = 12.0 * config->width * config->width / n_attended};
-    gloam_status status = self->slots && self->active && self->readers && self->generations
+    gloam_status status = self->slots && self->active && self->prefills && self->generations
                               ? drafter_open(&self->drafter, plan, error)
                               : FAIL_MEMORY(error);
     for (int32_t i = 0; i < plan->n_sequences && status == GLOAM_OK; i++) {
@@ -86,7 +88,7 @@ void scheduler_free(scheduler *self) {
     drafter_close(&self->drafter);
     free(self->slots);
     free(self->active);
-    free(self->readers);
+    free(self->prefills);
     free(self->generations);
     free(self);
 }
@@ -128,16 +130,16 @@ static void end_cancelled(scheduler *self, runtime_request *request) {
     end(self, request, GLOAM_ERROR_CANCELLED, &(gloam_error){"the request was cancelled"});
 }
 
-/* Frees the slot of that index, and gives its pages to the prefix cache if they are sound. */
-static runtime_request *release(scheduler *self, int32_t index, bool is_sound) {
+/* Frees the slot of that index. With `keeps_pages`, its pages go to the prefix cache. */
+static runtime_request *release(scheduler *self, int32_t index, bool keeps_pages) {
     slot *freed = self->active[index];
     runtime_request *request = freed->request;
     sequence *text = freed->sequence;
     const int32_t length = sequence_truncate(text, sequence_length(text));
-    if (is_sound)
+    if (keeps_pages)
         sequence_checkpoint(text);
     /* With max_tokens 0, no token follows the prompt, so its last position stays unsettled. */
-    if (is_sound &&
+    if (keeps_pages &&
         ((size_t)length == request->tokens.count ||
          engine_settle(self->engine, text, request->tokens.ids[length], NULL) == GLOAM_OK))
         prefixes_keep(self->prefixes, text, &request->chain, request->n_prompt - 1);
@@ -150,9 +152,9 @@ static runtime_request *release(scheduler *self, int32_t index, bool is_sound) {
     return request;
 }
 
-/* The pages that a request may have after its next pass. While the claims of all fit the pool,
+/* The pages that a request may have after its next batch. While those of all requests fit the pool,
  * emptying the prefix cache always makes room. */
-static int32_t claim_of(const scheduler *self, const runtime_request *request) {
+static int32_t pages_needed_by(const scheduler *self, const runtime_request *request) {
     const int32_t length = (int32_t)request->tokens.count + MAX_DRAFTS;
     return CEIL_DIV(MIN(length, self->plan->context), PAGE_ROWS);
 }
@@ -171,20 +173,20 @@ static void start_request(scheduler *self, runtime_request *request) {
 }
 
 void scheduler_admit(scheduler *self) {
-    int32_t n_unclaimed = self->plan->n_pages;
+    int32_t n_spare_pages = self->plan->n_pages;
     for (int32_t i = self->n_active - 1; i >= 0; i--) {
         const slot *running = self->active[i];
         if (!running->request->is_cancelled)
-            n_unclaimed -= claim_of(self, running->request);
+            n_spare_pages -= pages_needed_by(self, running->request);
         else if (running->is_over)
             release(self, i, true);
         else
             end_cancelled(self, release(self, i, true));
     }
-    while (n_unclaimed < 0) {
+    while (n_spare_pages < 0) {
         const bool is_over = self->active[self->n_active - 1]->is_over;
         runtime_request *newest = release(self, self->n_active - 1, true);
-        n_unclaimed += claim_of(self, newest);
+        n_spare_pages += pages_needed_by(self, newest);
         if (is_over)
             continue;
         TAILQ_INSERT_HEAD(&self->waiting, newest, link);
@@ -196,8 +198,8 @@ void scheduler_admit(scheduler *self) {
         next = TAILQ_NEXT(request, link);
         const bool is_cancelled = request->is_cancelled;
         if (!is_cancelled) {
-            n_unclaimed -= claim_of(self, request);
-            has_room = has_room && self->n_active < self->plan->n_sequences && n_unclaimed >= 0;
+            n_spare_pages -= pages_needed_by(self, request);
+            has_room = has_room && self->n_active < self->plan->n_sequences && n_spare_pages >= 0;
             if (!has_room)
                 continue;
         }
@@ -207,111 +209,112 @@ void scheduler_admit(scheduler *self) {
     }
 }
 
-/* ---- Choosing the prefill of a pass ---- */
+/* ---- Choosing the prefill of a batch ---- */
 
-static void restore(scheduler *self, slot *reader, double deadline) {
-    runtime_request *request = reader->request;
-    if (sequence_is_started(reader->sequence))
+static void restore(scheduler *self, slot *prefill, double deadline) {
+    runtime_request *request = prefill->request;
+    if (sequence_is_started(prefill->sequence))
         return;
-    const int32_t n_before = sequence_length(reader->sequence);
-    reader->is_restored =
-        prefixes_restore(self->prefixes, reader->sequence, &request->chain, request->tokens.ids,
+    const int32_t n_before = sequence_length(prefill->sequence);
+    prefill->is_restored =
+        prefixes_restore(self->prefixes, prefill->sequence, &request->chain, request->tokens.ids,
                          request_n_reusable(request), deadline);
     /* A model with states can go on only from a checkpoint. */
-    if (sequence_length(reader->sequence) > n_before)
-        sequence_truncate(reader->sequence, sequence_length(reader->sequence));
+    if (sequence_length(prefill->sequence) > n_before)
+        sequence_truncate(prefill->sequence, sequence_length(prefill->sequence));
     /* What a preempted request finds again of its own pages has been counted already. */
-    const int32_t n_restored = sequence_length(reader->sequence) - MAX(n_before, request->n_read);
+    const int32_t n_restored = sequence_length(prefill->sequence) - MAX(n_before, request->n_read);
     if (n_restored <= 0 || request->n_generated > 0)
         return;
     self->figures.n_cached += n_restored;
     os_lock(&request->lock);
     request->n_cached += n_restored;
-    request->n_read = sequence_length(reader->sequence);
+    request->n_read = sequence_length(prefill->sequence);
     os_unlock(&request->lock);
 }
 
-static int32_t n_unread(const slot *reader) {
-    return (int32_t)reader->request->tokens.count - reader->sequence->started_length;
+static int32_t n_rows_left(const slot *prefill) {
+    return (int32_t)prefill->request->tokens.count - prefill->sequence->started_length;
 }
 
-static int by_unread(const void *a, const void *b) {
+static int by_rows_left(const void *a, const void *b) {
     const slot *first = *(slot *const *)a, *second = *(slot *const *)b;
-    if (n_unread(first) != n_unread(second))
-        return n_unread(first) < n_unread(second) ? -1 : 1;
+    if (n_rows_left(first) != n_rows_left(second))
+        return n_rows_left(first) < n_rows_left(second) ? -1 : 1;
     return (first->request->started_at > second->request->started_at) -
            (first->request->started_at < second->request->started_at);
 }
 
-/* Whether another prompt of this pass is about to compute the reader's next page. */
-static bool can_follow(const scheduler *self, const slot *reader, int32_t n_readers) {
-    const int32_t page = reader->sequence->started_length / PAGE_ROWS;
-    if (reader->request->scores_prompt)
+/* Whether another prompt of this batch is about to compute this one's next page, which it can then
+ * take from the prefix cache. */
+static bool awaits_shared_page(const scheduler *self, const slot *prefill, int32_t n_prefills) {
+    const int32_t page = prefill->sequence->started_length / PAGE_ROWS;
+    if (prefill->request->scores_prompt)
         return false;
-    for (int32_t i = 0; i < n_readers; i++) {
-        const slot *other = self->readers[i];
-        if (other != reader && !other->generation.is_paused &&
+    for (int32_t i = 0; i < n_prefills; i++) {
+        const slot *other = self->prefills[i];
+        if (other != prefill && !other->generation.is_paused &&
             other->request->chain.n_shared <= page &&
-            prefix_chains_agree(&other->request->chain, &reader->request->chain, page))
+            prefix_chains_agree(&other->request->chain, &prefill->request->chain, page))
             return true;
     }
     return false;
 }
 
-/* What is left of a pass for prefill. */
+/* What is left of a batch for prefill. */
 typedef struct {
     int32_t n_rows;
     double work;
     double deadline; /* for reading from the disk */
 } prefill_room;
 
-/* Gives a reader up to that share of the room, on top of any rows that it has. */
-static void grant(scheduler *self, prefill_room *room, slot *reader, int32_t n_readers,
-                  double share) {
-    generation *g = &reader->generation;
+/* Gives a prompt up to that share of the room, on top of any rows that it has. */
+static void give_rows(scheduler *self, prefill_room *room, slot *prefill, int32_t n_prefills,
+                      double share) {
+    generation *g = &prefill->generation;
     if (room->n_rows == 0)
         return;
     if (g->is_paused) {
         /* A prompt with the same start may have got further since the cache was last asked. */
-        restore(self, reader, room->deadline);
-        if (!reader->is_restored || can_follow(self, reader, n_readers))
+        restore(self, prefill, room->deadline);
+        if (!prefill->is_restored || awaits_shared_page(self, prefill, n_prefills))
             return;
     }
-    const int32_t first = reader->sequence->started_length + g->max_read_rows;
+    const int32_t first = prefill->sequence->started_length + g->max_chunk_rows;
     const double work = fmax(share * room->work, g->is_paused ? LEAST_CHUNK_WORK : 0);
     const int32_t n_timely = MAX(budget_rows(&self->budget, first, work), g->is_paused);
-    const int32_t n_rows = MIN(MIN(n_unread(reader) - g->max_read_rows, n_timely),
+    const int32_t n_rows = MIN(MIN(n_rows_left(prefill) - g->max_chunk_rows, n_timely),
                                MAX((int32_t)(share * room->n_rows), 1));
     g->is_paused = false;
-    g->max_read_rows += n_rows;
+    g->max_chunk_rows += n_rows;
     room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
     room->work -= budget_work(&self->budget, first, n_rows);
 }
 
-/* The oldest prompt is sure of half of the room, or of every second pass, so none starves. The rest
- * goes to the shortest first, which keeps the mean wait for a first token low. */
-static void choose_prefill(scheduler *self, int32_t n_readers, int32_t n_decoding) {
-    slot *oldest = self->readers[0];
+/* The oldest prompt is sure of half of the room, or of every second batch, so none starves. The
+ * rest goes to the shortest first, which keeps the mean wait for a first token low. */
+static void choose_prefill(scheduler *self, int32_t n_prefills, int32_t n_decoding) {
+    slot *oldest = self->prefills[0];
     prefill_room room = {self->plan->chunk_rows, .deadline = clock_seconds() + RESTORE_SECONDS};
-    for (int32_t i = 0; i < n_readers; i++)
-        if (!self->readers[i]->is_restored && (i == 0 || clock_seconds() < room.deadline))
-            restore(self, self->readers[i], room.deadline);
-    qsort(self->readers, n_readers, sizeof(slot *), by_unread);
-    const slot *shortest = self->readers[0];
+    for (int32_t i = 0; i < n_prefills; i++)
+        if (!self->prefills[i]->is_restored && (i == 0 || clock_seconds() < room.deadline))
+            restore(self, self->prefills[i], room.deadline);
+    qsort(self->prefills, n_prefills, sizeof(slot *), by_rows_left);
+    const slot *shortest = self->prefills[0];
     room.work = budget_allowance(
-        &self->budget, n_decoding, n_readers,
-        budget_work(&self->budget, shortest->sequence->started_length, n_unread(shortest)));
+        &self->budget, n_decoding, n_prefills,
+        budget_work(&self->budget, shortest->sequence->started_length, n_rows_left(shortest)));
     if (room.work == 0)
         return;
     self->favours_oldest = !self->favours_oldest;
     if (self->plan->shares_chunks || self->favours_oldest)
-        grant(self, &room, oldest, n_readers, self->plan->shares_chunks ? 0.5 : 1);
-    for (int32_t i = 0; i < n_readers && (i == 0 || room.work > 0); i++)
-        if (self->readers[i]->is_restored)
-            grant(self, &room, self->readers[i], n_readers, 1);
+        give_rows(self, &room, oldest, n_prefills, self->plan->shares_chunks ? 0.5 : 1);
+    for (int32_t i = 0; i < n_prefills && (i == 0 || room.work > 0); i++)
+        if (self->prefills[i]->is_restored)
+            give_rows(self, &room, self->prefills[i], n_prefills, 1);
 }
 
-/* ---- Passes ---- */
+/* ---- Batches ---- */
 
 static generation *const *list_generations(scheduler *self) {
     for (int32_t i = 0; i < self->n_active; i++)
@@ -319,25 +322,25 @@ static generation *const *list_generations(scheduler *self) {
     return self->generations;
 }
 
-bool scheduler_start_pass(scheduler *self) {
-    int32_t n_readers = 0, n_decoding = 0, n_live = 0;
+bool scheduler_start_batch(scheduler *self) {
+    int32_t n_prefills = 0, n_decoding = 0, n_live = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
         generation *g = &running->generation;
         const bool is_live = !running->is_over && !running->request->is_paused;
-        const bool is_reading = generation_in_prompt(g);
-        g->is_paused = !is_live || is_reading;
-        g->max_read_rows = 0;
+        const bool is_prefilling = generation_in_prompt(g);
+        g->is_paused = !is_live || is_prefilling;
+        g->max_chunk_rows = 0;
         n_live += is_live;
         n_decoding += !g->is_paused;
-        if (is_live && is_reading && n_unread(running) > 0)
-            self->readers[n_readers++] = running;
+        if (is_live && is_prefilling && n_rows_left(running) > 0)
+            self->prefills[n_prefills++] = running;
     }
     if (n_live == 0)
         return false;
-    if (n_readers > 0) {
+    if (n_prefills > 0) {
         scheduler_wake_callers(self); /* Prefill can take long even to start. */
-        choose_prefill(self, n_readers, n_decoding);
+        choose_prefill(self, n_prefills, n_decoding);
     }
     generation *const *all = list_generations(self);
     prefixes_make_room(self->prefixes,
@@ -349,15 +352,16 @@ bool scheduler_start_pass(scheduler *self) {
     return true;
 }
 
-static void record_pass(scheduler *self) {
+static void record_batch(scheduler *self) {
     const double seconds = clock_seconds() - self->started_at;
     bool has_decoded = false;
     double work = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         const generation *g = &self->active[i]->generation;
-        has_decoded |= g->n_read == 0 && g->n_tokens > 0;
-        work += budget_work(&self->budget, sequence_length(g->sequence) - g->n_read, g->n_read);
-        self->figures.n_computed += g->n_read;
+        has_decoded |= g->n_prefilled == 0 && g->n_tokens > 0;
+        work += budget_work(&self->budget, sequence_length(g->sequence) - g->n_prefilled,
+                            g->n_prefilled);
+        self->figures.n_computed += g->n_prefilled;
     }
     const double prefill_seconds =
         budget_record(&self->budget, has_decoded ? self->n_decoding : 0, work, seconds);
@@ -369,15 +373,15 @@ static void take_results(scheduler *self, int32_t index) {
     slot *running = self->active[index];
     runtime_request *request = running->request;
     generation *g = &running->generation;
-    if (g->n_read == 0 && g->n_tokens == 0)
+    if (g->n_prefilled == 0 && g->n_tokens == 0)
         return;
-    if (g->n_read > 0)
+    if (g->n_prefilled > 0)
         prefixes_share(self->prefixes, running->sequence, &request->chain);
     bool is_over = false;
     gloam_error error;
     const gloam_status status = request_take_tokens(&is_over, request, g, &error);
     self->figures.n_generated += g->n_tokens;
-    running->has_news = g->n_tokens > 0 && request->is_streamed;
+    running->needs_waking = g->n_tokens > 0 && request->is_streamed;
     if (status == GLOAM_OK && !is_over) {
         engine_resume_drafts(self->engine, running->sequence);
         return;
@@ -389,7 +393,7 @@ static void take_results(scheduler *self, int32_t index) {
     end(self, request, status, &error);
 }
 
-void scheduler_finish_pass(scheduler *self) {
+void scheduler_finish_batch(scheduler *self) {
     gloam_error error = self->start_error;
     gloam_status status = self->start_status;
     if (status == GLOAM_OK)
@@ -398,7 +402,7 @@ void scheduler_finish_pass(scheduler *self) {
     /* A NaN fails only the requests that met it. Any other failure fails all that are running. */
     const bool has_results = status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC;
     if (has_results)
-        record_pass(self);
+        record_batch(self);
     /* Backwards, since a request that ends moves the slots after it. */
     for (int32_t i = self->n_active - 1; i >= 0; i--) {
         const slot *running = self->active[i];
@@ -413,8 +417,8 @@ void scheduler_finish_pass(scheduler *self) {
 
 void scheduler_wake_callers(scheduler *self) {
     for (int32_t i = 0; i < self->n_active; i++) {
-        if (self->active[i]->has_news)
+        if (self->active[i]->needs_waking)
             os_wake_one(&self->active[i]->request->changed);
-        self->active[i]->has_news = false;
+        self->active[i]->needs_waking = false;
     }
 }

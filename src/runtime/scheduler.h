@@ -1,4 +1,4 @@
-/* Continuous batching. Requests start in order as sequences and pages allow. Each pass has the
+/* Continuous batching. Requests start in order as sequences and pages allow. Each batch has the
  * decode rows of all of them, and as much of their prompts as the budget allows. When they outgrow
  * the pool, the newest goes back to the queue, and later resumes from the prefix cache.
  *
@@ -28,11 +28,11 @@ void scheduler_add(scheduler *, runtime_request *);
 /* Lets go of cancelled requests, and starts waiting ones. */
 void scheduler_admit(scheduler *);
 
-/* Starts a pass, which a GPU then runs on its own. False if no request can go on. */
-bool scheduler_start_pass(scheduler *);
+/* Starts a batch, which a GPU then runs on its own. False if no request can go on. */
+bool scheduler_start_batch(scheduler *);
 
-/* Waits for the oldest pass, and gives the requests their tokens. */
-void scheduler_finish_pass(scheduler *);
+/* Waits for the oldest batch, and gives the requests their tokens. */
+void scheduler_finish_batch(scheduler *);
 
 /* Wakes the callers of streamed requests that have new tokens. */
 void scheduler_wake_callers(scheduler *);

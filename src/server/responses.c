@@ -170,7 +170,8 @@ static void begin(response *r) {
     keep_alive(r);
 }
 
-/* Other items come whole: a custom tool's input, for one, is a member of the arguments. */
+/* Whether the item is streamed in pieces. A custom tool's input cannot be, since it must first be
+ * taken out of the call's arguments. */
 static bool has_pieces(const response *r, const block *part) {
     if (part->kind != BLOCK_CALL)
         return !is_compaction(r, part);

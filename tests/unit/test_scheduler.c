@@ -1,4 +1,4 @@
-/* What goes into a pass. */
+/* What goes into a batch. */
 #include <math.h>
 
 #include "base/random.h"
@@ -82,7 +82,7 @@ static void run_all(setting *self) {
         continue;
 }
 
-static void a_pass_has_every_decode_row_and_several_prompts(void **state) {
+static void a_batch_has_every_decode_row_and_several_prompts(void **state) {
     (void)state;
     setting self;
     open_runtime(&self, 0, false);
@@ -154,7 +154,7 @@ static void requests_that_need_logits_draft_with_the_others(void **state) {
     close_runtime(&drafted);
 }
 
-static void a_pass_that_is_started_ahead_survives_cancelling_and_pausing(void **state) {
+static void a_batch_that_is_started_ahead_survives_cancelling_and_pausing(void **state) {
     (void)state;
     setting alone, self;
     open_runtime(&alone, 0, false);
@@ -281,7 +281,7 @@ static void prefill_is_sized_by_time_on_any_machine_and_at_any_depth(void **stat
     assert_true(budget_allowance(&slow, 0, 1, 512) >= 512); /* One user's chunks are whole. */
 }
 
-static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes(void **state) {
+static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches(void **state) {
     (void)state;
     prefill_budget budget = {.doubling_depth = 5000};
     int n_chunks = 0;
@@ -295,15 +295,15 @@ static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes(void **st
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_pass_has_every_decode_row_and_several_prompts),
+        cmocka_unit_test(a_batch_has_every_decode_row_and_several_prompts),
         cmocka_unit_test(neither_long_nor_short_prompts_starve),
         cmocka_unit_test(a_shared_start_is_computed_once),
         cmocka_unit_test(a_preempted_prompt_does_not_count_its_own_pages_as_cached),
         cmocka_unit_test(a_running_requests_start_outlasts_newer_pages_that_nobody_uses),
         cmocka_unit_test(a_crowded_pool_changes_no_answer),
         cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
-        cmocka_unit_test(a_pass_that_is_started_ahead_survives_cancelling_and_pausing),
-        cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_passes),
+        cmocka_unit_test(a_batch_that_is_started_ahead_survives_cancelling_and_pausing),
+        cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches),
         cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
