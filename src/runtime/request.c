@@ -64,7 +64,7 @@ static gloam_status read_grammar(constraints *rules, const request_options *opti
                                 : FAIL(error, GLOAM_ERROR_INPUT, "the grammar is not UTF-8 text");
 }
 
-gloam_status request_set_up(runtime_request *self, const tokenizer *words, chat_format format,
+gloam_status request_set_up(runtime_request *self, const tokenizer *vocab, chat_format format,
                             const request_options *options, gloam_error *error) {
     TRY(read_stops(self, options, error));
     const token_list *prompt = &self->tokens;
@@ -72,15 +72,15 @@ gloam_status request_set_up(runtime_request *self, const tokenizer *words, chat_
     for (size_t i = prompt->count - MIN(prompt->count, N_PROMPT_END_TOKENS);
          i < prompt->count && !options->is_raw; i++) {
         const int32_t token = prompt->ids[i];
-        if (token >= 0 && token < tokenizer_size(words)) {
-            const text_view text = tokenizer_text(words, token);
+        if (token >= 0 && token < tokenizer_size(vocab)) {
+            const text_view text = tokenizer_text(vocab, token);
             buffer_append(&prompt_end, text.bytes, text.length);
         }
     }
-    transcript_start(&self->transcript, words, format, view_of_buffer(&prompt_end));
+    transcript_start(&self->transcript, vocab, format, view_of_buffer(&prompt_end));
     gloam_status status = buffer_status(&prompt_end, error);
     buffer_free(&prompt_end);
-    self->constraints.tokenizer = words;
+    self->constraints.tokenizer = vocab;
     if (status == GLOAM_OK)
         status = read_grammar(&self->constraints, options, error);
     if (status == GLOAM_OK)
@@ -215,8 +215,8 @@ gloam_status request_start(runtime_request *self, generation *g, sequence *text,
 /* Each token of a batch, drafted or not, is judged by its own row of logits. */
 static gloam_status take_token(runtime_request *self, generation *g, int32_t index,
                                gloam_error *error) {
-    const tokenizer *words = self->constraints.tokenizer;
-    const size_t n_logits = tokenizer_size(words);
+    const tokenizer *vocab = self->constraints.tokenizer;
+    const size_t n_logits = tokenizer_size(vocab);
     const bool is_scored = self->n_top_logprobs != NO_LOGPROBS;
     float *logits = g->logits ? g->logits + index * n_logits : NULL;
     float *changeable =
@@ -231,7 +231,7 @@ static gloam_status take_token(runtime_request *self, generation *g, int32_t ind
     const bool is_stop = g->stop == STOP_TOKEN && index == g->n_tokens - 1;
     if (logits && is_scored && (!is_stop || self->scores_prompt)) {
         const token_scores scores =
-            logprobs_score(logits, tokenizer_size(words), token, self->n_top_logprobs);
+            logprobs_score(logits, tokenizer_size(vocab), token, self->n_top_logprobs);
         buffer_append(&self->scores, &scores, sizeof scores);
     }
     if (is_stop)

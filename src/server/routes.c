@@ -75,14 +75,14 @@ static void write_piece(buffer *out, int32_t id, text_view piece) {
 
 /* With pieces, the answer can be 30 times as large as the body. */
 static gloam_status send_tokens(exchange *self, const token_list *tokens, gloam_error *error) {
-    const tokenizer *words = self->server->options.defaults.tokenizer;
+    const tokenizer *vocab = self->server->options.defaults.tokenizer;
     const bool with_pieces = json_is_true(json_object_get(self->response.body, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
     for (size_t i = 0; i < tokens->count && out.length <= MAX_TOKENIZED_BYTES; i++) {
         buffer_append_text(&out, i > 0 ? ", " : "");
         if (with_pieces)
-            write_piece(&out, tokens->ids[i], tokenizer_text(words, tokens->ids[i]));
+            write_piece(&out, tokens->ids[i], tokenizer_text(vocab, tokens->ids[i]));
         else
             buffer_format(&out, "%d", tokens->ids[i]);
     }
@@ -97,14 +97,14 @@ static gloam_status send_tokens(exchange *self, const token_list *tokens, gloam_
                        MAX_TOKENIZED_BYTES >> 20);
 }
 
-static gloam_status encode_text(token_list *tokens, const tokenizer *words, const json_t *body,
+static gloam_status encode_text(token_list *tokens, const tokenizer *vocab, const json_t *body,
                                 gloam_error *error) {
     const text_view text = view_of_json(json_object_get(body, "prompt"));
     TRY(json_is_false(json_object_get(body, "parse_special"))
-            ? tokenizer_encode_marked(tokens, words, text, NULL, 0, error)
-            : tokenizer_encode(tokens, words, text, error));
+            ? tokenizer_encode_marked(tokens, vocab, text, NULL, 0, error)
+            : tokenizer_encode(tokens, vocab, text, error));
     return json_is_true(json_object_get(body, "add_special"))
-               ? tokenizer_add_bos(tokens, words, error)
+               ? tokenizer_add_bos(tokens, vocab, error)
                : GLOAM_OK;
 }
 
@@ -123,14 +123,14 @@ static gloam_status answer_tokens(exchange *self, gloam_error *error) {
     return status;
 }
 
-static gloam_status join_tokens(buffer *bytes, const tokenizer *words, const json_t *tokens,
+static gloam_status join_tokens(buffer *bytes, const tokenizer *vocab, const json_t *tokens,
                                 gloam_error *error) {
     bool is_valid = json_is_array(tokens);
     for (size_t i = 0; i < json_array_size(tokens) && is_valid; i++) {
         const json_t *item = json_array_get(tokens, i);
         const json_int_t id = json_integer_value(item);
-        is_valid = json_is_integer(item) && id >= 0 && id < tokenizer_size(words);
-        const text_view piece = is_valid ? tokenizer_text(words, (int32_t)id) : view_of("");
+        is_valid = json_is_integer(item) && id >= 0 && id < tokenizer_size(vocab);
+        const text_view piece = is_valid ? tokenizer_text(vocab, (int32_t)id) : view_of("");
         buffer_append(bytes, piece.bytes, piece.length);
         if (bytes->length > MAX_DETOKENIZED_BYTES)
             return FAIL(error, GLOAM_ERROR_INPUT, "the text would be larger than %d MiB",
@@ -138,7 +138,7 @@ static gloam_status join_tokens(buffer *bytes, const tokenizer *words, const jso
     }
     if (!is_valid)
         return FAIL(error, GLOAM_ERROR_INPUT, "tokens must be a list of token ids below %d",
-                    tokenizer_size(words));
+                    tokenizer_size(vocab));
     return buffer_status(bytes, error);
 }
 
@@ -164,10 +164,10 @@ static double decimal_of(float value) {
 
 /* The text of the token that a key of the model's file names, or an empty one. */
 static json_t *token_named(const gloam_model *model, const char *key) {
-    const tokenizer *words = model->tokenizer;
+    const tokenizer *vocab = model->tokenizer;
     int64_t id = -1;
-    (void)gguf_get_integer(&id, model->file, key, 0, tokenizer_size(words) - 1, NULL);
-    return json_of_any_bytes(id < 0 ? view_of("") : tokenizer_text(words, (int32_t)id));
+    (void)gguf_get_integer(&id, model->file, key, 0, tokenizer_size(vocab) - 1, NULL);
+    return json_of_any_bytes(id < 0 ? view_of("") : tokenizer_text(vocab, (int32_t)id));
 }
 
 static json_t *template_of(const gloam_model *model) {

@@ -1,8 +1,8 @@
 #include "text/chat/reply.h"
 
-void reply_start(reply *r, const tokenizer *words, reply_part part) {
+void reply_start(reply *r, const tokenizer *vocab, reply_part part) {
     *r = (reply){
-        .part = part, .max_layout = SIZE_MAX, .tokenizer = words, .tags = tag_tokens_of(words)};
+        .part = part, .max_layout = SIZE_MAX, .tokenizer = vocab, .tags = tag_tokens_of(vocab)};
 }
 
 /* Whether the tag has a meaning at this point of the reply. Elsewhere it is text. */

@@ -244,14 +244,14 @@ bool transcript_has_json_calls(const transcript *t) {
     return t->format >= CHAT_CHATML;
 }
 
-void transcript_start(transcript *t, const tokenizer *words, chat_format format, text_view prompt) {
+void transcript_start(transcript *t, const tokenizer *vocab, chat_format format, text_view prompt) {
     reply_part part = REPLY_ANSWER;
     if (view_ends_with(prompt, view_of(tag_spelling(TAG_THINK))))
         part = REPLY_REASONING;
     else if (view_ends_with(prompt, view_of("<|assistant|>")) ||
              view_ends_with(prompt, view_of("<|im_start|>assistant\n")))
         part = REPLY_OPENING;
-    reply_start(&t->reply, words, part);
+    reply_start(&t->reply, vocab, part);
     t->reply.after_tag = view_ends_with(prompt, view_of("think>"));
     t->format = format;
     t->run_start = SIZE_MAX;

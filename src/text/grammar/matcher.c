@@ -224,16 +224,16 @@ gloam_status matcher_take(matcher *m, int32_t token, gloam_error *error) {
     return grammar_status(g, error);
 }
 
-gloam_status matcher_start(matcher *m, const tokenizer *words, gloam_error *error) {
+gloam_status matcher_start(matcher *m, const tokenizer *vocab, gloam_error *error) {
     character_set plain = {0};
     for (int i = 0; i < N_PLAIN_RANGES; i++)
         characters_add(&plain, plain_characters[i][0], plain_characters[i][1]);
     m->plain_character = grammar_characters(&m->grammar, &plain, AS_UTF8);
     TRY(grammar_finish(&m->grammar, error));
     m->grammar.n_steps = 0;
-    m->tokenizer = words;
-    m->tags = tag_tokens_of(words);
-    m->trie = tokenizer_trie(words);
+    m->tokenizer = vocab;
+    m->tags = tag_tokens_of(vocab);
+    m->trie = tokenizer_trie(vocab);
     m->masks = m->trie ? malloc(N_CACHED_MASKS * m->trie->n_words * sizeof *m->masks) : NULL;
     return m->masks ? GLOAM_OK : FAIL_MEMORY(error);
 }

@@ -7,10 +7,10 @@ const char *tag_spelling(tag which) {
     return which ? spellings[which - FIRST_TAG] : "";
 }
 
-tag_tokens tag_tokens_of(const tokenizer *words) {
+tag_tokens tag_tokens_of(const tokenizer *vocab) {
     tag_tokens tokens;
     for (int i = 0; i < N_TAGS; i++)
-        tokens.ids[i] = words ? tokenizer_find_added(words, tag_spelling(FIRST_TAG + i)) : NO_TOKEN;
+        tokens.ids[i] = vocab ? tokenizer_find_added(vocab, tag_spelling(FIRST_TAG + i)) : NO_TOKEN;
     return tokens;
 }
 
