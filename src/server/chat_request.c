@@ -38,6 +38,8 @@ static gloam_status read_function(translation *t, json_t *tool, gloam_error *err
     json_t *function = tool_function(tool), *deferred = member_of(tool, "defer_loading");
     if (!json_is_object(function))
         return FAIL(error, GLOAM_ERROR_INPUT, "function must be an object");
+    if (!json_is_string(member_of(function, "name")))
+        return FAIL(error, GLOAM_ERROR_INPUT, "the tool has no name");
     if (deferred && !member_of(function, "defer_loading"))
         TRY(set_member(function, "defer_loading", json_incref(deferred), error));
     return append_item(t->tools, json_incref(tool), error);

@@ -120,6 +120,7 @@ static gloam_status refuse(const field_rule *rule, const char *name, gloam_error
 
 typedef struct {
     json_t *request, *body;
+    buffer *left_out;
     /* The fields that a row has named: true for a whole one, and for an object that the rows take
      * member by member, an object with those members. */
     json_t *known;
@@ -161,9 +162,10 @@ static gloam_status read_field(field_reader *self, const field_rule *rule, const
         return refuse(rule, name, error);
     TRY(check_value(rule, name, value, error));
     const char *key = rule->key ? rule->key : name;
-    if (json_object_get(self->request, key))
-        return GLOAM_OK;
-    return set_member(self->request, key, json_incref(value), error);
+    const json_t *earlier = json_object_get(self->request, key);
+    if (earlier && !json_equal(earlier, value))
+        left_out_add(self->left_out, "", view_of(name));
+    return earlier ? GLOAM_OK : set_member(self->request, key, json_incref(value), error);
 }
 
 static gloam_status read_table(field_reader *self, const field_rule *table, gloam_error *error) {
@@ -196,7 +198,7 @@ static void list_unknown(buffer *left_out, const char *prefix, json_t *object,
 
 gloam_status fields_read(json_t *request, buffer *left_out, const request_rules *rules,
                          json_t *body, gloam_error *error) {
-    field_reader self = {request, body, json_object()};
+    field_reader self = {request, body, left_out, json_object()};
     gloam_status status = self.known ? GLOAM_OK : FAIL_MEMORY(error);
     for (size_t i = 0; i < MAX_FIELD_TABLES && status == GLOAM_OK; i++)
         status = read_table(&self, rules->fields[i], error);

@@ -44,8 +44,10 @@ static gloam_status read_format(constraint *found, gloam_error *error) {
     const json_t *format = found->source;
     json_t *schema = member_of(member_of(format, "json_schema"), "schema");
     found->source = schema ? schema : member_of(format, "schema");
-    if (member_is(format, "type", "json_object") ||
-        (member_is(format, "type", "json_schema") && found->source))
+    const bool needs_schema =
+        member_is(format, "type", "json_schema") || member_of(format, "json_schema");
+    if ((member_is(format, "type", "json_object") || member_is(format, "type", "json_schema")) &&
+        (found->source || !needs_schema))
         return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_INPUT,
                 "%s must be text, json_object, or json_schema with a schema", found->field);
@@ -107,6 +109,20 @@ static gloam_status find_constraint(constraint *found, json_t *body, gloam_error
     return GLOAM_OK;
 }
 
+static bool has_annotations(json_t *schema) {
+    bool has_any = json_is_string(json_object_get(schema, "description")) ||
+                   json_is_string(json_object_get(schema, "format")) ||
+                   json_is_array(json_object_get(schema, "examples"));
+    for (size_t i = 0; i < json_array_size(schema) && !has_any; i++)
+        has_any = has_annotations(json_array_get(schema, i));
+    const char *key;
+    json_t *member;
+    json_object_foreach(schema, key, member) {
+        has_any = has_any || has_annotations(member);
+    }
+    return has_any;
+}
+
 /* A schema binds the answer's form, but the model has to read what it says about the meaning. */
 static void describe_schema(buffer *text, const json_t *body, const constraint *bound) {
     if (bound->syntax != GRAMMAR_JSON_SCHEMA || !bound->source)
@@ -114,16 +130,12 @@ static void describe_schema(buffer *text, const json_t *body, const constraint *
     const json_t *format = json_object_get(body, bound->field),
                  *named = member_of(format, "json_schema");
     const text_view about = view_of_json(json_object_get(named ? named : format, "description"));
-    buffer schema = {0};
-    python_json_write(&schema, bound->source);
-    const text_view json = view_of_buffer(&schema);
-    if (about.length > 0 || view_contains(json, "\"description\": \"") ||
-        view_contains(json, "\"format\": \"") || view_contains(json, "\"examples\": [")) {
-        buffer_format(text, "Answer in JSON that follows this schema:\n%s\n", json.bytes);
-        buffer_append(text, about.bytes, format != bound->source ? about.length : 0);
-    }
-    text->failed |= schema.failed;
-    buffer_free(&schema);
+    if (about.length == 0 && !has_annotations(bound->source))
+        return;
+    buffer_append_text(text, "Answer in JSON that follows this schema:\n");
+    python_json_write(text, bound->source);
+    buffer_append_text(text, "\n");
+    buffer_append(text, about.bytes, format != bound->source ? about.length : 0);
 }
 
 /* Adds a system message, after the client's own, for the fields that only words can convey. */
@@ -222,6 +234,9 @@ static gloam_status read_penalties(constraints *rules, const json_t *body, gloam
     const bool is_vllms = json_object_get(body, "repetition_penalty") != NULL;
     rules->repetition_penalty =
         real_or(body, is_vllms ? "repetition_penalty" : "repeat_penalty", 1);
+    if (real_or(body, "repeat_penalty", rules->repetition_penalty) != rules->repetition_penalty)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "repetition_penalty and repeat_penalty differ: give one");
     rules->repetition_window = count_or(body, "repeat_last_n", is_vllms ? -1 : REPEAT_LAST_N);
     rules->frequency_penalty = real_or(body, "frequency_penalty", 0);
     rules->presence_penalty = real_or(body, "presence_penalty", 0);

@@ -194,6 +194,9 @@ def test_choices_share_the_work_of_compiling_a_grammar(server):
     body = body_of(CHAT, guided_choice=[200_000 * "a"], max_tokens=1)
     assert "for 128 choices" in refusal(server, CHAT, body | {"n": 128})
     assert len(server.json(CHAT, body | {"n": 2})["choices"]) == 2
+    # Nor is a schema written out for each, unless the model is to see it.
+    body = body_of(CHAT, json_schema={"default": 100_000 * [1 / 3]}, max_tokens=1, n=128)
+    assert server.json(CHAT, body)["usage"]["prompt_tokens"] < 20
 
 
 def refused_fields():
@@ -246,6 +249,17 @@ def test_a_field_of_another_api_is_refused(server):
 def test_a_member_of_a_message_with_content_is_refused(server, path):
     for name in "tools", "images":
         assert name in refusal(server, path, body_of(path, [user("Hi") | {name: ["x"]}]))
+
+
+def test_fields_in_conflict_or_out_of_place_are_named(server):
+    assert left_out(server, CHAT, body_of(CHAT, stop=["a"], stop_sequences=["a"])) is None
+    assert left_out(server, CHAT, body_of(CHAT, stop="a", stop_sequences=["b"])) == "stop_sequences"
+    for fields in [
+        {"repeat_penalty": 2, "repetition_penalty": 3},
+        {"response_format": {"type": "json_object", "json_schema": {"type": "integer"}}},
+        {"tools": [{"google_search": {}}]},
+    ]:
+        assert all(name in refusal(server, CHAT, body_of(CHAT, **fields)) for name in fields)
 
 
 def test_other_servers_names_for_sampling_take_effect(server):
@@ -564,7 +578,8 @@ def test_only_the_start_of_a_far_too_long_prompt_is_read(server):
     turns = result_in("messages", 5000 * [{"type": "tool_reference", "tool_name": "f"}])
     for path in MESSAGES, f"{MESSAGES}/count_tokens":
         assert n_counted(path, {"messages": turns, "tools": [tool]}) < 2_000_000
-    assert n_counted(CHAT, body_of(CHAT, tools=[{"enum": 500_000 * [1 / 3]}])) < 300_000
+    tool = {"name": "f", "enum": 500_000 * [1 / 3]}
+    assert n_counted(CHAT, body_of(CHAT, tools=[tool])) < 300_000
     for path in *APIS.values(), COMPLETIONS:
         assert n_counted(path, body_of(path, 2_000_000 * "x")) < 300_000
     last = server.events(RESPONSES, {"input": 30 * PROSE})[-1]["response"]
