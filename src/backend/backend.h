@@ -30,6 +30,15 @@ typedef struct {
     void *recording; /* the back end's, until backend.forget */
 } program;
 
+/* Options of operations that only some models use. No variant of a back end is given one that the
+ * back end does not declare. */
+enum {
+    FEATURE_CLAMP = 1,   /* ffn.limit */
+    FEATURE_POOLS = 2,   /* cache.pooled, in `index` */
+    FEATURE_NO_ROPE = 4, /* rope.n_dims of 0, in `attend` */
+    ALL_FEATURES = 7
+};
+
 struct expert_split; /* split/split.h */
 
 typedef struct {
@@ -49,6 +58,7 @@ struct backend {
     /* Bit k is set if operations of kind k may round the inputs of quantised matrices to 8 bits.
      * Checks allow the others only the rounding of F16. */
     unsigned int8_ops;
+    unsigned features;
     const variant *variants;
     size_t n_variants;
     size_t driver_bytes; /* of its own memory, what a program takes besides its allocations */

@@ -88,6 +88,7 @@ static void host_forget(backend *device, program *list) {
 
 backend host_backend(void) {
     return (backend){.host_memory = true,
+                     .features = ALL_FEATURES,
                      .free_bytes = host_free_bytes,
                      .allocate = host_allocate,
                      .release = host_release,

@@ -7,11 +7,22 @@ static bool serves(const variant *candidate, pass_kind pass) {
     return candidate->serves & (1U << pass);
 }
 
+static const char *missing_feature(unsigned features, const op *o) {
+    if (o->kind == OP_EXPERTS && (o->experts.routed.limit > 0 || o->experts.shared.limit > 0))
+        return features & FEATURE_CLAMP ? NULL : "it cannot clamp a network's hidden values";
+    if (o->kind == OP_INDEX && o->index.cache.pooled)
+        return features & FEATURE_POOLS ? NULL : "it cannot pool the indexer's keys";
+    if (o->kind == OP_ATTEND && o->attend.rope.n_dims == 0)
+        return features & FEATURE_NO_ROPE ? NULL : "it needs RoPE";
+    return NULL;
+}
+
 const char *variant_unsupported(const variant *candidate, const backend *device,
                                 const op *operation) {
     if (!serves(candidate, operation->pass))
         return operation->pass == PASS_DECODE ? "serves only prefill" : "serves only decode";
-    return candidate->unsupported ? candidate->unsupported(device, operation) : NULL;
+    const char *missing = missing_feature(device->features, operation);
+    return missing || !candidate->unsupported ? missing : candidate->unsupported(device, operation);
 }
 
 /* Adds an item to the list that ends the message. */

@@ -66,6 +66,7 @@ cache_rows cache_memory_add(cache_memory *self, arena *memory, region_shape decl
         self->sizes.state += unit_bytes(state);
         return state->rows;
     }
+    rows.pooled = declared.kind == REGION_GROUPS && declared.group_size == POOL_SIZE;
     const int32_t group_size = declared.kind == REGION_GROUPS ? declared.group_size : 1;
     assert(PAGE_ROWS % group_size == 0);
     const region *paged =

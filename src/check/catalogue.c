@@ -379,6 +379,76 @@ static void add_index(case_list *list) {
     add(list, shape_index(prefill_at(131100, 3), tiny, TYPE_F16), TRAIT_LARGE);
 }
 
+static void add_pooled_index(case_list *list) {
+    const indexer_shape tiny = {32, 0, 16, 36}, real = {128, 0, 32, 2052};
+    const case_rows batches[] = {decode_at(3, 1, 1),   decode_at(33, 6, 1), decode_at(300, 9, 4),
+                                 decode_at(258, 3, 1), prefill(45),         prefill_at(253, 19),
+                                 prefill_at(131, 1),   decode_at(70, 5, 5), prefill_at(62, 3)};
+    for (size_t i = 0; i < COUNT_OF(batches); i++) {
+        const tensor_type cache = INDEX_CACHES[i % COUNT_OF(INDEX_CACHES)];
+        add(list, shape_pooled_index(batches[i], tiny, cache), i % 3 == 2 ? TRAIT_TIES : 0);
+    }
+    for (size_t pass = 0; pass < 2; pass++) {
+        const case_rows rows = pass ? prefill_at(61, 9) : decode_at(62, 6, 3);
+        check_case c = shape_pooled_index(rows, (indexer_shape){128, 0, 32, 20}, TYPE_F16);
+        add(list, c, 0);
+        add(list, c, TRAIT_NAN);
+        c.shape.index.queries = NULL;
+        add(list, c, 0);
+    }
+    add(list, shape_pooled_index(decode_at(2049, 4, 1), real, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_pooled_index(prefill_at(2030, 70), real, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_pooled_index(decode_at(131101, 3, 2), real, TYPE_F16), TRAIT_LARGE);
+}
+
+static void add_linear(case_list *list) {
+    const case_rows batches[] = {decode_at(0, 1, 1), decode_at(2, 5, 1), decode_at(700, 9, 4),
+                                 prefill(2),         prefill_at(1, 1),   prefill_at(50, 37)};
+    static const int32_t head_dims[] = {32, 20, 64, 8};
+    for (size_t i = 0; i < COUNT_OF(batches); i++) {
+        add(list, shape_linear(batches[i], 3, head_dims[i % COUNT_OF(head_dims)]), 0);
+        add(list, shape_linear(batches[i], 64, 128), TRAIT_LARGE);
+    }
+    for (size_t pass = 0; pass < 2; pass++) {
+        const case_rows rows = pass ? prefill_at(9, 19) : decode_at(10, 3, 2);
+        check_case c = shape_linear(rows, 1, 128);
+        c.shape.linear.decay_bound = -5;
+        add(list, c, 0);
+        add(list, shape_linear(rows, 2, 16), TRAIT_NAN);
+    }
+    add(list, shape_linear(prefill_at(100, 300), 8, 128), TRAIT_LARGE);
+}
+
+static void add_streams(case_list *list) {
+    for (size_t i = 0; i < 6; i++) {
+        const case_rows rows = i % 2 ? prefill(19) : decode(3);
+        check_case c = shape_streams(rows, i < 3 ? 72 : 520, (streams_step)(i % 3));
+        add(list, c, i == 4 ? TRAIT_NAN : i == 3 ? TRAIT_HUGE : 0);
+        add(list, shape_streams(usual_size(i), 4096, STREAMS_UPDATE), TRAIT_LARGE);
+        c.shape.streams.weights = c.shape.streams.bias = c.shape.streams.scales = NULL;
+        if (c.shape.streams.step == STREAMS_UPDATE)
+            add(list, c, 0);
+    }
+}
+
+/* GLM-5.3-Flash's networks are clamped, and its latent attention has no RoPE. */
+static void add_clamps_and_plain_latents(case_list *list) {
+    const attention_shape tiny = {3, 96, 64, 0, 32}, real = {64, 512, 256, 0, 256};
+    ffn routed = plain_ffn(TYPE_Q8_0, 192, 96, 4), shared = plain_ffn(TYPE_F16, 192, 96, 1);
+    routed.limit = shared.limit = 0.7F;
+    for (size_t pass = 0; pass < 2; pass++) {
+        const case_rows rows = pass ? prefill_at(60, 19) : decode_at(130, 3, 2);
+        add(list, shape_experts(rows, routed, 2, shared), 0);
+        add(list, shape_experts(rows, routed, 2, NO_FFN), TRAIT_NAN);
+        add(list, without_norm(shape_experts(rows, NO_FFN, 0, shared)), 0);
+        add(list, shape_attend(rows, tiny, TYPE_F16, TYPE_BF16), 0);
+        add(list, selecting(shape_attend(rows, tiny, TYPE_Q4_0, TYPE_Q8_0), 36), 0);
+        add(list, shape_attend(rows, real, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
+        const case_rows deep = pass ? prefill_at(2030, 70) : decode_at(3000, 3, 1);
+        add(list, selecting(shape_attend(deep, real, TYPE_F16, TYPE_Q8_0), 2052), TRAIT_LARGE);
+    }
+}
+
 static void add_sample(case_list *list) {
     for (size_t i = 0; i < 2; i++) {
         const case_rows rows = i ? prefill(12) : decode(32);
@@ -458,6 +528,10 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
     add_attend(list);
     add_grouped(list);
     add_index(list);
+    add_pooled_index(list);
+    add_linear(list);
+    add_streams(list);
+    add_clamps_and_plain_latents(list);
     add_sample(list);
     return list->out_of_memory ? FAIL_MEMORY(error) : GLOAM_OK;
 }

@@ -62,12 +62,16 @@ static scored_key score_key(const scorer *s, int32_t position) {
 static bool well_formed(outcome *v, const index_op *index, int32_t row) {
     const selection *selected = &index->selected;
     const int32_t *positions = selected->positions + (size_t)row * selected->top_k;
-    const int32_t last = index->places.positions[row], count = MIN(selected->top_k, last + 1);
+    const int32_t last = index->places.positions[row], span = index_key_span(index);
+    const int32_t n_tail = (last + 1) % span;
+    const int32_t count = MIN(index_most_keys(index), (last + 1) / span) * span + n_tail;
     if (selected->counts[row] != count)
         outcome_fail(v, "row %d at position %d selected %d keys, not %d", row, last,
                      selected->counts[row], count);
     for (int32_t i = 0; i < count && !v->fault[0]; i++)
-        if (positions[i] > last || positions[i] <= (i ? positions[i - 1] : -1))
+        if (positions[i] > last || positions[i] <= (i ? positions[i - 1] : -1) ||
+            positions[i] % span != i % span || (i % span && positions[i] != positions[i - 1] + 1) ||
+            (positions[i] > last - n_tail) != (i >= count - n_tail))
             outcome_fail(v, "row %d at position %d: selected[%d] is %d, after %d", row, last, i,
                          positions[i], i ? positions[i - 1] : -1);
     return !v->fault[0];

@@ -188,6 +188,8 @@ static gloam_status compare_cache(outcome *v, const comparison *c, gloam_error *
     const quant_format *format = quant_format_of(start->type);
     row_tally tally = {0};
     for (int32_t r = 0; r < c->start->op.n_rows; r++) {
+        if (!cache_stores_at(start, places->positions[r]))
+            continue;
         format->decode(values, cache_row(expected, places, r, places->positions[r]), width);
         format->decode(values + width, cache_row(actual, places, r, places->positions[r]), width);
         const row_pair row = {values, values + width, NULL, width};
@@ -202,6 +204,20 @@ static gloam_status compare_cache(outcome *v, const comparison *c, gloam_error *
             outcome_fail(v, "cache row %zu was written, though no row stands there", r);
     }
     return GLOAM_OK;
+}
+
+static void compare_states(outcome *v, const comparison *c) {
+    const buffer_list states = op_data_buffers(c->start, BUFFER_STATE);
+    for (const op_buffer *b = states.at; b < states.at + states.count; b++) {
+        row_tally tally = {0};
+        for (size_t s = 0; s < b->n_rows; s++) {
+            const row_pair row = {buffer_row(&c->expected->op, b, s),
+                                  buffer_row(&c->actual->op, b, s), NULL,
+                                  b->row_bytes / sizeof(float)};
+            tally_row(&tally, &row, (int32_t)s, c->tolerance);
+        }
+        report_rows(v, &tally, b->name);
+    }
 }
 
 /* Other integers than choices must be equal. */
@@ -223,6 +239,7 @@ gloam_status compare_results(outcome *v, const comparison *c, gloam_error *error
     const op_layout layout = op_layout_of(&c->start->op, c->start->extent);
     if (layout.cache)
         TRY(compare_cache(v, c, error));
+    compare_states(v, c);
     if (v->fault[0])
         return GLOAM_OK;
     if (layout.chooses)

@@ -7,6 +7,8 @@ simulation rounding_of(const backend *device, const op *o) {
 }
 
 int32_t row_stride_for(const op *o, double max_flops) {
+    if (op_layout_of(o, (op_extent){0}).state) /* Each row needs those before it. */
+        return 1;
     const row_places *places = op_places(o);
     const double flops = cost_of_op(o, places ? places->max_length : 0).flops;
     /* It is odd, so that the rows fall in different places of a kernel's tiles. */

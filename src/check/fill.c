@@ -47,7 +47,7 @@ static void scale_all(const float *values, size_t n, float factor) {
 
 /* Inputs have variance 1. */
 static void fill_buffer(filler *f, const op_buffer *buffer) {
-    const bool floats = buffer->properties & BUFFER_FLOATS;
+    const bool floats = buffer->properties & (BUFFER_FLOATS | BUFFER_STATE);
     memset(buffer_row(f->op, buffer, 0), floats ? NAN_BYTE : UNSET_BYTE, buffer_bytes(buffer));
     for (size_t r = 0; floats && buffer->properties & BUFFER_READ && r < buffer->n_rows; r++) {
         float *row = buffer_row(f->op, buffer, r);
@@ -99,8 +99,11 @@ static op_extent extent_of(const check_case *c) {
     size_t n_pages = 1;
     for (int32_t s = 0; s < c->n_sequences; s++)
         n_pages += CEIL_DIV(end_position(c, s), PAGE_ROWS);
+    const cache_rows *cache = op_cache(&c->shape);
     return (op_extent){.n_page_entries = (size_t)c->n_sequences * table_entries(c),
-                       .n_cache_rows = n_pages * PAGE_ROWS,
+                       .n_cache_rows =
+                           n_pages * PAGE_ROWS / (cache && cache->pooled ? POOL_SIZE : 1),
+                       .n_states = c->n_sequences,
                        .n_source_rows = N_SOURCE_ROWS};
 }
 
@@ -117,19 +120,33 @@ static void shuffle_pages(filler *f, int32_t *pages, int32_t n_entries) {
     }
 }
 
-static void fill_places(filler *f, row_places *places, const rope *turn) {
+static void fill_places(filler *f, row_places *places) {
     const check_case *c = f->recipe;
-    int32_t *pages = (int32_t *)places->pages, next_page = UNUSED_PAGE + 1;
     for (int32_t s = 0; s < c->n_sequences; s++) {
         const int32_t table = s * table_entries(c), end = end_position(c, s);
-        for (int32_t i = 0; i < table_entries(c); i++)
-            pages[table + i] = i * PAGE_ROWS < end ? next_page++ : UNUSED_PAGE;
         for (int32_t r = first_row(c, s), p = first_position(c, s); p < end; r++, p++) {
             ((int32_t *)places->positions)[r] = p;
             ((int32_t *)places->tables)[r] = table;
         }
         places->max_length = MAX(places->max_length, end);
     }
+}
+
+/* A new sequence's state holds NaN. */
+static void fill_states(filler *f, state_rows *state) {
+    state->table_length = table_entries(f->recipe);
+    for (int32_t s = 0; s < f->recipe->n_sequences; s++)
+        if (first_position(f->recipe, s) == 0)
+            set_all(state->data + (size_t)s * state->width, state->width, NAN);
+}
+
+static void fill_pages(filler *f, const row_places *places, const rope *turn) {
+    const check_case *c = f->recipe;
+    int32_t *pages = (int32_t *)places->pages, next_page = UNUSED_PAGE + 1;
+    for (int32_t s = 0; s < c->n_sequences; s++)
+        for (int32_t i = 0; i < table_entries(c); i++)
+            pages[s * table_entries(c) + i] =
+                i * PAGE_ROWS < end_position(c, s) ? next_page++ : UNUSED_PAGE;
     shuffle_pages(f, pages, c->n_sequences * table_entries(c));
     for (int32_t i = 0; i < turn->n_dims / 2; i++)
         ((float *)turn->frequencies)[i] = powf(1e6F, -2.0F * (float)i / (float)turn->n_dims);
@@ -150,7 +167,8 @@ static void fill_history(filler *f, bool stores, const selection *selected) {
     for (int32_t s = 0; s < c->n_sequences; s++) {
         const int32_t end = stores ? first_position(c, s) : end_position(c, s);
         for (int32_t p = 0; !selected && p < end; p++)
-            fill_cache_row(f, first_row(c, s), p);
+            if (cache_stores_at(f->layout.cache, p))
+                fill_cache_row(f, first_row(c, s), p);
         for (int32_t r = first_row(c, s); selected && r < first_row(c, s + 1); r++) {
             const int32_t *positions = selected->positions + (size_t)r * selected->top_k;
             for (int32_t i = 0; i < selected->counts[r] && positions[i] < end; i++)
@@ -250,10 +268,14 @@ static void fill_structures(filler *f, bool has_main_input) {
     fill_indices(f, l->indices, l->lowest_index, l->index_bound);
     if (l->routes && !l->chooses)
         fill_routes(f, l->routes, f->op->experts.routed.gate.n_planes);
+    if (l->places)
+        fill_places(f, l->places);
+    if (l->state)
+        fill_states(f, l->state);
     if (!l->cache)
         return;
     memset(l->cache->data, NAN_BYTE, l->extent.n_cache_rows * l->cache->row_bytes);
-    fill_places(f, l->places, l->rope);
+    fill_pages(f, l->places, l->rope);
     const selection *given = l->chooses ? NULL : l->selected;
     if (given)
         fill_selection(f, given, l->places->positions);
@@ -265,6 +287,10 @@ static void fill_structures(filler *f, bool has_main_input) {
 static void fill_scores(filler *f, const op *o) {
     if (o->kind == OP_ROUTE)
         fill_route(f, &o->route);
+    if (o->kind == OP_STREAMS && o->streams.weights) {
+        const size_t n_in = (size_t)N_STREAMS * o->streams.width;
+        scale_all(o->streams.weights, N_MIXING * n_in, 1 / sqrtf((float)n_in));
+    }
     if (o->kind == OP_SAMPLE)
         fill_sample(f, &o->sample);
     /* With these weights, all of the last row's scores are 0. */

@@ -109,6 +109,7 @@ static gloam_status run_replay(const replay *r, gloam_error *error) {
         .sequence = r->sequence, .tokens = r->prompt, .n_tokens = r->depth, .pass = PASS_PREFILL};
     if (r->depth)
         TRY(engine_step(r->engine, &prefill, 1, error));
+    sequence_checkpoint(r->sequence); /* Each run below goes back to here. */
     report_line(r->report, "depth %d: one decode step against the reference", r->depth);
     const segment step = one_output(r->sequence, &r->prompt[r->depth], 1, PASS_DECODE, r->first);
     TRY(watch_steps(r->report, r->engine, WATCH_REFERENCE, &step, 1, error));

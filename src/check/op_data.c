@@ -30,17 +30,24 @@ static gloam_status read_bound(size_t *bound, backend *home, const int32_t *addr
     return status;
 }
 
-static gloam_status extend_to_row(op_data *view, const row_places *places, int32_t row,
+static gloam_status extend_to_row(op_data *view, const op_layout *layout, int32_t row,
                                   gloam_error *error) {
+    const row_places *places = layout->places;
     backend *home = view->home;
     int32_t position, table;
     TRY(home->read(home, &position, places->positions + row, sizeof position, error));
     TRY(home->read(home, &table, places->tables + row, sizeof table, error));
+    if (layout->state)
+        view->extent.n_states =
+            MAX(view->extent.n_states, (size_t)(table / layout->state->table_length) + 1);
+    if (!layout->cache)
+        return GLOAM_OK;
+    const size_t page_rows = layout->cache->pooled ? PAGE_ROWS / POOL_SIZE : PAGE_ROWS;
     const size_t n_entries = (size_t)position / PAGE_ROWS + 1;
     size_t n_pages;
     TRY(read_bound(&n_pages, home, places->pages + table, n_entries, error));
     view->extent.n_page_entries = MAX(view->extent.n_page_entries, table + n_entries);
-    view->extent.n_cache_rows = MAX(view->extent.n_cache_rows, n_pages * PAGE_ROWS);
+    view->extent.n_cache_rows = MAX(view->extent.n_cache_rows, n_pages * page_rows);
     return GLOAM_OK;
 }
 
@@ -52,7 +59,7 @@ gloam_status op_data_view(op_data *view, backend *home, const op *o, gloam_error
     const row_places *places = layout.places;
     /* The last row of a prefill reaches every page that the others do. */
     for (int32_t r = o->pass == PASS_PREFILL ? o->n_rows - 1 : 0; places && r < o->n_rows; r++)
-        TRY(extend_to_row(view, places, r, error));
+        TRY(extend_to_row(view, &layout, r, error));
     return GLOAM_OK;
 }
 

@@ -18,6 +18,7 @@ enum {
     DEPTH = 70,
     MOST_OUTPUTS = 72,
     MOST_SELECTED = 40,
+    MOST_LINEAR_HEADS = 2,
     WIDTH_STEP = 512
 };
 
@@ -47,10 +48,12 @@ static int32_t narrowed(int32_t width) {
 }
 
 static void shrink_ffn(ffn *part, int32_t n_planes) {
+    const float limit = part->limit;
     if (part->gate.data)
         *part =
             shape_ffn(part->gate.type, part->up.type, part->down.type, narrowed(part->gate.n_in),
                       narrowed(part->gate.n_out), MIN(part->gate.n_planes, n_planes));
+    part->limit = limit;
 }
 
 static void shrink_matrix(matrix *m, int32_t n_in, int32_t most_outputs) {
@@ -73,6 +76,11 @@ static check_case small_case(op o, int32_t n_rows) {
         o.attend.selected.top_k = MIN(o.attend.selected.top_k, MOST_SELECTED);
         shrink_matrix(&o.attend.key_up, o.attend.key_up.n_in, o.attend.key_up.n_out);
         shrink_matrix(&o.attend.value_up, o.attend.value_up.n_in, MOST_OUTPUTS);
+    }
+    if (o.kind == OP_LINEAR) {
+        const int32_t n_heads = MIN(o.linear.n_heads, MOST_LINEAR_HEADS);
+        o.linear.state.width = o.linear.state.width / o.linear.n_heads * n_heads;
+        o.linear.n_heads = n_heads;
     }
     if (o.kind == OP_EXPERTS) {
         o.experts.width = narrowed(o.experts.width);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
+#include "ops/states.h"
 
 check_case shape_example(case_rows rows, op_kind kind) {
     check_case c = {op_definition_of(kind)->example, rows.n_sequences, rows.depth, 0};
@@ -15,7 +16,7 @@ check_case shape_example(case_rows rows, op_kind kind) {
 }
 
 static cache_rows shape_cache(tensor_type type, int32_t width) {
-    return (cache_rows){OP_PRESENT, type, width, quant_row_bytes(type, width), false};
+    return (cache_rows){OP_PRESENT, type, width, .row_bytes = quant_row_bytes(type, width)};
 }
 
 selection shape_selection(int32_t top_k) {
@@ -31,7 +32,7 @@ ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width,
               int32_t n_planes) {
     return (ffn){shape_matrix(gate, width, hidden, n_planes),
                  shape_matrix(up, width, hidden, n_planes),
-                 shape_matrix(down, hidden, width, n_planes)};
+                 .down = shape_matrix(down, hidden, width, n_planes)};
 }
 
 check_case shape_embed(case_rows rows, matrix table) {
@@ -70,11 +71,45 @@ check_case shape_index(case_rows rows, indexer_shape shape, tensor_type cache) {
     return c;
 }
 
+/* A check runs each decode row again alone, so all of a sequence's rows can be taken back. */
+static state_rows shape_state(case_rows rows) {
+    const int32_t n_own = rows.pass == PASS_DECODE ? CEIL_DIV(rows.n_rows, rows.n_sequences) : 1;
+    return (state_rows){OP_PRESENT, .undo_rows = n_own + rows.depth % 3};
+}
+
+check_case shape_pooled_index(case_rows rows, indexer_shape shape, tensor_type cache) {
+    check_case c = shape_index(rows, shape, cache);
+    index_op *o = &c.shape.index;
+    o->rope = (rope){0};
+    o->cache.pooled = true;
+    o->gates = o->gate_bias = OP_PRESENT;
+    o->state = shape_state(rows);
+    o->state.width = pool_ring_rows(o->state.undo_rows) * 2 * shape.width;
+    return c;
+}
+
+check_case shape_linear(case_rows rows, int32_t n_heads, int32_t head_dims) {
+    check_case c = shape_example(rows, OP_LINEAR);
+    linear_op *o = &c.shape.linear;
+    o->n_heads = n_heads;
+    o->head_dims = head_dims;
+    o->state = shape_state(rows);
+    o->state.width = n_heads * head_state_of(head_dims, o->state.undo_rows).size;
+    return c;
+}
+
+check_case shape_streams(case_rows rows, int32_t width, streams_step step) {
+    check_case c = shape_example(rows, OP_STREAMS);
+    c.shape.streams.width = width;
+    c.shape.streams.step = step;
+    return c;
+}
+
 check_case shape_attend(case_rows rows, attention_shape shape, tensor_type cache,
                         tensor_type weights) {
     check_case c = shape_example(rows, OP_ATTEND);
     attend_op *o = &c.shape.attend;
-    o->rope.n_dims = shape.n_rotated;
+    o->rope = (rope){shape.n_rotated ? OP_PRESENT : NULL, shape.n_rotated};
     o->cache = shape_cache(cache, shape.rank + shape.n_rotated);
     o->cache.rotated = cache == TYPE_Q4_0;
     o->key_up = shape_matrix(weights, shape.n_plain, shape.rank, shape.n_heads);
@@ -130,7 +165,7 @@ void case_describe(char name[OP_TEXT_BYTES], const check_case *c) {
         "ties",           "skewed",    "slots-off",   "few-selected",     "close-biases",
         "falling-logits", "greedy",    "outliers",    "tiny-temperatures"};
     op_describe(name, &c->shape);
-    if (op_cache(&c->shape))
+    if (op_places(&c->shape))
         describe_format(name, " depth=%d sequences=%d", c->depth, c->n_sequences);
     for (size_t i = 0; i < COUNT_OF(traits); i++)
         describe_flag(name, c->traits >> i & 1, traits[i]);

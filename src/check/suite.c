@@ -87,7 +87,7 @@ static gloam_status check_repeat(outcome *found, const solved_case *c, const op_
     return status;
 }
 
-/* The cache stays as the batch left it, since a row sees the rows before it. */
+/* The cache and the states stay as the batch left them, since a row sees the rows before it. */
 static gloam_status run_alone(op_data *result, op_data *alone, const op_data *placed,
                               const op_data *row, const variant *v, gloam_error *error) {
     op_data like = *placed;
@@ -104,7 +104,9 @@ static gloam_status run_alone(op_data *result, op_data *alone, const op_data *pl
 static gloam_status check_alone(outcome *found, const solved_case *c, const op_data *placed,
                                 const op_data *result, int32_t r, const variant *v,
                                 gloam_error *error) {
-    const op_data row = op_data_row(&c->data.start, r), in_batch = op_data_row(result, r);
+    const op_data row = op_data_row(&c->data.start, r);
+    op_data in_batch = op_data_row(result, r);
+    in_batch.extent.n_states = 0; /* A state depends on where its last segment began. */
     op_data alone = {0}, again = {0};
     const gloam_status status = run_alone(&again, &alone, placed, &row, v, error);
     const outcome bits = status == GLOAM_OK ? compare_bits(&in_batch, &again) : (outcome){0};

@@ -72,7 +72,9 @@ static size_t list_arrays(activation_array arrays[MAX_ARRAYS], const worker *own
     const model_config *config = &own->model->config;
     const selection *selected = &own->buffers.activations.selected;
     const size_t column = header.n_rows * sizeof(float);
-    arrays[0] = (activation_array){own->buffers.streams[header.pass], column * config->width};
+    arrays[0] = (activation_array){config->n_streams > 1 ? own->buffers.activations.streams
+                                                         : own->buffers.streams[header.pass],
+                                   column * config->n_streams * config->width};
     arrays[1] = (activation_array){selected->positions, column * config->index_top_k};
     arrays[2] = (activation_array){selected->counts, column};
     const bool shares = config->layers[layer].indexer == INDEXER_SHARED &&

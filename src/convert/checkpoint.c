@@ -227,6 +227,8 @@ gloam_status checkpoint_take(buffer *pieces, checkpoint *self, const char *name,
     TRY(check_shape(&whole.values, name, shape, error));
     if (whole.values.is_fp8)
         TRY(take_scales(&whole, self, name, error));
+    if (!whole.values.is_fp8) /* Only scales keep planes apart. */
+        whole.values.n_planes = 1;
     for (size_t plane = 0; plane < whole.values.n_planes; plane++) {
         scaled_matrix piece = whole;
         piece.values = stored_matrix_plane(&whole.values, plane);
@@ -237,8 +239,9 @@ gloam_status checkpoint_take(buffer *pieces, checkpoint *self, const char *name,
     return buffer_status(pieces, error);
 }
 
-/* RoPE's frequencies follow from the configuration. The rest say how to round activations and the
- * cache to FP8, which gloam does not do. */
+/* A vision tower serves only images, which gloam does not read. RoPE's frequencies follow from the
+ * configuration. The rest say how to round activations and the cache to FP8, which gloam does not
+ * do. */
 static bool is_needless(const char *name) {
     static const char *const endings[] = {".inv_freq",        ".input_scale", ".input_scale_ub",
                                           "activation_scale", ".k_scale",     ".v_scale",
@@ -246,7 +249,7 @@ static bool is_needless(const char *name) {
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (view_ends_with(view_of(name), view_of(endings[i])))
             return true;
-    return false;
+    return view_starts_with(view_of(name), view_of("model.visual."));
 }
 
 gloam_status checkpoint_check_taken(const checkpoint *self, gloam_error *error) {

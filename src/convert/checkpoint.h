@@ -27,7 +27,7 @@ typedef struct {
 } stored_shape;
 
 /* Appends a tensor of this shape to `pieces`, with its scales if it is FP8. Its planes may be
- * stored as a third dimension, and are then a piece each, or as one tall matrix. */
+ * stored as a third dimension, or as one tall matrix. */
 gloam_status checkpoint_take(buffer *pieces, checkpoint *, const char *name, stored_shape,
                              gloam_error *);
 

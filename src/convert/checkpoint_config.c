@@ -23,11 +23,12 @@ static void refuse(reading *r, gloam_status status, const char *name, const char
 }
 
 /* NULL if it is absent or null. RoPE's settings may be in an object of their own, of which
- * transformers prefers the older, rope_scaling. */
+ * transformers prefers the older, rope_scaling. A model with a vision tower has text_config. */
 static const json_t *setting(const reading *r, const char *name) {
     name = family_spelling(r->config->family, name, 0);
     const json_t *value = member_of(member_of(r->json, "rope_scaling"), name);
     value = value ? value : member_of(member_of(r->json, "rope_parameters"), name);
+    value = value ? value : member_of(member_of(r->json, "text_config"), name);
     return value ? value : member_of(r->json, name);
 }
 
@@ -87,7 +88,7 @@ static void require_one_of(reading *r, const char *name, const json_t *value,
                             : json_equal(one, value);
     }
     json_decref(list);
-    char complaint[128];
+    char complaint[160];
     snprintf(complaint, sizeof complaint, "is supported only as %.*s", (int)strlen(supported) - 2,
              supported + 1);
     if (!is_supported)
@@ -111,7 +112,14 @@ static void refuse_variations(reading *r) {
         {true, "attn_logit_softcapping", "[null]"},
         {true, "final_logit_softcapping", "[null]"},
         {true, "clip_qkv", "[null]"},
-        {true, "swiglu_limit", "[null]"},
+        {!family->is_hybrid, "swiglu_limit", "[null]"},
+        {family->is_hybrid, "qk_rope_head_dim", "[0]"},
+        {family->is_hybrid, "mla_use_nope", "[true]"},
+        {family->is_hybrid, "mhc", "[true]"},
+        {family->is_hybrid, "hc_mult", "[4]"},
+        {family->is_hybrid, "index_kpool", "[4]"},
+        {family->is_hybrid, "index_kpool_compress", "[true]"},
+        {family->is_hybrid, "index_kpool_always_select_tail", "[true]"},
         {true, "mlp_bias", "[false]"},
         {true, "mlp_only_layers", "[[]]"},
         {true, "decoder_sparse_step", "[1]"},
@@ -121,7 +129,7 @@ static void refuse_variations(reading *r) {
         {!family->half_rope, "partial_rotary_factor", "[1]"},
         {true, "rope_interleave", is_latent ? "[true]" : "[false]"},
         {true, "rope_interleaved", is_latent ? "[true]" : "[false]"},
-        {family->has_indexer, "indexer_rope_interleave", "[true]"},
+        {family->has_indexer && !family->is_hybrid, "indexer_rope_interleave", "[true]"},
         {true, "scoring_func", family->sigmoid_routing ? "[\"sigmoid\"]" : "[\"softmax\"]"},
         {family->sigmoid_routing, "topk_method", "[\"noaux_tc\"]"},
         {!family->sigmoid_routing, "norm_topk_prob", "[true]"},
@@ -137,8 +145,10 @@ static void refuse_variations(reading *r) {
     const json_t *kinds = setting(r, "layer_types");
     for (size_t i = 0; i < json_array_size(kinds); i++)
         require_one_of(r, "each of layer_types", json_array_get(kinds, i),
-                       family->has_indexer ? "[\"deepseek_sparse_attention\", \"full_attention\"]"
-                                           : "[\"full_attention\"]");
+                       family->is_hybrid ? "[\"linear_attention\", \"deepseek_sparse_attention\", "
+                                           "\"indexed_attention\", \"full_attention\"]"
+                       : family->has_indexer ? "[\"deepseek_sparse_attention\", \"full_attention\"]"
+                                             : "[\"full_attention\"]");
 
     /* These methods can store FP8. Their other formats are refused by the types of the tensors. */
     const json_t *quantization = setting(r, "quantization_config");
@@ -153,7 +163,7 @@ static void read_latent_attention(reading *r) {
     c->query_rank = put_count(r, "attention.q_lora_rank", get_dimension(r, "q_lora_rank"));
     c->latent_rank = put_count(r, "attention.kv_lora_rank", get_dimension(r, "kv_lora_rank"));
     c->nope_dims = get_dimension(r, "qk_nope_head_dim");
-    c->rope_dims = get_dimension(r, "qk_rope_head_dim");
+    c->rope_dims = c->family->is_hybrid ? 0 : get_dimension(r, "qk_rope_head_dim");
     c->value_dims = get_dimension(r, "v_head_dim");
     put_count(r, "attention.key_length", c->latent_rank + c->rope_dims);
     put_count(r, "attention.value_length", c->latent_rank);
@@ -298,7 +308,11 @@ static void read_indexer(reading *r) {
     put_count(r, "attention.indexer.top_k", get_dimension(r, "index_topk"));
     buffer schedule = {0};
     for (int32_t layer = 0; layer < c->n_layers; layer++) {
-        const indexer_role role = c->layers[layer].indexer = read_indexer_role(r, layer);
+        const indexer_role role = c->layers[layer].indexer =
+            c->layers[layer].mixer == MIXER_LINEAR ? INDEXER_FULL : read_indexer_role(r, layer);
+        if (role == INDEXER_SHARED && c->family->is_hybrid)
+            refuse(r, GLOAM_ERROR_UNSUPPORTED, "the indexer schedule",
+                   "must make every latent layer full");
         if (role == INDEXER_NONE || (role == INDEXER_SHARED && layer == 0))
             refuse(r, GLOAM_ERROR_INPUT, "the indexer schedule",
                    "must make the first layer full, and each other one full or shared");
@@ -307,6 +321,78 @@ static void read_indexer(reading *r) {
     c->layers[c->n_layers].indexer = INDEXER_FULL;
     metadata_add_array(&r->source->keys, key_of(r, "attention.indexer.types").text, GGUF_BOOL,
                        c->n_layers, &schedule);
+}
+
+/* A setting of linear_attn_config, which overrides transformers' own name for it. */
+static const char *linear_setting(reading *within, const reading *r, const char *name,
+                                  const char *flat_name) {
+    const json_t *nested = setting(r, "linear_attn_config");
+    within->json = member_of(nested, name) ? nested : r->json;
+    return member_of(nested, name) ? name : flat_name;
+}
+
+static void read_linear_attention(reading *r) {
+    model_config *c = r->config;
+    const json_t *kinds = setting(r, "layer_types");
+    if (kinds && json_array_size(kinds) != (size_t)c->n_layers)
+        refuse(r, GLOAM_ERROR_INPUT, "layer_types", "must list every layer");
+    for (int32_t layer = 0; layer < c->n_layers; layer++)
+        if (kinds ? view_equals(view_of_json(json_array_get(kinds, layer)),
+                                view_of("linear_attention"))
+                  : layer % 4 != 3)
+            c->layers[layer].mixer = MIXER_LINEAR;
+
+    reading in = *r;
+    const char *name = linear_setting(&in, r, "num_heads", "linear_num_heads");
+    c->n_linear_heads = get_dimension(&in, name);
+    name = linear_setting(&in, r, "head_dim", "linear_head_dim");
+    c->linear_dims = put_count(r, "kda.head_dim", get_dimension(&in, name));
+    name = linear_setting(&in, r, "short_conv_kernel_size", "linear_conv_kernel_dim");
+    require_one_of(&in, name, setting(&in, name), "[4]");
+    put_count(r, "ssm.conv_kernel", CONV_TAPS);
+    name = linear_setting(&in, r, "gate_lower_bound", "linear_lower_bound");
+    const float bound = (float)json_number_value(setting(&in, name));
+    if (!(bound < 0 && isfinite(bound)))
+        refuse(&in, GLOAM_ERROR_UNSUPPORTED, name, "must be a negative number");
+    put_real(r, "kda.gate_lower_bound", bound);
+    r->status = in.status;
+}
+
+static void put_flag(const reading *r, const char *name, bool flag) {
+    metadata_add_number(&r->source->keys, key_of(r, name).text, GGUF_BOOL, &flag);
+}
+
+static void read_hybrid(reading *r) {
+    read_linear_attention(r);
+    put_count(r, "rope.dimension_count", 0);
+    put_count(r, "hyper_connection.count", N_STREAMS);
+    put_count(r, "hyper_connection.sinkhorn_iterations",
+              get_size(r, "hc_sinkhorn_iters", 20, 1000));
+    put_real(r, "hyper_connection.epsilon", get_real(r, "hc_eps", 1e-6F));
+    r->config->ffn_limit = get_real(r, "swiglu_limit", 10);
+    put_count(r, "attention.indexer.kpool", get_dimension(r, "index_kpool"));
+    put_flag(r, "attention.indexer.kpool_select_tail", true);
+    put_flag(r, "attention.indexer.index_share_mtp",
+             json_is_true(setting(r, "index_share_for_mtp_iteration")));
+    put_real(r, "attention.layer_norm_epsilon", INDEX_KEY_EPS);
+}
+
+void checkpoint_list_layers(model_source *source, const model_config *config) {
+    if (!config->family->is_hybrid)
+        return;
+    static const char *const names[] = {"attention.head_count_kv", "swiglu_clamp_exp",
+                                        "swiglu_clamp_shexp"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        buffer entries = {0};
+        for (int32_t layer = 0; layer < source->n_blocks; layer++) {
+            const int32_t n_key_heads = config->layers[layer].mixer != MIXER_LINEAR;
+            buffer_append(&entries, i ? (const void *)&config->ffn_limit : &n_key_heads, 4);
+        }
+        model_key key;
+        snprintf(key.text, sizeof key.text, "%s.%s", config->architecture, names[i]);
+        metadata_add_array(&source->keys, key.text, i ? GGUF_F32 : GGUF_I32, source->n_blocks,
+                           &entries);
+    }
 }
 
 static void read_model(reading *r) {
@@ -324,9 +410,13 @@ static void read_model(reading *r) {
         read_latent_attention(r);
     else
         read_grouped_attention(r);
-    r->source->heads_per_group =
-        c->n_heads / put_count(r, "attention.head_count_kv", MAX(c->n_groups, 1));
-    read_rope(r);
+    r->source->heads_per_group = c->n_heads / MAX(c->n_groups, 1);
+    if (c->family->is_hybrid) {
+        read_hybrid(r);
+    } else {
+        put_count(r, "attention.head_count_kv", MAX(c->n_groups, 1));
+        read_rope(r);
+    }
     if (c->family->has_experts)
         read_experts(r);
     if (c->family->has_multipliers)

@@ -12,4 +12,7 @@ gloam_status checkpoint_read_config(model_config *, model_source *, const json_t
 /* Adds the settings that generation_config.json, which may be NULL, suggests. */
 void checkpoint_read_sampling(metadata *keys, const json_t *suggested);
 
+/* Adds the keys that have an entry for each block, once the blocks are counted. */
+void checkpoint_list_layers(model_source *, const model_config *);
+
 #endif

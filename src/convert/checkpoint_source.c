@@ -24,9 +24,15 @@ static stored_name find_stored(const listing *list, const char *name, int64_t pl
     stored_name first = {0};
     const char *spelling;
     for (size_t i = 0; name && (spelling = family_spelling(list->config->family, name, i)); i++) {
-        char block[32] = "";
-        if (list->layer != NO_LAYER)
-            snprintf(block, sizeof block, "model.layers.%d.", list->layer);
+        /* In a model with a vision tower, the text model lies one level down. */
+        const char *root = list->config->family->is_hybrid ? "model.language_model." : "model.";
+        char block[48] = "";
+        if (list->layer != NO_LAYER) {
+            snprintf(block, sizeof block, "%slayers.%d.", root, list->layer);
+        } else if (view_starts_with(view_of(spelling), view_of("model."))) {
+            snprintf(block, sizeof block, "%s", root);
+            spelling += strlen("model.");
+        }
         stored_name found;
         const char *star = strchr(spelling, '*');
         if (star)
@@ -50,6 +56,7 @@ static source_tensor tensor_of(const listing *list, const tensor_spec *spec) {
                             .n_planes = tensor_planes(spec),
                             .n_dims = 1 + (spec->shape[1] > 0) + (spec->shape[2] > 0),
                             .role = spec->role,
+                            .is_negated_exp = spec->is_negated_exp,
                             .first_piece = list->source->pieces.length / sizeof(scaled_matrix),
                             .stored_plane_rows = tensor_rows(spec)};
     if (spec->is_rotated && !list->config->family->rope_halves)
@@ -102,10 +109,12 @@ static gloam_status add_stored(const listing *list, const tensor_spec *spec) {
     if (!spec->checkpoint_name || (!own.is_present && fused.is_present))
         return add_fused(list, spec, fused.text);
     const source_tensor tensor = tensor_of(list, spec);
-    for (int64_t plane = 0; plane < tensor_planes(spec); plane++)
+    const size_t n_together = strchr(spec->checkpoint_name, '*') ? 1 : tensor.n_planes;
+    for (int64_t plane = 0; plane < tensor_planes(spec); plane += (int64_t)n_together)
         TRY(checkpoint_take(&list->source->pieces, list->source->checkpoint,
                             find_stored(list, spec->checkpoint_name, plane).text,
-                            (stored_shape){1, tensor.n_rows, tensor.n_columns}, list->error));
+                            (stored_shape){n_together, tensor.n_rows, tensor.n_columns},
+                            list->error));
     return add(list, tensor);
 }
 
@@ -152,6 +161,7 @@ gloam_status source_open_checkpoint(model_source *source, const char *folder, mt
     TRY(checkpoint_read_config(&config, source, source->checkpoint->config, error));
     checkpoint_read_sampling(&source->keys, source->checkpoint->generation_config);
     count_blocks(source, &config, mtp);
+    checkpoint_list_layers(source, &config);
     TRY(checkpoint_read_tokenizer(source, &config, error));
     TRY(metadata_status(&source->keys, error));
     if (mtp == MTP_ALONE && !config.has_mtp)

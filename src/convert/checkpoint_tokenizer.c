@@ -278,6 +278,7 @@ static gloam_status add_roles(model_source *source, const token_entry *tokens, s
         ids[i] = find_role(files, roles[i].name, glm_tokens ? roles[i].glm_text : NULL, tokens,
                            n_tokens);
     const json_t *stops = member_of(files->generation_config, "eos_token_id");
+    stops = stops ? stops : member_of(member_of(files->config, "text_config"), "eos_token_id");
     TRY(place_stops(ids, n_tokens, stops ? stops : member_of(files->config, "eos_token_id"),
                     error));
     for (size_t i = 0; i < N_ROLES; i++)

@@ -117,7 +117,7 @@ static void watch_network(collector *c, const ffn *network, size_t plane, const 
     if (gate && up) {
         run(c, (op){OP_PROJECT, PASS_PREFILL, (int32_t)n_rows, .label = "hidden", .project = both});
         for (size_t i = 0; i < n_hidden; i++)
-            up[i] *= silu(gate[i]);
+            up[i] = clamped_swiglu(gate[i], up[i], network->limit);
         record(c, &network->gate, plane, rows, n_rows, network->gate.n_in);
         record(c, &network->up, plane, rows, n_rows, network->up.n_in);
         record(c, &network->down, plane, up, n_rows, network->down.n_in);

@@ -96,6 +96,8 @@ static bool covers(coverage blocks, long block, const model_source *source, bool
 
 static tensor_type block_type(const type_mix *mix, const model_source *source,
                               const source_tensor *tensor, bool is_guided) {
+    if (tensor->role == ROLE_GATE && quant_format_of(mix->base)->block_weights > 1)
+        return TYPE_Q8_0;
     text_view rest;
     const int32_t block = tensor_layer_of(&rest, view_of(tensor->name));
     for (size_t i = 0; i < COUNT_OF(mix->rules); i++) {

@@ -1,5 +1,6 @@
 #include "convert/source.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "base/sizes.h"
@@ -56,6 +57,8 @@ void source_read_row(float *values, const model_source *self, const source_tenso
         size_t stored = unpaired(within, tensor->paired_head_dims);
         const scaled_matrix *piece = find_row(&stored, self, tensor, plane);
         scaled_matrix_read(values, piece, stored, 0, tensor->n_columns);
+        for (size_t i = 0; tensor->is_negated_exp && i < tensor->n_columns; i++)
+            values[i] = -expf(values[i]);
         return;
     }
     for (size_t i = 0; i < tensor->n_columns; i++) {
@@ -68,7 +71,7 @@ void source_read_row(float *values, const model_source *self, const source_tenso
 
 const void *source_stored_row(const model_source *self, const source_tensor *tensor, size_t row) {
     size_t index = row % tensor->n_rows;
-    if (tensor->is_transposed || tensor->paired_head_dims > 0)
+    if (tensor->is_transposed || tensor->paired_head_dims > 0 || tensor->is_negated_exp)
         return NULL;
     const stored_matrix *stored = &find_row(&index, self, tensor, row / tensor->n_rows)->values;
     if (stored->is_fp8 || stored->type != tensor->type)
@@ -103,11 +106,17 @@ static gloam_status add_gguf_tensor(model_source *self, const gguf_tensor *store
     return buffer_status(&self->pieces, error);
 }
 
-/* Leaves `count` as it is if the key is absent. */
+/* Leaves `count` as it is if the key is absent. A hybrid lists a count for each layer, and its
+ * latent layers have one head of keys. */
 static gloam_status read_count(int64_t *count, const gguf *file, gguf_string architecture,
                                const char *name, gloam_error *error) {
     char key[160];
     snprintf(key, sizeof key, "%.*s.%s", GGUF_PRINTED(architecture), name);
+    const gguf_value *value = gguf_find(file, key);
+    if (value && value->is_array && strcmp(name, "attention.head_count_kv") == 0) {
+        *count = 1;
+        return GLOAM_OK;
+    }
     return gguf_get_integer(count, file, key, 1, MAX_DIMENSION, error);
 }
 

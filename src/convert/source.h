@@ -20,6 +20,7 @@ typedef struct {
     size_t stored_plane_rows, first_stored_row; /* of each plane */
     bool is_transposed;
     size_t paired_head_dims; /* Unless 0, the two halves of each head are to be interleaved. */
+    bool is_negated_exp;     /* as in tensor_spec */
 
     tensor_type type;        /* to write */
     const float *importance; /* [n_planes, n_columns], or NULL */

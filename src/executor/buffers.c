@@ -35,6 +35,21 @@ size_t pass_io_bytes(int32_t n_rows) {
     return ROUND_UP((size_t)n_rows, 4) * (4 * sizeof(int32_t) + 3 * row_input_bytes);
 }
 
+/* `column` is the bytes of one value for each row. */
+static linear_activations take_linear(arena *memory, const model_config *config, size_t column) {
+    const size_t all_heads = column * config->n_linear_heads * config->linear_dims;
+    linear_activations linear;
+    for (size_t i = 0; i < N_LINEAR_INPUTS; i++)
+        linear.inputs[i] = arena_take(memory, all_heads);
+    linear.decays = arena_take(memory, all_heads);
+    linear.gates = arena_take(memory, all_heads);
+    linear.out = arena_take(memory, all_heads);
+    linear.decay_latent = arena_take(memory, column * config->linear_dims);
+    linear.gate_latent = arena_take(memory, column * config->linear_dims);
+    linear.betas = arena_take(memory, column * config->n_linear_heads);
+    return linear;
+}
+
 static void lay_out_activations(worker_buffers *self, const engine_plan *plan, arena *memory) {
     const model_config *config = self->network.config;
     activations *buffers = &self->activations;
@@ -45,6 +60,9 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
     const size_t draft_width = plan->mtp ? config->width : 0;
 
+    /* A layer has one kind of attention, so the kinds share their memory. */
+    arena for_linear = *memory;
+    buffers->linear = take_linear(&for_linear, config, column);
     buffers->query_latent = arena_take(memory, column * config->query_rank);
     buffers->latent = arena_take(memory, column * (config->latent_rank + config->rope_dims));
     buffers->keys = arena_take(memory, column * config->n_groups * config->value_dims);
@@ -55,9 +73,15 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     buffers->index_key = arena_take(memory, column * config->index_dims);
     buffers->index_queries = arena_take(memory, column * n_index_heads * config->index_dims);
     buffers->index_head_weights = arena_take(memory, column * n_index_heads);
-    buffers->selected.positions = arena_take(memory, column * config->index_top_k);
+    buffers->index_gate = arena_take(memory, config->pools_keys ? column * config->index_dims : 0);
+    memory->used = MAX(memory->used, for_linear.used);
+
+    const bool has_streams = config->n_streams > 1;
+    buffers->streams = arena_take(memory, has_streams ? column * N_STREAMS * config->width : 0);
+    buffers->mixing = arena_take(memory, has_streams ? column * N_MIXING : 0);
+    buffers->selected.positions = arena_take(memory, column * config_selection_width(config));
     buffers->selected.counts = arena_take(memory, column);
-    buffers->selected.top_k = config->index_top_k;
+    buffers->selected.top_k = config_selection_width(config);
     buffers->routes.experts = arena_take(memory, column * plan->n_experts_used);
     buffers->routes.weights = arena_take(memory, column * plan->n_experts_used);
     buffers->routes.n_slots = plan->n_experts_used;

@@ -10,8 +10,15 @@ enum {
     MAX_CHECKPOINTS = 1 << 16,
     /* Even one sequence uses this many, when it decodes a known text or has its prompt scored. */
     LEAST_DECODE_ROWS = 32,
-    N_LATENT_TYPES = 5
+    N_LATENT_TYPES = 5,
+    /* Each draft that can be taken back adds a twentieth to a state of linear attention. */
+    MOST_DRAFTS_WITH_STATES = 7,
+    LEAST_STATES = 4,
+    USUAL_CHECKPOINTS = 16 /* enough for all those of one request */
 };
+
+/* By default the sequences' states take at most this much, and so do the checkpoints. */
+static const size_t STATE_BUDGET_BYTES = (size_t)4 << 30;
 
 /* The indexer's keys may have any of these types, and latent rows the first N_LATENT_TYPES. */
 static const tensor_type cache_types[] = {TYPE_F32,  TYPE_F16,  TYPE_BF16, TYPE_Q8_0,  TYPE_Q4_0,
@@ -88,12 +95,19 @@ gloam_status plan_begin(engine_plan *plan, const model_config *config, backend *
     /* The block takes room from experts, so a fixed placement holds it with or without drafts. */
     plan->mtp = config->has_mtp && plan->layers.end == config->n_layers &&
                 (options->draft != 0 || (options->fixed_placement && device->start_split));
-    plan->n_sequences = options->n_sequences == SEQUENCES_AUTO ? usual_sequences(device, options)
-                                                               : MAX(options->n_sequences, 1);
-    plan->n_checkpoints =
-        options->n_checkpoints ? options->n_checkpoints : MAX(2 * plan->n_sequences, 8);
     plan->chooses_drafts = options->draft == DRAFT_AUTO;
-    plan->max_drafts = plan->chooses_drafts ? MAX_DRAFTS : options->draft;
+    plan->max_drafts = !plan->chooses_drafts        ? options->draft
+                       : config->n_linear_heads > 0 ? MOST_DRAFTS_WITH_STATES
+                                                    : MAX_DRAFTS;
+    const size_t state_bytes = MAX(model_state_bytes(config, plan->max_drafts + 1), 1);
+    const int32_t most_states =
+        (int32_t)MIN(MAX(STATE_BUDGET_BYTES / state_bytes, LEAST_STATES), MAX_CHECKPOINTS);
+    plan->n_sequences = options->n_sequences == SEQUENCES_AUTO
+                            ? MIN(usual_sequences(device, options), most_states)
+                            : MAX(options->n_sequences, 1);
+    plan->n_checkpoints = options->n_checkpoints
+                              ? options->n_checkpoints
+                              : MIN(MAX(2 * plan->n_sequences, USUAL_CHECKPOINTS), most_states);
     const int32_t n_usable = plan->n_sequences * (plan->max_drafts + 1);
     plan->decode_rows = MIN(device->decode_rows, MAX(n_usable, LEAST_DECODE_ROWS));
     plan->shares_chunks = forward_can_share_rows(config);

@@ -17,6 +17,7 @@ static const short_name short_names[] = {
     {"glm-4.7-flash", "unsloth/GLM-4.7-Flash-GGUF", "Q4_K_M"},
     {"glm-4.5-air", "unsloth/GLM-4.5-Air-GGUF", "Q4_K_M"},
     {"glm-5.2", "unsloth/GLM-5.2-GGUF", "UD-Q4_K_XL"},
+    {"glm-5.3-flash", "unsloth/GLM-5.3-Flash-GGUF", "UD-Q4_K_XL"},
     {"smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", ""},
 };
 

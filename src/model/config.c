@@ -1,7 +1,6 @@
 /* A model's configuration. Writers disagree about what some keys mean, so dimensions are measured
  * from the tensors, and only the keys that all writers agree on must match them. */
 #include <float.h>
-#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -47,9 +46,11 @@ static gloam_status refuse_unsupported_keys(const loading *load) {
         {"attn_logit_softcapping", true, 0, false},
         {"router_logit_softcapping", true, 0, false},
         {"final_logit_softcapping", true, 0, false},
-        {"swiglu_clamp_exp", true, 0, false},
-        {"swiglu_clamp_shexp", true, 0, false},
-        {"swiglu_limit", true, 0, false},
+        {"swiglu_clamp_exp", !family->is_hybrid, 0, false},
+        {"swiglu_clamp_shexp", !family->is_hybrid, 0, false},
+        {"swiglu_limit", !family->is_hybrid, 0, false},
+        {"attention.indexer.kpool_select_tail", true, 1, true},
+        {"kda.safe_gate", true, 1, true},
         {"use_parallel_residual", true, 0, true},
         {"rope.scale_linear", true, 1, false},
         {"rope.scaling.factor", !gguf_find(load->file, loading_key(load, "rope.scaling.type").text),
@@ -84,25 +85,6 @@ static gloam_status require_real(float *real, const loading *load, const char *n
                                  float max) {
     TRY(loading_require_key(load, name));
     return loading_real(real, load, name, min, max);
-}
-
-/* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
-static gloam_status measure(int32_t *size, const loading *load, const char *name, int axis,
-                            const char *key) {
-    const gguf_tensor *tensor;
-    TRY(loading_require(&tensor, load, name));
-    if (tensor->ne[axis] < 1 || tensor->ne[axis] > MAX_DIMENSION)
-        return FAIL(load->error, GLOAM_ERROR_INPUT,
-                    "tensor %.*s has a dimension of %" PRId64 ", but it must be from 1 to %d",
-                    GGUF_PRINTED(tensor->name), tensor->ne[axis], MAX_DIMENSION);
-    int32_t stated = *size = (int32_t)tensor->ne[axis];
-    if (key)
-        TRY(loading_integer(&stated, load, key, 0, INT32_MAX));
-    if (stated != *size)
-        return FAIL(load->error, GLOAM_ERROR_INPUT,
-                    "%s is %d, but the shape of tensor %.*s says %d", loading_key(load, key).text,
-                    stated, GGUF_PRINTED(tensor->name), *size);
-    return GLOAM_OK;
 }
 
 /* Either of two tensors marks each kind of block, so a block that lacks one is still recognised,
@@ -164,7 +146,8 @@ static gloam_status count_dense_layers(const loading *load) {
     if (config->n_dense_layers == 0)
         return GLOAM_OK;
     const loading first = loading_at(load, 0);
-    return measure(&config->dense_width, &first, "ffn_down.weight", 0, "feed_forward_length");
+    return loading_measure(&config->dense_width, &first, "ffn_down.weight", 0,
+                           "feed_forward_length");
 }
 
 static gloam_status read_rope(const loading *load) {
@@ -176,9 +159,10 @@ static gloam_status read_rope(const loading *load) {
         return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
                     "RoPE scaling is not supported, and %s is \"%.*s\"",
                     loading_key(load, "rope.scaling.type").text, GGUF_PRINTED(scaling));
-    if (config->rope_base == 0)
+    if (config->rope_base == 0 && !config->family->is_hybrid)
         TRY(loading_require_key(load, "rope.freq_base"));
-    TRY(loading_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
+    if (!config->family->is_hybrid)
+        TRY(loading_real(&config->rope_base, load, "rope.freq_base", 1, 1e15F));
     return require_integer(&config->context, load, "context_length", MAX_MODEL_CONTEXT);
 }
 
@@ -186,7 +170,7 @@ static gloam_status measure_grouped_attention(const loading *load) {
     model_config *config = &load->model->config;
     const loading first = loading_at(load, 0);
     int32_t all_values;
-    TRY(measure(&all_values, &first, "attn_output.weight", 0, NULL));
+    TRY(loading_measure(&all_values, &first, "attn_output.weight", 0, NULL));
     config->n_groups = config->n_heads;
     TRY(loading_integer(&config->n_groups, load, "attention.head_count_kv", 1, config->n_heads));
     if (all_values % config->n_heads != 0 || config->n_heads % config->n_groups != 0)
@@ -213,32 +197,41 @@ static gloam_status measure_grouped_attention(const loading *load) {
     return GLOAM_OK;
 }
 
+static loading first_latent_layer(const loading *load) {
+    int32_t layer = 0;
+    while (load->model->config.layers[layer].mixer == MIXER_LINEAR)
+        layer++;
+    return loading_at(load, layer);
+}
+
 static gloam_status measure_latent_attention(const loading *load) {
     model_config *config = &load->model->config;
-    const loading first = loading_at(load, 0);
+    const loading first = first_latent_layer(load);
     int32_t all_queries, all_values;
-    TRY(measure(&config->query_rank, &first, "attn_q_a_norm.weight", 0, "attention.q_lora_rank"));
-    TRY(measure(&config->latent_rank, &first, "attn_kv_a_norm.weight", 0,
-                "attention.kv_lora_rank"));
-    TRY(measure(&config->cache_width, &first, "attn_kv_a_mqa.weight", 1, NULL));
-    TRY(measure(&all_queries, &first, "attn_q_b.weight", 1, NULL));
-    TRY(measure(&all_values, &first, "attn_output.weight", 0, NULL));
+    TRY(loading_measure(&config->query_rank, &first, "attn_q_a_norm.weight", 0,
+                        "attention.q_lora_rank"));
+    TRY(loading_measure(&config->latent_rank, &first, "attn_kv_a_norm.weight", 0,
+                        "attention.kv_lora_rank"));
+    TRY(loading_measure(&config->cache_width, &first, "attn_kv_a_mqa.weight", 1, NULL));
+    TRY(loading_measure(&all_queries, &first, "attn_q_b.weight", 1, NULL));
+    TRY(loading_measure(&all_values, &first, "attn_output.weight", 0, NULL));
 
     config->rope_dims = config->cache_width - config->latent_rank;
     config->nope_dims = all_queries / config->n_heads - config->rope_dims;
     config->value_dims = all_values / config->n_heads;
-    if (config->rope_dims < 2 || config->rope_dims % 2 != 0)
-        return FAIL(
-            load->error, GLOAM_ERROR_INPUT,
-            "tensor blk.0.attn_kv_a_mqa.weight leaves %d dimensions to RoPE, which turns pairs",
-            config->rope_dims);
+    const bool lacks_rope = config->family->is_hybrid;
+    if (lacks_rope ? config->rope_dims != 0 : config->rope_dims < 2 || config->rope_dims % 2 != 0)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "tensor blk.%d.attn_kv_a_mqa.weight leaves %d dimensions to RoPE, which %s",
+                    first.layer, config->rope_dims,
+                    lacks_rope ? "this model lacks" : "turns pairs");
     if (all_queries % config->n_heads != 0 || all_values % config->n_heads != 0 ||
         config->nope_dims < 1)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
-                    "%s is %d, which does not fit the %d rows of blk.0.attn_q_b.weight and the %d "
-                    "columns of blk.0.attn_output.weight",
+                    "%s is %d, which does not fit the %d rows of blk.%d.attn_q_b.weight and the %d "
+                    "columns of blk.%d.attn_output.weight",
                     loading_key(load, "attention.head_count").text, config->n_heads, all_queries,
-                    all_values);
+                    first.layer, all_values, first.layer);
     return loading_integer(&(int32_t){0}, load, "rope.dimension_count", config->rope_dims,
                            config->rope_dims);
 }
@@ -277,20 +270,20 @@ static gloam_status read_experts(const loading *load) {
     const loading first = loading_at(load, config->n_dense_layers);
     if (!is_routed(load, first.layer))
         return GLOAM_OK;
-    TRY(measure(&config->n_experts, &first, "ffn_gate_inp.weight", 1, "expert_count"));
+    TRY(loading_measure(&config->n_experts, &first, "ffn_gate_inp.weight", 1, "expert_count"));
     if (config->n_experts > MAX_EXPERTS)
         return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
                     "the model has %d experts, and the limit is %d", config->n_experts,
                     MAX_EXPERTS);
     TRY(require_integer(&config->n_experts_used, load, "expert_used_count",
                         MIN(config->n_experts, MAX_EXPERTS_USED)));
-    TRY(measure(&config->expert_width, &first, "ffn_down_exps.weight", 0,
-                "expert_feed_forward_length"));
+    TRY(loading_measure(&config->expert_width, &first, "ffn_down_exps.weight", 0,
+                        "expert_feed_forward_length"));
 
     int32_t n_shared = 0, normalize = config->softmax_routing;
     TRY(loading_integer(&n_shared, load, "expert_shared_count", 0, MAX_EXPERTS));
     if (n_shared > 0 || loading_find(&first, "ffn_down_shexp.weight"))
-        TRY(measure(&config->shared_width, &first, "ffn_down_shexp.weight", 0, NULL));
+        TRY(loading_measure(&config->shared_width, &first, "ffn_down_shexp.weight", 0, NULL));
 
     TRY(loading_integer(&normalize, load, "expert_weights_norm", 0, 1));
     TRY(loading_real(&config->expert_scale, load, "expert_weights_scale", 0, 1e4F));
@@ -302,13 +295,17 @@ static gloam_status read_experts(const loading *load) {
 
 static gloam_status read_indexer(const loading *load) {
     model_config *config = &load->model->config;
-    const loading first = loading_at(load, 0);
+    const loading first = first_latent_layer(load);
     TRY(schedule_read(load));
     TRY(require_integer(&config->index_top_k, load, "attention.indexer.top_k", MAX_DIMENSION));
-    TRY(measure(&config->n_index_heads, &first, "indexer.proj.weight", 1,
-                "attention.indexer.head_count"));
-    TRY(measure(&config->index_dims, &first, "indexer.attn_k.weight", 1,
-                "attention.indexer.key_length"));
+    TRY(loading_measure(&config->n_index_heads, &first, "indexer.proj.weight", 1,
+                        "attention.indexer.head_count"));
+    TRY(loading_measure(&config->index_dims, &first, "indexer.attn_k.weight", 1,
+                        "attention.indexer.key_length"));
+    if (config->pools_keys && config->index_top_k % POOL_SIZE != 0)
+        return FAIL(load->error, GLOAM_ERROR_INPUT, "%s is %d, which is not whole pools of %d",
+                    loading_key(load, "attention.indexer.top_k").text, config->index_top_k,
+                    POOL_SIZE);
     if (config->index_dims < config->rope_dims)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "the indexer's heads have %d dimensions, fewer than RoPE's %d",
@@ -372,10 +369,12 @@ gloam_status config_read(const loading *load) {
         TRY(check_gating(load));
     TRY(read_rope(load));
     TRY(count_layers(load));
-    TRY(measure(&config->width, load, "token_embd.weight", 0, "embedding_length"));
-    TRY(measure(&config->n_vocabulary, load, "token_embd.weight", 1, NULL));
+    TRY(loading_measure(&config->width, load, "token_embd.weight", 0, "embedding_length"));
+    TRY(loading_measure(&config->n_vocabulary, load, "token_embd.weight", 1, NULL));
     TRY(require_real(&config->rms_eps, load, "attention.layer_norm_rms_epsilon", 0, 1));
     TRY(require_integer(&config->n_heads, load, "attention.head_count", MAX_DIMENSION));
+    if (config->family->is_hybrid)
+        TRY(hybrid_read(load));
     TRY(config->family->mixer == MIXER_GROUPED ? measure_grouped_attention(load)
                                                : measure_latent_attention(load));
     TRY(count_dense_layers(load));

@@ -26,6 +26,11 @@ static rope rope_of(const network *net) {
     return (rope){net->weights->rope_frequencies, net->config->rope_dims};
 }
 
+static state_rows states_of(const network *net, int32_t layer) {
+    const cache_rows *region = &net->regions[layer][STATE_REGION];
+    return (state_rows){region->data, region->width, net->table_length, net->undo_rows};
+}
+
 static void product(project_op *project, float *out, matrix weights) {
     project->matrices[project->n_matrices] = weights;
     project->outs[project->n_matrices++] = out;
@@ -51,6 +56,14 @@ static activations rows_from(const forward_pass *pass, size_t row) {
     rows.index_key += row * config->index_dims;
     rows.index_queries += row * n_index_heads * config->index_dims;
     rows.index_head_weights += row * n_index_heads;
+    rows.index_gate += config->pools_keys ? row * config->index_dims : 0;
+    const size_t n_channels = (size_t)config->n_linear_heads * config->linear_dims;
+    for (size_t i = 0; i < N_LINEAR_INPUTS; i++)
+        rows.linear.inputs[i] += row * n_channels;
+    rows.linear.decays += row * n_channels;
+    rows.linear.gates += row * n_channels;
+    rows.linear.out += row * n_channels;
+    rows.linear.betas += row * config->n_linear_heads;
     rows.selected.positions += row * rows.selected.top_k;
     rows.selected.counts += row;
     rows.routes.experts += row * rows.routes.n_slots;
@@ -64,6 +77,7 @@ bool forward_can_share_rows(const model_config *config) {
                               config->n_groups * config->value_dims,
                               config->n_heads * (config->nope_dims + config->rope_dims),
                               config->n_heads * config->value_dims,
+                              config->n_linear_heads * config->linear_dims,
                               config->index_dims,
                               config->n_index_heads,
                               config->index_top_k};
@@ -127,6 +141,11 @@ static void latent_inputs(forward_pass *pass, int32_t layer, const float *x,
         product(&down, buffers->index_head_weights, indexer->head_weights);
     emit_project(pass, layer, "latents", down);
 
+    project_op gates = {.in = x, .norm = down.norm};
+    product(&gates, buffers->index_gate, indexer->gate);
+    if (indexes && net->config->pools_keys)
+        emit_project(pass, layer, "pool gates", gates);
+
     project_op up = {.in = buffers->query_latent, .norm = norm(net, attention->query_norm)};
     product(&up, buffers->queries, attention->query_up);
     if (selects)
@@ -150,7 +169,10 @@ static void latent_attention(forward_pass *pass, int32_t layer, attention_parts 
                             .n_heads = net->config->n_index_heads,
                             .queries = parts.sparse ? buffers->index_queries : NULL,
                             .head_weights = buffers->index_head_weights,
-                            .selected = buffers->selected};
+                            .selected = buffers->selected,
+                            .gates = buffers->index_gate,
+                            .gate_bias = indexer->gate_bias,
+                            .state = states_of(net, layer)};
     if (runs_indexer(net, layer, parts))
         emit(pass, layer, parts.sparse ? "indexer" : "indexer keys",
              (op){.kind = OP_INDEX, .index = index});
@@ -204,7 +226,55 @@ static void grouped_attention(forward_pass *pass, int32_t layer, attention_parts
     emit(pass, layer, attention_label(parts), (op){.kind = OP_GROUPED, .grouped = grouped});
 }
 
+static void linear_inputs(forward_pass *pass, int32_t layer, const float *x,
+                          attention_parts parts) {
+    (void)parts;
+    const layer_weights *weights = &pass->network->weights->layers[layer];
+    const linear_weights *linear = &weights->linear;
+    const linear_activations *buffers = &pass->buffers.linear;
+    project_op heads = {.in = x, .norm = norm(pass->network, weights->attention.norm)};
+    project_op down = heads;
+    for (size_t i = 0; i < N_LINEAR_INPUTS; i++)
+        product(&heads, buffers->inputs[i], linear->projections[i]);
+    emit_project(pass, layer, "attention inputs", heads);
+
+    product(&down, buffers->decay_latent, linear->decay_down);
+    product(&down, buffers->gate_latent, linear->gate_down);
+    product(&down, buffers->betas, linear->beta);
+    emit_project(pass, layer, "gate latents", down);
+    project_op decays = {.in = buffers->decay_latent}, gates = {.in = buffers->gate_latent};
+    product(&decays, buffers->decays, linear->decay_up);
+    emit_project(pass, layer, "decays", decays);
+    product(&gates, buffers->gates, linear->gate_up);
+    emit_project(pass, layer, "output gates", gates);
+}
+
+static void linear_attention(forward_pass *pass, int32_t layer, attention_parts parts) {
+    (void)parts;
+    const network *net = pass->network;
+    const linear_weights *weights = &net->weights->layers[layer].linear;
+    const linear_activations *buffers = &pass->buffers.linear;
+    linear_op linear = {.places = pass->places,
+                        .state = states_of(net, layer),
+                        .n_heads = net->config->n_linear_heads,
+                        .head_dims = net->config->linear_dims,
+                        .decays = buffers->decays,
+                        .gates = buffers->gates,
+                        .betas = buffers->betas,
+                        .decay_bias = weights->decay_bias,
+                        .rates = weights->rates,
+                        .decay_bound = net->config->decay_bound,
+                        .norm = norm(net, weights->head_norm),
+                        .out = buffers->out};
+    for (size_t i = 0; i < N_LINEAR_INPUTS; i++) {
+        linear.inputs[i] = buffers->inputs[i];
+        linear.taps[i] = weights->taps[i];
+    }
+    emit(pass, layer, "linear attention", (op){.kind = OP_LINEAR, .linear = linear});
+}
+
 static const attention_kind attention_kinds[] = {
+    [MIXER_LINEAR] = {linear_inputs, linear_attention},
     [MIXER_LATENT] = {latent_inputs, latent_attention},
     [MIXER_GROUPED] = {grouped_inputs, grouped_attention}};
 
@@ -240,7 +310,9 @@ static void add_attention(forward_pass *pass, int32_t layer, float *x, attention
     else
         kind->attend(pass, layer, parts);
 
-    project_op output = {.in = pass->buffers.attended, .accumulate = true};
+    const bool is_linear = net->config->layers[layer].mixer == MIXER_LINEAR;
+    project_op output = {.in = is_linear ? pass->buffers.linear.out : pass->buffers.attended,
+                         .accumulate = true};
     product(&output, x, net->weights->layers[layer].attention.output);
     if (parts.attends)
         emit_project(pass, layer, "attention output", output);
@@ -286,13 +358,37 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
          (op){.kind = OP_EXPERTS, .experts = experts});
 }
 
+/* Between two sublayers. Without the next one's weights, x becomes the mean of the streams. */
+static void mix_streams(forward_pass *pass, int32_t layer, streams_step step, stream_weights next) {
+    const model_config *config = pass->network->config;
+    const streams_op streams = {.step = step,
+                                .width = config->width,
+                                .streams = pass->buffers.streams,
+                                .x = pass->buffers.x,
+                                .mixing = pass->buffers.mixing,
+                                .weights = next.weights,
+                                .bias = next.bias,
+                                .scales = next.scales,
+                                .rms_eps = config->rms_eps,
+                                .eps = config->stream_eps,
+                                .n_iterations = config->n_sinkhorn_iterations};
+    if (config->layers[layer].has_streams)
+        emit(pass, layer, "streams", (op){.kind = OP_STREAMS, .streams = streams});
+}
+
 void forward_trunk(forward_pass *pass) {
     const layer_range held = pass->network->layers;
+    const streams_step first_step = held.first == 0 ? STREAMS_START : STREAMS_KEEP;
     for (int32_t layer = held.first; layer < held.end; layer++) {
         const attention_parts parts = {true, true, needs_selection(pass, layer)};
+        const layer_weights *weights = &pass->network->weights->layers[layer];
+        mix_streams(pass, layer, layer == held.first ? first_step : STREAMS_UPDATE,
+                    weights->attention_streams);
         add_attention(pass, layer, pass->buffers.x, parts);
+        mix_streams(pass, layer, STREAMS_UPDATE, weights->ffn_streams);
         add_feed_forward(pass, layer, pass->buffers.x);
     }
+    mix_streams(pass, held.end - 1, STREAMS_UPDATE, (stream_weights){0});
 }
 
 void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill) {

@@ -5,15 +5,26 @@
 #include "backend/program.h"
 #include "model/regions.h"
 
+/* What a layer with linear attention derives from x. */
+typedef struct {
+    float *inputs[N_LINEAR_INPUTS], *decays, *gates, *out; /* [n_linear_heads, linear_dims] */
+    float *decay_latent, *gate_latent;                     /* [linear_dims] */
+    float *betas;                                          /* [n_linear_heads] */
+} linear_activations;
+
 /* What operations hand to each other, with a row for each row of the largest pass. */
 typedef struct {
-    float *x;             /* [width], the trunk's residual stream */
+    float *x; /* [width], the trunk's residual stream */
+    /* With hyper-connections the residual is `streams`, and x is each sublayer's mix of them. */
+    float *streams;       /* [N_STREAMS, width] */
+    float *mixing;        /* [N_MIXING] */
     float *query_latent;  /* [query_rank] */
     float *latent;        /* [latent_rank + rope_dims] */
     float *keys, *values; /* [n_groups, value_dims] */
     float *queries;       /* [n_heads, nope_dims + rope_dims] */
     float *attended;      /* [n_heads, value_dims] */
-    float *index_key, *index_queries, *index_head_weights;
+    float *index_key, *index_queries, *index_head_weights, *index_gate;
+    linear_activations linear; /* it may overlap the buffers of the other kinds of attention */
     selection selected;
     routing routes;
     float *logits;  /* [n_vocabulary], only for as many rows as a decode pass has */
@@ -63,7 +74,8 @@ bool forward_can_share_rows(const model_config *);
 /* x[r] = the embedding of tokens[sources ? sources[r] : r], where `sources` is a permutation. */
 void forward_embed(forward_pass *, const int32_t *tokens, const int32_t *sources);
 
-/* The network's layers of the trunk, over x. */
+/* The network's layers of the trunk, over x. With hyper-connections, the first layer starts the
+ * streams from x, a later one is given them, and x is left as their mean. */
 void forward_trunk(forward_pass *);
 
 /* The same over two passes, for a back end that mixes them. The x of `prefill` follows that of

@@ -1,5 +1,6 @@
 #include "model/loading.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -49,10 +50,18 @@ gloam_status loading_require(const gguf_tensor **tensor, const loading *load, co
     return GLOAM_OK;
 }
 
-full_name loading_key(const loading *load, const char *name) {
+static full_name key_name(const loading *load, const char *name) {
     full_name key;
     snprintf(key.text, sizeof key.text, "%s.%s", load->model->config.architecture, name);
     return key;
+}
+
+full_name loading_key(const loading *load, const char *name) {
+    const char *spelling;
+    for (size_t i = 0; (spelling = family_spelling(load->model->config.family, name, i)); i++)
+        if (gguf_find(load->file, key_name(load, spelling).text))
+            return key_name(load, spelling);
+    return key_name(load, name);
 }
 
 gloam_status loading_require_key(const loading *load, const char *name) {
@@ -73,4 +82,22 @@ gloam_status loading_integer(int32_t *integer, const loading *load, const char *
 gloam_status loading_real(float *real, const loading *load, const char *name, float min,
                           float max) {
     return gguf_get_real(real, load->file, loading_key(load, name).text, min, max, load->error);
+}
+
+gloam_status loading_measure(int32_t *size, const loading *load, const char *name, int axis,
+                             const char *key) {
+    const gguf_tensor *tensor;
+    TRY(loading_require(&tensor, load, name));
+    if (tensor->ne[axis] < 1 || tensor->ne[axis] > MAX_DIMENSION)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "tensor %.*s has a dimension of %" PRId64 ", but it must be from 1 to %d",
+                    GGUF_PRINTED(tensor->name), tensor->ne[axis], MAX_DIMENSION);
+    int32_t stated = *size = (int32_t)tensor->ne[axis];
+    if (key)
+        TRY(loading_integer(&stated, load, key, 0, INT32_MAX));
+    if (stated != *size)
+        return FAIL(load->error, GLOAM_ERROR_INPUT,
+                    "%s is %d, but the shape of tensor %.*s says %d", loading_key(load, key).text,
+                    stated, GGUF_PRINTED(tensor->name), *size);
+    return GLOAM_OK;
 }

@@ -23,13 +23,17 @@ void loading_warn(const loading *, const char *format, ...) __attribute__((forma
 const gguf_tensor *loading_find(const loading *, const char *name);
 gloam_status loading_require(const gguf_tensor **tensor, const loading *, const char *name);
 
-/* "<architecture>.<name>", the key that the functions below read. */
+/* "<architecture>.<name>", the key that the functions below read, as the file spells it. */
 full_name loading_key(const loading *, const char *name);
 gloam_status loading_require_key(const loading *, const char *name);
 /* These leave the output as it is if the key is absent. */
 gloam_status loading_integer(int32_t *integer, const loading *, const char *name, int32_t min,
                              int32_t max);
 gloam_status loading_real(float *real, const loading *, const char *name, float min, float max);
+
+/* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
+gloam_status loading_measure(int32_t *size, const loading *, const char *name, int axis,
+                             const char *key);
 
 /* In this order. Each fills its part of the model. */
 gloam_status config_read(const loading *);
@@ -39,6 +43,12 @@ gloam_status weights_bind_mtp(const loading *); /* does nothing if the file has 
 /* The part of config_read that gives layers their indexer roles, once the layers and the context
  * are known. */
 gloam_status schedule_read(const loading *);
+
+/* The part of config_read that is particular to a hybrid, once its layers are counted. */
+gloam_status hybrid_read(const loading *);
+
+/* Turns the `n_linear_heads` decay rates of a layer, as its file stores them, into exp(A_log). */
+gloam_status hybrid_decay_rates(float *rates, const loading *, const float *stored);
 
 void weights_free(gloam_model *);
 

@@ -31,7 +31,7 @@ typedef struct {
 } region_shape;
 
 /* Indices of a layer's regions. */
-enum { ATTENTION_REGION, INDEX_KEY_REGION, MAX_LAYER_REGIONS = 4 };
+enum { ATTENTION_REGION, INDEX_KEY_REGION, STATE_REGION, MAX_LAYER_REGIONS = 4 };
 
 typedef struct {
     region_shape at[MAX_LAYER_REGIONS];
@@ -40,5 +40,8 @@ typedef struct {
 typedef layer_regions region_declarer(const model_config *, int32_t layer, tensor_type cache_type,
                                       tensor_type index_cache_type);
 region_declarer model_regions;
+
+/* Of one sequence or checkpoint, in all layers and the MTP block. */
+size_t model_state_bytes(const model_config *, int32_t undo_rows);
 
 #endif

@@ -32,8 +32,8 @@ static void list_tensor(resident_weights *resident, const tensor_spec *spec, voi
     if (spec->role == ROLE_FLOATS) {
         const float **field = tensor_field(spec, weights);
         if (*field)
-            resident->vectors[resident->n_vectors++] =
-                (struct resident_vector){field, spec->shape[0] * tensor_rows(spec) * sizeof(float)};
+            resident->vectors[resident->n_vectors++] = (struct resident_vector){
+                field, spec->shape[0] * tensor_rows(spec) * tensor_planes(spec) * sizeof(float)};
         return;
     }
     matrix *field = tensor_field(spec, weights);

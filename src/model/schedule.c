@@ -86,8 +86,27 @@ static gloam_status find_schedule(const loading *load) {
     return GLOAM_OK;
 }
 
+/* Every latent layer of a hybrid is Full. Its list may have an entry for the MTP block too. */
+static gloam_status check_hybrid(const loading *load) {
+    const model_config *config = &load->model->config;
+    const gguf_value *list =
+        gguf_find(load->file, loading_key(load, "attention.indexer.types").text);
+    const size_t count = list && list->is_array ? MIN(list->count, (size_t)config->n_layers) : 0;
+    const void *cursor = list ? list->data : NULL;
+    for (int32_t layer = 0; (size_t)layer < count; layer++)
+        if (next_role(list, &cursor, layer) != INDEXER_FULL &&
+            config->layers[layer].mixer != MIXER_LINEAR)
+            return FAIL(load->error, GLOAM_ERROR_UNSUPPORTED,
+                        "the indexer schedule %.*s does not make layer %d Full, as a model with "
+                        "linear attention needs",
+                        GGUF_PRINTED(list->key), layer);
+    return GLOAM_OK;
+}
+
 gloam_status schedule_read(const loading *load) {
     model_config *config = &load->model->config;
+    if (config->family->is_hybrid)
+        return check_hybrid(load);
     TRY(find_schedule(load));
     if (config->layers[0].indexer != INDEXER_FULL)
         return FAIL(load->error, GLOAM_ERROR_INPUT,

@@ -12,6 +12,7 @@ const char *tensor_role_name(tensor_role role) {
                                                   [ROLE_VALUES] = "values",
                                                   [ROLE_ATTENTION_OUTPUT] = "attention output",
                                                   [ROLE_DOWN] = "down matrices",
+                                                  [ROLE_GATE] = "linear gates",
                                                   [ROLE_EXACT] = "indexer weights",
                                                   [ROLE_FLOATS] = "vectors, routers"};
     return names[role];
@@ -38,7 +39,7 @@ static tensor_table every_model_tensor(const model_config *c) {
         {REQUIRED, "output_norm.weight", "model.norm.weight", {width}, ROLE_FLOATS, AT(output_norm)},
         {c->family->head, "output.weight", "lm_head.weight", {width, c->n_vocabulary}, ROLE_HEAD, AT(output)},
         /* The file has divisors of the frequencies, with which Llama 3.1 lengthens its context. */
-        {OPTIONAL, "rope_freqs.weight", NULL, {c->rope_dims / 2}, ROLE_FLOATS, AT(rope_frequencies)},
+        {when(c->rope_dims > 0, OPTIONAL), "rope_freqs.weight", NULL, {c->rope_dims / 2}, ROLE_FLOATS, AT(rope_frequencies)},
     };
     return table_of(rows, COUNT_OF(rows));
 }
@@ -52,6 +53,9 @@ static tensor_table every_layer_tensor(const model_config *c, layer_kind layer) 
     const presence head_norms = when(c->has_head_norms, grouped);
     const presence latent = when(layer.mixer == MIXER_LATENT, REQUIRED);
     const presence indexer = layer.indexer == INDEXER_FULL ? REQUIRED : when(layer.indexer == INDEXER_SHARED, UNUSED);
+    const presence pooled = when(c->pools_keys, indexer);
+    const presence linear = when(layer.mixer == MIXER_LINEAR, REQUIRED);
+    const presence streams = when(layer.has_streams, REQUIRED);
     const presence dense = when(layer.ffn == FFN_DENSE, REQUIRED);
     const presence routed = when(layer.ffn == FFN_EXPERTS, REQUIRED);
     const presence router_bias = when(routed && !c->softmax_routing, EXPECTED);
@@ -60,6 +64,7 @@ static tensor_table every_layer_tensor(const model_config *c, layer_kind layer) 
     const int64_t width = c->width, n_heads = c->n_heads, n_experts = c->n_experts;
     const int64_t n_q = n_heads * c->value_dims, n_kv = (int64_t)c->n_groups * c->value_dims, n_qkv = n_q + 2 * n_kv;
     const int64_t kv_rows = c->nope_dims + c->value_dims, expert_width = c->expert_width;
+    const int64_t linear_dims = c->linear_dims, n_linear = c->n_linear_heads * linear_dims;
 
     const tensor_spec rows[] = {
         {REQUIRED, "attn_norm.weight", "input_layernorm.weight", {width}, ROLE_FLOATS, AT(attention.norm)},
@@ -94,8 +99,32 @@ static tensor_table every_layer_tensor(const model_config *c, layer_kind layer) 
         {indexer, "indexer.proj.weight", "self_attn.indexer.weights_proj.weight", {width, c->n_index_heads}, ROLE_EXACT, AT(indexer.head_weights)},
         {indexer, "indexer.k_norm.weight", "self_attn.indexer.k_norm.weight", {c->index_dims}, ROLE_FLOATS, AT(indexer.key_weight)},
         {indexer, "indexer.k_norm.bias", "self_attn.indexer.k_norm.bias", {c->index_dims}, ROLE_FLOATS, AT(indexer.key_bias)},
+        {pooled, "indexer_compressor_gate.weight", "self_attn.indexer.index_kpool_compress_gate", {width, c->index_dims}, ROLE_EXACT, AT(indexer.gate)},
+        {pooled, "indexer_compressor_ape.weight", "self_attn.indexer.index_kpool_compress_ape", {c->index_dims, POOL_SIZE}, ROLE_FLOATS, AT(indexer.gate_bias)},
 
-        {REQUIRED, "attn_output.weight", "self_attn.o_proj.weight", {n_q, width}, ROLE_ATTENTION_OUTPUT, AT(attention.output)},
+        {linear, "attn_q.weight", "self_attn.q_proj.weight", {width, n_linear}, AT(linear.projections[LINEAR_QUERIES])},
+        {linear, "attn_k.weight", "self_attn.k_proj.weight", {width, n_linear}, AT(linear.projections[LINEAR_KEYS])},
+        {linear, "attn_v.weight", "self_attn.v_proj.weight", {width, n_linear}, ROLE_VALUES, AT(linear.projections[LINEAR_VALUES])},
+        {linear, "ssm_conv1d_q.weight", "self_attn.q_conv1d.weight", {CONV_TAPS, 1, n_linear}, ROLE_FLOATS, AT(linear.taps[LINEAR_QUERIES])},
+        {linear, "ssm_conv1d_k.weight", "self_attn.k_conv1d.weight", {CONV_TAPS, 1, n_linear}, ROLE_FLOATS, AT(linear.taps[LINEAR_KEYS])},
+        {linear, "ssm_conv1d_v.weight", "self_attn.v_conv1d.weight", {CONV_TAPS, 1, n_linear}, ROLE_FLOATS, AT(linear.taps[LINEAR_VALUES])},
+        {linear, "ssm_f_a.weight", "self_attn.f_a_proj.weight", {width, linear_dims}, ROLE_GATE, AT(linear.decay_down)},
+        {linear, "ssm_f_b.weight", "self_attn.f_b_proj.weight", {linear_dims, n_linear}, ROLE_GATE, AT(linear.decay_up)},
+        {linear, "ssm_g_a.weight", "self_attn.g_a_proj.weight", {width, linear_dims}, ROLE_GATE, AT(linear.gate_down)},
+        {linear, "ssm_g_b.weight", "self_attn.g_b_proj.weight", {linear_dims, n_linear}, ROLE_GATE, AT(linear.gate_up)},
+        {linear, "ssm_beta.weight", "self_attn.b_proj.weight", {width, c->n_linear_heads}, ROLE_GATE, AT(linear.beta)},
+        {linear, "ssm_dt.bias", "self_attn.dt_bias", {n_linear}, ROLE_FLOATS, AT(linear.decay_bias)},
+        {linear, "ssm_a", "self_attn.A_log", {c->n_linear_heads}, ROLE_FLOATS, AT(linear.rates), .is_negated_exp = true},
+        {linear, "ssm_norm.weight", "self_attn.o_norm.weight", {linear_dims}, ROLE_FLOATS, AT(linear.head_norm)},
+
+        {streams, "hc_attn_fn.weight", "hc_attn_fn", {N_STREAMS * width, N_MIXING}, ROLE_FLOATS, AT(attention_streams.weights)},
+        {streams, "hc_attn_base.weight", "hc_attn_base", {N_MIXING}, ROLE_FLOATS, AT(attention_streams.bias)},
+        {streams, "hc_attn_scale.weight", "hc_attn_scale", {3}, ROLE_FLOATS, AT(attention_streams.scales)},
+        {streams, "hc_ffn_fn.weight", "hc_ffn_fn", {N_STREAMS * width, N_MIXING}, ROLE_FLOATS, AT(ffn_streams.weights)},
+        {streams, "hc_ffn_base.weight", "hc_ffn_base", {N_MIXING}, ROLE_FLOATS, AT(ffn_streams.bias)},
+        {streams, "hc_ffn_scale.weight", "hc_ffn_scale", {3}, ROLE_FLOATS, AT(ffn_streams.scales)},
+
+        {REQUIRED, "attn_output.weight", "self_attn.o_proj.weight", {linear ? n_linear : n_q, width}, ROLE_ATTENTION_OUTPUT, AT(attention.output)},
         {REQUIRED, "ffn_norm.weight", "post_attention_layernorm.weight", {width}, ROLE_FLOATS, AT(ffn_norm)},
 
         {dense, "ffn_gate.weight", "mlp.gate_proj.weight", {width, c->dense_width}, AT(shared.gate)},
@@ -171,6 +200,7 @@ tensor_role tensor_role_of(text_view name) {
     const tensor_table table = tensor_layer_of(&name, name) == NO_LAYER
                                    ? every_model_tensor(&any)
                                    : every_layer_tensor(&any, any.layers[0]);
+    name = family_usual_name(name);
     /* As in llama.cpp's mixes, a fused tensor counts as values if they are among its parts. */
     if (view_equals(name, view_of("attn_kv_b.weight")) ||
         view_equals(name, view_of("attn_qkv.weight")))

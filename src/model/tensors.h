@@ -5,7 +5,7 @@
 
 #include "model/family.h"
 
-enum { MAX_TABLE_ROWS = 48 };
+enum { MAX_TABLE_ROWS = 72 };
 
 /* What a tensor is to a quantisation mix. */
 typedef enum {
@@ -15,6 +15,7 @@ typedef enum {
     ROLE_VALUES,           /* makes attention's values */
     ROLE_ATTENTION_OUTPUT, /* merges attention's heads */
     ROLE_DOWN,             /* the last matrix of a feed-forward network */
+    ROLE_GATE,             /* a small matrix of linear attention, whose errors a state keeps */
     ROLE_EXACT,            /* a matrix that stays F32, since its rounding would flip choices */
     ROLE_FLOATS,           /* stays F32 too, and its field is a `const float *`, not a `matrix` */
     ROLE_COUNT
@@ -38,7 +39,8 @@ typedef struct {
     tensor_role role;
     size_t field; /* its offset in the table's struct of weights */
     fused_tensor fused;
-    bool is_rotated; /* it makes the heads of grouped attention that RoPE turns */
+    bool is_rotated;     /* it makes the heads of grouped attention that RoPE turns */
+    bool is_negated_exp; /* GGUF has -exp of the checkpoint's values */
 } tensor_spec;
 
 typedef struct {

@@ -26,8 +26,9 @@ typedef enum {
 
 /* The part of a layer through which positions see each other. */
 typedef enum {
-    MIXER_LATENT, /* multi-head latent attention; sparse if the layer has an indexer role */
-    MIXER_GROUPED /* grouped-query attention */
+    MIXER_LATENT,  /* multi-head latent attention; sparse if the layer has an indexer role */
+    MIXER_GROUPED, /* grouped-query attention */
+    MIXER_LINEAR   /* linear attention, with a state in place of a cache */
 } mixer_kind;
 
 typedef enum { FFN_DENSE, FFN_EXPERTS } ffn_kind;
@@ -36,6 +37,7 @@ typedef struct {
     mixer_kind mixer;
     indexer_role indexer;
     ffn_kind ffn;
+    bool has_streams; /* hyper-connections surround its two parts */
 } layer_kind;
 
 /* Layers `first` to `end` - 1 of the trunk. */
@@ -64,17 +66,31 @@ typedef struct {
     int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
     bool rope_halves, has_head_norms;         /* as in grouped_op */
 
+    int32_t n_linear_heads, linear_dims; /* 0 without linear attention */
+    float decay_bound;                   /* as in linear_op */
+
+    int32_t n_streams; /* of the residual between the trunk's layers: 1 or N_STREAMS */
+    int32_t n_sinkhorn_iterations;
+    float stream_eps;
+
     /* Widths of the feed-forward networks; 0 for one that the model lacks. */
     int32_t dense_width, expert_width, shared_width;
     int32_t n_experts, n_experts_used;
     float expert_scale;
+    float ffn_limit; /* as in ffn */
     bool normalize_experts, softmax_routing;
 
     int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
+    bool pools_keys;                                /* as in index_op */
     bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
 
     sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
 } model_config;
+
+/* The room for one row's selection. With pools, it also holds the unfinished one. */
+static inline int32_t config_selection_width(const model_config *config) {
+    return config->index_top_k + (config->pools_keys ? POOL_SIZE : 0);
+}
 
 /* The tables of tensors.c give each field's shape. Blocks are aligned as in blocks.h. Vectors and
  * routers are finite and aligned to 16. What a layer does not use is zeroed. */
@@ -97,11 +113,29 @@ typedef struct {
 typedef struct {
     matrix query, key, head_weights;
     const float *key_weight, *key_bias;
+    matrix gate; /* these two only if keys are pooled */
+    const float *gate_bias;
 } indexer_weights;
+
+/* Linear attention's norm and output matrix are those of attention_weights. */
+typedef struct {
+    matrix projections[N_LINEAR_INPUTS];
+    const float *taps[N_LINEAR_INPUTS];
+    matrix decay_down, decay_up, gate_down, gate_up, beta;
+    const float *decay_bias, *head_norm;
+    const float *rates; /* exp(A_log), however the file stores it */
+} linear_weights;
+
+/* The hyper-connection before a sublayer, as in streams_op. */
+typedef struct {
+    const float *weights, *bias, *scales;
+} stream_weights;
 
 typedef struct {
     attention_weights attention;
     indexer_weights indexer; /* in Full layers */
+    linear_weights linear;
+    stream_weights attention_streams, ffn_streams;
     const float *ffn_norm;
     const float *router, *router_bias; /* the bias may be NULL */
     ffn routed;                        /* a plane per expert */

@@ -67,7 +67,7 @@ static gloam_status bind_matrix(matrix *bound, const loading *load, const gguf_t
 
 static gloam_status bind_floats(const float **bound, const loading *load,
                                 const gguf_tensor *tensor) {
-    const size_t n = tensor->ne[0] * tensor->ne[1];
+    const size_t n = tensor->ne[0] * tensor->ne[1] * tensor->ne[2];
     if (tensor->type == TYPE_F32 && (uintptr_t)tensor->data % VECTOR_ALIGNMENT == 0) {
         *bound = tensor->data;
     } else {
@@ -137,6 +137,19 @@ static gloam_status bind_fused(void *field, const loading *load, const tensor_sp
     return fused->is_transposed ? transpose(field, load, share) : GLOAM_OK;
 }
 
+/* Writers differ in where they put dimensions of 1. */
+static bool has_shape_but_for_ones(const gguf_tensor *tensor, const tensor_spec *spec) {
+    size_t next = 0;
+    for (size_t i = 0; i <= GGUF_MAX_DIMS; i++) {
+        while (next < COUNT_OF(spec->shape) && spec->shape[next] <= 1)
+            next++;
+        if (i < GGUF_MAX_DIMS && tensor->ne[i] != 1 &&
+            (next == COUNT_OF(spec->shape) || tensor->ne[i] != spec->shape[next++]))
+            return false;
+    }
+    return next == COUNT_OF(spec->shape) && tensor->ne[3] == 1;
+}
+
 /* Leaves the field as it is if the file may lack the tensor, and does. */
 static gloam_status bind_tensor(void *field, const loading *load, const tensor_spec *spec) {
     const gguf_tensor *tensor = loading_find(load, spec->name);
@@ -150,7 +163,8 @@ static gloam_status bind_tensor(void *field, const loading *load, const tensor_s
     if (!tensor && spec->presence != REQUIRED)
         return GLOAM_OK;
     TRY(loading_require(&tensor, load, spec->name));
-    TRY(check_shape(tensor, load, spec->shape[0], tensor_rows(spec), tensor_planes(spec)));
+    if (spec->role != ROLE_FLOATS || !has_shape_but_for_ones(tensor, spec))
+        TRY(check_shape(tensor, load, spec->shape[0], tensor_rows(spec), tensor_planes(spec)));
     return spec->role == ROLE_FLOATS ? bind_floats(field, load, tensor)
                                      : bind_matrix(field, load, tensor);
 }
@@ -162,10 +176,20 @@ static gloam_status bind_table(void *weights, const loading *load, tensor_table 
     return GLOAM_OK;
 }
 
-static gloam_status bind_layer(const loading *load, int32_t layer) {
-    const loading block = loading_at(load, layer);
-    return bind_table(&load->model->weights.layers[layer], &block,
-                      layer_tensors(&load->model->config, layer));
+static gloam_status bind_layer(const loading *block, int32_t layer) {
+    const model_config *c = &block->model->config;
+    layer_weights *bound = &block->model->weights.layers[layer];
+    TRY(bind_table(bound, block, layer_tensors(c, layer)));
+    bound->routed.limit = bound->routed.gate.data ? c->ffn_limit : 0;
+    bound->shared.limit = bound->shared.gate.data ? c->ffn_limit : 0;
+    if (c->layers[layer].mixer != MIXER_LINEAR)
+        return GLOAM_OK;
+    float *rates = keep(block, c->n_linear_heads * sizeof *rates);
+    if (!rates)
+        return FAIL_MEMORY(block->error);
+    TRY(hybrid_decay_rates(rates, block, bound->linear.rates));
+    bound->linear.rates = rates;
+    return GLOAM_OK;
 }
 
 static void mark_known(bool *is_known, const loading *load, tensor_table table) {
@@ -215,7 +239,7 @@ static gloam_status derive_vectors(model_weights *bound, const loading *load) {
                          (divisors ? divisors[i] : 1);
     for (int32_t i = 0; i < c->width; i++)
         norm[i] = bound->output_norm[i] * c->logit_scale;
-    bound->rope_frequencies = frequencies;
+    bound->rope_frequencies = c->rope_dims > 0 ? frequencies : NULL;
     bound->output_norm = norm;
     return GLOAM_OK;
 }
@@ -230,22 +254,25 @@ gloam_status weights_bind_trunk(const loading *load) {
     TRY(derive_vectors(bound, load));
     if (!bound->output.data)
         bound->output = bound->embedding;
-    for (int32_t layer = 0; layer < c->n_layers; layer++)
-        TRY(bind_layer(load, layer));
+    for (loading block = loading_at(load, 0); block.layer < c->n_layers; block.layer++)
+        TRY(bind_layer(&block, block.layer));
     return refuse_unknown_tensors(load);
 }
 
 gloam_status weights_bind_mtp(const loading *load) {
     model_config *c = &load->model->config;
-    const loading block = loading_at(load, c->n_layers);
+    /* The REAP-50 fork's draft files have the block as layer 0, and its last norm as theirs. */
+    const bool stands_alone =
+        load->file != load->model->file && gguf_find(load->file, "glm5-next-mtp.block_count");
+    const loading block = loading_at(load, stands_alone ? 0 : c->n_layers);
     model_weights *bound = &load->model->weights;
     if (!loading_find(&block, "nextn.eh_proj.weight"))
         return GLOAM_OK;
     if (c->n_experts == 0)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
-                    "layer %d needs experts, and the model has none", block.layer);
+                    "layer %d needs experts, and the model has none", c->n_layers);
     c->has_mtp = true;
-    c->layers[block.layer].indexer = c->n_index_heads > 0 ? INDEXER_FULL : INDEXER_NONE;
+    c->layers[c->n_layers].indexer = c->n_index_heads > 0 ? INDEXER_FULL : INDEXER_NONE;
 
     /* The block reads the trunk's embedding, so a draft file must have the same vocabulary. */
     const gguf_tensor *embedding = loading_find(load, "token_embd.weight");
@@ -253,5 +280,9 @@ gloam_status weights_bind_mtp(const loading *load) {
         TRY(check_shape(embedding, load, c->width, c->n_vocabulary, 1));
     bound->mtp.output_norm = bound->output_norm;
     TRY(bind_table(&bound->mtp, &block, mtp_tensors(c)));
-    return bind_layer(load, block.layer);
+    const tensor_spec own_norm = {
+        REQUIRED, "output_norm.weight", NULL, {c->width}, .role = ROLE_FLOATS};
+    if (stands_alone)
+        TRY(bind_tensor(&bound->mtp.output_norm, load, &own_norm));
+    return bind_layer(&block, c->n_layers);
 }

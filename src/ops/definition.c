@@ -27,4 +27,5 @@ void describe_cache(char *text, const cache_rows *cache, const rope *turn) {
     describe_format(text, " cache=%s:%d rope=%d", quant_format_of(cache->type)->name, cache->width,
                     turn->n_dims);
     describe_flag(text, cache->rotated, "rotated");
+    describe_flag(text, cache->pooled, "pooled");
 }

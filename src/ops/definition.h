@@ -45,7 +45,7 @@ extern const char op_present;
 #define EXAMPLE_PLACES                                                                             \
     { OP_PRESENT, OP_PRESENT, OP_PRESENT, 0 }
 #define EXAMPLE_CACHE(width)                                                                       \
-    { OP_PRESENT, TYPE_F16, width, sizeof(uint16_t) * (width), false }
+    { OP_PRESENT, TYPE_F16, width, .row_bytes = sizeof(uint16_t) * (width) }
 #define EXAMPLE_MATRIX(n_in, n_out, n_planes)                                                      \
     { OP_PRESENT, TYPE_F16, n_in, n_out, n_planes, sizeof(uint16_t) * (n_in) * (n_out), false }
 

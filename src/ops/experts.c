@@ -38,6 +38,7 @@ static void describe(char *text, const op *operation) {
     describe_ffn(text, "routed", &o->routed);
     describe_ffn(text, o->routes.n_slots ? "shared" : "dense", &o->shared);
     describe_flag(text, o->norm.weight, "norm");
+    describe_flag(text, o->routed.limit > 0 || o->shared.limit > 0, "clamped");
 }
 
 static size_t scratch_floats(const op *operation) {
@@ -64,7 +65,7 @@ static void apply_ffn(float *rows, int32_t n_rows, const ffn *network, int32_t p
     multiply(gates, &network->gate, plane, rows, n_rows, scratch, how);
     multiply(ups, &network->up, plane, rows, n_rows, scratch, how);
     for (size_t i = 0; i < n_hidden; i++)
-        gates[i] = silu(gates[i]) * ups[i];
+        gates[i] = clamped_swiglu(gates[i], ups[i], network->limit);
     multiply(rows, &network->down, plane, gates, n_rows, scratch, how);
 }
 
@@ -126,5 +127,5 @@ const op_definition experts_definition = {
                         .width = 64,
                         .routes = {OP_PRESENT, OP_PRESENT, 2},
                         .routed = {EXAMPLE_MATRIX(64, 32, 3), EXAMPLE_MATRIX(64, 32, 3),
-                                   EXAMPLE_MATRIX(32, 64, 3)}},
+                                   .down = EXAMPLE_MATRIX(32, 64, 3)}},
 };

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ops/states.h"
+
 void rms_apply(float *out, const float *in, int32_t n, rms_norm norm) {
     if (!norm.weight) {
         memmove(out, in, n * sizeof *out);
@@ -93,7 +95,7 @@ int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k) 
 
 static void route_scores(float *scores, const route_op *route, const float *products) {
     for (int32_t e = 0; e < route->n_experts; e++)
-        scores[e] = route->softmax ? products[e] : 1 / (1 + expf(-products[e]));
+        scores[e] = route->softmax ? products[e] : sigmoid(products[e]);
     if (route->softmax)
         softmax_apply(scores, route->n_experts);
 }
@@ -149,9 +151,38 @@ void sample_choose(const sample_op *sample, int32_t row) {
             token == TOKEN_NOT_FINITE ? 0 : probability_of(token, logits, n);
 }
 
-void index_key(float *key, const index_op *index, int32_t row) {
+/* Divides each line of C by its sum. A line's values lie `along` apart, and the lines `across`. */
+static void balance(float *c, size_t along, size_t across, float eps) {
+    for (float *line = c; line < c + N_STREAMS * across; line += across) {
+        float total = 0;
+        for (size_t i = 0; i < N_STREAMS; i++)
+            total += line[i * along];
+        for (size_t i = 0; i < N_STREAMS; i++)
+            line[i * along] /= total + eps;
+    }
+}
+
+void streams_coefficients(float *mixing, const streams_op *o, float squares) {
+    const float factor = 1 / sqrtf(squares / (float)(N_STREAMS * o->width) + o->rms_eps);
+    for (size_t i = 0; i < N_MIXING; i++)
+        mixing[i] = mixing[i] * factor * o->scales[i < MIXING_C ? i / N_STREAMS : 2] + o->bias[i];
+    float *c = mixing + MIXING_C;
+    for (size_t i = 0; i < N_STREAMS; i++) {
+        mixing[MIXING_PRE + i] = sigmoid(mixing[MIXING_PRE + i]) + o->eps;
+        mixing[MIXING_POST + i] = 2 * sigmoid(mixing[MIXING_POST + i]);
+        softmax_apply(c + i * N_STREAMS, N_STREAMS);
+    }
+    for (size_t i = MIXING_C; i < N_MIXING; i++)
+        mixing[i] += o->eps;
+    for (int32_t i = 0; i < o->n_iterations; i++) {
+        if (i > 0)
+            balance(c, 1, N_STREAMS, o->eps);
+        balance(c, N_STREAMS, 1, o->eps);
+    }
+}
+
+static void normalize_key(float *key, const float *in, const index_op *index) {
     const int32_t width = index->cache.width;
-    const float *in = index->keys + (size_t)row * width;
     float total = 0;
     for (int32_t i = 0; i < width; i++)
         total += in[i];
@@ -160,7 +191,64 @@ void index_key(float *key, const index_op *index, int32_t row) {
     rms_apply(key, key, width, (rms_norm){index->key_weight, index->key_eps});
     for (int32_t i = 0; i < width; i++)
         key[i] += index->key_bias[i];
+}
+
+void index_key(float *key, const index_op *index, int32_t row) {
+    normalize_key(key, index->keys + (size_t)row * index->cache.width, index);
     rope_apply(key, index->rope, index->places.positions[row]);
+}
+
+static float *ring_row(const index_op *index, int32_t row, int32_t position) {
+    return state_of_row(&index->state, &index->places, row) +
+           (size_t)(position % pool_ring_rows(index->state.undo_rows)) * 2 * index->cache.width;
+}
+
+void index_pool_key(float *keys, const index_op *index, int32_t row) {
+    const size_t width = index->cache.width;
+    const float *gates[POOL_SIZE];
+    bool is_in_pass = true;
+    for (int32_t back = 0; back < POOL_SIZE; back++) {
+        const float *kept = ring_row(index, row, index->places.positions[row] - back);
+        const size_t t = POOL_SIZE - 1 - back;
+        normalize_key(keys + t * width, is_in_pass ? index->keys + (row - back) * width : kept,
+                      index);
+        gates[t] = is_in_pass ? index->gates + (row - back) * width : kept + width;
+        is_in_pass = is_in_pass && !starts_segment(&index->places, row - back);
+    }
+    for (size_t i = 0; i < width; i++) {
+        float shares[POOL_SIZE], sum = 0;
+        for (size_t t = 0; t < POOL_SIZE; t++)
+            shares[t] = gates[t][i] + index->gate_bias[t * width + i];
+        softmax_apply(shares, POOL_SIZE);
+        for (size_t t = 0; t < POOL_SIZE; t++)
+            sum += shares[t] * keys[t * width + i];
+        keys[i] = sum;
+    }
+}
+
+void index_update_state(const index_op *index, int32_t n_rows) {
+    const size_t width = index->cache.width;
+    for (int32_t r = 0; r < n_rows; r++) {
+        float *kept = ring_row(index, r, index->places.positions[r]);
+        memcpy(kept, index->keys + r * width, width * sizeof *kept);
+        memcpy(kept + width, index->gates + r * width, width * sizeof *kept);
+    }
+}
+
+void index_select(const index_op *index, int32_t row, const float *scores) {
+    int32_t *positions = index->selected.positions + (size_t)row * index->selected.top_k;
+    const int32_t length = index->places.positions[row] + 1, span = index_key_span(index);
+    const int32_t n_keys = length / span, n_most = index_most_keys(index);
+    int32_t count = 0, next = 0;
+    if (n_keys > n_most) {
+        count = span * select_top(positions, scores, n_keys, n_most);
+        for (int32_t i = count - 1; span > 1 && i >= 0; i--)
+            positions[i] = positions[i / span] * span + i % span;
+        next = n_keys * span;
+    }
+    while (next < length)
+        positions[count++] = next++;
+    index->selected.counts[row] = count;
 }
 
 void index_query(float *query, const index_op *index, int32_t row, int32_t head) {

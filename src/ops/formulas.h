@@ -22,6 +22,17 @@ static inline float silu(float z) {
     return z / (1 + expf(-z));
 }
 
+static inline float sigmoid(float z) {
+    return 1 / (1 + expf(-z));
+}
+
+/* The hidden value of a network whose limit is this. A NaN stays one. */
+static inline float clamped_swiglu(float gate, float up, float limit) {
+    if (limit == 0)
+        return silu(gate) * up;
+    return silu(gate > limit ? limit : gate) * (up > limit ? limit : up < -limit ? -limit : up);
+}
+
 /* In place. */
 void softmax_apply(float *scores, size_t n);
 
@@ -35,9 +46,30 @@ void route_choose(const route_op *, int32_t row, const float *products);
 /* Chooses the token of `row`. */
 void sample_choose(const sample_op *, int32_t row);
 
+/* Turns the products of a row's streams with the weights, [N_MIXING], into its coefficients.
+ * `squares` is the sum of the streams' squares. */
+void streams_coefficients(float *mixing, const streams_op *, float squares);
+
 /* What is stored for `row`, before encoding: [cache.width]. */
 void index_key(float *key, const index_op *, int32_t row);
 void attend_latent(float *latent, const attend_op *, int32_t row);
+
+/* For a pooled indexer. The key of the pool that `row` completes is left at the start of `keys`,
+ * which has room for [POOL_SIZE, cache.width]. All keys are made before the state is updated. */
+void index_pool_key(float *keys, const index_op *, int32_t row);
+void index_update_state(const index_op *, int32_t n_rows);
+
+/* The positions that share one of the indexer's keys, and the most keys that a row selects. */
+static inline int32_t index_key_span(const index_op *index) {
+    return index->cache.pooled ? POOL_SIZE : 1;
+}
+
+static inline int32_t index_most_keys(const index_op *index) {
+    return index->selected.top_k / index_key_span(index) - index->cache.pooled;
+}
+
+/* Fills the selection of `row` from its keys' scores. They are read only if some key loses. */
+void index_select(const index_op *, int32_t row, const float *scores);
 
 /* One head's query as it meets the keys: [cache.width]. */
 void index_query(float *query, const index_op *, int32_t row, int32_t head);
@@ -51,7 +83,13 @@ void grouped_queries(float *queries, const grouped_op *, int32_t row, const floa
 static inline void *cache_row(const cache_rows *cache, const row_places *places, int32_t row,
                               int32_t position) {
     const size_t page = (size_t)places->pages[places->tables[row] + position / PAGE_ROWS];
-    return (char *)cache->data + (page * PAGE_ROWS + position % PAGE_ROWS) * cache->row_bytes;
+    const size_t index = page * PAGE_ROWS + position % PAGE_ROWS;
+    return (char *)cache->data + (cache->pooled ? index / POOL_SIZE : index) * cache->row_bytes;
+}
+
+/* Whether a row of the cache is stored at this position. */
+static inline bool cache_stores_at(const cache_rows *cache, int32_t position) {
+    return !cache->pooled || position % POOL_SIZE == POOL_SIZE - 1;
 }
 
 /* Encodes `values` at the position of `row`, and may overwrite them. */

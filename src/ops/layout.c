@@ -47,15 +47,28 @@ void layout_matrix(op_layout *l, const matrix *weights, bool is_routed) {
     l->matrices[l->n_matrices++].is_routed = is_routed;
 }
 
-void layout_cache(op_layout *l, const row_places *places, const rope *turn, const cache_rows *cache,
-                  bool stores_rows) {
+static void layout_places(op_layout *l, const row_places *places) {
     layout_integers(l, "positions", &places->positions, ROWS_IN, 1);
     layout_integers(l, "tables", &places->tables, ROWS_IN, 1);
+    l->places = (row_places *)places;
+}
+
+void layout_state(op_layout *l, const row_places *places, const state_rows *state) {
+    if (!l->places)
+        layout_places(l, places);
+    layout_bytes(l, "state", &state->data, BUFFER_READ | BUFFER_WRITTEN | BUFFER_STATE,
+                 state->width * sizeof(float))
+        ->n_rows = l->extent.n_states;
+    l->state = (state_rows *)state;
+}
+
+void layout_cache(op_layout *l, const row_places *places, const rope *turn, const cache_rows *cache,
+                  bool stores_rows) {
+    layout_places(l, places);
     layout_integers(l, "pages", &places->pages, BUFFER_READ, l->extent.n_page_entries);
     layout_floats(l, "frequencies", &turn->frequencies, BUFFER_READ, turn->n_dims / 2);
     layout_bytes(l, "cache", &cache->data, BUFFER_READ | BUFFER_WRITTEN, cache->row_bytes)->n_rows =
         l->extent.n_cache_rows;
-    l->places = (row_places *)places;
     l->rope = turn;
     l->cache = cache;
     l->stores_rows = stores_rows;

@@ -4,7 +4,7 @@
 
 #include "ops/ops.h"
 
-enum { MAX_BUFFERS = 16, MAX_MATRICES = 6 };
+enum { MAX_BUFFERS = 20, MAX_MATRICES = 6 };
 
 /* A buffer's properties. A filter asks for all of those that it has. */
 enum {
@@ -16,6 +16,7 @@ enum {
     /* The main input, in which checks put NaNs, outliers and huge values. An operation with a cache
      * only stores its rows when this input is absent. */
     BUFFER_MAIN = 16,
+    BUFFER_STATE = 32, /* It has a row of floats for each sequence. */
 
     ROWS_IN = BUFFER_PER_ROW | BUFFER_READ,
     ROWS_OUT = BUFFER_PER_ROW | BUFFER_WRITTEN,
@@ -31,7 +32,7 @@ typedef struct {
 
 /* The sizes that follow from an operation's data, and not from its arguments. */
 typedef struct {
-    size_t n_page_entries, n_cache_rows, n_source_rows;
+    size_t n_page_entries, n_cache_rows, n_source_rows, n_states;
 } op_extent;
 
 /* Only what is present is listed. */
@@ -52,6 +53,7 @@ typedef struct {
     const struct rope *rope;
     const cache_rows *cache;
     bool stores_rows; /* It writes the cache rows at its own positions. */
+    state_rows *state;
     const selection *selected;
     const routing *routes;
     bool chooses; /* It writes `selected` or `routes`, where other operations read them. */
@@ -69,6 +71,7 @@ void layout_indices(op_layout *, const char *name, const int32_t *const *field, 
 void layout_matrix(op_layout *, const matrix *, bool is_routed);
 void layout_cache(op_layout *, const row_places *, const rope *, const cache_rows *,
                   bool stores_rows);
+void layout_state(op_layout *, const row_places *, const state_rows *); /* after any cache */
 void layout_selection(op_layout *, const selection *, unsigned properties);
 void layout_routes(op_layout *, const routing *, unsigned properties);
 

@@ -19,7 +19,11 @@ enum {
     MAX_PROJECTIONS = 4, /* matrices that share an input */
     MAX_EXPERTS = 1024,
     MAX_EXPERTS_USED = 16,
-    NO_EXPERT = -1
+    NO_EXPERT = -1,
+    POOL_SIZE = 4, /* positions that share a key in a pooled indexer */
+    CONV_TAPS = 4, /* positions that linear attention's convolution sees */
+    N_STREAMS = 4, /* residual streams under hyper-connections */
+    N_MIXING = N_STREAMS * (N_STREAMS + 2)
 };
 
 typedef enum {
@@ -70,7 +74,18 @@ typedef struct {
      * spreads their outliers. Only with Q4_0: for `grouped`, and for `attend` if R is a multiple
      * of 32. */
     bool rotated;
+    bool pooled; /* POOL_SIZE positions share a row, so a page has that many times fewer */
 } cache_rows;
+
+/* One layer's states: a row of `width` floats for each sequence. Row r of a pass has the state
+ * places.tables[r] / table_length. A state that starts at position 0 may hold anything.
+ *
+ * A segment is a run of rows with one table and consecutive positions. It starts where its state's
+ * last segment ended or, if that was decode, at one of the last undo_rows positions of it. */
+typedef struct {
+    float *data;
+    int32_t width, table_length, undo_rows;
+} state_rows;
 
 /* The positions that each row attends to, in ascending order. */
 typedef struct {
@@ -89,6 +104,7 @@ typedef struct {
 /* down (silu(gate x) * (up x)). The three may differ in type. */
 typedef struct {
     matrix gate, up, down;
+    float limit; /* unless 0, gate x is clamped to at most this, and up x to within +-limit */
 } ffn;
 
 /* out[r] = scale * row tokens[r] of the table. A negative token reads row 0. */
@@ -123,7 +139,12 @@ typedef struct {
  * the first dimensions. Then each row at position p scores the keys 0..p,
  *     score[t] = sum over heads of head_weight * max(0, rope(query) . key[t]),
  * and selects the min(top_k, p + 1) best, the lower position among equals. Only the order of the
- * scores matters, so the model's positive constant factor is left out. */
+ * scores matters, so the model's positive constant factor is left out.
+ *
+ * With cache.pooled there is no rope. A row that completes a pool stores one key for it: in each
+ * channel, the mean of its positions' layernorm(key), weighted by the softmax of gate + gate_bias.
+ * A row selects the positions of the best top_k / POOL_SIZE - 1 complete pools, and then those of
+ * its unfinished one. The state is a ring of the last positions' [key ; gate]. */
 typedef struct {
     row_places places;
     struct rope rope;
@@ -135,9 +156,12 @@ typedef struct {
     const float *queries;      /* [n_rows, n_heads, width]; NULL: only store the keys */
     const float *head_weights; /* [n_rows, n_heads] */
     selection selected;
+    const float *gates;     /* [n_rows, width]; these three only with cache.pooled */
+    const float *gate_bias; /* [POOL_SIZE, width] */
+    state_rows state;
 } index_op;
 
-/* Latent attention. With R = key_up.n_out, dn = key_up.n_in and dr = rope.n_dims, every row's
+/* Latent attention. With R = key_up.n_out, dn = key_up.n_in and dr = rope.n_dims or 0, every row's
  * [norm(latent[0:R]) ; rope(latent[R:R+dr])] is stored first. Then, for each head,
  *     q   = [key_up query[0:dn] ; rope(query[dn:dn+dr])]
  *     out = value_up (sum over t of softmax(scale * q . cache[t]) * cache[t][0:R])
@@ -178,6 +202,60 @@ typedef struct {
     float scale;
     float *out; /* [n_rows, n_heads, head_dims] */
 } grouped_op;
+
+enum { LINEAR_QUERIES, LINEAR_KEYS, LINEAR_VALUES, N_LINEAR_INPUTS };
+
+/* Linear attention by the gated delta rule (Kimi Delta Attention). Each channel of the queries,
+ * keys and values is silu(taps . its last CONV_TAPS inputs), with zeros before position 0. In each
+ * head, q and k are divided by sqrt(sum of squares + 1e-6), and q by sqrt(head_dims) too. Then
+ *     M   = diag(exp(decay_bound * sigmoid(rate * (decay + decay_bias)))) M      M is [key][value]
+ *     u   = sigmoid(beta) * (v - M^T k)
+ *     M   = M + k u^T
+ *     out = norm(M^T q) * sigmoid(gate)
+ * ops/states.h says how a state holds M, and what it keeps in order to go back. */
+typedef struct {
+    row_places places; /* without pages */
+    state_rows state;
+    int32_t n_heads, head_dims;
+    const float *inputs[N_LINEAR_INPUTS]; /* [n_rows, n_heads, head_dims] */
+    const float *taps[N_LINEAR_INPUTS];   /* [n_heads, head_dims, CONV_TAPS], the oldest first */
+    const float *decays, *gates;          /* [n_rows, n_heads, head_dims] */
+    const float *betas;                   /* [n_rows, n_heads]; may start at any entry */
+    const float *decay_bias;              /* [n_heads, head_dims] */
+    const float *rates;                   /* [n_heads] */
+    float decay_bound;
+    rms_norm norm; /* [head_dims] */
+    float *out;    /* [n_rows, n_heads, head_dims] */
+} linear_op;
+
+enum { MIXING_PRE = 0, MIXING_POST = N_STREAMS, MIXING_C = 2 * N_STREAMS };
+
+typedef enum {
+    STREAMS_START, /* each stream becomes x */
+    STREAMS_KEEP,
+    /* The sublayer has added y to x, so with the coefficients in `mixing`, y = x - pre . streams.
+     * Stream j becomes post[j] * y + the sum over i of C[i][j] * stream i. */
+    STREAMS_UPDATE
+} streams_step;
+
+/* Hyper-connections, between two sublayers that each add to x. After the step, x becomes the input
+ * of the next sublayer, pre . streams, or without `weights` the streams' mean. With
+ * m = weights rms(all streams), each part of `mixing` comes from its part of scale * m + bias:
+ *     pre = sigmoid + eps;   post = 2 sigmoid;   row i of C = softmax + eps
+ * C's columns, and then n_iterations - 1 times its rows and its columns, are divided by their sums
+ * plus eps. */
+typedef struct {
+    streams_step step;
+    int32_t width;
+    float *streams;       /* [n_rows, N_STREAMS, width] */
+    float *x;             /* [n_rows, width] */
+    float *mixing;        /* [n_rows, N_MIXING]: pre, post and C */
+    const float *weights; /* [N_MIXING, N_STREAMS * width], or NULL */
+    const float *bias;    /* [N_MIXING] */
+    const float *scales;  /* [3], one for each part */
+    float rms_eps, eps;
+    int32_t n_iterations;
+} streams_op;
 
 /* s = sigmoid(router norm(in)), or the softmax of those products, all in F32. The n_slots experts
  * with the highest s + bias are chosen, the lower index among equals. share = s / (sum of the
@@ -226,6 +304,8 @@ typedef struct {
     X(OP_INDEX, index)                                                                             \
     X(OP_ATTEND, attend)                                                                           \
     X(OP_GROUPED, grouped)                                                                         \
+    X(OP_LINEAR, linear)                                                                           \
+    X(OP_STREAMS, streams)                                                                         \
     X(OP_ROUTE, route)                                                                             \
     X(OP_EXPERTS, experts)                                                                         \
     X(OP_SAMPLE, sample)

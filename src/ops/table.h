@@ -16,7 +16,7 @@ void op_describe(char text[OP_TEXT_BYTES], const op *);
  * page tables or a gathered input are wanted. */
 op_layout op_layout_of(const op *, op_extent);
 
-/* NULL for an operation without a cache. */
+/* NULL for an operation that has none. */
 row_places *op_places(const op *);
 const cache_rows *op_cache(const op *);
 

@@ -147,6 +147,9 @@ static gloam_status ask_for_logits(runtime_request *self, generation *g, gloam_e
     return GLOAM_OK;
 }
 
+/* The end of a long last message has checkpoints this far apart. */
+enum { EDIT_INTERVAL = 512, EDITABLE_TOKENS = 8 * EDIT_INTERVAL };
+
 /* A later prompt is likely to part from this one where a message ends, and a stop token does that.
  */
 static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) {
@@ -160,6 +163,11 @@ static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) 
         positions[1] = positions[self->checkpoints.count - 1];
         self->checkpoints.count = 2;
     }
+    /* An edit can part from it anywhere in the last message. */
+    const int32_t last_start = self->checkpoints.count ? positions[self->checkpoints.count - 1] : 0;
+    const int32_t start = MAX(last_start + 1, self->n_prompt - EDITABLE_TOKENS);
+    for (int32_t i = ROUND_UP(start, EDIT_INTERVAL); i < self->n_prompt; i += EDIT_INTERVAL)
+        TRY(token_list_append(&self->checkpoints, &i, 1, error));
     return GLOAM_OK;
 }
 

@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 FLASH = ROOT / "models/tiny-flash-q4_k_m.gguf"
 DSA = DATA / "tiny-dsa-q4_k_m.gguf"
+NEXT = DATA / "tiny-next"
 HELDOUT = DATA / "heldout.txt"
 
 GREETING = (

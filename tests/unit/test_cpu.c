@@ -213,7 +213,7 @@ static void silu_is_accurate_everywhere(void **state) {
         gates[i] = inputs[i] = i < 5 ? inputs[i] : (float)(2 * i - WIDTH) * 0.23F;
         ups[i] = 3;
     }
-    kernels->activate(gates, ups, WIDTH);
+    kernels->activate(gates, ups, 0, WIDTH);
     for (int i = 0; i < WIDTH; i++) {
         const double expected = 3.0 * inputs[i] / (1 + exp(-(double)inputs[i]));
         if (isfinite(inputs[i]))
@@ -266,6 +266,10 @@ static void bits_do_not_depend_on_the_threads(void **state) {
         assert_threads_agree(
             shape_attend(passes[i], (attention_shape){5, 96, 64, 32, 64}, TYPE_F16, TYPE_Q5_0));
         assert_threads_agree(shape_index(passes[i], (indexer_shape){64, 32, 3, 48}, TYPE_Q8_0));
+        assert_threads_agree(
+            shape_pooled_index(passes[i], (indexer_shape){64, 0, 3, 48}, TYPE_F16));
+        assert_threads_agree(shape_linear(passes[i], 5, 24));
+        assert_threads_agree(shape_streams(passes[i], 600, STREAMS_UPDATE));
     }
 }
 

@@ -21,7 +21,7 @@ static void run_with_faults(backend *device, const op *o) {
     if (o->kind == OP_EXPERTS && o->layer == 0) {
         ffn *network =
             o->experts.routed.gate.data ? &faulty.experts.routed : &faulty.experts.shared;
-        *network = (ffn){network->up, network->gate, network->down};
+        *network = (ffn){network->up, network->gate, network->down, network->limit};
     }
     faulty.variant->run(device, &faulty);
 }

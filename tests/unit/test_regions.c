@@ -10,7 +10,7 @@
 #include "support/rig.h"
 #include "support/scratch.h"
 
-enum { STATE_REGION = 2, POOL_REGION = 3, POOL_SIZE = 4, N_PROMPT = 90, N_ANSWER = 24 };
+enum { POOL_REGION = 3, N_PROMPT = 90, N_ANSWER = 24 };
 
 static const size_t ROW_BYTES = TINY_VOCABULARY * sizeof(float);
 

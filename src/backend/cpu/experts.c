@@ -118,7 +118,7 @@ static void gate_up_panel(void *context, const panel_step *step) {
     up.next = panel_after(step);
     kernels->multiply(gates, &gate, p->rows, p->n_rows);
     kernels->multiply(ups, &up, p->rows, p->n_rows);
-    kernels->activate(gates, ups, n_values);
+    kernels->activate(gates, ups, group->network->limit, n_values);
     for (size_t r = 0; r < (size_t)p->n_rows; r++)
         inputs_set(group->hidden, kernels, group->first_hidden + r, step->first, gates + r * PANEL,
                    gate.n_out);
@@ -193,7 +193,8 @@ static void activate_use(void *context, size_t use, int thread) {
     const size_t n_routed = args->n_uses - (has_shared(args->experts) ? args->n_rows : 0);
     const input_rows *hidden = use < n_routed ? &args->routed_hidden : &args->shared_hidden;
     float *gates = steps->gates + use * steps->stride;
-    args->cpu->kernels->activate(gates, steps->ups + use * steps->stride,
+    const ffn *network = use < n_routed ? &args->experts->routed : &args->experts->shared;
+    args->cpu->kernels->activate(gates, steps->ups + use * steps->stride, network->limit,
                                  ROUND_UP(hidden->width, PANEL));
     inputs_set(hidden, args->cpu->kernels, use < n_routed ? use : use - n_routed, 0, gates,
                (int32_t)hidden->width);

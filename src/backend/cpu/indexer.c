@@ -19,14 +19,18 @@ typedef struct {
 static void store_key(void *context, size_t row, int thread) {
     const index_args *args = context;
     float *key = floats_of(args->spare, thread);
-    index_key(key, args->index, (int32_t)row);
-    cache_store(&args->index->cache, &args->index->places, (int32_t)row, key);
+    const cache_rows *cache = &args->index->cache;
+    if (!cache_stores_at(cache, args->index->places.positions[row]))
+        return;
+    (cache->pooled ? index_pool_key : index_key)(key, args->index, (int32_t)row);
+    cache_store(cache, &args->index->places, (int32_t)row, key);
 }
 
 /* How many keys a row must score: none if it will select them all. */
 static int32_t keys_to_score(const index_args *args, int32_t member) {
     const int32_t length = args->index->places.positions[args->first_row + member] + 1;
-    return length > args->index->selected.top_k ? length : 0;
+    const int32_t n_keys = length / index_key_span(args->index);
+    return n_keys > index_most_keys(args->index) ? n_keys : 0;
 }
 
 static void prepare_queries(void *context, size_t member, int thread) {
@@ -41,7 +45,9 @@ static void prepare_queries(void *context, size_t member, int thread) {
     }
 }
 
-/* A block lies within a page. Its keys past a row's own are scored too, and ignored. */
+/* A block of single keys lies within a page, which rows of several sequences may share. Its keys
+ * past a row's own are scored too, and ignored. A block of pooled keys spans several pages, so it
+ * is loaded for each sequence, and only as far as that has pages. */
 static void score_block(const index_args *args, int32_t first, int thread) {
     const index_op *index = args->index;
     const term_rows scores = terms_at(&args->scores, thread, index->n_heads);
@@ -52,10 +58,17 @@ static void score_block(const index_args *args, int32_t first, int thread) {
         const int32_t row = args->first_row + member, end = keys_to_score(args, member);
         if (first >= end)
             continue;
-        const void *stored = cache_row(&index->cache, &index->places, row, first);
+        const int32_t table = index->places.tables[row];
+        const void *stored = index->cache.pooled
+                                 ? index->places.pages + table
+                                 : cache_row(&index->cache, &index->places, row, first);
         if (stored != loaded) {
             const key_source from = {&index->cache, &index->places, row, .n_columns = keys.width};
-            keys_find(&list, &from, first, first + KEY_BLOCK);
+            int32_t block_end = index->cache.pooled ? end : first + KEY_BLOCK;
+            for (int32_t later = member + 1; index->cache.pooled && later < args->n_rows; later++)
+                if (index->places.tables[args->first_row + later] == table)
+                    block_end = MAX(block_end, keys_to_score(args, later));
+            keys_find(&list, &from, first, block_end);
             keys_load(&keys, 1, args->kernels, &from, &list, floats_of(args->spare, thread));
             keys_find(&list, &from, first + KEY_BLOCK, end);
             loaded = stored;
@@ -75,16 +88,8 @@ static void score_keys(void *context, size_t task, int thread) {
 static void select_keys(void *context, size_t member, int thread) {
     (void)thread;
     const index_args *args = context;
-    const selection *selected = &args->index->selected;
-    const size_t row = args->first_row + member;
-    const int32_t length = args->index->places.positions[row] + 1;
-    int32_t *positions = selected->positions + row * selected->top_k;
-    selected->counts[row] = MIN(length, selected->top_k);
-    if (length > selected->top_k)
-        select_top(positions, args->totals + member * args->total_stride, length, selected->top_k);
-    else
-        for (int32_t i = 0; i < length; i++)
-            positions[i] = i;
+    index_select(args->index, args->first_row + (int32_t)member,
+                 args->totals + member * args->total_stride);
 }
 
 static void run_wave(thread_pool *pool, index_args *args) {
@@ -107,11 +112,13 @@ void cpu_index(cpu_context *cpu, const op *operation) {
     args.queries = terms_plan(cpu, group_rows, index->n_heads, cache->width, cache);
     args.keys = terms_plan(cpu, cpu->n_threads, KEY_BLOCK, cache->width, cache);
     args.scores = terms_plan(cpu, cpu->n_threads, index->n_heads, KEY_BLOCK, cache);
-    args.spare = cpu_take_per_thread(cpu, cache->width);
+    args.spare = cpu_take_per_thread(cpu, (size_t)index_key_span(index) * cache->width);
     if (!cpu->scratch)
         return;
 
     pool_for(cpu->pool, operation->n_rows, store_key, &args);
+    if (cache->pooled)
+        index_update_state(index, operation->n_rows);
     for (; index->queries && args.first_row < operation->n_rows; args.first_row += GROUP_ROWS) {
         args.n_rows = MIN(operation->n_rows - args.first_row, GROUP_ROWS);
         run_wave(cpu->pool, &args);

@@ -77,8 +77,13 @@ typedef struct {
     /* tile[r * PANEL + i] = dot(row i of the panel, rows[r]), in bits that depend on nothing but
      * those two. Columns from n_out on are left with any value. */
     void (*multiply)(float *tile, const panel *, const input_row *rows, int32_t n_rows);
-    /* gates = silu(gates) * ups; `n` is a multiple of PANEL. */
-    void (*activate)(float *gates, const float *ups, size_t n);
+    /* gates = swiglu(gates, ups, limit); `n` is a multiple of PANEL. */
+    void (*activate)(float *gates, const float *ups, float limit, size_t n);
+
+    /* One head of a `linear` operation, over the segment that has these rows. `scratch` has
+     * linear_scratch_floats. */
+    void (*run_linear_head)(const op *, size_t head, int32_t first_row, int32_t n_rows,
+                            float *scratch);
 
     /* Sets a row from F32 or F16 values. */
     void (*set_terms)(const term_rows *, int32_t row, tensor_type, const void *values);
@@ -96,6 +101,11 @@ typedef struct {
     uint32_t (*read_memory)(const void *data, size_t bytes);
     uint32_t (*repeat_products)(size_t n_products);
 } kernel_set;
+
+/* A copy of M, and padded vectors: the taps and a few for the position at hand. */
+static inline size_t linear_scratch_floats(size_t head_dims) {
+    return (head_dims + MAX_LANES) * (head_dims + (size_t)N_LINEAR_INPUTS * (CONV_TAPS + 3));
+}
 
 /* Each set that this processor's family has, the best first: its name, what a processor needs to
  * run it, and that in words. X also gets `argument`. */

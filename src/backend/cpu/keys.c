@@ -30,9 +30,10 @@ void keys_find(key_list *keys, const key_source *from, int32_t first, int32_t en
     keys->row_bytes = quant_row_bytes(from->cache->type, from->n_columns);
     keys->n_keys = keys->n_fetched = 0;
     keys->fetched_bytes = 0;
+    const int32_t span = from->cache->pooled ? POOL_SIZE : 1;
     for (int32_t key = first; key < end && keys->n_keys < KEY_BLOCK; key++) {
         const uint8_t *row = cache_row(from->cache, from->places, from->row,
-                                       from->positions ? from->positions[key] : key);
+                                       from->positions ? from->positions[key] : key * span);
         keys->rows[keys->n_keys++] = row + offset;
     }
 }

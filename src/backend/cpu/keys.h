@@ -20,7 +20,7 @@ typedef struct {
     const cache_rows *cache;
     const row_places *places;
     int32_t row;
-    const int32_t *positions; /* of each key; NULL: key k is at position k */
+    const int32_t *positions; /* of each key; NULL: key k is the cache's row k */
     int32_t first_column, n_columns;
 } key_source;
 

@@ -36,7 +36,13 @@ static void print_indexer(const model_config *c) {
         schedule[layer] = letters[c->layers[layer].indexer];
     PRINT_ROW("indexer", "%d heads of %d, selecting %d positions", c->n_index_heads, c->index_dims,
               c->index_top_k);
-    PRINT_ROW("schedule", "%s (F: Full, s: Shared)", schedule);
+    if (c->n_linear_heads == 0) {
+        PRINT_ROW("schedule", "%s (F: Full, s: Shared)", schedule);
+        return;
+    }
+    PRINT_ROW("schedule", "%s (F: Full, over pools of %d; -: linear)", schedule, POOL_SIZE);
+    PRINT_ROW("linear", "%d heads of %d; %d residual streams", c->n_linear_heads, c->linear_dims,
+              c->n_streams);
 }
 
 static void print_shape(const gloam_model *model) {

@@ -26,6 +26,7 @@ static const struct {
     bool ignore_merges;
 } kinds[] = {
     {"glm4", GPT4_PATTERN("\\p{N}{1,3}"), true},
+    {"glm5", GPT4_PATTERN("\\p{N}{1,3}"), true},
     {"chatglm-bpe", GPT4_PATTERN("\\p{N}{1,3}"), true},
     {"llama-bpe", GPT4_PATTERN("\\p{N}{1,3}"), true},
     {"llama3", GPT4_PATTERN("\\p{N}{1,3}"), true},

@@ -20,10 +20,15 @@ INLINE floats exponential(floats x) {
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
-static void activate(float *gates, const float *ups, size_t n) {
+static void activate(float *gates, const float *ups, float limit, size_t n) {
+    const floats most = splat(limit);
     for (size_t i = 0; i < n; i += LANES) {
-        const floats gate = load(gates + i);
-        store(gates + i, gate / (1 + exponential(-gate)) * load(ups + i));
+        floats gate = load(gates + i), up = load(ups + i);
+        if (limit > 0) {
+            gate = choose(gate > most, most, gate);
+            up = choose(up > most, most, choose(up < -most, -most, up));
+        }
+        store(gates + i, gate / (1 + exponential(-gate)) * up);
     }
 }
 

@@ -1,6 +1,7 @@
 /* Gathers the kernels as KERNEL_SET, for the instruction set whose source includes this. */
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/floats.h"
+#include "backend/cpu/kernels/linear.h"
 #include "backend/cpu/kernels/quantized.h"
 
 static void multiply(float *tile, const panel *weights, const input_row *rows, int32_t n_rows) {
@@ -14,11 +15,11 @@ static void multiply(float *tile, const panel *weights, const input_row *rows, i
 
 /* Several streams at once keep more reads in flight than one does. */
 static uint32_t read_memory(const void *data, size_t n_bytes) {
-    enum { N_STREAMS = 8 };
-    const size_t stream_bytes = n_bytes / N_STREAMS;
+    enum { N_READ_STREAMS = 8 };
+    const size_t stream_bytes = n_bytes / N_READ_STREAMS;
     words seen = {0};
     for (size_t at = 0; at < stream_bytes; at += sizeof seen)
-        FOR_UNROLLED (int i = 0; i < N_STREAMS; i++)
+        FOR_UNROLLED (int i = 0; i < N_READ_STREAMS; i++)
             seen |= (words)load((const uint8_t *)data + i * stream_bytes + at);
     return (uint32_t)add_lanes(to_floats((ints)(seen & 1)));
 }
@@ -44,6 +45,7 @@ const kernel_set KERNEL_SET = {.normalize = normalize,
                                .decode = decode,
                                .multiply = multiply,
                                .activate = activate,
+                               .run_linear_head = run_linear_head,
                                .set_terms = set_terms,
                                .score = score,
                                .mix = mix,
