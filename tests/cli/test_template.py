@@ -14,6 +14,7 @@ TEMPLATES = {
     "glm-4.7": "GLM-4.7-Flash",
     "glm-5.1": "GLM-5.1",
     "glm-5.2": "GLM-5.2",
+    "glm-5.3": "GLM-5.3-Flash",
 }
 RECORDED_AS = {"glm-4.5": "glm-4.6", "glm-4.7": "glm-4.7-flash", "glm-5.2": "glm-5.2"}
 CASES = read_json("chat-render.json")["cases"]
@@ -44,7 +45,9 @@ def test_recorded_outputs(gloam, case):
 
 @functools.cache
 def template_of(form):
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     environment.filters["tojson"] = json.dumps
     return environment.from_string((DATA / f"templates/{TEMPLATES[form]}.jinja").read_text("utf-8"))
 
@@ -99,15 +102,30 @@ def test_random_conversations_match_the_template(gloam, form):
         messages = [any_message(rng, roles + ["assistant"] * 4, may_reveal) for _ in range(12)]
         messages = [*messages[: rng.randrange(12)], any_message(rng, roles, may_reveal)]
         tools = [any_tool(rng, name) for name in rng.sample("fg", rng.randrange(3))]
+        if form == "glm-5.3" and not tools:  # Its template then fails on a tool's reference.
+            messages = [m for m in messages if not isinstance(m["content"], list)]
+            messages.append({"role": "user", "content": "Hi"})
         choices = {
             "enable_thinking": [True, False],
             "clear_thinking": [True, False],
-            "reasoning_effort": ["high", "max"],
+            "reasoning_effort": ["high", "max"] + ["low"] * (form == "glm-5.3"),
         }
         variables = {key: rng.choice(one) for key, one in choices.items() if rng.random() < 0.6}
         given = {"messages": messages, "tools": tools}
         expected = template_of(form).render(**given, **variables, add_generation_prompt=True)
         assert render(gloam, form, {**given, "chat_template_kwargs": variables}) == expected
+
+
+@pytest.mark.parametrize("answers", ["ba", "ca", "cab", "bb", "bx", "b-", "c"])
+def test_glm_5_3_sorts_results_as_its_template_does(gloam, answers):
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "abc"]
+    messages = [{"role": "assistant", "content": None, "tool_calls": calls}]
+    messages += [
+        {"role": "tool", "content": f"{i}"} | ({} if name == "-" else {"tool_call_id": name})
+        for i, name in enumerate(answers)
+    ]
+    expected = template_of("glm-5.3").render(messages=messages, add_generation_prompt=True)
+    assert render(gloam, "glm-5.3", {"messages": messages}) == expected
 
 
 def test_glm_5_3_always_thinks_keeps_reasoning_and_has_a_low_effort(gloam):

@@ -292,6 +292,50 @@ static void put_message(rendering *r, size_t index) {
     }
 }
 
+/* Enters each item under its id, as its index. False if one has no id, or that of another. */
+static bool index_by_id(json_t *indices, const json_t *items, const char *key, size_t first,
+                        size_t end) {
+    for (size_t i = first; i < end; i++) {
+        const text_view id = view_of_json(json_object_get(json_array_get(items, i), key));
+        if (id.length == 0 || json_object_getn(indices, id.bytes, id.length) ||
+            json_object_setn_new(indices, id.bytes, id.length, json_integer((json_int_t)i)) != 0)
+            return false;
+    }
+    return true;
+}
+
+/* Puts the tools' results that start at `first`, in the order of the calls before them if each
+ * answers one of those. Returns where they end. */
+static size_t put_sorted_results(rendering *r, size_t first) {
+    const json_t *messages = r->talk->messages;
+    const json_t *calls = json_object_get(json_array_get(messages, first - 1), "tool_calls");
+    size_t end = first, n_answered = 0;
+    while (has_role(r, end, "tool"))
+        end++;
+    json_t *results = json_object(), *by_call = json_object(), *index;
+    const bool has_ids = index_by_id(results, messages, "tool_call_id", first, end) &&
+                         index_by_id(by_call, calls, "id", 0, json_array_size(calls));
+    const char *id;
+    size_t id_length;
+    json_object_keylen_foreach(by_call, id, id_length, index) {
+        n_answered += json_object_getn(results, id, id_length) != NULL;
+    }
+    size_t next = first;
+    json_object_keylen_foreach(has_ids && n_answered == end - first ? by_call : NULL, id, id_length,
+                               index) {
+        const json_t *place = json_object_getn(results, id, id_length);
+        const json_t *result = json_array_get(messages, (size_t)json_integer_value(place));
+        if (place)
+            put_tool_result(r, result, view_of_json(json_object_get(result, "content")),
+                            next++ == first);
+    }
+    while (next < end)
+        put_message(r, next++);
+    json_decref(results);
+    json_decref(by_call);
+    return end;
+}
+
 static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
     const size_t n_messages = json_array_size(r->talk->messages);
     const char *effort = r->rules->efforts[r->talk->effort];
@@ -303,8 +347,11 @@ static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
     }
     if (json_array_size(r->talk->tools) > 0)
         put_tools(r);
-    for (size_t i = 0; i < n_messages; i++)
-        put_message(r, i);
+    for (size_t i = 0; i < n_messages;)
+        if (r->rules->sorts_results && i > 0 && has_role(r, i, "tool"))
+            i = put_sorted_results(r, i);
+        else
+            put_message(r, i++);
     if (r->opens_turn) {
         put_markup(r, "<|assistant|>");
         r->prompt->next_turn_start = r->prompt->text.length;

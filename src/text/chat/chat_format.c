@@ -22,6 +22,7 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
                       {"Max", "High", "Low"},
                       .always_thinks = true,
                       .keeps_by_default = true,
+                      .sorts_results = true,
                       .bare_tools = true},
     [CHAT_CHATML] = {"chatml", CHATML_TAGS},
     [CHAT_QWEN3] = {"qwen3", CHATML_TAGS, .no_reasoning = "<think>\n\n</think>\n\n",

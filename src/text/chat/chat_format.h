@@ -34,6 +34,7 @@ typedef struct {
     bool strips_reasoning;     /* Reasoning is trimmed, and empty reasoning counts as none. */
     bool fills_reasoning;      /* Some messages without reasoning are given an empty one. */
     bool bare_tools;           /* The template prints a tool's function alone, and can defer it. */
+    bool sorts_results; /* Results follow the order of their calls, even if some are missing. */
     bool lacks_tools;
     const char *default_system; /* ChatML's first message unless one is given, for strftime. */
     const char *role_start, *role_end, *turn_end; /* ChatML's tags. */
