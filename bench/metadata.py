@@ -5,7 +5,7 @@ import itertools
 from shapes import MIXES, Model
 
 Scalar = bool | int | float | str
-Value = Scalar | list[bool] | list[int] | list[str]
+Value = Scalar | list[bool] | list[int] | list[float] | list[str]
 
 LAST_TOKENS = 60  # the special ones, then fillers
 CONTROL_TOKENS = """<|endoftext|> [MASK] [gMASK] [sMASK] <sop> <eop> <|system|> <|user|>
@@ -67,6 +67,23 @@ def attention_metadata(m: Model) -> dict[str, Value]:
     }
 
 
+def hybrid_metadata(m: Model, blocks: int) -> dict[str, Value]:
+    return {
+        "attention.head_count_kv": [int(not m.is_linear(i)) for i in range(blocks)],
+        "attention.layer_norm_epsilon": 1e-6,
+        "attention.indexer.types": [True] * m.layers,
+        "attention.indexer.kpool": 4,
+        "ssm.conv_kernel": 4,
+        "kda.head_dim": m.linear_dim,
+        "kda.gate_lower_bound": -5.0,
+        "hyper_connection.count": 4,
+        "hyper_connection.sinkhorn_iterations": 20,
+        "hyper_connection.epsilon": 1e-6,
+        "swiglu_clamp_exp": [10.0] * blocks,
+        "swiglu_clamp_shexp": [10.0] * blocks,
+    }
+
+
 def model_metadata(m: Model, mix: str, mtp: bool) -> dict[str, Value]:
     keys: dict[str, Value] = {
         "block_count": m.layers + mtp,
@@ -102,6 +119,9 @@ def model_metadata(m: Model, mix: str, mtp: bool) -> dict[str, Value]:
         keys["attention.indexer.key_length"] = m.index_dim
         keys["attention.indexer.top_k"] = m.index_top_k
         keys["attention.indexer.types"] = [m.has_indexer(i) for i in range(m.layers)]
+    if m.linear_dim:
+        keys |= hybrid_metadata(m, m.layers + mtp)
+        del keys["rope.freq_base"]
     return {
         "general.architecture": m.arch,
         "general.type": "model",

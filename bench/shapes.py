@@ -31,14 +31,20 @@ class Model:
     index_top_k: int = 2048
     mtp_has_own_vocab: bool = False  # the MTP layer carries its own embedding and head
     skew: float = 0.02  # the spread of the router's bias, which makes some experts favourites
+    linear_dim: int = 0  # not 0: a hybrid, with linear attention in three layers of four
 
     @property
     def is_glm(self) -> bool:
         """Only GLMs have a shared expert, and a router with a bias and a scale."""
         return self.arch != "qwen3moe"
 
+    def is_linear(self, layer: int) -> bool:
+        return self.linear_dim > 0 and layer % 4 != 3 and layer < self.layers
+
     def has_indexer(self, layer: int) -> bool:
         """IndexShare: layers 0, 1, 2, 6, 10, ... select keys; the rest reuse the last choice."""
+        if self.linear_dim:
+            return not self.is_linear(layer)
         return self.index_heads > 0 and (layer < 2 or layer % 4 == 2)
 
 
@@ -52,6 +58,12 @@ MODELS = {
         name="GLM-5.2", arch="glm-dsa", layers=78, dense_layers=3, embd=6144,
         dense_ff=12288, expert_ff=2048, experts=256, experts_used=8, expert_scale=2.5, heads=64,
         q_rank=2048, context=1_048_576, rope_base=8e6, index_heads=32,
+    ),
+    "glm-5.3-flash": Model(
+        name="GLM-5.3-Flash", arch="glm5-next", layers=45, dense_layers=3, embd=4096,
+        dense_ff=12288, expert_ff=2048, experts=288, experts_used=8, expert_scale=2.5, heads=64,
+        q_rank=1536, context=1_048_576, rope_base=0, rope_dim=0, nope_dim=256, index_heads=32,
+        linear_dim=128,
     ),
     "glm-4.5-air": Model(
         name="GLM-4.5-Air", arch="glm4moe", layers=46, dense_layers=1, embd=4096,
@@ -119,6 +131,8 @@ def matrix_type(mix: str, name: str, row: int, layer: int, blocks: int) -> Type:
     kind = MIXES[mix][0]
     if name == "output" and kind not in (Q8_0, BF16):
         kind = Q6_K
+    elif name.startswith("ssm_") and kind != BF16:
+        kind = Q8_0
     elif mix == "mixed" and name in MIXED_TYPES:
         kind = MIXED_TYPES[name][layer % len(MIXED_TYPES[name])]
     elif mix == "q2k_q3k" and name.startswith(("ffn_down", "attn_output")):
@@ -163,6 +177,9 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
     def bias(name: str, length: int, spread: float = 0.02) -> None:
         tensors.append(Tensor(f"{prefix}{name}.bias", (length,), F32, spread))
 
+    def floats(name: str, *shape: int, spread: float, mean: float = 0.0) -> None:
+        tensors.append(Tensor(f"{prefix}{name}", shape, F32, spread, mean))
+
     def embedding(name: str) -> None:
         matrix(name, m.embd, m.vocab, gain=math.sqrt(m.embd))
 
@@ -181,6 +198,25 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
         matrix("attn_k_b", m.nope_dim, m.kv_rank, m.heads, gain=math.sqrt(m.nope_dim / m.kv_rank))
         matrix("attn_v_b", m.kv_rank, m.v_dim, m.heads)
 
+    def linear_attention() -> None:
+        channels = m.heads * m.linear_dim
+        for part in "qkv":
+            matrix(f"attn_{part}", m.embd, channels)
+            floats(f"ssm_conv1d_{part}.weight", 4, 1, channels, spread=0.5)
+        for gate in "fg":
+            matrix(f"ssm_{gate}_a", m.embd, m.linear_dim)
+            matrix(f"ssm_{gate}_b", m.linear_dim, channels)
+        matrix("ssm_beta", m.embd, m.heads)
+        floats("ssm_a", m.heads, spread=0.1, mean=-1.0)
+        floats("ssm_dt.bias", channels, spread=1.0, mean=-4.0)
+        norm("ssm_norm", m.linear_dim)
+
+    def hyper_connections() -> None:
+        for site in ("attn", "ffn"):
+            floats(f"hc_{site}_fn.weight", 4 * m.embd, 24, spread=1 / math.sqrt(4 * m.embd))
+            floats(f"hc_{site}_base.weight", 24, spread=0.5)
+            floats(f"hc_{site}_scale.weight", 3, spread=0.05, mean=0.5)
+
     def grouped_attention() -> None:
         for name, heads in (("attn_q", m.heads), ("attn_k", m.kv_heads), ("attn_v", m.kv_heads)):
             matrix(name, m.embd, heads * m.v_dim)
@@ -196,17 +232,26 @@ def list_tensors(m: Model, mix: str, mtp: bool) -> list[Tensor]:
         is_mtp = layer == m.layers
         prefix = f"blk.{layer}."
         norm("attn_norm", m.embd)
+        if m.linear_dim and not is_mtp:
+            hyper_connections()
         if m.kv_heads:
             grouped_attention()
+        elif m.is_linear(layer):
+            linear_attention()
         else:
             latent_attention()
-        matrix("attn_output", m.heads * m.v_dim, m.embd, gain=0.15)
+        head_dim = m.linear_dim if m.is_linear(layer) else m.v_dim
+        matrix("attn_output", m.heads * head_dim, m.embd, gain=0.15)
         if m.has_indexer(layer) or (is_mtp and m.index_heads):
             matrix("indexer.attn_q_b", m.q_rank, m.index_heads * m.index_dim)
             matrix("indexer.attn_k", m.embd, m.index_dim)
             norm("indexer.k_norm", m.index_dim)
             bias("indexer.k_norm", m.index_dim)
             matrix("indexer.proj", m.embd, m.index_heads)
+            if m.linear_dim:
+                gate_spread = 1 / math.sqrt(m.embd)
+                floats("indexer_compressor_gate.weight", m.embd, m.index_dim, spread=gate_spread)
+                floats("indexer_compressor_ape.weight", m.index_dim, 4, spread=0.5)
         norm("post_attention_norm" if m.arch == "glm4moe" else "ffn_norm", m.embd)
         if layer < m.dense_layers:
             ffn("", m.dense_ff)

@@ -3,6 +3,7 @@
 
     synth_gguf.py --model glm-4.7-flash -o flash.gguf
     synth_gguf.py --model glm-5.2 --layers 11 --mix q2k_q3k -o slice.gguf
+    synth_gguf.py --model glm-5.3-flash --layers 12 --mix q2k_q3k -o hybrid.gguf
 
 Tensor names, shapes and metadata are those that llama.cpp's converter writes. The text that such
 a model produces is noise, and so are its MTP drafts: it measures time, never quality.

@@ -73,6 +73,15 @@ def test_the_grouped_shapes_load_and_run(gloam, tmp_path, name):
     assert len(answer["tokens"]) == 3
 
 
+def test_the_hybrid_shape_loads_and_runs(gloam, tmp_path):
+    assert len(list_tensors(MODELS["glm-5.3-flash"], "q2k_q3k", mtp=True)) == 1412
+    sizes = dict(layers=4, embd=256, dense_ff=256, expert_ff=256, experts=9, heads=2, vocab=1024)
+    small = replace(MODELS["glm-5.3-flash"], **sizes, q_rank=256, context=64)
+    write_model(tmp_path / "model.gguf", small, "q2k_q3k", mtp=True)
+    answer = gloam.json("run", tmp_path / "model.gguf", "-p", "the", "-n", 3, "--ignore-eos")
+    assert len(answer["tokens"]) == 3
+
+
 def test_results_are_merged_and_drawn(gloam, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(compare.FILES, "small <1>", (SMALL, "q4_k_m"))
     peer, output = tmp_path / "the peer", tmp_path / "results.json"
