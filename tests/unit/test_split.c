@@ -29,6 +29,7 @@ static mixture *add_experts(rig *self) {
     for (mixture *m = all; m < all + 3; m++) {
         layer_weights *layer = &self->model->weights.layers[m - all];
         matrix *parts[] = {&layer->routed.gate, &layer->routed.up, &layer->routed.down};
+        self->model->config.layers[m - all].ffn = FFN_EXPERTS;
         fill(m->router, COUNT_OF(m->router), &random);
         layer->router = m->router, layer->router_bias = m->bias;
         for (size_t i = 0; i < 3; i++) {
