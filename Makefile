@@ -7,6 +7,7 @@
 #                   (TEST_MPI=OFF leaves out those that need MPI)
 #   make test-page  the chat page in Chromium, which `make test` uses only if it is installed
 #   make real-check two trained models from Hugging Face, against transformers
+#   make eval-check lm-eval against the server, and against its own transformers back end
 #   make fuzz       each parser under libFuzzer, for FUZZ_SECONDS (FUZZ=gguf chooses among them)
 #   make lint       formatting, static analysis and the order of the layers
 #   make bundle     build/bundle, which runs on a bare machine (TESTS=ON adds the test programs;
@@ -32,7 +33,7 @@ FUZZ_SECONDS ?= 600
 has_dpkg = $(shell command -v dpkg)
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
 
-.PHONY: gloam demo test-programs test test-page real-check sanitize fuzz lint-tools lint bundle
+.PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
 .PHONY: mpi metal-check metal-emulator installed-files install package clean
 .NOTPARALLEL:
 
@@ -78,7 +79,11 @@ real-check: $(VENV)/real-tools
 	@$(configure) -DGLOAM_TESTS=ON >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS) --target gloam test_planted_faults
 	HF_HOME="$${HF_HOME:-$(abspath $(BUILD))/hub}" GLOAM=$(abspath $(BUILD))/gloam \
-		$(VENV)/bin/pytest -q -s tests/real --basetemp=$(BUILD)/real
+		$(VENV)/bin/pytest -q -s tests/real/test_real_models.py --basetemp=$(BUILD)/real
+
+eval-check: gloam $(VENV)/eval-tools
+	HF_HOME="$${HF_HOME:-$(abspath $(BUILD))/hub}" GLOAM=$(abspath $(BUILD))/gloam \
+		$(VENV)/bin/pytest -q -s tests/real/test_lm_eval.py --basetemp=$(BUILD)/eval
 
 sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \
