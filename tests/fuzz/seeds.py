@@ -75,6 +75,10 @@ def gguf() -> Seeds:
         sizes |= dict(dense_layers=min(real.dense_layers, 1), experts=3, experts_used=2, heads=2)
         sizes |= dict(kv_heads=min(real.kv_heads, 1), index_heads=5 * bool(real.index_heads))
         sizes |= dict(index_dim=32, index_top_k=4, mtp_has_own_vocab=False)
+        if real.linear_dim:
+            if mix != "bf16" or joint:
+                continue  # Its streams' weights alone would fill the file, and it joins no tensors.
+            sizes |= dict(layers=4, linear_dim=16, rope_dim=0)
         model = replace(real, **sizes)
         tensors = list_tensors(model, mix, model.is_glm)
         tensors = list(joined(tensors, model)) if joint else tensors
