@@ -65,7 +65,8 @@ static void hadamard_is_sylvesters_matrix(void **state) {
 
 static void cache_rows_are_found_beyond_four_gigabytes(void **state) {
     (void)state;
-    static char base[1];
+    static char byte;
+    char *volatile base = &byte; /* Hidden from the compiler, which knows how small it is. */
     const int32_t pages[] = {0, 7, 3000000}, tables[] = {1};
     const cache_rows cache = {.data = base, .row_bytes = 1152};
     const row_places places = {.tables = tables, .pages = pages};
