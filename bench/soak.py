@@ -50,27 +50,30 @@ FATES = {
 }
 
 
-def body_of(rng: random.Random, fate: str) -> bytes:
+def body_of(rng: random.Random, path: str, fate: str) -> bytes:
     """Prompts often start alike, so that they share pages."""
     words = random.Random(rng.randrange(20)).choices(WORDS, k=rng.randrange(90))
     words += rng.choices(WORDS, k=2 * CONTEXT if fate == "too long" else rng.randrange(1, 30))
     text, n_tokens = " ".join(words), rng.randrange(1, 100)
     messages = [{"role": "user", "content": text}] * (5000 if fate.startswith("thousands") else 1)
-    body = {"messages": messages, "input": text, "prompt": text}
+    body: Json = {"messages": messages, "input": text, "prompt": text}
     settings = {"max_tokens": n_tokens, "max_output_tokens": n_tokens, **rng.choice(EXTRAS)}
+    if path == "/v1/completions":
+        settings.pop("tools", None)
     stream = fate == "left midway" or rng.random() < 0.5
     data = json.dumps({**body, **settings, "stream": stream}).encode()
     return data[: rng.randrange(len(data))] if fate == "malformed" else data
 
 
 def visit(port: int, rng: random.Random, fate: str) -> str:
-    body = body_of(rng, fate)
+    path = rng.choice(PATHS)
+    body = body_of(rng, path, fate)
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as line:
         if fate == "page":
             line.request("GET", rng.choice(["/", "/page/chat.js", "/v1/models"]))
         else:
             promised = len(body) + (fate == "left while sending")
-            line.request("POST", rng.choice(PATHS), body, {"Content-Length": str(promised)})
+            line.request("POST", path, body, {"Content-Length": str(promised)})
         if not FATES[fate][1]:
             time.sleep(rng.random() / 50)
             return fate
