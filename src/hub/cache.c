@@ -8,12 +8,19 @@
 
 enum { MAX_JSON_BYTES = 128 << 20, MAX_FOLDER_DEPTH = 8 };
 
-static cache_path in_repository(const char *cache, const snapshot *model, const char *folder,
-                                const char *name, const char *suffix) {
+cache_path hub_cache_folder(const char *cache, const snapshot *model, const char *folder) {
     const char *repository = model->name.repository, *slash = strchr(repository, '/');
     cache_path path;
-    snprintf(path.text, sizeof path.text, "%s/models--%.*s--%s/%s/%s%s", cache,
-             (int)(slash - repository), repository, slash + 1, folder, name, suffix);
+    snprintf(path.text, sizeof path.text, "%s/models--%.*s--%s%s%s", cache,
+             (int)(slash - repository), repository, slash + 1, *folder ? "/" : "", folder);
+    return path;
+}
+
+static cache_path in_repository(const char *cache, const snapshot *model, const char *folder,
+                                const char *name, const char *suffix) {
+    cache_path path = hub_cache_folder(cache, model, folder);
+    const size_t length = strlen(path.text);
+    snprintf(path.text + length, sizeof path.text - length, "/%s%s", name, suffix);
     return path;
 }
 
@@ -89,6 +96,12 @@ static void add_entry(void *user, const char *name, const char *path) {
                                                     (json_int_t)file.size));
 }
 
+json_t *hub_cache_list_files(const char *folder) {
+    json_t *tree = json_array();
+    os_list_folder(folder, add_entry, &(folder_walk){tree, strlen(folder), 0}, NULL);
+    return tree;
+}
+
 /* A checkpoint's own index tells whether another client has fetched all of its shards. */
 static bool has_every_shard(const char *cache, const snapshot *model) {
     if (os_exists(hub_cache_file(cache, model, "model.safetensors").text))
@@ -110,12 +123,8 @@ static bool has_every_shard(const char *cache, const snapshot *model) {
 static bool has_whole_model(snapshot *model, const char *cache) {
     model->tree = read_json(tree_path(cache, model).text);
     const bool knows_tree = model->tree != NULL;
-    if (!knows_tree) {
-        const cache_path root = hub_cache_file(cache, model, "");
-        model->tree = json_array();
-        os_list_folder(root.text, add_entry, &(folder_walk){model->tree, strlen(root.text), 0},
-                       NULL);
-    }
+    if (!knows_tree)
+        model->tree = hub_cache_list_files(hub_cache_file(cache, model, "").text);
     if (snapshot_choose_files(model, NULL) != GLOAM_OK)
         return false;
     for (size_t i = 0; i < snapshot_n_files(model); i++) {

@@ -12,6 +12,12 @@ typedef struct {
     char text[OS_MAX_PATH + 1];
 } cache_path;
 
+/* A folder of the snapshot's repository. An empty `folder` gives the repository's own. */
+cache_path hub_cache_folder(const char *cache, const snapshot *, const char *folder);
+
+/* The files below a folder, as a tree like the hub's. NULL if memory has run out. */
+json_t *hub_cache_list_files(const char *folder);
+
 cache_path hub_cache_blob(const char *cache, const snapshot *, const char *hash,
                           const char *suffix);
 

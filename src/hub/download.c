@@ -7,17 +7,13 @@
 
 #include "base/sizes.h"
 #include "base/units.h"
-#include "convert/convert.h"
 #include "convert/mix.h"
+#include "hub/architecture.h"
 #include "hub/cache.h"
-#include "model/model.h"
-#include "text/file.h"
-#include "text/json.h"
 
 enum {
     MAX_RANGE_BYTES = 1 << 30, /* The hub may refuse to send tens of gigabytes in one response. */
-    READ_BYTES = 1 << 18,
-    MAX_CONFIG_BYTES = 128 << 20
+    READ_BYTES = 1 << 18
 };
 
 #define INCOMPLETE ".incomplete"
@@ -118,24 +114,6 @@ static gloam_status start_over(download *self, gloam_error *error) {
     return os_file_resize(self->partial, 0, error);
 }
 
-/* Every writer makes the architecture the first key. After 24 bytes of counts come the key's
- * length, the key, the type of its value, the value's length and the value. */
-static gloam_status check_gguf_start(const hub_file *file, text_view start, gloam_error *error) {
-    static const char key[] = "general.architecture";
-    enum { KEY_AT = 32, LENGTH_AT = KEY_AT + sizeof key - 1 + 4, VALUE_AT = LENGTH_AT + 8 };
-    if (start.length < VALUE_AT || !view_starts_with(view_from(start, KEY_AT), view_of(key)))
-        return GLOAM_OK;
-    uint64_t length;
-    memcpy(&length, start.bytes + LENGTH_AT, sizeof length);
-    if (length > start.length - VALUE_AT)
-        return GLOAM_OK;
-    const gloam_status status =
-        model_check_architecture((text_view){start.bytes + VALUE_AT, length}, error);
-    if (status != GLOAM_OK)
-        error_prefix(error, "%s", file->path);
-    return status;
-}
-
 static gloam_status receive(void *user, size_t offset, const char *bytes, size_t n,
                             gloam_error *error) {
     download *self = user;
@@ -144,8 +122,12 @@ static gloam_status receive(void *user, size_t offset, const char *bytes, size_t
     if (n > self->file->size - self->length)
         return FAIL(error, GLOAM_ERROR_INPUT, "the hub sent more of %s than its %zu bytes",
                     self->file->path, self->file->size);
-    if (offset == 0 && self->checks_gguf)
-        TRY(check_gguf_start(self->file, (text_view){bytes, n}, error));
+    if (offset == 0 && self->checks_gguf) {
+        const gloam_status status = hub_check_gguf_start((text_view){bytes, n}, error);
+        if (status != GLOAM_OK)
+            error_prefix(error, "%s", self->file->path);
+        TRY(status);
+    }
     TRY(os_file_write(self->partial, self->length, bytes, n, error));
     EVP_DigestUpdate(self->hash, bytes, n);
     self->length += n;
@@ -225,17 +207,9 @@ static gloam_status check_checkpoint(download *self, gloam_error *error) {
     const cache_path path = is_in_snapshot(self, file)
                                 ? hub_cache_file(self->cache, model, file->path)
                                 : blob_of(self, file, "");
-    buffer text = {0};
-    json_t *config = NULL;
-    gloam_status status = text_read_file(&text, path.text, MAX_CONFIG_BYTES, error);
-    if (status == GLOAM_OK)
-        status = python_json_read(&config, view_of_buffer(&text), error);
-    if (status == GLOAM_OK)
-        status = convert_check_config(config, error);
+    const gloam_status status = hub_check_config(path.text, error);
     if (status != GLOAM_OK)
         error_prefix(error, "the config.json of %s", model->name.repository);
-    json_decref(config);
-    buffer_free(&text);
     return status;
 }
 
@@ -258,6 +232,8 @@ static gloam_status measure(download *self, gloam_error *error) {
         return GLOAM_OK;
     const cache_path blobs = hub_cache_blob(self->cache, self->model, "", "");
     TRY(os_make_parents(blobs.text, error));
+    /* This folder tells `gloam list` to look for what an interruption leaves. */
+    TRY(os_make_parents(hub_cache_folder(self->cache, self->model, "gloam/").text, error));
     return os_check_room(blobs.text, self->n_total, error);
 }
 

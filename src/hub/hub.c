@@ -2,6 +2,7 @@
 
 #include "hub/cache.h"
 #include "hub/download.h"
+#include "hub/inventory.h"
 #include "hub/listing.h"
 
 enum { MAX_RETRIES = 5 }; /* As in huggingface_hub. */
@@ -32,9 +33,33 @@ static gloam_status fall_back_on_cache(buffer *path, const lookup *self, gloam_e
     return append_path(path, model, self->settings->cache, error);
 }
 
+/* A short name keeps to the quant that is on disk, whatever would fit today. */
+static void keep_cached_quant(lookup *self) {
+    inventory cached = {0};
+    inventory_add_repository(&cached, self->settings->cache, &self->cached.name);
+    const stored_model *kept = inventory_default(&cached, &self->cached.name);
+    if (kept)
+        self->cached.name = self->newest.name = kept->name;
+    buffer_free(&cached);
+}
+
+static gloam_status fit_quant(lookup *self, gloam_error *error) {
+    const hub_options *options = self->options;
+    free_memory memory;
+    TRY(options->measure(&memory, options->machine, error));
+    buffer reason = {0};
+    fit_choose_quant(&self->newest, &reason, memory);
+    if (reason.length > 0)
+        options->log(reason.data);
+    buffer_free(&reason);
+    return GLOAM_OK;
+}
+
 static gloam_status locate(buffer *path, lookup *self, gloam_error *error) {
     const hub_settings *settings = self->settings;
     const hub_options *options = self->options;
+    if (self->cached.name.is_quant_open && options->measure)
+        keep_cached_quant(self);
     self->is_cached = hub_cache_find(&self->cached, settings->cache);
     if (self->is_cached && self->cached.is_exact && !options->wants_newest)
         return append_path(path, &self->cached, settings->cache, error);
@@ -58,6 +83,8 @@ static gloam_status locate(buffer *path, lookup *self, gloam_error *error) {
     if (status == GLOAM_ERROR_IO)
         return fall_back_on_cache(path, self, error);
     TRY(status);
+    if (self->newest.name.is_quant_open && options->measure)
+        TRY(fit_quant(self, error));
     TRY(snapshot_choose_files(&self->newest, error));
     client.max_retries = MAX_RETRIES;
     TRY(download_snapshot(&self->newest, settings->cache, &client, options->any_architecture,

@@ -4,7 +4,6 @@
 #include <strings.h>
 
 #include "base/sizes.h"
-#include "text/view.h"
 
 #define PREFIX "hf:"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
@@ -64,5 +63,26 @@ gloam_status hub_parse_name(hub_name *name, const char *text, gloam_error *error
     snprintf(name->repository, sizeof name->repository, "%.*s", (int)repository.length,
              repository.bytes);
     snprintf(name->quant, sizeof name->quant, "%s", *colon ? colon + 1 : known ? known->quant : "");
+    name->is_quant_open = !*colon && name->quant[0];
     return GLOAM_OK;
+}
+
+void hub_format_name(char *text, size_t size, const hub_name *name) {
+    const char *prefix = PREFIX, *start = name->repository;
+    for (size_t i = 0; i < COUNT_OF(short_names); i++)
+        if (strcmp(short_names[i].repository, name->repository) == 0) {
+            prefix = "";
+            start = short_names[i].name;
+        }
+    snprintf(text, size, "%s%s%s%s", prefix, start, name->quant[0] ? ":" : "", name->quant);
+}
+
+bool hub_set_quant(hub_name *name, text_view quant) {
+    const char *end = skip_word(quant.bytes);
+    if (!end || end < quant.bytes + quant.length ||
+        sizeof PREFIX + strlen(name->repository) + quant.length >= MAX_NAME_BYTES)
+        return false;
+    snprintf(name->quant, sizeof name->quant, "%.*s", (int)quant.length, quant.bytes);
+    name->is_quant_open = false;
+    return true;
 }

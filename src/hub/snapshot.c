@@ -9,7 +9,6 @@
 #include "format/gguf.h"
 #include "text/json.h"
 
-#define DEFAULT_QUANT "Q4_K_M"
 #define FIRST_PART "*-00001-of-#####.gguf"
 #define ANY_PART "*-#####-of-#####.gguf"
 #define PART_SUFFIX_BYTES (sizeof "-00001-of-00002.gguf" - 1)
@@ -110,6 +109,20 @@ static size_t choose_gguf(const snapshot *model) {
         }
     }
     return !model->name.quant[0] && n_models == 1 ? last : best;
+}
+
+bool snapshot_name_model(snapshot *model, size_t index) {
+    const text_view stem = gguf_stem(path_at(model, index));
+    const size_t name_start = view_after_last(stem, '/');
+    for (size_t start = stem.length; start-- > name_start;) {
+        if (start > name_start && !strchr("-.", stem.bytes[start - 1]))
+            continue;
+        if (!hub_set_quant(&model->name, view_from(stem, start)))
+            return false;
+        if (is_exact_match(model, stem) && choose_gguf(model) == index)
+            return true;
+    }
+    return false;
 }
 
 static size_t find_path(const snapshot *model, const char *path) {

@@ -31,6 +31,10 @@ typedef struct {
 gloam_status snapshot_choose_files(snapshot *, gloam_error *);
 void snapshot_free(snapshot *);
 
+/* If that entry of the tree is a GGUF model or its first part, sets the quant in the snapshot's
+ * name to the shortest that stands for it. Returns false if none does. */
+bool snapshot_name_model(snapshot *, size_t index);
+
 static inline const hub_file *snapshot_files(const snapshot *self) {
     return (const hub_file *)self->files.data;
 }

@@ -17,6 +17,9 @@ gloam_status os_real_path(buffer *absolute, const char *path, gloam_error *);
 /* Removes a file or a link. Returns false if it did not. */
 bool os_remove(const char *path);
 
+/* Removes a file, a link, or a folder with all that it holds. It follows no link. */
+gloam_status os_remove_all(const char *path, gloam_error *);
+
 /* Gives a file a new name in one step, replacing any file of that name. */
 gloam_status os_rename(const char *from, const char *to, gloam_error *);
 

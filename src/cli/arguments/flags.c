@@ -157,7 +157,8 @@ const flag flags[] = {
     {"--api", NULL, "chat|messages|responses", FLAG_CHOICE, AT(api), IN_RENDER,
      .help = "the protocol of the request", .fallback = "chat"},
 
-    {"--json", NULL, NULL, FLAG_SWITCH, AT(json), IN_RUN | IN_BENCH | IN_PERPLEXITY | IN_TOKENIZE,
+    {"--json", NULL, NULL, FLAG_SWITCH, AT(json),
+     IN_RUN | IN_BENCH | IN_PERPLEXITY | IN_TOKENIZE | IN_LIST,
      .help = "print the result as JSON"},
 
     {"--temp", NULL, "T", FLAG_REAL, AT(how.temperature), IN_RUN | IN_SERVE | SHARED,
@@ -177,7 +178,8 @@ const flag flags[] = {
      IN_RUN | IN_SERVE | IN_BENCH | IN_INFO | SHARED,
      .help = "a GGUF file with the MTP block, for a model that lacks it"},
 
-    {"--backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(engine.backend), IN_ENGINE_USERS | SHARED,
+    {"--backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(engine.backend),
+     IN_ENGINE_USERS | IN_PULL | SHARED,
      .help = "where the model runs (default: auto)"},
     {"--threads", "-t", "N", FLAG_INTEGER, AT(engine.n_threads),
      IN_ENGINE_USERS | IN_WRITERS | IN_IMATRIX | SHARED,
@@ -185,9 +187,9 @@ const flag flags[] = {
     {"--ctx-size", "-c", "N", FLAG_INTEGER, AT(engine.context),
      IN_RUN | IN_SERVE | IN_INFO | SHARED,
      "tokens of context (default: the model's, cut to what fits)", .max = MAX_POSITIONS},
-    {"--vram", NULL, "SIZE", FLAG_MEMORY, AT(engine.vram_bytes), IN_ENGINE_USERS | SHARED,
+    {"--vram", NULL, "SIZE", FLAG_MEMORY, AT(engine.vram_bytes), IN_ENGINE_USERS | IN_PULL | SHARED,
      .help = "most GPU memory to use, such as 14G (default: what is free)"},
-    {"--ram", NULL, "SIZE", FLAG_MEMORY, AT(engine.ram_bytes), IN_ENGINE_USERS | SHARED,
+    {"--ram", NULL, "SIZE", FLAG_MEMORY, AT(engine.ram_bytes), IN_ENGINE_USERS | IN_PULL | SHARED,
      .help = "most main memory to use, mapped weights included (default: what is free)"},
     {"--placement", NULL, "auto|fixed", FLAG_CHOICE, AT(placement), IN_ENGINE_USERS | SHARED,
      .help = "whether experts on the GPU follow use, or stay for repeatable output",

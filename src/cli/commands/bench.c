@@ -257,7 +257,7 @@ static gloam_status prepare(bench *b, gloam_error *error) {
     if (settings.draft > 0)
         settings.context += 1 + largest(&given->generation_lengths) * settings.draft;
     settings.n_sequences = MAX(1, largest(&given->sequence_counts));
-    TRY(load_model(&b->model, given->model, given->draft_model, error));
+    TRY(load_model(&b->model, given->model, given->draft_model, &given->engine, error));
     if (settings.draft > 0 && !b->model->config.has_mtp)
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "--draft needs an MTP block, and this file has none; name a GGUF that has one "

@@ -42,7 +42,7 @@ static gloam_status run_on_model(check_report *report, const options *given, glo
     for (size_t i = 0; i < depths->count; i++)
         settings.context = MAX(settings.context, depths->items[i] + given->max_tokens);
     gloam_model *model;
-    TRY(load_model(&model, given->model, NULL, error));
+    TRY(load_model(&model, given->model, NULL, &given->engine, error));
     engine *loaded = NULL;
     gloam_status status = load_engine(&loaded, model, settings, error);
     if (status == GLOAM_OK)

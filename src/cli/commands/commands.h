@@ -10,6 +10,8 @@ gloam_status command_perplexity(const options *, gloam_error *);
 gloam_status command_check(const options *, gloam_error *);
 gloam_status command_info(const options *, gloam_error *);
 gloam_status command_pull(const options *, gloam_error *);
+gloam_status command_list(const options *, gloam_error *);
+gloam_status command_remove(const options *, gloam_error *);
 gloam_status command_convert(const options *, gloam_error *);
 gloam_status command_quantize(const options *, gloam_error *);
 gloam_status command_imatrix(const options *, gloam_error *);

@@ -15,7 +15,8 @@ static void print_operands(const command *c) {
     fputs(c->name + first_word(c), stdout);
     if (c->model != MODEL_NONE)
         fputs(" " DEMO_MODEL, stdout);
-    for (size_t i = 0; (c->model != MODEL_NONE || c->bit == IN_PULL) && hub_short_name(i); i++)
+    for (size_t i = 0;
+         (c->model != MODEL_NONE || (c->bit & (IN_PULL | IN_REMOVE))) && hub_short_name(i); i++)
         printf(" %s", hub_short_name(i));
     if (c->bit == IN_COMPLETION)
         fputs(" bash zsh fish", stdout);

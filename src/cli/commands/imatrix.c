@@ -15,7 +15,7 @@ typedef struct {
 
 static gloam_status collect(collection *c, const options *given, gloam_error *error) {
     TRY(input_read_file(&c->text, given->file, error));
-    TRY(load_model(&c->model, given->model, NULL, error));
+    TRY(load_model(&c->model, given->model, NULL, &given->engine, error));
     TRY(convert_check_target(given->output, c->model->file, error));
     TRY(os_check_room(given->output, 1, error));
     TRY(tokenizer_encode_windows(&c->tokens, c->model->tokenizer, view_of_buffer(&c->text),

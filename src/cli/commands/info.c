@@ -203,7 +203,7 @@ static gloam_status print_kernels(engine *e, pass_kind pass, gloam_error *error)
 
 gloam_status command_info(const options *given, gloam_error *error) {
     gloam_model *model;
-    TRY(load_model(&model, given->model, given->draft_model, error));
+    TRY(load_model(&model, given->model, given->draft_model, &given->engine, error));
     print_shape(model);
     print_types(model->file);
 

@@ -36,11 +36,11 @@ typedef struct {
     int32_t top;
 } distribution;
 
-static gloam_status read_tokens(scorer *s, const char *model, const buffer *text, int32_t window,
-                                gloam_error *error) {
-    TRY(load_model(&s->model, model, NULL, error));
+static gloam_status read_tokens(scorer *s, const char *model, const buffer *text,
+                                const options *given, gloam_error *error) {
+    TRY(load_model(&s->model, model, NULL, &given->engine, error));
     return tokenizer_encode_windows(&s->tokens, s->model->tokenizer, view_of_buffer(text),
-                                    (size_t)window, error);
+                                    (size_t)given->engine.context, error);
 }
 
 static gloam_status start_engine(scorer *s, engine_options settings, gloam_error *error) {
@@ -65,7 +65,7 @@ static bool same_tokens(const scorer *a, const scorer *b) {
 static gloam_status prepare(scoring *s, gloam_error *error) {
     const options *given = s->given;
     TRY(input_read_file(&s->text, given->file, error));
-    TRY(read_tokens(&s->subject, given->model, &s->text, given->engine.context, error));
+    TRY(read_tokens(&s->subject, given->model, &s->text, given, error));
     const size_t n_tokens = s->subject.tokens.count;
     if (n_tokens < 2)
         return FAIL(error, GLOAM_ERROR_INPUT,
@@ -78,7 +78,7 @@ static gloam_status prepare(scoring *s, gloam_error *error) {
     engine_options settings = engine_options_of(given);
     settings.context = (int32_t)s->window;
     if (given->against) {
-        TRY(read_tokens(&s->reference, given->against, &s->text, given->engine.context, error));
+        TRY(read_tokens(&s->reference, given->against, &s->text, given, error));
         if (!same_tokens(&s->subject, &s->reference))
             return FAIL(error, GLOAM_ERROR_INPUT, "%s and %s have different vocabularies",
                         given->model, given->against);

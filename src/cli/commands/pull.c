@@ -5,7 +5,8 @@
 
 gloam_status command_pull(const options *given, gloam_error *error) {
     located_model found = {0};
-    const gloam_status status = locate_newest(&found, given->operands.items[0], error);
+    const gloam_status status =
+        locate_newest(&found, given->operands.items[0], &given->engine, error);
     if (status == GLOAM_OK)
         puts(buffer_text(&found.path));
     located_free(&found);

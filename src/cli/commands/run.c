@@ -6,7 +6,7 @@
 /* Everything but the engine, so that bad input is refused before a long load. */
 static gloam_status prepare(run_session *s, gloam_error *error) {
     const options *given = s->given;
-    TRY(load_model(&s->model, given->model, given->draft_model, error));
+    TRY(load_model(&s->model, given->model, given->draft_model, &given->engine, error));
     s->how = sampling_of(given, s->model);
     s->format = s->model->chat_format;
     if (given->format)

@@ -141,7 +141,7 @@ gloam_status command_serve(const options *given, gloam_error *error) {
     if (status == GLOAM_OK)
         status = prepare_folder(&folder, given, error);
     if (status == GLOAM_OK)
-        status = load_model(&model, given->model, given->draft_model, error);
+        status = load_model(&model, given->model, given->draft_model, &given->engine, error);
     if (status == GLOAM_OK)
         status = serve(given, model, folder.data, &keys, error);
     model_close(model);

@@ -36,7 +36,7 @@ static gloam_status print_tokens(const token_list *tokens, const tokenizer *t, b
 
 gloam_status command_tokenize(const options *given, gloam_error *error) {
     gloam_model *model;
-    TRY(load_model(&model, given->model, NULL, error));
+    TRY(load_model(&model, given->model, NULL, &given->engine, error));
     buffer text = {0};
     token_list tokens = {0};
     gloam_status status = input_read(&text, given, error);

@@ -8,6 +8,10 @@
 #include "cli/terminal/long_job.h"
 #include "convert/convert.h"
 #include "hub/settings.h"
+#include "text/file.h"
+
+#define CONVERSIONS "%s/gloam/converted"
+#define SOURCE_FILE "source" /* It lies beside a conversion, and holds its checkpoint's path. */
 
 static bool has_suffix(const char *name, const char *suffix) {
     return view_ends_with(view_of(name), view_of(suffix));
@@ -28,16 +32,30 @@ static void remove_if_gguf(void *unused, const char *name, const char *path) {
         os_remove(path);
 }
 
-/* A conversion's folder holds nothing else, so any GGUF file in it is out of date. */
-static void remove_conversions(const char *path) {
-    char folder[OS_MAX_PATH];
-    snprintf(folder, sizeof folder, "%.*s", (int)(strrchr(path, '/') - path), path);
-    os_list_folder(folder, remove_if_gguf, NULL, NULL);
+/* The path of another file in a conversion's folder. An empty `name` gives the folder. */
+static const char *beside(char sibling[static OS_MAX_PATH], const char *path, const char *name) {
+    snprintf(sibling, OS_MAX_PATH, "%.*s/%s", (int)(strrchr(path, '/') - path), path, name);
+    return sibling;
 }
 
-static gloam_status write_conversion(const conversion *plan, const char *path, gloam_error *error) {
+static gloam_status record_source(const char *path, const char *folder, gloam_error *error) {
+    char source[OS_MAX_PATH];
+    buffer real = {0};
+    gloam_status status = os_real_path(&real, folder, error);
+    if (status == GLOAM_OK)
+        status = os_write_file(beside(source, path, SOURCE_FILE), real.data, real.length, OS_WAIT,
+                               error);
+    buffer_free(&real);
+    return status;
+}
+
+static gloam_status write_conversion(const conversion *plan, const char *path, const char *folder,
+                                     gloam_error *error) {
     TRY(os_make_parents(path, error));
-    remove_conversions(path);
+    /* The folder is this conversion's alone, so any GGUF file in it is out of date. */
+    char own_folder[OS_MAX_PATH];
+    os_list_folder(beside(own_folder, path, ""), remove_if_gguf, NULL, NULL);
+    TRY(record_source(path, folder, error));
     fprintf(stderr, "gloam: converting once, to %s (%s)\n", path, size_in_words(plan->bytes).text);
     long_job job;
     const gloam_status status =
@@ -58,8 +76,8 @@ static gloam_status name_conversion(buffer *path, const char *folder, const char
     const uint64_t source = random_hash(random_hash(0, buffer_text(&real)), mix ? mix : "");
     buffer_free(&real);
     TRY(status);
-    buffer_format(path, "%s/gloam/converted/%.100s-%016" PRIx64 "/%016" PRIx64 ".gguf",
-                  settings.home, title, source, fingerprint);
+    buffer_format(path, CONVERSIONS "/%.100s-%016" PRIx64 "/%016" PRIx64 ".gguf", settings.home,
+                  title, source, fingerprint);
     return buffer_status(path, error);
 }
 
@@ -72,7 +90,40 @@ gloam_status converted_path(buffer *path, const char *folder, const char *title,
     conversion plan;
     gloam_status status = convert_plan(&plan, folder, &how, error);
     if (status == GLOAM_OK)
-        status = write_conversion(&plan, path->data, error);
+        status = write_conversion(&plan, path->data, folder, error);
     convert_close(&plan);
     return status;
+}
+
+typedef struct {
+    conversion_visitor *visit;
+    void *user;
+} listing;
+
+static void list_file(void *user, const char *name, const char *path) {
+    const listing *self = user;
+    if (!has_suffix(name, ".gguf"))
+        return;
+    char source_path[OS_MAX_PATH];
+    buffer source = {0};
+    text_read_file(&source, beside(source_path, path, SOURCE_FILE), 1 << 20, NULL);
+    self->visit(self->user, path, buffer_text(&source));
+    buffer_free(&source);
+}
+
+static void list_folder(void *user, const char *name, const char *path) {
+    (void)name;
+    os_list_folder(path, list_file, user, NULL);
+}
+
+void converted_list(const char *home, conversion_visitor *visit, void *user) {
+    buffer root = {0};
+    buffer_format(&root, CONVERSIONS, home);
+    os_list_folder(buffer_text(&root), list_folder, &(listing){visit, user}, NULL);
+    buffer_free(&root);
+}
+
+gloam_status converted_remove(const char *path, gloam_error *error) {
+    char folder[OS_MAX_PATH];
+    return os_remove_all(beside(folder, path, ""), error);
 }

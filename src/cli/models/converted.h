@@ -9,4 +9,12 @@
 gloam_status converted_path(buffer *path, const char *folder, const char *title, const char *mix,
                             gloam_error *);
 
+/* Visits the GGUF file of each conversion below the hub's home. `source` is the real path of its
+ * checkpoint, or empty if that is not known. */
+typedef void conversion_visitor(void *user, const char *path, const char *source);
+void converted_list(const char *home, conversion_visitor *, void *user);
+
+/* Takes a path that converted_list gave. */
+gloam_status converted_remove(const char *path, gloam_error *);
+
 #endif

@@ -11,9 +11,9 @@
 #include "engine/engine.h"
 
 static gloam_status open_named(gloam_model **model, const char *name, const char *draft_path,
-                               gloam_error *error) {
+                               const engine_options *limits, gloam_error *error) {
     located_model found = {0};
-    gloam_status status = locate_gguf(&found, name, error);
+    gloam_status status = locate_gguf(&found, name, limits, error);
     if (status == GLOAM_OK)
         status = model_open(model, buffer_text(&found.path), draft_path, error);
     located_free(&found);
@@ -21,12 +21,12 @@ static gloam_status open_named(gloam_model **model, const char *name, const char
 }
 
 gloam_status load_model(gloam_model **model, const char *name, const char *draft_path,
-                        gloam_error *error) {
+                        const engine_options *limits, gloam_error *error) {
     const text_view demo = demo_file();
     if (strcmp(name, DEMO_MODEL) == 0)
         TRY(model_open_memory(model, demo.bytes, demo.length, draft_path, error));
     else
-        TRY(open_named(model, name, draft_path, error));
+        TRY(open_named(model, name, draft_path, limits, error));
     for (int i = 0; i < (*model)->n_warnings; i++)
         fprintf(stderr, "gloam: warning: %s\n", (*model)->warnings[i]);
     return GLOAM_OK;

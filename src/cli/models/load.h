@@ -6,7 +6,8 @@
 #include "model/model.h"
 
 /* `name` is DEMO_MODEL, or whatever locate_gguf finds. Prints the model's warnings. */
-gloam_status load_model(gloam_model **, const char *name, const char *draft_path, gloam_error *);
+gloam_status load_model(gloam_model **, const char *name, const char *draft_path,
+                        const engine_options *limits, gloam_error *);
 
 /* What someone who is about to talk to the model should know. */
 void load_print_notes(const options *, const gloam_model *);

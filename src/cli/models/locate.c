@@ -2,7 +2,10 @@
 
 #include <ctype.h>
 
+#include "backend/open.h"
+#include "base/os/memory.h"
 #include "base/os/terminal.h"
+#include "base/sizes.h"
 #include "cli/arguments/suggest.h"
 #include "cli/models/converted.h"
 #include "cli/models/demo.h"
@@ -12,6 +15,28 @@
 static void log_line(const char *message) {
     /* On a terminal, the line replaces the progress bar. */
     fprintf(stderr, "%sgloam: %s\n", os_is_terminal(stderr) ? "\r\033[K" : "", message);
+}
+
+static size_t within_cap(size_t bytes, size_t cap) {
+    return cap > 0 ? MIN(bytes, cap) : bytes;
+}
+
+static gloam_status measure(free_memory *memory, const void *machine, gloam_error *error) {
+    const engine_options *limits = machine;
+    backend *device;
+    TRY(backend_open(&device, NULL, limits->backend, &(backend_options){.n_threads = 1}, error));
+    *memory = (free_memory){.host_bytes = within_cap(os_free_bytes(), limits->ram_bytes)};
+    if (!device->host_memory)
+        memory->gpu_bytes = within_cap(device->free_bytes(device), limits->vram_bytes);
+    if (device->most_allocation_bytes > 0)
+        *memory = (free_memory){.gpu_bytes = MIN(memory->gpu_bytes, memory->host_bytes)};
+    device->close(device);
+    return GLOAM_OK;
+}
+
+/* The ranks of a cluster must agree on a quant, so none of them chooses by its own machine. */
+static hub_options fitted_to(const engine_options *limits) {
+    return (hub_options){.measure = limits->open_executor ? NULL : measure, .machine = limits};
 }
 
 static gloam_status status_of(const located_model *found, gloam_error *error) {
@@ -37,8 +62,11 @@ static gloam_status locate_on_hub(located_model *found, const char *text, hub_op
     return status_of(found, error);
 }
 
-gloam_status locate_newest(located_model *found, const char *name, gloam_error *error) {
-    return locate_on_hub(found, name, (hub_options){.wants_newest = true}, error);
+gloam_status locate_newest(located_model *found, const char *name, const engine_options *limits,
+                           gloam_error *error) {
+    hub_options how = fitted_to(limits);
+    how.wants_newest = true;
+    return locate_on_hub(found, name, how, error);
 }
 
 /* A path that does not exist may be a mistyped short name, which is then suggested. */
@@ -74,8 +102,9 @@ gloam_status locate_files(located_model *found, const char *name, gloam_error *e
     return locate(found, name, (hub_options){.any_architecture = true}, error);
 }
 
-gloam_status locate_gguf(located_model *found, const char *name, gloam_error *error) {
-    TRY(locate(found, name, (hub_options){0}, error));
+gloam_status locate_gguf(located_model *found, const char *name, const engine_options *limits,
+                         gloam_error *error) {
+    TRY(locate(found, name, fitted_to(limits), error));
     if (!convert_is_folder(buffer_text(&found->path)))
         return GLOAM_OK;
     buffer converted = {0};

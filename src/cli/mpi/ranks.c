@@ -58,7 +58,7 @@ static gloam_status follow(cluster *ranks, const command *chosen, const options 
     worker *stage = NULL;
     gloam_status status = compare_settings(ranks, chosen, given, error);
     if (status == GLOAM_OK && given->engine.open_executor)
-        status = load_model(&model, given->model, NULL, error);
+        status = load_model(&model, given->model, NULL, &given->engine, error);
     if (model) {
         const engine_options settings = engine_options_of(given);
         status = cluster_follow(&stage, ranks, model, &settings, error);

@@ -1,6 +1,7 @@
 /* The calls of base/os/file.h that work on names. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -29,6 +30,18 @@ gloam_status os_real_path(buffer *absolute, const char *path, gloam_error *error
 
 bool os_remove(const char *path) {
     return unlink(path) == 0;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts, (void)kind, (void)place;
+    return remove(path);
+}
+
+gloam_status os_remove_all(const char *path, gloam_error *error) {
+    enum { MAX_OPEN_FOLDERS = 16 };
+    return nftw(path, remove_entry, MAX_OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) == 0
+               ? GLOAM_OK
+               : FAIL_ERRNO(error, "remove", path);
 }
 
 gloam_status os_rename(const char *from, const char *to, gloam_error *error) {

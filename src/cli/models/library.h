@@ -1,0 +1,30 @@
+/* All models on this machine: those in the Hugging Face cache, and gloam's conversions. */
+#ifndef GLOAM_CLI_MODELS_LIBRARY_H
+#define GLOAM_CLI_MODELS_LIBRARY_H
+
+#include "hub/inventory.h"
+#include "hub/settings.h"
+
+typedef struct {
+    hub_settings settings;
+    inventory models; /* In the order of their names. A checkpoint counts with its conversions. */
+} library;
+
+/* Free it after a failure too. */
+gloam_status library_read(library *, gloam_error *);
+void library_free(library *);
+
+/* The name by which every command knows the model. For a conversion, that is its path. */
+cache_path library_name(const stored_model *);
+
+/* If a name without a quant fits several models, `may_choose` takes the one that `gloam run` would.
+ * No name at all stands for the only model. */
+gloam_status library_find(const stored_model **, const library *, const char *name, bool may_choose,
+                          gloam_error *);
+
+/* Appends the path of the model's GGUF file. It converts a checkpoint, but downloads nothing. */
+gloam_status library_gguf(buffer *path, const stored_model *, gloam_error *);
+
+gloam_status library_remove(size_t *n_freed, const library *, const stored_model *, gloam_error *);
+
+#endif
