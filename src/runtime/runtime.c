@@ -8,7 +8,7 @@
 /* Reading a page for the disk holds up the engine, so while requests run, saving may add only this
  * share to their time. The rest is saved in short spells when there are none. */
 static const double SAVE_SHARE = 0.02, IDLE_SAVE_SECONDS = 0.005;
-static const double IDLE_SECONDS = 0.1; /* between two looks at `stop` */
+static const double IDLE_SECONDS = 0.1; /* between two calls of `should_stop` */
 
 struct runtime {
     const gloam_model *model;
@@ -205,9 +205,9 @@ static bool idle(runtime *self) {
     return !is_over;
 }
 
-void runtime_run(runtime *self, const atomic_bool *stop) {
+void runtime_run(runtime *self, bool (*should_stop)(void *user), void *user) {
     do {
-        if (*stop || engine_is_broken(self->engine, NULL)) {
+        if (should_stop(user) || engine_is_broken(self->engine, NULL)) {
             os_lock(&self->lock);
             self->is_stopping = true;
             os_unlock(&self->lock);

@@ -42,8 +42,8 @@ void runtime_wait(runtime_request *, double seconds);
  * has computed stays in the prefix cache. Accepts one that was never submitted. */
 void runtime_cancel(runtime *, runtime_request *);
 
-/* Runs batches until `stop` is set and every request is done. */
-void runtime_run(runtime *, const atomic_bool *stop);
+/* Runs until `should_stop` has said so and every request is done. It asks before each step. */
+void runtime_run(runtime *, bool (*should_stop)(void *user), void *user);
 
 typedef struct {
     scheduler_figures requests;

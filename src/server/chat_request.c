@@ -30,8 +30,7 @@ static const field_rule tokenize_fields[] = {
     {REFUSED, "return_token_strs", .neutral = "false", .hint = "use with_pieces"},
     {0}};
 
-static const field_rule detokenize_fields[] = {
-    {HONOURED, .names = "tokens"}, {IGNORED, .names = "model"}, {0}};
+static const field_rule detokenize_fields[] = {{HONOURED, .names = "tokens model"}, {0}};
 
 /* The templates print a tool as it came. */
 static gloam_status read_function(translation *t, json_t *tool, gloam_error *error) {

@@ -12,6 +12,8 @@
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "            \
     "require-trusted-types-for 'script'; trusted-types 'none'"
 
+static const double POLL_SECONDS = 0.1; /* Between two checks that a waiting client is there. */
+
 exchange *exchange_create(server *owner, struct MHD_Connection *connection, const route *path) {
     exchange *self = malloc(sizeof *self);
     if (!self)
@@ -59,6 +61,8 @@ void exchange_free(exchange *self) {
     json_decref(self->response.model);
     buffer_free(&self->response.events);
     buffer_free(&self->body);
+    if (self->server->switcher)
+        switcher_leave(self->server->switcher, &self->ticket);
     self->server->n_exchanges--;
     free(self);
 }
@@ -124,9 +128,60 @@ void exchange_refuse(exchange *self, failure why) {
     exchange_send_json(self, why.http_status, self->response.protocol->refusal(why));
 }
 
+bool exchange_client_has_left(const exchange *self) {
+    return os_socket_peer_has_closed(
+        MHD_get_connection_info(self->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+}
+
+void exchange_set_waiting(exchange *self, bool is_waiting) {
+    MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT,
+                              is_waiting ? 0U : (unsigned)self->server->options.idle_seconds);
+}
+
+bool exchange_hold_loaded(exchange *self) {
+    return !self->server->catalog || switcher_take_loaded(self->server->switcher, &self->ticket);
+}
+
+gloam_status exchange_find_model(buffer *id, exchange *self, const char *name, gloam_error *error) {
+    const gloam_status status = self->server->catalog->find(id, name, error);
+    if (status == GLOAM_ERROR_INPUT && name)
+        self->refusal = (failure){404, "model_not_found", error->message};
+    return status;
+}
+
+/* The id of the loaded model needs no search of the disk. */
+static gloam_status fill_ticket(exchange *self, const char *name, gloam_error *error) {
+    model_ticket *ticket = &self->ticket;
+    const bool is_loaded =
+        name && exchange_hold_loaded(self) && strcmp(buffer_text(&ticket->id), name) == 0;
+    switcher_leave(self->server->switcher, ticket);
+    if (is_loaded)
+        buffer_append_text(&ticket->id, name);
+    else
+        TRY(exchange_find_model(&ticket->id, self, name, error));
+    return buffer_status(&ticket->id, error);
+}
+
+gloam_status exchange_hold_model(exchange *self, const char *name, gloam_error *error) {
+    if (!self->server->catalog)
+        return GLOAM_OK;
+    TRY(fill_ticket(self, name && *name ? name : NULL, error));
+    exchange_set_waiting(self, true);
+    ticket_state state;
+    do
+        state = switcher_await(self->server->switcher, &self->ticket, POLL_SECONDS);
+    while (state == TICKET_WAITING && !exchange_client_has_left(self));
+    exchange_set_waiting(self, false);
+    if (state == TICKET_REFUSED)
+        return FAIL(error, self->ticket.status, "%s", self->ticket.error.message);
+    return state == TICKET_ADMITTED ? GLOAM_OK
+                                    : FAIL(error, GLOAM_ERROR_CANCELLED, "the client has left");
+}
+
 gloam_status exchange_read_body(exchange *self, const request_rules *rules, gloam_error *error) {
     TRY(buffer_status(&self->body, error));
     TRY(request_translate(&self->response.body, rules, view_of_buffer(&self->body), error));
     buffer_free(&self->body);
-    return GLOAM_OK;
+    return exchange_hold_model(
+        self, json_string_value(json_object_get(self->response.body, "model")), error);
 }

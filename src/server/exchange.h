@@ -6,21 +6,29 @@
 
 #include "runtime/runtime.h"
 #include "server/bodies.h"
+#include "server/catalog.h"
 #include "server/connections.h"
 #include "server/options.h"
+#include "server/switcher.h"
 
 typedef struct server {
     server_options options;
     os_socket socket; /* Until the daemon takes it. */
-    json_t *model_name;
-    const gloam_model *model;
-    const engine *engine;
     int64_t started;
-    runtime *runtime;
     connections *connections;
-    turn_cache *turns;
     atomic_int n_connections, n_exchanges;
-    atomic_size_t body_bytes; /* What all bodies in memory are charged together. */
+    atomic_size_t body_bytes;     /* What all bodies in memory are charged together. */
+    const model_catalog *catalog; /* Both are NULL if the server has one model for good. */
+    switcher *switcher;
+
+    /* The loaded model. An exchange reads these only while it holds that model. */
+    buffer model_id; /* In the catalog. */
+    json_t *model_name;
+    gloam_model *model;
+    engine *engine;
+    parameter_defaults defaults;
+    runtime *runtime;
+    turn_cache *turns;
 } server;
 
 typedef struct exchange exchange;
@@ -46,12 +54,14 @@ struct exchange {
     server *server;
     struct MHD_Connection *connection;
     const route *route; /* NULL for an unknown path. */
+    const char *path;   /* Set while the route answers. */
     failure refusal;    /* Decided before the body has been read in full. */
     digest scope;       /* The hash of the caller's API key. */
     buffer body;
     size_t body_bytes; /* Still set after the body is freed. */
     body_charge charge;
     bool is_unread; /* It was refused before its body was read. */
+    model_ticket ticket;
     double start;
     unsigned http_status; /* 0 until a response is queued. */
 
@@ -80,7 +90,22 @@ void exchange_send(exchange *, unsigned http_status, const char *content_type, c
 void exchange_send_json(exchange *, unsigned http_status, json_t *value);
 void exchange_refuse(exchange *, failure);
 
-/* Parses the body, and translates it into response.body. */
+/* Holds the model of that name until the exchange ends, and waits for it to be loaded. A server
+ * with one model takes any name. */
+gloam_status exchange_hold_model(exchange *, const char *name, gloam_error *);
+
+/* Holds whichever model is loaded. False if none is. */
+bool exchange_hold_loaded(exchange *);
+
+/* Appends the id that a name has in the server's catalog, or else refuses the exchange. */
+gloam_status exchange_find_model(buffer *id, exchange *, const char *name, gloam_error *);
+
+bool exchange_client_has_left(const exchange *);
+
+/* A client that waits for the model is not idle, so its connection then has no timeout. */
+void exchange_set_waiting(exchange *, bool is_waiting);
+
+/* Parses the body, translates it into response.body, and holds the model that it names. */
 gloam_status exchange_read_body(exchange *, const request_rules *, gloam_error *);
 
 #endif

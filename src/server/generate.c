@@ -19,7 +19,7 @@ enum {
 
 gloam_status generate_read_request(exchange *self, size_t n_extra_tokens, gloam_error *error) {
     const server *owner = self->server;
-    const parameter_defaults *defaults = &owner->options.defaults;
+    const parameter_defaults *defaults = &owner->defaults;
     const size_t index = self->n_choices_opened++;
     open_choice *opened = exchange_choice(self, index);
     request_init(&opened->request);
@@ -71,8 +71,7 @@ static bool client_has_left(exchange *self) {
     if (clock_seconds() < self->next_poll)
         return false;
     self->next_poll = clock_seconds() + POLL_SECONDS;
-    return os_socket_peer_has_closed(
-        MHD_get_connection_info(self->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+    return exchange_client_has_left(self);
 }
 
 /* The runtime notices a lost rank only after its pass, and mpirun does not wait for that. So the
@@ -186,10 +185,8 @@ gloam_status generate_answer(exchange *self, gloam_error *error) {
                                                          read_stream, self, NULL));
         return GLOAM_OK;
     }
-    /* A client that waits for the model is not idle. */
-    MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    exchange_set_waiting(self, true);
     status = answer_whole(self, error);
-    MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT,
-                              (unsigned)self->server->options.idle_seconds);
+    exchange_set_waiting(self, false);
     return status;
 }

@@ -11,7 +11,6 @@ typedef struct {
     int32_t port;      /* 0: any that is free */
     int32_t max_waiting, idle_seconds;
     disk_options disk;
-    parameter_defaults defaults;
     logger log;
 } server_options;
 

@@ -12,38 +12,59 @@
 enum { MAX_DETOKENIZED_BYTES = 32 << 20, MAX_TOKENIZED_BYTES = 64 << 20 };
 
 static gloam_status answer_health(exchange *self, gloam_error *error) {
-    if (runtime_check(self->server->runtime, error) != GLOAM_OK)
+    if (exchange_hold_loaded(self) && runtime_check(self->server->runtime, error) != GLOAM_OK)
         return GLOAM_ERROR_CANCELLED; /* 503 */
     exchange_send_json(self, MHD_HTTP_OK, json_pack("{ss}", "status", "ok"));
     return GLOAM_OK;
 }
 
-/* It has the members that OpenAI's clients look for, and Anthropic's. */
-static json_t *describe_model(const server *owner) {
-    const int32_t context = engine_plan_of(owner->engine)->context;
-    json_t *name = json_copy(owner->model_name);
-    json_t *model =
-        json_pack("{sO ss ss sO sI ss ss ss si si}", "id", name, "object", "model", "type", "model",
-                  "display_name", name, "created", (json_int_t)owner->started, "created_at",
-                  UNKNOWN_RELEASE_DATE, "lifecycle", "active", "owned_by", "gloam", "max_model_len",
-                  context, "max_input_tokens", context);
-    json_decref(name);
-    return model;
+/* It has the members that OpenAI's clients look for, Anthropic's, and llama.cpp's status. A model's
+ * context is known only once it is loaded. */
+static json_t *describe_model(const server *owner, json_t *id, bool is_loaded) {
+    json_t *context = is_loaded ? json_integer(engine_plan_of(owner->engine)->context) : NULL;
+    return json_pack("{sO ss ss sO sI ss ss ss s{ss} sO* so*}", "id", id, "object", "model", "type",
+                     "model", "display_name", id, "created", (json_int_t)owner->started,
+                     "created_at", UNKNOWN_RELEASE_DATE, "lifecycle", "active", "owned_by", "gloam",
+                     "status", "value", is_loaded ? "loaded" : "unloaded", "max_model_len", context,
+                     "max_input_tokens", context);
 }
 
 static gloam_status answer_model(exchange *self, gloam_error *error) {
-    (void)error;
-    exchange_send_json(self, MHD_HTTP_OK, describe_model(self->server));
+    const server *owner = self->server;
+    buffer found = {0};
+    if (owner->catalog)
+        TRY(exchange_find_model(&found, self, self->path + strlen(self->route->path), error));
+    json_t *id =
+        owner->catalog ? json_of_any_bytes(view_of_buffer(&found)) : json_copy(owner->model_name);
+    const bool is_loaded = exchange_hold_loaded(self) && json_equal(id, owner->model_name);
+    exchange_send_json(self, MHD_HTTP_OK, describe_model(owner, id, is_loaded));
+    json_decref(id);
+    buffer_free(&found);
     return GLOAM_OK;
 }
 
-static gloam_status answer_models(exchange *self, gloam_error *error) {
-    (void)error;
-    json_t *model = describe_model(self->server), *id = json_object_get(model, "id");
+static void send_models(exchange *self, json_t *ids) {
+    const json_t *loaded = exchange_hold_loaded(self) ? self->server->model_name : NULL;
+    json_t *models = json_array();
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        json_t *id = json_array_get(ids, i);
+        json_array_append_new(models, describe_model(self->server, id, json_equal(id, loaded)));
+    }
     exchange_send_json(self, MHD_HTTP_OK,
-                       json_pack("{ss sO sO s[o] sb}", "object", "list", "first_id", id, "last_id",
-                                 id, "data", model, "has_more", false));
-    return GLOAM_OK;
+                       json_pack("{ss sO? sO? so sb}", "object", "list", "first_id",
+                                 json_array_get(ids, 0), "last_id",
+                                 json_array_get(ids, json_array_size(ids) - 1), "data", models,
+                                 "has_more", false));
+}
+
+static gloam_status answer_models(exchange *self, gloam_error *error) {
+    const server *owner = self->server;
+    json_t *ids = owner->catalog ? json_array() : json_pack("[o]", json_copy(owner->model_name));
+    const gloam_status status = owner->catalog ? owner->catalog->list(ids, error) : GLOAM_OK;
+    if (status == GLOAM_OK)
+        send_models(self, ids);
+    json_decref(ids);
+    return status;
 }
 
 /* A prompt is counted in full unless references to tools make it far longer than its body. */
@@ -75,7 +96,7 @@ static void write_piece(buffer *out, int32_t id, text_view piece) {
 
 /* With pieces, the answer can be 30 times as large as the body. */
 static gloam_status send_tokens(exchange *self, const token_list *tokens, gloam_error *error) {
-    const tokenizer *vocab = self->server->options.defaults.tokenizer;
+    const tokenizer *vocab = self->server->defaults.tokenizer;
     const bool with_pieces = json_is_true(json_object_get(self->response.body, "with_pieces"));
     buffer out = {0};
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
@@ -116,7 +137,7 @@ static gloam_status answer_tokens(exchange *self, gloam_error *error) {
     }
     token_list tokens = {0};
     gloam_status status =
-        encode_text(&tokens, self->server->options.defaults.tokenizer, self->response.body, error);
+        encode_text(&tokens, self->server->defaults.tokenizer, self->response.body, error);
     if (status == GLOAM_OK)
         status = send_tokens(self, &tokens, error);
     token_list_free(&tokens);
@@ -146,7 +167,7 @@ static gloam_status join_tokens(buffer *bytes, const tokenizer *vocab, const jso
 static gloam_status answer_text(exchange *self, gloam_error *error) {
     TRY(exchange_read_body(self, &detokenize_rules, error));
     buffer bytes = {0};
-    const gloam_status status = join_tokens(&bytes, self->server->options.defaults.tokenizer,
+    const gloam_status status = join_tokens(&bytes, self->server->defaults.tokenizer,
                                             json_object_get(self->response.body, "tokens"), error);
     if (status == GLOAM_OK) {
         json_t *text = json_of_any_bytes(view_of_buffer(&bytes));
@@ -178,9 +199,12 @@ static json_t *template_of(const gloam_model *model) {
 
 /* The server's settings, by llama.cpp's names. */
 static gloam_status answer_properties(exchange *self, gloam_error *error) {
-    (void)error;
+    const char *name =
+        MHD_lookup_connection_value(self->connection, MHD_GET_ARGUMENT_KIND, "model");
+    if (name || !exchange_hold_loaded(self))
+        TRY(exchange_hold_model(self, name, error));
     const engine_plan *plan = engine_plan_of(self->server->engine);
-    const parameter_defaults *defaults = &self->server->options.defaults;
+    const parameter_defaults *defaults = &self->server->defaults;
     const sampling *how = &defaults->how;
     const gloam_model *model = self->server->model;
     json_t *params =
@@ -200,7 +224,9 @@ static gloam_status answer_properties(exchange *self, gloam_error *error) {
 
 static gloam_status answer_metrics(exchange *self, gloam_error *error) {
     (void)error;
-    const runtime_figures now = runtime_figures_of(self->server->runtime);
+    const bool is_loaded = exchange_hold_loaded(self);
+    const runtime_figures now =
+        is_loaded ? runtime_figures_of(self->server->runtime) : (runtime_figures){0};
     const struct {
         const char *name, *help;
         double value;
@@ -222,7 +248,8 @@ static gloam_status answer_metrics(exchange *self, gloam_error *error) {
         {"draft_tokens_accepted_total", "Those that were right", now.requests.n_accepted},
         {"prefill_seconds_total", "Time spent reading prompts", now.requests.prefill_seconds},
         {"decode_seconds_total", "Time spent generating", now.requests.decode_seconds},
-        {"pages", "Pages of 64 tokens in the pool", engine_plan_of(self->server->engine)->n_pages},
+        {"pages", "Pages of 64 tokens in the pool",
+         is_loaded ? engine_plan_of(self->server->engine)->n_pages : 0},
         {"pages_free", "Pages that nothing holds", now.n_free_pages},
         {"pages_cached", "Pages that the prefix cache holds", now.cache.n_resident},
         {"pages_unsaved", "Pages that wait to be written to the disk", now.cache.n_unsaved},

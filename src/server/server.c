@@ -9,8 +9,8 @@
 #include "base/os/clock.h"
 #include "base/os/memory.h"
 #include "base/os/process.h"
-#include "engine/identity.h"
 #include "model/model.h"
+#include "server/residence.h"
 #include "server/routes.h"
 
 enum {
@@ -48,7 +48,8 @@ void server_free(server *self) {
     if (!self)
         return;
     os_socket_close(self->socket);
-    json_decref(self->model_name);
+    connections_free(self->connections);
+    switcher_free(self->switcher);
     free(self);
 }
 
@@ -97,7 +98,7 @@ static void answer(exchange *e) {
     gloam_error error;
     const gloam_status status = e->refusal.http_status ? GLOAM_OK : e->route->answer(e, &error);
     if (e->refusal.http_status || status != GLOAM_OK)
-        exchange_refuse(e, status == GLOAM_OK ? e->refusal : failure_of(status, &error));
+        exchange_refuse(e, e->refusal.http_status ? e->refusal : failure_of(status, &error));
 }
 
 /* NULL if there was no memory for it. */
@@ -131,6 +132,7 @@ static enum MHD_Result on_request(void *self, struct MHD_Connection *link, const
         return MHD_YES;
     }
     connection_note_received(client);
+    e->path = path;
     answer(e);
     return e->http_status ? MHD_YES : MHD_NO;
 }
@@ -169,14 +171,11 @@ static void on_connection(void *argument, struct MHD_Connection *link, void **st
 }
 
 static void announce(const server *self) {
-    const engine_plan *plan = engine_plan_of(self->engine);
     const os_address address = os_socket_address(self->socket);
     const char *host = address.host;
     if (self->options.guard.n_keys == 0 && strncmp(host, "127.", 4) != 0 &&
         strcmp(host, "::1") != 0)
         self->options.log("warning: without --api-key, anyone who reaches this address can use it");
-    self->options.log("requests at once: %d, of up to %d tokens each, with a pool of %lld",
-                      plan->n_sequences, plan->context, (long long)plan->n_pages * PAGE_ROWS);
     self->options.log(strchr(host, ':') ? "listening on http://[%s]:%s"
                                         : "listening on http://%s:%s",
                       host, address.port);
@@ -186,6 +185,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
     os_allow_open_files(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS + N_OTHER_DESCRIPTORS);
     os_let_heaps_shrink();
     os_trim_heaps();
+    TRY(connections_create(&self->connections, self->options.idle_seconds, error));
     TRY(os_socket_listen(self->socket, error));
     // clang-format off
     struct MHD_Daemon *daemon = MHD_start_daemon(
@@ -203,7 +203,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
         return FAIL(error, GLOAM_ERROR_IO, "cannot start the HTTP server: %s", strerror(errno));
     announce(self);
     self->socket = OS_NO_SOCKET;
-    runtime_run(self->runtime, stop);
+    residence_run(self, stop);
     const double deadline = clock_seconds() + LAST_WORDS_SECONDS;
     while (self->n_exchanges > 0 && clock_seconds() < deadline)
         clock_sleep(0.01);
@@ -211,25 +211,21 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
     return GLOAM_OK;
 }
 
-gloam_status server_run(server *self, const gloam_model *model, engine *runner,
-                        const engine_options *settings, const atomic_bool *stop,
+gloam_status server_run(server *self, const loaded_model *loaded, const atomic_bool *stop,
                         gloam_error *error) {
-    const server_options *options = &self->options;
-    self->model = model;
-    self->engine = runner;
-    self->model_name = json_of_any_bytes(view_of(options->alias ? options->alias : model->name));
-    const digest identity = identity_of(model, runner, settings);
-    const runtime_options wanted = {true, options->max_waiting, options->disk, identity,
-                                    options->log};
-    gloam_status status = runtime_open(&self->runtime, model, runner, &wanted, error);
-    if (status == GLOAM_OK)
-        status = turn_cache_create(&self->turns, identity, &options->disk, error);
-    if (status == GLOAM_OK)
-        status = connections_create(&self->connections, options->idle_seconds, error);
+    const char *name = self->options.alias ? self->options.alias : loaded->model->name;
+    gloam_status status = residence_begin(self, loaded, name, error);
     if (status == GLOAM_OK)
         status = serve(self, stop, error);
-    connections_free(self->connections);
-    runtime_close(self->runtime);
-    turn_cache_free(self->turns);
+    residence_end(self);
+    return status;
+}
+
+gloam_status server_run_catalog(server *self, const model_catalog *catalog, const atomic_bool *stop,
+                                gloam_error *error) {
+    self->catalog = catalog;
+    TRY(switcher_create(&self->switcher, error));
+    const gloam_status status = serve(self, stop, error);
+    residence_end(self);
     return status;
 }

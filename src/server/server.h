@@ -3,6 +3,7 @@
 #ifndef GLOAM_SERVER_SERVER_H
 #define GLOAM_SERVER_SERVER_H
 
+#include "server/catalog.h"
 #include "server/options.h"
 
 typedef struct server server;
@@ -11,8 +12,11 @@ typedef struct server server;
 gloam_status server_create(server **, const server_options *, gloam_error *);
 
 /* Serves until `stop` is set, then finishes the requests that it has and saves the cache. */
-gloam_status server_run(server *, const struct gloam_model *, engine *, const engine_options *,
-                        const atomic_bool *stop, gloam_error *);
+gloam_status server_run(server *, const loaded_model *, const atomic_bool *stop, gloam_error *);
+
+/* The same, with whichever model of the catalog each request names. */
+gloam_status server_run_catalog(server *, const model_catalog *, const atomic_bool *stop,
+                                gloam_error *);
 
 void server_free(server *); /* accepts NULL */
 

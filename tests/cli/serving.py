@@ -37,7 +37,7 @@ class Server:
         self.headers = {}  # of every request
         folder.mkdir(exist_ok=True)
         command = gloam.command(
-            *("serve", model, "--port", 0, "--cache-dir", folder / "cache"),
+            *("serve", *([model] if model else []), "--port", 0, "--cache-dir", folder / "cache"),
             *("--backend", "cpu", "-t", 1, "--temp", 0, *flags),
         )
         with self.log_path.open("w") as log:

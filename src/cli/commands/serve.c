@@ -6,6 +6,7 @@
 #include "base/os/signals.h"
 #include "cli/commands/commands.h"
 #include "cli/models/load.h"
+#include "cli/models/offer.h"
 #include "server/server.h"
 #include "text/file.h"
 #include "text/utf8.h"
@@ -104,47 +105,82 @@ static gloam_status choose_defaults(parameter_defaults *defaults, const options 
     return given->format ? chat_format_named(&defaults->format, given->format, error) : GLOAM_OK;
 }
 
-static gloam_status serve(const options *given, const gloam_model *model, const char *folder,
-                          const buffer *keys, gloam_error *error) {
-    server_options wanted = {.guard = {(const digest *)(void *)keys->data,
-                                       keys->length / sizeof(digest), given->host,
-                                       given->other_hosts.items, given->other_hosts.count,
-                                       given->origins.items, given->origins.count},
-                             .alias = given->alias,
-                             .port = given->port,
-                             .max_waiting = given->max_waiting,
-                             .idle_seconds = given->idle_seconds,
-                             .disk = {folder, (size_t)(given->disk_gigabytes * 1e9),
-                                      (double)given->cache_days * SECONDS_PER_DAY},
-                             .log = log_line};
-    TRY(choose_defaults(&wanted.defaults, given, model, error));
-    load_print_notes(given, model);
-    server *listener;
-    TRY(server_create(&listener, &wanted, error));
-    const engine_options settings = engine_options_of(given);
-    engine *runner = NULL;
-    gloam_status status = load_engine(&runner, model, settings, error);
+static gloam_status load_for_serving(loaded_model *loaded, const char *name, const options *given,
+                                     gloam_error *error) {
+    TRY(load_model(&loaded->model, name, given->draft_model, &given->engine, error));
+    TRY(choose_defaults(&loaded->defaults, given, loaded->model, error));
+    if (given->model)
+        load_print_notes(given, loaded->model);
+    loaded->settings = engine_options_of(given);
+    return load_engine(&loaded->engine, loaded->model, loaded->settings, error);
+}
+
+static gloam_status load_stored(loaded_model *loaded, const char *id, const void *given,
+                                gloam_error *error) {
+    buffer path = {0};
+    gloam_status status = offer_gguf(&path, id, error);
+    if (status == GLOAM_OK)
+        status = load_for_serving(loaded, path.data, given, error);
+    buffer_free(&path);
+    return status;
+}
+
+static gloam_status serve_stored(server *listener, const options *given, gloam_error *error) {
+    json_t *ids = json_array();
+    const gloam_status status = offer_list(ids, error);
+    const size_t n_models = json_array_size(ids);
+    json_decref(ids);
+    TRY(status);
+    log_line("models on disk: %zu; %s", n_models,
+             n_models > 0 ? "each is loaded when a request names it" : "'gloam pull' gets one");
+    const model_catalog catalog = {offer_list, offer_find, load_stored, given};
+    return server_run_catalog(listener, &catalog, os_catch_signals(OS_INTERRUPT | OS_TERMINATE),
+                              error);
+}
+
+static gloam_status serve_one(server *listener, const options *given, gloam_error *error) {
+    loaded_model loaded = {0};
+    gloam_status status = load_for_serving(&loaded, given->model, given, error);
     if (status == GLOAM_OK) {
         os_ignore_write_signals();
-        const atomic_bool *stop = os_catch_signals(OS_INTERRUPT | OS_TERMINATE);
-        status = server_run(listener, model, runner, &settings, stop, error);
+        status =
+            server_run(listener, &loaded, os_catch_signals(OS_INTERRUPT | OS_TERMINATE), error);
     }
-    engine_close(runner);
+    engine_close(loaded.engine);
+    model_close(loaded.model);
+    return status;
+}
+
+static gloam_status serve(const options *given, const char *folder, const buffer *keys,
+                          gloam_error *error) {
+    const server_options wanted = {.guard = {(const digest *)(void *)keys->data,
+                                             keys->length / sizeof(digest), given->host,
+                                             given->other_hosts.items, given->other_hosts.count,
+                                             given->origins.items, given->origins.count},
+                                   .alias = given->alias,
+                                   .port = given->port,
+                                   .max_waiting = given->max_waiting,
+                                   .idle_seconds = given->idle_seconds,
+                                   .disk = {folder, (size_t)(given->disk_gigabytes * 1e9),
+                                            (double)given->cache_days * SECONDS_PER_DAY},
+                                   .log = log_line};
+    server *listener;
+    TRY(server_create(&listener, &wanted, error));
+    const gloam_status status = (given->model ? serve_one : serve_stored)(listener, given, error);
     server_free(listener);
     return status;
 }
 
 gloam_status command_serve(const options *given, gloam_error *error) {
+    if (!given->model && (given->alias || given->draft_model))
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s is for one model: name it",
+                    given->alias ? "--alias" : "--draft-model");
     buffer folder = {0}, keys = {0};
-    gloam_model *model = NULL;
     gloam_status status = read_keys(&keys, given, error);
     if (status == GLOAM_OK)
         status = prepare_folder(&folder, given, error);
     if (status == GLOAM_OK)
-        status = load_model(&model, given->model, given->draft_model, &given->engine, error);
-    if (status == GLOAM_OK)
-        status = serve(given, model, folder.data, &keys, error);
-    model_close(model);
+        status = serve(given, folder.data, &keys, error);
     buffer_free(&folder);
     buffer_free(&keys);
     return status;

@@ -5,8 +5,8 @@
 const command all_commands[] = {
     {"run", IN_RUN, MODEL_REQUIRED, command_run, "Answer a prompt, or chat when there is none",
      "demo -p \"Tell me a story.\"", NULL},
-    {"serve", IN_SERVE, MODEL_REQUIRED, command_serve,
-     "Serve the OpenAI and Anthropic APIs over HTTP", "demo --port 8080", NULL},
+    {"serve", IN_SERVE, MODEL_OPTIONAL, command_serve,
+     "Serve a model, or all on disk, over the OpenAI and Anthropic APIs", "demo --port 8080", NULL},
     {"cache clear", IN_CLEAR, MODEL_NONE, command_clear_cache,
      "Delete the prompts that servers have saved", "--cache-dir /var/cache/gloam", NULL},
     {"bench", IN_BENCH, MODEL_REQUIRED, command_bench,

@@ -58,14 +58,14 @@ void library_free(library *self) {
 
 static bool may_mean(const stored_model *model, const char *name, const hub_name *parsed) {
     if (!name)
-        return model->kind != STORED_UNFINISHED;
+        return true;
     return strcmp(model->name.repository, parsed->repository) == 0 && parsed->repository[0] &&
            (!parsed->quant[0] || parsed->is_quant_open ||
             strcasecmp(model->name.quant, parsed->quant) == 0);
 }
 
 gloam_status library_find(const stored_model **found, const library *self, const char *name,
-                          bool may_choose, gloam_error *error) {
+                          bool to_run, gloam_error *error) {
     hub_name parsed = {0};
     if (name)
         (void)hub_parse_name(&parsed, name, NULL);
@@ -74,7 +74,8 @@ gloam_status library_find(const stored_model **found, const library *self, const
     for (size_t i = 0; i < inventory_count(&self->models); i++) {
         const stored_model *model = &inventory_models(&self->models)[i];
         const bool is_exact = name && strcmp(library_name(model).text, name) == 0;
-        if (!is_exact && !may_mean(model, name, &parsed))
+        if ((to_run && model->kind == STORED_UNFINISHED) ||
+            (!is_exact && !may_mean(model, name, &parsed)))
             continue;
         *found = model;
         n_matches = is_exact ? 1 : n_matches + 1;
@@ -82,7 +83,7 @@ gloam_status library_find(const stored_model **found, const library *self, const
             break;
         buffer_format(&matches, " %s", library_name(model).text);
     }
-    if (n_matches > 1 && may_choose && name) {
+    if (n_matches > 1 && to_run && name) {
         if (!parsed.quant[0])
             strcpy(parsed.quant, DEFAULT_QUANT);
         *found = inventory_default(&self->models, &parsed);

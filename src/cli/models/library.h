@@ -17,9 +17,9 @@ void library_free(library *);
 /* The name by which every command knows the model. For a conversion, that is its path. */
 cache_path library_name(const stored_model *);
 
-/* If a name without a quant fits several models, `may_choose` takes the one that `gloam run` would.
- * No name at all stands for the only model. */
-gloam_status library_find(const stored_model **, const library *, const char *name, bool may_choose,
+/* No name at all stands for the only model. `to_run` leaves out unfinished downloads, and takes the
+ * default if a name without a quant fits several models. */
+gloam_status library_find(const stored_model **, const library *, const char *name, bool to_run,
                           gloam_error *);
 
 /* Appends the path of the model's GGUF file. It converts a checkpoint, but downloads nothing. */

@@ -72,6 +72,8 @@ static gloam_status follow(cluster *ranks, const command *chosen, const options 
 }
 
 gloam_status ranks_run(const command *chosen, options *given, gloam_error *error) {
+    if ((chosen->bit & IN_STAGES) && !given->model)
+        return FAIL(error, GLOAM_ERROR_INPUT, "in gloam-mpi, %s needs a model", chosen->name);
     launcher_unbind();
     given->has_forwarded_input = true;
     rank_link *link;
