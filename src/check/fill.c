@@ -1,4 +1,5 @@
 /* Seeded contents for a case. */
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -274,6 +275,7 @@ static void fill_structures(filler *f, bool has_main_input) {
         fill_states(f, l->state);
     if (!l->cache)
         return;
+    assert(l->places);
     memset(l->cache->data, NAN_BYTE, l->extent.n_cache_rows * l->cache->row_bytes);
     fill_pages(f, l->places, l->rope);
     const selection *given = l->chooses ? NULL : l->selected;

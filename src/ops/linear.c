@@ -58,7 +58,8 @@ static size_t first_channel(const head_work *w, int32_t row) {
 }
 
 static float *recent_inputs(const head_work *w, int32_t position, size_t part) {
-    return w->state + w->at.recent + (position % w->at.n_recent * N_LINEAR_INPUTS + part) * w->n;
+    const size_t slot = position % w->at.n_recent;
+    return w->state + w->at.recent + (slot * N_LINEAR_INPUTS + part) * w->n;
 }
 
 static float *logged_step(const head_work *w, int32_t position) {

@@ -39,7 +39,7 @@ static gloam_status drop_last_blank_lines(text_view *text, gloam_error *error) {
 static gloam_status read_text(buffer *text, const options *given, gloam_error *error) {
     TRY(input_read_piped(text, given, error));
     text_view piped = view_of_buffer(text);
-    if (!given->raw) {
+    if (given->prompt && !given->raw) {
         const bool has_words = drop_last_blank_lines(&piped, NULL) == GLOAM_OK;
         buffer_truncate(text, has_words ? piped.length : 0);
         buffer_append_text(text, has_words && given->prompt[0] ? "\n\n" : "");

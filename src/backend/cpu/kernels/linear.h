@@ -29,7 +29,8 @@ INLINE floats sigmoids(floats z) {
 }
 
 static float *recent_inputs(const linear_head *w, int32_t position, size_t part) {
-    return w->state + w->at.recent + (position % w->at.n_recent * N_LINEAR_INPUTS + part) * w->n;
+    const size_t slot = position % w->at.n_recent;
+    return w->state + w->at.recent + (slot * N_LINEAR_INPUTS + part) * w->n;
 }
 
 static float *logged_step(const linear_head *w, int32_t position) {
