@@ -41,7 +41,7 @@ static void append_pasted(buffer *text, wchar_t *open_ending, wchar_t next) {
         buffer_format(text, "%lc", (wint_t)(is_ending ? L'\n' : next));
 }
 
-static unsigned char insert_paste(EditLine *line, int key) {
+static unsigned char insert_paste(EditLine *line, wint_t key) {
     (void)key;
     buffer text = {0};
     wchar_t open_ending = 0, next;
@@ -69,7 +69,8 @@ static void configure(line_editor *self) {
     el_set(self->line, EL_BIND, "\033[1;5C", "em-next-word", NULL);
     el_set(self->line, EL_BIND, "\033[1;5D", "ed-prev-word", NULL);
     el_source(self->line, NULL);
-    el_set(self->line, EL_ADDFN, "insert-paste", "Insert pasted text", insert_paste);
+    /* el_set would leak its wide copies of these two texts. */
+    el_wset(self->line, EL_ADDFN, L"insert-paste", L"Insert pasted text", insert_paste);
     el_set(self->line, EL_BIND, PASTE_START, "insert-paste", NULL);
     el_set(self->line, EL_BIND, "^I", "ed-insert", NULL);
 }
