@@ -174,7 +174,7 @@ def test_limits_of_size_nesting_and_connections(gloam, tmp_path):
         server.fetch(CHAT, iter(33 * [b" " * 2**20]), status=413)
         assert "depth" in server.fetch(CHAT, b"[" * 100_000, status=400)
         deep = 2000 * '{"a":' + "1" + 2000 * "}"
-        body = json.dumps({"messages": [user("Hi")], "tools": [{"name": "X"}]})
+        body = json.dumps({"messages": [user("Hi")], "tools": [{"name": "f", "parameters": "X"}]})
         assert "too long" in server.fetch(CHAT, body.replace('"X"', deep), status=400)
         for _ in range(512):
             idlers.enter_context(socket.create_connection(("127.0.0.1", server.port)))
