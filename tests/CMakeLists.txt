@@ -19,6 +19,17 @@ target_sources(test_registry PRIVATE ../src/backend/open.c)
 target_compile_definitions(test_registry PRIVATE GLOAM_CUDA GLOAM_METAL)
 target_link_libraries(test_request_tables PRIVATE gloam_server)
 
+# These run whole models on ref, whose two innermost loops are nine times slower under the
+# sanitizers. They get plain copies of those files; every other program checks them in full.
+if(GLOAM_SANITIZE)
+  add_library(plain_arithmetic OBJECT ../src/ops/reference.c ../src/quant/decode.c)
+  target_compile_options(plain_arithmetic PRIVATE -O3 -fno-sanitize=all)
+  target_link_libraries(plain_arithmetic PRIVATE gloam_core)
+  foreach(name batches check_model goldens regions speculation)
+    target_link_libraries(test_${name} PRIVATE plain_arithmetic)
+  endforeach()
+endif()
+
 # The longest start first.
 set_tests_properties(test_goldens test_speculation test_check_model test_kernels PROPERTIES COST 10)
 
