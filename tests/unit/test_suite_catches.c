@@ -89,12 +89,15 @@ static void leaves_queries_unturned(backend *device, const op *o) {
     run_reference(device, &unturned);
 }
 
+/* The newest key, or whole pool, replaces the last one that was chosen. */
 static void breaks_ties_upwards(backend *device, const op *o) {
     run_reference(device, o);
     const index_op *index = &o->index;
     const int32_t row = o->n_rows - 1, count = index->selected.counts[row];
-    index->selected.positions[row * index->selected.top_k + count - 1] =
-        index->places.positions[row];
+    const int32_t span = index->cache.pooled ? POOL_SIZE : 1;
+    const int32_t length = index->places.positions[row] + 1;
+    for (int32_t back = length % span + 1; back <= length % span + span; back++)
+        index->selected.positions[row * index->selected.top_k + count - back] = length - back;
 }
 
 static void ignores_bias(backend *device, const op *o) {
