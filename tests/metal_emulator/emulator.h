@@ -18,7 +18,7 @@ extern "C" {
 enum { EMULATED_LANES = 32, EMULATED_VALUE_BYTES = 16 };
 
 typedef struct {
-    HOST void *buffers[16]; /* the arguments first */
+    HOST void *buffers[17]; /* the arguments first */
     HOST void *shared;
     unsigned group[3];
     unsigned tid;

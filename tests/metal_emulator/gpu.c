@@ -110,7 +110,7 @@ static int32_t most_threads_of(const char *source, const char *kernel) {
         const char *name;
         int32_t n_threads;
     } limits[] = {LIMIT(SCORING_THREADS), LIMIT(TILE_THREADS), LIMIT(SMALL_GROUP),
-                  LIMIT(DOWN_THREADS), LIMIT(LARGE_GROUP)};
+                  LIMIT(DOWN_THREADS),    LIMIT(LARGE_GROUP),  LIMIT(LINEAR_THREADS)};
     char heading[128];
     for (size_t i = 0; i < COUNT_OF(limits); i++) {
         snprintf(heading, sizeof heading, "_per_threadgroup(%s)]] kernel void\n%s(", limits[i].name,

@@ -29,7 +29,8 @@ static void logits_are_those_of_transformers(void **state) {
     rig *self = rig_of(state);
     const engine_options options = {
         .context = 256, .chunk_rows = 45, .cache_type = "F32", .index_cache_type = "F32"};
-    for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
+    for (pass_kind pass = is_gpu(self->backend) ? PASS_PREFILL : PASS_DECODE; pass <= PASS_PREFILL;
+         pass++) {
         rig_start(self, options);
         float *logits = rig_logits(self, self->sequence, self->text, N_ROWS, pass);
         const float worst = rig_golden_error(self, logits);
@@ -214,6 +215,9 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         WITH(logits_are_those_of_transformers, "ref"),
         WITH(logits_are_those_of_transformers, "cpu"),
+        WITH(logits_are_those_of_transformers, "metal"),
+        WITH(clear_greedy_tokens_are_the_goldens, "metal"),
+        WITH(rejected_drafts_leave_no_trace, "metal"),
         WITH(clear_greedy_tokens_are_the_goldens, "cpu"),
         WITH(rejected_drafts_leave_no_trace, "ref"),
         WITH(rejected_drafts_leave_no_trace, "cpu"),

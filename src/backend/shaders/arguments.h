@@ -2,7 +2,7 @@
 #ifndef GLOAM_BACKEND_SHADERS_ARGUMENTS_H
 #define GLOAM_BACKEND_SHADERS_ARGUMENTS_H
 
-#include "ops/ops.h"
+#include "ops/states.h"
 
 #ifdef __METAL_VERSION__
 typedef atomic_uint shared_counter;
@@ -26,6 +26,11 @@ typedef uint32_t shared_counter;
     X(merge_splits)                                                                                \
     X(score_positions)                                                                             \
     X(select_positions)                                                                            \
+    X(pool_keys)                                                                                   \
+    X(keep_pool_inputs)                                                                            \
+    X(run_delta_rule)                                                                              \
+    X(step_streams)                                                                                \
+    X(mix_streams)                                                                                 \
     X(choose_tokens)                                                                               \
     X(measure_reads)                                                                               \
     X(measure_products)
@@ -41,7 +46,7 @@ enum {
 };
 
 enum {
-    MOST_BUFFERS = 9, /* that a kernel takes */
+    MOST_BUFFERS = 16, /* that a kernel takes */
     SIMD_LANES = 32,
     SMALL_GROUP = 256, /* threads */
     LARGE_GROUP = 1024,
@@ -86,6 +91,7 @@ typedef struct {
     int32_t is_routed, slots_per_input;
     int32_t accumulates;
     float eps;
+    float limit; /* of a gated product, as in ffn */
 } product_arguments;
 
 /* Up to TILE_SIDE slots that chose one expert: members[first], and those after it. */
@@ -107,6 +113,7 @@ typedef struct {
 
 typedef struct {
     int32_t width, n_slots;
+    float limit;
 } slots_arguments;
 
 typedef struct {
@@ -181,12 +188,39 @@ typedef struct {
 typedef struct {
     uint32_t row_bytes;
     int32_t width, n_heads, score_stride, top_k, n_threads;
+    int32_t span, most_keys; /* the positions that share a key, and the keys that a row selects */
 } index_arguments;
+
+typedef struct {
+    uint32_t row_bytes;
+    int32_t width, n_rows, state_width, table_length, ring_rows;
+    float eps;
+} pool_arguments;
 
 typedef struct {
     shared_counter counts[RADIX];
     uint32_t digit, n_wanted;
     uint32_t n_above[SIMD_LANES], n_equal[SIMD_LANES]; /* of each simdgroup */
 } selection_state;
+
+/* ---- Linear attention and hyper-connections ---- */
+
+enum {
+    COLUMN_LANES = 4, /* share a column of M, which they hold in registers */
+    MOST_LINEAR_DIMS = 128,
+    LINEAR_THREADS = COLUMN_LANES * MOST_LINEAR_DIMS /* at most */
+};
+
+typedef struct {
+    head_state at;
+    int32_t n_rows, n_heads, head_dims, is_prefill;
+    int32_t state_width, table_length, undo_rows;
+    float decay_bound, eps;
+} linear_arguments;
+
+typedef struct {
+    int32_t step, width, has_weights, n_iterations, n_threads;
+    float rms_eps, eps;
+} streams_arguments;
 
 #endif

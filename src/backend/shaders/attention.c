@@ -2,6 +2,7 @@
  * a time, which bounds its scratch memory and the time of a command buffer. */
 #include "backend/shaders/operations.h"
 #include "base/sizes.h"
+#include "ops/formulas.h"
 
 enum { MOST_SPLITS = 64, SLAB_ROWS = 256, SLAB_SCORES = 16 << 20 };
 
@@ -158,8 +159,10 @@ static void absorb_queries(encoding *e, const slab *rows, float *absorbed) {
     turned.steps.in_head_stride = head_dims;
     turned.turn = o->rope;
     turned.out = absorbed + o->key_up.n_out;
-    launch_without_barrier(e);
-    prepare(e, rows, turned);
+    if (o->rope.n_dims > 0) {
+        launch_without_barrier(e);
+        prepare(e, rows, turned);
+    }
     if (!o->cache.rotated)
         return;
     heads rotated = heads_of(NULL, n_heads, width);
@@ -276,16 +279,42 @@ static void store_index_keys(encoding *e, const slab *all) {
     prepare(e, all, keys);
 }
 
+static void store_pooled_keys(encoding *e) {
+    const index_op *o = &e->op->index;
+    const row_places *places = &o->places;
+    const pool_arguments s = {.row_bytes = o->cache.row_bytes,
+                              .width = o->cache.width,
+                              .n_rows = e->op->n_rows,
+                              .state_width = o->state.width,
+                              .table_length = o->state.table_length,
+                              .ring_rows = pool_ring_rows(o->state.undo_rows),
+                              .eps = o->key_eps};
+    launch_kernel(e, &(launch){KERNEL_pool_keys, .constants = {[CONSTANT_TYPE] = o->cache.type},
+                               ARGUMENTS(s),
+                               BUFFERS(o->cache.data, o->keys, o->gates, o->gate_bias,
+                                       o->key_weight, o->key_bias, o->state.data, places->positions,
+                                       places->tables, places->pages),
+                               .shared_bytes = s.width * sizeof(float), .n_groups = {s.n_rows},
+                               .n_threads = SIMD_LANES});
+    launch_kernel(
+        e, &(launch){KERNEL_keep_pool_inputs, ARGUMENTS(s),
+                     BUFFERS(o->state.data, o->keys, o->gates, places->positions, places->tables),
+                     .n_groups = {s.n_rows}, .n_threads = SIMD_LANES});
+}
+
 static void select_slab(encoding *e, const slab *rows, const float *queries, uint32_t *ranks) {
     const index_op *o = &e->op->index;
     const row_places *places = &rows->places;
     const size_t first = rows->first;
+    const int32_t n_keys = CEIL_DIV(places->max_length, index_key_span(o));
     const index_arguments s = {.row_bytes = o->cache.row_bytes,
                                .width = o->cache.width,
                                .n_heads = o->n_heads,
-                               .score_stride = places->max_length,
+                               .score_stride = n_keys,
+                               .span = index_key_span(o),
+                               .most_keys = index_most_keys(o),
                                .top_k = o->selected.top_k,
-                               .n_threads = launch_threads(places->max_length, 4, LARGE_GROUP)};
+                               .n_threads = launch_threads(n_keys, 4, LARGE_GROUP)};
     const size_t simd_floats = PATCH_FLOATS + TILE_QUERIES * BLOCK_SIDE;
     launch_kernel(
         e,
@@ -297,7 +326,7 @@ static void select_slab(encoding *e, const slab *rows, const float *queries, uin
             BUFFERS(queries + first * s.n_heads * s.width, o->head_weights + first * s.n_heads,
                     o->cache.data, places->positions, places->tables, places->pages, ranks),
             .shared_bytes = sizeof(float) * simd_floats * SCORING_THREADS / SIMD_LANES,
-            .n_groups = {rows->n_rows, CEIL_DIV(places->max_length, SCORING_KEYS)},
+            .n_groups = {rows->n_rows, CEIL_DIV(n_keys, SCORING_KEYS)},
             .n_threads = SCORING_THREADS});
     launch_kernel(
         e, &(launch){KERNEL_select_positions, ARGUMENTS(s),
@@ -310,10 +339,13 @@ static void select_slab(encoding *e, const slab *rows, const float *queries, uin
 void encode_index(encoding *e) {
     const index_op *o = &e->op->index;
     const slab all = slab_of(e, o->places, 0, e->op->n_rows);
-    store_index_keys(e, &all);
+    if (o->cache.pooled)
+        store_pooled_keys(e);
+    else
+        store_index_keys(e, &all);
     if (!o->queries)
         return;
-    const size_t n_rows = all.n_rows, length = o->places.max_length;
+    const size_t n_rows = all.n_rows, length = CEIL_DIV(o->places.max_length, index_key_span(o));
     heads queries = heads_of(o->queries, o->n_heads, o->cache.width);
     queries.turn = o->rope;
     queries.out = launch_scratch(e, (n_rows * o->n_heads + TILE_QUERIES) * o->cache.width);

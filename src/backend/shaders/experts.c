@@ -45,6 +45,7 @@ static void multiply(encoding *e, const network *n, float *out, const matrix *m,
                                          .in_stride = m->n_in,
                                          .out_stride = m->n_out,
                                          .is_routed = n->experts != NULL,
+                                         .limit = n->weights->limit,
                                          .slots_per_input =
                                              in == n->hidden ? 1 : n->slots_per_input};
     const int32_t type = m->type, second_type = up ? up->type : TYPE_F32;
@@ -79,7 +80,7 @@ static void first_phase(encoding *e, const network *n, const float *in) {
         return;
     launch_without_barrier(e);
     multiply(e, n, n->ups, &w->up, NULL, in);
-    const slots_arguments arguments = {.width = w->gate.n_out};
+    const slots_arguments arguments = {.width = w->gate.n_out, .limit = w->limit};
     launch_kernel(e, &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(n->hidden, n->ups),
                                .n_groups = {CEIL_DIV(arguments.width, TEAM_THREADS), n->n_rows},
                                .n_threads = TEAM_THREADS});
@@ -121,7 +122,7 @@ static void down_in_prefill(encoding *e, const network *routed, const float *sha
         launch_without_barrier(e);
         add_shared(e, shared_hidden);
     }
-    const slots_arguments arguments = {o->width, o->routes.n_slots};
+    const slots_arguments arguments = {.width = o->width, .n_slots = o->routes.n_slots};
     launch_kernel(e, &(launch){KERNEL_add_slots, ARGUMENTS(arguments),
                                BUFFERS(o->routes.experts, o->routes.weights, outputs, o->x),
                                .n_groups = {CEIL_DIV(o->width / 4, TEAM_THREADS), e->op->n_rows},

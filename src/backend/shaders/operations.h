@@ -13,6 +13,8 @@ void encode_project(encoding *);
 void encode_index(encoding *);
 void encode_attend(encoding *);
 void encode_grouped(encoding *);
+void encode_linear(encoding *);
+void encode_streams(encoding *);
 void encode_route(encoding *);
 void encode_sample(encoding *);
 

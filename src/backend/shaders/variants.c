@@ -52,6 +52,12 @@ static const char *grouped_unsupported(const backend *base, const op *o) {
     return odd_heads(o->grouped.head_dims, o->grouped.head_dims, 0);
 }
 
+static const char *linear_unsupported(const backend *base, const op *o) {
+    (void)base;
+    return o->linear.head_dims > MOST_LINEAR_DIMS ? "a head may have at most 128 dimensions"
+                                                  : odd_width(o->linear.head_dims);
+}
+
 #define SLOTS_UNSUPPORTED(count)                                                                   \
     static const char *not_##count##_slots(const backend *base, const op *o) {                     \
         return o->experts.routes.n_slots == (count) ? odd_inputs(base, o)                          \
@@ -86,6 +92,8 @@ ENCODED(project)
 ENCODED(index)
 ENCODED(attend)
 ENCODED(grouped)
+ENCODED(linear)
+ENCODED(streams)
 ENCODED(route)
 ENCODED(experts)
 ENCODED(experts_unrolled)
@@ -105,6 +113,8 @@ static const variant variants[] = {
     {OP_INDEX, "radix", SERVES_BOTH, index_unsupported, BY(index)},
     {OP_ATTEND, "flash", SERVES_BOTH, attend_unsupported, BY(attend)},
     {OP_GROUPED, "flash", SERVES_BOTH, grouped_unsupported, BY(grouped)},
+    {OP_LINEAR, "recurrent", SERVES_BOTH, linear_unsupported, BY(linear)},
+    {OP_STREAMS, "f32", SERVES_BOTH, odd_inputs, BY(streams)},
     {OP_ROUTE, "f32", SERVES_BOTH, odd_inputs, BY(route)},
 
     {OP_EXPERTS, "slots-2", SERVES_DECODE, not_2_slots, BY(experts_unrolled)},
@@ -120,6 +130,7 @@ static const variant variants[] = {
 };
 
 void shaders_list_variants(shader_backend *device) {
+    device->base.features = ALL_FEATURES;
     device->base.variants = variants;
     device->base.n_variants = COUNT_OF(variants);
 }

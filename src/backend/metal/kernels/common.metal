@@ -25,8 +25,21 @@ INLINE float sum_of(float4 v) {
     return (v.x + v.y) + (v.z + v.w);
 }
 
-INLINE float gated(float gate, float up) {
+INLINE float logistic(float z) {
+    return 1.0F / (1.0F + precise::exp(-z));
+}
+
+/* The comparisons keep a NaN, which fmin would not. */
+INLINE float gated(float gate, float up, float limit) {
+    if (limit > 0.0F) {
+        gate = gate > limit ? limit : gate;
+        up = up > limit ? limit : up < -limit ? -limit : up;
+    }
     return gate / (1.0F + precise::exp(-gate)) * up;
+}
+
+INLINE bool starts_segment(device const int *positions, device const int *tables, int row) {
+    return row == 0 || tables[row] != tables[row - 1] || positions[row] != positions[row - 1] + 1;
 }
 
 /* An integer that sorts as the score does. NaN is the lowest, and no score is 0. */

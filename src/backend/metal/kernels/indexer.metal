@@ -1,5 +1,75 @@
 /* The lightning indexer: each row scores its keys, and selects the best by their digits. */
 
+/* Where the key with that index lies, when `span` positions share one. */
+INLINE ulong key_offset(device const int *table, int key, int span, uint row_bytes) {
+    const int page_keys = PAGE_ROWS / span;
+    return (ulong(table[key / page_keys]) * ulong(page_keys) + ulong(key % page_keys)) * row_bytes;
+}
+
+INLINE ulong ring_offset(constant pool_arguments &a, int table, int position) {
+    return ulong(table / a.table_length) * ulong(a.state_width) +
+           ulong(position % a.ring_rows * 2 * a.width);
+}
+
+/* One simdgroup, which stores the key of the pool that its row completes, as TYPE. Grid: rows. */
+kernel void pool_keys(constant pool_arguments &a, device uint8_t *cache, device const float *keys,
+                      device const float *gates, device const float *gate_bias,
+                      device const float *weight, device const float *shift,
+                      device const float *state, device const int *positions,
+                      device const int *tables, device const int *pages,
+                      threadgroup float *pooled [[threadgroup(0)]], THREAD_PLACE) {
+    const int row = int(group.x), position = positions[row];
+    if (position % POOL_SIZE != POOL_SIZE - 1)
+        return;
+    device const float *key_of[POOL_SIZE], *gate_of[POOL_SIZE];
+    float means[POOL_SIZE], scales[POOL_SIZE];
+    bool is_in_pass = true;
+    FOR_UNROLLED (back, POOL_SIZE) {
+        const int t = POOL_SIZE - 1 - back;
+        device const float *kept = state + ring_offset(a, tables[row], position - back);
+        key_of[t] = is_in_pass ? keys + (row - back) * a.width : kept;
+        gate_of[t] = is_in_pass ? gates + (row - back) * a.width : kept + a.width;
+        is_in_pass = is_in_pass && !starts_segment(positions, tables, row - back);
+        float total = 0.0F, squares = 0.0F;
+        for (int i = lane; i < a.width; i += SIMD_LANES)
+            total += key_of[t][i];
+        means[t] = simd_sum(total) / float(a.width);
+        for (int i = lane; i < a.width; i += SIMD_LANES)
+            squares += (key_of[t][i] - means[t]) * (key_of[t][i] - means[t]);
+        scales[t] = precise::rsqrt(simd_sum(squares) / float(a.width) + a.eps);
+    }
+    for (int i = lane; i < a.width; i += SIMD_LANES) {
+        float scores[POOL_SIZE], highest = -INFINITY, total = 0.0F, sum = 0.0F;
+        FOR_UNROLLED (t, POOL_SIZE) {
+            scores[t] = gate_of[t][i] + gate_bias[t * a.width + i];
+            highest = fmax(highest, scores[t]);
+        }
+        FOR_UNROLLED (t, POOL_SIZE) {
+            const float share = precise::exp(scores[t] - highest);
+            total += share;
+            sum += share * ((key_of[t][i] - means[t]) * scales[t] * weight[i] + shift[i]);
+        }
+        pooled[i] = sum / total;
+    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    cache += key_offset(pages + tables[row], position / POOL_SIZE, POOL_SIZE, a.row_bytes);
+    encode_row(TYPE, cache, pooled, a.width, lane);
+}
+
+/* A row leaves its place in the ring to a later one of its sequence. Grid: rows. */
+kernel void keep_pool_inputs(constant pool_arguments &a, device float *state,
+                             device const float *keys, device const float *gates,
+                             device const int *positions, device const int *tables, THREAD_PLACE) {
+    const int row = int(group.x), later = row + a.ring_rows;
+    if (later < a.n_rows && tables[later] == tables[row])
+        return;
+    state += ring_offset(a, tables[row], positions[row]);
+    for (int i = lane; i < a.width; i += SIMD_LANES) {
+        state[i] = keys[row * a.width + i];
+        state[a.width + i] = gates[row * a.width + i];
+    }
+}
+
 /* Each simdgroup works alone, on a block of keys at a time. Queries are readable to the end of the
  * last tile. Grid: rows, keys. */
 [[max_total_threads_per_threadgroup(SCORING_THREADS)]] kernel void
@@ -8,8 +78,8 @@ score_positions(constant index_arguments &a, device const float *queries,
                 device const int *positions, device const int *tables, device const int *pages,
                 device uint *ranks, threadgroup float *patches [[threadgroup(0)]], THREAD_PLACE) {
     const int row = int(group.x), begin = int(group.y) * SCORING_KEYS;
-    const Keys keys = {cache, pages + tables[row], pages, a.row_bytes, positions[row] + 1, false};
-    if (keys.count <= a.top_k)
+    const int n_keys = (positions[row] + 1) / a.span;
+    if (n_keys <= a.most_keys)
         return;
     queries += ulong(row * a.n_heads) * ulong(a.width);
     head_weights += row * a.n_heads;
@@ -17,9 +87,11 @@ score_positions(constant index_arguments &a, device const float *queries,
     threadgroup float *patch = patches + simd * (PATCH_FLOATS + TILE_QUERIES * BLOCK_SIDE);
     threadgroup float *staged = patch + PATCH_FLOATS;
 
-    for (int first = begin + simd * BLOCK_SIDE; first < min(begin + SCORING_KEYS, keys.count);
+    for (int first = begin + simd * BLOCK_SIDE; first < min(begin + SCORING_KEYS, n_keys);
          first += SCORING_THREADS / SIMD_LANES * BLOCK_SIDE) {
-        const PatchRow key = patch_row(keys, first, lane);
+        const int own = min(first + lane / 4, n_keys - 1);
+        const PatchRow key = {cache + key_offset(pages + tables[row], own, a.span, a.row_bytes),
+                              own == first + lane / 4};
         float score = 0.0F;
         for (int head = 0; head < a.n_heads; head += TILE_QUERIES) {
             simdgroup_float8x8 products[QUERY_BLOCKS];
@@ -65,7 +137,7 @@ INLINE Cut find_cut(constant index_arguments &a, threadgroup selection_state &st
     for (int i = tid; i < RADIX; i += a.n_threads)
         set_counter(state.counts + i, 0U);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    Cut cut = {0U, uint(a.top_k)};
+    Cut cut = {0U, uint(a.most_keys)};
     uint known = 0U;
     for (int shift = 24; shift >= 0; shift -= 8) {
         for (int i = tid; i < n; i += a.n_threads)
@@ -82,21 +154,23 @@ INLINE Cut find_cut(constant index_arguments &a, threadgroup selection_state &st
     return cut;
 }
 
-/* Each thread lists the chosen among its own stretch of positions. Grid: rows. */
+/* Each thread lists the positions of the chosen among its own stretch of keys. Grid: rows. */
 [[max_total_threads_per_threadgroup(LARGE_GROUP)]] kernel void
 select_positions(constant index_arguments &a, device const uint *ranks, device const int *positions,
                  device int *selected, device int *counts,
                  threadgroup selection_state *shared [[threadgroup(0)]], THREAD_PLACE) {
-    const int n = positions[group.x] + 1;
+    const int length = positions[group.x] + 1, n = length / a.span;
     ranks += ulong(group.x) * ulong(a.score_stride);
     selected += ulong(group.x) * ulong(a.top_k);
     if (tid == 0)
-        counts[group.x] = min(n, int(a.top_k));
-    if (n <= a.top_k) {
-        for (int i = tid; i < n; i += a.n_threads)
+        counts[group.x] = min(n, int(a.most_keys)) * a.span + length % a.span;
+    if (n <= a.most_keys) {
+        for (int i = tid; i < length; i += a.n_threads)
             selected[i] = i;
         return;
     }
+    if (tid < length % a.span) /* the unfinished pool */
+        selected[a.most_keys * a.span + tid] = n * a.span + tid;
     threadgroup selection_state &state = *shared;
     const Cut cut = find_cut(a, state, ranks, n, tid);
     const int stretch = ceil_div(n, a.n_threads), begin = tid * stretch;
@@ -117,8 +191,9 @@ select_positions(constant index_arguments &a, device const uint *ranks, device c
         n_above += state.n_above[earlier];
         n_equal += state.n_equal[earlier];
     }
-    selected += n_above + min(n_equal, cut.n_lowest);
+    selected += (n_above + min(n_equal, cut.n_lowest)) * uint(a.span);
     for (int i = begin; i < end; i++)
         if (ranks[i] > cut.lowest || (ranks[i] == cut.lowest && n_equal++ < cut.n_lowest))
-            *selected++ = i;
+            for (int t = 0; t < a.span; t++)
+                *selected++ = i * a.span + t;
 }

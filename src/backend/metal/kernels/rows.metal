@@ -38,7 +38,7 @@ kernel void apply_gates(constant slots_arguments &a, device float *gates, device
     const int column = int(group.x) * TEAM_THREADS + tid;
     const ulong i = ulong(group.y) * ulong(a.width) + ulong(column);
     if (column < a.width)
-        gates[i] = gated(gates[i], ups[i]);
+        gates[i] = gated(gates[i], ups[i], a.limit);
 }
 
 /* x += the weighted outputs of its slots, in order. Grid: columns, rows. */

@@ -144,7 +144,7 @@ kernel void multiply_slots(constant product_arguments &a, device const uint8_t *
     const int member = lane % TEAM_LANES;
     if (member < n_outputs && first + member < a.weights.n_out)
         out[slot * a.out_stride + first + member] =
-            IS_FUSED ? gated(products[member], products[member + 2]) : products[member];
+            IS_FUSED ? gated(products[member], products[member + 2], a.limit) : products[member];
 }
 
 /* The second phase: a simdgroup for each slot and one for the shared expert, whose outputs meet in

@@ -101,7 +101,8 @@ multiply_tiles(constant product_arguments &a, device const uint8_t *weights,
         threadgroup const float *results = staged + r * RESULT_STRIDE;
         device float *to = out + ulong(row) * ulong(a.out_stride);
         for (int o = lane; o < min(n_outputs, a.weights.n_out - first_output); o += SIMD_LANES) {
-            const float result = IS_FUSED ? gated(results[o], results[o + n_outputs]) : results[o];
+            const float result =
+                IS_FUSED ? gated(results[o], results[o + n_outputs], a.limit) : results[o];
             to[o] = a.accumulates ? to[o] + result : result;
         }
     }
