@@ -10,12 +10,14 @@ target_compile_options(emulated_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_fl
 target_link_libraries(emulated_cuda PUBLIC test_support fibers)
 
 # Single operations, and whole passes of the smallest models.
-foreach(name kernels grouped split)
+foreach(name kernels grouped hybrid split)
   add_executable(test_emulated_${name} ../unit/test_${name}.c)
   target_link_libraries(test_emulated_${name} PRIVATE emulated_cuda)
 endforeach()
 add_test(NAME test_emulated_kernels COMMAND test_emulated_kernels cuda)
 add_test(NAME test_emulated_grouped COMMAND test_emulated_grouped "*cuda*"
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME test_emulated_hybrid COMMAND test_emulated_hybrid "*cuda"
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME test_emulated_split COMMAND test_emulated_split
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

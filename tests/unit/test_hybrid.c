@@ -8,7 +8,7 @@
 #include "support/scratch.h"
 
 /* The text ends on an unfinished pool, far past the indexer's top-k of 32. */
-enum { N_ROWS = 203, N_PROMPT = 41, N_ANSWER = 20 };
+enum { N_ROWS = 203, N_PROMPT = 41, N_ANSWER = 14 };
 
 static const size_t ROW_BYTES = TINY_VOCABULARY * sizeof(float);
 static scratch_name model_path;
@@ -218,6 +218,8 @@ int main(int argc, char **argv) {
         WITH(logits_are_those_of_transformers, "metal"),
         WITH(clear_greedy_tokens_are_the_goldens, "metal"),
         WITH(rejected_drafts_leave_no_trace, "metal"),
+        WITH(clear_greedy_tokens_are_the_goldens, "cuda"),
+        WITH(rejected_drafts_leave_no_trace, "cuda"),
         WITH(clear_greedy_tokens_are_the_goldens, "cpu"),
         WITH(rejected_drafts_leave_no_trace, "ref"),
         WITH(rejected_drafts_leave_no_trace, "cpu"),

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "backend/cuda/attention/attention.cuh"
+#include "backend/cuda/hybrid/hybrid.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 
@@ -18,7 +19,8 @@ const char *odd_widths(std::initializer_list<int> widths) {
 const char *shape_unsupported(const backend *base, const op *o) {
     switch (o->kind) {
     case OP_PROJECT: return odd_widths({o->project.matrices[0].n_in});
-    case OP_INDEX: return index_unsupported(base, o);
+    case OP_INDEX:
+        return o->index.cache.pooled ? "it is for single keys" : index_unsupported(base, o);
     case OP_ROUTE: return odd_widths({o->route.width});
     case OP_EXPERTS:
         return odd_widths(
@@ -101,6 +103,8 @@ const variant variants[] = {
      with<run_project_prefill, MMA>},
 
     {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, index_bytes, run_index},
+    {OP_INDEX, "pooled", SERVES_BOTH, pooled_index_unsupported, pooled_index_bytes,
+     run_pooled_index},
 
     {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes, run_attend_decode},
     {OP_ATTEND, "mma", SERVES_DECODE, decode_unsupported, attend_decode_bytes,
@@ -113,6 +117,9 @@ const variant variants[] = {
      with<run_attend_prefill, MMA>},
 
     {OP_GROUPED, "mma", SERVES_BOTH, grouped_unsupported, grouped_bytes, run_grouped},
+
+    {OP_LINEAR, "recurrent", SERVES_BOTH, linear_unsupported, nullptr, run_linear},
+    {OP_STREAMS, "f32", SERVES_BOTH, streams_unsupported, streams_bytes, run_streams},
 
     {OP_ROUTE, "f32", SERVES_BOTH, shape_unsupported, route_bytes, run_route},
 
@@ -134,6 +141,7 @@ const variant variants[] = {
 } // namespace
 
 void list_variants(Device &device) {
+    device.features = ALL_FEATURES;
     device.variants = variants;
     device.n_variants = COUNT_OF(variants);
 }

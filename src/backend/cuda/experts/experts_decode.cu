@@ -5,6 +5,7 @@
  * blocks of strips for each possible leader, and then for each group of the shared expert's. */
 #include "backend/cuda/operations.cuh"
 
+#include "backend/cuda/clamp.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
@@ -15,6 +16,7 @@ struct Bank {
     float *hidden;  /* [pairs, down.n_in] */
     float *outputs; /* [pairs, width] */
     int n_slots;    /* 0: absent */
+    float limit;
 };
 
 struct Experts {
@@ -99,7 +101,8 @@ STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
             return load_inputs(e.x + group.rows[row] * e.width + column);
         });
     block.multiply(group.size, e.norm, [&](int row, int output, const float *values) {
-        bank.hidden[group.pairs[row] * bank.down.n_in + output] = swiglu(values[0], values[1]);
+        bank.hidden[group.pairs[row] * bank.down.n_in + output] =
+            swiglu(values[0], values[1], bank.limit);
     });
 }
 
@@ -159,7 +162,8 @@ struct Plan : Experts {
                                   Weights(f.down),
                                   hidden,
                                   outputs,
-                                  n_slots}
+                                  n_slots,
+                                  f.limit}
                            : Bank{};
         };
         routed = bank(what.routed, routes.n_slots);

@@ -1,6 +1,7 @@
 /* `experts` in prefill: rows are grouped by expert, and each phase is one product. */
 #include "backend/cuda/experts/experts_prefill.cuh"
 
+#include "backend/cuda/clamp.cuh"
 #include "backend/cuda/products/product.cuh"
 #include "backend/cuda/split/split.cuh"
 
@@ -56,14 +57,11 @@ __global__ void add_weighted(float *x, const float *outputs, routing routes, int
 }
 
 /* The third step of the unfused variant. */
-__global__ void activate(float *gate, const float *up, int width) {
+__global__ void activate(float *gate, const float *up, int width, float limit) {
     await_earlier_kernels();
     const size_t row = (size_t)blockIdx.x * width;
-    for (int i = threadIdx.x * 4; i < width; i += blockDim.x * 4) {
-        const float4 g = load_4(gate + row + i), u = load_4(up + row + i);
-        *(float4 *)(gate + row + i) = {swiglu(g.x, u.x), swiglu(g.y, u.y), swiglu(g.z, u.z),
-                                       swiglu(g.w, u.w)};
-    }
+    for (int i = threadIdx.x * 4; i < width; i += blockDim.x * 4)
+        *(float4 *)(gate + row + i) = swiglu(load_4(gate + row + i), load_4(up + row + i), limit);
 }
 
 /* The routed experts and the shared one use the hidden buffers in turn. */
@@ -99,10 +97,11 @@ void launch_ffn(Device &device, Cores cores, const Buffers &b, const ffn &f, int
     Product first(b.in, n_rows);
     first.with(f.gate, {b.hidden, n_hidden}).with(f.up, {b.up, n_hidden});
     first.gated = !b.up;
+    first.limit = f.limit;
     first.groups = groups;
     launch_product(device, first, cores);
     if (b.up)
-        device.launch(activate, n_pairs, 128, 0, b.hidden, b.up, n_hidden);
+        device.launch(activate, n_pairs, 128, 0, b.hidden, b.up, n_hidden, f.limit);
 
     HalfRows hidden = b.hidden_halves;
     hidden.stride = n_hidden;

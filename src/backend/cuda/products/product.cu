@@ -2,6 +2,7 @@
  * tensor-core operands, while the rows pass through shared memory, a tile's columns at a time. */
 #include "backend/cuda/products/product.cuh"
 
+#include "backend/cuda/clamp.cuh"
 #include "backend/cuda/tiles.cuh"
 
 namespace {
@@ -235,7 +236,7 @@ __global__ void __launch_bounds__(WARPS * 32, 16 / WARPS)
             if (p.gated) {
                 const float4 up =
                     load_4(&results.values[row][n_outputs + local]) * results.rows[row].factor;
-                v = {swiglu(v.x, up.x), swiglu(v.y, up.y), swiglu(v.z, up.z), swiglu(v.w, up.w)};
+                v = swiglu(v, up, p.limit);
             }
             write_4(out,
                     (size_t)results.rows[row].output * out.stride + blockIdx.z * out.plane_offset +

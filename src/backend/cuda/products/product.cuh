@@ -54,6 +54,7 @@ struct Product {
         int end_block;
     } parts[MAX_PROJECTIONS];
     bool gated;                   /* the first output gets silu(first product) * second product */
+    float limit = 0;              /* of those two, as in ffn */
     int n_heads = 1, head_offset; /* plane h reads its inputs from column h * head_offset on */
     Grouping groups;              /* if it has blocks, planes are experts */
 

@@ -1,0 +1,182 @@
+/* `streams`, in F32. The first kernel updates a slice of each stream and multiplies it by its part
+ * of the weights. The second adds up the slices, and mixes the streams into x. */
+#include "backend/cuda/hybrid/hybrid.cuh"
+
+namespace {
+
+constexpr int WARPS = 8, SLICE = 4 * 32, OWN_PRODUCTS = N_MIXING / WARPS;
+constexpr int SQUARES = N_MIXING; /* the place, among a slice's 32 sums, of its sum of squares */
+constexpr int BLOCK_ROWS = 8 * WARPS;
+
+HOST_DEVICE int slice_count(const streams_op &o) {
+    return CEIL_DIV(o.width, SLICE);
+}
+
+DEVICE float4 add_scaled(float4 sum, float4 v, float by) {
+    return {fmaf(v.x, by, sum.x), fmaf(v.y, by, sum.y), fmaf(v.z, by, sum.z), fmaf(v.w, by, sum.w)};
+}
+
+/* Four columns of a row's streams, after the step. */
+DEVICE void take_step(float4 (&now)[N_STREAMS], const streams_op &o, size_t row, int column) {
+    float *streams = o.streams + row * N_STREAMS * o.width + column;
+    const float *mixing = o.mixing + row * N_MIXING;
+    const float4 x = o.step == STREAMS_KEEP ? float4{} : load_4(o.x + row * o.width + column);
+    float4 old[N_STREAMS], input = {};
+#pragma unroll
+    for (int i = 0; i < N_STREAMS; i++)
+        now[i] = old[i] = o.step == STREAMS_START ? x : load_4(streams + i * o.width);
+    if (o.step == STREAMS_UPDATE) {
+#pragma unroll
+        for (int i = 0; i < N_STREAMS; i++)
+            input = add_scaled(input, old[i], mixing[MIXING_PRE + i]);
+#pragma unroll
+        for (int j = 0; j < N_STREAMS; j++) {
+            now[j] = add_scaled(x, input, -1) * mixing[MIXING_POST + j];
+#pragma unroll
+            for (int i = 0; i < N_STREAMS; i++)
+                now[j] = add_scaled(now[j], old[i], mixing[MIXING_C + i * N_STREAMS + j]);
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < N_STREAMS; j++)
+        if (o.step != STREAMS_KEEP)
+            *(float4 *)(streams + j * o.width) = now[j];
+}
+
+/* Each warp updates a row of its own, and has its own rows of the weights. Grid: slices, rows. */
+__global__ void __launch_bounds__(WARPS * 32)
+    step_and_multiply(const __grid_constant__ streams_op o, float *sums, int n_rows) {
+    __shared__ float4 updated[WARPS][N_STREAMS][32];
+    const int column = blockIdx.x * SLICE + lane_index() * 4;
+    const int end = min((int)(blockIdx.y + 1) * BLOCK_ROWS, n_rows);
+    const bool exists = column < o.width;
+    const auto sums_of = [&](size_t row) { return sums + (row * gridDim.x + blockIdx.x) * 32; };
+    float4 weights[OWN_PRODUCTS][N_STREAMS] = {};
+#pragma unroll
+    for (int i = 0; i < OWN_PRODUCTS * N_STREAMS; i++)
+        if (exists && o.weights)
+            weights[i / N_STREAMS][i % N_STREAMS] =
+                load_4(o.weights + (size_t)(warp_index() * OWN_PRODUCTS * N_STREAMS + i) * o.width +
+                       column);
+    take_turn();
+
+    for (int first = blockIdx.y * BLOCK_ROWS; first < end; first += WARPS) {
+        const int row = first + warp_index();
+        float4 now[N_STREAMS] = {};
+        if (exists && row < end)
+            take_step(now, o, row, column);
+        if (!o.weights)
+            continue;
+        if (row < end) {
+            float squares = 0;
+#pragma unroll
+            for (int i = 0; i < N_STREAMS; i++) {
+                updated[warp_index()][i][lane_index()] = now[i];
+                squares = add_dot(squares, now[i], now[i]);
+            }
+            squares = warp_sum(squares);
+            if (lane_index() == 0)
+                sums_of(row)[SQUARES] = squares;
+        }
+        __syncthreads();
+        for (int r = 0; r < min(WARPS, end - first); r++)
+#pragma unroll
+            for (int m = 0; m < OWN_PRODUCTS; m++) {
+                float product = 0;
+#pragma unroll
+                for (int i = 0; i < N_STREAMS; i++)
+                    product = add_dot(product, weights[m][i], updated[r][i][lane_index()]);
+                product = warp_sum(product);
+                if (lane_index() == 0)
+                    sums_of(first + r)[warp_index() * OWN_PRODUCTS + m] = product;
+            }
+        __syncthreads();
+    }
+}
+
+/* By a warp, in which each 16 lanes hold C. */
+DEVICE float balanced(const streams_op &o, float score) {
+    const auto column_sum = [](float c) {
+        c += __shfl_xor_sync(ALL_LANES, c, N_STREAMS);
+        return c + __shfl_xor_sync(ALL_LANES, c, 2 * N_STREAMS);
+    };
+    float c = __expf(score - warp_reduce<N_STREAMS>(score, Larger()));
+    c = __fdividef(c, warp_sum<N_STREAMS>(c)) + o.eps;
+    for (int i = 0; i < o.n_iterations; i++) {
+        if (i > 0)
+            c = __fdividef(c, warp_sum<N_STREAMS>(c) + o.eps);
+        c = __fdividef(c, column_sum(c) + o.eps);
+    }
+    return c;
+}
+
+/* Every warp finds the coefficients for itself, a lane for each. Grid: rows, columns. */
+__global__ void mix(const __grid_constant__ streams_op o, const float *sums) {
+    const size_t row = blockIdx.x;
+    const int lane = lane_index(), column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
+    const bool has_coefficient = o.weights && lane < N_MIXING;
+    const float scale = has_coefficient ? o.scales[min(lane / N_STREAMS, 2)] : 0;
+    const float bias = has_coefficient ? o.bias[lane] : 0;
+    take_turn();
+    float4 streams[N_STREAMS] = {}, x = {};
+#pragma unroll
+    for (int i = 0; i < N_STREAMS; i++)
+        if (column < o.width)
+            streams[i] = load_4(o.streams + (row * N_STREAMS + i) * o.width + column);
+
+    float score = 0, pre = 1.0F / N_STREAMS;
+    if (o.weights) {
+        const int n_slices = slice_count(o);
+        float sum = 0;
+#pragma unroll 16
+        for (int slice = 0; slice < n_slices; slice++)
+            sum += sums[(row * n_slices + slice) * 32 + min(lane, SQUARES)];
+        const float squares = __shfl_sync(ALL_LANES, sum, SQUARES);
+        score = sum * rsqrtf(squares / (float)(N_STREAMS * o.width) + o.rms_eps) * scale + bias;
+        pre = logistic(score) + o.eps;
+    }
+#pragma unroll
+    for (int i = 0; i < N_STREAMS; i++)
+        x = add_scaled(x, streams[i], __shfl_sync(ALL_LANES, pre, MIXING_PRE + i));
+    if (column < o.width)
+        *(float4 *)(o.x + row * o.width + column) = x;
+
+    if (!o.weights || blockIdx.y > 0 || warp_index() > 0)
+        return;
+    constexpr int N_ENTRIES = N_STREAMS * N_STREAMS;
+    float *mixing = o.mixing + row * N_MIXING;
+    const float c = balanced(o, __shfl_sync(ALL_LANES, score, MIXING_C + lane % N_ENTRIES));
+    if (lane < MIXING_C)
+        mixing[lane] = lane < MIXING_POST ? pre : 2 * logistic(score);
+    if (lane < N_ENTRIES)
+        mixing[MIXING_C + lane] = c;
+}
+
+struct Buffers {
+    float *sums; /* [n_rows, slices, 32] */
+
+    Buffers(Scratch &scratch, const op &o)
+        : sums(scratch.take<float>((size_t)o.n_rows * slice_count(o.streams) * 32)) {}
+};
+
+} // namespace
+
+const char *streams_unsupported(const backend *, const op *o) {
+    return o->streams.width % 4 ? "the width must be a multiple of 4" : nullptr;
+}
+
+size_t streams_bytes(const backend *base, const op *o) {
+    return bytes_of<Buffers>(base, o);
+}
+
+void run_streams(backend *base, const op *o) {
+    Device &device = device_of(base);
+    const streams_op &what = o->streams;
+    Scratch scratch(device);
+    const Buffers b(scratch, *o);
+    const int n_slices = slice_count(what), n_warps = MIN(n_slices, WARPS);
+    device.launch(step_and_multiply, dim3(n_slices, CEIL_DIV(o->n_rows, BLOCK_ROWS)), WARPS * 32, 0,
+                  what, b.sums, o->n_rows);
+    device.launch(mix, dim3(o->n_rows, CEIL_DIV(n_slices, n_warps)), n_warps * 32, 0, what,
+                  (const float *)b.sums);
+}
