@@ -290,7 +290,7 @@ const route preflight_route = {"OPTIONS", "*", &chat_protocol, answer_preflight,
 
 /* From page.S. They hold nothing private, and a browser asks for them without the key. */
 extern const char page_index[], page_style[], page_icon[], page_chat[], page_client[], page_dom[],
-    page_markdown[];
+    page_files[], page_highlight[], page_markdown[], page_store[];
 #define PAGE(path, type, text)                                                                     \
     { "GET", path, &chat_protocol, answer_page, true, type "; charset=utf-8", text }
 
@@ -314,7 +314,10 @@ const route *route_at(const char *path) {
         PAGE("/page/chat.js", "text/javascript", page_chat),
         PAGE("/page/client.js", "text/javascript", page_client),
         PAGE("/page/dom.js", "text/javascript", page_dom),
+        PAGE("/page/files.js", "text/javascript", page_files),
+        PAGE("/page/highlight.js", "text/javascript", page_highlight),
         PAGE("/page/markdown.js", "text/javascript", page_markdown),
+        PAGE("/page/store.js", "text/javascript", page_store),
     };
     /* Any name is the model's, as it is in requests. */
     static const route named = {"GET", "/v1/models/", &chat_protocol, .answer = answer_model};

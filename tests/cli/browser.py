@@ -64,10 +64,15 @@ class Browser:
     def all(self, selector, member="textContent"):
         return self(f"[...document.querySelectorAll({selector!r})].map((node) => node.{member})")
 
-    def open(self, url):
+    def open(self, url, is_ready="document.querySelector('#model option, dialog[open]')"):
         self("window.isOld = true")
         self.call("Page.navigate", url=url)
-        self.wait("!window.isOld && document.querySelector('#model')?.textContent")
+        self.wait(f"!window.isOld && {is_ready}")
+
+    def choose_files(self, selector, *paths):
+        found = self.call("Runtime.evaluate", expression=f"document.querySelector({selector!r})")
+        files = [str(path) for path in paths]
+        self.call("DOM.setFileInputFiles", files=files, objectId=found["result"]["objectId"])
 
     def resize(self, width, height, is_phone=False):
         size = {"width": width, "height": height, "deviceScaleFactor": 1 + is_phone}

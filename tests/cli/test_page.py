@@ -1,12 +1,15 @@
 """The chat page, in Chromium. Each run leaves screenshots in pytest's temporary folder."""
 
+import contextlib
+import http.server
 import json
 import shutil
+import threading
 
 import pytest
 from browser import SHIFT, Browser
 from data import FLASH, GREETING
-from serving import CHAT, Server, await_true
+from serving import CHAT, Server, await_true, user
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 
@@ -77,6 +80,14 @@ def say(page, text, stream=None):
     finish(page)
 
 
+def last_request(page):
+    return json.loads(page.seen("Network.requestWillBeSent")[-1]["request"]["postData"])
+
+
+def click(page, selector):
+    page(f"document.querySelector({selector!r}).click()")
+
+
 def activate(page, selector):
     page.tab_back_to(selector)
     page.press("Enter")
@@ -126,12 +137,91 @@ def chats_by_keyboard(page, server):
     assert page.all(".prompt") == ["The passkey is 51234. Remember it.\n王"]
     page("document.querySelector('#think').click()")
     say(page, "Hello!")
-    sent = json.loads(page.seen("Network.requestWillBeSent")[-1]["request"]["postData"])
+    sent = last_request(page)
     assert [message["role"] for message in sent["messages"]] == ["user", "assistant", "user"]
     assert page.all("details", "hidden") == [False, True]
     answers = page.all(".answer")
     page.open(server.url)
     assert page.all(".answer") == answers
+
+
+def lists_and_edits_chats(page, server):
+    passkey = "The passkey is 51234. Remember it.\n王"
+    assert page.all("nav .title") == [passkey, "Hello!"]
+    activate(page, "article:first-child .edit")
+    page("document.activeElement.select()")
+    page.type("<b>Hello!")
+    page.press("Enter")
+    finish(page)
+    assert last_request(page)["messages"] == [user("<b>Hello!")]
+    assert page.all(".prompt") == ["<b>Hello!"]
+    activate(page, ".edit")
+    page.type(" Again")
+    page.press("Enter")
+    finish(page)
+    assert page.all("nav .title") == ["<b>Hello! Again", passkey, "Hello!"]
+
+    page("window.confirm = () => true")
+    click(page, "nav .delete")
+    assert not page.all("article")
+    page("sessionStorage.removeItem('chat')")  # as in a new tab
+    page.open(server.url)
+    assert page.all("nav .title") == [passkey, "Hello!"]
+    click(page, "nav .title")
+    assert page.all(".prompt") == [passkey, "Hello!"]
+
+
+def sends_settings_and_files(page, server, folder):
+    def configure(**values):
+        activate(page, "#configure")
+        for name, value in values.items():
+            page(f"document.querySelector('[name={name}]').value = {json.dumps(value)}")
+        click(page, "#settings button")
+        page.wait("!document.querySelector('dialog[open]')")
+
+    activate(page, "#new")
+    configure(system="Be <brief>.", temperature=0.5, top_k=1, max_tokens=3)
+    page("model.add(new Option('other')); model.value = 'other'; model.onchange()")
+    files = {
+        "<a>.md": "\ufeff```\r\n王\r\n".encode(),
+        "wide.txt": "王".encode("utf-16"),
+        "unwanted.txt": b"no",
+        "photo.png": b"\x89PNG\0",
+        "huge.txt": (1 + 2**20) * b"a",
+    }
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    page.choose_files("#picker", *(folder / name for name in files))
+    page.wait("attached.children.length === 3")
+    assert page.all("#problem") == [
+        "photo.png is not text in UTF-8 or UTF-16. huge.txt is larger than 1 MiB."
+    ]
+    click(page, "#attached span:last-child button")
+    say(page, "Sum up")
+    sent = last_request(page)
+    assert sent["messages"] == [
+        {"role": "system", "content": "Be <brief>."},
+        user("File: <a>.md\n````\n```\n王\n````\n\nFile: wide.txt\n```\n王\n```\n\nSum up"),
+    ]
+    assert [sent.get(key) for key in ("model", "temperature", "top_k", "top_p")] == [
+        "other",
+        0.5,
+        1,
+        None,
+    ]
+    assert page.all(".files span") == ["<a>.md", "wide.txt"]
+    assert "Max tokens" in page.all(".note")[0]
+
+    activate(page, "#new")
+    configure(system="", temperature="", top_k="", max_tokens="")
+    click(page, "nav .title")
+    activate(page, ".retry")
+    finish(page)
+    assert last_request(page) == sent
+    page("Storage.prototype.setItem = function () { if (this === localStorage) throw new Error() }")
+    say(page, "More")
+    assert "not saved" in page.all("#problem")[0]
+    page.open(server.url)
 
 
 def stops_and_explains_failures(page, server):
@@ -174,7 +264,9 @@ def never_takes_text_for_html(page):
     assert page("try { document.body.innerHTML = 'x' } catch (error) { error.name }") == "TypeError"
 
     # Unclosed and endless nesting: it must neither hang nor overflow the stack.
-    runs = (5000 * mark + "x" for mark in ("> ", "- ", "**a ", "[a](", "`", " ", "_a "))
+    runs = [5000 * mark + "x" for mark in ("> ", "- ", "**a ", "[a](", "`", " ", "_a ")]
+    marks = ("/*", '"\\', "'", "`\\", "1")
+    runs += [f"```js\n{1000 * mark}\n```" for mark in marks]
     say(page, "More", stream_of("", "\n\n".join(runs) + "\n\nThe end."))
     assert page.all(".answer")[-1].endswith("The end.") and not page.all(".failure")
 
@@ -193,6 +285,8 @@ def shows_markdown(page):
     assert page.all("blockquote") == ["王 and *stars* are text too."]
     code = "\n".join(line[3:] for line in MARKDOWN.split("\n")[6:9])
     assert page.all("li pre") == [code]
+    assert page.all("pre span", "className") == ["number", "comment", "string"]
+    assert page.all("pre .string") == ['"<b>"']
     assert copied_by(page, "figcaption button") == code
     page("delete Navigator.prototype.clipboard")  # as over HTTP to another machine
     assert copied_by(page, ".copy") == MARKDOWN
@@ -209,6 +303,9 @@ def fits_a_phone_and_the_dark(page, server, folder):
     assert page.all("html, main", "scrollWidth") == [360, 360]
     assert page.all("#send", "getBoundingClientRect().bottom")[0] < 740
     (folder / "phone-dark.png").write_bytes(page.screenshot())
+    for is_shown in True, False:
+        page.tap("#menu")
+        page.wait(f"chats.checkVisibility() === {json.dumps(is_shown)}")
 
 
 def works_by_touch(page):
@@ -234,9 +331,39 @@ def works_by_touch(page):
     assert distance_from_end() < 2
 
 
+class BlankPage(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+
+
+@contextlib.contextmanager
+def other_origin():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), BlankPage) as site:
+        threading.Thread(target=site.serve_forever, args=[0.05], daemon=True).start()
+        yield f"http://127.0.0.1:{site.server_port}"
+        site.shutdown()
+
+
+def answer_to_a_page_of(origin, page, server):
+    """The headers make the browser send a preflight."""
+    page.open(origin, is_ready="true")
+    headers = {"Content-Type": "application/json", "X-Api-Key": KEY.encode().decode("latin-1")}
+    body = json.dumps({"messages": [user("Hello!")]})
+    options = json.dumps({"method": "POST", "headers": headers, "body": body})
+    return page(f"""fetch("{server.url}{CHAT}", {options}).then((response) => response.json())
+        .then((result) => result.choices[0].message.content, (error) => error.name)""")
+
+
 def test_the_page(gloam, tmp_path):
     """One test, since starting a browser costs more than all of its steps."""
-    with Server(gloam, tmp_path, FLASH, "--api-key", KEY, "-c", 12000, "--draft", 1) as server:
+    flags = ("--api-key", KEY, "-c", 12000, "--draft", 1, "--allow-origin")
+    with (
+        other_origin() as allowed,
+        other_origin() as stranger,
+        Server(gloam, tmp_path, FLASH, *flags, allowed) as server,
+    ):
         server.fetch(CHAT, {}, status=401)
         server.headers = {"X-Api-Key": KEY.encode()}
         with Browser(tmp_path / "profile") as page:
@@ -245,11 +372,17 @@ def test_the_page(gloam, tmp_path):
             asks_for_the_key(page, server)
             chats_by_keyboard(page, server)
             (tmp_path / "chat.png").write_bytes(page.screenshot())
+            lists_and_edits_chats(page, server)
+            sends_settings_and_files(page, server, tmp_path)
             stops_and_explains_failures(page, server)
             never_takes_text_for_html(page)
             shows_markdown(page)
             fits_a_phone_and_the_dark(page, server, tmp_path)
             works_by_touch(page)
-    urls = {event["request"]["url"] for event in page.seen("Network.requestWillBeSent")}
+            urls = {event["request"]["url"] for event in page.seen("Network.requestWillBeSent")}
+            assert answer_to_a_page_of(allowed, page, server) == GREETING
+            n_served = server.metric("requests_finished_total")
+            assert answer_to_a_page_of(stranger, page, server) == "TypeError"
+            assert server.metric("requests_finished_total") == n_served
     assert all(url.startswith(server.url) for url in urls)
     assert not page.seen("Runtime.exceptionThrown")

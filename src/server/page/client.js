@@ -22,8 +22,8 @@ async function request(path, options = {}) {
   throw new (response.status === 401 ? KeyError : Error)(message);
 }
 
-export async function fetchModelName() {
-  return (await (await request("v1/models")).json()).data[0].id;
+export async function fetchModelNames() {
+  return (await (await request("v1/models")).json()).data.map((model) => model.id);
 }
 
 // Yields the chunks of a chat completion.

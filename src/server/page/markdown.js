@@ -1,6 +1,7 @@
 // The Markdown that models write, as DOM nodes. HTML stays text, and an image becomes a link.
 // Spans and nesting are bounded, so that any text takes linear time.
 import { copyOnClick, element } from "./dom.js";
+import { highlight } from "./highlight.js";
 
 const MAX_DEPTH = 12;
 
@@ -71,7 +72,7 @@ function readCode(lines, start) {
     const button = copyOnClick(element("button", { type: "button" }, ["Copy"]), () => code);
     return element("figure", { className: "code", dir: "ltr" }, [
       element("figcaption", {}, [element("span", {}, [language]), button]),
-      element("pre", {}, [element("code", {}, [code])]),
+      element("pre", {}, [element("code", {}, highlight(code, language))]),
     ]);
   };
   return { end: last + 1, build };
