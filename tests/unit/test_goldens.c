@@ -199,8 +199,10 @@ int main(int argc, char **argv) {
         ON_TUNED(perplexity_is_within_a_hundredth),
         ON_BOTH(perplexity_holds_at_every_split, "cuda"),
         ON_TUNED(golden_tokens_are_picked_in_prefill_and_decode),
+#ifndef __SANITIZE_ADDRESS__ /* There these take a minute, and shorter tests run those kernels. */
         ON_SLOWER_CPUS(perplexity_is_within_a_hundredth, TINY_DSA),
         ON_SLOWER_CPUS(golden_tokens_are_picked_in_prefill_and_decode, TINY_FLASH),
+#endif
         ON(the_passkey_is_found_with_every_cache_type, "cpu", TINY_DSA),
         ON(the_passkey_is_found_with_every_cache_type, "cuda", TINY_DSA),
         ON(the_passkey_is_found_with_every_cache_type, "metal", TINY_DSA),

@@ -399,8 +399,10 @@ int main(int argc, char **argv) {
         ON_ALL(draft_logits_are_the_goldens),
         ON_SLOWER_CPUS(draft_logits_are_the_goldens, TINY_DSA),
         ON_TUNED(acceptance_is_the_goldens),
+#ifndef __SANITIZE_ADDRESS__ /* There these take a minute, and shorter tests run those kernels. */
         ON_SLOWER_CPUS(acceptance_is_the_goldens, TINY_FLASH),
         ON_SLOWER_CPUS(the_text_is_the_same_with_any_drafting, TINY_DSA),
+#endif
         ON_TUNED(the_text_is_the_same_with_any_drafting),
         ON_TUNED(several_sequences_get_what_each_gets_alone),
         ON_TUNED(stops_fall_inside_accepted_runs),
