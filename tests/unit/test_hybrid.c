@@ -46,8 +46,10 @@ static void clear_greedy_tokens_are_the_goldens(void **state) {
     rig *self = rig_of(state);
     const size_t n_cases = is_gpu(self->backend) ? 5 : golden_case_count(&self->golden);
     int32_t n_clear = 0, n_right = 0;
-    rig_start(self, (engine_options){.context = 704});
     for (size_t c = is_gpu(self->backend) ? 3 : 0; c < n_cases; c++) {
+        /* Every other prompt leaves some of a card's experts to the CPU. */
+        const bool splits = strcmp(self->backend, "cuda") == 0 && c % 2 == 1;
+        rig_start(self, (engine_options){.context = 704, .n_absent_experts = splits ? 6 : 0});
         const golden_case example = golden_case_at(&self->golden, c);
         const int32_t start = example.n_prompt - 1;
         int32_t chosen[MAX_CASE_TOKENS];
@@ -55,7 +57,6 @@ static void clear_greedy_tokens_are_the_goldens(void **state) {
                                 example.n_answer, PASS_DECODE,
                                 OUTPUT_ALL,       .chosen = chosen};
         gloam_error error;
-        sequence_truncate(self->sequence, 0);
         rig_prefill(self, self->sequence, example.tokens, start);
         assert_ok(engine_step(self->engine, &answer, 1, &error), &error);
         for (int32_t i = 0; i < example.n_answer; i++) {

@@ -96,7 +96,7 @@ struct Slab {
 
 /* A warp scores a stretch of keys for one row. Of each four lanes, lane t has values 8t to 8t + 7
  * of each run, of keys and queries alike. */
-__global__ void __launch_bounds__(WARPS * 32) score(const __grid_constant__ index_op o, Slab s) {
+__global__ void __launch_bounds__(WARPS * 32, 2) score(const __grid_constant__ index_op o, Slab s) {
     take_turn();
     const int job = blockIdx.x * WARPS + warp_index(), row = s.first_row + job % s.n_rows;
     const int first_key = job / s.n_rows * s.warp_keys, width = o.cache.width;
@@ -119,41 +119,42 @@ __global__ void __launch_bounds__(WARPS * 32) score(const __grid_constant__ inde
                 if (head + g * 8 + t * 2 + i < o.n_heads)
                     weights[g][i] = o.head_weights[heads + g * 8 + t * 2 + i];
         }
+        with_cache_type(o.cache.type, [&](auto type) {
 #pragma unroll 1
-        for (int first = first_key; first < end_key; first += PAGE_KEYS) {
-            const uint8_t *page = pooled_key(o, row, first);
-            uint4 keys[2][KEY_RUNS] = {};
-            with_cache_type(o.cache.type, [&](auto type) {
+            for (int first = first_key; first < end_key; first += PAGE_KEYS) {
+                const uint8_t *page = pooled_key(o, row, first);
+                uint4 keys[2][KEY_RUNS];
 #pragma unroll
                 for (int i = 0; i < 2 * KEY_RUNS; i++) {
                     const int key = min(i % 2 * 8 + line, end_key - 1 - first);
                     keys[i % 2][i / 2] = cache_load_8(type, page + key * o.cache.row_bytes,
                                                       min(i / 2 * 32 + t * 8, width - 8));
                 }
-            });
-            float sums[2] = {};
+                float sums[2] = {};
 #pragma unroll
-            for (int g = 0; g < HEAD_GROUPS; g++) {
-                float dots[4] = {};
+                for (int g = 0; g < HEAD_GROUPS; g++) {
+                    float dots[4] = {};
 #pragma unroll
-                for (int run = 0; run < KEY_RUNS; run++) {
-                    if (run * 32 >= width)
-                        break;
-                    const uint4 a = keys[0][run], b = keys[1][run], q = queries[g][run];
-                    mma(dots, {a.x, b.x, a.y, b.y}, q.x, q.y);
-                    mma(dots, {a.z, b.z, a.w, b.w}, q.z, q.w);
+                    for (int run = 0; run < KEY_RUNS; run++) {
+                        if (run * 32 >= width)
+                            break;
+                        const uint4 a = keys[0][run], b = keys[1][run], q = queries[g][run];
+                        mma(dots, {a.x, b.x, a.y, b.y}, q.x, q.y);
+                        mma(dots, {a.z, b.z, a.w, b.w}, q.z, q.w);
+                    }
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        sums[i / 2] = fmaf(fmaxf(dots[i], 0), weights[g][i % 2], sums[i / 2]);
                 }
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    sums[i / 2] = fmaf(fmaxf(dots[i], 0), weights[g][i % 2], sums[i / 2]);
+                const float2 both = {warp_sum<4>(sums[0]), warp_sum<4>(sums[1])};
+                const int key = first + t * 8 + line;
+                if (t >= 2 || key >= end_key)
+                    continue;
+                const float sum = (t ? both.y : both.x) + (head ? __uint_as_float(scores[key]) : 0);
+                scores[key] =
+                    head + 8 * HEAD_GROUPS < o.n_heads ? __float_as_uint(sum) : sort_key(sum);
             }
-            const float2 both = {warp_sum<4>(sums[0]), warp_sum<4>(sums[1])};
-            const int key = first + t * 8 + line;
-            if (t >= 2 || key >= end_key)
-                continue;
-            const float sum = (t ? both.y : both.x) + (head ? __uint_as_float(scores[key]) : 0);
-            scores[key] = head + 8 * HEAD_GROUPS < o.n_heads ? __float_as_uint(sum) : sort_key(sum);
-        }
+        });
     }
 }
 
