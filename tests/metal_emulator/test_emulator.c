@@ -39,14 +39,19 @@ static int count_barriers(void) {
 
 static void every_barrier_is_missed_when_it_is_removed(void **state) {
     const case_rows decode = {PASS_DECODE, 2, 1, 600}, prefill = {PASS_PREFILL, 70, 1, 0};
+    const case_rows short_prefill = {PASS_PREFILL, 5, 1, 9};
     const ffn routed = shape_ffn(TYPE_Q8_0, TYPE_Q8_0, TYPE_Q8_0, 64, 32, 40);
     const attention_shape heads = {9, 128, 32, 32, 32};
     check_case greedy = shape_sample((case_rows){PASS_DECODE, 4, 1, 0}, 2000);
     greedy.traits = TRAIT_GREEDY; /* a broken draw might never end */
     const check_case cases[] = {
-        greedy, shape_experts(decode, routed, 4, NO_FFN), shape_experts(prefill, routed, 4, NO_FFN),
+        greedy,
+        shape_experts(decode, routed, 4, NO_FFN),
+        shape_experts(prefill, routed, 4, NO_FFN),
         shape_index(decode, (indexer_shape){64, 32, 8, 100}, TYPE_Q8_0),
-        shape_attend((case_rows){PASS_PREFILL, 17, 1, 130}, heads, TYPE_Q4_0, TYPE_Q8_0)};
+        shape_attend((case_rows){PASS_PREFILL, 17, 1, 130}, heads, TYPE_Q4_0, TYPE_Q8_0),
+        shape_pooled_index(short_prefill, (indexer_shape){64, 0, 16, 36}, TYPE_Q8_0),
+        shape_linear(short_prefill, 1, 128)};
     bool is_missed[MOST_SITES] = {0};
     int n_missed = 0;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
