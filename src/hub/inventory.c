@@ -61,7 +61,7 @@ static void add_revision(void *user, const char *commit, const char *path) {
 
 void inventory_add_repository(inventory *found, const char *cache, const hub_name *name) {
     snapshot any = {0};
-    strcpy(any.name.repository, name->repository);
+    memcpy(any.name.repository, name->repository, sizeof name->repository);
     scan self = {found, cache, &any.name};
     os_list_folder(hub_cache_folder(cache, &any, "snapshots").text, add_revision, &self, NULL);
     add_named(&self, &any.name);

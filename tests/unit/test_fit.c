@@ -21,7 +21,7 @@ static void assert_choice(size_t gpu_gigabytes, size_t host_gigabytes, const cha
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)
         json_array_append_new(model.tree,
                               json_pack("{ss ss sI}", "type", "file", "path", files[i].path, "size",
-                                        (json_int_t)(files[i].gigabytes * GB)));
+                                        (json_int_t)files[i].gigabytes * (json_int_t)GB));
     buffer reason = {0};
     fit_choose_quant(&model, &reason, (free_memory){gpu_gigabytes * GB, host_gigabytes * GB});
     assert_string_equal(model.name.quant, quant);
