@@ -8,6 +8,7 @@
 #   make test-page  the chat page in Chromium, which `make test` uses only if it is installed
 #   make real-check two trained models from Hugging Face, against transformers
 #   make eval-check lm-eval against the server, and against its own transformers back end
+#   make client-check     the real Claude Code and Codex, against a local server
 #   make fuzz       each parser under libFuzzer, for FUZZ_SECONDS (FUZZ=gguf chooses among them)
 #   make lint       formatting, static analysis and the order of the layers
 #   make bundle     build/bundle, which runs on a bare machine (TESTS=ON adds the test programs;
@@ -34,7 +35,7 @@ has_dpkg = $(shell command -v dpkg)
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
 
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
-.PHONY: mpi metal-check metal-emulator installed-files install package clean
+.PHONY: client-check mpi metal-check metal-emulator installed-files install package clean
 .NOTPARALLEL:
 
 gloam:
@@ -48,7 +49,7 @@ mpi:
 	@cmake --build $(BUILD) -j $(JOBS) --target gloam-mpi
 
 demo: gloam
-	$(BUILD)/gloam run demo -p "Tell me a story." -n 200
+	$(BUILD)/gloam run demo -p "Tell me a story." -n 200 </dev/null
 
 test-programs:
 	@tools/setup.sh build test $(if $(filter ON,$(TEST_MPI)),mpi)
@@ -84,6 +85,9 @@ real-check: $(VENV)/real-tools
 eval-check: gloam $(VENV)/eval-tools
 	HF_HOME="$${HF_HOME:-$(abspath $(BUILD))/hub}" GLOAM=$(abspath $(BUILD))/gloam \
 		$(VENV)/bin/pytest -q -s tests/real/test_lm_eval.py --basetemp=$(BUILD)/eval
+
+client-check: gloam $(VENV)/clients-tools
+	GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q -s tests/clients --basetemp=$(BUILD)/clients
 
 sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \

@@ -68,7 +68,7 @@ void inventory_add_repository(inventory *found, const char *cache, const hub_nam
 
     stored_model rest = {STORED_UNFINISHED, any.name, hub_cache_folder(cache, &any, "blobs"),
                          .bytes = storage_unfinished_bytes(cache, &any)};
-    strcpy(rest.name.quant, UNFINISHED_QUANT);
+    hub_set_quant(&rest.name, view_of(UNFINISHED_QUANT));
     rest.modified_ns = os_path_info(rest.path.text).modified_ns;
     if (rest.bytes > 0)
         buffer_append(found, &rest, sizeof rest);

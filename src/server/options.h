@@ -1,8 +1,12 @@
 #ifndef GLOAM_SERVER_OPTIONS_H
 #define GLOAM_SERVER_OPTIONS_H
 
+#include "base/os/socket.h"
 #include "cache/store.h"
 #include "server/guard.h"
+
+/* Called once clients can connect. If it fails, the server does not start. */
+typedef gloam_status ready_hook(void *user, os_address, gloam_error *);
 
 /* What it points to must outlive the server. */
 typedef struct {
@@ -12,6 +16,8 @@ typedef struct {
     int32_t max_waiting, idle_seconds;
     disk_options disk;
     logger log;
+    ready_hook *on_ready; /* or NULL */
+    void *user;
 } server_options;
 
 #endif

@@ -187,6 +187,8 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
     os_trim_heaps();
     TRY(connections_create(&self->connections, self->options.idle_seconds, error));
     TRY(os_socket_listen(self->socket, error));
+    if (self->options.on_ready)
+        TRY(self->options.on_ready(self->options.user, os_socket_address(self->socket), error));
     // clang-format off
     struct MHD_Daemon *daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC,

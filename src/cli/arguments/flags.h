@@ -24,6 +24,7 @@ enum {
     IN_CLEAR = 1 << 24,
     IN_LIST = 1 << 25,
     IN_REMOVE = 1 << 26,
+    IN_LAUNCH = 1 << 27,
     /* The commands for which gloam-mpi divides the model among its ranks. */
     IN_STAGES = IN_RUN | IN_SERVE | IN_BENCH | IN_PERPLEXITY | IN_INFO,
     /* Accepted by every command that takes a model, with a note where it has no effect. */

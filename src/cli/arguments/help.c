@@ -39,8 +39,9 @@ const char *help_model_operand(const command *c) {
 }
 
 void help_print_command(FILE *to, const command *c) {
-    fprintf(to, "%s.\n\nUsage: gloam %s%s%s [FLAGS]\n\n", c->summary, c->name,
-            help_model_operand(c), c->operands ? c->operands : "");
+    fprintf(to, "%s.\n\nUsage: gloam %s%s%s [FLAGS]%s\n\n", c->summary, c->name,
+            help_model_operand(c), c->operands ? c->operands : "",
+            c->bit == IN_LAUNCH ? " [-- THE AGENT'S ARGUMENTS]" : "");
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)
             print_flag(to, f);

@@ -56,6 +56,9 @@ typedef struct {
     float disk_gigabytes, cache_days;
     bool keep_reasoning, clear_reasoning;
 
+    /* launch, which also takes most of serve's */
+    char **passed_on; /* What follows "--", up to a NULL. It is NULL itself without "--". */
+
     /* convert and quantize; imatrix also takes `max_windows` */
     const char *mix, *importance, *output;
     size_t part_bytes;

@@ -163,6 +163,10 @@ gloam_status parse_options(options *parsed, bool *wants_help, const command *c, 
         *wants_help = strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
         if (*wants_help)
             return GLOAM_OK;
+        if (c->bit == IN_LAUNCH && strcmp(argument, "--") == 0) {
+            parsed->passed_on = p.rest;
+            break;
+        }
         if (argument[0] == '-')
             TRY(parse_flag(&p, argument, error));
         else if (c->model != MODEL_NONE && !parsed->model)

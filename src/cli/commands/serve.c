@@ -1,3 +1,5 @@
+#include "cli/commands/serve.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +9,6 @@
 #include "cli/commands/commands.h"
 #include "cli/models/load.h"
 #include "cli/models/offer.h"
-#include "server/server.h"
 #include "text/file.h"
 #include "text/utf8.h"
 
@@ -22,7 +23,7 @@ __attribute__((format(printf, 1, 2))) static void log_line(const char *format, .
     fprintf(stderr, "gloam: %s\n", line);
 }
 
-static gloam_status choose_folder(buffer *folder, const options *given, gloam_error *error) {
+gloam_status serve_cache_folder(buffer *folder, const options *given, gloam_error *error) {
     if (given->cache_folder && !given->cache_folder[0])
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "--cache-dir is empty; --cache-disk 0 turns the disk cache off");
@@ -38,8 +39,8 @@ static gloam_status choose_folder(buffer *folder, const options *given, gloam_er
  */
 static gloam_status prepare_folder(buffer *folder, const options *given, gloam_error *error) {
     if (given->disk_gigabytes > 0)
-        return choose_folder(folder, given, error);
-    if (choose_folder(folder, given, NULL) == GLOAM_OK &&
+        return serve_cache_folder(folder, given, error);
+    if (serve_cache_folder(folder, given, NULL) == GLOAM_OK &&
         folder_delete_unencrypted(folder->data, error) != GLOAM_OK)
         log_line("warning: %s", error->message);
     buffer_free(folder);
@@ -105,8 +106,8 @@ static gloam_status choose_defaults(parameter_defaults *defaults, const options 
     return given->format ? chat_format_named(&defaults->format, given->format, error) : GLOAM_OK;
 }
 
-static gloam_status load_for_serving(loaded_model *loaded, const char *name, const options *given,
-                                     gloam_error *error) {
+gloam_status serve_load(loaded_model *loaded, const char *name, const options *given,
+                        gloam_error *error) {
     TRY(load_model(&loaded->model, name, given->draft_model, &given->engine, error));
     TRY(choose_defaults(&loaded->defaults, given, loaded->model, error));
     if (given->model)
@@ -120,12 +121,14 @@ static gloam_status load_stored(loaded_model *loaded, const char *id, const void
     buffer path = {0};
     gloam_status status = offer_gguf(&path, id, error);
     if (status == GLOAM_OK)
-        status = load_for_serving(loaded, path.data, given, error);
+        status = serve_load(loaded, path.data, given, error);
     buffer_free(&path);
     return status;
 }
 
-static gloam_status serve_stored(server *listener, const options *given, gloam_error *error) {
+static gloam_status serve_stored(server *listener, const options *given, void *unused,
+                                 gloam_error *error) {
+    (void)unused;
     json_t *ids = json_array();
     const gloam_status status = offer_list(ids, error);
     const size_t n_models = json_array_size(ids);
@@ -138,9 +141,11 @@ static gloam_status serve_stored(server *listener, const options *given, gloam_e
                               error);
 }
 
-static gloam_status serve_one(server *listener, const options *given, gloam_error *error) {
+static gloam_status serve_one(server *listener, const options *given, void *unused,
+                              gloam_error *error) {
+    (void)unused;
     loaded_model loaded = {0};
-    gloam_status status = load_for_serving(&loaded, given->model, given, error);
+    gloam_status status = serve_load(&loaded, given->model, given, error);
     if (status == GLOAM_OK) {
         os_ignore_write_signals();
         status =
@@ -151,8 +156,8 @@ static gloam_status serve_one(server *listener, const options *given, gloam_erro
     return status;
 }
 
-static gloam_status serve(const options *given, const char *folder, const buffer *keys,
-                          gloam_error *error) {
+static gloam_status serve(server_runner *run, const options *given, ready_hook *on_ready,
+                          void *user, const char *folder, const buffer *keys, gloam_error *error) {
     const server_options wanted = {.guard = {(const digest *)(void *)keys->data,
                                              keys->length / sizeof(digest), given->host,
                                              given->other_hosts.items, given->other_hosts.count,
@@ -163,11 +168,26 @@ static gloam_status serve(const options *given, const char *folder, const buffer
                                    .idle_seconds = given->idle_seconds,
                                    .disk = {folder, (size_t)(given->disk_gigabytes * 1e9),
                                             (double)given->cache_days * SECONDS_PER_DAY},
-                                   .log = log_line};
+                                   .log = log_line,
+                                   .on_ready = on_ready,
+                                   .user = user};
     server *listener;
     TRY(server_create(&listener, &wanted, error));
-    const gloam_status status = (given->model ? serve_one : serve_stored)(listener, given, error);
+    const gloam_status status = run(listener, given, user, error);
     server_free(listener);
+    return status;
+}
+
+gloam_status serve_with(server_runner *run, const options *given, ready_hook *on_ready, void *user,
+                        gloam_error *error) {
+    buffer folder = {0}, keys = {0};
+    gloam_status status = read_keys(&keys, given, error);
+    if (status == GLOAM_OK)
+        status = prepare_folder(&folder, given, error);
+    if (status == GLOAM_OK)
+        status = serve(run, given, on_ready, user, folder.data, &keys, error);
+    buffer_free(&folder);
+    buffer_free(&keys);
     return status;
 }
 
@@ -175,21 +195,13 @@ gloam_status command_serve(const options *given, gloam_error *error) {
     if (!given->model && (given->alias || given->draft_model))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is for one model: name it",
                     given->alias ? "--alias" : "--draft-model");
-    buffer folder = {0}, keys = {0};
-    gloam_status status = read_keys(&keys, given, error);
-    if (status == GLOAM_OK)
-        status = prepare_folder(&folder, given, error);
-    if (status == GLOAM_OK)
-        status = serve(given, folder.data, &keys, error);
-    buffer_free(&folder);
-    buffer_free(&keys);
-    return status;
+    return serve_with(given->model ? serve_one : serve_stored, given, NULL, NULL, error);
 }
 
 gloam_status command_clear_cache(const options *given, gloam_error *error) {
     buffer folder = {0};
     size_t n_bytes = 0;
-    gloam_status status = choose_folder(&folder, given, error);
+    gloam_status status = serve_cache_folder(&folder, given, error);
     if (status == GLOAM_OK)
         status = folder_clear(&n_bytes, folder.data, error);
     if (status == GLOAM_OK)

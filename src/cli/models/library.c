@@ -85,7 +85,7 @@ gloam_status library_find(const stored_model **found, const library *self, const
     }
     if (n_matches > 1 && to_run && name) {
         if (!parsed.quant[0])
-            strcpy(parsed.quant, DEFAULT_QUANT);
+            hub_set_quant(&parsed, view_of(DEFAULT_QUANT));
         *found = inventory_default(&self->models, &parsed);
         n_matches = 1;
     }

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <poll.h>
 #include <stdio.h>
@@ -21,7 +22,7 @@ gloam_status os_socket_bind(os_socket *bound, const char *host, int port, gloam_
                     gai_strerror(failure));
     const int descriptor = socket(found->ai_family, SOCK_STREAM, 0);
     gloam_status status = GLOAM_OK;
-    if (descriptor >= 0 &&
+    if (descriptor >= 0 && fcntl(descriptor, F_SETFD, FD_CLOEXEC) == 0 &&
         setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
         bind(descriptor, found->ai_addr, found->ai_addrlen) == 0) {
         *bound = descriptor;
