@@ -184,6 +184,7 @@ static const round_list *reference_rounds(const rig *self, int32_t n_drafts) {
     rig_start(&ref, (engine_options){.draft = n_drafts});
     for (size_t c = 0; c < COUNT_OF(DRAFTED_TEXTS); c++)
         rounds[c] = run_rounds(&ref, DRAFTED_TEXTS[c], n_drafts, NULL);
+    drafter_close(&ref.drafter);
     engine_close(ref.engine);
     return rounds;
 }
