@@ -15,6 +15,7 @@
 #                   MPI=ON, or an earlier `make mpi`, adds gloam-mpi and mpirun)
 #   make install    the program, the library, the man page and completions, into PREFIX
 #   make package    the same as a tarball and a .deb, in build/package
+#   make wheel      the Python package, in build/package
 #   make metal-check      on a Mac, checks and times every Metal kernel
 #   make metal-emulator   build/metal-emulator/gloam, whose Metal kernels run on the CPU
 
@@ -35,7 +36,7 @@ has_dpkg = $(shell command -v dpkg)
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
 
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
-.PHONY: client-check mpi metal-check metal-emulator installed-files install package clean
+.PHONY: client-check mpi metal-check metal-emulator installed-files install package wheel clean
 .NOTPARALLEL:
 
 gloam:
@@ -127,6 +128,12 @@ install: installed-files $(if $(filter ON,$(MPI)),mpi)
 package: installed-files
 	@$(if $(has_dpkg),tools/setup.sh package)
 	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/package -G "TGZ$(if $(has_dpkg),;DEB)"
+
+wheel:
+	@tools/setup.sh build python
+	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	CMAKE_ARGS="-DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=$(BUILD)/wheel \
+		$(VENV)/bin/pip wheel --disable-pip-version-check --wheel-dir $(BUILD)/package .
 
 clean:
 	rm -rf $(BUILD)

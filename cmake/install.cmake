@@ -58,6 +58,11 @@ if(NOT APPLE)
   install(FILES packaging/gloam.service DESTINATION lib/systemd/system)
 endif()
 
+# What the wheel holds. The library has one name on every system.
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY python/gloam DESTINATION . ${in_wheel} PATTERN __pycache__ EXCLUDE)
+install(PROGRAMS $<TARGET_FILE:gloam_shared> DESTINATION gloam RENAME libgloam.so ${in_wheel})
+
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "inference engine for the GLM mixture-of-experts models")
 set(CPACK_PACKAGE_DESCRIPTION "Runs and serves GGUF models, and checks its kernels against a reference.
 This package has the program, the C library and the manual.")

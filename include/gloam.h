@@ -67,6 +67,11 @@ void gloam_tokens_free(gloam_tokens *tokens);
 gloam_status gloam_tokenize(gloam_tokens *tokens, const gloam_model *model, const char *text,
                             size_t length, bool parse_special, gloam_error *error);
 
+/* The prompt for continuing a raw text, whose special tokens are parsed. If the model wants a start
+ * token (BOS), `tokens` then begins with it. */
+gloam_status gloam_text_prompt(gloam_tokens *tokens, const gloam_model *model, const char *text,
+                               size_t length, gloam_error *error);
+
 /* A token's bytes, which have no terminator and may end inside a character. They last as long as
  * the model. What is no token has none. */
 const char *gloam_token_text(size_t *length, const gloam_model *model, int32_t token);

@@ -30,6 +30,12 @@ gloam_status gloam_tokenize(gloam_tokens *tokens, const gloam_model *model, cons
                          : tokenizer_encode_marked(tokens, model->tokenizer, view, NULL, 0, error);
 }
 
+gloam_status gloam_text_prompt(gloam_tokens *tokens, const gloam_model *model, const char *text,
+                               size_t length, gloam_error *error) {
+    TRY(gloam_tokenize(tokens, model, text, length, true, error));
+    return tokenizer_add_bos(tokens, model->tokenizer, error);
+}
+
 const char *gloam_token_text(size_t *length, const gloam_model *model, int32_t token) {
     const bool exists = token >= 0 && token < tokenizer_size(model->tokenizer);
     const text_view text = exists ? tokenizer_text(model->tokenizer, token) : view_of("");
