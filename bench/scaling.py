@@ -72,6 +72,10 @@ def shaped(schema: Json) -> Json:
     return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
+def choosing(values: object) -> Json:
+    return chat(tools=[{"name": "f", "parameters": {"enum": values}}])
+
+
 def names(n: int) -> list[str]:
     return [f"{i:x}" for i in range(n)]
 
@@ -100,8 +104,8 @@ SHAPES: dict[str, tuple[str, int, Callable[[int], Json]]] = {
     "calls in messages": (MESSAGES, 20000, blocks),
     "calls in responses": (RESPONSES, 20000, items),
     "billing lines": (MESSAGES, 200000, lambda n: chat(system=n * [BILLING, "a"])),
-    "fractions in a tool": (CHAT, 10**5, lambda n: chat(tools=[{"enum": n * [1 / 3]}])),
-    "long integers": (CHAT, 10**5, lambda n: chat(tools=[{"enum": n * [10**30]}])),
+    "fractions in a tool": (CHAT, 10**5, lambda n: choosing(n * [1 / 3])),
+    "long integers": (CHAT, 10**5, lambda n: choosing(n * [10**30])),
     "empty objects": (CHAT, 300000, lambda n: chat(unknown=n * [{}])),
     "unknown fields": (CHAT, 10**5, lambda n: chat() | dict.fromkeys(names(n), 1)),
     "properties": (CHAT, 20000, lambda n: shaped({"properties": dict.fromkeys(names(n), True)})),
