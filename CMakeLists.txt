@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gloam VERSION 0.1.0 LANGUAGES C)
+project(gloam VERSION 0.2.0 LANGUAGES C)
 
 option(GLOAM_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GLOAM_TESTS "Build the tests" OFF)
