@@ -74,8 +74,10 @@ void cache_limit_checkpoint(page_cache *, int32_t page, int32_t n_rows);
 size_t cache_page_bytes(const page_cache *, int32_t page, int32_t n_rows);
 size_t cache_most_page_bytes(const page_cache *);
 
+/* An MTP block's last row tells which token follows the page. With `hides_next_token` it is
+ * replaced, which can change later drafts, but never the text. */
 gloam_status cache_read_page(void *bytes, page_cache *, int32_t page, int32_t n_rows,
-                             gloam_error *);
+                             bool hides_next_token, gloam_error *);
 
 /* Makes a held page of such bytes; one must be free. NO_PAGE if they cannot be those of n_rows. */
 int32_t cache_write_page(page_cache *, const void *bytes, size_t n_bytes, int32_t n_rows);

@@ -49,19 +49,19 @@ void cache_memory_begin(cache_memory *self, arena *memory, backend *device, cach
     self->sizes = (cache_sizes){0};
     self->n_regions = 0;
     self->page_tables = arena_take(memory, n_table_entries(&shape) * sizeof(int32_t));
-    const region stream = {{.type = TYPE_F32, .width = width}, UNIT_STREAM, STREAM_ROWS};
+    const region stream = {{.type = TYPE_F32, .width = width}, UNIT_STREAM, STREAM_ROWS, false};
     if (shape.has_stream)
         self->stream = add_region(self, memory, stream, cache_n_slots(&shape))->rows.data;
 }
 
-cache_rows cache_memory_add(cache_memory *self, arena *memory, region_shape declared) {
+cache_rows cache_memory_add(cache_memory *self, arena *memory, region_shape declared, bool is_mtp) {
     const cache_shape *shape = &self->shape;
     cache_rows rows = {.type = declared.type, .width = declared.width, .rotated = declared.rotated};
     if (declared.width == 0)
         return (cache_rows){0};
     if (declared.kind == REGION_STATE) {
         rows.width += shape->undo_rows * declared.undo_width;
-        const region *state = add_region(self, memory, (region){rows, UNIT_STATE, 1},
+        const region *state = add_region(self, memory, (region){rows, UNIT_STATE, 1, is_mtp},
                                          cache_n_slots(shape) + shape->n_checkpoints);
         self->sizes.state += unit_bytes(state);
         return state->rows;
@@ -70,7 +70,7 @@ cache_rows cache_memory_add(cache_memory *self, arena *memory, region_shape decl
     const int32_t group_size = declared.kind == REGION_GROUPS ? declared.group_size : 1;
     assert(PAGE_ROWS % group_size == 0);
     const region *paged =
-        add_region(self, memory, (region){rows, UNIT_PAGE, PAGE_ROWS / group_size},
+        add_region(self, memory, (region){rows, UNIT_PAGE, PAGE_ROWS / group_size, is_mtp},
                    shape->n_pages + shape->has_null_slot);
     for (int32_t n = 1; n <= PAGE_ROWS; n++)
         self->sizes.page[n] += stored_bytes(paged, n);
@@ -180,6 +180,15 @@ static gloam_status fill_regions(const cache_memory *self, const cache_command *
 
 /* ---- Commands ---- */
 
+/* The row before it stands in, which disturbs attention less than zeros would. */
+static void hide_last_row(char *rows, size_t bytes, size_t row_bytes) {
+    char *last = rows + bytes - row_bytes;
+    if (last > rows)
+        memcpy(last, last - row_bytes, row_bytes);
+    else
+        memset(last, 0, row_bytes);
+}
+
 gloam_status cache_memory_apply(const cache_memory *self, cache_command command,
                                 gloam_error *error) {
     backend *device = self->backend;
@@ -202,6 +211,8 @@ gloam_status cache_memory_apply(const cache_memory *self, cache_command command,
             device->write(device, address, (const char *)command.from + offset, bytes);
         else if (bytes > 0)
             TRY(device->read(device, (char *)command.to + offset, address, bytes, error));
+        if (command.hides_next_token && part->is_mtp && bytes > 0)
+            hide_last_row((char *)command.to + offset, bytes, part->rows.row_bytes);
         offset += bytes;
     }
     return GLOAM_OK;

@@ -18,6 +18,7 @@ typedef struct {
     cache_rows rows;
     cache_unit unit;
     int32_t n_unit_rows;
+    bool is_mtp; /* Its rows also depend on the token after their position. */
 } region;
 
 typedef struct {
@@ -34,7 +35,7 @@ typedef struct {
 void cache_memory_begin(cache_memory *, arena *, backend *, cache_shape, int32_t width);
 
 /* Adds a region of the next layer, and returns where it lies. One without a width has no data. */
-cache_rows cache_memory_add(cache_memory *, arena *, region_shape);
+cache_rows cache_memory_add(cache_memory *, arena *, region_shape, bool is_mtp);
 
 /* Points every entry of the page tables at a page, so that a kernel that reads ahead of a sequence
  * stays within the cache. */

@@ -120,7 +120,8 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
 static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
     void *contents = store_buffer(self->store);
     const stored_page page = stored_form(self, e, n_tokens);
-    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens, NULL) == GLOAM_OK)
+    if (contents &&
+        cache_read_page(contents, self->pages, e->page, n_tokens, true, NULL) == GLOAM_OK)
         store_write(self->store, &page);
     return contents != NULL;
 }

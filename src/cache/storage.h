@@ -60,6 +60,7 @@ typedef struct {
     cache_unit unit;
     int32_t index, source, count;
     uint32_t seed;
+    bool hides_next_token; /* as in cache_read_page */
     const void *from;
     void *to;
 } cache_command;

@@ -107,7 +107,8 @@ static void lay_out_cache(worker_buffers *self, const engine_plan *plan, backend
         const layer_regions declared =
             self->declare_regions(net->config, layer, plan->cache_type, plan->index_cache_type);
         for (size_t i = 0; i < MAX_LAYER_REGIONS; i++)
-            net->regions[layer][i] = cache_memory_add(&self->cache, memory, declared.at[i]);
+            net->regions[layer][i] =
+                cache_memory_add(&self->cache, memory, declared.at[i], layer == plan->layers.end);
     }
     net->table_length = cache_table_length(&shape);
     net->undo_rows = shape.undo_rows;

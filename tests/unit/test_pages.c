@@ -1,4 +1,5 @@
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "support/rig.h"
@@ -53,7 +54,7 @@ static void stored_pages_continue_with_the_same_logits_and_drafts(void **state) 
     for (int32_t i = 0; i < N_PAGES; i++) {
         const int32_t page = sequence_hold_page(r->sequence, i);
         assert_ok(cache_read_page(bytes + i * page_bytes, engine_cache(r->engine), page,
-                                  MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), &error),
+                                  MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), false, &error),
                   &error);
         cache_release_page(engine_cache(r->engine), page);
     }
@@ -78,8 +79,34 @@ static void stored_pages_continue_with_the_same_logits_and_drafts(void **state) 
     free(bytes);
 }
 
+static void read_before(char *bytes, rig *r, int32_t n_rows, int32_t next, bool hides_next_token) {
+    page_cache *cache = engine_cache(r->engine);
+    sequence_truncate(r->sequence, 0);
+    rig_prefill(r, r->sequence, r->text, n_rows);
+    assert_ok(engine_settle(r->engine, r->sequence, next, NULL), NULL);
+    const int32_t page = sequence_hold_page(r->sequence, 0);
+    assert_ok(cache_read_page(bytes, cache, page, n_rows, hides_next_token, NULL), NULL);
+    cache_release_page(cache, page);
+}
+
+static void a_saved_page_does_not_tell_the_token_after_it(void **state) {
+    rig *r = rig_of(state);
+    rig_start(r, (engine_options){.context = 2 * PAGE_ROWS, .draft = 1});
+    const size_t row_bytes = engine_plan_of(r->engine)->cache_bytes_per_token;
+    char *one = malloc(PAGE_ROWS * row_bytes), *other = malloc(PAGE_ROWS * row_bytes);
+    for (int32_t n_rows = 1; n_rows <= PAGE_ROWS; n_rows *= 8)
+        for (int hides = 0; hides <= 1; hides++) {
+            read_before(one, r, n_rows, 100, hides);
+            read_before(other, r, n_rows, 200, hides);
+            assert_int_equal(memcmp(one, other, n_rows * row_bytes) == 0, hides);
+        }
+    free(one);
+    free(other);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        ON_TUNED(a_saved_page_does_not_tell_the_token_after_it),
         ON_TUNED(stored_pages_continue_with_the_same_logits_and_drafts)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
