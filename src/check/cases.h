@@ -48,7 +48,7 @@ typedef struct {
     int32_t width, n_rotated, n_heads, top_k;
 } indexer_shape;
 
-static const ffn NO_FFN;
+static const ffn NO_FFN = {0};
 static const attention_shape FLASH_ATTENTION = {20, 512, 192, 64, 256};
 static const attention_shape GLM52_ATTENTION = {64, 512, 192, 64, 256};
 static const indexer_shape GLM52_INDEXER = {128, 64, 32, 2048};

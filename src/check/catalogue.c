@@ -243,6 +243,9 @@ static void add_latent_type(case_list *list, tensor_type cache) {
     const attention_shape real_rows = {5, 512, 192, 64, 256};
     add(list, shape_attend(decode_at(130, 3, 2), real_rows, cache, TYPE_Q8_0), 0);
     add(list, shape_attend(prefill_at(61, 9), real_rows, cache, TYPE_Q8_0), 0);
+    check_case before_selecting = shape_attend(prefill_at(61, 9), real_rows, cache, TYPE_Q8_0);
+    before_selecting.shape.attend.selected.top_k = 70;
+    add(list, before_selecting, 0);
     add(list, selecting(shape_attend(decode_at(300, 2, 1), real_rows, cache, TYPE_F16), 70), 0);
     add(list, selecting(shape_attend(prefill_at(66, 9), real_rows, cache, TYPE_F16), 70), 0);
     add(list, shape_attend(decode_at(200, 9, 4), TINY_ATTENTION, cache, TYPE_Q5_0), 0);
@@ -291,6 +294,7 @@ static void add_attend(case_list *list) {
     add(list, shape_attend(prefill_at(100, 600), FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0),
         TRAIT_LARGE);
     const attention_shape one_head = {1, 512, 192, 64, 256};
+    add(list, shape_attend(prefill_at(3950, 300), one_head, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
     add(list, shape_attend(prefill_at(65500, 3), one_head, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
     add(list, shape_attend(decode_at(200, 1, 1), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0),
         TRAIT_LARGE);

@@ -186,7 +186,9 @@ static void latent_attention(forward_pass *pass, int32_t layer, attention_parts 
                               .key_up = attention->key_up,
                               .value_up = attention->value_up,
                               .scale = net->config->attention_scale,
-                              .selected = parts.sparse ? buffers->selected : (selection){0},
+                              .selected = parts.sparse
+                                              ? buffers->selected
+                                              : (selection){.top_k = buffers->selected.top_k},
                               .out = buffers->attended};
     emit(pass, layer, attention_label(parts), (op){.kind = OP_ATTEND, .attend = attend});
 }

@@ -30,7 +30,7 @@ static void describe(char *text, const op *operation) {
     describe_format(text, " heads=%d", o->key_up.n_planes);
     describe_matrix(text, "key_up", &o->key_up);
     describe_matrix(text, "value_up", &o->value_up);
-    if (o->selected.positions)
+    if (o->selected.top_k)
         describe_format(text, " top_k=%d", o->selected.top_k);
     describe_flag(text, !o->selected.positions, "dense");
     describe_flag(text, !o->latents, "attend-only");

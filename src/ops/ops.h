@@ -175,7 +175,7 @@ typedef struct {
     const float *queries;    /* [n_rows, n_heads, dn + dr]; NULL: only store */
     matrix key_up, value_up; /* a plane per head */
     float scale;
-    selection selected; /* no positions: dense */
+    selection selected; /* no positions: dense, but a model that can select still gives top_k */
     float *out;         /* [n_rows, n_heads, value_up.n_out] */
 } attend_op;
 

@@ -268,6 +268,14 @@ typedef struct {
     double deadline; /* for reading from the disk */
 } prefill_room;
 
+/* A GPU may expand all of a prompt's cache for each chunk. Deep in a prompt, only a chunk of this
+ * many rows repays that. */
+static int32_t least_chunk_rows(const scheduler *self, const slot *prefill) {
+    const int32_t repaying =
+        MIN(prefill->sequence->started_length / 16, self->plan->chunk_rows / 4);
+    return engine_backend(self->engine)->host_memory || repaying < LEAST_CHUNK_WORK ? 1 : repaying;
+}
+
 /* Gives a prompt up to that share of the room, on top of any rows that it has. */
 static void give_rows(scheduler *self, prefill_room *room, slot *prefill, int32_t n_prefills,
                       double share) {
@@ -282,7 +290,8 @@ static void give_rows(scheduler *self, prefill_room *room, slot *prefill, int32_
     }
     const int32_t first = prefill->sequence->started_length + g->max_chunk_rows;
     const double work = fmax(share * room->work, g->is_paused ? LEAST_CHUNK_WORK : 0);
-    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work), g->is_paused);
+    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work),
+                                 g->is_paused ? least_chunk_rows(self, prefill) : 0);
     const int32_t n_rows = MIN(MIN(n_rows_left(prefill) - g->max_chunk_rows, n_timely),
                                MAX((int32_t)(share * room->n_rows), 1));
     g->is_paused = false;
@@ -307,9 +316,10 @@ static void choose_prefill(scheduler *self, int32_t n_prefills, int32_t n_decodi
     if (room.work == 0)
         return;
     self->favours_oldest = !self->favours_oldest;
-    if (self->plan->shares_chunks || self->favours_oldest)
-        give_rows(self, &room, oldest, n_prefills, self->plan->shares_chunks ? 0.5 : 1);
-    for (int32_t i = 0; i < n_prefills && (i == 0 || room.work > 0); i++)
+    const bool shares = self->plan->shares_chunks && least_chunk_rows(self, oldest) == 1;
+    if (shares || self->favours_oldest)
+        give_rows(self, &room, oldest, n_prefills, shares ? 0.5 : 1);
+    for (int32_t i = 0; i < n_prefills && ((i == 0 && shares) || room.work > 0); i++)
         if (self->prefills[i]->is_restored)
             give_rows(self, &room, self->prefills[i], n_prefills, 1);
 }

@@ -23,16 +23,11 @@ add_test(NAME test_emulated_split COMMAND test_emulated_split
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(test_emulated_kernels test_emulated_grouped PROPERTIES COST 100)
 
-# The decoders alone, in a kernel of the test's own.
-add_executable(test_emulated_tiles test_tiles.cpp)
-target_include_directories(test_emulated_tiles BEFORE PRIVATE .)
-target_compile_options(test_emulated_tiles PRIVATE ${cxx_flags})
-target_link_libraries(test_emulated_tiles PRIVATE emulated_cuda)
-add_test(NAME test_emulated_tiles COMMAND test_emulated_tiles)
-
-# What happens on machines whose card is missing, broken or unusual.
-add_executable(test_emulated_machines test_machines.cpp)
-target_include_directories(test_emulated_machines BEFORE PRIVATE .)
-target_compile_options(test_emulated_machines PRIVATE ${cxx_flags})
-target_link_libraries(test_emulated_machines PRIVATE emulated_cuda)
-add_test(NAME test_emulated_machines COMMAND test_emulated_machines)
+# The decoders alone; machines whose card is missing, broken or unusual; and real cards' limits.
+foreach(name tiles machines cards)
+  add_executable(test_emulated_${name} test_${name}.cpp)
+  target_include_directories(test_emulated_${name} BEFORE PRIVATE .)
+  target_compile_options(test_emulated_${name} PRIVATE ${cxx_flags})
+  target_link_libraries(test_emulated_${name} PRIVATE emulated_cuda)
+  add_test(NAME test_emulated_${name} COMMAND test_emulated_${name})
+endforeach()

@@ -15,6 +15,7 @@ enum cudaError_t {
     cudaSuccess,
     cudaErrorMemoryAllocation,
     cudaErrorNotReady,
+    cudaErrorInvalidConfiguration,
     cudaErrorStubLibrary,
     cudaErrorNoDevice,
     cudaErrorInsufficientDriver,
@@ -79,6 +80,7 @@ struct Machine {
     cudaDeviceProp card = {"emulated Hopper", 9, 0, 6, SHARED_LIMIT, {"emulated"}, 0, 4UL << 30};
     int n_cards = 1, driver = CUDART_VERSION;
     cudaError_t on_counting = cudaSuccess, on_selecting = cudaSuccess, on_launch = cudaSuccess;
+    bool runs_kernels = true; /* otherwise a launch is only checked against the card */
 };
 
 inline Machine machine;
@@ -166,6 +168,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
                                Arguments... arguments) {
     if (emulator::machine.on_launch != cudaSuccess)
         return emulator::machine.on_launch;
+    const dim3 grid = config->gridDim;
+    if (config->dynamicSmemBytes > emulator::machine.card.sharedMemPerBlockOptin ||
+        config->blockDim.x > 1024 || grid.x * grid.y * grid.z == 0 || max(grid.y, grid.z) > 65535)
+        return cudaErrorInvalidConfiguration;
+    if (!emulator::machine.runs_kernels)
+        return cudaSuccess;
     const auto launch = [=, c = *config] {
         emulator::run_grid(c.gridDim, c.blockDim.x, c.dynamicSmemBytes,
                            [&] { kernel(arguments...); });

@@ -26,6 +26,7 @@ static void prefill_gives_the_same_bits_in_any_chunks(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cpu"),
+        ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cuda"),
         ON_SLOWER_CPUS(prefill_gives_the_same_bits_in_any_chunks, TINY_FLASH),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -276,6 +276,7 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     device->name = "cuda";
     device->prefill_rows = 4096;
     device->decode_rows = MOST_DECODE_ROWS;
+    device->mixes_passes = true;
     list_variants(*device);
     device->close = close_device;
     device->free_bytes = on_card<free_bytes>;

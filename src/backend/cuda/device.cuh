@@ -12,7 +12,7 @@ extern "C" {
 #include "backend/backend.h"
 }
 
-constexpr int MOST_DECODE_ROWS = 32;
+constexpr int MOST_DECODE_ROWS = 256;
 
 struct Split;
 struct Uploader;

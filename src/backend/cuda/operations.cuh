@@ -9,23 +9,22 @@ enum class Cores { MMA, WGMMA };
 void run_embed(backend *, const op *);
 void run_normalize(backend *, const op *);
 
-void run_project_decode(backend *, const op *);
-void run_project_prefill(Device &, const op &, Cores);
-size_t project_prefill_bytes(const backend *, const op *);
+void run_project(Device &, const op &, Cores);
+void run_project_by_strips(Device &, const op &);
+size_t project_bytes(const backend *, const op *);
 
-void run_index(backend *, const op *);
+void run_index(Device &, const op &, Cores);
 const char *index_unsupported(const backend *, const op *);
 size_t index_bytes(const backend *, const op *);
 
-void run_attend_decode(backend *, const op *);
+void run_attend_decode(Device &, const op &, Cores);
 size_t attend_decode_bytes(const backend *, const op *);
-void run_attend_prefill(Device &, const op &, Cores);
-size_t attend_prefill_bytes(const backend *, const op *);
+void run_attend_absorbed(Device &, const op &, Cores);
+size_t attend_absorbed_bytes(const backend *, const op *);
 
-void run_attend_expanded(Device &, const op &);
+void run_attend_expanded(Device &, const op &, Cores);
 size_t attend_expanded_bytes(const backend *, const op *);
 const char *expanded_unsupported(const op &);
-bool expanding_pays(const op &);
 
 void run_grouped(backend *, const op *);
 const char *grouped_unsupported(const backend *, const op *);
@@ -42,9 +41,11 @@ struct RouterScores {
 
 size_t route_bytes(const backend *, const op *);
 
-void run_experts_decode(backend *, const op *);
-size_t experts_decode_bytes(const backend *, const op *);
-void run_experts_prefill(Device &, const op &, Cores, bool fused);
+void run_experts(Device &, const op &, Cores, bool fused);
+void run_experts_by_strips(Device &, const op &);
+size_t experts_by_strips_bytes(const backend *, const op *);
+/* For a single row, the kernels of the `experts` that follows a `route` choose for themselves. */
+bool experts_will_choose(const Device &, const op *route);
 size_t experts_fused_bytes(const backend *, const op *);
 size_t experts_unfused_bytes(const backend *, const op *);
 

@@ -153,6 +153,13 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+/* The same as shared_memory(), but kept in a register: each use of that reads a slow special one.
+ */
+DEVICE uint8_t *held_shared_memory() {
+    return (uint8_t *)__cvta_shared_to_generic(
+        __shfl_sync(~0U, shared_address(shared_memory()), 0));
+}
+
 /* Starts copying 16 bytes to shared memory; zeros instead, unless `valid`. It takes no
  * policy, because ptxas 13.0 turns some such copies into illegal instructions. */
 DEVICE void copy_async(void *to, const void *from, bool valid) {
@@ -162,6 +169,15 @@ DEVICE void copy_async(void *to, const void *from, bool valid) {
                  : "memory");
 #else
     *(uint4 *)to = valid ? *(const uint4 *)from : uint4{};
+#endif
+}
+/* The same for one value. */
+DEVICE void copy_async(float *to, const float *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+#else
+    *to = *from;
 #endif
 }
 DEVICE void copies_commit() {
@@ -182,6 +198,17 @@ struct CopyMode {
     bool bulk;
     uint64_t policy;
 };
+
+/* A warp starts moving a 16-byte-aligned range into the L2 cache. */
+DEVICE void warp_prefetch(const uint8_t *from, int bytes, [[maybe_unused]] CopyMode mode) {
+#if __CUDA_ARCH__ >= 900
+    if (mode.bulk)
+        return warp_prefetch(from, bytes);
+#endif
+#pragma unroll 1
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
+        prefetch_line(from + at);
+}
 
 /* On consumer Blackwell, a copy that might reach another block is a slow call, for which the driver
  * takes gigabytes of stack. Toolkits before 12.8 have no other kind. */
@@ -265,6 +292,116 @@ struct Arrival {
     }
 };
 
+/* A barrier in shared memory between warps that do different jobs. A phase ends when all of its
+ * arrivals, and the copies that were attached to it, are complete. */
+struct Barrier {
+    uint64_t word; /* before Ampere: the arrivals of a phase, and those of all phases so far */
+
+    /* By one thread, before a block-wide barrier. */
+    DEVICE void prepare(int n_arrivals) {
+#if __CUDA_ARCH__ >= 800
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(n_arrivals)
+                     : "memory");
+#else
+        word = n_arrivals;
+#endif
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+
+    /* One arrival for a whole warp, after all that its lanes have read and written. */
+    DEVICE void warp_arrive() {
+        __syncwarp();
+        if (threadIdx.x % 32 != 0)
+            return;
+#if __CUDA_ARCH__ >= 800
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+#else
+        __threadfence_block();
+        atomicAdd((uint32_t *)&word + 1, 1);
+#endif
+    }
+
+    /* The phase also waits for all that this thread has passed to copy_async(). */
+    DEVICE void attach_copies() {
+#if __CUDA_ARCH__ >= 800
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+#endif
+    }
+
+    /* A warp starts N copies to shared memory, `stride` apart there, and arrives. All is aligned to
+     * 16 bytes, and the first or the last is the longest. */
+    template <int N>
+    DEVICE void warp_copy(uint8_t *to, int stride, const uint8_t *const (&from)[N],
+                          const int (&bytes)[N], [[maybe_unused]] CopyMode mode) {
+#if __CUDA_ARCH__ >= 900
+        if (mode.bulk) {
+            if (threadIdx.x % 32 == 0) {
+                int total = 0;
+#pragma unroll
+                for (int i = 0; i < N; i++)
+                    total += bytes[i];
+                asm volatile(
+                    "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                    "r"(total)
+                    : "memory");
+#pragma unroll
+                for (int i = 0; i < N; i++)
+                    asm volatile(
+                        "cp.async.bulk." BULK_DESTINATION ".global.mbarrier::complete_tx::bytes"
+                        ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to) +
+                                                                          i * stride),
+                        "l"(from[i]), "r"(bytes[i]), "r"(shared_address(this)), "l"(mode.policy)
+                        : "memory");
+            }
+            return __syncwarp();
+        }
+#endif
+#pragma unroll 1
+        for (int at = threadIdx.x % 32 * 16; at < max(bytes[0], bytes[N - 1]); at += 32 * 16)
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                if (at < bytes[i])
+                    copy_async(to + i * stride + at, from[i] + at, true);
+        attach_copies();
+        warp_arrive();
+    }
+
+    /* Waits for the end of the latest phase whose number has this parity. Phase -1 has ended. */
+    DEVICE void await(int parity) {
+#if __CUDA_ARCH__ >= 800
+        asm volatile(
+            "{ .reg .pred done; again: mbarrier."
+#if __CUDA_ARCH__ >= 900
+            "try_wait"
+#else
+            "test_wait"
+#endif
+            ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
+#else
+        const volatile uint32_t *counts = (const volatile uint32_t *)&word;
+        while ((int)(counts[1] / counts[0] % 2) == parity)
+            __nanosleep(20);
+        __threadfence_block();
+        __syncwarp();
+#endif
+    }
+};
+
+/* Adds to four aligned values of which this thread is the only writer, without waiting for them. */
+DEVICE void add_to_memory(float *to, float4 v) {
+#if __CUDA_ARCH__ >= 900
+    atomicAdd((float4 *)to, v);
+#else
+    atomicAdd(to, v.x), atomicAdd(to + 1, v.y), atomicAdd(to + 2, v.z), atomicAdd(to + 3, v.w);
+#endif
+}
+
 /* Loads four 8 x 8 F16 matrices: lane i names row i % 8 of matrix i / 8. */
 template <bool TRANSPOSED = false>
 DEVICE uint4 load_matrices(const void *row) {
@@ -283,7 +420,8 @@ DEVICE uint4 load_matrices(const void *row) {
 }
 
 #define SUMS_4(c, i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
-#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+#define SUMS_8(c, i) SUMS_4(c, i), SUMS_4(c, i + 4)
+#define SUMS_16(c, i) SUMS_8(c, i), SUMS_8(c, i + 8)
 
 /* c (16 x 8, F32) += a (16 x 16) b (16 x 8), on a warp. With g = lane / 4 and t = lane % 4:
  *     a.x = a[g][2t..]   a.y = a[g + 8][2t..]   a.z = a[g][2t + 8..]   a.w = a[g + 8][2t + 8..]
@@ -307,6 +445,14 @@ DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
 /* A block-wide barrier that warps may reach from different places in the code. */
 DEVICE void block_barrier() {
     asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+/* A barrier among the four warps of a warpgroup, of which two may use one. */
+DEVICE void warpgroup_barrier(int warpgroup) {
+    if (warpgroup == 0)
+        asm volatile("bar.sync 1, 128;" ::: "memory");
+    else
+        asm volatile("bar.sync 2, 128;" ::: "memory");
 }
 
 /* Hopper's warpgroup products. Four warps compute 64 rows, each holding 16 as it does for mma();
@@ -340,6 +486,14 @@ DEVICE void wgmma_begin(float (&sums)[N], uint4 (&a)[STEPS]) {
     pin(sums);
     WGMMA_ASM("wgmma.fence.sync.aligned;" ::: "memory");
 }
+/* The same for products that start by overwriting the sums. */
+template <int N, int STEPS>
+DEVICE void wgmma_begin_afresh(float (&sums)[N], uint4 (&a)[STEPS]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "=f"(sums[i]));
+    wgmma_begin(sums, a);
+}
 template <int N>
 DEVICE void wgmma_begin(float (&sums)[N]) {
     pin(sums);
@@ -370,32 +524,39 @@ DEVICE void take_registers() {
 }
 
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 "
-#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_32                                                                                   \
-    FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_64                                                                                   \
-    FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
-             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FIRST_48 FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_56 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FIRST_64 FIRST_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 
-/* c (64 x N) += a (64 x 16) b. A tile's rows are the columns of b, or its rows if TRANSPOSED. */
-template <int N, bool TRANSPOSED = false>
+/* c (64 x N) += a (64 x 16) b, or = without ADDS. A tile's rows are the columns of b, or its rows
+ * if TRANSPOSED. */
+template <int N, bool TRANSPOSED = false, bool ADDS = true>
 DEVICE void wgmma(float *c, uint4 a, uint64_t b) {
-#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)TRANSPOSED)
-    static_assert(N == 32 || N == 64 || N == 128);
-    if constexpr (N == 32) {
-        WGMMA_ASM(WGMMA(32) "{" FIRST_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
-                  : SUMS_16(c, 0)
-                  : OPERANDS);
-    } else if constexpr (N == 64) {
-        WGMMA_ASM(WGMMA(64) "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                  : SUMS_16(c, 0), SUMS_16(c, 16)
-                  : OPERANDS);
-    } else {
-        WGMMA_ASM(WGMMA(128) "{" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
-                  : SUMS_16(c, 0), SUMS_16(c, 16), SUMS_16(c, 32), SUMS_16(c, 48)
-                  : OPERANDS);
-    }
-#undef OPERANDS
+#define SHAPE(n, sums_text, operands_text, ...)                                                    \
+    if constexpr (N == n)                                                                          \
+    WGMMA_ASM(WGMMA(n) "{" sums_text "}, " operands_text ";"                                       \
+              : __VA_ARGS__                                                                        \
+              : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)ADDS),                    \
+                "n"((int)TRANSPOSED))
+    static_assert(N % 16 == 0 && N <= 128);
+    SHAPE(16, FIRST_8, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", SUMS_8(c, 0));
+    SHAPE(32, FIRST_16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", SUMS_16(c, 0));
+    SHAPE(48, FIRST_24, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30", SUMS_16(c, 0), SUMS_8(c, 16));
+    SHAPE(64, FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", SUMS_16(c, 0), SUMS_16(c, 16));
+    SHAPE(80, FIRST_40, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46", SUMS_16(c, 0), SUMS_16(c, 16),
+          SUMS_8(c, 32));
+    SHAPE(96, FIRST_48, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54", SUMS_16(c, 0), SUMS_16(c, 16),
+          SUMS_16(c, 32));
+    SHAPE(112, FIRST_56, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62", SUMS_16(c, 0), SUMS_16(c, 16),
+          SUMS_16(c, 32), SUMS_8(c, 48));
+    SHAPE(128, FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", SUMS_16(c, 0), SUMS_16(c, 16),
+          SUMS_16(c, 32), SUMS_16(c, 48));
+#undef SHAPE
 }
 
 /* The same with both in shared memory. */

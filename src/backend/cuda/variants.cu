@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "backend/cuda/attention/attention.cuh"
+#include "backend/cuda/attention/index.cuh"
 #include "backend/cuda/hybrid/hybrid.cuh"
 #include "backend/cuda/operations.cuh"
-#include "backend/cuda/products/strip_layout.cuh"
 
 namespace {
 
@@ -35,19 +35,8 @@ const char *shape_unsupported(const backend *base, const op *o) {
     }
 }
 
-const char *decode_unsupported(const backend *base, const op *o) {
-    const auto fits = [&](const matrix &m, int n_matrices) {
-        return m.n_in <= most_decode_inputs(device_of(base), n_matrices);
-    };
-    const auto ffn_fits = [&](const ffn &f) { return fits(f.gate, 2) && fits(f.down, 1); };
-    if ((o->kind == OP_PROJECT && !fits(o->project.matrices[0], 1)) ||
-        (o->kind == OP_EXPERTS && !(ffn_fits(o->experts.routed) && ffn_fits(o->experts.shared))))
-        return "a row of its inputs does not fit this card's shared memory";
-    return shape_unsupported(base, o);
-}
-
 const char *bulk_unsupported(const backend *base, const op *o) {
-    return device_of(base).overlaps ? decode_unsupported(base, o)
+    return device_of(base).overlaps ? shape_unsupported(base, o)
                                     : "it needs a Hopper or later card";
 }
 
@@ -65,23 +54,23 @@ const char *wgmma_unsupported(const backend *base, const op *o) {
     if (o->kind == OP_ATTEND &&
         (o->attend.cache.width != MOST_WIDTH || o->attend.rope.n_dims != MOST_WIDTH - MOST_RANK))
         return "it needs cache rows of 512 + 64 values";
+    if (o->kind == OP_INDEX && o->index.n_heads > HEADS_AT_ONCE)
+        return "it needs at most 32 heads";
     return shape_unsupported(base, o);
 }
 
-const char *expanded_wgmma_unsupported(const backend *base, const op *o) {
-    const char *reason = wgmma_unsupported(base, o);
-    return reason ? reason : expanded_unsupported(*o);
-}
-
-/* Room for either, as a smaller pass may choose the other. */
+/* The form follows from the model alone, never from the chunk, as it decides a row's bits. */
 size_t either_form_bytes(const backend *base, const op *o) {
-    return MAX(attend_prefill_bytes(base, o),
-               expanded_unsupported(*o) ? 0 : attend_expanded_bytes(base, o));
+    return expanded_unsupported(*o) ? attend_absorbed_bytes(base, o)
+                                    : attend_expanded_bytes(base, o);
 }
 
-void run_cheaper_form(Device &device, const op &o) {
-    expanding_pays(o) ? run_attend_expanded(device, o)
-                      : run_attend_prefill(device, o, Cores::WGMMA);
+void run_either_form(Device &device, const op &o, Cores cores) {
+    (expanded_unsupported(o) ? run_attend_absorbed : run_attend_expanded)(device, o, cores);
+}
+
+void run_attend_on_best_cores(Device &device, const op &o) {
+    run_attend_decode(device, o, device.has_wgmma ? Cores::WGMMA : Cores::MMA);
 }
 
 template <auto RUN, auto... HOW>
@@ -95,26 +84,24 @@ const variant variants[] = {
     {OP_EMBED, "rows", SERVES_BOTH, nullptr, nullptr, run_embed},
     {OP_NORMALIZE, "rows", SERVES_BOTH, nullptr, nullptr, run_normalize},
 
-    {OP_PROJECT, "bulk", SERVES_DECODE, bulk_unsupported, nullptr, run_project_decode},
-    {OP_PROJECT, "mma", SERVES_DECODE, decode_unsupported, nullptr, in_turn<run_project_decode>},
-    {OP_PROJECT, "wgmma", SERVES_PREFILL, wgmma_unsupported, project_prefill_bytes,
-     with<run_project_prefill, WGMMA>},
-    {OP_PROJECT, "mma", SERVES_PREFILL, shape_unsupported, project_prefill_bytes,
-     with<run_project_prefill, MMA>},
+    {OP_PROJECT, "wgmma", SERVES_BOTH, wgmma_unsupported, project_bytes, with<run_project, WGMMA>},
+    {OP_PROJECT, "bulk", SERVES_BOTH, bulk_unsupported, project_bytes, with<run_project, MMA>},
+    {OP_PROJECT, "mma", SERVES_BOTH, shape_unsupported, project_bytes,
+     in_turn<with<run_project, MMA>>},
 
-    {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, index_bytes, run_index},
+    {OP_INDEX, "wgmma", SERVES_PREFILL, wgmma_unsupported, index_bytes, with<run_index, WGMMA>},
+    {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, index_bytes, with<run_index, MMA>},
     {OP_INDEX, "pooled", SERVES_BOTH, pooled_index_unsupported, pooled_index_bytes,
      run_pooled_index},
 
-    {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes, run_attend_decode},
-    {OP_ATTEND, "mma", SERVES_DECODE, decode_unsupported, attend_decode_bytes,
-     in_turn<run_attend_decode>},
+    {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes,
+     with<run_attend_on_best_cores>},
+    {OP_ATTEND, "mma", SERVES_DECODE, shape_unsupported, attend_decode_bytes,
+     in_turn<with<run_attend_decode, MMA>>},
     {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_form_bytes,
-     with<run_cheaper_form>},
-    {OP_ATTEND, "wgmma-expanded", SERVES_PREFILL, expanded_wgmma_unsupported, attend_expanded_bytes,
-     with<run_attend_expanded>},
-    {OP_ATTEND, "mma", SERVES_PREFILL, shape_unsupported, attend_prefill_bytes,
-     with<run_attend_prefill, MMA>},
+     with<run_either_form, WGMMA>},
+    {OP_ATTEND, "mma", SERVES_PREFILL, shape_unsupported, either_form_bytes,
+     in_turn<with<run_either_form, MMA>>},
 
     {OP_GROUPED, "mma", SERVES_BOTH, grouped_unsupported, grouped_bytes, run_grouped},
 
@@ -123,17 +110,16 @@ const variant variants[] = {
 
     {OP_ROUTE, "f32", SERVES_BOTH, shape_unsupported, route_bytes, run_route},
 
-    {OP_EXPERTS, "bulk", SERVES_DECODE, bulk_unsupported, experts_decode_bytes, run_experts_decode},
-    {OP_EXPERTS, "mma", SERVES_DECODE, decode_unsupported, experts_decode_bytes,
-     in_turn<run_experts_decode>},
-    {OP_EXPERTS, "wgmma", SERVES_PREFILL, wgmma_unsupported, experts_fused_bytes,
-     with<run_experts_prefill, WGMMA, true>},
-    {OP_EXPERTS, "mma", SERVES_PREFILL, shape_unsupported, experts_fused_bytes,
-     with<run_experts_prefill, MMA, true>},
+    {OP_EXPERTS, "wgmma", SERVES_BOTH, wgmma_unsupported, experts_fused_bytes,
+     with<run_experts, WGMMA, true>},
+    {OP_EXPERTS, "bulk", SERVES_BOTH, bulk_unsupported, experts_fused_bytes,
+     with<run_experts, MMA, true>},
+    {OP_EXPERTS, "mma", SERVES_BOTH, shape_unsupported, experts_fused_bytes,
+     in_turn<with<run_experts, MMA, true>>},
     {OP_EXPERTS, "wgmma-unfused", SERVES_PREFILL, wgmma_unsupported, experts_unfused_bytes,
-     with<run_experts_prefill, WGMMA, false>},
+     with<run_experts, WGMMA, false>},
     {OP_EXPERTS, "mma-unfused", SERVES_PREFILL, shape_unsupported, experts_unfused_bytes,
-     with<run_experts_prefill, MMA, false>},
+     in_turn<with<run_experts, MMA, false>>},
 
     {OP_SAMPLE, "slices", SERVES_BOTH, nullptr, sample_bytes, run_sample},
 };

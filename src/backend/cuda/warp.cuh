@@ -74,19 +74,21 @@ DEVICE T warp_sum(T value) {
 }
 
 /* The sum over this lane and those below it. */
-DEVICE int warp_running_sum(int value) {
+template <class T>
+DEVICE T warp_running_sum(T value) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-        const int below = __shfl_up_sync(ALL_LANES, value, distance);
+        const T below = __shfl_up_sync(ALL_LANES, value, distance);
         value += lane_index() >= distance ? below : 0;
     }
     return value;
 }
 
 /* The sum over the threads below this one. Once per kernel. */
-DEVICE int block_sum_below(int value) {
-    __shared__ int totals[32];
-    const int running = warp_running_sum(value);
+template <class T>
+DEVICE T block_sum_below(T value) {
+    __shared__ T totals[32];
+    const T running = warp_running_sum(value);
     if (lane_index() == 31)
         totals[warp_index()] = running;
     __syncthreads();
@@ -174,7 +176,7 @@ DEVICE float block_norm_factor(const rms_norm &norm, const float *row, int width
 }
 
 DEVICE float swiglu(float gate, float up) {
-    return gate / (1.0F + __expf(-gate)) * up;
+    return __fdividef(gate, 1.0F + __expf(-gate)) * up;
 }
 
 /* The rotation of dimension i's pair; none for a dimension outside the rotated ones. */

@@ -2,11 +2,13 @@
  * value_up. That last kernel merges a few splits as it reads them, and many get a launch between.
  */
 #include "backend/cuda/attention/attention_decode.cuh"
+#include "backend/cuda/products/product.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
 
 constexpr int ROW_QUADS = MOST_RANK / 4;
+constexpr int MOST_STRIP_QUERIES = 640; /* beyond that, an H100 gains from two more launches */
 
 /* The grid is (groups of rows, blocks of strips, heads). Planes past the heads prepare rows. */
 template <class Supply>
@@ -32,8 +34,18 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
         return load_inputs(o.queries + query(row) * (key_up.n_in + o.rope.n_dims) + column);
     });
     block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
-        *a.query_at(first_row + row, head, output) = half_from(*value * o.scale * (float)M_LOG2E);
+        *a.query_at(first_row + row, head, output) = half_from(*value * (o.scale * (float)M_LOG2E));
     });
+}
+
+/* A warp puts some of a query's merged values in order, each lane four of them. */
+DEVICE void merge_quad(float *merged, const DecodeAttention &a, int query, int quad, int n_splits) {
+    const Mix mix =
+        merge_splits<FEW_SPLITS>(a, query, quad * 4, 0, n_splits > FEW_SPLITS ? 1 : n_splits);
+    const float4 mean = mix.sum * __fdividef(1, mix.mass);
+    float *to = merged + a.mix_column(quad * 4);
+    to[0] = mean.x, to[a.mix_column(1)] = mean.y;
+    to[a.mix_column(2)] = mean.z, to[a.mix_column(3)] = mean.w;
 }
 
 template <class Supply>
@@ -54,12 +66,7 @@ expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weight
 #pragma unroll 1
     for (int at = threadIdx.x; at < n_rows * ROW_QUADS; at += blockDim.x) {
         const int row = at / ROW_QUADS, n = __shfl_sync(ALL_LANES, n_splits, row);
-        const Mix mix =
-            merge_splits<FEW_SPLITS>(a, query(row), at % ROW_QUADS * 4, 0, n > FEW_SPLITS ? 1 : n);
-        const float4 mean = mix.sum * __fdividef(1, mix.mass);
-        float *to = merged + row * MOST_RANK + a.mix_column(at % ROW_QUADS * 4);
-        to[0] = mean.x, to[a.mix_column(1)] = mean.y;
-        to[a.mix_column(2)] = mean.z, to[a.mix_column(3)] = mean.w;
+        merge_quad(merged + row * MOST_RANK, a, query(row), at % ROW_QUADS, n);
     }
     __syncthreads();
     block.stage(n_rows, {},
@@ -94,22 +101,84 @@ void launch_expand(Device &device, const attend_op &what, const DecodeAttention 
                   layout.n_threads, layout.shared_bytes, a, value_up, layout, what.out);
 }
 
+/* ---- Many rows, whose per-head matrices are products of their own ---- */
+
+/* The grid is (rows, jobs). A row's first block stores its latent, the second rotates the ends of
+ * its queries, and the others round the rest of them. */
+__global__ void __launch_bounds__(LATENT_THREADS)
+    prepare(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttention a,
+            HalfRows plain) {
+    const int row = blockIdx.x, width = plain.stride, n_tiles = CEIL_DIV(width, TILE_COLUMNS);
+    if (blockIdx.y == 0)
+        return store_latent(o, a, row, take_turn);
+    if (blockIdx.y == 1)
+        return rotate_queries(o, a, row, a.rank, take_turn);
+    const int job = (blockIdx.y - 2) * warp_count() + warp_index(), tile = job % n_tiles;
+    const size_t query = row * a.n_heads + job / n_tiles;
+    take_turn();
+    if (job < a.n_heads * n_tiles)
+        plain.round_tile(query, tile, [&](int column) {
+            return load_inputs(o.queries + query * (width + o.rope.n_dims) + column);
+        });
+}
+
+/* A block merges one query's splits. */
+__global__ void __launch_bounds__(ROW_QUADS)
+    merge_and_round(const __grid_constant__ DecodeAttention a, HalfRows out) {
+    __shared__ float4 merged[ROW_QUADS];
+    const int query = blockIdx.x, n_splits = a.splits_of(query / a.n_heads);
+    take_turn();
+    merge_quad((float *)merged, a, query, threadIdx.x, n_splits);
+    __syncthreads();
+    if (warp_index() * TILE_COLUMNS < out.stride)
+        out.round_tile(query, warp_index(), [&](int column) { return merged[column / 4]; });
+}
+
+struct Buffers {
+    DecodeAttention attention;
+    HalfRows queries, mixes;
+
+    Buffers(Scratch &scratch, const op &o)
+        : attention(scratch, o),
+          queries(scratch, o.n_rows * attention.n_heads, o.attend.key_up.n_in),
+          mixes(scratch, o.n_rows * attention.n_heads, attention.rank) {}
+};
+
+void absorb_by_product(Device &device, const attend_op &what, const Buffers &b, Cores cores) {
+    const DecodeAttention &a = b.attention;
+    const int n_tiles = a.n_heads * CEIL_DIV(b.queries.stride, TILE_COLUMNS);
+    device.launch(prepare, dim3(a.n_rows, 2 + CEIL_DIV(n_tiles, LATENT_THREADS / 32)),
+                  LATENT_THREADS, 0, what, a, b.queries);
+    const Output out = {a.queries, ROUND_UP(a.n_heads, 8) * MOST_WIDTH, Write::OPERANDS,
+                        8 * MOST_WIDTH, what.scale * (float)M_LOG2E};
+    launch_for_heads(device, cores, b.queries, a.n_rows, what.key_up, out);
+}
+
+void expand_by_product(Device &device, const attend_op &what, const Buffers &b, Cores cores) {
+    const DecodeAttention &a = b.attention;
+    const int n_out = what.value_up.n_out;
+    device.launch(merge_and_round, a.n_rows * a.n_heads, ROW_QUADS, 0, a, b.mixes);
+    launch_for_heads(device, cores, b.mixes, a.n_rows, what.value_up,
+                     {what.out, a.n_heads * n_out, Write::FLOATS, n_out});
+}
+
 } // namespace
 
 size_t attend_decode_bytes(const backend *base, const op *o) {
-    return bytes_of<DecodeAttention>(base, o);
+    return bytes_of<Buffers>(base, o);
 }
 
-void run_attend_decode(backend *base, const op *o) {
-    Device &device = device_of(base);
-    const attend_op &what = o->attend;
+void run_attend_decode(Device &device, const op &o, Cores cores) {
+    const attend_op &what = o.attend;
     Scratch scratch(device);
-    const DecodeAttention a(scratch, *o);
-    launch_absorb(device, what, a);
+    const Buffers b(scratch, o);
+    const DecodeAttention &a = b.attention;
     if (!what.queries)
-        return;
+        return launch_absorb(device, what, a);
+    const bool by_strips = o.n_rows <= GROUP_ROWS || o.n_rows * a.n_heads <= MOST_STRIP_QUERIES;
+    by_strips ? launch_absorb(device, what, a) : absorb_by_product(device, what, b, cores);
     launch_attention_decode(device, a);
     if (a.n_splits > FEW_SPLITS)
         launch_merge(device, a);
-    launch_expand(device, what, a);
+    by_strips ? launch_expand(device, what, a) : expand_by_product(device, what, b, cores);
 }

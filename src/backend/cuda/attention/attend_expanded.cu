@@ -1,9 +1,11 @@
-/* `attend` in prefill, in the expanded form: store the latents and turn the queries; then, for each
- * segment of the cache, expand its rows and attend to them. */
-#include "backend/cuda/attention/attention_expanded.cuh"
+/* `attend` in prefill, in the expanded form: store the latents and turn the queries; then, for a
+ * few splits of the cache at a time, expand their rows, attend to them and fold the results. */
+#include "backend/cuda/attention/expanded.cuh"
 #include "backend/cuda/products/product.cuh"
 
 namespace {
+
+constexpr int FOLD_WARPS = 8, MOST_SPLITS_AT_ONCE = 4;
 
 __global__ void prepare(const __grid_constant__ attend_op o,
                         const __grid_constant__ ExpandedAttention a) {
@@ -31,7 +33,7 @@ DEVICE Halves transposed(Halves matrix) {
 __global__ void transpose(uint4 *to, const __grid_constant__ Weights key_up) {
     constexpr int N_STRIPS = PLAIN_DIMS / STRIP_ROWS;
     await_earlier_kernels();
-    with_tile(key_up, [&](auto tile) {
+    with_tile(key_up.type, key_up, [&](auto tile) {
         tile.load(key_up.strip(blockIdx.y, blockIdx.x), READ_AGAIN);
 #pragma unroll
         for (int strip = 0; strip < N_STRIPS; strip++) {
@@ -42,7 +44,7 @@ __global__ void transpose(uint4 *to, const __grid_constant__ Weights key_up) {
     });
 }
 
-/* Eight threads put each cache row of the segment in `latents`. */
+/* Eight threads put each cache row of the splits in `latents`. */
 __global__ void gather(const __grid_constant__ ExpandedAttention a) {
     const int key = blockIdx.x * (blockDim.x / 8) + threadIdx.x / 8, position = a.first_key + key;
     const int32_t *pages = a.places.pages + a.places.tables[0];
@@ -55,11 +57,69 @@ __global__ void gather(const __grid_constant__ ExpandedAttention a) {
     });
 }
 
+/* A warp folds a launch's splits of one query into its result, each lane eight values. */
+__global__ void __launch_bounds__(FOLD_WARPS * 32)
+    fold(const __grid_constant__ ExpandedAttention a) {
+    const size_t query = blockIdx.x * FOLD_WARPS + warp_index();
+    const int row = (int)query / a.n_heads,
+              n_splits = min(CEIL_DIV(a.n_seen(row), SPLIT_KEYS), a.n_splits);
+    take_turn();
+    if (row >= a.n_rows || n_splits <= 0)
+        return;
+    const auto result = [&](int pair) {
+        return (float2 *)(a.out + query * VALUE_DIMS + column_of_pair(lane_index(), pair));
+    };
+    float log_mass = a.first_key > 0 ? a.out_log_masses[query] : -INFINITY;
+    float2 means[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++)
+        means[pair] = a.first_key > 0 ? *result(pair) : float2{};
+#pragma unroll 4
+    for (size_t partial = query * a.n_splits; partial < query * a.n_splits + n_splits; partial++) {
+        const uint4 mix = ((const uint4 *)(a.mixes + partial * VALUE_DIMS))[lane_index()];
+        const float added = a.log_masses[partial], top = fmaxf(log_mass, added);
+        const float before = fast_exp2(log_mass - top), own = fast_exp2(added - top);
+        const float kept = before / (before + own), share = own / (before + own);
+#pragma unroll
+        for (int pair = 0; pair < 4; pair++) {
+            const float2 v = halves_to_floats(word_of(mix, pair));
+            means[pair] = {fmaf(v.x, share, means[pair].x * kept),
+                           fmaf(v.y, share, means[pair].y * kept)};
+        }
+        log_mass = top + log2f(before + own);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++)
+        *result(pair) = means[pair];
+    if (lane_index() == 0)
+        a.out_log_masses[query] = log_mass;
+}
+
+/* Several splits at once fill a large card even with few rows, but each takes its memory. */
+int most_splits_at_once(const Device &device, const op &o) {
+    const int wanted = CEIL_DIV(device.n_multiprocessors, 2 * o.attend.key_up.n_planes);
+    return std::min(
+        {wanted, MOST_SPLITS_AT_ONCE, CEIL_DIV(o.attend.places.max_length, SPLIT_KEYS)});
+}
+
+/* The number whose blocks leave the fewest multiprocessors idle in their last wave. */
+int best_n_splits(const Device &device, const op &o, int n_left) {
+    const int n_blocks = o.attend.key_up.n_planes * CEIL_DIV(o.n_rows, BLOCK_ROWS);
+    const auto n_waves = [&](int n) { return CEIL_DIV(n * n_blocks, device.n_multiprocessors); };
+    int best = MIN(most_splits_at_once(device, o), n_left);
+    for (int n = best - 1; n > 0; n--)
+        if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* more launches must gain 5 % */
+            best = n;
+    return best;
+}
+
 struct Buffers {
     ExpandedAttention attention;
     matrix latents_to_keys;
 
-    Buffers(Scratch &scratch, const op &o) : attention(scratch, o) {
+    Buffers(Scratch &scratch, const Device &device, const op &o)
+        : attention(scratch, o, most_splits_at_once(device, o)) {
         constexpr size_t PLANE = (size_t)MOST_RANK * PLAIN_DIMS;
         latents_to_keys = {scratch.take<Half>(attention.n_heads * PLANE),
                            TYPE_F16,
@@ -70,49 +130,58 @@ struct Buffers {
     }
 };
 
-} // namespace
-
-const char *expanded_unsupported(const op &o) {
-    const attend_op &a = o.attend;
-    if (!a.queries || a.selected.positions)
-        return "it needs queries that attend to every earlier position";
-    const bool fits = a.key_up.n_in == PLAIN_DIMS && a.value_up.n_out == VALUE_DIMS;
-    return fits ? nullptr : "it needs heads of 192 + 64 and 256 values";
+void expand_by_product(Device &device, const ExpandedAttention &a, const matrix &latents_to_keys,
+                       const matrix &value_up, int n_keys) {
+    const auto part = [&](const matrix &m, int column) {
+        const Output out = {a.expanded + column, EXPANDED_DIMS, Write::HALVES,
+                            a.room_keys * EXPANDED_DIMS};
+        return ProductPart(m, {a.latents, MOST_WIDTH}, out, n_keys).for_heads(a.n_heads, false);
+    };
+    launch_product(device,
+                   Product().with(part(latents_to_keys, 0)).with(part(value_up, PLAIN_DIMS)),
+                   Cores::MMA);
 }
 
-/* Every key is expanded for each chunk. Deep in a context, an H100 wins that back from about 800
- * rows; and sooner where the absorbed form would convert each cache row for every tile. */
-bool expanding_pays(const op &o) {
-    const int depth = o.attend.places.max_length - o.n_rows;
-    const int fewest_rows = depth < o.n_rows || o.attend.cache.type != TYPE_F16 ? 256 : 768;
-    return !expanded_unsupported(o) && o.n_rows >= fewest_rows;
+} // namespace
+
+/* A model that selects in longer contexts keeps to the absorbed form, which a selection needs. */
+const char *expanded_unsupported(const op &o) {
+    const attend_op &a = o.attend;
+    if (!a.queries || a.selected.top_k)
+        return "it needs queries that attend to every earlier position";
+    const bool fits = a.cache.width == MOST_WIDTH && a.key_up.n_out == MOST_RANK &&
+                      a.key_up.n_in == PLAIN_DIMS && a.value_up.n_out == VALUE_DIMS;
+    return fits ? nullptr : "it needs cache rows of 512 + 64 values, and heads of 192 + 64 and 256";
 }
 
 size_t attend_expanded_bytes(const backend *base, const op *o) {
-    return bytes_of<Buffers>(base, o);
+    Scratch scratch(device_of(base));
+    Buffers(scratch, device_of(base), *o);
+    return scratch.used;
 }
 
-void run_attend_expanded(Device &device, const op &o) {
+void run_attend_expanded(Device &device, const op &o, Cores cores) {
     const attend_op &what = o.attend;
     Scratch scratch(device);
-    Buffers b(scratch, o);
+    Buffers b(scratch, device, o);
     ExpandedAttention &a = b.attention;
     device.launch(prepare, o.n_rows, LATENT_THREADS, 0, what, a);
-    device.launch(transpose, dim3(MOST_RANK / STRIP_ROWS, a.n_heads), 32, 0,
-                  (uint4 *)b.latents_to_keys.data, Weights(what.key_up));
-    for (; a.first_key < a.places.max_length; a.first_key += a.segment_keys) {
-        const int n_keys =
-            MIN(ROUND_UP(a.places.max_length - a.first_key, EXPANDED_KEYS), a.segment_keys);
+    if (cores == Cores::MMA)
+        device.launch(transpose, dim3(MOST_RANK / STRIP_ROWS, a.n_heads), 32, 0,
+                      (uint4 *)b.latents_to_keys.data, Weights(what.key_up));
+    for (; a.first_key < a.places.max_length; a.first_key += a.n_splits * SPLIT_KEYS) {
+        const int n_keys_left = a.places.max_length - a.first_key;
+        a.n_splits = best_n_splits(device, o, CEIL_DIV(n_keys_left, SPLIT_KEYS));
+        const int n_keys = MIN(ROUND_UP(n_keys_left, MOST_TURN_KEYS), a.n_splits * SPLIT_KEYS);
         device.launch(gather, n_keys / 32, 32 * 8, 0, a);
-        const auto from_column = [&](int column) {
-            return Output{a.expanded + column, EXPANDED_DIMS, Write::HALVES,
-                          a.segment_keys * EXPANDED_DIMS};
-        };
-        Product product(HalfRows(a.latents, MOST_WIDTH), n_keys);
-        product.n_heads = a.n_heads;
-        product.with(b.latents_to_keys, from_column(0))
-            .with(what.value_up, from_column(PLAIN_DIMS));
-        launch_product(device, product, Cores::WGMMA);
-        launch_attention_expanded(device, a);
+        if (cores == Cores::WGMMA) {
+            launch_expand_wgmma(device, a, what, n_keys);
+            launch_expanded_wgmma(device, a);
+        } else {
+            expand_by_product(device, a, b.latents_to_keys, what.value_up, n_keys);
+            launch_expanded_mma(device, a);
+        }
+        if (!a.writes_directly())
+            device.launch(fold, CEIL_DIV(a.n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32, 0, a);
     }
 }

@@ -43,8 +43,7 @@ struct Attention {
     int n_rows, n_heads, rank;
     Half *queries; /* scaled so that scores are base-2 logarithms; each pass has its own layout */
 
-    int n_splits;   /* the most that any query has */
-    int split_keys; /* 0 in decode */
+    int n_splits; /* the most that any query has */
     int mix_width;
     Half *mixes;       /* [queries, n_splits, mix_width]: the weighted mean of a split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
@@ -52,16 +51,15 @@ struct Attention {
     Attention(Scratch &scratch, const op &o, size_t n_partials, int width_of_mix)
         : places(o.attend.places), cache(o.attend.cache), selected(o.attend.selected),
           n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
-          rank(cache.width - o.attend.rope.n_dims), queries(nullptr), n_splits(1), split_keys(0),
+          rank(cache.width - o.attend.rope.n_dims), queries(nullptr), n_splits(1),
           mix_width(width_of_mix), mixes(scratch.take<Half>(n_partials * mix_width)),
           log_masses(scratch.take<float>(n_partials)) {}
 
     DEVICE int n_keys(int row) const {
         return selected.positions ? __ldcg(selected.counts + row) : places.positions[row] + 1;
     }
+    /* In decode. */
     DEVICE int splits_of(int row) const {
-        if (split_keys)
-            return n_splits;
         const int n = n_keys(row);
         return CEIL_DIV(n, decode_split_keys(n));
     }
@@ -203,5 +201,5 @@ DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first,
     return all;
 }
 
-/* In decode it leaves alone the rows that have FEW_SPLITS or fewer. */
+/* For decode. It leaves alone the rows that have FEW_SPLITS or fewer. */
 void launch_merge(Device &, const Attention &);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/attention/attention.cuh"
+#include "backend/cuda/products/product_parts.cuh"
 
 constexpr int QUERY_STEPS = MOST_WIDTH / 16;
 
@@ -22,9 +23,7 @@ struct DecodeAttention : Attention {
         return (uint2 *)queries + (row * CEIL_DIV(n_heads, 8) + head / 8) * (QUERY_STEPS * 32);
     }
     DEVICE Half *query_at(int row, int head, int column) const {
-        const int lane = head % 8 * 4 + column % 8 / 2;
-        return (Half *)(operands_of(row, head) + column / 16 * 32 + lane) + column / 8 % 2 * 2 +
-               column % 2;
+        return (Half *)operands_of(row, head) + operand_place(head, column);
     }
 
     /* The column of the value that lies at this place of a mix: each lane stores its own eight. */

@@ -11,10 +11,9 @@ static_assert(MOST_WARPS <= 15, "half a warp weighs them, five at a time");
 __global__ void __launch_bounds__(MOST_WARPS * 32) merge(const __grid_constant__ Attention a) {
     const int n_splits = a.splits_of(blockIdx.x / a.n_heads), first = warp_index() * AT_ONCE;
     const int column = blockIdx.y * STRETCH + lane_index() * 4;
-    if (!a.split_keys)
-        let_next_kernel_start();
+    let_next_kernel_start();
     await_earlier_kernels();
-    if (!a.split_keys && n_splits <= FEW_SPLITS)
+    if (n_splits <= FEW_SPLITS)
         return;
     Mix *of_thread = (Mix *)shared_memory();
     of_thread[threadIdx.x] = merge_splits<AT_ONCE>(a, blockIdx.x, min(column, a.mix_width - 4),

@@ -1,12 +1,13 @@
 /* `index`: store the keys, score them straight from the cache on tensor cores, and select. */
+#include "backend/cuda/attention/index.cuh"
+
 #include "backend/cuda/attention/cache.cuh"
 #include "backend/cuda/attention/select.cuh"
 #include "backend/cuda/operations.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, MOST_RUNS = 4; /* runs of 32 values in a head */
-constexpr int HEADS_AT_ONCE = 32;
+constexpr int WARPS = 4;
 
 /* Rows are scored a few at a time, so that their scores take no more room than this. */
 constexpr size_t SCORE_ROOM = 16 << 20;
@@ -57,15 +58,7 @@ __global__ void prepare(const __grid_constant__ index_op o, Half *queries) {
     }
 }
 
-struct Scoring {
-    const Half *queries;
-    uint32_t *scores; /* as sort_key(); as floats while more heads are to come */
-    int stride, first_row, n_rows, keys_per_warp;
-    bool streams; /* rows have keys of their own, which come from main memory */
-};
-
-/* Up to 32 heads of a row, as right operands. Lane t of four holds values 8t to 8t + 7 of each run:
- * not the order that mma() assumes, but the keys come in the same one. */
+/* Up to HEADS_AT_ONCE heads of a row, as right operands. */
 struct Heads {
     uint4 queries[HEADS_AT_ONCE / 8][MOST_RUNS];
     float weights[HEADS_AT_ONCE / 8][2];
@@ -116,17 +109,18 @@ struct Heads {
 };
 
 /* A warp scores a stretch of keys for one row. In prefill, those of a block take the same stretch
- * for neighbouring rows, and find it in the L1 cache. */
+ * for neighbouring rows, and find it in the L1 cache. In decode it `streams` from main memory. */
 __global__ void __launch_bounds__(WARPS * 32, 3)
-    score(const __grid_constant__ index_op o, const __grid_constant__ Scoring s) {
+    score(const __grid_constant__ index_op o, const __grid_constant__ Scoring s, int keys_per_warp,
+          bool streams) {
 
     const int job = blockIdx.x * WARPS + warp_index(), row = s.first_row + job % s.n_rows;
-    const int first_key = job / s.n_rows * s.keys_per_warp, t = lane_index() % 4;
-    const int end_key = min(first_key + s.keys_per_warp, o.places.positions[row] + 1);
+    const int first_key = job / s.n_rows * keys_per_warp, t = lane_index() % 4;
+    const int end_key = min(first_key + keys_per_warp, o.places.positions[row] + 1);
     const int32_t *pages = o.places.pages + o.places.tables[row];
     static_assert(PAGE_ROWS % 32 == 0, "32 keys lie together");
     const auto prefetch = [&](int first) {
-        if (s.streams && first < end_key && first % 32 == 0)
+        if (streams && first < end_key && first % 32 == 0)
             warp_prefetch(cache_row(o.cache, pages, first), 32 * o.cache.row_bytes);
     };
     prefetch(first_key);
@@ -159,6 +153,15 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
     }
 }
 
+void launch_mma(Device &device, const op &o, const Scoring &s) {
+    /* Loading a row's queries costs as much as 32 keys: take more where there are many. */
+    const int share = s.n_rows * s.stride / (device.n_multiprocessors * WARPS * 3);
+    const int keys_per_warp = MIN(ROUND_UP(share + 1, 32), 512);
+    device.keep_l1_cache((const void *)score);
+    device.launch(score, CEIL_DIV(s.n_rows * CEIL_DIV(s.stride, keys_per_warp), WARPS), WARPS * 32,
+                  0, o.index, s, keys_per_warp, o.pass == PASS_DECODE);
+}
+
 size_t score_stride(const op &o) {
     return ROUND_UP(o.index.places.max_length, 16);
 }
@@ -187,28 +190,22 @@ size_t index_bytes(const backend *base, const op *o) {
     return bytes_of<Buffers>(base, o);
 }
 
-void run_index(backend *base, const op *o) {
-    Device &device = device_of(base);
-    const index_op &what = o->index;
+void run_index(Device &device, const op &o, Cores cores) {
+    const index_op &what = o.index;
     Scratch scratch(device);
-    const Buffers b(scratch, *o);
+    const Buffers b(scratch, o);
     const int n_vectors = 1 + (what.queries ? what.n_heads : 0);
-    device.launch(prepare, dim3(o->n_rows, CEIL_DIV(n_vectors, WARPS)), WARPS * 32, 0, what,
+    device.launch(prepare, dim3(o.n_rows, CEIL_DIV(n_vectors, WARPS)), WARPS * 32, 0, what,
                   b.queries);
     if (!what.queries)
         return;
 
-    device.keep_l1_cache((const void *)score);
-    const int stride = b.tournament.stride, rows_at_once = score_room(*o) / stride;
-    for (int first = 0; first < o->n_rows; first += rows_at_once) {
-        const int n_rows = MIN(rows_at_once, o->n_rows - first);
-        /* Loading a row's queries costs as much as 32 keys: take more where there are many. */
-        const int share = n_rows * stride / (device.n_multiprocessors * WARPS * 3);
-        const int keys_per_warp = MIN(ROUND_UP(share + 1, 32), 512);
-        const Scoring scoring = {b.queries,     b.tournament.keys[0],  stride, first, n_rows,
-                                 keys_per_warp, o->pass == PASS_DECODE};
-        device.launch(score, CEIL_DIV(n_rows * CEIL_DIV(stride, keys_per_warp), WARPS), WARPS * 32,
-                      0, what, scoring);
+    const int stride = b.tournament.stride, rows_at_once = score_room(o) / stride;
+    for (int first = 0; first < o.n_rows; first += rows_at_once) {
+        const int n_rows = MIN(rows_at_once, o.n_rows - first);
+        const Scoring scoring = {b.queries, b.tournament.keys[0], stride, first, n_rows};
+        cores == Cores::WGMMA ? launch_index_wgmma(device, what, scoring)
+                              : launch_mma(device, o, scoring);
         const selection rows = {what.selected.positions + (size_t)first * what.selected.top_k,
                                 what.selected.counts + first, what.selected.top_k};
         launch_select(device, b.tournament, rows, what.places.positions + first, n_rows);

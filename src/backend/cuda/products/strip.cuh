@@ -9,6 +9,7 @@
  * happens before the wait for the previous kernel. */
 #pragma once
 
+#include "backend/cuda/products/half_rows.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 
 /* Past the L1 cache, which is only sure to be current after a wait. */
@@ -117,16 +118,15 @@ class TileQueue {
 /* The tile's 16 rows by the inputs, as mma() leaves them. */
 template <class Tile>
 DEVICE float4 multiply_tile(const Tile &weights, const uint8_t *inputs) {
-    float even[4] = {}, odd[4] = {}; /* two chains hide the tensor cores' latency */
+    float c[4] = {};
 #pragma unroll
     for (int step = 0; step < TILE_STEPS; step += 2) {
         const uint4 b = load_matrices(inputs + step * 32);
-        mma(even, weights.operand(step), b.x, b.y);
-        mma(odd, weights.operand(step + 1), b.z, b.w);
+        mma(c, weights.operand(step), b.x, b.y);
+        mma(c, weights.operand(step + 1), b.z, b.w);
     }
     const float2 factors = weights.row_factors();
-    return float4{even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]} *
-           float4{factors.x, factors.x, factors.y, factors.y};
+    return float4{c[0], c[1], c[2], c[3]} * float4{factors.x, factors.x, factors.y, factors.y};
 }
 
 /* With MATRICES = 2, the warps alternate between `matrices[0]` and `matrices[1]`. */
@@ -142,9 +142,8 @@ class StripBlock {
     DEVICE const Weights &own() const {
         return matrices[warp % MATRICES];
     }
-    /* What undoes the scaling of a tile of inputs, and the sum of their squares. */
-    DEVICE float2 &scales_of(int tile, int row) const {
-        return ((float2 *)(shared_memory() + layout.scales_at))[(tile << layout.row_bits) + row];
+    DEVICE TileScale &scales_of(int tile, int row) const {
+        return ((TileScale *)(shared_memory() + layout.scales_at))[(tile << layout.row_bits) + row];
     }
     /* Tiles are counted from the round's first. Each has mma()'s results for the rows in use. */
     DEVICE float *sums_of(int tile, int matrix) const {
@@ -152,37 +151,18 @@ class StripBlock {
                ((tile * MATRICES + matrix) * STRIP_ROWS << layout.row_bits);
     }
 
-    struct Inputs {
-        float4 x[2], weight[2];
-    };
-
     template <class Fetch>
-    DEVICE Inputs fetch_inputs(int job, const rms_norm &norm, Fetch fetch) const {
+    DEVICE InputTile fetch_inputs(int job, const rms_norm &norm, Fetch fetch) const {
         const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
-        Inputs in;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int column = tile * TILE_COLUMNS + i * 128 + lane_index() * 4;
-            const bool inside = column < matrices->n_in;
-            in.x[i] = inside ? fetch(row, column) : float4{};
-            in.weight[i] =
-                inside && norm.weight ? load_4(norm.weight + column) : float4{1, 1, 1, 1};
-        }
-        return in;
+        return InputTile(tile, matrices->n_in, norm, [&](int at) { return fetch(row, at); });
     }
 
-    DEVICE void stage_inputs(int job, const rms_norm &norm, const Inputs &in) const {
+    DEVICE void stage_inputs(int job, const rms_norm &norm, const InputTile &in) const {
         const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
-        const float4 x[2] = {in.x[0] * in.weight[0], in.x[1] * in.weight[1]};
-        const HalfRange range(warp_max(max(magnitude_bits(x[0]), magnitude_bits(x[1]))));
-        uint2 *halves = (uint2 *)(shared_memory() + row * layout.row_bytes) + tile * 64;
-        halves[lane_index()] = halves_from(x[0] * range.to_half);
-        halves[lane_index() + 32] = halves_from(x[1] * range.to_half);
-        float squares = 0;
-        if (norm.weight)
-            squares = warp_sum(add_dot(0, in.x[0], in.x[0]) + add_dot(0, in.x[1], in.x[1]));
+        Half *halves = (Half *)(shared_memory() + row * layout.row_bytes) + tile * TILE_COLUMNS;
+        const TileScale scale = in.round(norm, halves, TILE_COLUMNS);
         if (lane_index() == 0)
-            scales_of(tile, row) = {range.back, squares};
+            scales_of(tile, row) = scale;
     }
 
     DEVICE void multiply_round(int n_rows, int first, int end) {
@@ -223,12 +203,12 @@ class StripBlock {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     const int tile = min(batch + i, n_tiles - 1);
-                    const float2 scales = scales_of(tile, row);
-                    squares += tile == batch + i ? scales.y : 0;
+                    const TileScale scale = scales_of(tile, row);
+                    squares += tile == batch + i ? scale.squares : 0;
 #pragma unroll
                     for (int m = 0; m < MATRICES; m++)
                         values[m] = fmaf(sums_of(strip * n_tiles + tile, m)[at],
-                                         tile == batch + i ? scales.x : 0, values[m]);
+                                         tile == batch + i ? scale.back : 0, values[m]);
                 }
             const float factor = norm_factor(norm, squares, matrices->n_in);
 #pragma unroll
@@ -269,8 +249,8 @@ class StripBlock {
         for (int job = warp; job < n_jobs; job += (1 + IN_PAIRS) * warp_count()) {
             const int other = job + warp_count();
             const bool has_other = IN_PAIRS && other < n_jobs;
-            const Inputs first = fetch_inputs(job, norm, fetch);
-            const Inputs second = has_other ? fetch_inputs(other, norm, fetch) : Inputs{};
+            const InputTile first = fetch_inputs(job, norm, fetch);
+            const InputTile second = has_other ? fetch_inputs(other, norm, fetch) : InputTile();
             stage_inputs(job, norm, first);
             if (has_other)
                 stage_inputs(other, norm, second);

@@ -8,17 +8,17 @@
 Split::Split(Device &device, expert_split &split, Scratch &on_host, Scratch &on_card)
     : shared(split), transfers(device, split, on_host, on_card) {
     const size_t n_cpu_rows = split_cpu_rows(&split), width = split.width;
-    const size_t n_pairs = (size_t)MAX(split.chunk_rows, MOST_DECODE_ROWS) * split.n_slots;
+    const size_t n_pairs = (size_t)MAX(split.chunk_rows, split.decode_rows) * split.n_slots;
     /* A round passes through the MTP block once for each of its rows at most. */
-    requests = on_host.take<Request>(split.n_layers + MOST_DECODE_ROWS);
+    requests = on_host.take<Request>(split.n_layers + MIN(split.decode_rows, 32));
     abandoned = on_host.take<uint32_t>(1);
     cpu_x = on_host.take<float>(n_cpu_rows * width);
     cpu_sources = on_host.take<int32_t>(n_cpu_rows);
     host_routes = {on_host.take<int32_t>(n_pairs), on_host.take<float>(n_pairs), split.n_slots};
     tables = on_card.take<plane_table>(split.n_layers);
     routes = {on_card.take<int32_t>(n_pairs), on_card.take<float>(n_pairs), split.n_slots};
-    asked_x = on_card.take<float>(MOST_DECODE_ROWS * width);
-    waits = on_card.take<int32_t>(MOST_DECODE_ROWS);
+    asked_x = on_card.take<float>(split.decode_rows * width);
+    waits = on_card.take<int32_t>(split.decode_rows);
 }
 
 void Split::side_by_side(const std::function<void()> &first, const std::function<void()> &second) {

@@ -71,5 +71,5 @@ void launch_split_decode(Device &, const op &, int index);
 void serve_split_decode(Device &, const program &, const std::atomic<bool> &all_launched);
 
 /* split_prefill.cu: the routed experts of an operation whose input has been taken. */
-class ExpertsPrefill;
-void run_split_prefill(Device &, const op &, ExpertsPrefill &);
+class GroupedExperts;
+void run_split_prefill(Device &, const op &, GroupedExperts &);

@@ -1,7 +1,7 @@
 /* A split `experts` in prefill. The host reads the routes, and divides the absent experts between
  * the link and the CPU. The card multiplies its own experts while the others travel, and then
  * theirs as they land. The link goes on to the next layer's experts while that layer attends. */
-#include "backend/cuda/experts/experts_prefill.cuh"
+#include "backend/cuda/experts/experts.cuh"
 #include "backend/cuda/split/split.cuh"
 
 extern "C" {
@@ -39,7 +39,7 @@ class SplitPrefill {
     TransferQueue &transfers;
     const op &o;
     split_layer &layer;
-    ExpertsPrefill &steps;
+    GroupedExperts &steps;
     const int n_experts, n_pairs;
 
     int32_t rows[MAX_EXPERTS] = {};      /* that chose each expert */
@@ -185,7 +185,7 @@ class SplitPrefill {
     }
 
   public:
-    SplitPrefill(Device &card, const op &operation, ExpertsPrefill &its_steps)
+    SplitPrefill(Device &card, const op &operation, GroupedExperts &its_steps)
         : device(card), split(*card.split), transfers(split.transfers), o(operation),
           layer(*split_layer_of(card, &o)), steps(its_steps), n_experts(layer.residents.n_experts),
           n_pairs(o.n_rows * o.experts.routes.n_slots) {}
@@ -204,12 +204,12 @@ class SplitPrefill {
         } else {
             multiply_on_card();
         }
-        steps.add_routed(planes_by(on_card));
+        steps.add_outputs(planes_by(on_card));
     }
 };
 
 } // namespace
 
-void run_split_prefill(Device &device, const op &o, ExpertsPrefill &steps) {
+void run_split_prefill(Device &device, const op &o, GroupedExperts &steps) {
     SplitPrefill(device, o, steps).run();
 }

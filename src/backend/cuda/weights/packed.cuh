@@ -61,10 +61,15 @@ struct Weights {
 /* Calls `use` with an empty tile of the kind that holds these weights. A tile has bytes(),
  * load() and operand(), which all lanes of a warp call together. */
 template <class Use>
-DEVICE void with_tile(const Weights &w, Use use) {
-    switch (w.type) {
+DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
+    if (type == TYPE_Q4_K) /* the commonest, which is spared the slow jump through a table */
+        return use(CodedTile<4, 0, ScalesAndMinimums<6, 32>>());
+    switch (type) {
 #define CASE(name, Block, ...)                                                                     \
-    case TYPE_##name: use(__VA_ARGS__()); break;
+    case TYPE_##name:                                                                              \
+        if constexpr (TYPE_##name != TYPE_Q4_K)                                                    \
+            use(__VA_ARGS__());                                                                    \
+        break;
         CODED_TYPES(CASE)
 #undef CASE
     default:
@@ -82,5 +87,5 @@ DEVICE void with_tile(const Weights &w, Use use) {
 /* The same with a tile whose operands, times its row_factors(), are the weights. */
 template <class Use>
 DEVICE void with_scaled_tile(const Weights &w, Use use) {
-    with_tile(w, [&](const auto &tile) { use(scaled(tile)); });
+    with_tile(w.type, w, [&](const auto &tile) { use(scaled(tile)); });
 }

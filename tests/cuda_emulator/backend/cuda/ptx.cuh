@@ -86,11 +86,17 @@ DEVICE uint4 load_streaming(const uint4 *from, uint64_t) {
 DEVICE uint8_t *shared_memory() {
     return emulator::shared;
 }
+DEVICE uint8_t *held_shared_memory() {
+    return emulator::shared;
+}
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)((const uint8_t *)pointer - emulator::shared);
 }
 DEVICE void copy_async(void *to, const void *from, bool valid) {
     emulator::copy_later(to, valid ? from : nullptr);
+}
+DEVICE void copy_async(float *to, const float *from) {
+    *to = *from;
 }
 DEVICE void copies_commit() {
     emulator::commit_copies();
@@ -104,6 +110,10 @@ struct CopyMode {
     bool bulk;
     uint64_t policy;
 };
+
+DEVICE void warp_prefetch(const uint8_t *from, int bytes, CopyMode) {
+    warp_prefetch(from, bytes);
+}
 
 template <int LANES>
 struct Arrival {
@@ -129,8 +139,55 @@ struct Arrival {
     }
 };
 
+/* A warp that waits lets the others run, which a block-wide barrier would take for an arrival. So
+ * kernels use none of those after their warps have parted. */
+struct Barrier {
+    uint32_t per_phase, n_arrived;
+
+    void prepare(int n_arrivals) {
+        per_phase = n_arrivals, n_arrived = 0;
+    }
+    void warp_arrive() {
+        __syncwarp();
+        n_arrived += threadIdx.x % 32 == 0;
+        __syncwarp();
+    }
+    static void attach_copies() {
+        copies_commit();
+        copies_wait<0>();
+    }
+    template <int N>
+    void warp_copy(uint8_t *to, int stride, const uint8_t *const (&from)[N], const int (&bytes)[N],
+                   CopyMode) {
+        for (int i = 0; i < N; i++) {
+            assert(bytes[i] % 16 == 0 && bytes[i] <= max(bytes[0], bytes[N - 1]));
+            for (int at = threadIdx.x % 32 * 16; at < bytes[i]; at += 32 * 16)
+                copy_async(to + i * stride + at, from[i] + at, true);
+        }
+        attach_copies();
+        warp_arrive();
+    }
+    void await(int parity) const {
+        while ((int)(n_arrived / per_phase % 2) == parity)
+            emulator::block_meet();
+    }
+};
+
+DEVICE void add_to_memory(float *to, float4 v) {
+    assert((uintptr_t)to % 16 == 0);
+    to[0] += v.x, to[1] += v.y, to[2] += v.z, to[3] += v.w;
+}
+
 DEVICE void block_barrier() {
     __syncthreads();
+}
+
+DEVICE void warpgroup_barrier(int warpgroup) {
+    static uint64_t n_arrived[8];
+    const uint64_t all = (n_arrived[warpgroup]++ / 128 + 1) * 128;
+    do
+        emulator::block_meet();
+    while (n_arrived[warpgroup] < all);
 }
 
 template <bool TRANSPOSED = false>
@@ -203,8 +260,9 @@ inline Line *post(uint4 a) {
 [[gnu::noinline]] inline void multiply_described(float *c, const Line (&a)[2], uint64_t b, int n,
                                                  bool transposed) {
     for (int first = 0; first < n; first += 32) {
-        const Line *columns = gather(described_line(b, first + threadIdx.x % 32, transposed));
-        for (int i = 0; i < 16; i++)
+        const int own = std::min<int>(first + threadIdx.x % 32, n - 1);
+        const Line *columns = gather(described_line(b, own, transposed));
+        for (int i = 0; i < std::min(16, (n - first) / 2); i++)
             c[first / 2 + i] += a[i / 2 % 2].dot(columns[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2]);
     }
 }
@@ -221,6 +279,7 @@ constexpr bool HAS_WGMMA = true;
 DEVICE void wgmma_publish() {}
 DEVICE void pin(float *) {}
 DEVICE void wgmma_begin(float *, uint4 * = nullptr) {}
+DEVICE void wgmma_begin_afresh(float *, uint4 *) {}
 DEVICE void wgmma_commit() {}
 template <int PENDING = 0>
 DEVICE void wgmma_wait(float * = nullptr) {}
@@ -229,8 +288,10 @@ DEVICE void give_up_registers() {}
 template <int N>
 DEVICE void take_registers() {}
 
-template <int N, bool TRANSPOSED = false>
+template <int N, bool TRANSPOSED = false, bool ADDS = true>
 [[gnu::noinline]] void wgmma(float *c, uint4 a, uint64_t b) {
+    if (!ADDS)
+        std::fill_n(c, N / 2, 0.0F);
     const emulator::Line *lines = emulator::post(a);
     emulator::warp_meet();
     const int g = threadIdx.x % 32 / 4;

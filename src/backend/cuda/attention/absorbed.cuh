@@ -1,14 +1,15 @@
-/* What the two prefill attention kernels share. A block takes a tile of queries through one split
- * of their keys. */
+/* What the two prefill kernels of the absorbed form share. A block takes a tile of queries through
+ * all of their keys, so a row's bits do not depend on its chunk. */
 #pragma once
 
 #include "backend/cuda/attention/attention.cuh"
 
 constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* in a tile */
 
-struct PrefillAttention : Attention {
-    PrefillAttention(Scratch &scratch, const op &o, size_t n_partials)
-        : Attention(scratch, o, n_partials, o.attend.cache.width - o.attend.rope.n_dims) {
+struct AbsorbedAttention : Attention {
+    AbsorbedAttention(Scratch &scratch, const op &o)
+        : Attention(scratch, o, (size_t)o.n_rows * o.attend.key_up.n_planes,
+                    o.attend.cache.width - o.attend.rope.n_dims) {
         queries = scratch.take<Half>((size_t)n_rows * n_heads * cache.width);
     }
 
@@ -29,7 +30,7 @@ struct PrefillAttention : Attention {
 struct QueryRange {
     int first_query, n_queries;
 
-    DEVICE QueryRange(const PrefillAttention &a, int tile_queries) {
+    DEVICE QueryRange(const AbsorbedAttention &a, int tile_queries) {
         const int tile = gridDim.x - 1 - blockIdx.x; /* those with the most keys first */
         if (a.is_causal()) {
             first_query = tile * tile_queries;
@@ -45,10 +46,9 @@ struct QueryRange {
 
 /* One block's queries and keys. */
 struct AttentionTile : QueryRange, KeyRange {
-    DEVICE AttentionTile(const PrefillAttention &attention, int tile_queries)
+    DEVICE AttentionTile(const AbsorbedAttention &attention, int tile_queries)
         : QueryRange(attention, tile_queries),
-          KeyRange(attention, (first_query + n_queries - 1) / attention.n_heads, blockIdx.y,
-                   attention.split_keys) {}
+          KeyRange(attention, (first_query + n_queries - 1) / attention.n_heads, 0, INT32_MAX) {}
 
     /* One past the last key that this query of the tile may see. */
     DEVICE int limit(int query) const {
@@ -91,11 +91,11 @@ struct AttentionTile : QueryRange, KeyRange {
         }
     }
 
-    DEVICE size_t partial(int query) const {
-        return (size_t)(first_query + query) * a.n_splits + blockIdx.y;
+    DEVICE Half *mix_of(int query) const {
+        return a.mixes + (size_t)(first_query + query) * a.rank;
     }
 };
 
-void launch_attention_mma(Device &, const PrefillAttention &);
+void launch_absorbed_mma(Device &, const AbsorbedAttention &);
 /* For MOST_RANK and MOST_WIDTH only. */
-void launch_attention_wgmma(Device &, const PrefillAttention &);
+void launch_absorbed_wgmma(Device &, const AbsorbedAttention &);

@@ -7,7 +7,7 @@
  *              the scorer        the mixers
  *     first    multiplies        start bringing the next keys
  *     second   takes softmax     multiply */
-#include "backend/cuda/attention/attention_prefill.cuh"
+#include "backend/cuda/attention/absorbed.cuh"
 
 namespace {
 
@@ -46,13 +46,12 @@ DEVICE int own_pair() {
 }
 
 DEVICE int count_turns(const AttentionTile &tile) {
-    return CEIL_DIV(max(tile.end_key - tile.first_key, 0), KEYS);
+    return CEIL_DIV(tile.end_key, KEYS);
 }
 
 DEVICE void score(const AttentionTile &tile, Shared &shared) {
     constexpr int LAST_STEPS = 6; /* which run while the mixers set out */
-    const int limits[2] = {tile.limit(own_query()) - tile.first_key,
-                           tile.limit(own_query() + 8) - tile.first_key};
+    const int limits[2] = {tile.limit(own_query()), tile.limit(own_query() + 8)};
     block_barrier();
     uint4 queries[HELD_STEPS];
 #pragma unroll
@@ -101,11 +100,6 @@ DEVICE void score(const AttentionTile &tile, Shared &shared) {
     const float totals[2] = {softmax.total(0), softmax.total(1)};
     shared.shares[own_pair()] = {reciprocal_of_mass(totals[0]), reciprocal_of_mass(totals[1])};
     block_barrier();
-#pragma unroll
-    for (int q = 0; q < 2; q++)
-        if (own_query() + 8 * q < tile.n_queries && lane_index() % 4 == 0)
-            tile.a.log_masses[tile.partial(own_query() + 8 * q)] =
-                softmax.reference[q] + log2f(totals[q]);
 }
 
 /* Each mixer brings pieces of two rows of every tile. */
@@ -116,7 +110,7 @@ struct KeyLoader {
     DEVICE void locate(int turn) {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            rows[i] = tile.locate(tile.first_key + turn * KEYS + i * 32 + threadIdx.x / 8);
+            rows[i] = tile.locate(turn * KEYS + i * 32 + threadIdx.x / 8);
     }
     DEVICE void start(Tile to) const {
 #pragma unroll
@@ -168,15 +162,14 @@ DEVICE void mix(const AttentionTile &tile, Shared &shared) {
         if (own_query() + 8 * q >= tile.n_queries)
             continue;
         const float share = q ? shares.y : shares.x;
-        Half *out = tile.a.mixes + tile.partial(own_query() + 8 * q) * MOST_RANK +
-                    group * OWN_COLUMNS + lane_index() % 4 * 2;
+        Half *out = tile.mix_of(own_query() + 8 * q) + group * OWN_COLUMNS + lane_index() % 4 * 2;
 #pragma unroll
         for (int i = 2 * q; i < OWN_COLUMNS / 2; i += 4)
             *(Halves *)(out + i / 4 * 8) = halves_from(sums[i] * share, sums[i + 1] * share);
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ PrefillAttention a) {
+__global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ AbsorbedAttention a) {
     if constexpr (HAS_WGMMA) {
         Shared &shared = *(Shared *)shared_memory();
         await_earlier_kernels();
@@ -192,6 +185,6 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Pre
 
 } // namespace
 
-void launch_attention_wgmma(Device &device, const PrefillAttention &a) {
-    device.launch(attend, dim3(a.n_tiles(WGMMA_QUERIES), a.n_splits), THREADS, sizeof(Shared), a);
+void launch_absorbed_wgmma(Device &device, const AbsorbedAttention &a) {
+    device.launch(attend, a.n_tiles(WGMMA_QUERIES), THREADS, sizeof(Shared), a);
 }

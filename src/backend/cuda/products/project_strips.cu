@@ -1,4 +1,5 @@
-/* `project` in decode: all the matrices in one launch, with the norm and the residual folded in. */
+/* `project` for few rows: all the matrices in one launch, with the norm and the residual folded in.
+ */
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/products/strip.cuh"
 
@@ -48,11 +49,10 @@ project(const __grid_constant__ Projection p) {
 
 } // namespace
 
-void run_project_decode(backend *base, const op *o) {
-    Device &device = device_of(base);
-    const project_op &what = o->project;
-    Projection p = {what.in, what.norm, o->n_rows, what.accumulate};
-    StripWork work(o->n_rows);
+void run_project_by_strips(Device &device, const op &o) {
+    const project_op &what = o.project;
+    Projection p = {what.in, what.norm, o.n_rows, what.accumulate};
+    StripWork work(o.n_rows);
     int n_strips = 0;
     for (int i = 0; i < what.n_matrices; i++) {
         const Weights weights(what.matrices[i]);
@@ -69,6 +69,6 @@ void run_project_decode(backend *base, const op *o) {
         p.parts[i] = {weights, what.outs[i], n_blocks};
     }
     device.launch(p.layout.holds() ? project<HeldTile> : project<TileQueue>,
-                  dim3(p.layout.n_groups(o->n_rows), n_blocks), p.layout.n_threads,
+                  dim3(p.layout.n_groups(o.n_rows), n_blocks), p.layout.n_threads,
                   p.layout.shared_bytes, p);
 }

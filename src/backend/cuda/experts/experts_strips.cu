@@ -1,11 +1,10 @@
-/* `experts` in decode: gate + up + SiLU, then down, then the weighted sum and the residual.
+/* `experts` for few rows: gate + up + SiLU, then down, then the weighted sum and the residual.
  *
  * A pair is a row and one of its slots, numbered row * n_slots + slot. The pairs that chose the
  * same expert form groups, each led by its first pair, so an expert is read once. A launch has
  * blocks of strips for each possible leader, and then for each group of the shared expert's. */
-#include "backend/cuda/operations.cuh"
-
 #include "backend/cuda/clamp.cuh"
+#include "backend/cuda/experts/choice.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
@@ -29,7 +28,22 @@ struct Experts {
     int n_routed_blocks, blocks_per_group; /* of the routed experts */
     int shared_strips, n_shared_groups;    /* strips to a block */
     bool follows_router;                   /* which lets this start only once x is ready */
+    const float *scores; /* if the router has left its one row's choice to these kernels */
+    route_op route;
 };
+
+/* By a warp, whose lane i gets slot i. It calls wait() before it needs the router's results. */
+template <class Wait>
+DEVICE Slot slot_of(const Experts &e, int row, Wait wait) {
+    if (e.scores)
+        return choose_among<MOST_QUICKLY_CHOSEN / 32>(
+            e.route, wait, [&](int expert) { return __ldcg(e.scores + expert); });
+    wait();
+    const int pair = row * e.routes.n_slots + lane_index();
+    if (lane_index() >= e.routes.n_slots)
+        return {NO_EXPERT, 0};
+    return {__ldcg(e.routes.experts + pair), __ldcg(e.routes.weights + pair)};
+}
 
 /* What a block of the grid has to do. */
 struct Task {
@@ -50,19 +64,26 @@ struct Group {
     int size, expert;
 };
 
-/* Fills in the block's group, which is empty if its pair leads none. */
-DEVICE void find_group(Group &group, const Experts &e, const Task &task) {
+/* Fills in the block's group, which is empty if its pair leads none. For a routed expert, it calls
+ * wait() first. */
+template <class Wait>
+DEVICE void find_group(Group &group, const Experts &e, const Task &task, Wait wait) {
     const int pair = threadIdx.x, most = e.layout.group_rows;
     if (task.is_shared || e.n_rows == 1) {
         const int first = task.group * (task.is_shared ? most : 1);
         if (pair < most)
             group.pairs[pair] = first + pair, group.rows[pair] = task.is_shared ? first + pair : 0;
-        if (pair == 0) {
-            group.expert = task.is_shared ? 0 : __ldcg(e.routes.experts + first);
-            group.size = task.is_shared ? min(most, e.n_rows - first) : group.expert != NO_EXPERT;
+        if (task.is_shared) {
+            if (pair == 0)
+                group.expert = 0, group.size = min(most, e.n_rows - first);
+        } else if (warp_index() > 0) {
+            wait();
+        } else if (const Slot slot = slot_of(e, 0, wait); pair == first) {
+            group.expert = slot.expert, group.size = slot.expert != NO_EXPERT;
         }
         return __syncthreads();
     }
+    wait();
     const int leader = task.group, expert = __ldcg(e.routes.experts + leader);
     const int chosen =
         pair < e.n_rows * e.routes.n_slots ? __ldcg(e.routes.experts + pair) : (int)NO_EXPERT;
@@ -88,9 +109,7 @@ STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
     const bool stages_first = e.follows_router && e.n_rows == 1 && !task.is_shared;
     if (stages_first)
         block.stage(1, e.norm, [&](int, int column) { return load_inputs(e.x + column); });
-    if (!task.is_shared)
-        await_earlier_kernels();
-    find_group(group, e, task);
+    find_group(group, e, task, await_earlier_kernels);
     if (group.size == 0)
         return;
     block.fetch_weights(group.expert, task.is_shared ? e.norm : rms_norm{});
@@ -111,7 +130,7 @@ STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
     __shared__ Group group;
     const Task task(e);
     const Bank &bank = task.is_shared ? e.shared : e.routed;
-    find_group(group, e, task);
+    find_group(group, e, task, [] {});
     if (group.size == 0)
         return take_turn();
     StripBlock<TileQueue> block(e.layout, &bank.down, task.block, task.strips_per_block);
@@ -129,11 +148,11 @@ STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
 __global__ void add_outputs(const __grid_constant__ Experts e) {
     let_next_kernel_start();
     const int row = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x;
-    const int first = row * e.routes.n_slots, lane = lane_index();
-    const bool active =
-        lane < e.routes.n_slots && __ldcg(e.routes.experts + first + lane) != NO_EXPERT;
-    const float weight = active ? __ldcg(e.routes.weights + first + lane) : 0;
-    const unsigned slots = __ballot_sync(ALL_LANES, active);
+    const int first = row * e.routes.n_slots;
+    const Slot slot = slot_of(e, row, [] {});
+    if (e.scores && output < 32)
+        slot.store(e.routes, row);
+    const unsigned slots = __ballot_sync(ALL_LANES, slot.expert != NO_EXPERT);
     const int at = min(output, e.width - 1);
     await_earlier_kernels();
     float values[MAX_EXPERTS_USED], sum = 0;
@@ -144,7 +163,7 @@ __global__ void add_outputs(const __grid_constant__ Experts e) {
     const float x = e.x[row * e.width + at];
 #pragma unroll
     for (int i = 0; i < MAX_EXPERTS_USED; i++)
-        sum = fmaf(values[i], __shfl_sync(ALL_LANES, weight, i), sum);
+        sum = fmaf(values[i], __shfl_sync(ALL_LANES, slot.weight, i), sum);
     if (output < e.width)
         e.x[row * e.width + output] = x + (sum + shared);
 }
@@ -194,17 +213,18 @@ struct Plan : Experts {
 
 } // namespace
 
-size_t experts_decode_bytes(const backend *base, const op *o) {
+size_t experts_by_strips_bytes(const backend *base, const op *o) {
     return bytes_of<Plan>(base, o);
 }
 
-void run_experts_decode(backend *base, const op *o) {
-    Device &device = device_of(base);
+void run_experts_by_strips(Device &device, const op &o) {
     Scratch scratch(device);
-    Plan e(scratch, *o);
+    Plan e(scratch, o);
     const op *before = device.previous;
-    e.follows_router =
-        e.routed.n_slots && before && before->kind == OP_ROUTE && before->pass == PASS_DECODE;
+    e.follows_router = e.routed.n_slots && before && before->kind == OP_ROUTE &&
+                       before->pass == PASS_DECODE && o.pass == PASS_DECODE;
+    if (before && experts_will_choose(device, before))
+        e.scores = (const float *)device.scratch, e.route = before->route;
     StripWork first(e.n_rows), second(e.n_rows);
     first.n_matrices = 2;
     for (const Bank *bank : {&e.routed, &e.shared}) {

@@ -3,7 +3,7 @@
  * Eight warps are two halves of the queries by four quarters of the columns. A warp keeps its part
  * of the queries in registers, and the four warps of a half add up their partial scores through
  * shared memory. Each then has the whole softmax, and mixes the values of its own columns. */
-#include "backend/cuda/attention/attention_prefill.cuh"
+#include "backend/cuda/attention/absorbed.cuh"
 
 namespace {
 
@@ -35,14 +35,14 @@ struct Softmax {
 /* FULL: the cache rows are as wide as they can be, which spares every check of a column. */
 template <bool FULL>
 __global__ void __launch_bounds__(WARPS * 32)
-    attend(const __grid_constant__ PrefillAttention a, int n_stages) {
+    attend(const __grid_constant__ AbsorbedAttention a, int n_stages) {
 
     const AttentionTile tile(a, MMA_QUERIES);
     const int width = FULL ? MOST_WIDTH : a.cache.width, rank = FULL ? MOST_RANK : a.rank;
     const int lane = lane_index(), own_key = threadIdx.x / 8;
     const int quarter = warp_index() % QUARTERS, query = warp_index() / QUARTERS * 16 + lane / 4;
     const int limits[2] = {tile.limit(query), tile.limit(query + 8)};
-    const uint8_t *next_row = tile.locate(tile.first_key + own_key);
+    const uint8_t *next_row = tile.locate(own_key);
     tile.prefetch(next_row);
     await_earlier_kernels();
 
@@ -51,12 +51,12 @@ __global__ void __launch_bounds__(WARPS * 32)
         const int index = n_stages == MOST_STAGES ? turn % MOST_STAGES : turn & (n_stages - 1);
         return SharedTile<KEYS>{shared_memory() + index * STAGE_BYTES};
     };
-    const int n_turns = CEIL_DIV(tile.end_key - tile.first_key, KEYS);
+    const int n_turns = CEIL_DIV(tile.end_key, KEYS);
     const auto start_loading = [&](int turn) {
         if (turn < n_turns)
             tile.load(stage(turn), own_key, next_row, width);
         copies_commit();
-        next_row = tile.locate(tile.first_key + (turn + 1) * KEYS + own_key);
+        next_row = tile.locate((turn + 1) * KEYS + own_key);
     };
 
     /* The queries pass through the last stage on their way to the registers. */
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(WARPS * 32)
             const float4 sum = part(0) + part(1) + part(2) + part(3);
             scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
         }
-        mask_scores(scores, tile.first_key + turn * KEYS, limits);
+        mask_scores(scores, turn * KEYS, limits);
 
         float rescale[2];
         softmax.advance(scores, rescale);
@@ -138,8 +138,6 @@ __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         const float mass = warp_sum<4>(softmax.mass[which]), share = reciprocal_of_mass(mass);
-        if (quarter == 0 && lane % 4 == 0 && query + 8 * which < tile.n_queries)
-            a.log_masses[tile.partial(query + 8 * which)] = softmax.highest[which] + __log2f(mass);
 #pragma unroll
         for (int i = 0; i < 2 * MOST_RANK / SLAB_COLUMNS; i++) {
             const float *pair = mix[i / 2] + i % 2 * 4 + 2 * which;
@@ -149,7 +147,7 @@ __global__ void __launch_bounds__(WARPS * 32)
     }
     __syncthreads();
     if (const int own = threadIdx.x / 8; own < tile.n_queries) {
-        Half *out = a.mixes + tile.partial(own) * rank;
+        Half *out = tile.mix_of(own);
 #pragma unroll
         for (int slab = 0; slab < MOST_RANK / SLAB_COLUMNS; slab++)
             if (const int column = slab * SLAB_COLUMNS + threadIdx.x % 8 * 8; FULL || column < rank)
@@ -159,11 +157,11 @@ __global__ void __launch_bounds__(WARPS * 32)
 
 } // namespace
 
-void launch_attention_mma(Device &device, const PrefillAttention &a) {
+void launch_absorbed_mma(Device &device, const AbsorbedAttention &a) {
     const int room = device.shared_limit - (int)sizeof(ScoreExchange);
     const int n_stages = MIN(room / STAGE_BYTES, MOST_STAGES);
     const bool full = a.cache.width == MOST_WIDTH && a.rank == MOST_RANK;
 
-    device.launch(full ? attend<true> : attend<false>, dim3(a.n_tiles(MMA_QUERIES), a.n_splits),
-                  WARPS * 32, n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
+    device.launch(full ? attend<true> : attend<false>, a.n_tiles(MMA_QUERIES), WARPS * 32,
+                  n_stages * STAGE_BYTES + sizeof(ScoreExchange), a, n_stages);
 }

@@ -1,0 +1,96 @@
+/* Flash attention over a split's expanded keys, on every card: each warp takes 16 rows of a head
+ * through 32 keys a turn, with its queries and its sums in registers. */
+#include "backend/cuda/attention/expanded.cuh"
+
+namespace {
+
+constexpr int KEYS = 32, THREADS = BLOCK_ROWS * 2, SLABS = KEY_DIMS / SLAB_COLUMNS,
+              STEPS = KEY_DIMS / 16;
+static_assert(THREADS == KEYS * 8, "eight threads copy each key");
+
+using Tile = SharedTile<KEYS>;
+
+struct Stage {
+    uint8_t keys[SLABS * Tile::SLAB_BYTES], values[sizeof keys];
+};
+
+DEVICE void start_loading(const ExpandedBlock &block, Stage &stage, int turn) {
+    const int row = threadIdx.x / 8, index = threadIdx.x % 8, key = turn * KEYS + row;
+#pragma unroll
+    for (int slab = 0; slab < SLABS; slab++) {
+        copy_async(Tile{stage.keys}.piece(slab, row, index), block.key_slab(key, slab) + index * 8,
+                   true);
+        copy_async(Tile{stage.values}.piece(slab, row, index),
+                   block.value_slab(key, slab) + index * 8, true);
+    }
+}
+
+DEVICE void load_queries(uint4 (&queries)[STEPS], const ExpandedBlock &block) {
+    const auto row_at = [&](int row) {
+        return (const Halves *)block.a.query_at(min(row, block.a.n_rows - 1), block.head,
+                                                lane_index() % 4 * 2);
+    };
+    const Halves *top = row_at(block.own_row()), *bottom = row_at(block.own_row() + 8);
+#pragma unroll
+    for (int step = 0; step < STEPS; step++)
+        queries[step] = {top[step * 8], bottom[step * 8], top[step * 8 + 4], bottom[step * 8 + 4]};
+}
+
+DEVICE void take_keys(ExpandedRows &rows, const uint4 (&queries)[STEPS], Stage &stage,
+                      int first_key, const int (&limits)[2]) {
+    float scores[KEYS / 2] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; step++)
+#pragma unroll
+        for (int key = 0; key < KEYS; key += 16) {
+            const uint4 b = Tile{stage.keys}.square(step / 4, key, step % 4);
+            mma(scores + key / 2, queries[step], b.x, b.y);
+            mma(scores + key / 2 + 4, queries[step], b.z, b.w);
+        }
+    mask_scores(scores, first_key, limits);
+    if (const float2 rescale = rows.weigh(scores); warp_must_rescale(rescale))
+        rescale_sums(rows.mix, rescale);
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+        const uint4 weights = operand_from(scores + key / 2);
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const uint4 b = Tile{stage.values}.square<true>(step / 4, key, step % 4);
+            mma(rows.mix + step * 8, weights, b.x, b.z);
+            mma(rows.mix + step * 8 + 4, weights, b.y, b.w);
+        }
+    }
+}
+
+/* Two stages fit every card, and a turn is long enough to bring the next. */
+__global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ ExpandedAttention a) {
+    const ExpandedBlock block = {a};
+    Stage *stages = (Stage *)shared_memory();
+    const int n_turns = block.n_turns(KEYS), warp_row = block.first_row + uniform_warp_index() * 16;
+    const int n_warp_keys = warp_row < a.n_rows ? block.n_seen(warp_row + 15) : 0;
+    const int limits[2] = {block.n_seen(block.own_row()), block.n_seen(block.own_row() + 8)};
+    await_earlier_kernels();
+    if (n_turns <= 0)
+        return;
+    start_loading(block, stages[0], 0);
+    uint4 queries[STEPS];
+    load_queries(queries, block);
+    ExpandedRows rows;
+#pragma unroll 1
+    for (int turn = 0; turn < n_turns; turn++) {
+        copies_commit();
+        copies_wait<0>();
+        __syncthreads();
+        if (turn + 1 < n_turns)
+            start_loading(block, stages[(turn + 1) % 2], turn + 1);
+        if (turn * KEYS < n_warp_keys)
+            take_keys(rows, queries, stages[turn % 2], turn * KEYS, limits);
+    }
+    rows.store(block);
+}
+
+} // namespace
+
+void launch_expanded_mma(Device &device, const ExpandedAttention &a) {
+    device.launch(attend, a.grid(), THREADS, 2 * sizeof(Stage), a);
+}

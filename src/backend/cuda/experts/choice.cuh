@@ -1,0 +1,69 @@
+/* Choosing a row's experts from their scores. */
+#pragma once
+
+#include "backend/cuda/operations.cuh"
+
+/* One slot of a row. */
+struct Slot {
+    int expert;
+    float weight;
+
+    /* By a warp whose lane i has slot i. */
+    DEVICE void store(const routing &routes, int row) const {
+        if (const int at = row * routes.n_slots + lane_index(); lane_index() < routes.n_slots)
+            routes.experts[at] = expert, routes.weights[at] = weight;
+    }
+};
+
+/* By a warp, whose lane i gets slot i. It calls wait() before it asks for score_of(expert). Lane i
+ * compares experts i, i + 32, and so on. */
+template <int PER_LANE, class Wait, class Score>
+DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_of) {
+    const int lane = lane_index(), n_slots = r.routes.n_slots;
+    float scores[PER_LANE], biases[PER_LANE], highest = -INFINITY, total = 0;
+    uint32_t keys[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        biases[i] = r.bias && i * 32 + lane < r.n_experts ? r.bias[i * 32 + lane] : 0;
+    wait();
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        const int e = i * 32 + lane;
+        scores[i] = e < r.n_experts ? score_of(e) : -INFINITY;
+        keys[i] = e < r.n_experts ? sort_key(scores[i] + biases[i]) : 0;
+        highest = fmaxf(highest, scores[i]);
+    }
+    int own = 0; /* lane i ends up with slot i */
+    float score = 0;
+#pragma unroll 1
+    for (int slot = 0; slot < n_slots; slot++) {
+        uint32_t best = 0, where = 0;
+        float its_score = 0;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (keys[i] > best)
+                best = keys[i], where = i * 32 + lane, its_score = scores[i];
+        const int winner = (int)~warp_max(best == warp_max(best) ? ~where : 0);
+        its_score = __shfl_sync(ALL_LANES, its_score, winner % 32);
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            keys[i] = i * 32 + lane == winner ? 0 : keys[i];
+        if (lane == slot)
+            own = winner, score = its_score;
+    }
+    if (r.softmax) { /* then the scores so far are logits, which are in the same order */
+        highest = warp_reduce(highest, Larger());
+#pragma unroll
+        for (const float logit : scores)
+            total += expf(logit - highest);
+        total = warp_sum(total);
+        score = lane < n_slots ? expf(score - highest) / total : 0;
+    }
+    const float share = score / (warp_sum(score) + 1e-20F);
+    if (lane >= n_slots || share < r.min_share)
+        return {NO_EXPERT, 0};
+    return {own, r.scale * (r.normalize ? share : score)};
+}
+
+/* Among more, choosing again in each kernel takes longer than the launch that it saves. */
+constexpr int MOST_QUICKLY_CHOSEN = 64;

@@ -1,0 +1,115 @@
+/* The constants were measured on an H100. */
+#include "backend/cuda/products/product_layout.cuh"
+
+namespace {
+
+/* The driver takes a little for each block. */
+int half_room(const Device &device) {
+    return device.shared_limit / 2 - (1 << 10);
+}
+
+} // namespace
+
+bool ProductLayout::fits(const Device &device, int n_row_stages, int n_weight_stages) {
+    row_stages = n_row_stages, weight_stages = n_weight_stages;
+    weights_at = row_stages * rows * TILE_ROW_BYTES;
+    scales_at = weights_at + weight_stages * n_groups * GROUP_WARPS * slot_bytes;
+    targets_at = scales_at + row_stages * rows * (int)sizeof(float);
+    results_at = targets_at + row_stages * rows * (int)sizeof(RowTarget);
+    barriers_at = results_at + n_groups * (int)sizeof(ResultRows);
+    shared_bytes = barriers_at + (int)sizeof(ProductBarriers);
+    return shared_bytes <= device.shared_limit;
+}
+
+/* The fastest tensor cores outrun two stages of many rows. */
+bool ProductLayout::fits_well(const Device &device) {
+    return fits(device, rows > 64 ? 3 : 2, 1);
+}
+
+int ProductLayout::count_items(Product &p) const {
+    int total = 0;
+    for (int i = 0; i < p.n_parts; i++) {
+        ProductPart &part = p.parts[i];
+        const int n_strips = n_groups * GROUP_WARPS / (part.gated ? 2 : 1);
+        const int n_row_blocks =
+            part.groups.blocks ? part.groups.n_blocks : CEIL_DIV(part.n_rows, rows) * part.n_planes;
+        part.n_columns = CEIL_DIV(part.weights->n_strips, n_strips);
+        part.n_items = part.n_columns * n_row_blocks;
+        total += part.n_items;
+    }
+    return total;
+}
+
+/* Tiles of under four bits take longer to decode than to read, which a second block hides. Each
+ * needs room for three stages of rows and two of weights. */
+int ProductLayout::blocks_per_multiprocessor(const Device &device) const {
+    ProductLayout trial = *this;
+    const bool fit = trial.fits(device, 3, 2) && trial.shared_bytes <= half_room(device);
+    return rows == ROW_STEP && slot_bytes < 4 * PLANE_BYTES && fit ? 2 : 1;
+}
+
+/* In cycles. A tile takes as long as the slowest of the tensor cores, one warp's chain of
+ * instructions, and the way from the L2 cache. */
+double ProductLayout::estimate(const Device &device, Product &p, Cores cores) const {
+    const int per_row = cores == Cores::WGMMA ? 8 : 16;
+    const int bytes = rows * TILE_ROW_BYTES + n_groups * GROUP_WARPS * slot_bytes;
+    const int chain = rows <= FEW_ITEM_ROWS ? 800 + 8 * rows : 1100 + per_row * rows;
+    const int per_tile = std::max({n_groups * per_row * rows, chain, bytes / 28});
+    const int per_item = p.parts[0].weights->n_tiles * per_tile + 200 + 8 * rows;
+    return (double)CEIL_DIV(count_items(p), device.n_multiprocessors) * per_item;
+}
+
+ProductLayout::ProductLayout(const Device &device, Product &p, Cores cores) : ProductLayout() {
+    bool is_read_once = true;
+    slot_bytes = 0;
+    for (int i = 0; i < p.n_parts; i++)
+        for (const Weights &w : p.parts[i].weights)
+            slot_bytes = MAX(slot_bytes, w.bytes_per_tile);
+
+    /* The smallest shape fits every card. */
+    ProductLayout trial = *this;
+    rows = MAX(p.item_rows, ROW_STEP), n_groups = 1;
+    double least = INFINITY;
+    const int most_rows = p.item_rows ? p.item_rows : most_item_rows(cores);
+    for (trial.n_groups = MOST_GROUPS; trial.n_groups > 0; trial.n_groups--)
+        for (trial.rows = MAX(p.item_rows, ROW_STEP); trial.rows <= most_rows;
+             trial.rows += ROW_STEP)
+            if (const double cycles = trial.estimate(device, p, cores);
+                cycles < least && trial.fits_well(device))
+                least = cycles, rows = trial.rows, n_groups = trial.n_groups;
+
+    const int n_items = count_items(p);
+    n_blocks = MIN(n_items, device.n_multiprocessors * blocks_per_multiprocessor(device));
+    /* With few rows, a neighbouring kernel's blocks need a little shared memory too. */
+    const int room = n_blocks > device.n_multiprocessors
+                         ? half_room(device)
+                         : device.shared_limit - (rows <= FEW_ITEM_ROWS ? 20 << 10 : 0);
+    const auto grows = [&](int n_row_stages, int n_weight_stages) {
+        trial = *this;
+        if (trial.fits(device, n_row_stages, n_weight_stages) && trial.shared_bytes <= room)
+            *this = trial;
+    };
+    fits_well(device);
+    grows(row_stages, 2);
+    grows(3, weight_stages);
+    for (int n = 2; n <= MOST_WEIGHT_STAGES; n++) {
+        grows(row_stages, n);
+        if (n == 4)
+            grows(MOST_ROW_STAGES, weight_stages);
+    }
+
+    for (int i = 0; i < p.n_parts; i++)
+        is_read_once = p.parts[i].groups.blocks ? rows < most_item_rows(cores) - ROW_STEP
+                                                : p.parts[i].n_rows <= rows;
+    copies = {device.overlaps, is_read_once ? READ_ONCE : READ_AGAIN};
+    lets_next_start = rows <= FEW_ITEM_ROWS || n_blocks >= device.n_multiprocessors;
+}
+
+int expert_item_rows(const Device &device, Cores cores, int average_rows, int bytes_per_tile) {
+    ProductLayout layout = ProductLayout();
+    layout.n_groups = MOST_GROUPS, layout.slot_bytes = bytes_per_tile;
+    layout.rows = MIN(ROUND_UP(2 * average_rows + 8, ROW_STEP), most_item_rows(cores));
+    while (layout.rows > ROW_STEP && !layout.fits_well(device))
+        layout.rows -= ROW_STEP;
+    return layout.rows;
+}

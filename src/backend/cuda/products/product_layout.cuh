@@ -1,0 +1,68 @@
+/* How a product is cut into items, and where things lie in a block's shared memory. None of it
+ * affects the results. */
+#pragma once
+
+#include "backend/cuda/products/product_parts.cuh"
+
+constexpr int GROUP_WARPS = 4, MOST_GROUPS = 2; /* warpgroups that multiply, a strip to each warp */
+constexpr int MOST_WEIGHT_STAGES = 8, MOST_ROW_STAGES = 4;
+constexpr int FEW_ITEM_ROWS = 32; /* up to here, a block leaves registers for a small kernel */
+constexpr int TILE_ROW_BYTES = TILE_COLUMNS * sizeof(Half);
+
+constexpr int most_item_rows(Cores cores) {
+    return cores == Cores::WGMMA ? 128 : 64;
+}
+
+/* Where an item's row goes, and what its results are multiplied by. */
+struct alignas(8) RowTarget {
+    int output;
+    float factor;
+};
+
+/* A ring of stages that one side fills and the other empties. */
+template <int MOST_STAGES>
+struct Ring {
+    Barrier filled[MOST_STAGES], emptied[MOST_STAGES];
+};
+
+/* What a warpgroup needs to know of an item. It comes with the item's first weights. */
+struct alignas(16) ItemHeader {
+    int part, plane, first_strip, n_rows; /* no rows: there are no more items */
+};
+
+struct ProductBarriers {
+    ItemHeader headers[MOST_GROUPS][MOST_WEIGHT_STAGES];
+    Ring<MOST_WEIGHT_STAGES> weights[MOST_GROUPS];
+    Ring<MOST_ROW_STAGES> rows;
+    Barrier turns[MOST_GROUPS];
+};
+
+/* A warpgroup's results for ROW_STEP rows, on their way out. The padding spreads the banks. */
+using ResultRows = float[ROW_STEP][GROUP_WARPS * STRIP_ROWS + 4];
+
+/* An item is `rows` rows or fewer by a strip for each multiplying warp. In shared memory come the
+ * stages of rows, then those of weights, and then the rest. */
+struct ProductLayout {
+    int rows, n_groups;
+    int row_stages, weight_stages, slot_bytes;
+    int weights_at, scales_at, targets_at, results_at, barriers_at, shared_bytes;
+    int n_blocks;
+    CopyMode copies;
+    bool lets_next_start; /* otherwise its blocks would pile up on a few idle multiprocessors */
+
+    /* Also numbers the product's items. */
+    ProductLayout(const Device &, Product &, Cores);
+
+  private:
+    ProductLayout() = default;
+    friend int expert_item_rows(const Device &, Cores, int, int);
+
+    bool fits(const Device &, int n_row_stages, int n_weight_stages);
+    bool fits_well(const Device &);
+    int blocks_per_multiprocessor(const Device &) const;
+    int count_items(Product &) const;
+    double estimate(const Device &, Product &, Cores) const;
+};
+
+/* The item_rows that suits groups of this average size, and leaves room for tiles of this size. */
+int expert_item_rows(const Device &, Cores, int average_rows, int bytes_per_tile);
