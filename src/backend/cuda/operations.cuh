@@ -42,6 +42,7 @@ struct RouterScores {
 size_t route_bytes(const backend *, const op *);
 
 void run_experts(Device &, const op &, Cores, bool fused);
+bool experts_suit_strips(const Device &, const op &);
 void run_experts_by_strips(Device &, const op &);
 size_t experts_by_strips_bytes(const backend *, const op *);
 /* For a single row, the kernels of the `experts` that follows a `route` choose for themselves. */

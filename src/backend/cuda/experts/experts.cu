@@ -2,10 +2,7 @@
  * shared expert rides along. */
 #include "backend/cuda/experts/experts.cuh"
 
-#include <string.h>
-
 #include "backend/cuda/clamp.cuh"
-#include "backend/cuda/experts/choice.cuh"
 #include "backend/cuda/products/product_layout.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 #include "backend/cuda/split/split.cuh"
@@ -93,14 +90,6 @@ int largest_tile_bytes(const ffn &f) {
     if (!f.gate.data)
         return 0;
     return std::max({tile_bytes(f.gate.type), tile_bytes(f.up.type), tile_bytes(f.down.type)});
-}
-
-bool suits_strips(const Device &device, const op &o) {
-    const auto fits = [&](const ffn &f) {
-        return f.gate.n_in <= most_decode_inputs(device, 2) &&
-               f.down.n_in <= most_decode_inputs(device, 1);
-    };
-    return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
 }
 
 } // namespace
@@ -194,17 +183,6 @@ void GroupedExperts::add_outputs(const int32_t *planes) {
                   routed.outputs, shared.n_pairs ? shared.outputs : nullptr, routes, in.stride);
 }
 
-/* That pays only where kernels overlap, which those of `mma` do not. */
-bool experts_will_choose(const Device &device, const op *route) {
-    const op *next = route + 1;
-    return route->kind == OP_ROUTE && route->pass == PASS_DECODE && route->n_rows == 1 &&
-           route->route.n_experts <= MOST_QUICKLY_CHOSEN && next < device.end &&
-           next->kind == OP_EXPERTS && next->pass == PASS_DECODE && next->n_rows == 1 &&
-           next->experts.routes.experts == route->route.routes.experts &&
-           strcmp(next->variant->name, "mma") != 0 && suits_strips(device, *next) &&
-           !split_layer_of(device, next);
-}
-
 size_t experts_fused_bytes(const backend *base, const op *o) {
     op few = *o;
     few.n_rows = MIN(o->n_rows, GROUP_ROWS);
@@ -219,7 +197,7 @@ size_t experts_unfused_bytes(const backend *base, const op *o) {
 void run_experts(Device &device, const op &o, Cores cores, bool fused) {
     const experts_op &what = o.experts;
     const bool is_split_prefill = o.pass == PASS_PREFILL && split_layer_of(device, &o);
-    if (fused && !is_split_prefill && suits_strips(device, o))
+    if (fused && !is_split_prefill && experts_suit_strips(device, o))
         return run_experts_by_strips(device, o);
     GroupedExperts steps(device, o, cores, fused);
     steps.take_input();

@@ -3,9 +3,12 @@
  * A pair is a row and one of its slots, numbered row * n_slots + slot. The pairs that chose the
  * same expert form groups, each led by its first pair, so an expert is read once. A launch has
  * blocks of strips for each possible leader, and then for each group of the shared expert's. */
+#include <string.h>
+
 #include "backend/cuda/clamp.cuh"
 #include "backend/cuda/experts/choice.cuh"
 #include "backend/cuda/products/strip.cuh"
+#include "backend/cuda/split/split.cuh"
 
 namespace {
 
@@ -212,6 +215,25 @@ struct Plan : Experts {
 };
 
 } // namespace
+
+bool experts_suit_strips(const Device &device, const op &o) {
+    const auto fits = [&](const ffn &f) {
+        return f.gate.n_in <= most_decode_inputs(device, 2) &&
+               f.down.n_in <= most_decode_inputs(device, 1);
+    };
+    return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
+}
+
+/* That pays only where kernels overlap, which those of `mma` do not. */
+bool experts_will_choose(const Device &device, const op *route) {
+    const op *next = route + 1;
+    return route->kind == OP_ROUTE && route->pass == PASS_DECODE && route->n_rows == 1 &&
+           route->route.n_experts <= MOST_QUICKLY_CHOSEN && next < device.end &&
+           next->kind == OP_EXPERTS && next->pass == PASS_DECODE && next->n_rows == 1 &&
+           next->experts.routes.experts == route->route.routes.experts &&
+           strcmp(next->variant->name, "mma") != 0 && experts_suit_strips(device, *next) &&
+           !split_layer_of(device, next);
+}
 
 size_t experts_by_strips_bytes(const backend *base, const op *o) {
     return bytes_of<Plan>(base, o);
