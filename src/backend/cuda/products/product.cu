@@ -123,11 +123,6 @@ struct RowStage {
     DEVICE uint32_t start() const {
         return __shfl_sync(ALL_LANES, (shared_address(values) & 0x3FFFF) / 16, 0);
     }
-    /* The operand of the wgmma() of one step. */
-    DEVICE static uint64_t descriptor(uint32_t start, int step) {
-        constexpr uint64_t SWIZZLE_128 = 1ULL << 62, STRIDE = (uint64_t)EIGHT_ROWS / 16 << 32;
-        return SWIZZLE_128 | STRIDE | (start + (1 << 16) + (step / 4 * SLAB + step % 4 * 32) / 16);
-    }
 };
 
 /* ---- Loading ----
@@ -297,12 +292,18 @@ DEVICE void add_by_wgmma(float *sums, DecodedTile &tile, const RowStage &stage, 
                                                               issued);
         return add_by_wgmma<ROWS, MIDDLE>(sums, tile, stage, start, n_rows, issued);
     } else {
+        const auto descriptor = [&](int step) {
+            constexpr uint64_t SWIZZLE_128 = 1ULL << 62,
+                               STRIDE = (uint64_t)RowStage::EIGHT_ROWS / 16 << 32;
+            return SWIZZLE_128 | STRIDE |
+                   (start + (1 << 16) + (step / 4 * RowStage::SLAB + step % 4 * 32) / 16);
+        };
         float c[ROWS / 2];
         wgmma_begin_afresh(c, tile.operands);
-        wgmma<ROWS, false, false>(c, tile.operands[0], RowStage::descriptor(start, 0));
+        wgmma<ROWS, false, false>(c, tile.operands[0], descriptor(0));
 #pragma unroll
         for (int step = 1; step < TILE_STEPS; step++)
-            wgmma<ROWS>(c, tile.operands[step], RowStage::descriptor(start, step));
+            wgmma<ROWS>(c, tile.operands[step], descriptor(step));
         wgmma_commit();
         issued();
         wgmma_wait(c);
