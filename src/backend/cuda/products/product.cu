@@ -338,7 +338,7 @@ DEVICE void add_rows_by_mma(float *sums, const Tile &tile, const RowStage &stage
 #pragma unroll
     for (int first = 0; first < MOST_ROWS; first += 32) {
         if (MOST_ROWS > 16 && n_rows > first + 16)
-            add_by_mma<MIN(MOST_ROWS, 32)>(sums, tile, stage, first);
+            add_by_mma<MOST_ROWS == 16 ? 16 : 32>(sums, tile, stage, first);
         else if (n_rows > first + 8)
             add_by_mma<16>(sums, tile, stage, first);
         else if (first == 0 || n_rows > first)
@@ -534,7 +534,8 @@ DEVICE void await_inputs(const ProductLayout &layout) {
     layout.lets_next_start ? take_turn() : await_earlier_kernels();
 }
 
-/* With few rows, the bound of 512 threads leaves a quarter of the registers to other kernels. */
+/* With few rows, the bound of 512 threads leaves a quarter of the registers to other kernels. With
+ * the fewest, two blocks share a multiprocessor. */
 template <Cores CORES, int MOST_ROWS>
 __global__ void __launch_bounds__(MOST_ROWS == FEW_ITEM_ROWS ? 512 : 384,
                                   MOST_ROWS == ROW_STEP ? 2 : 1)

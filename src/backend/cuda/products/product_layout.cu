@@ -56,7 +56,8 @@ double ProductLayout::estimate(const Device &device, Product &p, Cores cores) co
     const int chain = rows <= FEW_ITEM_ROWS ? 800 + 8 * rows : 1100 + per_row * rows;
     const int per_tile = std::max({n_groups * per_row * rows, chain, bytes / 28});
     const int per_item = p.parts[0].weights->n_tiles * per_tile + 200 + 8 * rows;
-    return (double)CEIL_DIV(count_items(p), device.n_multiprocessors) * per_item;
+    const int n_waves = CEIL_DIV(count_items(p), device.n_multiprocessors);
+    return (double)n_waves * per_item;
 }
 
 ProductLayout::ProductLayout(const Device &device, Product &p, Cores cores) : ProductLayout() {
