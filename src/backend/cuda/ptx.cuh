@@ -395,7 +395,7 @@ struct Barrier {
 
 /* Adds to four aligned values of which this thread is the only writer, without waiting for them. */
 DEVICE void add_to_memory(float *to, float4 v) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
     atomicAdd((float4 *)to, v);
 #else
     atomicAdd(to, v.x), atomicAdd(to + 1, v.y), atomicAdd(to + 2, v.z), atomicAdd(to + 3, v.w);
