@@ -35,7 +35,7 @@ add_definition(ops/states.h "typedef struct {[^}]*} head_state;")
 foreach(path quant/blocks.h quant/codebooks.c backend/shaders/arguments.h)
   add_file(${path})
 endforeach()
-foreach(name common decoders encoders rows teams tiles route heads attention indexer linear streams
+foreach(name common decoders encoders rows matvec matmul route heads attention indexer linear streams
     sample)
   add_file(backend/metal/kernels/${name}.metal)
 endforeach()

@@ -22,14 +22,14 @@
 
 enum {
     GUARD_BYTES = 1 << 20,
-    POISON = 0xFF,                 /* NaN, or -1 */
-    WATCHED_BYTES = 64,            /* before a buffer that starts inside a page */
-    PROMISED_THREADS = 256,        /* a kernel's registers may allow no more, unless it asks */
-    MOST_POISONED_BYTES = 4 << 20, /* larger buffers are left untouched, and cost nothing */
-    MOST_ARGUMENT_BYTES = 256
+    POISON = 0xFF,                /* NaN, or -1 */
+    WATCHED_BYTES = 64,           /* before a buffer that starts inside a page */
+    PROMISED_THREADS = 256,       /* a kernel's registers may allow no more, unless it asks */
+    MAX_POISONED_BYTES = 4 << 20, /* larger buffers are left untouched, and cost nothing */
+    MAX_ARGUMENT_BYTES = 256
 };
 
-static const size_t WORKING_SET_BYTES = ((size_t)32 << 30) / 3, MOST_BUFFER_BYTES = (size_t)8 << 30;
+static const size_t WORKING_SET_BYTES = ((size_t)32 << 30) / 3, MAX_BUFFER_BYTES = (size_t)8 << 30;
 
 /* The function constants of the running pipeline. */
 _Alignas(16) int32_t emulated_constants[16];
@@ -46,13 +46,13 @@ struct gpu_buffer {
 
 struct gpu_pipeline {
     int kernel;
-    int32_t most_threads, constants[N_CONSTANTS];
+    int32_t max_threads, constants[N_CONSTANTS];
     gpu_pipeline *next;
 };
 
 typedef struct {
     gpu_launch launch;
-    uint64_t arguments[MOST_ARGUMENT_BYTES / sizeof(uint64_t)];
+    uint64_t arguments[MAX_ARGUMENT_BYTES / sizeof(uint64_t)];
 } command;
 
 struct gpu {
@@ -75,9 +75,9 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
     self->fault = getenv("GLOAM_EMULATOR_FAULT");
     if (self->fault && strcmp(self->fault, "barriers") == 0)
         barrier_removed = EVERY_SITE;
-    self->shared = gpu_allocate(self, &(void *){NULL}, MOST_SHARED_BYTES);
+    self->shared = gpu_allocate(self, &(void *){NULL}, MAX_SHARED_BYTES);
     assert(self->shared);
-    *properties = (gpu_properties){"Metal emulator", "Linux", WORKING_SET_BYTES, MOST_BUFFER_BYTES,
+    *properties = (gpu_properties){"Metal emulator", "Linux", WORKING_SET_BYTES, MAX_BUFFER_BYTES,
                                    self->page_bytes};
     *opened = self;
     return GLOAM_OK;
@@ -103,7 +103,7 @@ gloam_status gpu_compile(gpu *self, const char *source, gloam_error *error) {
 }
 
 /* Clang drops max_total_threads_per_threadgroup, so it is read from the source. */
-static int32_t most_threads_of(const char *source, const char *kernel) {
+static int32_t max_threads_of(const char *source, const char *kernel) {
 #define LIMIT(name)                                                                                \
     { #name, name }
     static const struct {
@@ -123,7 +123,7 @@ static int32_t most_threads_of(const char *source, const char *kernel) {
     return PROMISED_THREADS;
 }
 
-gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *most_threads, gpu *self,
+gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *max_threads, gpu *self,
                             const char *kernel, const int32_t constants[N_CONSTANTS],
                             gloam_error *error) {
     assert(self->source);
@@ -136,16 +136,16 @@ gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *most_threads, gpu 
     if (!built)
         return FAIL_MEMORY(error);
     *built = (gpu_pipeline){.kernel = (int)index,
-                            .most_threads = most_threads_of(self->source, kernel),
+                            .max_threads = max_threads_of(self->source, kernel),
                             .next = self->pipelines};
     memcpy(built->constants, constants, sizeof built->constants);
     *pipeline = self->pipelines = built;
-    *most_threads = built->most_threads;
+    *max_threads = built->max_threads;
     return GLOAM_OK;
 }
 
 gpu_buffer *gpu_allocate(gpu *self, void **contents, size_t bytes) {
-    assert(bytes > 0 && bytes <= MOST_BUFFER_BYTES);
+    assert(bytes > 0 && bytes <= MAX_BUFFER_BYTES);
     const size_t usable = ROUND_UP(bytes, self->page_bytes), mapped = usable + 2UL * GUARD_BYTES;
     char *mapping = mmap(NULL, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
@@ -157,15 +157,14 @@ gpu_buffer *gpu_allocate(gpu *self, void **contents, size_t bytes) {
         free(made);
         return NULL;
     }
-    memset(first, POISON, usable <= MOST_POISONED_BYTES ? usable : usable - bytes);
+    memset(first, POISON, usable <= MAX_POISONED_BYTES ? usable : usable - bytes);
     *made = (gpu_buffer){first + usable - bytes, mapping, bytes, mapped};
     *contents = made->contents;
     return made;
 }
 
 gpu_buffer *gpu_wrap(gpu *self, const void *pages, size_t bytes) {
-    if ((uintptr_t)pages % self->page_bytes || bytes % self->page_bytes ||
-        bytes > MOST_BUFFER_BYTES)
+    if ((uintptr_t)pages % self->page_bytes || bytes % self->page_bytes || bytes > MAX_BUFFER_BYTES)
         return NULL;
     gpu_buffer *made = malloc(sizeof *made);
     if (made)
@@ -196,11 +195,11 @@ void gpu_commit(gpu *self) {
 
 static const char *launch_fault(const gpu_launch *launch) {
     const emulated_signature wanted = emulated_signature_of(launch->pipeline->kernel);
-    if (launch->n_threads < 1 || launch->n_threads > launch->pipeline->most_threads)
+    if (launch->n_threads < 1 || launch->n_threads > launch->pipeline->max_threads)
         return "has more threads in a group than its pipeline allows, or none";
     if (launch->n_threads % EMULATED_LANES)
         return "must have whole simdgroups";
-    if (launch->shared_bytes > MOST_SHARED_BYTES || launch->shared_bytes % 16)
+    if (launch->shared_bytes > MAX_SHARED_BYTES || launch->shared_bytes % 16)
         return "may have up to 32768 bytes of threadgroup memory, in multiples of 16";
     if ((launch->shared_bytes > 0) != wanted.n_shared ||
         launch->n_buffers + 1 != (size_t)wanted.n_buffers ||
@@ -231,7 +230,7 @@ static gloam_status run_command(gpu *self, command *queued, gloam_error *error) 
         for (size_t i = 0; i < launch->n_buffers; i++)
             emulated.buffers[i + 1] =
                 launch->buffers[i].buffer->contents + launch->buffers[i].offset;
-        emulated.shared = self->shared->contents + MOST_SHARED_BYTES - launch->shared_bytes;
+        emulated.shared = self->shared->contents + MAX_SHARED_BYTES - launch->shared_bytes;
         fault = threads_run(pipeline->kernel, launch->n_groups, launch->n_threads,
                             launch->shared_bytes);
     }

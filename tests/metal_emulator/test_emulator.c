@@ -52,13 +52,13 @@ static void every_barrier_is_missed_when_it_is_removed(void **state) {
         shape_attend((case_rows){PASS_PREFILL, 17, 1, 130}, heads, TYPE_Q4_0, TYPE_Q8_0),
         shape_pooled_index(short_prefill, (indexer_shape){64, 0, 16, 36}, TYPE_Q8_0),
         shape_linear(short_prefill, 1, 128)};
-    bool is_missed[MOST_SITES] = {0};
+    bool is_missed[MAX_SITES] = {0};
     int n_missed = 0;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         memset(barriers_reached, 0, sizeof barriers_reached);
         barrier_removed = NO_SITE;
         assert_true(passes(*state, cases[i]));
-        for (barrier_removed = 0; barrier_removed < MOST_SITES; barrier_removed++)
+        for (barrier_removed = 0; barrier_removed < MAX_SITES; barrier_removed++)
             if (barriers_reached[barrier_removed] && !is_missed[barrier_removed])
                 n_missed += is_missed[barrier_removed] = !passes(*state, cases[i]);
     }
@@ -150,7 +150,7 @@ static void kernels_flush_subnormal_floats_and_the_host_does_not(void **state) {
     const slots_arguments arguments = {.width = COUNT_OF(ups)};
     launch_kernel(&(encoding){.device = (shader_backend *)device},
                   &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(rows[0], rows[1]),
-                            .n_threads = TEAM_THREADS});
+                            .n_threads = MATVEC_THREADS});
     assert_ok(device->finish(device, &error), &error);
     assert_true(rows[0][0] == 32 * FLT_MIN && rows[0][1] == 0);
     assert_true(32 * rows[1][1] == 16 * FLT_MIN);

@@ -73,7 +73,7 @@ static void the_first_start_proves_every_pipeline_of_the_trunk(void **state) {
     assert_string_equal(device->shaders.base.name, "metal");
     const size_t proven = device->pipelines.length;
     rig_generate(&(int32_t){0}, self, (generation_request){self->text, 20, .max_tokens = 1});
-    for (int32_t n_rows = 1; n_rows <= TEAM_INPUTS; n_rows++)
+    for (int32_t n_rows = 1; n_rows <= MATVEC_INPUTS; n_rows++)
         free(rig_logits(self, self->sequence, self->text, n_rows, PASS_DECODE));
     assert_int_equal(device->pipelines.length, proven);
 }

@@ -13,12 +13,12 @@
 
 enum {
     STACK_BYTES = (32 << 10) + 5 * 64, /* no power of two, lest all stacks share a cache set */
-    MOST_SIMDS = MOST_THREADS / EMULATED_LANES,
-    ENDED = MOST_SITES
+    MAX_SIMDS = MAX_THREADS / EMULATED_LANES,
+    ENDED = MAX_SITES
 };
 
 emulated_thread emulated;
-bool barriers_reached[MOST_SITES];
+bool barriers_reached[MAX_SITES];
 int barrier_removed = NO_SITE;
 
 typedef struct {
@@ -27,10 +27,10 @@ typedef struct {
     unsigned long matrix_calls;
 } stop;
 
-static _Alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
+static _Alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 /* Two in turn: some lanes write the next meeting's while others still read the last one's. */
 static _Alignas(64) char boards[2][EMULATED_LANES * EMULATED_VALUE_BYTES];
-static fiber fibers[MOST_THREADS], scheduler;
+static fiber fibers[MAX_THREADS], scheduler;
 static sigjmp_buf escape;
 static const char *volatile fault;
 static int running_kernel, direction = 1;
@@ -60,7 +60,7 @@ void emulated_meet(int site) {
 }
 
 void emulated_barrier(int site, int whole_group) {
-    assert(site < MOST_SITES);
+    assert(site < MAX_SITES);
     barriers_reached[site] = true;
     if (site != barrier_removed && barrier_removed != EVERY_SITE)
         arrive(site, whole_group);

@@ -14,7 +14,7 @@ typedef struct {
     kernel_id kernel;
     int32_t constants[N_CONSTANTS];
     gpu_pipeline *built;
-    int32_t most_threads;
+    int32_t max_threads;
 } pipeline;
 
 static gloam_status build_pipeline(pipeline *found, metal_backend *self, const launch *wanted,
@@ -22,7 +22,7 @@ static gloam_status build_pipeline(pipeline *found, metal_backend *self, const l
     *found = (pipeline){.kernel = wanted->kernel};
     memcpy(found->constants, wanted->constants, sizeof found->constants);
     const char *name = kernel_names[wanted->kernel];
-    const gloam_status status = gpu_specialize(&found->built, &found->most_threads, self->gpu, name,
+    const gloam_status status = gpu_specialize(&found->built, &found->max_threads, self->gpu, name,
                                                found->constants, error);
     if (status != GLOAM_OK) {
         error_prefix(error, "%s does not compile", name);
@@ -49,9 +49,9 @@ static gloam_status dispatch(metal_backend *self, const launch *wanted, bool ove
                              gloam_error *error) {
     pipeline found;
     TRY(find_pipeline(&found, self, wanted, error));
-    if (wanted->n_threads > found.most_threads)
+    if (wanted->n_threads > found.max_threads)
         return FAIL(error, GLOAM_ERROR_DEVICE, "%s needs %d threads in a group, and may have %d",
-                    kernel_names[wanted->kernel], wanted->n_threads, found.most_threads);
+                    kernel_names[wanted->kernel], wanted->n_threads, found.max_threads);
     gpu_launch bound = {.pipeline = found.built,
                         .arguments = wanted->arguments,
                         .argument_bytes = wanted->argument_bytes,

@@ -13,7 +13,7 @@ typedef struct {
     char name[64];            /* "Apple M3 Ultra" */
     char system[64];          /* whose compiler and driver run the kernels */
     size_t working_set_bytes; /* that all buffers together should stay within */
-    size_t most_buffer_bytes;
+    size_t max_buffer_bytes;
     size_t page_bytes;
 } gpu_properties;
 
@@ -23,8 +23,8 @@ void gpu_close(gpu *); /* also frees its pipelines */
 
 gloam_status gpu_compile(gpu *, const char *source, gloam_error *);
 
-/* The compiled kernel with these function constants, for threadgroups of up to `most_threads`. */
-gloam_status gpu_specialize(gpu_pipeline **, int32_t *most_threads, gpu *, const char *kernel,
+/* The compiled kernel with these function constants, for threadgroups of up to `max_threads`. */
+gloam_status gpu_specialize(gpu_pipeline **, int32_t *max_threads, gpu *, const char *kernel,
                             const int32_t constants[N_CONSTANTS], gloam_error *);
 
 /* Memory that the host and the GPU share. Both return NULL on failure. `gpu_wrap` takes whole pages
@@ -42,7 +42,7 @@ typedef struct {
     gpu_pipeline *pipeline;
     const void *arguments; /* copied, and bound at index 0 */
     size_t argument_bytes;
-    gpu_binding buffers[MOST_BUFFERS]; /* from index 1 */
+    gpu_binding buffers[MAX_BINDINGS]; /* from index 1 */
     size_t n_buffers;
     size_t shared_bytes; /* of threadgroup memory: a multiple of 16 */
     int32_t n_groups[3], n_threads;

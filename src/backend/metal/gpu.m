@@ -70,7 +70,7 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
         })
         *properties =
             (gpu_properties){.working_set_bytes = state.device.recommendedMaxWorkingSetSize,
-                             .most_buffer_bytes = state.device.maxBufferLength,
+                             .max_buffer_bytes = state.device.maxBufferLength,
                              .page_bytes = os_page_bytes()};
         snprintf(properties->name, sizeof properties->name, "%s", state.device.name.UTF8String);
         snprintf(properties->system, sizeof properties->system, "macOS %s",
@@ -113,7 +113,7 @@ gloam_status gpu_compile(gpu *handle, const char *source, gloam_error *error) {
     }
 }
 
-gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *most_threads, gpu *handle,
+gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *max_threads, gpu *handle,
                             const char *kernel, const int32_t constants[N_CONSTANTS],
                             gloam_error *error) {
     @autoreleasepool {
@@ -136,7 +136,7 @@ gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *most_threads, gpu 
                         SIMD_LANES);
         [state.pipelines addObject:built];
         *pipeline = (gpu_pipeline *)(__bridge void *)built;
-        *most_threads = (int32_t)built.maxTotalThreadsPerThreadgroup;
+        *max_threads = (int32_t)built.maxTotalThreadsPerThreadgroup;
         return GLOAM_OK;
     }
 }

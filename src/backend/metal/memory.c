@@ -47,12 +47,12 @@ gpu_binding memory_binding(const metal_backend *self, const void *address) {
 }
 
 static gloam_status check_length(const metal_backend *self, size_t bytes, gloam_error *error) {
-    if (bytes <= self->properties.most_buffer_bytes)
+    if (bytes <= self->properties.max_buffer_bytes)
         return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_MEMORY,
                 "a buffer of %.2f GB is needed, and the %s allows at most %.2f GB for one",
                 1e-9 * (double)bytes, self->shaders.base.device,
-                1e-9 * (double)self->properties.most_buffer_bytes);
+                1e-9 * (double)self->properties.max_buffer_bytes);
 }
 
 static gloam_status add_region(metal_backend *self, region added, gloam_error *error) {

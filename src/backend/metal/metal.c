@@ -75,7 +75,7 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
         (backend){.name = "metal",
                   .prefill_rows = 2048,
                   .decode_rows = 32,
-                  .most_allocation_bytes = self->properties.most_buffer_bytes,
+                  .most_allocation_bytes = self->properties.max_buffer_bytes,
                   .unproven = random_hash(random_hash(0, metal_source), self->properties.system),
                   .close = close_device,
                   .write = copy,

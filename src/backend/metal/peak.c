@@ -9,7 +9,7 @@ enum {
     N_THREADS = 1 << 17,
     OUT_FLOATS = N_THREADS / SIMD_LANES * BLOCK_SIDE * BLOCK_SIDE * BLOCK_SIDE,
     PRODUCT_STEPS = 512,
-    MOST_SAMPLES = 64
+    MAX_SAMPLES = 64
 };
 
 static const double SAMPLING_SECONDS = 0.2; /* the GPU's clock rises only under load */
@@ -18,7 +18,7 @@ static double least_seconds(metal_backend *self, kernel_id kernel, int32_t n_ste
                             void *out) {
     const measure_arguments arguments = {N_THREADS, n_steps};
     double least = INFINITY, total = 0;
-    for (int i = 0; i < MOST_SAMPLES && total < SAMPLING_SECONDS; i++) {
+    for (int i = 0; i < MAX_SAMPLES && total < SAMPLING_SECONDS; i++) {
         launch_kernel(&(encoding){.device = &self->shaders},
                       &(launch){kernel, ARGUMENTS(arguments), BUFFERS(in, out),
                                 .n_groups = {N_THREADS / SMALL_GROUP}, .n_threads = SMALL_GROUP});

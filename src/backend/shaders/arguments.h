@@ -13,10 +13,10 @@ typedef uint32_t shared_counter;
 #define FOR_EACH_KERNEL(X)                                                                         \
     X(embed_rows)                                                                                  \
     X(normalize_rows)                                                                              \
-    X(multiply_rows)                                                                               \
-    X(multiply_slots)                                                                              \
+    X(matvec)                                                                                      \
+    X(matvec_experts)                                                                              \
     X(down_slots)                                                                                  \
-    X(multiply_tiles)                                                                              \
+    X(matmul)                                                                                      \
     X(choose_experts)                                                                              \
     X(group_by_expert)                                                                             \
     X(apply_gates)                                                                                 \
@@ -40,27 +40,28 @@ enum {
     CONSTANT_TYPE,
     CONSTANT_SECOND_TYPE,
     CONSTANT_UNROLLED,
-    CONSTANT_TEAM_LANES,
+    CONSTANT_LANES_PER_ROW,
     CONSTANT_IS_FUSED,
     N_CONSTANTS
 };
 
 enum {
-    MOST_BUFFERS = 16, /* that a kernel takes */
+    MAX_BINDINGS = 16, /* The most buffers that a kernel takes. */
     SIMD_LANES = 32,
     SMALL_GROUP = 256, /* threads */
     LARGE_GROUP = 1024,
-    RUN_WEIGHTS = 16, /* what a decoder yields at a time */
-    BLOCK_SIDE = 8    /* of a simdgroup matrix */
+    SUBBLOCK_WEIGHTS = 16, /* what a decoder yields at a time */
+    BLOCK_SIDE = 8         /* of a simdgroup matrix */
 };
 
 /* ---- Products ---- */
 
 enum {
-    TEAM_OUTPUTS = 4, /* dot products that a team of lanes works on at once */
-    TEAM_INPUTS = 4,  /* the most rows that share one reading of the weights */
-    LEAST_TEAM_LANES = 4,
-    TEAM_THREADS = 64,
+    MATVEC_OUTPUTS = 4, /* dot products that the lanes of a row work on at once */
+    MATVEC_INPUTS = 4,  /* the most rows that share one reading of the weights */
+    MIN_LANES_PER_ROW = 4,
+    MATVEC_THREADS = 64,
+    ELEMENTWISE_THREADS = 64,
     DOWN_THREADS = 9 * SIMD_LANES, /* at most */
 
     TILE_SIDE = 64, /* rows, and outputs */
@@ -92,9 +93,9 @@ typedef struct {
     int32_t accumulates;
     float eps;
     float limit; /* of a gated product, as in ffn */
-} product_arguments;
+} matmul_arguments;
 
-/* Up to TILE_SIDE slots that chose one expert: members[first], and those after it. */
+/* Up to TILE_SIDE slots that chose one expert: sorted_slots[first], and those after it. */
 typedef struct {
     int32_t expert, first, count;
 } expert_tile;
@@ -140,10 +141,10 @@ enum {
     TILE_QUERIES = QUERY_BLOCKS * BLOCK_SIDE,
     STEP_KEYS = 64,
     SCORE_STRIDE = STEP_KEYS + 4,
-    PATCH_DIMS = 64, /* of BLOCK_SIDE cache rows, which a simdgroup decodes for itself */
-    PATCH_STRIDE = PATCH_DIMS + 4,
-    PATCH_FLOATS = BLOCK_SIDE * PATCH_STRIDE,
-    MOST_VALUE_DIMS = SMALL_GROUP / SIMD_LANES * PATCH_DIMS,
+    KV_TILE_DIMS = 64, /* of BLOCK_SIDE cache rows, which a simdgroup decodes for itself */
+    KV_TILE_STRIDE = KV_TILE_DIMS + 4,
+    KV_TILE_FLOATS = BLOCK_SIDE * KV_TILE_STRIDE,
+    MAX_VALUE_DIMS = SMALL_GROUP / SIMD_LANES * KV_TILE_DIMS,
     SCORING_THREADS = 128,
     SCORING_KEYS = 128,
     RADIX = 256
@@ -157,38 +158,38 @@ typedef struct {
     int32_t n_normed; /* the first values */
     float eps;
     int32_t has_shift;
-    int32_t first_turned, n_turned, turns_halves;
+    int32_t rope_offset, rope_dims, rope_halves;
     int32_t is_rotated;
     /* To the row's place in the cache, or else to its own row of the output. */
     int32_t is_cached, group_heads;
     uint32_t out_row_bytes, out_group_bytes, out_head_bytes, out_skipped_bytes;
 } prepare_arguments;
 
-/* Queries are [n_groups, n_rows, group_heads, key_dims]. A bundle of them shares a list of keys:
- * the heads of a row, or of all the rows of a dense prefill. Tiles do not cross bundles. */
+/* Queries are [n_groups, n_rows, group_heads, key_dims]. A pack of them shares a list of keys:
+ * the heads of a row, or of all the rows of a dense prefill. Tiles do not cross packs. */
 typedef struct {
     uint32_t row_bytes, group_bytes, key_bytes; /* values start `key_bytes` into their group */
     int32_t key_dims, value_dims;
     int32_t n_rows, n_groups, group_heads;
-    int32_t bundle_queries, bundle_tiles, tile_queries, n_tiles;
-    int32_t most_splits, n_splits; /* a row has no more than either */
+    int32_t pack_queries, pack_tiles, tile_queries, n_tiles;
+    int32_t max_splits, n_splits; /* a row has no more than either */
     int32_t n_simds;
     int32_t top_k; /* 0: dense */
     int32_t is_rotated;
     float scale;
 } attend_arguments;
 
-/* In threadgroup memory, where a patch for each simdgroup follows it. */
+/* In threadgroup memory, where a K/V tile for each simdgroup follows it. */
 typedef struct {
     float scores[TILE_QUERIES * SCORE_STRIDE];
-    float shrinkage[TILE_QUERIES * BLOCK_SIDE]; /* diagonal matrices */
+    float rescale[TILE_QUERIES * BLOCK_SIDE]; /* diagonal matrices */
     float highest[TILE_QUERIES], total[TILE_QUERIES];
 } softmax_state;
 
 typedef struct {
     uint32_t row_bytes;
     int32_t width, n_heads, score_stride, top_k, n_threads;
-    int32_t span, most_keys; /* the positions that share a key, and the keys that a row selects */
+    int32_t span, max_keys; /* the positions that share a key, and the keys that a row selects */
 } index_arguments;
 
 typedef struct {
@@ -207,8 +208,8 @@ typedef struct {
 
 enum {
     COLUMN_LANES = 4, /* share a column of M, which they hold in registers */
-    MOST_LINEAR_DIMS = 128,
-    LINEAR_THREADS = COLUMN_LANES * MOST_LINEAR_DIMS /* at most */
+    MAX_LINEAR_DIMS = 128,
+    LINEAR_THREADS = COLUMN_LANES * MAX_LINEAR_DIMS /* at most */
 };
 
 typedef struct {

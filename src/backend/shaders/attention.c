@@ -1,24 +1,24 @@
-/* Latent attention, grouped-query attention and the indexer. A long prefill goes a slab of rows at
+/* Latent attention, grouped-query attention and the indexer. A long prefill goes a slice of rows at
  * a time, which bounds its scratch memory and the time of a command buffer. */
 #include "backend/shaders/operations.h"
 #include "base/sizes.h"
 #include "ops/formulas.h"
 
-enum { MOST_SPLITS = 64, SLAB_ROWS = 256, SLAB_SCORES = 16 << 20 };
+enum { MAX_SPLITS = 64, SLICE_ROWS = 256, SLICE_SCORES = 16 << 20 };
 
 /* Consecutive rows of the operation. */
 typedef struct {
     int32_t first, n_rows;
     row_places places;
-} slab;
+} row_slice;
 
-static slab slab_of(const encoding *e, row_places places, int32_t first, int32_t most_rows) {
-    const int32_t n_rows = MIN(e->op->n_rows - first, most_rows);
+static row_slice slice_of(const encoding *e, row_places places, int32_t first, int32_t max_rows) {
+    const int32_t n_rows = MIN(e->op->n_rows - first, max_rows);
     places.positions += first;
     places.tables += first;
     if (e->op->pass == PASS_PREFILL)
         places.max_length -= e->op->n_rows - first - n_rows;
-    return (slab){first, n_rows, places};
+    return (row_slice){first, n_rows, places};
 }
 
 /* ---- Preparing heads ---- */
@@ -28,7 +28,7 @@ typedef struct {
     int32_t n_heads;
     const float *in, *bias, *shift;
     rms_norm norm; /* of `steps.n_normed` values, or of all */
-    rope turn;
+    rope rope;
     tensor_type type;
     void *out;
 } heads;
@@ -55,20 +55,20 @@ static void store_in_cache(heads *h, const cache_rows *cache) {
     h->out = cache->data;
 }
 
-/* `h.in` is that of the slab's first row, or NULL for heads that are changed in place. */
-static void prepare(encoding *e, const slab *rows, heads h) {
+/* `h.in` is that of the slice's first row, or NULL for heads that are changed in place. */
+static void prepare(encoding *e, const row_slice *rows, heads h) {
     prepare_arguments *steps = &h.steps;
     steps->is_in_place = h.in == NULL;
     steps->has_bias = h.bias != NULL;
     steps->has_shift = h.shift != NULL;
     steps->n_normed = !h.norm.weight ? 0 : steps->n_normed ? steps->n_normed : steps->width;
     steps->eps = h.norm.eps;
-    steps->n_turned = h.turn.n_dims;
+    steps->rope_dims = h.rope.n_dims;
     const row_places *places = &rows->places;
     launch_kernel(e,
                   &(launch){KERNEL_prepare_heads, .constants = {[CONSTANT_TYPE] = h.type},
                             ARGUMENTS(h.steps),
-                            BUFFERS(h.out, h.in, h.bias, h.norm.weight, h.shift, h.turn.frequencies,
+                            BUFFERS(h.out, h.in, h.bias, h.norm.weight, h.shift, h.rope.frequencies,
                                     places->positions, places->tables, places->pages),
                             .shared_bytes = steps->width * sizeof(float),
                             .n_groups = {h.n_heads, rows->n_rows}, .n_threads = SIMD_LANES});
@@ -77,7 +77,7 @@ static void prepare(encoding *e, const slab *rows, heads h) {
 /* ---- Flash attention ---- */
 
 typedef struct {
-    attend_arguments shape; /* but for what depends on the slab */
+    attend_arguments shape; /* but for what depends on the slice */
     const cache_rows *cache;
     selection selected;
     float *queries, *partials, *softmaxes;
@@ -88,27 +88,28 @@ static int32_t tile_queries(int32_t n_queries) {
     return ROUND_UP(CEIL_DIV(n_queries, n_tiles), BLOCK_SIDE);
 }
 
-static attend_arguments arguments_for(const encoding *e, const attention *a, const slab *rows) {
+static attend_arguments arguments_for(const encoding *e, const attention *a,
+                                      const row_slice *rows) {
     const bool splits = e->op->pass == PASS_DECODE || e->op->n_rows <= FEW_ROWS;
     attend_arguments s = a->shape;
     s.row_bytes = a->cache->row_bytes;
     s.is_rotated = a->cache->rotated;
     s.top_k = a->selected.positions ? a->selected.top_k : 0;
     s.n_rows = rows->n_rows;
-    s.n_simds = CEIL_DIV(s.value_dims, PATCH_DIMS);
-    const bool is_one_bundle = !splits && !s.top_k;
-    s.bundle_queries = (is_one_bundle ? s.n_rows : 1) * s.group_heads;
-    s.tile_queries = is_one_bundle ? TILE_QUERIES : tile_queries(s.group_heads);
-    s.bundle_tiles = CEIL_DIV(s.bundle_queries, s.tile_queries);
-    s.n_tiles = s.bundle_tiles * (is_one_bundle ? 1 : s.n_rows);
-    s.most_splits = splits ? MOST_SPLITS : 1;
-    const int32_t most_keys = s.top_k ? s.top_k : rows->places.max_length;
-    s.n_splits = MIN(CEIL_DIV(most_keys, STEP_KEYS), s.most_splits);
+    s.n_simds = CEIL_DIV(s.value_dims, KV_TILE_DIMS);
+    const bool is_one_pack = !splits && !s.top_k;
+    s.pack_queries = (is_one_pack ? s.n_rows : 1) * s.group_heads;
+    s.tile_queries = is_one_pack ? TILE_QUERIES : tile_queries(s.group_heads);
+    s.pack_tiles = CEIL_DIV(s.pack_queries, s.tile_queries);
+    s.n_tiles = s.pack_tiles * (is_one_pack ? 1 : s.n_rows);
+    s.max_splits = splits ? MAX_SPLITS : 1;
+    const int32_t max_keys = s.top_k ? s.top_k : rows->places.max_length;
+    s.n_splits = MIN(CEIL_DIV(max_keys, STEP_KEYS), s.max_splits);
     return s;
 }
 
-/* For the first slab, which is the largest. */
-static void take_scratch(encoding *e, attention *a, const slab *rows) {
+/* For the first slice, which is the largest. */
+static void take_scratch(encoding *e, attention *a, const row_slice *rows) {
     const attend_arguments s = arguments_for(e, a, rows);
     const size_t n_queries = (size_t)s.n_groups * s.n_rows * s.group_heads + TILE_QUERIES;
     const size_t n_partials = (size_t)s.n_groups * s.n_tiles * s.n_splits * s.tile_queries;
@@ -118,23 +119,23 @@ static void take_scratch(encoding *e, attention *a, const slab *rows) {
 }
 
 /* `out` may be the queries. */
-static void attend(encoding *e, const attention *a, const slab *rows, float *out) {
+static void attend(encoding *e, const attention *a, const row_slice *rows, float *out) {
     const attend_arguments s = arguments_for(e, a, rows);
     const row_places *places = &rows->places;
     const size_t first = rows->first;
     const int32_t *selected = s.top_k ? a->selected.positions + first * s.top_k : NULL;
     const int32_t *counts = s.top_k ? a->selected.counts + first : NULL;
-    launch_kernel(
-        e,
-        &(launch){KERNEL_attend_tiles,
-                  .constants = {[CONSTANT_TYPE] = a->cache->type,
-                                [CONSTANT_UNROLLED] = s.tile_queries / BLOCK_SIDE},
-                  ARGUMENTS(s),
-                  BUFFERS(a->queries, a->cache->data, places->positions, places->tables,
-                          places->pages, selected, counts, a->partials, a->softmaxes),
-                  .shared_bytes = sizeof(softmax_state) + sizeof(float) * s.n_simds * PATCH_FLOATS,
-                  .n_groups = {s.n_tiles, s.n_splits, s.n_groups},
-                  .n_threads = s.n_simds * SIMD_LANES});
+    launch_kernel(e,
+                  &(launch){KERNEL_attend_tiles,
+                            .constants = {[CONSTANT_TYPE] = a->cache->type,
+                                          [CONSTANT_UNROLLED] = s.tile_queries / BLOCK_SIDE},
+                            ARGUMENTS(s),
+                            BUFFERS(a->queries, a->cache->data, places->positions, places->tables,
+                                    places->pages, selected, counts, a->partials, a->softmaxes),
+                            .shared_bytes =
+                                sizeof(softmax_state) + sizeof(float) * s.n_simds * KV_TILE_FLOATS,
+                            .n_groups = {s.n_tiles, s.n_splits, s.n_groups},
+                            .n_threads = s.n_simds * SIMD_LANES});
     launch_kernel(e, &(launch){KERNEL_merge_splits, ARGUMENTS(s),
                                BUFFERS(a->partials, a->softmaxes, places->positions, counts, out),
                                .n_groups = {s.n_rows * s.group_heads, s.n_groups},
@@ -144,24 +145,23 @@ static void attend(encoding *e, const attention *a, const slab *rows, float *out
 
 /* ---- Latent attention ---- */
 
-static void absorb_queries(encoding *e, const slab *rows, float *absorbed) {
+static void absorb_queries(encoding *e, const row_slice *rows, float *absorbed) {
     const attend_op *o = &e->op->attend;
     const int32_t n_heads = o->key_up.n_planes, width = o->cache.width;
     const int32_t n_plain = o->key_up.n_in, head_dims = n_plain + o->rope.n_dims;
     const float *queries = o->queries + (size_t)rows->first * n_heads * head_dims;
-    encode_product(e,
-                   (multiplication){&o->key_up, queries, absorbed, rows->n_rows,
-                                    .in_stride = n_heads * head_dims, .in_plane_stride = head_dims,
-                                    .out_stride = n_heads * width, .out_plane_stride = width});
-    heads turned = heads_of(queries + n_plain, n_heads, width);
-    turned.steps.width = o->rope.n_dims;
-    turned.steps.in_stride = n_heads * head_dims;
-    turned.steps.in_head_stride = head_dims;
-    turned.turn = o->rope;
-    turned.out = absorbed + o->key_up.n_out;
+    encode_matmul(e, (matmul){&o->key_up, queries, absorbed, rows->n_rows,
+                              .in_stride = n_heads * head_dims, .in_plane_stride = head_dims,
+                              .out_stride = n_heads * width, .out_plane_stride = width});
+    heads with_rope = heads_of(queries + n_plain, n_heads, width);
+    with_rope.steps.width = o->rope.n_dims;
+    with_rope.steps.in_stride = n_heads * head_dims;
+    with_rope.steps.in_head_stride = head_dims;
+    with_rope.rope = o->rope;
+    with_rope.out = absorbed + o->key_up.n_out;
     if (o->rope.n_dims > 0) {
         launch_without_barrier(e);
-        prepare(e, rows, turned);
+        prepare(e, rows, with_rope);
     }
     if (!o->cache.rotated)
         return;
@@ -173,11 +173,11 @@ static void absorb_queries(encoding *e, const slab *rows, float *absorbed) {
 
 static void store_latents(encoding *e, int32_t rank) {
     const attend_op *o = &e->op->attend;
-    const slab all = slab_of(e, o->places, 0, e->op->n_rows);
+    const row_slice all = slice_of(e, o->places, 0, e->op->n_rows);
     heads latents = heads_of(o->latents, 1, o->cache.width);
     latents.norm = o->latent_norm;
-    latents.turn = o->rope;
-    latents.steps.n_normed = latents.steps.first_turned = rank;
+    latents.rope = o->rope;
+    latents.steps.n_normed = latents.steps.rope_offset = rank;
     store_in_cache(&latents, &o->cache);
     prepare(e, &all, latents);
 }
@@ -195,18 +195,18 @@ void encode_attend(encoding *e) {
                     .scale = o->scale},
                    .cache = &o->cache,
                    .selected = o->selected};
-    for (int32_t first = 0; o->queries && first < e->op->n_rows; first += SLAB_ROWS) {
-        const slab rows = slab_of(e, o->places, first, SLAB_ROWS);
+    for (int32_t first = 0; o->queries && first < e->op->n_rows; first += SLICE_ROWS) {
+        const row_slice rows = slice_of(e, o->places, first, SLICE_ROWS);
         if (first == 0)
             take_scratch(e, &a, &rows);
         if (first == 0 && o->latents)
             launch_without_barrier(e);
         absorb_queries(e, &rows, a.queries);
         attend(e, &a, &rows, a.queries);
-        encode_product(e, (multiplication){
-                              &o->value_up, a.queries, o->out + (size_t)first * n_heads * n_values,
-                              rows.n_rows, .in_stride = n_heads * rank, .in_plane_stride = rank,
-                              .out_stride = n_heads * n_values, .out_plane_stride = n_values});
+        encode_matmul(e,
+                      (matmul){&o->value_up, a.queries, o->out + (size_t)first * n_heads * n_values,
+                               rows.n_rows, .in_stride = n_heads * rank, .in_plane_stride = rank,
+                               .out_stride = n_heads * n_values, .out_plane_stride = n_values});
     }
 }
 
@@ -216,14 +216,14 @@ static heads grouped_heads(const grouped_op *o, const head_inputs *from, int32_t
     heads h = heads_of(from->in, n_heads, o->head_dims);
     h.bias = from->bias;
     h.norm = from->norm;
-    h.turn = from == &o->values ? (rope){0} : o->rope;
-    h.steps.turns_halves = o->rope_halves;
+    h.rope = from == &o->values ? (rope){0} : o->rope;
+    h.steps.rope_halves = o->rope_halves;
     return h;
 }
 
 static void store_keys_and_values(encoding *e, size_t key_bytes) {
     const grouped_op *o = &e->op->grouped;
-    const slab all = slab_of(e, o->places, 0, e->op->n_rows);
+    const row_slice all = slice_of(e, o->places, 0, e->op->n_rows);
     heads keys = grouped_heads(o, &o->keys, o->n_groups);
     heads values = grouped_heads(o, &o->values, o->n_groups);
     store_in_cache(&keys, &o->cache);
@@ -247,8 +247,8 @@ void encode_grouped(encoding *e) {
                     .group_heads = group_heads,
                     .scale = o->scale},
                    .cache = &o->cache};
-    for (int32_t first = 0; o->queries.in && first < e->op->n_rows; first += SLAB_ROWS) {
-        const slab rows = slab_of(e, o->places, first, SLAB_ROWS);
+    for (int32_t first = 0; o->queries.in && first < e->op->n_rows; first += SLICE_ROWS) {
+        const row_slice rows = slice_of(e, o->places, first, SLICE_ROWS);
         const size_t skipped = (size_t)first * o->n_heads * o->head_dims;
         if (first == 0) {
             take_scratch(e, &a, &rows);
@@ -268,13 +268,13 @@ void encode_grouped(encoding *e) {
 
 /* ---- The indexer ---- */
 
-static void store_index_keys(encoding *e, const slab *all) {
+static void store_index_keys(encoding *e, const row_slice *all) {
     const index_op *o = &e->op->index;
     heads keys = heads_of(o->keys, 1, o->cache.width);
     keys.steps.is_centred = true;
     keys.norm = (rms_norm){o->key_weight, o->key_eps};
     keys.shift = o->key_bias;
-    keys.turn = o->rope;
+    keys.rope = o->rope;
     store_in_cache(&keys, &o->cache);
     prepare(e, all, keys);
 }
@@ -302,7 +302,8 @@ static void store_pooled_keys(encoding *e) {
                      .n_groups = {s.n_rows}, .n_threads = SIMD_LANES});
 }
 
-static void select_slab(encoding *e, const slab *rows, const float *queries, uint32_t *ranks) {
+static void select_slice(encoding *e, const row_slice *rows, const float *queries,
+                         uint32_t *sort_keys) {
     const index_op *o = &e->op->index;
     const row_places *places = &rows->places;
     const size_t first = rows->first;
@@ -312,10 +313,10 @@ static void select_slab(encoding *e, const slab *rows, const float *queries, uin
                                .n_heads = o->n_heads,
                                .score_stride = n_keys,
                                .span = index_key_span(o),
-                               .most_keys = index_most_keys(o),
+                               .max_keys = index_most_keys(o),
                                .top_k = o->selected.top_k,
                                .n_threads = launch_threads(n_keys, 4, LARGE_GROUP)};
-    const size_t simd_floats = PATCH_FLOATS + TILE_QUERIES * BLOCK_SIDE;
+    const size_t simd_floats = KV_TILE_FLOATS + TILE_QUERIES * BLOCK_SIDE;
     launch_kernel(
         e,
         &(launch){
@@ -324,13 +325,13 @@ static void select_slab(encoding *e, const slab *rows, const float *queries, uin
                           [CONSTANT_UNROLLED] = MIN(CEIL_DIV(s.n_heads, BLOCK_SIDE), QUERY_BLOCKS)},
             ARGUMENTS(s),
             BUFFERS(queries + first * s.n_heads * s.width, o->head_weights + first * s.n_heads,
-                    o->cache.data, places->positions, places->tables, places->pages, ranks),
+                    o->cache.data, places->positions, places->tables, places->pages, sort_keys),
             .shared_bytes = sizeof(float) * simd_floats * SCORING_THREADS / SIMD_LANES,
             .n_groups = {rows->n_rows, CEIL_DIV(n_keys, SCORING_KEYS)},
             .n_threads = SCORING_THREADS});
     launch_kernel(
         e, &(launch){KERNEL_select_positions, ARGUMENTS(s),
-                     BUFFERS(ranks, places->positions, o->selected.positions + first * s.top_k,
+                     BUFFERS(sort_keys, places->positions, o->selected.positions + first * s.top_k,
                              o->selected.counts + first),
                      .shared_bytes = sizeof(selection_state), .n_groups = {rows->n_rows},
                      .n_threads = s.n_threads});
@@ -338,7 +339,7 @@ static void select_slab(encoding *e, const slab *rows, const float *queries, uin
 
 void encode_index(encoding *e) {
     const index_op *o = &e->op->index;
-    const slab all = slab_of(e, o->places, 0, e->op->n_rows);
+    const row_slice all = slice_of(e, o->places, 0, e->op->n_rows);
     if (o->cache.pooled)
         store_pooled_keys(e);
     else
@@ -347,17 +348,17 @@ void encode_index(encoding *e) {
         return;
     const size_t n_rows = all.n_rows, length = CEIL_DIV(o->places.max_length, index_key_span(o));
     heads queries = heads_of(o->queries, o->n_heads, o->cache.width);
-    queries.turn = o->rope;
+    queries.rope = o->rope;
     queries.out = launch_scratch(e, (n_rows * o->n_heads + TILE_QUERIES) * o->cache.width);
     launch_without_barrier(e);
     prepare(e, &all, queries);
 
-    const size_t n_ranks = MIN(n_rows * length, MAX(length, SLAB_SCORES));
-    const int32_t slab_rows = (int32_t)(n_ranks / length);
-    uint32_t *ranks = launch_scratch(e, n_ranks);
-    for (int32_t first = 0; first < all.n_rows; first += slab_rows) {
-        const slab rows = slab_of(e, o->places, first, slab_rows);
-        select_slab(e, &rows, queries.out, ranks);
+    const size_t n_sort_keys = MIN(n_rows * length, MAX(length, SLICE_SCORES));
+    const int32_t slice_rows = (int32_t)(n_sort_keys / length);
+    uint32_t *sort_keys = launch_scratch(e, n_sort_keys);
+    for (int32_t first = 0; first < all.n_rows; first += slice_rows) {
+        const row_slice rows = slice_of(e, o->places, first, slice_rows);
+        select_slice(e, &rows, queries.out, sort_keys);
         launch_yield(e);
     }
 }

@@ -9,71 +9,73 @@ typedef struct {
     const int32_t *experts; /* [n_rows]; NULL for the shared one */
     float *hidden, *ups;    /* [n_rows, gate.n_out]; `ups` only when unfused */
     expert_tile *tiles;     /* in prefill */
-    int32_t *members;
+    int32_t *sorted_slots;
     int32_t n_tiles;
-} network;
+} ffn_batch;
 
-static network network_of(encoding *e, const ffn *weights, const routing *routes, bool is_fused) {
+static ffn_batch ffn_batch_of(encoding *e, const ffn *weights, const routing *routes,
+                              bool is_fused) {
     const int32_t per_input = routes ? routes->n_slots : 1, n_rows = e->op->n_rows * per_input;
     const size_t n_hidden = (size_t)n_rows * weights->gate.n_out;
-    network n = {weights, n_rows, per_input, .experts = routes ? routes->experts : NULL,
-                 .n_tiles = CEIL_DIV(n_rows, TILE_SIDE)};
+    ffn_batch n = {weights, n_rows, per_input, .experts = routes ? routes->experts : NULL,
+                   .n_tiles = CEIL_DIV(n_rows, TILE_SIDE)};
     n.hidden = launch_scratch(e, n_hidden);
     n.ups = is_fused ? NULL : launch_scratch(e, n_hidden);
     if (routes && e->op->pass == PASS_PREFILL) {
         n.n_tiles = n_rows / TILE_SIDE + MIN(weights->gate.n_planes, n_rows);
         n.tiles = launch_scratch(e, n.n_tiles * sizeof(expert_tile) / sizeof(int32_t));
-        n.members = launch_scratch(e, n_rows);
+        n.sorted_slots = launch_scratch(e, n_rows);
     }
     return n;
 }
 
-static void group_slots(encoding *e, const network *n) {
+static void group_slots(encoding *e, const ffn_batch *n) {
     const grouping_arguments arguments = {n->weights->gate.n_planes, n->n_rows, n->n_tiles};
     launch_kernel(e, &(launch){KERNEL_group_by_expert, ARGUMENTS(arguments),
-                               BUFFERS(n->experts, n->tiles, n->members),
+                               BUFFERS(n->experts, n->tiles, n->sorted_slots),
                                .shared_bytes = arguments.n_experts * sizeof(shared_counter),
                                .n_threads = SMALL_GROUP});
 }
 
 /* With `up`, the matrix is the gate, and the product is gated. */
-static void multiply(encoding *e, const network *n, float *out, const matrix *m, const matrix *up,
+static void multiply(encoding *e, const ffn_batch *n, float *out, const matrix *m, const matrix *up,
                      const float *in) {
-    const product_arguments arguments = {.weights = layout_of(m),
-                                         .second = layout_of(up ? up : m),
-                                         .n_rows = n->n_rows,
-                                         .in_stride = m->n_in,
-                                         .out_stride = m->n_out,
-                                         .is_routed = n->experts != NULL,
-                                         .limit = n->weights->limit,
-                                         .slots_per_input =
-                                             in == n->hidden ? 1 : n->slots_per_input};
+    const matmul_arguments arguments = {.weights = layout_of(m),
+                                        .second = layout_of(up ? up : m),
+                                        .n_rows = n->n_rows,
+                                        .in_stride = m->n_in,
+                                        .out_stride = m->n_out,
+                                        .is_routed = n->experts != NULL,
+                                        .limit = n->weights->limit,
+                                        .slots_per_input =
+                                            in == n->hidden ? 1 : n->slots_per_input};
     const int32_t type = m->type, second_type = up ? up->type : TYPE_F32;
     const int32_t n_weight_rows = up ? 2 * m->n_out : m->n_out;
     const void *second = up ? up->data : NULL;
     if (e->op->pass == PASS_PREFILL) {
-        launch_kernel(e, &(launch){KERNEL_multiply_tiles,
+        launch_kernel(e, &(launch){KERNEL_matmul,
                                    .constants = {type, second_type, [CONSTANT_IS_FUSED] = !!up},
                                    ARGUMENTS(arguments),
-                                   BUFFERS(m->data, second, n->tiles, n->members, in, out),
+                                   BUFFERS(m->data, second, n->tiles, n->sorted_slots, in, out),
                                    .shared_bytes = TILE_FLOATS * sizeof(float),
                                    .n_groups = {n->n_tiles, CEIL_DIV(n_weight_rows, TILE_SIDE)},
                                    .n_threads = TILE_THREADS});
         return;
     }
-    const int32_t lanes = team_lanes(m->n_in), per_group = TEAM_THREADS / lanes * TEAM_OUTPUTS;
+    const int32_t lanes = lanes_per_row(m->n_in),
+                  per_group = MATVEC_THREADS / lanes * MATVEC_OUTPUTS;
     launch_kernel(
         e,
         &(launch){
-            KERNEL_multiply_slots,
-            .constants = {type,
-                          second_type, [CONSTANT_TEAM_LANES] = lanes, [CONSTANT_IS_FUSED] = !!up},
+            KERNEL_matvec_experts,
+            .constants =
+                {type, second_type, [CONSTANT_LANES_PER_ROW] = lanes, [CONSTANT_IS_FUSED] = !!up},
             ARGUMENTS(arguments), BUFFERS(m->data, second, n->experts, in, out),
             .n_groups = {n->n_rows, CEIL_DIV(n_weight_rows, per_group)},
-            .n_threads = TEAM_THREADS});
+            .n_threads = MATVEC_THREADS});
 }
 
-static void first_phase(encoding *e, const network *n, const float *in) {
+static void first_phase(encoding *e, const ffn_batch *n, const float *in) {
     const ffn *w = n->weights;
     multiply(e, n, n->hidden, &w->gate, n->ups ? NULL : &w->up, in);
     if (!n->ups)
@@ -81,9 +83,10 @@ static void first_phase(encoding *e, const network *n, const float *in) {
     launch_without_barrier(e);
     multiply(e, n, n->ups, &w->up, NULL, in);
     const slots_arguments arguments = {.width = w->gate.n_out, .limit = w->limit};
-    launch_kernel(e, &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(n->hidden, n->ups),
-                               .n_groups = {CEIL_DIV(arguments.width, TEAM_THREADS), n->n_rows},
-                               .n_threads = TEAM_THREADS});
+    launch_kernel(e,
+                  &(launch){KERNEL_apply_gates, ARGUMENTS(arguments), BUFFERS(n->hidden, n->ups),
+                            .n_groups = {CEIL_DIV(arguments.width, ELEMENTWISE_THREADS), n->n_rows},
+                            .n_threads = ELEMENTWISE_THREADS});
 }
 
 static void down_in_decode(encoding *e, const float *hidden, const float *shared_hidden,
@@ -91,7 +94,8 @@ static void down_in_decode(encoding *e, const float *hidden, const float *shared
     const experts_op *o = &e->op->experts;
     const matrix *routed = &o->routed.down, *shared = shared_hidden ? &o->shared.down : routed;
     const int32_t n_slots = o->routes.n_slots, n_parts = n_slots + (shared_hidden != NULL);
-    const int32_t lanes = team_lanes(routed->n_in), n_outputs = SIMD_LANES / lanes * TEAM_OUTPUTS;
+    const int32_t lanes = lanes_per_row(routed->n_in),
+                  n_outputs = SIMD_LANES / lanes * MATVEC_OUTPUTS;
     const down_arguments arguments = {layout_of(routed), layout_of(shared), n_slots,
                                       shared_hidden != NULL,
                                       MIN(n_parts, DOWN_THREADS / SIMD_LANES)};
@@ -99,7 +103,7 @@ static void down_in_decode(encoding *e, const float *hidden, const float *shared
         e, &(launch){KERNEL_down_slots,
                      .constants = {routed->type,
                                    shared->type, [CONSTANT_UNROLLED] = is_unrolled ? n_slots : 0,
-                                   [CONSTANT_TEAM_LANES] = lanes},
+                                   [CONSTANT_LANES_PER_ROW] = lanes},
                      ARGUMENTS(arguments),
                      BUFFERS(routed->data, shared->data, o->routes.experts, o->routes.weights,
                              hidden, shared_hidden, o->x),
@@ -110,11 +114,10 @@ static void down_in_decode(encoding *e, const float *hidden, const float *shared
 
 static void add_shared(encoding *e, const float *hidden) {
     const experts_op *o = &e->op->experts;
-    encode_product(
-        e, (multiplication){&o->shared.down, hidden, o->x, e->op->n_rows, .accumulates = true});
+    encode_matmul(e, (matmul){&o->shared.down, hidden, o->x, e->op->n_rows, .accumulates = true});
 }
 
-static void down_in_prefill(encoding *e, const network *routed, const float *shared_hidden) {
+static void down_in_prefill(encoding *e, const ffn_batch *routed, const float *shared_hidden) {
     const experts_op *o = &e->op->experts;
     float *outputs = launch_scratch(e, (size_t)routed->n_rows * o->width);
     multiply(e, routed, outputs, &o->routed.down, NULL, routed->hidden);
@@ -123,18 +126,20 @@ static void down_in_prefill(encoding *e, const network *routed, const float *sha
         add_shared(e, shared_hidden);
     }
     const slots_arguments arguments = {.width = o->width, .n_slots = o->routes.n_slots};
-    launch_kernel(e, &(launch){KERNEL_add_slots, ARGUMENTS(arguments),
-                               BUFFERS(o->routes.experts, o->routes.weights, outputs, o->x),
-                               .n_groups = {CEIL_DIV(o->width / 4, TEAM_THREADS), e->op->n_rows},
-                               .n_threads = TEAM_THREADS});
+    launch_kernel(
+        e, &(launch){KERNEL_add_slots, ARGUMENTS(arguments),
+                     BUFFERS(o->routes.experts, o->routes.weights, outputs, o->x),
+                     .n_groups = {CEIL_DIV(o->width / 4, ELEMENTWISE_THREADS), e->op->n_rows},
+                     .n_threads = ELEMENTWISE_THREADS});
 }
 
 static void encode(encoding *e, bool is_fused, bool is_unrolled) {
     const experts_op *o = &e->op->experts;
     const bool has_routed = o->routes.n_slots > 0, has_shared = o->shared.gate.data != NULL;
-    const network routed =
-        has_routed ? network_of(e, &o->routed, &o->routes, is_fused) : (network){0};
-    const network shared = has_shared ? network_of(e, &o->shared, NULL, is_fused) : (network){0};
+    const ffn_batch routed =
+        has_routed ? ffn_batch_of(e, &o->routed, &o->routes, is_fused) : (ffn_batch){0};
+    const ffn_batch shared =
+        has_shared ? ffn_batch_of(e, &o->shared, NULL, is_fused) : (ffn_batch){0};
     const float *normed = encode_norm(e, o->x, o->width, o->norm);
     if (routed.tiles)
         group_slots(e, &routed);

@@ -41,14 +41,15 @@ void encode_streams(encoding *e) {
                                          .rms_eps = o->rms_eps,
                                          .eps = o->eps};
     if (o->step != STREAMS_KEEP)
-        launch_kernel(e, &(launch){KERNEL_step_streams, ARGUMENTS(arguments),
-                                   BUFFERS(o->streams, o->x, o->mixing),
-                                   .n_groups = {CEIL_DIV(o->width / 4, TEAM_THREADS), n_rows},
-                                   .n_threads = TEAM_THREADS});
+        launch_kernel(e,
+                      &(launch){KERNEL_step_streams, ARGUMENTS(arguments),
+                                BUFFERS(o->streams, o->x, o->mixing),
+                                .n_groups = {CEIL_DIV(o->width / 4, ELEMENTWISE_THREADS), n_rows},
+                                .n_threads = ELEMENTWISE_THREADS});
     float *products = launch_scratch(e, (size_t)n_rows * N_MIXING);
     const matrix weights = {o->weights, TYPE_F32, n_all, N_MIXING, .n_planes = 1};
     if (o->weights)
-        encode_product(e, (multiplication){&weights, o->streams, products, .n_rows = n_rows});
+        encode_matmul(e, (matmul){&weights, o->streams, products, .n_rows = n_rows});
     launch_kernel(e, &(launch){KERNEL_mix_streams, ARGUMENTS(arguments),
                                BUFFERS(o->x, o->streams, products, o->bias, o->scales, o->mixing),
                                .shared_bytes = SIMD_LANES * sizeof(float), .n_groups = {n_rows},

@@ -16,7 +16,7 @@ typedef struct {
     size_t argument_bytes;
     /* In the order of the kernel's parameters. Any but the first may be NULL, if the kernel will
      * not touch it. */
-    const void *buffers[MOST_BUFFERS];
+    const void *buffers[MAX_BINDINGS];
     size_t n_buffers;
     size_t shared_bytes;
     int32_t n_groups[3]; /* 0 counts as 1. */

@@ -35,9 +35,9 @@ typedef struct {
     int32_t in_stride, in_plane_stride, out_stride, out_plane_stride;
     rms_norm norm; /* only in decode */
     bool accumulates;
-} multiplication;
+} matmul;
 
-void encode_product(encoding *, multiplication);
+void encode_matmul(encoding *, matmul);
 
 /* The operation's rows after their norm: in scratch memory, or `in` if there is none. */
 const float *encode_norm(encoding *, const float *in, int32_t width, rms_norm);
@@ -45,6 +45,6 @@ const float *encode_norm(encoding *, const float *in, int32_t width, rms_norm);
 weights_layout layout_of(const matrix *);
 
 /* How many lanes share a dot product of this length. */
-int32_t team_lanes(int32_t n_in);
+int32_t lanes_per_row(int32_t n_in);
 
 #endif

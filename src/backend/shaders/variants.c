@@ -4,7 +4,7 @@
 #include "base/sizes.h"
 #include "ops/table.h"
 
-enum { MOST_HEAD_VALUES = 4096 }; /* a head is prepared in threadgroup memory */
+enum { MAX_HEAD_VALUES = 4096 }; /* a head is prepared in threadgroup memory */
 
 /* Shaders read 8 values at a time. Several widths may be joined by `|`, since the result is a
  * multiple of 8 only if all of them are. */
@@ -26,7 +26,7 @@ static const char *odd_inputs(const backend *base, const op *o) {
 }
 
 static const char *odd_heads(int32_t key_dims, int32_t value_dims, int32_t other_widths) {
-    if (key_dims > MOST_HEAD_VALUES || value_dims > MOST_VALUE_DIMS)
+    if (key_dims > MAX_HEAD_VALUES || value_dims > MAX_VALUE_DIMS)
         return "keys may have at most 4096 values, and values 512";
     return odd_width(key_dims | value_dims | other_widths);
 }
@@ -54,8 +54,8 @@ static const char *grouped_unsupported(const backend *base, const op *o) {
 
 static const char *linear_unsupported(const backend *base, const op *o) {
     (void)base;
-    return o->linear.head_dims > MOST_LINEAR_DIMS ? "a head may have at most 128 dimensions"
-                                                  : odd_width(o->linear.head_dims);
+    return o->linear.head_dims > MAX_LINEAR_DIMS ? "a head may have at most 128 dimensions"
+                                                 : odd_width(o->linear.head_dims);
 }
 
 #define SLOTS_UNSUPPORTED(count)                                                                   \
@@ -107,7 +107,7 @@ static const variant variants[] = {
     {OP_EMBED, "rows", SERVES_BOTH, odd_inputs, BY(embed)},
     {OP_NORMALIZE, "rows", SERVES_BOTH, normalize_unsupported, BY(normalize)},
 
-    {OP_PROJECT, "teams", SERVES_DECODE, odd_inputs, BY(project)},
+    {OP_PROJECT, "matvec", SERVES_DECODE, odd_inputs, BY(project)},
     {OP_PROJECT, "tiles", SERVES_PREFILL, odd_inputs, BY(project)},
 
     {OP_INDEX, "radix", SERVES_BOTH, index_unsupported, BY(index)},

@@ -2,7 +2,8 @@
  *
  * A threadgroup takes a tile of queries through its keys STEP_KEYS at a time. Its simdgroups divide
  * the keys among them to score them, and the values' dimensions to mix them. Either way each one
- * decodes what it needs into a patch of its own, so the whole group meets only around the softmax.
+ * decodes what it needs into a K/V tile of its own, so the whole group meets only around the
+ * softmax.
  */
 
 /* A list of cache rows of type TYPE. */
@@ -14,42 +15,43 @@ struct Keys {
     bool is_selected;
 };
 
-/* Four lanes decode each row of a patch. Rows past the list may hold NaN, and are not read. */
-struct PatchRow {
+/* Four lanes decode each row of a K/V tile. Rows past the list may hold NaN, and are not read. */
+struct KvTileRow {
     device const uint8_t *at;
     bool exists;
 };
 
-INLINE PatchRow patch_row(thread const Keys &keys, int first_key, int lane) {
+INLINE KvTileRow kv_tile_row(thread const Keys &keys, int first_key, int lane) {
     const int wanted = first_key + lane / 4, key = min(wanted, keys.count - 1);
     const int position = keys.is_selected ? int(keys.selected[key]) : key;
-    return PatchRow{keys.cache + cache_offset(keys.table, position, keys.row_bytes), wanted == key};
+    return KvTileRow{keys.cache + cache_offset(keys.table, position, keys.row_bytes),
+                     wanted == key};
 }
 
-INLINE void stage_patch(threadgroup float *patch, PatchRow row, int first_dim, int n_dims,
-                        int lane) {
-    const int index = first_dim / RUN_WEIGHTS + lane % 4;
-    Run run = zero_run();
-    if (row.exists && RUN_WEIGHTS * index < n_dims)
-        run = cache_run(TYPE, row.at, index, n_dims);
+INLINE void stage_kv_tile(threadgroup float *kv_tile, KvTileRow row, int first_dim, int n_dims,
+                          int lane) {
+    const int index = first_dim / SUBBLOCK_WEIGHTS + lane % 4;
+    Subblock subblock = zero_subblock();
+    if (row.exists && SUBBLOCK_WEIGHTS * index < n_dims)
+        subblock = cache_subblock(TYPE, row.at, index, n_dims);
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    stage_run(patch + lane / 4 * PATCH_STRIDE + lane % 4 * RUN_WEIGHTS, run);
+    stage_subblock(kv_tile + lane / 4 * KV_TILE_STRIDE + lane % 4 * SUBBLOCK_WEIGHTS, subblock);
     simdgroup_barrier(mem_flags::mem_threadgroup);
 }
 
 /* The products of UNROLLED blocks of queries with a block of keys, by one simdgroup. */
 INLINE void multiply_keys(thread simdgroup_float8x8 *products, device const float *queries,
-                          PatchRow row, int n_dims, threadgroup float *patch, int lane) {
+                          KvTileRow row, int n_dims, threadgroup float *kv_tile, int lane) {
     FOR_UNROLLED (q, QUERY_BLOCKS)
         products[q] = zero_block();
-    for (int first = 0; first < n_dims; first += PATCH_DIMS) {
-        stage_patch(patch, row, first, n_dims, lane);
-        FOR_UNROLLED (d, PATCH_DIMS / BLOCK_SIDE) {
+    for (int first = 0; first < n_dims; first += KV_TILE_DIMS) {
+        stage_kv_tile(kv_tile, row, first, n_dims, lane);
+        FOR_UNROLLED (d, KV_TILE_DIMS / BLOCK_SIDE) {
             const int dim = first + d * BLOCK_SIDE;
             if (dim >= n_dims)
                 continue;
             simdgroup_float8x8 key, query;
-            simdgroup_load(key, patch + d * BLOCK_SIDE, PATCH_STRIDE, ulong2(0UL), true);
+            simdgroup_load(key, kv_tile + d * BLOCK_SIDE, KV_TILE_STRIDE, ulong2(0UL), true);
             FOR_UNROLLED (q, QUERY_BLOCKS)
                 if (q < UNROLLED) {
                     simdgroup_load(query, queries + q * BLOCK_SIDE * n_dims + dim, ulong(n_dims));
@@ -71,9 +73,9 @@ struct QueryTile {
 };
 
 INLINE QueryTile query_tile(constant attend_arguments &a, int tile) {
-    const int within = tile % a.bundle_tiles * a.tile_queries;
-    return QueryTile{tile / a.bundle_tiles * a.bundle_queries + within,
-                     min(a.bundle_queries - within, int(a.tile_queries))};
+    const int within = tile % a.pack_tiles * a.tile_queries;
+    return QueryTile{tile / a.pack_tiles * a.pack_queries + within,
+                     min(a.pack_queries - within, int(a.tile_queries))};
 }
 
 INLINE int keys_seen(constant attend_arguments &a, device const int *positions,
@@ -84,7 +86,7 @@ INLINE int keys_seen(constant attend_arguments &a, device const int *positions,
 /* How many keys each split takes. It depends only on the row's own keys, so the rest of the batch
  * cannot change the row's bits. */
 INLINE int split_keys(constant attend_arguments &a, int n_keys) {
-    return STEP_KEYS * ceil_div(n_keys, STEP_KEYS * a.most_splits);
+    return STEP_KEYS * ceil_div(n_keys, STEP_KEYS * a.max_splits);
 }
 
 /* Where a split of a tile leaves its first query's results. */
@@ -113,37 +115,38 @@ INLINE void weigh_scores(threadgroup softmax_state &state, int query, int n_seen
     total += simd_shuffle_xor(total, 2);
     if (lane % 4 != 0)
         return;
-    const float shrinkage = highest == before ? 1.0F : precise::exp(before - highest);
-    state.shrinkage[query * BLOCK_SIDE + query % BLOCK_SIDE] = shrinkage;
-    state.total[query] = state.total[query] * shrinkage + total;
+    const float rescale = highest == before ? 1.0F : precise::exp(before - highest);
+    state.rescale[query * BLOCK_SIDE + query % BLOCK_SIDE] = rescale;
+    state.total[query] = state.total[query] * rescale + total;
     state.highest[query] = highest;
 }
 
-enum { PATCH_BLOCKS = PATCH_DIMS / BLOCK_SIDE };
+enum { KV_TILE_BLOCKS = KV_TILE_DIMS / BLOCK_SIDE };
 
-INLINE void shrink_mixes(thread simdgroup_float8x8 *mixes, threadgroup const float *shrinkage) {
+INLINE void rescale_outputs(thread simdgroup_float8x8 *mixes, threadgroup const float *rescale) {
     FOR_UNROLLED (q, QUERY_BLOCKS) {
         if (q >= UNROLLED)
             continue;
         simdgroup_float8x8 diagonal;
-        simdgroup_load(diagonal, shrinkage + q * BLOCK_SIDE * BLOCK_SIDE);
-        FOR_UNROLLED (d, PATCH_BLOCKS)
-            simdgroup_multiply(mixes[q * PATCH_BLOCKS + d], diagonal, mixes[q * PATCH_BLOCKS + d]);
+        simdgroup_load(diagonal, rescale + q * BLOCK_SIDE * BLOCK_SIDE);
+        FOR_UNROLLED (d, KV_TILE_BLOCKS)
+            simdgroup_multiply(mixes[q * KV_TILE_BLOCKS + d], diagonal,
+                               mixes[q * KV_TILE_BLOCKS + d]);
     }
 }
 
-INLINE void mix_patch(thread simdgroup_float8x8 *mixes, threadgroup const float *scores,
-                      threadgroup const float *patch) {
+INLINE void add_values(thread simdgroup_float8x8 *mixes, threadgroup const float *scores,
+                       threadgroup const float *kv_tile) {
     simdgroup_float8x8 weights[QUERY_BLOCKS], values;
     FOR_UNROLLED (q, QUERY_BLOCKS)
         if (q < UNROLLED)
             simdgroup_load(weights[q], scores + q * BLOCK_SIDE * SCORE_STRIDE, SCORE_STRIDE);
-    FOR_UNROLLED (d, PATCH_BLOCKS) {
-        simdgroup_load(values, patch + d * BLOCK_SIDE, PATCH_STRIDE);
+    FOR_UNROLLED (d, KV_TILE_BLOCKS) {
+        simdgroup_load(values, kv_tile + d * BLOCK_SIDE, KV_TILE_STRIDE);
         FOR_UNROLLED (q, QUERY_BLOCKS)
             if (q < UNROLLED)
-                simdgroup_multiply_accumulate(mixes[q * PATCH_BLOCKS + d], weights[q], values,
-                                              mixes[q * PATCH_BLOCKS + d]);
+                simdgroup_multiply_accumulate(mixes[q * KV_TILE_BLOCKS + d], weights[q], values,
+                                              mixes[q * KV_TILE_BLOCKS + d]);
     }
 }
 
@@ -151,7 +154,7 @@ INLINE void begin_softmax(threadgroup softmax_state &state, int query) {
     state.highest[query] = -INFINITY;
     state.total[query] = 0.0F;
     FOR_UNROLLED (i, BLOCK_SIDE)
-        state.shrinkage[query * BLOCK_SIDE + i] = 0.0F;
+        state.rescale[query * BLOCK_SIDE + i] = 0.0F;
 }
 
 /* Leaves, for each query, its mix of values before division, its highest score and its total
@@ -176,20 +179,20 @@ attend_tiles(constant attend_arguments &a, device const float *queries, device c
         return;
     queries += ulong(int(group.z) * a.n_rows * a.group_heads + tile.first) * ulong(a.key_dims);
     threadgroup softmax_state &state = *shared;
-    threadgroup float *patch =
-        reinterpret_cast<threadgroup float *>(shared + 1) + simd * PATCH_FLOATS;
+    threadgroup float *kv_tile =
+        reinterpret_cast<threadgroup float *>(shared + 1) + simd * KV_TILE_FLOATS;
     if (tid < TILE_QUERIES)
         begin_softmax(state, tid);
 
-    simdgroup_float8x8 mixes[QUERY_BLOCKS * PATCH_BLOCKS];
-    FOR_UNROLLED (i, QUERY_BLOCKS * PATCH_BLOCKS)
+    simdgroup_float8x8 mixes[QUERY_BLOCKS * KV_TILE_BLOCKS];
+    FOR_UNROLLED (i, QUERY_BLOCKS * KV_TILE_BLOCKS)
         mixes[i] = zero_block();
     for (int first = begin; first < end; first += STEP_KEYS) {
         const int n_keys = min(end - first, int(STEP_KEYS));
         for (int k = simd * BLOCK_SIDE; k < n_keys; k += a.n_simds * BLOCK_SIDE) {
             simdgroup_float8x8 products[QUERY_BLOCKS];
-            multiply_keys(products, queries, patch_row(keys, first + k, lane), a.key_dims, patch,
-                          lane);
+            multiply_keys(products, queries, kv_tile_row(keys, first + k, lane), a.key_dims,
+                          kv_tile, lane);
             store_blocks(state.scores + k, products, SCORE_STRIDE);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -199,20 +202,21 @@ attend_tiles(constant attend_arguments &a, device const float *queries, device c
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (first > begin)
-            shrink_mixes(mixes, state.shrinkage);
+            rescale_outputs(mixes, state.rescale);
         for (int k = 0; k < n_keys; k += BLOCK_SIDE) {
-            PatchRow values = patch_row(keys, first + k, lane);
+            KvTileRow values = kv_tile_row(keys, first + k, lane);
             values.at += a.key_bytes;
-            stage_patch(patch, values, simd * PATCH_DIMS, a.value_dims, lane);
-            mix_patch(mixes, state.scores + k, patch);
+            stage_kv_tile(kv_tile, values, simd * KV_TILE_DIMS, a.value_dims, lane);
+            add_values(mixes, state.scores + k, kv_tile);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 
     const ulong out_row = partial_row(a, int(group.z), int(group.x), int(group.y));
     partials += out_row * ulong(a.value_dims);
-    FOR_UNROLLED (i, QUERY_BLOCKS * PATCH_BLOCKS) {
-        const int q = i / PATCH_BLOCKS, dim = simd * PATCH_DIMS + i % PATCH_BLOCKS * BLOCK_SIDE;
+    FOR_UNROLLED (i, QUERY_BLOCKS * KV_TILE_BLOCKS) {
+        const int q = i / KV_TILE_BLOCKS,
+                  dim = simd * KV_TILE_DIMS + i % KV_TILE_BLOCKS * BLOCK_SIDE;
         if (q < UNROLLED && dim < a.value_dims)
             simdgroup_store(mixes[i], partials + q * BLOCK_SIDE * a.value_dims + dim,
                             ulong(a.value_dims));
@@ -225,8 +229,8 @@ attend_tiles(constant attend_arguments &a, device const float *queries, device c
 kernel void merge_splits(constant attend_arguments &a, device const float4 *partials,
                          device const float2 *softmaxes, device const int *positions,
                          device const int *counts, device float4 *out, THREAD_PLACE) {
-    const int query = int(group.x), within = query % a.bundle_queries, n = a.value_dims / 4;
-    const int tile = query / a.bundle_queries * a.bundle_tiles + within / a.tile_queries;
+    const int query = int(group.x), within = query % a.pack_queries, n = a.value_dims / 4;
+    const int tile = query / a.pack_queries * a.pack_tiles + within / a.tile_queries;
     const int n_keys = keys_seen(a, positions, counts, query);
     const int n_splits = ceil_div(n_keys, split_keys(a, n_keys));
     const ulong first = partial_row(a, int(group.y), tile, 0) + ulong(within % a.tile_queries);

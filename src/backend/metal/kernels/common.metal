@@ -1,11 +1,11 @@
 /* What all kernels share. cmake/metal_source.cmake joins these files into one source. */
 
 /* A pipeline is compiled for the values that a model needs, and loses the code for all others. */
-constant int TYPE [[function_constant(0)]];        /* of the weights, or of the cache */
-constant int SECOND_TYPE [[function_constant(1)]]; /* of a second matrix */
-constant int UNROLLED [[function_constant(2)]];    /* rows, slots or blocks of queries */
-constant int TEAM_LANES [[function_constant(3)]];  /* that share a dot product */
-constant int IS_FUSED [[function_constant(4)]];    /* with the norm before, or the gating after */
+constant int TYPE [[function_constant(0)]];          /* of the weights, or of the cache */
+constant int SECOND_TYPE [[function_constant(1)]];   /* of a second matrix */
+constant int UNROLLED [[function_constant(2)]];      /* rows, slots or blocks of queries */
+constant int LANES_PER_ROW [[function_constant(3)]]; /* that share a dot product */
+constant int IS_FUSED [[function_constant(4)]];      /* with the norm before, or the gating after */
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -43,7 +43,7 @@ INLINE bool starts_segment(device const int *positions, device const int *tables
 }
 
 /* An integer that sorts as the score does. NaN is the lowest, and no score is 0. */
-INLINE uint rank_of(float score) {
+INLINE uint sort_key(float score) {
     const uint bits = score == 0.0F ? 0U : as_type<uint>(score);
     return isnan(score) ? 1U : bits >> 31 ? ~bits : bits | 0x80000000U;
 }

@@ -1,8 +1,8 @@
 /* One decoder for each tensor type, over GGUF's own blocks; quant/decode.c is their definition.
  * Each works on four weights at a time, a byte for each in a 32-bit word. */
 
-/* RUN_WEIGHTS consecutive weights, which are scale * code + offset. */
-struct Run {
+/* SUBBLOCK_WEIGHTS consecutive weights, which are scale * code + offset. */
+struct Subblock {
     float4 codes[4];
     float scale, offset;
 };
@@ -59,81 +59,82 @@ INLINE uint4 spread_fields(uint4 words, uint width) {
     return fields(pairs | pairs << (8U - width), 0U, width);
 }
 
-/* ---- Runs from codes ---- */
+/* ---- Subblocks from codes ---- */
 
-INLINE Run unsigned_run(uint4 codes, float scale, float offset) {
-    Run run;
+INLINE Subblock unsigned_subblock(uint4 codes, float scale, float offset) {
+    Subblock subblock;
     FOR_UNROLLED (i, 4)
-        run.codes[i] = float4(as_type<uchar4>(uint(codes[i])));
-    run.scale = scale;
-    run.offset = offset;
-    return run;
+        subblock.codes[i] = float4(as_type<uchar4>(uint(codes[i])));
+    subblock.scale = scale;
+    subblock.offset = offset;
+    return subblock;
 }
 
-INLINE Run signed_run(uint4 codes, float scale) {
-    Run run;
+INLINE Subblock signed_subblock(uint4 codes, float scale) {
+    Subblock subblock;
     FOR_UNROLLED (i, 4)
-        run.codes[i] = float4(as_type<char4>(uint(codes[i])));
-    run.scale = scale;
-    run.offset = 0.0F;
-    return run;
+        subblock.codes[i] = float4(as_type<char4>(uint(codes[i])));
+    subblock.scale = scale;
+    subblock.offset = 0.0F;
+    return subblock;
 }
 
-INLINE Run centred_run(uint4 codes, float scale, float centre) {
-    return unsigned_run(codes, scale, -centre * scale);
+INLINE Subblock centred_subblock(uint4 codes, float scale, float centre) {
+    return unsigned_subblock(codes, scale, -centre * scale);
 }
 
-INLINE Run level_run(uint4 codes, constant int8_t *levels, float scale) {
-    Run run;
+INLINE Subblock level_subblock(uint4 codes, constant int8_t *levels, float scale) {
+    Subblock subblock;
     FOR_UNROLLED (i, 4) {
         const uchar4 at = as_type<uchar4>(uint(codes[i]));
-        run.codes[i] = float4(float(levels[at.x]), float(levels[at.y]), float(levels[at.z]),
-                              float(levels[at.w]));
+        subblock.codes[i] = float4(float(levels[at.x]), float(levels[at.y]), float(levels[at.z]),
+                                   float(levels[at.w]));
     }
-    run.scale = scale;
-    run.offset = 0.0F;
-    return run;
+    subblock.scale = scale;
+    subblock.offset = 0.0F;
+    return subblock;
 }
 
 /* No size is 0, so negating a byte never carries into the next. */
-INLINE Run sign_run(uint4 sizes, uint signs, float scale) {
+INLINE Subblock sign_subblock(uint4 sizes, uint signs, float scale) {
     const uint4 negative = spread_bits(signs);
-    return signed_run((sizes ^ negative * 255U) + negative, scale);
+    return signed_subblock((sizes ^ negative * 255U) + negative, scale);
 }
 
 /* ---- Blocks of 32: `j` is 0 or 1 ---- */
 
-INLINE Run decode(device const block_q8_0 &b, uint j) {
-    return signed_run(load_pairs(reinterpret_cast<device const uint8_t *>(b.qs + 16 * j)),
-                      from_f16(b.d));
+INLINE Subblock decode(device const block_q8_0 &b, uint j) {
+    return signed_subblock(load_pairs(reinterpret_cast<device const uint8_t *>(b.qs + 16 * j)),
+                           from_f16(b.d));
 }
 
-INLINE Run decode(device const block_q4_0 &b, uint j) {
-    return centred_run(fields(load_pairs(b.qs), 4 * j, 4), from_f16(b.d), 8.0F);
+INLINE Subblock decode(device const block_q4_0 &b, uint j) {
+    return centred_subblock(fields(load_pairs(b.qs), 4 * j, 4), from_f16(b.d), 8.0F);
 }
 
-INLINE Run decode(device const block_q4_1 &b, uint j) {
-    return unsigned_run(fields(load_words(b.qs), 4 * j, 4), from_f16(b.d), from_f16(b.m));
+INLINE Subblock decode(device const block_q4_1 &b, uint j) {
+    return unsigned_subblock(fields(load_words(b.qs), 4 * j, 4), from_f16(b.d), from_f16(b.m));
 }
 
 INLINE uint4 five_bits(uint4 low, device const uint8_t *high, uint j) {
     return fields(low, 4 * j, 4) | spread_bits(pair_at(high + 2 * j)) << 4U;
 }
 
-INLINE Run decode(device const block_q5_0 &b, uint j) {
-    return centred_run(five_bits(load_pairs(b.qs), b.qh, j), from_f16(b.d), 16.0F);
+INLINE Subblock decode(device const block_q5_0 &b, uint j) {
+    return centred_subblock(five_bits(load_pairs(b.qs), b.qh, j), from_f16(b.d), 16.0F);
 }
 
-INLINE Run decode(device const block_q5_1 &b, uint j) {
-    return unsigned_run(five_bits(load_words(b.qs), b.qh, j), from_f16(b.d), from_f16(b.m));
+INLINE Subblock decode(device const block_q5_1 &b, uint j) {
+    return unsigned_subblock(five_bits(load_words(b.qs), b.qh, j), from_f16(b.d), from_f16(b.m));
 }
 
-INLINE Run decode(device const block_iq4_nl &b, uint j) {
-    return level_run(fields(load_pairs(b.qs), 4 * j, 4), iq4_levels, from_f16(b.d));
+INLINE Subblock decode(device const block_iq4_nl &b, uint j) {
+    return level_subblock(fields(load_pairs(b.qs), 4 * j, 4), iq4_levels, from_f16(b.d));
 }
 
-INLINE Run decode(device const block_mxfp4 &b, uint j) {
-    return level_run(fields(load_bytes(b.qs), 4 * j, 4), mxfp4_levels, ldexp(1.0F, int(b.e) - 128));
+INLINE Subblock decode(device const block_mxfp4 &b, uint j) {
+    return level_subblock(fields(load_bytes(b.qs), 4 * j, 4), mxfp4_levels,
+                          ldexp(1.0F, int(b.e) - 128));
 }
 
 /* ---- Blocks of 256: `j` is 0 to 15 ---- */
@@ -147,52 +148,52 @@ INLINE uint4 two_bits(uint4 words, uint j) {
 }
 
 /* The codes stay where they are in their bytes, and the scale makes up for it. */
-INLINE Run decode(device const block_q2_k &b, uint j) {
+INLINE Subblock decode(device const block_q2_k &b, uint j) {
     const uint shift = j & 6U, scales = b.sc[j];
     const float unshift = as_type<float>((127U - shift) << 23);
-    return unsigned_run(load_words(b.qs + two_bit_offset(j)) & 0x03030303U << shift,
-                        from_f16(b.d) * unshift * float(scales & 15U),
-                        -from_f16(b.dmin) * float(scales >> 4));
+    return unsigned_subblock(load_words(b.qs + two_bit_offset(j)) & 0x03030303U << shift,
+                             from_f16(b.d) * unshift * float(scales & 15U),
+                             -from_f16(b.dmin) * float(scales >> 4));
 }
 
-INLINE Run decode(device const block_q3_k &b, uint j) {
+INLINE Subblock decode(device const block_q3_k &b, uint j) {
     const uint scale = field(b.sc[j % 8], 4 * (j / 8), 4) | field(b.sc[8 + j % 4], 2 * (j / 4), 2)
                                                                 << 4;
     const uint4 high = fields(load_pairs(b.qh + 16 * (j % 2)), j / 2, 1);
-    return centred_run(two_bits(load_pairs(b.qs + two_bit_offset(j)), j) | high << 2U,
-                       from_f16(b.d) * float(int(scale) - 32), 4.0F);
+    return centred_subblock(two_bits(load_pairs(b.qs + two_bit_offset(j)), j) | high << 2U,
+                            from_f16(b.d) * float(int(scale) - 32), 4.0F);
 }
 
 /* Q4_K and Q5_K. Selecting, where lanes differ, is cheaper than branching. */
 template <class Block>
-INLINE Run six_bit_scaled(device const Block &b, uint j, uint4 high) {
+INLINE Subblock six_bit_scaled(device const Block &b, uint j, uint4 high) {
     const uint4 head = load_words(reinterpret_cast<device const uint8_t *>(&b)) >>
                        uint4(0U, uint3(8 * (j / 2 % 4)));
     const uint scale = j < 8 ? head.y & 63U : (head.w & 15U) | (head.y >> 2 & 48U);
     const uint least = j < 8 ? head.z & 63U : (head.w >> 4 & 15U) | (head.z >> 2 & 48U);
     const float2 d = float2(as_type<half2>(uint(head.x)));
     const uint4 low = fields(load_words(b.qs + 32 * (j / 4) + 16 * (j % 2)), 2 * (j & 2U), 4);
-    return unsigned_run(low | high << 4U, d.x * float(scale), -d.y * float(least));
+    return unsigned_subblock(low | high << 4U, d.x * float(scale), -d.y * float(least));
 }
 
-INLINE Run decode(device const block_q4_k &b, uint j) {
+INLINE Subblock decode(device const block_q4_k &b, uint j) {
     return six_bit_scaled(b, j, uint4(0U));
 }
 
-INLINE Run decode(device const block_q5_k &b, uint j) {
+INLINE Subblock decode(device const block_q5_k &b, uint j) {
     return six_bit_scaled(b, j, fields(load_words(b.qh + 16 * (j % 2)), j / 2, 1));
 }
 
-INLINE Run decode(device const block_q6_k &b, uint j) {
+INLINE Subblock decode(device const block_q6_k &b, uint j) {
     const uint4 low = fields(load_pairs(b.ql + 64 * (j / 8) + 16 * (j % 4)), j & 4U, 4);
-    return centred_run(low | two_bits(load_pairs(b.qh + two_bit_offset(j)), j) << 4U,
-                       from_f16(b.d) * float(b.sc[j]), 32.0F);
+    return centred_subblock(low | two_bits(load_pairs(b.qh + two_bit_offset(j)), j) << 4U,
+                            from_f16(b.d) * float(b.sc[j]), 32.0F);
 }
 
-INLINE Run decode(device const block_iq4_xs &b, uint j) {
+INLINE Subblock decode(device const block_iq4_xs &b, uint j) {
     const uint scale = field(b.sl[j / 4], 2 * (j & 2U), 4) | field(b.sh, j & 14U, 2) << 4;
-    return level_run(fields(load_words(b.qs + 16 * (j / 2)), 4 * (j % 2), 4), iq4_levels,
-                     from_f16(b.d) * float(int(scale) - 32));
+    return level_subblock(fields(load_words(b.qs + 16 * (j / 2)), 4 * (j % 2), 4), iq4_levels,
+                          from_f16(b.d) * float(int(scale) - 32));
 }
 
 /* ---- Grids. Their levels are nearly evenly spaced, and are computed instead of looked up. ---- */
@@ -214,29 +215,29 @@ INLINE uint4 two_bit_entries(uint first, uint second) {
     return spread_fields(uint4(first & 255U, first >> 8, second & 255U, second >> 8), 2);
 }
 
-INLINE Run iq2_run(uint first, uint second, uint signs, float scale) {
+INLINE Subblock iq2_subblock(uint first, uint second, uint signs, float scale) {
     const uint4 at = two_bit_entries(first, second);
-    return sign_run(at * 17U + fields(at, 1, 1) + 0x08080808U, signs, 0.125F * scale);
+    return sign_subblock(at * 17U + fields(at, 1, 1) + 0x08080808U, signs, 0.125F * scale);
 }
 
-INLINE Run decode(device const block_iq2_xxs &b, uint j) {
+INLINE Subblock decode(device const block_iq2_xxs &b, uint j) {
     const uint word = word_at(b.sub[j / 2].u), at = pair_at(b.sub[j / 2].qs + 2 * (j % 2));
-    return iq2_run(iq2_xxs_grid[at & 255U], iq2_xxs_grid[at >> 8], word_signs(word, j),
-                   from_f16(b.d) * odd_scale(word, 28, 4));
+    return iq2_subblock(iq2_xxs_grid[at & 255U], iq2_xxs_grid[at >> 8], word_signs(word, j),
+                        from_f16(b.d) * odd_scale(word, 28, 4));
 }
 
-INLINE Run decode(device const block_iq2_xs &b, uint j) {
+INLINE Subblock decode(device const block_iq2_xs &b, uint j) {
     const uint first = b.qs[2 * j], second = b.qs[2 * j + 1];
-    return iq2_run(iq2_xs_grid[first & 511U], iq2_xs_grid[second & 511U],
-                   sixteen_signs(first >> 9, second >> 9),
-                   from_f16(b.d) * odd_scale(b.sc[j / 2], 4 * (j % 2), 4));
+    return iq2_subblock(iq2_xs_grid[first & 511U], iq2_xs_grid[second & 511U],
+                        sixteen_signs(first >> 9, second >> 9),
+                        from_f16(b.d) * odd_scale(b.sc[j / 2], 4 * (j % 2), 4));
 }
 
-INLINE Run decode(device const block_iq2_s &b, uint j) {
+INLINE Subblock decode(device const block_iq2_s &b, uint j) {
     const uint low = pair_at(b.qs + 2 * j), high = field(b.qh[j / 2], 4 * (j % 2), 4);
-    return iq2_run(iq2_s_grid[(low & 255U) | (high & 3U) << 8],
-                   iq2_s_grid[low >> 8 | high >> 2 << 8], pair_at(b.sg + 2 * j),
-                   from_f16(b.d) * odd_scale(b.sc[j / 2], 4 * (j % 2), 4));
+    return iq2_subblock(iq2_s_grid[(low & 255U) | (high & 3U) << 8],
+                        iq2_s_grid[low >> 8 | high >> 2 << 8], pair_at(b.sg + 2 * j),
+                        from_f16(b.d) * odd_scale(b.sc[j / 2], 4 * (j % 2), 4));
 }
 
 INLINE uint4 three_bit_entries(constant uint16_t *grid, uint low, uint high) {
@@ -246,42 +247,42 @@ INLINE uint4 three_bit_entries(constant uint16_t *grid, uint low, uint high) {
         uint4(uint(grid[at.x]), uint(grid[at.y]), uint(grid[at.z]), uint(grid[at.w])), 3);
 }
 
-INLINE Run decode(device const block_iq3_xxs &b, uint j) {
+INLINE Subblock decode(device const block_iq3_xxs &b, uint j) {
     const uint word = word_at(b.u[j / 2]);
     const uint4 at = three_bit_entries(iq3_xxs_grid, word_at(b.qs + 4 * j), 0U);
     const uint4 is_last = fields(at + 0x01010101U, 3, 1);
-    return sign_run(at * 8U + is_last * 2U + 0x04040404U, word_signs(word, j),
-                    0.25F * from_f16(b.d) * odd_scale(word, 28, 4));
+    return sign_subblock(at * 8U + is_last * 2U + 0x04040404U, word_signs(word, j),
+                         0.25F * from_f16(b.d) * odd_scale(word, 28, 4));
 }
 
-INLINE Run decode(device const block_iq3_s &b, uint j) {
+INLINE Subblock decode(device const block_iq3_s &b, uint j) {
     const uint4 at =
         three_bit_entries(iq3_s_grid, word_at(b.qs + 4 * j), field(b.qh[j / 2], 4 * (j % 2), 4));
-    return sign_run(at * 2U + 0x01010101U, pair_at(b.sg + 2 * j),
-                    from_f16(b.d) * odd_scale(b.sc[j / 4], 2 * (j & 2U), 4));
+    return sign_subblock(at * 2U + 0x01010101U, pair_at(b.sg + 2 * j),
+                         from_f16(b.d) * odd_scale(b.sc[j / 4], 2 * (j & 2U), 4));
 }
 
 /* `high` has four bits for each eight weights: three of their entry, and one that shifts them down
  * instead of up. The codes count eighths from -9. */
-INLINE Run iq1_run(uint low, uint high, float scale) {
+INLINE Subblock iq1_subblock(uint low, uint high, float scale) {
     const uint4 at = two_bit_entries(iq1_grid[(low & 255U) | field(high, 0, 3) << 8],
                                      iq1_grid[low >> 8 | field(high, 4, 3) << 8]);
     const uint4 up = uint4(~high) >> uint4(3U, 3U, 7U, 7U) & 1U;
-    return centred_run(at * 8U + up * 0x02020202U, 0.125F * scale, 9.0F);
+    return centred_subblock(at * 8U + up * 0x02020202U, 0.125F * scale, 9.0F);
 }
 
-INLINE Run decode(device const block_iq1_s &b, uint j) {
+INLINE Subblock decode(device const block_iq1_s &b, uint j) {
     const uint word = b.qh[j / 2], entries = word >> 6 * (j % 2);
     const uint high = field(entries, 0, 3) | field(entries, 3, 3) << 4 | (word >> 15) * 0x88U;
-    return iq1_run(pair_at(b.qs + 2 * j), high, from_f16(b.d) * odd_scale(word, 12, 3));
+    return iq1_subblock(pair_at(b.qs + 2 * j), high, from_f16(b.d) * odd_scale(word, 12, 3));
 }
 
-INLINE Run decode(device const block_iq1_m &b, uint j) {
+INLINE Subblock decode(device const block_iq1_m &b, uint j) {
     uint d = 0U;
     FOR_UNROLLED (i, 4)
         d |= field(b.sc[i], 12, 4) << 4 * i;
-    return iq1_run(pair_at(b.qs + 2 * j), b.qh[j],
-                   from_f16(ushort(d)) * odd_scale(b.sc[j / 4], 3 * (j % 4), 3));
+    return iq1_subblock(pair_at(b.qs + 2 * j), b.qh[j],
+                        from_f16(ushort(d)) * odd_scale(b.sc[j / 4], 3 * (j % 4), 3));
 }
 
 /* ---- Rows ---- */
@@ -290,9 +291,9 @@ INLINE bool is_plain(int type) {
     return type == TYPE_F32 || type == TYPE_F16 || type == TYPE_BF16;
 }
 
-/* Only a row without blocks can end in the middle of a run. */
-INLINE bool is_half_run(int type, int index, int n) {
-    return is_plain(type) && RUN_WEIGHTS * (index + 1) > n;
+/* Only a row without blocks can end in the middle of a subblock. */
+INLINE bool is_half_subblock(int type, int index, int n) {
+    return is_plain(type) && SUBBLOCK_WEIGHTS * (index + 1) > n;
 }
 
 INLINE float4 plain_four(int type, device const uint8_t *row, int index) {
@@ -303,68 +304,69 @@ INLINE float4 plain_four(int type, device const uint8_t *row, int index) {
                             : as_type<float4>(uint4(as_type<ushort4>(bits)) << 16U);
 }
 
-INLINE Run plain_run(int type, device const uint8_t *row, int index, int n) {
-    Run run;
+INLINE Subblock plain_subblock(int type, device const uint8_t *row, int index, int n) {
+    Subblock subblock;
     FOR_UNROLLED (i, 4)
-        run.codes[i] = i >= 2 && is_half_run(type, index, n) ? float4(0.0F)
-                                                             : plain_four(type, row, 4 * index + i);
-    run.scale = 1.0F;
-    run.offset = 0.0F;
-    return run;
+        subblock.codes[i] = i >= 2 && is_half_subblock(type, index, n)
+                                ? float4(0.0F)
+                                : plain_four(type, row, 4 * index + i);
+    subblock.scale = 1.0F;
+    subblock.offset = 0.0F;
+    return subblock;
 }
 
 template <class Block, uint WEIGHTS>
-INLINE Run block_run(device const uint8_t *row, int index) {
-    const uint n_runs = WEIGHTS / RUN_WEIGHTS;
-    return decode(reinterpret_cast<device const Block *>(row)[uint(index) / n_runs],
-                  uint(index) % n_runs);
+INLINE Subblock block_subblock(device const uint8_t *row, int index) {
+    const uint n_subblocks = WEIGHTS / SUBBLOCK_WEIGHTS;
+    return decode(reinterpret_cast<device const Block *>(row)[uint(index) / n_subblocks],
+                  uint(index) % n_subblocks);
 }
 
-/* Run `index` of a row of `n` values, with zeros after its end. */
-INLINE Run cache_run(int type, device const uint8_t *row, int index, int n) {
+/* Subblock `index` of a row of `n` values, with zeros after its end. */
+INLINE Subblock cache_subblock(int type, device const uint8_t *row, int index, int n) {
     switch (type) {
-    case TYPE_Q8_0: return block_run<block_q8_0, SMALL_BLOCK>(row, index);
-    case TYPE_Q4_0: return block_run<block_q4_0, SMALL_BLOCK>(row, index);
-    case TYPE_Q4_1: return block_run<block_q4_1, SMALL_BLOCK>(row, index);
-    case TYPE_Q5_0: return block_run<block_q5_0, SMALL_BLOCK>(row, index);
-    case TYPE_Q5_1: return block_run<block_q5_1, SMALL_BLOCK>(row, index);
-    case TYPE_IQ4_NL: return block_run<block_iq4_nl, SMALL_BLOCK>(row, index);
-    default: return plain_run(type, row, index, n);
+    case TYPE_Q8_0: return block_subblock<block_q8_0, SMALL_BLOCK>(row, index);
+    case TYPE_Q4_0: return block_subblock<block_q4_0, SMALL_BLOCK>(row, index);
+    case TYPE_Q4_1: return block_subblock<block_q4_1, SMALL_BLOCK>(row, index);
+    case TYPE_Q5_0: return block_subblock<block_q5_0, SMALL_BLOCK>(row, index);
+    case TYPE_Q5_1: return block_subblock<block_q5_1, SMALL_BLOCK>(row, index);
+    case TYPE_IQ4_NL: return block_subblock<block_iq4_nl, SMALL_BLOCK>(row, index);
+    default: return plain_subblock(type, row, index, n);
     }
 }
 
 /* The same, for the types that only weights have as well. */
-INLINE Run weight_run(int type, device const uint8_t *row, int index, int n) {
+INLINE Subblock weight_subblock(int type, device const uint8_t *row, int index, int n) {
     switch (type) {
-    case TYPE_MXFP4: return block_run<block_mxfp4, SMALL_BLOCK>(row, index);
-    case TYPE_Q2_K: return block_run<block_q2_k, SUPER_BLOCK>(row, index);
-    case TYPE_Q3_K: return block_run<block_q3_k, SUPER_BLOCK>(row, index);
-    case TYPE_Q4_K: return block_run<block_q4_k, SUPER_BLOCK>(row, index);
-    case TYPE_Q5_K: return block_run<block_q5_k, SUPER_BLOCK>(row, index);
-    case TYPE_Q6_K: return block_run<block_q6_k, SUPER_BLOCK>(row, index);
-    case TYPE_IQ4_XS: return block_run<block_iq4_xs, SUPER_BLOCK>(row, index);
-    case TYPE_IQ2_XXS: return block_run<block_iq2_xxs, SUPER_BLOCK>(row, index);
-    case TYPE_IQ2_XS: return block_run<block_iq2_xs, SUPER_BLOCK>(row, index);
-    case TYPE_IQ2_S: return block_run<block_iq2_s, SUPER_BLOCK>(row, index);
-    case TYPE_IQ3_XXS: return block_run<block_iq3_xxs, SUPER_BLOCK>(row, index);
-    case TYPE_IQ3_S: return block_run<block_iq3_s, SUPER_BLOCK>(row, index);
-    case TYPE_IQ1_S: return block_run<block_iq1_s, SUPER_BLOCK>(row, index);
-    case TYPE_IQ1_M: return block_run<block_iq1_m, SUPER_BLOCK>(row, index);
-    default: return cache_run(type, row, index, n);
+    case TYPE_MXFP4: return block_subblock<block_mxfp4, SMALL_BLOCK>(row, index);
+    case TYPE_Q2_K: return block_subblock<block_q2_k, SUPER_BLOCK>(row, index);
+    case TYPE_Q3_K: return block_subblock<block_q3_k, SUPER_BLOCK>(row, index);
+    case TYPE_Q4_K: return block_subblock<block_q4_k, SUPER_BLOCK>(row, index);
+    case TYPE_Q5_K: return block_subblock<block_q5_k, SUPER_BLOCK>(row, index);
+    case TYPE_Q6_K: return block_subblock<block_q6_k, SUPER_BLOCK>(row, index);
+    case TYPE_IQ4_XS: return block_subblock<block_iq4_xs, SUPER_BLOCK>(row, index);
+    case TYPE_IQ2_XXS: return block_subblock<block_iq2_xxs, SUPER_BLOCK>(row, index);
+    case TYPE_IQ2_XS: return block_subblock<block_iq2_xs, SUPER_BLOCK>(row, index);
+    case TYPE_IQ2_S: return block_subblock<block_iq2_s, SUPER_BLOCK>(row, index);
+    case TYPE_IQ3_XXS: return block_subblock<block_iq3_xxs, SUPER_BLOCK>(row, index);
+    case TYPE_IQ3_S: return block_subblock<block_iq3_s, SUPER_BLOCK>(row, index);
+    case TYPE_IQ1_S: return block_subblock<block_iq1_s, SUPER_BLOCK>(row, index);
+    case TYPE_IQ1_M: return block_subblock<block_iq1_m, SUPER_BLOCK>(row, index);
+    default: return cache_subblock(type, row, index, n);
     }
 }
 
-INLINE Run zero_run() {
-    return signed_run(uint4(0U), 0.0F);
+INLINE Subblock zero_subblock() {
+    return signed_subblock(uint4(0U), 0.0F);
 }
 
-INLINE float4 run_values(thread const Run &run, int i) {
-    return fma(run.codes[i], float4(run.scale), float4(run.offset));
+INLINE float4 subblock_values(thread const Subblock &subblock, int i) {
+    return fma(subblock.codes[i], float4(subblock.scale), float4(subblock.offset));
 }
 
-INLINE void stage_run(threadgroup float *to, thread const Run &run) {
+INLINE void stage_subblock(threadgroup float *to, thread const Subblock &subblock) {
     FOR_UNROLLED (i, 4)
-        reinterpret_cast<threadgroup float4 *>(to)[i] = run_values(run, i);
+        reinterpret_cast<threadgroup float4 *>(to)[i] = subblock_values(subblock, i);
 }
 
 /* A row past the last is the last, so that a ragged edge needs no branch. */

@@ -30,11 +30,11 @@ INLINE void normalize_head(constant prepare_arguments &a, threadgroup float *val
         values[i] = (values[i] - mean) * scale * weight[i] + (a.has_shift ? shift[i] : 0.0F);
 }
 
-INLINE void turn_head(constant prepare_arguments &a, threadgroup float *values,
-                      device const float *frequencies, int position, int lane) {
-    const int n_pairs = a.n_turned / 2, apart = a.turns_halves ? n_pairs : 1;
+INLINE void apply_rope(constant prepare_arguments &a, threadgroup float *values,
+                       device const float *frequencies, int position, int lane) {
+    const int n_pairs = a.rope_dims / 2, apart = a.rope_halves ? n_pairs : 1;
     for (int i = lane; i < n_pairs; i += SIMD_LANES) {
-        threadgroup float *pair = values + a.first_turned + (a.turns_halves ? i : 2 * i);
+        threadgroup float *pair = values + a.rope_offset + (a.rope_halves ? i : 2 * i);
         const float angle = float(position) * frequencies[i];
         const float cosine = precise::cos(angle), sine = precise::sin(angle);
         const float u = pair[0], v = pair[apart];
@@ -68,7 +68,7 @@ kernel void prepare_heads(constant prepare_arguments &a, device uint8_t *out,
     if (a.n_normed)
         normalize_head(a, values, weight, shift, lane);
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    turn_head(a, values, frequencies, position, lane);
+    apply_rope(a, values, frequencies, position, lane);
     simdgroup_barrier(mem_flags::mem_threadgroup);
     if (a.is_rotated) {
         rotate_head(values, a.width, lane);

@@ -76,26 +76,27 @@ kernel void keep_pool_inputs(constant pool_arguments &a, device float *state,
 score_positions(constant index_arguments &a, device const float *queries,
                 device const float *head_weights, device const uint8_t *cache,
                 device const int *positions, device const int *tables, device const int *pages,
-                device uint *ranks, threadgroup float *patches [[threadgroup(0)]], THREAD_PLACE) {
+                device uint *sort_keys, threadgroup float *kv_tiles [[threadgroup(0)]],
+                THREAD_PLACE) {
     const int row = int(group.x), begin = int(group.y) * SCORING_KEYS;
     const int n_keys = (positions[row] + 1) / a.span;
-    if (n_keys <= a.most_keys)
+    if (n_keys <= a.max_keys)
         return;
     queries += ulong(row * a.n_heads) * ulong(a.width);
     head_weights += row * a.n_heads;
-    ranks += ulong(row) * ulong(a.score_stride);
-    threadgroup float *patch = patches + simd * (PATCH_FLOATS + TILE_QUERIES * BLOCK_SIDE);
-    threadgroup float *staged = patch + PATCH_FLOATS;
+    sort_keys += ulong(row) * ulong(a.score_stride);
+    threadgroup float *kv_tile = kv_tiles + simd * (KV_TILE_FLOATS + TILE_QUERIES * BLOCK_SIDE);
+    threadgroup float *staged = kv_tile + KV_TILE_FLOATS;
 
     for (int first = begin + simd * BLOCK_SIDE; first < min(begin + SCORING_KEYS, n_keys);
          first += SCORING_THREADS / SIMD_LANES * BLOCK_SIDE) {
         const int own = min(first + lane / 4, n_keys - 1);
-        const PatchRow key = {cache + key_offset(pages + tables[row], own, a.span, a.row_bytes),
-                              own == first + lane / 4};
+        const KvTileRow key = {cache + key_offset(pages + tables[row], own, a.span, a.row_bytes),
+                               own == first + lane / 4};
         float score = 0.0F;
         for (int head = 0; head < a.n_heads; head += TILE_QUERIES) {
             simdgroup_float8x8 products[QUERY_BLOCKS];
-            multiply_keys(products, queries + head * a.width, key, a.width, patch, lane);
+            multiply_keys(products, queries + head * a.width, key, a.width, kv_tile, lane);
             store_blocks(staged, products, BLOCK_SIDE);
             simdgroup_barrier(mem_flags::mem_threadgroup);
             for (int h = lane % 4; h < min(a.n_heads - head, int(TILE_QUERIES)); h += 4)
@@ -104,7 +105,7 @@ score_positions(constant index_arguments &a, device const float *queries,
         score += simd_shuffle_xor(score, 1);
         score += simd_shuffle_xor(score, 2);
         if (lane % 4 == 0 && key.exists)
-            ranks[first + lane / 4] = rank_of(score);
+            sort_keys[first + lane / 4] = sort_key(score);
     }
 }
 
@@ -133,16 +134,16 @@ struct Cut {
 };
 
 INLINE Cut find_cut(constant index_arguments &a, threadgroup selection_state &state,
-                    device const uint *ranks, int n, int tid) {
+                    device const uint *sort_keys, int n, int tid) {
     for (int i = tid; i < RADIX; i += a.n_threads)
         set_counter(state.counts + i, 0U);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    Cut cut = {0U, uint(a.most_keys)};
+    Cut cut = {0U, uint(a.max_keys)};
     uint known = 0U;
     for (int shift = 24; shift >= 0; shift -= 8) {
         for (int i = tid; i < n; i += a.n_threads)
-            if ((ranks[i] & known) == cut.lowest)
-                count_one(state.counts + (ranks[i] >> shift & 255U));
+            if ((sort_keys[i] & known) == cut.lowest)
+                count_one(state.counts + (sort_keys[i] >> shift & 255U));
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (tid < SIMD_LANES)
             find_digit(state, cut.n_lowest, tid);
@@ -156,29 +157,29 @@ INLINE Cut find_cut(constant index_arguments &a, threadgroup selection_state &st
 
 /* Each thread lists the positions of the chosen among its own stretch of keys. Grid: rows. */
 [[max_total_threads_per_threadgroup(LARGE_GROUP)]] kernel void
-select_positions(constant index_arguments &a, device const uint *ranks, device const int *positions,
-                 device int *selected, device int *counts,
+select_positions(constant index_arguments &a, device const uint *sort_keys,
+                 device const int *positions, device int *selected, device int *counts,
                  threadgroup selection_state *shared [[threadgroup(0)]], THREAD_PLACE) {
     const int length = positions[group.x] + 1, n = length / a.span;
-    ranks += ulong(group.x) * ulong(a.score_stride);
+    sort_keys += ulong(group.x) * ulong(a.score_stride);
     selected += ulong(group.x) * ulong(a.top_k);
     if (tid == 0)
-        counts[group.x] = min(n, int(a.most_keys)) * a.span + length % a.span;
-    if (n <= a.most_keys) {
+        counts[group.x] = min(n, int(a.max_keys)) * a.span + length % a.span;
+    if (n <= a.max_keys) {
         for (int i = tid; i < length; i += a.n_threads)
             selected[i] = i;
         return;
     }
     if (tid < length % a.span) /* the unfinished pool */
-        selected[a.most_keys * a.span + tid] = n * a.span + tid;
+        selected[a.max_keys * a.span + tid] = n * a.span + tid;
     threadgroup selection_state &state = *shared;
-    const Cut cut = find_cut(a, state, ranks, n, tid);
+    const Cut cut = find_cut(a, state, sort_keys, n, tid);
     const int stretch = ceil_div(n, a.n_threads), begin = tid * stretch;
     const int end = min(begin + stretch, n);
     uint own_above = 0U, own_equal = 0U;
     for (int i = begin; i < end; i++) {
-        own_above += ranks[i] > cut.lowest ? 1U : 0U;
-        own_equal += ranks[i] == cut.lowest ? 1U : 0U;
+        own_above += sort_keys[i] > cut.lowest ? 1U : 0U;
+        own_equal += sort_keys[i] == cut.lowest ? 1U : 0U;
     }
     uint n_above = simd_prefix_exclusive_sum(own_above);
     uint n_equal = simd_prefix_exclusive_sum(own_equal);
@@ -193,7 +194,7 @@ select_positions(constant index_arguments &a, device const uint *ranks, device c
     }
     selected += (n_above + min(n_equal, cut.n_lowest)) * uint(a.span);
     for (int i = begin; i < end; i++)
-        if (ranks[i] > cut.lowest || (ranks[i] == cut.lowest && n_equal++ < cut.n_lowest))
+        if (sort_keys[i] > cut.lowest || (sort_keys[i] == cut.lowest && n_equal++ < cut.n_lowest))
             for (int t = 0; t < a.span; t++)
                 *selected++ = i * a.span + t;
 }

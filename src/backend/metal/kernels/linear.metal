@@ -4,10 +4,10 @@
  * Each thread prepares one channel of the queries, the keys, the values or the decays, and then
  * works on every fourth row of one column of M. UNROLLED is the number of those rows. */
 
-enum { LINEAR_DECAYS = N_LINEAR_INPUTS, MOST_OWN_ROWS = MOST_LINEAR_DIMS / COLUMN_LANES };
+enum { LINEAR_DECAYS = N_LINEAR_INPUTS, MAX_OWN_ROWS = MAX_LINEAR_DIMS / COLUMN_LANES };
 
 #define FOR_OWN_ROWS(r)                                                                            \
-    FOR_UNROLLED (r, MOST_OWN_ROWS)                                                                \
+    FOR_UNROLLED (r, MAX_OWN_ROWS)                                                                 \
         if (r < UNROLLED)
 
 INLINE float column_sum(float own) {
@@ -52,7 +52,7 @@ run_delta_rule(constant linear_arguments &a, device float *state, device const f
         ulong(tables[first_row] / a.table_length) * ulong(a.state_width) + ulong(head * a.at.size);
 
     const int column = tid / COLUMN_LANES, own = tid % COLUMN_LANES;
-    float memory[MOST_OWN_ROWS];
+    float memory[MAX_OWN_ROWS];
     FOR_OWN_ROWS(r)
     memory[r] = first > 0 ? state[(r * COLUMN_LANES + own) * n + column] : 0.0F;
     for (int p = first - steps_to_replay(state[a.at.mark], first, a.undo_rows); p < first; p++) {

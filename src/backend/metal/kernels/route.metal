@@ -8,7 +8,7 @@ INLINE float expert_score(constant route_arguments &a, float product, float high
 /* One simdgroup, in which a lane keeps to every 32nd expert and ends with one slot. Grid: rows. */
 kernel void choose_experts(constant route_arguments &a, device const float *products,
                            device const float *biases, device int *experts, device float *weights,
-                           threadgroup uint *ranks [[threadgroup(0)]], THREAD_PLACE) {
+                           threadgroup uint *sort_keys [[threadgroup(0)]], THREAD_PLACE) {
     products += group.x * uint(a.n_experts);
     float highest = -INFINITY, total = 0.0F;
     if (a.is_softmax) {
@@ -20,22 +20,22 @@ kernel void choose_experts(constant route_arguments &a, device const float *prod
         total = simd_sum(total);
     }
     for (int e = lane; e < a.n_experts; e += SIMD_LANES)
-        ranks[e] =
-            rank_of(expert_score(a, products[e], highest, total) + (a.has_bias ? biases[e] : 0.0F));
+        sort_keys[e] = sort_key(expert_score(a, products[e], highest, total) +
+                                (a.has_bias ? biases[e] : 0.0F));
 
     int chosen = 0;
     for (int slot = 0; slot < a.n_slots; slot++) {
-        uint best_rank = 0U;
+        uint best_key = 0U;
         int best = 0;
         for (int e = lane; e < a.n_experts; e += SIMD_LANES)
-            if (ranks[e] > best_rank) {
-                best_rank = ranks[e];
+            if (sort_keys[e] > best_key) {
+                best_key = sort_keys[e];
                 best = e;
             }
-        const uint top_rank = simd_max(best_rank);
-        best = simd_min(best_rank == top_rank ? best : int(MAX_EXPERTS));
+        const uint top_key = simd_max(best_key);
+        best = simd_min(best_key == top_key ? best : int(MAX_EXPERTS));
         if (best % SIMD_LANES == lane)
-            ranks[best] = 0U;
+            sort_keys[best] = 0U;
         chosen = slot == lane ? best : chosen;
     }
 
@@ -64,13 +64,13 @@ INLINE void set_counter(threadgroup shared_counter *counter, uint value) {
 /* By one simdgroup. Each expert's count becomes the place of its first member. */
 INLINE void list_tiles(constant grouping_arguments &a, device expert_tile *tiles,
                        threadgroup shared_counter *counts, int lane) {
-    int n_members = 0, n_tiles = 0;
+    int n_sorted = 0, n_tiles = 0;
     for (int e = lane; e - lane < a.n_experts; e += SIMD_LANES) {
         const int count = e < a.n_experts ? int(read_counter(counts + e)) : 0;
         const int n_own = ceil_div(count, TILE_SIDE);
-        const int first = n_members + simd_prefix_exclusive_sum(count);
+        const int first = n_sorted + simd_prefix_exclusive_sum(count);
         device expert_tile *own = tiles + n_tiles + simd_prefix_exclusive_sum(n_own);
-        n_members += simd_sum(count);
+        n_sorted += simd_sum(count);
         n_tiles += simd_sum(n_own);
         if (e < a.n_experts)
             set_counter(counts + e, uint(first));
@@ -84,9 +84,9 @@ INLINE void list_tiles(constant grouping_arguments &a, device expert_tile *tiles
         tiles[i].count = 0;
 }
 
-/* One threadgroup. The order of an expert's members varies, and no result depends on it. */
+/* One threadgroup. The order of an expert's sorted_slots varies, and no result depends on it. */
 kernel void group_by_expert(constant grouping_arguments &a, device const int *experts,
-                            device expert_tile *tiles, device int *members,
+                            device expert_tile *tiles, device int *sorted_slots,
                             threadgroup shared_counter *counts [[threadgroup(0)]], THREAD_PLACE) {
     for (int e = tid; e < a.n_experts; e += SMALL_GROUP)
         set_counter(counts + e, 0U);
@@ -100,5 +100,5 @@ kernel void group_by_expert(constant grouping_arguments &a, device const int *ex
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int slot = tid; slot < a.n_all_slots; slot += SMALL_GROUP)
         if (experts[slot] != NO_EXPERT)
-            members[count_one(counts + experts[slot])] = slot;
+            sorted_slots[count_one(counts + experts[slot])] = slot;
 }

@@ -1,17 +1,17 @@
 /* Kernels that only pass over their rows. */
 
-/* Grid: runs, rows. */
+/* Grid: subblocks, rows. */
 kernel void embed_rows(constant embed_arguments &a, device const uint8_t *table,
                        device const int *tokens, device float4 *out, THREAD_PLACE) {
     const int index = int(group.x) * SIMD_LANES + tid, n = a.table.n_in;
-    if (RUN_WEIGHTS * index >= n)
+    if (SUBBLOCK_WEIGHTS * index >= n)
         return;
     const int token = max(tokens[group.y], 0);
-    const Run run = weight_run(TYPE, weight_row(table, a.table, 0, token), index, n);
+    const Subblock subblock = weight_subblock(TYPE, weight_row(table, a.table, 0, token), index, n);
     FOR_UNROLLED (i, 4)
         if (4 * index + i < n / 4)
             out[ulong(group.y) * ulong(n / 4) + ulong(4 * index + i)] =
-                run_values(run, i) * a.scale;
+                subblock_values(subblock, i) * a.scale;
 }
 
 /* Grid: rows. */
@@ -35,7 +35,7 @@ kernel void normalize_rows(constant normalize_arguments &a, device const float4 
 /* gates = silu(gates) * ups. Grid: columns, rows. */
 kernel void apply_gates(constant slots_arguments &a, device float *gates, device const float *ups,
                         THREAD_PLACE) {
-    const int column = int(group.x) * TEAM_THREADS + tid;
+    const int column = int(group.x) * ELEMENTWISE_THREADS + tid;
     const ulong i = ulong(group.y) * ulong(a.width) + ulong(column);
     if (column < a.width)
         gates[i] = gated(gates[i], ups[i], a.limit);
@@ -45,7 +45,7 @@ kernel void apply_gates(constant slots_arguments &a, device float *gates, device
 kernel void add_slots(constant slots_arguments &a, device const int *experts,
                       device const float *weights, device const float4 *outputs, device float4 *x,
                       THREAD_PLACE) {
-    const int column = int(group.x) * TEAM_THREADS + tid, n = a.width / 4;
+    const int column = int(group.x) * ELEMENTWISE_THREADS + tid, n = a.width / 4;
     if (column >= n)
         return;
     const int first = int(group.y) * a.n_slots;

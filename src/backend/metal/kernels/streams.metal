@@ -3,7 +3,7 @@
 /* Grid: columns, rows. */
 kernel void step_streams(constant streams_arguments &a, device float4 *streams,
                          device const float4 *x, device const float *mixing, THREAD_PLACE) {
-    const int column = int(group.x) * TEAM_THREADS + tid, n = a.width / 4;
+    const int column = int(group.x) * ELEMENTWISE_THREADS + tid, n = a.width / 4;
     if (column >= n)
         return;
     streams += ulong(group.y) * ulong(N_STREAMS * n) + ulong(column);

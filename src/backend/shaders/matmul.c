@@ -9,26 +9,26 @@ weights_layout layout_of(const matrix *m) {
 
 /* How many lanes share a row of weights: the most that leave no more than an eighth of them idle.
  */
-int32_t team_lanes(int32_t n_in) {
-    const int32_t n_runs = CEIL_DIV(n_in, RUN_WEIGHTS);
+int32_t lanes_per_row(int32_t n_in) {
+    const int32_t n_subblocks = CEIL_DIV(n_in, SUBBLOCK_WEIGHTS);
     int32_t lanes = SIMD_LANES;
-    while (lanes > LEAST_TEAM_LANES && 7 * ROUND_UP(n_runs, lanes) > 8 * n_runs)
+    while (lanes > MIN_LANES_PER_ROW && 7 * ROUND_UP(n_subblocks, lanes) > 8 * n_subblocks)
         lanes /= 2;
     return lanes;
 }
 
-void encode_product(encoding *e, multiplication p) {
+void encode_matmul(encoding *e, matmul p) {
     const matrix *m = p.weights;
-    const product_arguments arguments = {.weights = layout_of(m),
-                                         .n_rows = p.n_rows,
-                                         .in_stride = p.in_stride ? p.in_stride : m->n_in,
-                                         .in_plane_stride = p.in_plane_stride,
-                                         .out_stride = p.out_stride ? p.out_stride : m->n_out,
-                                         .out_plane_stride = p.out_plane_stride,
-                                         .accumulates = p.accumulates,
-                                         .eps = p.norm.eps};
+    const matmul_arguments arguments = {.weights = layout_of(m),
+                                        .n_rows = p.n_rows,
+                                        .in_stride = p.in_stride ? p.in_stride : m->n_in,
+                                        .in_plane_stride = p.in_plane_stride,
+                                        .out_stride = p.out_stride ? p.out_stride : m->n_out,
+                                        .out_plane_stride = p.out_plane_stride,
+                                        .accumulates = p.accumulates,
+                                        .eps = p.norm.eps};
     if (e->op->pass == PASS_PREFILL) {
-        launch_kernel(e, &(launch){KERNEL_multiply_tiles, .constants = {[CONSTANT_TYPE] = m->type},
+        launch_kernel(e, &(launch){KERNEL_matmul, .constants = {[CONSTANT_TYPE] = m->type},
                                    ARGUMENTS(arguments),
                                    BUFFERS(m->data, NULL, NULL, NULL, p.in, p.out),
                                    .shared_bytes = TILE_FLOATS * sizeof(float),
@@ -37,16 +37,17 @@ void encode_product(encoding *e, multiplication p) {
                                    .n_threads = TILE_THREADS});
         return;
     }
-    const int32_t lanes = team_lanes(m->n_in), n_outputs = TEAM_THREADS / lanes * TEAM_OUTPUTS;
-    const int32_t n_passes = CEIL_DIV(p.n_rows, TEAM_INPUTS);
-    launch_kernel(e, &(launch){KERNEL_multiply_rows,
+    const int32_t lanes = lanes_per_row(m->n_in),
+                  n_outputs = MATVEC_THREADS / lanes * MATVEC_OUTPUTS;
+    const int32_t n_passes = CEIL_DIV(p.n_rows, MATVEC_INPUTS);
+    launch_kernel(e, &(launch){KERNEL_matvec,
                                .constants = {[CONSTANT_TYPE] = m->type,
                                              [CONSTANT_UNROLLED] = CEIL_DIV(p.n_rows, n_passes),
-                                             [CONSTANT_TEAM_LANES] = lanes,
+                                             [CONSTANT_LANES_PER_ROW] = lanes,
                                              [CONSTANT_IS_FUSED] = p.norm.weight != NULL},
                                ARGUMENTS(arguments), BUFFERS(m->data, p.in, p.norm.weight, p.out),
                                .n_groups = {n_passes, CEIL_DIV(m->n_out, n_outputs), m->n_planes},
-                               .n_threads = TEAM_THREADS});
+                               .n_threads = MATVEC_THREADS});
 }
 
 static void normalize_rows(encoding *e, const normalize_op *o) {
@@ -77,16 +78,16 @@ void encode_normalize(encoding *e) {
 void encode_embed(encoding *e) {
     const embed_op *o = &e->op->embed;
     const embed_arguments a = {layout_of(&o->table), o->scale};
-    launch_kernel(
-        e, &(launch){KERNEL_embed_rows, .constants = {[CONSTANT_TYPE] = o->table.type},
-                     ARGUMENTS(a), BUFFERS(o->table.data, o->tokens, o->out),
-                     .n_groups = {CEIL_DIV(a.table.n_in, SIMD_LANES * RUN_WEIGHTS), e->op->n_rows},
-                     .n_threads = SIMD_LANES});
+    launch_kernel(e, &(launch){KERNEL_embed_rows, .constants = {[CONSTANT_TYPE] = o->table.type},
+                               ARGUMENTS(a), BUFFERS(o->table.data, o->tokens, o->out),
+                               .n_groups = {CEIL_DIV(a.table.n_in, SIMD_LANES * SUBBLOCK_WEIGHTS),
+                                            e->op->n_rows},
+                               .n_threads = SIMD_LANES});
 }
 
-/* In decode, a dispatch for the norm would cost more than repeating it in every team. */
+/* In decode, a dispatch for the norm would cost more than repeating it for every row of weights. */
 static void project_rows(encoding *e, const project_op *o) {
-    multiplication p = {.in = o->in, .n_rows = e->op->n_rows, .accumulates = o->accumulate};
+    matmul p = {.in = o->in, .n_rows = e->op->n_rows, .accumulates = o->accumulate};
     if (e->op->pass == PASS_DECODE)
         p.norm = o->norm;
     else
@@ -96,7 +97,7 @@ static void project_rows(encoding *e, const project_op *o) {
             launch_without_barrier(e);
         p.weights = &o->matrices[i];
         p.out = o->outs[i];
-        encode_product(e, p);
+        encode_matmul(e, p);
     }
 }
 

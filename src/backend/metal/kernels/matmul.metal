@@ -42,10 +42,9 @@ INLINE void multiply_staged(thread simdgroup_float8x8 *totals, threadgroup const
  * up matrix's, so both meet the same staged inputs, and SiLU joins them as they are written. With
  * routes, the rows are slots that chose one expert. Grid: rows, outputs, planes. */
 [[max_total_threads_per_threadgroup(TILE_THREADS)]] kernel void
-multiply_tiles(constant product_arguments &a, device const uint8_t *weights,
-               device const uint8_t *second, device const expert_tile *tiles,
-               device const int *members, device const float *in, device float *out,
-               threadgroup float *staged [[threadgroup(0)]], THREAD_PLACE) {
+matmul(constant matmul_arguments &a, device const uint8_t *weights, device const uint8_t *second,
+       device const expert_tile *tiles, device const int *sorted_slots, device const float *in,
+       device float *out, threadgroup float *staged [[threadgroup(0)]], THREAD_PLACE) {
     const int plane = a.is_routed ? int(tiles[group.x].expert) : int(group.z);
     const int first_row = a.is_routed ? int(tiles[group.x].first) : int(group.x) * TILE_SIDE;
     const int n_rows =
@@ -55,7 +54,7 @@ multiply_tiles(constant product_arguments &a, device const uint8_t *weights,
     const int n_outputs = IS_FUSED ? TILE_SIDE / 2 : int(TILE_SIDE), n_in = a.weights.n_in;
     const int first_output = int(group.y) * n_outputs;
 
-    /* Each thread stages one run of weights and one of inputs. */
+    /* Each thread stages one subblock of weights and one of inputs. */
     const int own = tid / 2, own_row = first_row + min(own, n_rows - 1);
     const bool is_second = IS_FUSED && own >= n_outputs;
     device const uint8_t *own_weights =
@@ -63,25 +62,26 @@ multiply_tiles(constant product_arguments &a, device const uint8_t *weights,
                   : weight_row(weights, a.weights, plane, first_output + own);
     device const float *own_inputs =
         in + group.z * uint(a.in_plane_stride) +
-        ulong(a.is_routed ? members[own_row] / a.slots_per_input : own_row) * ulong(a.in_stride);
+        ulong(a.is_routed ? sorted_slots[own_row] / a.slots_per_input : own_row) *
+            ulong(a.in_stride);
     threadgroup float *staged_inputs = staged + TILE_SIDE * TILE_STRIDE;
-    const int own_place = own * TILE_STRIDE + tid % 2 * RUN_WEIGHTS;
+    const int own_place = own * TILE_STRIDE + tid % 2 * SUBBLOCK_WEIGHTS;
 
     simdgroup_float8x8 totals[SIMD_BLOCKS * SIMD_BLOCKS];
     FOR_UNROLLED (i, SIMD_BLOCKS * SIMD_BLOCKS)
         totals[i] = zero_block();
     for (int depth = 0; depth < n_in; depth += TILE_DEPTH) {
-        const int index = depth / RUN_WEIGHTS + tid % 2;
-        Run run = zero_run();
+        const int index = depth / SUBBLOCK_WEIGHTS + tid % 2;
+        Subblock subblock = zero_subblock();
         Inputs x = {};
-        if (!is_plain(TYPE) || RUN_WEIGHTS * index < n_in) {
+        if (!is_plain(TYPE) || SUBBLOCK_WEIGHTS * index < n_in) {
             if (is_second && SECOND_TYPE != TYPE)
-                run = weight_run(SECOND_TYPE, own_weights, index, n_in);
+                subblock = weight_subblock(SECOND_TYPE, own_weights, index, n_in);
             else
-                run = weight_run(TYPE, own_weights, index, n_in);
-            x = load_inputs(own_inputs, index, is_half_run(TYPE, index, n_in));
+                subblock = weight_subblock(TYPE, own_weights, index, n_in);
+            x = load_inputs(own_inputs, index, is_half_subblock(TYPE, index, n_in));
         }
-        stage_run(staged + own_place, run);
+        stage_subblock(staged + own_place, subblock);
         FOR_UNROLLED (i, 4)
             reinterpret_cast<threadgroup float4 *>(staged_inputs + own_place)[i] = x.values[i];
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -97,7 +97,7 @@ multiply_tiles(constant product_arguments &a, device const uint8_t *weights,
     threadgroup_barrier(mem_flags::mem_threadgroup);
     out += group.z * uint(a.out_plane_stride) + uint(first_output);
     for (int r = simd; r < n_rows; r += TILE_THREADS / SIMD_LANES) {
-        const int row = a.is_routed ? int(members[first_row + r]) : first_row + r;
+        const int row = a.is_routed ? int(sorted_slots[first_row + r]) : first_row + r;
         threadgroup const float *results = staged + r * RESULT_STRIDE;
         device float *to = out + ulong(row) * ulong(a.out_stride);
         for (int o = lane; o < min(n_outputs, a.weights.n_out - first_output); o += SIMD_LANES) {
