@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "api/options.h"
-#include "check/proof.h"
+#include "check/self_test.h"
 
 gloam_status gloam_engine_open(gloam_engine **opened, const gloam_model *model,
                                const gloam_engine_options *options, gloam_error *error) {
@@ -16,7 +16,7 @@ gloam_status gloam_engine_open(gloam_engine **opened, const gloam_model *model,
                                      .context = wanted.context,
                                      .n_sequences = wanted.n_sequences,
                                      .cache_type = wanted.cache_type,
-                                     .prove = prove_kernels,
+                                     .self_test = self_test_kernels,
                                      .draft = wanted.no_drafts ? 0 : DRAFT_AUTO,
                                      .vram_bytes = wanted.vram_bytes,
                                      .ram_bytes = wanted.ram_bytes,
@@ -47,7 +47,7 @@ void gloam_engine_close(gloam_engine *self) {
 const gloam_engine_info *gloam_engine_describe(gloam_engine *self) {
     const engine_plan *plan = engine_plan_of(self->inner);
     const backend *device = engine_backend(self->inner);
-    const scheduler_figures now = runtime_figures_of(self->runtime).requests;
+    const scheduler_metrics now = runtime_metrics_of(self->runtime).requests;
     self->info = (gloam_engine_info){.backend = device->name,
                                      .device = device->device,
                                      .no_gpu_reason = plan->passed_over.message,

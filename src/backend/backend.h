@@ -69,7 +69,7 @@ struct backend {
 
     /* Not 0 if its kernels must pass a check before they are trusted. It changes with them, and
      * with the system that compiles them. */
-    uint64_t unproven;
+    uint64_t self_test_key;
 
     void (*close)(backend *); /* also frees what `upload` and `reserve` hold */
     size_t (*free_bytes)(backend *);

@@ -288,17 +288,16 @@ static bool load_part(prefix_cache *self, const restore_target *to, int32_t inde
     return false;
 }
 
-bool prefixes_restore(prefix_cache *self, sequence *text, prefix_chain *chain,
-                      const int32_t *tokens, int32_t n_tokens, double deadline) {
-    const restore_target to = {text, chain, tokens, n_tokens};
+bool prefixes_restore(prefix_cache *self, sequence *seq, prefix_chain *chain, const int32_t *tokens,
+                      int32_t n_tokens, double deadline) {
+    const restore_target to = {seq, chain, tokens, n_tokens};
     if (!chain_extend(chain, tokens, n_tokens))
         return true;
     for (;;) {
-        const int32_t index = sequence_settled_length(text) / PAGE_ROWS, start = index * PAGE_ROWS;
+        const int32_t index = sequence_settled_length(seq) / PAGE_ROWS, start = index * PAGE_ROWS;
         const int32_t n_wanted = MIN(n_tokens - start, PAGE_ROWS);
         /* A page is of use if it settles more than the sequence has, and loses nothing. */
-        const int32_t n_held =
-            MAX(sequence_settled_length(text), sequence_length(text) - 1) - start;
+        const int32_t n_held = MAX(sequence_settled_length(seq), sequence_length(seq) - 1) - start;
         if (n_wanted <= n_held)
             return true;
         int32_t n_common;
@@ -324,27 +323,27 @@ bool prefixes_restore(prefix_cache *self, sequence *text, prefix_chain *chain,
 
 /* The entry that holds the sequence's page of that index, or a longer form of it; NULL without
  * memory. */
-static entry *keep_page(prefix_cache *self, const sequence *text, const prefix_chain *chain,
+static entry *keep_page(prefix_cache *self, const sequence *seq, const prefix_chain *chain,
                         int32_t index) {
-    const int32_t *tokens = sequence_tokens(text) + (size_t)index * PAGE_ROWS;
-    const int32_t n_rows = MIN(sequence_settled_length(text) - index * PAGE_ROWS, PAGE_ROWS);
+    const int32_t *tokens = sequence_tokens(seq) + (size_t)index * PAGE_ROWS;
+    const int32_t n_rows = MIN(sequence_settled_length(seq) - index * PAGE_ROWS, PAGE_ROWS);
     int32_t n_common;
     entry *e = best_child(&n_common, self, chain_at(chain, index), tokens, n_rows);
     if (n_common == n_rows) {
-        sequence_share_checkpoint(text, index, e->page, n_rows);
+        sequence_share_checkpoint(seq, index, e->page, n_rows);
         return e;
     }
-    e = add_entry(self, sequence_hold_page(text, index), chain, index, tokens, n_rows);
+    e = add_entry(self, sequence_hold_page(seq, index), chain, index, tokens, n_rows);
     if (e)
         set_unsaved(self, e, true);
     return e;
 }
 
-void prefixes_share(prefix_cache *self, const sequence *text, prefix_chain *chain) {
-    const int32_t n_settled = sequence_settled_length(text);
-    if (chain_extend(chain, sequence_tokens(text), n_settled))
+void prefixes_share(prefix_cache *self, const sequence *seq, prefix_chain *chain) {
+    const int32_t n_settled = sequence_settled_length(seq);
+    if (chain_extend(chain, sequence_tokens(seq), n_settled))
         for (; chain->n_shared < n_settled / PAGE_ROWS; chain->n_shared++)
-            keep_page(self, text, chain, chain->n_shared);
+            keep_page(self, seq, chain, chain->n_shared);
 }
 
 static void mark_used(prefix_cache *self, entry *e, int64_t time) {
@@ -360,14 +359,14 @@ static void mark_used(prefix_cache *self, entry *e, int64_t time) {
     }
 }
 
-void prefixes_keep(prefix_cache *self, const sequence *text, prefix_chain *chain,
+void prefixes_keep(prefix_cache *self, const sequence *seq, prefix_chain *chain,
                    int32_t n_repeatable) {
-    const int32_t n_settled = sequence_settled_length(text);
+    const int32_t n_settled = sequence_settled_length(seq);
     const int64_t now = clock_date_ns();
-    prefixes_share(self, text, chain);
+    prefixes_share(self, seq, chain);
     chain->n_shared = chain->n_missed = 0;
     for (int32_t i = CEIL_DIV(n_settled, PAGE_ROWS) - 1; i >= 0 && !chain->ids.failed; i--) {
-        entry *e = keep_page(self, text, chain, i);
+        entry *e = keep_page(self, seq, chain, i);
         const int32_t n_rows = n_repeatable - i * PAGE_ROWS;
         if (!e)
             continue;

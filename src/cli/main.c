@@ -58,15 +58,15 @@ int main(int argc, char **argv) {
     }
 
     const command *chosen;
-    options given;
+    options args;
     if (parse_command(&chosen, all_commands, &arguments, &error) != GLOAM_OK)
         return refuse(NULL, &error);
-    if (!wants_help && parse_options(&given, &wants_help, chosen, arguments, &error) != GLOAM_OK)
+    if (!wants_help && parse_options(&args, &wants_help, chosen, arguments, &error) != GLOAM_OK)
         return refuse(chosen, &error);
     if (wants_help) {
         help_print_command(stdout, chosen);
         return finish(GLOAM_OK, &error);
     }
-    given.commands = all_commands;
-    return finish(ranks_run(chosen, &given, &error), &error);
+    args.commands = all_commands;
+    return finish(ranks_run(chosen, &args, &error), &error);
 }

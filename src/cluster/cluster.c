@@ -11,8 +11,8 @@
 #include "base/os/memory.h"
 #include "base/os/processor.h"
 #include "base/sizes.h"
-#include "cluster/division.h"
 #include "cluster/launcher.h"
+#include "cluster/partition.h"
 #include "cluster/pipeline.h"
 #include "engine/identity.h"
 
@@ -240,11 +240,11 @@ static gloam_status choose_ranges(const planning *p, gloam_error *error) {
     layer_demand demands[MAX_LAYERS];
     stage_supply supplies[MAX_LAYERS];
     const bool with_mtp = p->options.draft != 0 && p->model->config.has_mtp;
-    TRY(division_measure(demands, p->model, with_mtp, p->options.context, error));
+    TRY(partition_measure(demands, p->model, with_mtp, p->options.context, error));
     for (int rank = 0; rank < n_ranks(self); rank++)
         supplies[stage_of(self, rank)] = supply_of(p, rank);
-    return division_choose(p->ranges, supplies, n_ranks(self), demands, p->model->config.n_layers,
-                           error);
+    return partition_choose(p->ranges, supplies, n_ranks(self), demands, p->model->config.n_layers,
+                            error);
 }
 
 static gloam_status use_given_ranges(const planning *p, gloam_error *error) {

@@ -239,16 +239,16 @@ static gloam_status load(executor *base, gloam_error *error) {
 }
 
 /* To the earlier stages, the check of a round's drafts is a plain decode pass. */
-static gloam_status start(executor *base, batch *work, gloam_error *error) {
+static gloam_status start(executor *base, batch *current, gloam_error *error) {
     pipeline *self = (pipeline *)base;
-    if (work->n_drafts > 0)
-        TRY(pass_draft(base->worker, work, error));
+    if (current->n_drafts > 0)
+        TRY(pass_draft(base->worker, current, error));
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
-        const int32_t n_rows = work->n_rows[pass];
+        const int32_t n_rows = current->n_rows[pass];
         if (n_rows == 0)
             continue;
         send_message(self, (message_header){MESSAGE_PASS, pass, .n_rows = n_rows},
-                     pass_list_rows(base->worker, work, pass), pass_row_bytes(n_rows));
+                     pass_list_rows(base->worker, current, pass), pass_row_bytes(n_rows));
         self->n_away++;
     }
     return GLOAM_OK;
@@ -264,16 +264,16 @@ static gloam_status take_pass(pipeline *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status finish(executor *base, batch *work, gloam_error *error) {
+static gloam_status finish(executor *base, batch *current, gloam_error *error) {
     gloam_status status = GLOAM_OK;
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
-        if (work->n_rows[pass] == 0)
+        if (current->n_rows[pass] == 0)
             continue;
         TRY(take_pass((pipeline *)base, error)); /* after a failure too, to stay in step */
         if (status == GLOAM_OK)
-            status = pass_start(base->worker, work, pass, error);
+            status = pass_start(base->worker, current, pass, error);
     }
-    return status == GLOAM_OK ? pass_finish(base->worker, work, error) : status;
+    return status == GLOAM_OK ? pass_finish(base->worker, current, error) : status;
 }
 
 static gloam_status link_health(executor *base, gloam_error *error) {

@@ -180,8 +180,8 @@ static void watch(void *user, backend *device, const op *operation) {
         watch_attention(c, *operation);
 }
 
-static gloam_status prefill(collector *c, sequence *text, const int32_t *tokens, size_t n_tokens) {
-    const segment rows = {.sequence = text,
+static gloam_status prefill(collector *c, sequence *seq, const int32_t *tokens, size_t n_tokens) {
+    const segment rows = {.sequence = seq,
                           .tokens = tokens,
                           .n_tokens = (int32_t)n_tokens,
                           .pass = PASS_PREFILL,
@@ -190,13 +190,15 @@ static gloam_status prefill(collector *c, sequence *text, const int32_t *tokens,
     return c->status;
 }
 
-static gloam_status run_window(collector *c, sequence *text, const int32_t *tokens, size_t n) {
+static gloam_status run_window(collector *c, sequence *seq, const int32_t *tokens, size_t n) {
     const size_t n_drafted = engine_plan_of(c->engine)->mtp ? n / WINDOW_PER_DRAFTED_ROW : 0;
-    sequence_truncate(text, 0);
-    TRY(prefill(c, text, tokens, n - n_drafted));
-    for (size_t at = n - n_drafted; at + 1 < n; at = sequence_length(text)) {
-        segment round = {
-            .sequence = text, .tokens = tokens + at, .n_tokens = 1, .given = tokens + at + 1};
+    sequence_truncate(seq, 0);
+    TRY(prefill(c, seq, tokens, n - n_drafted));
+    for (size_t at = n - n_drafted; at + 1 < n; at = sequence_length(seq)) {
+        segment round = {.sequence = seq,
+                         .tokens = tokens + at,
+                         .n_tokens = 1,
+                         .forced_drafts = tokens + at + 1};
         TRY(engine_draft(c->engine, &round, 1, 1, true, c->error));
     }
     return c->status;
@@ -264,14 +266,14 @@ static gloam_status write_entries(const char *path, const metadata *keys, const 
     return status;
 }
 
-static gloam_status write_matrix(const collector *c, const char *path, const calibration *text) {
+static gloam_status write_matrix(const collector *c, const char *path, const calibration *corpus) {
     metadata keys = {0};
     buffer datasets = {0};
-    metadata_spell(&datasets, view_of(text->dataset));
+    metadata_spell(&datasets, view_of(corpus->dataset));
     metadata_add_text(&keys, "general.type", view_of("imatrix"));
     metadata_add_array(&keys, "imatrix.datasets", GGUF_STRING, 1, &datasets);
-    metadata_add_count(&keys, "imatrix.chunk_count", (uint32_t)text->n_windows);
-    metadata_add_count(&keys, "imatrix.chunk_size", (uint32_t)text->window);
+    metadata_add_count(&keys, "imatrix.chunk_count", (uint32_t)corpus->n_windows);
+    metadata_add_count(&keys, "imatrix.chunk_size", (uint32_t)corpus->window);
     entries list = {0};
     for (size_t i = 0; i < c->model->file->n_tensors; i++) {
         const gguf_tensor *weights = &c->model->file->tensors[i];
@@ -289,15 +291,15 @@ static gloam_status write_matrix(const collector *c, const char *path, const cal
     return status;
 }
 
-static gloam_status run_windows(collector *c, const calibration *text) {
+static gloam_status run_windows(collector *c, const calibration *corpus) {
     sequence *window;
     TRY(sequence_create(&window, c->engine, c->error));
     engine_observe(c->engine, &(observer){.before = watch, .user = c});
     gloam_status status = GLOAM_OK;
-    for (size_t i = 0; status == GLOAM_OK && i < text->n_windows; i++) {
-        status = run_window(c, window, text->tokens + i * text->window, text->window);
+    for (size_t i = 0; status == GLOAM_OK && i < corpus->n_windows; i++) {
+        status = run_window(c, window, corpus->tokens + i * corpus->window, corpus->window);
         if (status == GLOAM_OK)
-            status = progress_report(text->progress, i + 1, text->n_windows, c->error);
+            status = progress_report(corpus->progress, i + 1, corpus->n_windows, c->error);
     }
     engine_observe(c->engine, NULL);
     sequence_free(window);
@@ -305,16 +307,16 @@ static gloam_status run_windows(collector *c, const calibration *text) {
 }
 
 gloam_status importance_collect(const char *path, engine *running, const gloam_model *model,
-                                const calibration *text, gloam_error *error) {
+                                const calibration *corpus, gloam_error *error) {
     collector c = {.engine = running, .model = model, .error = error};
     const size_t rank = model->config.latent_rank, n_tensors = model->file->n_tensors;
     c.by_tensor = allocate(&c, n_tensors, sizeof *c.by_tensor);
     c.identity = allocate(&c, rank * rank, sizeof *c.identity);
     for (size_t i = 0; c.identity && i < rank; i++)
         c.identity[i * rank + i] = 1;
-    gloam_status status = c.by_tensor && c.identity ? run_windows(&c, text) : FAIL_MEMORY(error);
+    gloam_status status = c.by_tensor && c.identity ? run_windows(&c, corpus) : FAIL_MEMORY(error);
     if (status == GLOAM_OK)
-        status = write_matrix(&c, path, text);
+        status = write_matrix(&c, path, corpus);
     for (size_t i = 0; c.by_tensor && i < n_tensors; i++)
         free(c.by_tensor[i].sums);
     free(c.by_tensor);

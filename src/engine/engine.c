@@ -118,7 +118,7 @@ void engine_observe(engine *self, const observer *watcher) {
 }
 
 matrix engine_host_matrix(const engine *self, const matrix *uploaded) {
-    return resident_host_matrix(&self->worker->placement.resident, uploaded);
+    return device_weights_host_matrix(&self->worker->placement.resident, uploaded);
 }
 
 page_cache *engine_cache(engine *self) {
@@ -142,8 +142,8 @@ gloam_status sequence_create(sequence **created, engine *self, gloam_error *erro
     return GLOAM_OK;
 }
 
-gloam_status engine_settle(engine *self, sequence *text, int32_t next, gloam_error *error) {
-    return mtp_settle(self->worker, text, next, error);
+gloam_status engine_settle(engine *self, sequence *seq, int32_t next, gloam_error *error) {
+    return mtp_settle(self->worker, seq, next, error);
 }
 
 /* ---- Batches ---- */
@@ -155,9 +155,9 @@ static batch *queued_batch(const engine *self, int32_t index) {
 batch *engine_new_batch(engine *self) {
     if (self->n_started == engine_n_stages(self))
         return NULL;
-    batch *work = queued_batch(self, self->n_started);
-    batch_clear(work);
-    return work;
+    batch *current = queued_batch(self, self->n_started);
+    batch_clear(current);
+    return current;
 }
 
 batch *engine_oldest_batch(engine *self) {
@@ -171,43 +171,43 @@ static gloam_status abort_started_rows(engine *self, gloam_status status) {
     return status;
 }
 
-static bool is_in_round(const batch *work, const segment *part) {
-    return work->n_drafts > 0 && part->pass == PASS_DECODE;
+static bool is_in_round(const batch *current, const segment *seg) {
+    return current->n_drafts > 0 && seg->pass == PASS_DECODE;
 }
 
-static gloam_status check_segment(const batch *work, const segment *part, gloam_error *error) {
-    const sequence *text = part->sequence;
-    TRY(sequence_check_tokens(text, text->started_length + part->n_rows - part->n_tokens,
-                              part->tokens, part->n_tokens, error));
-    if (!is_in_round(work, part))
+static gloam_status check_segment(const batch *current, const segment *seg, gloam_error *error) {
+    const sequence *seq = seg->sequence;
+    TRY(sequence_check_tokens(seq, seq->started_length + seg->n_rows - seg->n_tokens, seg->tokens,
+                              seg->n_tokens, error));
+    if (!is_in_round(current, seg))
         return GLOAM_OK;
-    assert(sequence_can_draft(text) && !sequence_is_started(text));
-    return sequence_check_tokens(text, 0, part->given, work->n_drafts, error);
+    assert(sequence_can_draft(seq) && !sequence_is_started(seq));
+    return sequence_check_tokens(seq, 0, seg->forced_drafts, current->n_drafts, error);
 }
 
-static gloam_status start_batch(engine *self, batch *work, gloam_error *error) {
-    for (segment *part = work->segments; part < work->segments + work->n_segments; part++) {
-        sequence *text = part->sequence;
-        if (is_in_round(work, part)) {
-            TRY(mtp_begin_round(self->worker, text, error));
-            if (part->given)
-                memcpy(part->drafts, part->given, work->n_drafts * sizeof *part->drafts);
+static gloam_status start_batch(engine *self, batch *current, gloam_error *error) {
+    for (segment *seg = current->segments; seg < current->segments + current->n_segments; seg++) {
+        sequence *seq = seg->sequence;
+        if (is_in_round(current, seg)) {
+            TRY(mtp_begin_round(self->worker, seq, error));
+            if (seg->forced_drafts)
+                memcpy(seg->drafts, seg->forced_drafts, current->n_drafts * sizeof *seg->drafts);
         }
-        part->first = text->started_length;
-        part->n_cancellations = text->n_cancellations;
-        sequence_start_rows(text, part->tokens, part->n_tokens, part->n_rows, part->pass);
+        seg->first = seq->started_length;
+        seg->n_cancellations = seq->n_cancellations;
+        sequence_start_rows(seq, seg->tokens, seg->n_tokens, seg->n_rows, seg->pass);
     }
-    return self->executor->start(self->executor, work, error);
+    return self->executor->start(self->executor, current, error);
 }
 
-gloam_status engine_start(engine *self, batch *work, gloam_error *error) {
-    assert(work == queued_batch(self, self->n_started) && work->n_segments > 0);
-    for (size_t i = 0; i < work->n_segments; i++)
-        TRY(check_segment(work, &work->segments[i], error));
-    work->start_seconds = clock_seconds();
+gloam_status engine_start(engine *self, batch *current, gloam_error *error) {
+    assert(current == queued_batch(self, self->n_started) && current->n_segments > 0);
+    for (size_t i = 0; i < current->n_segments; i++)
+        TRY(check_segment(current, &current->segments[i], error));
+    current->start_seconds = clock_seconds();
     gloam_status status = model_check_files(self->worker->model, error);
     if (status == GLOAM_OK)
-        status = start_batch(self, work, error);
+        status = start_batch(self, current, error);
     if (status != GLOAM_OK)
         return abort_started_rows(self, status);
     self->n_started++;
@@ -215,57 +215,57 @@ gloam_status engine_start(engine *self, batch *work, gloam_error *error) {
 }
 
 /* Appends to the sequence the rows that count. */
-static gloam_status commit(engine *self, const batch *work, const segment *part,
+static gloam_status commit(engine *self, const batch *current, const segment *seg,
                            gloam_error *error) {
-    sequence *text = part->sequence;
-    const float *stream = pass_stream(self->worker, work, part);
-    sequence_finish_rows(text, part->n_rows);
-    text->met_nan = part->met_nan;
-    const int32_t n_kept = part->met_nan ? 0 : segment_n_kept(part);
-    if (n_kept < part->n_rows)
-        sequence_truncate(text, part->first + n_kept);
+    sequence *seq = seg->sequence;
+    const float *stream = pass_stream(self->worker, current, seg);
+    sequence_finish_rows(seq, seg->n_rows);
+    seq->met_nan = seg->met_nan;
+    const int32_t n_kept = seg->met_nan ? 0 : segment_n_kept(seg);
+    if (n_kept < seg->n_rows)
+        sequence_truncate(seq, seg->first + n_kept);
     if (n_kept == 0 || !engine_plan_of(self)->mtp)
         return GLOAM_OK;
-    if (is_in_round(work, part)) {
-        memcpy(text->tokens + part->first + 1, part->drafts, part->n_accepted * sizeof(int32_t));
-        mtp_end_round(self->worker, text, stream, part->n_accepted);
+    if (is_in_round(current, seg)) {
+        memcpy(seq->tokens + seg->first + 1, seg->drafts, seg->n_accepted * sizeof(int32_t));
+        mtp_end_round(self->worker, seq, stream, seg->n_accepted);
         return GLOAM_OK;
     }
-    const gloam_status status = mtp_keep_stream(self->worker, text, stream, n_kept, error);
+    const gloam_status status = mtp_keep_stream(self->worker, seq, stream, n_kept, error);
     if (status != GLOAM_OK)
-        sequence_truncate(text, part->first);
+        sequence_truncate(seq, seg->first);
     return status;
 }
 
-static gloam_status finish_batch(engine *self, batch *work, gloam_error *error) {
-    segment *const end = work->segments + work->n_segments;
-    for (segment *part = work->segments; part < end; part++)
-        part->is_cancelled = part->n_cancellations != part->sequence->n_cancellations;
-    TRY(self->executor->finish(self->executor, work, error));
+static gloam_status finish_batch(engine *self, batch *current, gloam_error *error) {
+    segment *const end = current->segments + current->n_segments;
+    for (segment *seg = current->segments; seg < end; seg++)
+        seg->is_cancelled = seg->n_cancellations != seg->sequence->n_cancellations;
+    TRY(self->executor->finish(self->executor, current, error));
     TRY(model_check_files(self->worker->model, error));
-    for (segment *part = work->segments; part < end; part++)
-        if (!part->is_cancelled)
-            TRY(commit(self, work, part, error));
+    for (segment *seg = current->segments; seg < end; seg++)
+        if (!seg->is_cancelled)
+            TRY(commit(self, current, seg, error));
     return GLOAM_OK;
 }
 
-gloam_status engine_finish(engine *self, batch *work, gloam_error *error) {
-    assert(work == engine_oldest_batch(self));
-    const gloam_status status = finish_batch(self, work, error);
+gloam_status engine_finish(engine *self, batch *current, gloam_error *error) {
+    assert(current == engine_oldest_batch(self));
+    const gloam_status status = finish_batch(self, current, error);
     self->oldest = (self->oldest + 1) % engine_n_stages(self);
     self->n_started--;
     if (status != GLOAM_OK)
         return abort_started_rows(self, status);
-    for (size_t i = 0; i < work->n_segments; i++)
-        if (work->segments[i].met_nan)
+    for (size_t i = 0; i < current->n_segments; i++)
+        if (current->segments[i].met_nan)
             return FAIL(error, GLOAM_ERROR_NUMERIC, NOT_FINITE_MESSAGE);
     return GLOAM_OK;
 }
 
-void engine_resume_drafts(engine *self, sequence *text) {
-    const batch *work = queued_batch(self, engine_n_stages(self) - 1);
-    const segment *part = sequence_can_draft(text) ? NULL : batch_find(work, text);
-    if (part && is_in_round(work, part) && text->length > part->first)
-        mtp_end_round(self->worker, text, pass_stream(self->worker, work, part),
-                      text->length - part->first - 1);
+void engine_resume_drafts(engine *self, sequence *seq) {
+    const batch *current = queued_batch(self, engine_n_stages(self) - 1);
+    const segment *seg = sequence_can_draft(seq) ? NULL : batch_find(current, seq);
+    if (seg && is_in_round(current, seg) && seq->length > seg->first)
+        mtp_end_round(self->worker, seq, pass_stream(self->worker, current, seg),
+                      seq->length - seg->first - 1);
 }

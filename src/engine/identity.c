@@ -49,21 +49,21 @@ static int32_t placement_of(const engine_plan *plan, const engine_options *optio
 
 /* Where layers are cut changes no row, as long as all stages compute alike from the same file. The
  * last stage is this process. */
-static digest mix_stages(digest id, const engine *runner, const engine_options *options) {
-    const stage_summary *own = &engine_stages(runner)[engine_n_stages(runner) - 1];
-    for (const stage_summary *stage = engine_stages(runner); stage < own; stage++) {
+static digest mix_stages(digest id, const engine *eng, const engine_options *options) {
+    const stage_summary *own = &engine_stages(eng)[engine_n_stages(eng) - 1];
+    for (const stage_summary *stage = engine_stages(eng); stage < own; stage++) {
         if (!digest_equals(stage->copy, own->copy))
             id = MIX(id, stage->copy);
         const int32_t placement = placement_of(&stage->plan, options);
-        if (strcmp(stage->backend, engine_backend(runner)->name) != 0 ||
-            placement != placement_of(engine_plan_of(runner), options))
+        if (strcmp(stage->backend, engine_backend(eng)->name) != 0 ||
+            placement != placement_of(engine_plan_of(eng), options))
             id = MIX(MIX(digest_extend_text(id, stage->backend), stage->plan.layers), placement);
     }
     return id;
 }
 
-digest identity_of(const gloam_model *model, const engine *runner, const engine_options *options) {
-    const engine_plan *plan = engine_plan_of(runner);
+digest identity_of(const gloam_model *model, const engine *eng, const engine_options *options) {
+    const engine_plan *plan = engine_plan_of(eng);
     const int32_t settings[] = {plan->cache_type, plan->index_cache_type, plan->mtp,
                                 plan->n_experts_used, placement_of(plan, options)};
     digest id = mix_file(digest_extend_text((digest){0}, GLOAM_VERSION), model->file);
@@ -71,6 +71,6 @@ digest identity_of(const gloam_model *model, const engine *runner, const engine_
         id = mix_file(id, model->draft_file);
     for (size_t i = 0; i < options->n_kernels; i++)
         id = digest_extend_text(id, options->kernels[i]);
-    id = mix_stages(digest_extend_text(id, engine_backend(runner)->name), runner, options);
+    id = mix_stages(digest_extend_text(id, engine_backend(eng)->name), eng, options);
     return MIX(MIX(id, settings), options->min_expert_weight);
 }

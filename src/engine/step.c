@@ -25,16 +25,16 @@ static segment piece_at(const cursor *at, int32_t n_tokens) {
 }
 
 /* A prefill is cut where it would be cut alone, because other chunks could give other bits. */
-static void fill_pass(batch *work, cursor *at, pass_kind pass) {
+static void fill_pass(batch *current, cursor *at, pass_kind pass) {
     for (; at->next < at->end; at->next++, at->n_done = 0) {
         if (at->next->pass != pass || sequence_met_nan(at->next->sequence))
             continue;
-        const int32_t n_left = at->next->n_tokens - at->n_done, room = batch_room(work, pass);
-        const int32_t n_most = pass == PASS_DECODE ? room : work->plan->chunk_rows;
+        const int32_t n_left = at->next->n_tokens - at->n_done, room = batch_room(current, pass);
+        const int32_t n_most = pass == PASS_DECODE ? room : current->plan->chunk_rows;
         const int32_t n_tokens = at->next->has_drafts ? n_left : MIN(n_left, n_most);
         if (n_tokens == 0 || n_tokens > room)
             return;
-        batch_add(work, piece_at(at, n_tokens));
+        batch_add(current, piece_at(at, n_tokens));
         at->n_done += n_tokens;
         if (n_tokens < n_left)
             return;
@@ -45,17 +45,17 @@ static void fill_pass(batch *work, cursor *at, pass_kind pass) {
 static gloam_status run_batches(engine *self, cursor cursors[2], gloam_error *error) {
     gloam_status status = GLOAM_OK;
     for (;;) {
-        batch *work = engine_new_batch(self);
-        for (pass_kind pass = PASS_DECODE; work && pass <= PASS_PREFILL; pass++)
-            fill_pass(work, &cursors[pass], pass);
-        if (work && work->n_segments > 0) {
-            TRY(engine_start(self, work, error));
+        batch *current = engine_new_batch(self);
+        for (pass_kind pass = PASS_DECODE; current && pass <= PASS_PREFILL; pass++)
+            fill_pass(current, &cursors[pass], pass);
+        if (current && current->n_segments > 0) {
+            TRY(engine_start(self, current, error));
             continue;
         }
-        work = engine_oldest_batch(self);
-        if (!work)
+        current = engine_oldest_batch(self);
+        if (!current)
             return status;
-        const gloam_status finished = engine_finish(self, work, error);
+        const gloam_status finished = engine_finish(self, current, error);
         if (finished != GLOAM_ERROR_NUMERIC)
             TRY(finished);
         status = finished == GLOAM_OK ? status : finished;
@@ -65,11 +65,11 @@ static gloam_status run_batches(engine *self, cursor cursors[2], gloam_error *er
 gloam_status engine_step(engine *self, const segment *segments, size_t n_segments,
                          gloam_error *error) {
     bool has_prefill = false;
-    for (const segment *part = segments; part < segments + n_segments; part++) {
-        sequence *text = part->sequence;
-        TRY(sequence_check_tokens(text, text->started_length, part->tokens, part->n_tokens, error));
-        text->met_nan = false;
-        has_prefill |= part->pass == PASS_PREFILL;
+    for (const segment *seg = segments; seg < segments + n_segments; seg++) {
+        sequence *seq = seg->sequence;
+        TRY(sequence_check_tokens(seq, seq->started_length, seg->tokens, seg->n_tokens, error));
+        seq->met_nan = false;
+        has_prefill |= seg->pass == PASS_PREFILL;
     }
     const size_t n_logits = n_segments ? segments->sequence->n_vocabulary : 0;
     const cursor start = {segments, segments + n_segments, 0, n_logits};

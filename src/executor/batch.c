@@ -45,8 +45,8 @@ void batch_add(batch *self, segment added) {
     self->segments[self->n_segments++] = added;
 }
 
-segment *batch_find(const batch *self, const sequence *text) {
-    const size_t index = self->indices[text->slot];
-    const bool found = index < self->n_segments && self->segments[index].sequence == text;
+segment *batch_find(const batch *self, const sequence *seq) {
+    const size_t index = self->indices[seq->slot];
+    const bool found = index < self->n_segments && self->segments[index].sequence == seq;
     return found ? &self->segments[index] : NULL;
 }

@@ -38,7 +38,8 @@ typedef struct {
      * confirms. Each row that it gains is an output. For decode, and at most plan.max_drafts. */
     bool has_drafts;
     /* In a round, a decode segment has one token, and the MTP block adds the drafts. */
-    const int32_t *given; /* [n_drafts] to check in place of the drafts, in all segments or none */
+    const int32_t
+        *forced_drafts; /* [n_drafts] to check in place of the drafts, in all segments or none */
     int32_t drafts[MAX_DRAFTS];    /* out */
     float confidences[MAX_DRAFTS]; /* out: the probability that the block gave each draft */
     int32_t n_accepted;            /* out */
@@ -52,8 +53,8 @@ typedef struct {
 } segment;
 
 /* The rows of a finished segment that its sequence gains. */
-static inline int32_t segment_n_kept(const segment *part) {
-    return part->has_drafts ? 1 + part->n_accepted : part->n_rows;
+static inline int32_t segment_n_kept(const segment *seg) {
+    return seg->has_drafts ? 1 + seg->n_accepted : seg->n_rows;
 }
 
 typedef struct {

@@ -17,17 +17,17 @@ static gloam_status load(executor *self, gloam_error *error) {
     return worker_load(self->worker, error);
 }
 
-static gloam_status start(executor *self, batch *work, gloam_error *error) {
-    if (pass_is_mixed(work))
-        return pass_start_mixed(self->worker, work, error);
+static gloam_status start(executor *self, batch *current, gloam_error *error) {
+    if (pass_is_mixed(current))
+        return pass_start_mixed(self->worker, current, error);
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++)
-        if (work->n_rows[pass] > 0)
-            TRY(pass_start(self->worker, work, pass, error));
+        if (current->n_rows[pass] > 0)
+            TRY(pass_start(self->worker, current, pass, error));
     return GLOAM_OK;
 }
 
-static gloam_status finish(executor *self, batch *work, gloam_error *error) {
-    return pass_finish(self->worker, work, error);
+static gloam_status finish(executor *self, batch *current, gloam_error *error) {
+    return pass_finish(self->worker, current, error);
 }
 
 static gloam_status status(executor *self, gloam_error *error) {

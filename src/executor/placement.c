@@ -125,7 +125,7 @@ static void keep_experts(placement *self, int32_t n_kept) {
         if (!routed)
             continue;
         const int32_t share = n_kept / (n_left / n_experts);
-        resident_keep_experts(&self->resident, routed, share);
+        device_weights_keep_experts(&self->resident, routed, share);
         if (self->split.layers) {
             self->split.layers[i].held = share < n_experts ? routed : NULL;
             residency_start(&self->split.layers[i].residents, n_experts, share);
@@ -133,7 +133,7 @@ static void keep_experts(placement *self, int32_t n_kept) {
         n_kept -= share;
         n_left -= n_experts;
     }
-    self->plan->weight_bytes = resident_bytes(&self->resident, self->backend);
+    self->plan->weight_bytes = device_weights_bytes(&self->resident, self->backend);
 }
 
 static gloam_status open_split(const fitting *f, gloam_error *error) {
@@ -308,7 +308,7 @@ static void grow_pool(placement *self) {
 static gloam_status fit_back_end(fitting *f, gloam_error *error) {
     placement *self = f->placement;
     engine_plan *plan = self->plan;
-    plan->weight_bytes = resident_bytes(&self->resident, self->backend);
+    plan->weight_bytes = device_weights_bytes(&self->resident, self->backend);
     if (self->backend->host_memory) {
         f->movable_bytes = plan->mapped_bytes;
         f->least_bytes = plan->host.capped ? least_paged_bytes(self) : 0;
@@ -363,7 +363,7 @@ gloam_status placement_make(placement *self, const engine_options *options, gloa
                                        : budget_of(free_bytes / n_on_gpu, options->vram_bytes,
                                                    device->driver_bytes);
     self->pool_tokens = options->pool_tokens;
-    plan->mapped_bytes = resident_host_bytes(&self->resident);
+    plan->mapped_bytes = device_weights_host_bytes(&self->resident);
     plan->n_routed_experts = count_routed(self);
     /* A pipeline's stages stand idle for one chunk of each prompt, so on CPUs, where small chunks
      * are nearly as efficient, the chunk is halved. */

@@ -4,7 +4,7 @@
 
 #include "backend/split/split.h"
 #include "executor/programs.h"
-#include "model/resident.h"
+#include "model/device_weights.h"
 
 /* Starts as its first five fields and zeros. It points into itself, so it is never copied. */
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
     program_store *programs;
 
     int32_t pool_tokens;
-    resident_weights resident;
+    device_weights resident;
     expert_split split; /* it has no layers if all experts are in one place */
     pager *pager;       /* NULL if the host's memory holds all mapped weights */
 } placement;

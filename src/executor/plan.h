@@ -46,8 +46,8 @@ typedef struct engine_options {
     bool fixed_placement;         /* as in expert_split */
     int32_t n_absent_experts;     /* at least this many are kept off a GPU, though they would fit */
     region_declarer *regions;     /* in place of model_regions, for tests of the cache */
-    /* Tries the kernels of a back end that is unproven. Its failure is the engine's. */
-    gloam_status (*prove)(struct worker *planned, gloam_error *);
+    /* Tries the kernels of a back end that has a self_test_key. Its failure is the engine's. */
+    gloam_status (*self_test)(struct worker *planned, gloam_error *);
     executor_opener *open_executor; /* NULL: one worker, in this process */
     void *executor_context;         /* for that function; it must outlive the engine */
     stage_options stage;            /* that function sets it for its worker */

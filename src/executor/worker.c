@@ -43,7 +43,7 @@ static gloam_status make_plan(worker *self, const engine_options *options, gloam
         TRY(selector_force(&self->programs.selector, options->kernels[i], error));
     TRY(plan_begin(plan, &model->config, device, options, error));
     TRY(check_index_range(model, plan, device, error));
-    TRY(resident_create(&self->placement.resident, model, plan->layers, plan->mtp, error));
+    TRY(device_weights_create(&self->placement.resident, model, plan->layers, plan->mtp, error));
 
     network *net = &self->buffers.network;
     net->config = &model->config;
@@ -55,9 +55,10 @@ static gloam_status make_plan(worker *self, const engine_options *options, gloam
     return placement_make(&self->placement, options, error);
 }
 
-static gloam_status prove(worker *self, const engine_options *options, gloam_error *error) {
+static gloam_status self_test(worker *self, const engine_options *options, gloam_error *error) {
     gloam_error cause = {0};
-    if (!self->backend->unproven || !options->prove || options->prove(self, &cause) == GLOAM_OK)
+    if (!self->backend->self_test_key || !options->self_test ||
+        options->self_test(self, &cause) == GLOAM_OK)
         return GLOAM_OK;
     return FAIL(error, GLOAM_ERROR_DEVICE,
                 "the %s failed its check: %s; use --backend cpu, and report this with the output "
@@ -76,7 +77,7 @@ gloam_status worker_create(worker **created, const gloam_model *model,
     self->progress_user = options->user;
     gloam_status status = make_plan(self, options, error);
     if (status == GLOAM_OK)
-        status = prove(self, options, error);
+        status = self_test(self, options, error);
     if (status == GLOAM_OK)
         *created = self;
     else
@@ -104,8 +105,8 @@ gloam_status worker_load(worker *self, gloam_error *error) {
     TRY(programs_reserve(&self->programs, plan->scratch_bytes, error));
     share_file(device, self->model->file);
     share_file(device, self->model->draft_file);
-    TRY(resident_upload(&self->placement.resident, device, self->progress, self->progress_user,
-                        error));
+    TRY(device_weights_upload(&self->placement.resident, device, self->progress,
+                              self->progress_user, error));
     if (split->layers) {
         TRY(split->cpu->reserve(split->cpu, split->cpu_scratch_bytes, error));
         TRY(device->start_split(device, split, error));
@@ -122,7 +123,7 @@ void worker_close(worker *self) {
     if (device) {
         device->finish(device, NULL);
         programs_free(&self->programs);
-        resident_free(&self->placement.resident, device);
+        device_weights_free(&self->placement.resident, device);
         if (self->activation_block)
             device->release(device, self->activation_block);
         if (self->cache_block)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "model/family.h"
-#include "model/loading.h"
+#include "model/loader.h"
 
 void model_close(gloam_model *model) {
     if (!model)
@@ -47,7 +47,7 @@ static gloam_status read_name(gloam_model *model, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status read_text_side(const loading *load) {
+static gloam_status read_text_side(const loader *load) {
     gloam_model *model = load->model;
     gloam_error *error = load->error;
     TRY(tokenizer_open(&model->tokenizer, model->file, error));
@@ -58,13 +58,13 @@ static gloam_status read_text_side(const loading *load) {
     model->chat_format = chat_format_of(model->file, model->config.family->chat_format);
     const char *tag = chat_format_rules(model->chat_format)->role_start;
     if (tag && tokenizer_find_added(model->tokenizer, tag) == NO_TOKEN)
-        loading_warn(load, "the model was not made for ChatML or Granite's tags, so it may chat "
-                           "poorly; its own format is not built in");
+        loader_warn(load, "the model was not made for ChatML or Granite's tags, so it may chat "
+                          "poorly; its own format is not built in");
     return read_name(model, error);
 }
 
 static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_error *error) {
-    const loading load = {model, model->file, NO_LAYER, error};
+    const loader load = {model, model->file, NO_LAYER, error};
     TRY(config_read(&load));
     TRY(weights_bind_trunk(&load));
     if (with_own_mtp)
@@ -74,7 +74,7 @@ static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_erro
 
 static gloam_status attach_draft(gloam_model *model, const char *path, gloam_error *error) {
     TRY(gguf_open(&model->draft_file, path, error));
-    gloam_status status = weights_bind_mtp(&(loading){model, model->draft_file, NO_LAYER, error});
+    gloam_status status = weights_bind_mtp(&(loader){model, model->draft_file, NO_LAYER, error});
     if (status == GLOAM_OK && !model->config.has_mtp)
         status = FAIL(
             error, GLOAM_ERROR_INPUT,

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "model/loading.h"
+#include "model/loader.h"
 #include "model/tensors.h"
 
 enum { MATRIX_ALIGNMENT = 4, VECTOR_ALIGNMENT = 16 };
@@ -17,7 +17,7 @@ struct model_copy {
 };
 
 /* Zeroed memory that lives as long as the model, or NULL. */
-static void *keep(const loading *load, size_t bytes) {
+static void *keep(const loader *load, size_t bytes) {
     struct model_copy *copy = calloc(1, sizeof *copy + bytes);
     if (!copy)
         return NULL;
@@ -34,7 +34,7 @@ void weights_free(gloam_model *model) {
     }
 }
 
-static gloam_status check_shape(const gguf_tensor *tensor, const loading *load, int64_t n_in,
+static gloam_status check_shape(const gguf_tensor *tensor, const loader *load, int64_t n_in,
                                 int64_t n_out, int64_t n_planes) {
     const int64_t *ne = tensor->ne;
     if (ne[0] != n_in || ne[1] != n_out || ne[2] != n_planes || ne[3] != 1)
@@ -49,7 +49,7 @@ static gloam_status check_shape(const gguf_tensor *tensor, const loading *load, 
     return GLOAM_OK;
 }
 
-static gloam_status bind_matrix(matrix *bound, const loading *load, const gguf_tensor *tensor) {
+static gloam_status bind_matrix(matrix *bound, const loader *load, const gguf_tensor *tensor) {
     *bound = (matrix){.data = tensor->data,
                       .type = tensor->type,
                       .n_in = (int32_t)tensor->ne[0],
@@ -65,7 +65,7 @@ static gloam_status bind_matrix(matrix *bound, const loading *load, const gguf_t
     return GLOAM_OK;
 }
 
-static gloam_status bind_floats(const float **bound, const loading *load,
+static gloam_status bind_floats(const float **bound, const loader *load,
                                 const gguf_tensor *tensor) {
     const size_t n = tensor->ne[0] * tensor->ne[1] * tensor->ne[2];
     if (tensor->type == TYPE_F32 && (uintptr_t)tensor->data % VECTOR_ALIGNMENT == 0) {
@@ -92,7 +92,7 @@ static matrix rows_of(matrix whole, int32_t first, int32_t count) {
 }
 
 /* Quantised blocks cannot be transposed, so such a matrix becomes F32, which loses nothing. */
-static gloam_status transpose(matrix *transposed, const loading *load, matrix from) {
+static gloam_status transpose(matrix *transposed, const loader *load, matrix from) {
     const quant_format *source = quant_format_of(from.type);
     const tensor_type type = source->block_weights == 1 ? from.type : TYPE_F32;
     const size_t n_in = from.n_in, n_out = from.n_out, n = n_in * n_out;
@@ -114,7 +114,7 @@ static gloam_status transpose(matrix *transposed, const loading *load, matrix fr
 }
 
 /* Binds a tensor to its rows within a fused one. */
-static gloam_status bind_fused(void *field, const loading *load, const tensor_spec *spec,
+static gloam_status bind_fused(void *field, const loader *load, const tensor_spec *spec,
                                const gguf_tensor *tensor) {
     const fused_tensor *fused = &spec->fused;
     if (spec->role == ROLE_FLOATS) {
@@ -151,32 +151,32 @@ static bool has_shape_but_for_ones(const gguf_tensor *tensor, const tensor_spec 
 }
 
 /* Leaves the field as it is if the file may lack the tensor, and does. */
-static gloam_status bind_tensor(void *field, const loading *load, const tensor_spec *spec) {
-    const gguf_tensor *tensor = loading_find(load, spec->name);
-    const gguf_tensor *fused = loading_find(load, spec->fused.name);
+static gloam_status bind_tensor(void *field, const loader *load, const tensor_spec *spec) {
+    const gguf_tensor *tensor = loader_find(load, spec->name);
+    const gguf_tensor *fused = loader_find(load, spec->fused.name);
     if (!tensor && fused)
         return bind_fused(field, load, spec, fused);
     if (!tensor && spec->presence == EXPECTED)
-        loading_warn(load, "tensor %s is missing, though every %s model has it; %s", spec->name,
-                     load->model->config.architecture,
-                     spec->role == ROLE_HEAD ? "using the embedding" : "running without it");
+        loader_warn(load, "tensor %s is missing, though every %s model has it; %s", spec->name,
+                    load->model->config.architecture,
+                    spec->role == ROLE_HEAD ? "using the embedding" : "running without it");
     if (!tensor && spec->presence != REQUIRED)
         return GLOAM_OK;
-    TRY(loading_require(&tensor, load, spec->name));
+    TRY(loader_require(&tensor, load, spec->name));
     if (spec->role != ROLE_FLOATS || !has_shape_but_for_ones(tensor, spec))
         TRY(check_shape(tensor, load, spec->shape[0], tensor_rows(spec), tensor_planes(spec)));
     return spec->role == ROLE_FLOATS ? bind_floats(field, load, tensor)
                                      : bind_matrix(field, load, tensor);
 }
 
-static gloam_status bind_table(void *weights, const loading *load, tensor_table table) {
+static gloam_status bind_table(void *weights, const loader *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++)
         if (spec->presence != UNUSED)
             TRY(bind_tensor(tensor_field(spec, weights), load, spec));
     return GLOAM_OK;
 }
 
-static gloam_status bind_layer(const loading *block, int32_t layer) {
+static gloam_status bind_layer(const loader *block, int32_t layer) {
     const model_config *c = &block->model->config;
     layer_weights *bound = &block->model->weights.layers[layer];
     TRY(bind_table(bound, block, layer_tensors(c, layer)));
@@ -192,10 +192,10 @@ static gloam_status bind_layer(const loading *block, int32_t layer) {
     return GLOAM_OK;
 }
 
-static void mark_known(bool *is_known, const loading *load, tensor_table table) {
+static void mark_known(bool *is_known, const loader *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++) {
-        const gguf_tensor *own = loading_find(load, spec->name);
-        const gguf_tensor *fused = loading_find(load, spec->fused.name);
+        const gguf_tensor *own = loader_find(load, spec->name);
+        const gguf_tensor *fused = loader_find(load, spec->fused.name);
         if (own)
             is_known[own - load->file->tensors] = true;
         if (fused)
@@ -205,13 +205,13 @@ static void mark_known(bool *is_known, const loading *load, tensor_table table) 
 
 /* A tensor that no table has, such as a bias, would change the answers if it were used. Blocks past
  * the trunk only draft, so theirs cannot. */
-static gloam_status refuse_unknown_tensors(const loading *load) {
+static gloam_status refuse_unknown_tensors(const loader *load) {
     const model_config *c = &load->model->config;
     bool *is_known = keep(load, load->file->n_tensors * sizeof *is_known);
     if (!is_known)
         return FAIL_MEMORY(load->error);
     mark_known(is_known, load, model_tensors(c));
-    for (loading block = loading_at(load, 0); block.layer < c->n_layers; block.layer++)
+    for (loader block = loader_at(load, 0); block.layer < c->n_layers; block.layer++)
         mark_known(is_known, &block, layer_tensors(c, block.layer));
     for (size_t i = 0; i < load->file->n_tensors; i++) {
         const gguf_string name = load->file->tensors[i].name;
@@ -227,7 +227,7 @@ static gloam_status refuse_unknown_tensors(const loading *load) {
 }
 
 /* Computes RoPE's frequencies from the file's divisors, if any, and scales the last norm. */
-static gloam_status derive_vectors(model_weights *bound, const loading *load) {
+static gloam_status derive_vectors(model_weights *bound, const loader *load) {
     const model_config *c = &load->model->config;
     const float *divisors = bound->rope_frequencies;
     float *frequencies = keep(load, c->rope_dims / 2 * sizeof *frequencies);
@@ -244,7 +244,7 @@ static gloam_status derive_vectors(model_weights *bound, const loading *load) {
     return GLOAM_OK;
 }
 
-gloam_status weights_bind_trunk(const loading *load) {
+gloam_status weights_bind_trunk(const loader *load) {
     const model_config *c = &load->model->config;
     model_weights *bound = &load->model->weights;
     bound->layers = keep(load, (c->n_layers + 1) * sizeof *bound->layers);
@@ -254,19 +254,19 @@ gloam_status weights_bind_trunk(const loading *load) {
     TRY(derive_vectors(bound, load));
     if (!bound->output.data)
         bound->output = bound->embedding;
-    for (loading block = loading_at(load, 0); block.layer < c->n_layers; block.layer++)
+    for (loader block = loader_at(load, 0); block.layer < c->n_layers; block.layer++)
         TRY(bind_layer(&block, block.layer));
     return refuse_unknown_tensors(load);
 }
 
-gloam_status weights_bind_mtp(const loading *load) {
+gloam_status weights_bind_mtp(const loader *load) {
     model_config *c = &load->model->config;
     /* The REAP-50 fork's draft files have the block as layer 0, and its last norm as theirs. */
     const bool stands_alone =
         load->file != load->model->file && gguf_find(load->file, "glm5-next-mtp.block_count");
-    const loading block = loading_at(load, stands_alone ? 0 : c->n_layers);
+    const loader block = loader_at(load, stands_alone ? 0 : c->n_layers);
     model_weights *bound = &load->model->weights;
-    if (!loading_find(&block, "nextn.eh_proj.weight"))
+    if (!loader_find(&block, "nextn.eh_proj.weight"))
         return GLOAM_OK;
     if (c->n_experts == 0)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
@@ -275,7 +275,7 @@ gloam_status weights_bind_mtp(const loading *load) {
     c->layers[c->n_layers].indexer = c->n_index_heads > 0 ? INDEXER_FULL : INDEXER_NONE;
 
     /* The block reads the trunk's embedding, so a draft file must have the same vocabulary. */
-    const gguf_tensor *embedding = loading_find(load, "token_embd.weight");
+    const gguf_tensor *embedding = loader_find(load, "token_embd.weight");
     if (embedding)
         TRY(check_shape(embedding, load, c->width, c->n_vocabulary, 1));
     bound->mtp.output_norm = bound->output_norm;

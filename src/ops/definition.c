@@ -23,9 +23,9 @@ void describe_matrix(char *text, const char *role, const matrix *m) {
     describe_format(text, " %s=%s:%d>%d", role, quant_format_of(m->type)->name, m->n_in, m->n_out);
 }
 
-void describe_cache(char *text, const cache_rows *cache, const rope *turn) {
+void describe_cache(char *text, const cache_rows *cache, const rope *rotary) {
     describe_format(text, " cache=%s:%d rope=%d", quant_format_of(cache->type)->name, cache->width,
-                    turn->n_dims);
+                    rotary->n_dims);
     describe_flag(text, cache->rotated, "rotated");
     describe_flag(text, cache->pooled, "pooled");
 }

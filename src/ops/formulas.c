@@ -17,9 +17,9 @@ void rms_apply(float *out, const float *in, int32_t n, rms_norm norm) {
         out[i] = in[i] * scale * norm.weight[i];
 }
 
-void rope_apply(float *values, rope turn, int32_t position) {
-    for (int32_t i = 0; i < turn.n_dims; i += 2) {
-        const float angle = (float)position * turn.frequencies[i / 2];
+void rope_apply(float *values, rope rotary, int32_t position) {
+    for (int32_t i = 0; i < rotary.n_dims; i += 2) {
+        const float angle = (float)position * rotary.frequencies[i / 2];
         const float cosine = cosf(angle), sine = sinf(angle);
         const float u = values[i], v = values[i + 1];
         values[i] = u * cosine - v * sine;
@@ -27,10 +27,10 @@ void rope_apply(float *values, rope turn, int32_t position) {
     }
 }
 
-void rope_turns(float *turns, rope turn, int32_t position) {
-    for (int32_t i = 0; i < turn.n_dims; i++)
+void rope_turns(float *turns, rope rotary, int32_t position) {
+    for (int32_t i = 0; i < rotary.n_dims; i++)
         turns[i] = i % 2 == 0;
-    rope_apply(turns, turn, position);
+    rope_apply(turns, rotary, position);
 }
 
 void softmax_apply(float *scores, size_t n) {

@@ -62,14 +62,14 @@ void layout_state(op_layout *l, const row_places *places, const state_rows *stat
     l->state = (state_rows *)state;
 }
 
-void layout_cache(op_layout *l, const row_places *places, const rope *turn, const cache_rows *cache,
-                  bool stores_rows) {
+void layout_cache(op_layout *l, const row_places *places, const rope *rotary,
+                  const cache_rows *cache, bool stores_rows) {
     layout_places(l, places);
     layout_integers(l, "pages", &places->pages, BUFFER_READ, l->extent.n_page_entries);
-    layout_floats(l, "frequencies", &turn->frequencies, BUFFER_READ, turn->n_dims / 2);
+    layout_floats(l, "frequencies", &rotary->frequencies, BUFFER_READ, rotary->n_dims / 2);
     layout_bytes(l, "cache", &cache->data, BUFFER_READ | BUFFER_WRITTEN, cache->row_bytes)->n_rows =
         l->extent.n_cache_rows;
-    l->rope = turn;
+    l->rope = rotary;
     l->cache = cache;
     l->stores_rows = stores_rows;
 }

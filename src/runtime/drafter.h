@@ -13,15 +13,15 @@ typedef struct drafter {
     round_costs *costs; /* by the number of sequences in a round */
 
     /* The round that is being put together. */
-    draft_offer *offers;
-    int32_t n_offers, length;
+    draft_proposal *proposals;
+    int32_t n_proposals, length;
     int32_t n_recent; /* How many of its sequences' last tokens were looked at, */
     int32_t n_rare;   /* and how many of those the short head lacks. */
 } drafter;
 
 /* How drafts have fared in one text. Starts as {0}. */
 typedef struct {
-    draft_record mtp, lookups[2]; /* the second is of long matches */
+    acceptance_stats mtp, lookups[2]; /* the second is of long matches */
     /* For its next round: the newest token and look-up's drafts, and the length of their match. */
     int32_t tokens[MAX_DRAFTS + 1];
     int32_t n_matched;
@@ -33,17 +33,18 @@ void drafter_close(drafter *);
 
 /* Adds a sequence to the next round. `next` is its newest token, which it does not hold yet. Its
  * drafts are then offers[i], where i sequences were added before it. */
-void drafter_offer(drafter *, draft_history *, sequence *, int32_t next);
+void drafter_propose(drafter *, draft_history *, sequence *, int32_t next);
 
-/* Chooses that round's drafts, and begins another. `work` is the empty batch that will run it. */
-round_choice drafter_choose(drafter *, batch *work);
+/* Chooses that round's drafts, and begins another. `current` is the empty batch that will run it.
+ */
+round_choice drafter_choose(drafter *, batch *current);
 
 /* Learns from a finished segment of such a round, which chose these tokens. */
-void drafter_judge(draft_history *, const batch *, const segment *, const int32_t *chosen,
-                   int32_t n_accepted);
+void drafter_record_acceptance(draft_history *, const batch *, const segment *,
+                               const int32_t *chosen, int32_t n_accepted);
 
 /* Learns from the time that a finished batch took. */
-void drafter_time(drafter *, const batch *, double seconds);
+void drafter_record_time(drafter *, const batch *, double seconds);
 
 /* The sequence's tokens from `length` on may have changed. */
 void drafter_forget(drafter *, const sequence *, int32_t length);

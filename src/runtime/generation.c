@@ -5,13 +5,13 @@
 /* Beyond the pages that its rows fill, a sequence may copy two shared ones and begin another. */
 enum { SPARE_PAGES = 3 };
 
-gloam_status generation_start(generation *started, sequence *text,
-                              const generation_request *request, gloam_error *error) {
-    TRY(sequence_check_tokens(text, 0, request->prompt, request->n_prompt, error));
+gloam_status generation_start(generation *started, sequence *seq, const generation_request *request,
+                              gloam_error *error) {
+    TRY(sequence_check_tokens(seq, 0, request->prompt, request->n_prompt, error));
     /* The last token is always computed, for its logits. */
-    const int32_t n_common = sequence_common_prefix(text, request->prompt, request->n_prompt - 1);
-    const int32_t n_reused = sequence_truncate(text, n_common);
-    *started = (generation){.sequence = text, .request = *request, .stats.n_reused = n_reused};
+    const int32_t n_common = sequence_common_prefix(seq, request->prompt, request->n_prompt - 1);
+    const int32_t n_reused = sequence_truncate(seq, n_common);
+    *started = (generation){.sequence = seq, .request = *request, .stats.n_reused = n_reused};
     return GLOAM_OK;
 }
 
@@ -82,22 +82,22 @@ static bool is_active(const generation *self) {
 
 /* Adds its next chunk if all of that fits. A generation that is past its prompt has one if its
  * states had to go back too far. */
-static void add_chunk(batch *work, const generation *self) {
+static void add_chunk(batch *current, const generation *self) {
     const int32_t chunk_rows =
-        self->max_chunk_rows > 0 ? self->max_chunk_rows : work->plan->chunk_rows;
-    sequence *text = self->sequence;
-    const int32_t first = text->started_length;
+        self->max_chunk_rows > 0 ? self->max_chunk_rows : current->plan->chunk_rows;
+    sequence *seq = self->sequence;
+    const int32_t first = seq->started_length;
     const int32_t n_rows =
         MIN(MIN(known_length(self), next_checkpoint(self, first)) - first, chunk_rows);
-    if (n_rows <= 0 || n_rows > batch_room(work, PASS_PREFILL) ||
-        (sequence_is_started(text) && is_checkpoint(self, first)))
+    if (n_rows <= 0 || n_rows > batch_room(current, PASS_PREFILL) ||
+        (sequence_is_started(seq) && is_checkpoint(self, first)))
         return;
     /* Every chunk has an output, so that a NaN is found before its pages are shared. */
-    const int32_t *tokens = generation_in_prompt(self) ? self->request.prompt : text->tokens;
+    const int32_t *tokens = generation_in_prompt(self) ? self->request.prompt : seq->tokens;
     const logits_reader reader = self->request.prompt_reader;
-    batch_add(work, (segment){text, tokens + first, n_rows, PASS_PREFILL,
-                              reader.read ? OUTPUT_ALL : OUTPUT_LAST, self->request.how,
-                              .reader = reader});
+    batch_add(current, (segment){seq, tokens + first, n_rows, PASS_PREFILL,
+                                 reader.read ? OUTPUT_ALL : OUTPUT_LAST, self->request.how,
+                                 .reader = reader});
 }
 
 static void take_chunk(generation *self, const segment *chunk) {
@@ -148,35 +148,35 @@ static int32_t round_size(const engine_plan *plan, generation *const *all, size_
 }
 
 /* Adds a round of the first n_members that await their turn. */
-static void add_round(batch *work, drafter *chooser, generation *const *all, int32_t n_members) {
-    for (generation *const *next = all; chooser->n_offers < n_members; next++) {
+static void add_round(batch *current, drafter *chooser, generation *const *all, int32_t n_members) {
+    for (generation *const *next = all; chooser->n_proposals < n_members; next++) {
         generation *self = *next;
         if (!awaits_turn(self))
             continue;
         drafter_forget(chooser, self->sequence, self->n_unchanged);
         self->n_unchanged = INT32_MAX;
-        drafter_offer(chooser, &self->drafts, self->sequence, self->next);
+        drafter_propose(chooser, &self->drafts, self->sequence, self->next);
     }
-    const round_choice picked = drafter_choose(chooser, work);
-    for (generation *const *next = all; work->n_segments < (size_t)n_members; next++) {
+    const round_choice picked = drafter_choose(chooser, current);
+    for (generation *const *next = all; current->n_segments < (size_t)n_members; next++) {
         generation *self = *next;
         if (!awaits_turn(self))
             continue;
-        const int32_t n_found = chooser->offers[work->n_segments].n_most[SOURCE_LOOKUP];
+        const int32_t n_found = chooser->proposals[current->n_segments].n_most[SOURCE_LOOKUP];
         const int32_t n_drafts = picked.source == SOURCE_LOOKUP ? MIN(picked.n_drafts, n_found) : 0;
-        batch_add(work, (segment){self->sequence, self->drafts.tokens, 1 + n_drafts, PASS_DECODE,
-                                  OUTPUT_ALL, self->request.how, .has_drafts = true});
+        batch_add(current, (segment){self->sequence, self->drafts.tokens, 1 + n_drafts, PASS_DECODE,
+                                     OUTPUT_ALL, self->request.how, .has_drafts = true});
         self->has_had_turn = true;
     }
 }
 
-static void take_round(generation *self, const batch *work, const segment *part) {
+static void take_round(generation *self, const batch *current, const segment *seg) {
     const int32_t *chosen = self->tokens;
-    const int32_t n_accepted = part->n_accepted;
-    drafter_judge(&self->drafts, work, part, chosen, n_accepted);
+    const int32_t n_accepted = seg->n_accepted;
+    drafter_record_acceptance(&self->drafts, current, seg, chosen, n_accepted);
     take_tokens(self, chosen, n_accepted + 1);
     self->stats.n_rounds++;
-    self->stats.n_proposed += part->n_rows - 1;
+    self->stats.n_proposed += seg->n_rows - 1;
     self->stats.n_accepted += MIN(n_accepted, self->n_tokens);
 }
 
@@ -185,51 +185,51 @@ static void take_round(generation *self, const batch *work, const segment *part)
 gloam_status generation_submit(engine *owner, drafter *chooser, generation *const *all,
                                size_t n_all, gloam_error *error) {
     const engine_plan *plan = engine_plan_of(owner);
-    for (batch *work = engine_new_batch(owner); work; work = engine_new_batch(owner)) {
+    for (batch *current = engine_new_batch(owner); current; current = engine_new_batch(owner)) {
         const int32_t n_waiting = count_waiting(all, n_all);
         const int32_t n_members = MIN(n_waiting, round_size(plan, all, n_all));
         if (n_members > 0)
-            add_round(work, chooser, all, n_members);
+            add_round(current, chooser, all, n_members);
         /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
         for (size_t i = 0; i < n_all && n_members == n_waiting; i++)
             if (is_active(all[i]))
-                add_chunk(work, all[i]);
-        if (work->n_segments == 0)
+                add_chunk(current, all[i]);
+        if (current->n_segments == 0)
             break;
-        TRY(engine_start(owner, work, error));
+        TRY(engine_start(owner, current, error));
     }
     return GLOAM_OK;
 }
 
 gloam_status generation_collect(engine *owner, drafter *chooser, generation *const *all,
                                 size_t n_all, gloam_error *error) {
-    batch *work = engine_oldest_batch(owner);
+    batch *current = engine_oldest_batch(owner);
     for (size_t i = 0; i < n_all; i++) {
-        segment *part = work ? batch_find(work, all[i]->sequence) : NULL;
+        segment *seg = current ? batch_find(current, all[i]->sequence) : NULL;
         all[i]->n_tokens = all[i]->n_prefilled = 0;
-        if (!part)
+        if (!seg)
             continue;
-        part->chosen = all[i]->tokens;
-        part->logits = all[i]->logits;
+        seg->chosen = all[i]->tokens;
+        seg->logits = all[i]->logits;
     }
-    if (!work)
+    if (!current)
         return GLOAM_OK;
-    const gloam_status status = engine_finish(owner, work, error);
+    const gloam_status status = engine_finish(owner, current, error);
     if (status != GLOAM_ERROR_NUMERIC)
         TRY(status);
     bool has_stopped_one = false;
-    drafter_time(chooser, work, clock_seconds() - work->start_seconds);
+    drafter_record_time(chooser, current, clock_seconds() - current->start_seconds);
     for (size_t i = 0; i < n_all; i++) {
-        const segment *part = batch_find(work, all[i]->sequence);
-        if (!part || part->is_cancelled)
+        const segment *seg = batch_find(current, all[i]->sequence);
+        if (!seg || seg->is_cancelled)
             continue;
-        has_stopped_one |= part->met_nan;
-        if (part->met_nan)
+        has_stopped_one |= seg->met_nan;
+        if (seg->met_nan)
             all[i]->stop = STOP_NAN;
-        else if (part->pass == PASS_PREFILL)
-            take_chunk(all[i], part);
+        else if (seg->pass == PASS_PREFILL)
+            take_chunk(all[i], seg);
         else
-            take_round(all[i], work, part);
+            take_round(all[i], current, seg);
     }
     return has_stopped_one ? status : GLOAM_OK;
 }

@@ -62,19 +62,19 @@ static double expected_cost(const round_costs *costs, draft_source source, int32
 }
 
 /* Tokens per unit of time, or 0 for a round that cannot be run. */
-static double expected_rate(const round_costs *costs, const draft_offer *offers,
+static double expected_rate(const round_costs *costs, const draft_proposal *proposals,
                             round_choice picked) {
     double n_tokens = 0;
     int32_t n_all_drafts = 0;
     for (int32_t i = 0; i < costs->n_sequences; i++) {
-        const int32_t n_drafts = MIN(picked.n_drafts, offers[i].n_most[picked.source]);
+        const int32_t n_drafts = MIN(picked.n_drafts, proposals[i].n_most[picked.source]);
         if (picked.source == SOURCE_MTP && n_drafts < picked.n_drafts)
             return 0;
         n_all_drafts += n_drafts;
         double chance = 1;
         for (int32_t d = 0; d <= n_drafts; d++) {
             n_tokens += chance;
-            chance *= offers[i].chance[picked.source];
+            chance *= proposals[i].chance[picked.source];
         }
     }
     if (costs->n_sequences + n_all_drafts > costs->max_rows)
@@ -84,35 +84,36 @@ static double expected_rate(const round_costs *costs, const draft_offer *offers,
 
 /* While drafts do not pay, one is tried now and then, since nothing else shows whether they have
  * got better. These trials may cost 1 % of the time. */
-static bool affords_trial(const round_costs *costs, const draft_offer *offers) {
+static bool affords_trial(const round_costs *costs, const draft_proposal *proposals) {
     int32_t n_waited = INT32_MAX;
     for (int32_t i = 0; i < costs->n_sequences; i++)
-        n_waited = MIN(n_waited, offers[i].n_waited);
-    const double rate = expected_rate(costs, offers, trial_round);
-    return n_waited > 0 && rate * (1 + 0.01 * n_waited) > expected_rate(costs, offers, plain_round);
+        n_waited = MIN(n_waited, proposals[i].n_waited);
+    const double rate = expected_rate(costs, proposals, trial_round);
+    return n_waited > 0 &&
+           rate * (1 + 0.01 * n_waited) > expected_rate(costs, proposals, plain_round);
 }
 
-round_choice policy_choose(const round_costs *costs, const draft_offer *offers) {
+round_choice policy_choose(const round_costs *costs, const draft_proposal *proposals) {
     /* Every round is judged against a plain one, so its time must be known, and recent. */
     if (costs->scales[SOURCE_LOOKUP][0] == 0 || costs->n_since_plain >= MOST_WITHOUT_PLAIN)
         return plain_round;
     round_choice best = plain_round;
-    double best_rate = expected_rate(costs, offers, best);
+    double best_rate = expected_rate(costs, proposals, best);
     for (draft_source source = 0; source < SOURCE_COUNT; source++)
         for (size_t i = 0; i < COUNT_OF(draft_counts); i++) {
             const round_choice picked = {source, draft_counts[i]};
-            const double rate = expected_rate(costs, offers, picked);
+            const double rate = expected_rate(costs, proposals, picked);
             if (rate > best_rate) {
                 best = picked;
                 best_rate = rate;
             }
         }
-    return best.n_drafts == 0 && affords_trial(costs, offers) ? trial_round : best;
+    return best.n_drafts == 0 && affords_trial(costs, proposals) ? trial_round : best;
 }
 
 static const float memory = 0.9F; /* what is left of a record after a round */
 
-void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
+void record_round(acceptance_stats *record, int32_t n_drafts, int32_t n_accepted) {
     if (n_drafts == 0) {
         record->n_idle++;
         return;
@@ -123,7 +124,7 @@ void record_round(draft_record *record, int32_t n_drafts, int32_t n_accepted) {
     record->n_idle = 0;
 }
 
-void record_confidence(draft_record *record, const float *confidences, int32_t n_drafts) {
+void record_confidence(acceptance_stats *record, const float *confidences, int32_t n_drafts) {
     record->confidence = 0;
     for (int32_t i = 0; i < n_drafts; i++)
         record->confidence += confidences[i] / (float)n_drafts;
@@ -133,27 +134,28 @@ void record_confidence(draft_record *record, const float *confidences, int32_t n
 
 /* Easy and hard text come in stretches, so an unusually sure round raises the next one's odds. Only
  * the change counts: a block that is always sure, and wrong, gains nothing by it. */
-static float with_confidence(float chance, const draft_record *record) {
+static float with_confidence(float chance, const acceptance_stats *record) {
     const float change = record->n_idle ? 0 : record->confidence - record->usual_confidence;
     const float right = chance * expf(change);
     return right / (right + 1 - chance);
 }
 
 /* `expected` is the chance to assume while little is known. */
-static float chance_of(const draft_record *record, float expected) {
+static float chance_of(const acceptance_stats *record, float expected) {
     const float weight = 2; /* of `expected`, in drafts */
     return (record->n_right + weight * expected) / (record->n_judged + weight);
 }
 
 /* The MTP block starts with one draft, and may make more as they are accepted. The wait for a trial
  * doubles with each failure. */
-void offer_mtp(draft_offer *offer, const draft_record *record, int32_t n_most) {
-    offer->n_most[SOURCE_MTP] = MIN(n_most, 1 + (int32_t)(2 * record->n_right));
-    offer->chance[SOURCE_MTP] = with_confidence(chance_of(record, 0.7F), record);
-    offer->n_waited = record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
+void propose_mtp(draft_proposal *proposal, const acceptance_stats *record, int32_t n_most) {
+    proposal->n_most[SOURCE_MTP] = MIN(n_most, 1 + (int32_t)(2 * record->n_right));
+    proposal->chance[SOURCE_MTP] = with_confidence(chance_of(record, 0.7F), record);
+    proposal->n_waited = record->n_idle >= 4 << MIN(record->n_failures, 6) ? record->n_idle : 0;
 }
 
-void offer_lookup(draft_offer *offer, const draft_record *record, int32_t n_most, bool long_match) {
-    offer->n_most[SOURCE_LOOKUP] = n_most;
-    offer->chance[SOURCE_LOOKUP] = chance_of(record, long_match ? 0.85F : 0.4F);
+void propose_lookup(draft_proposal *proposal, const acceptance_stats *record, int32_t n_most,
+                    bool long_match) {
+    proposal->n_most[SOURCE_LOOKUP] = n_most;
+    proposal->chance[SOURCE_LOOKUP] = chance_of(record, long_match ? 0.85F : 0.4F);
 }

@@ -18,7 +18,7 @@ typedef struct {
     int32_t n_most[SOURCE_COUNT]; /* drafts */
     float chance[SOURCE_COUNT];   /* that a draft is right if those before it were */
     int32_t n_waited;             /* rounds without MTP drafts; 0 if it is too soon for a trial */
-} draft_offer;
+} draft_proposal;
 
 enum { N_COST_BUCKETS = 32 };
 
@@ -36,8 +36,8 @@ typedef struct {
 void costs_adapt(round_costs *, int32_t n_sequences, int32_t max_rows, int32_t length);
 void costs_record(round_costs *, draft_source, int32_t n_all_drafts, double seconds);
 
-/* `offers` has one for each of the costs' sequences. */
-round_choice policy_choose(const round_costs *, const draft_offer *offers);
+/* `proposals` has one for each of the costs' sequences. */
+round_choice policy_choose(const round_costs *, const draft_proposal *proposals);
 
 /* How a kind of draft has fared of late. Starts as {0}. */
 typedef struct {
@@ -45,15 +45,15 @@ typedef struct {
     int32_t n_idle;                     /* rounds that have passed it over */
     int32_t n_failures;                 /* rounds in a row whose first draft was wrong */
     float confidence, usual_confidence; /* of the MTP block: in its last round, and of late */
-} draft_record;
+} acceptance_stats;
 
-void record_round(draft_record *, int32_t n_drafts, int32_t n_accepted);
+void record_round(acceptance_stats *, int32_t n_drafts, int32_t n_accepted);
 
 /* Takes the probabilities that the MTP block gave a round's drafts, of which there are some. */
-void record_confidence(draft_record *, const float *confidences, int32_t n_drafts);
+void record_confidence(acceptance_stats *, const float *confidences, int32_t n_drafts);
 
 /* Offers up to n_most drafts of the MTP block, or of a match that is long or not. */
-void offer_mtp(draft_offer *, const draft_record *, int32_t n_most);
-void offer_lookup(draft_offer *, const draft_record *, int32_t n_most, bool long_match);
+void propose_mtp(draft_proposal *, const acceptance_stats *, int32_t n_most);
+void propose_lookup(draft_proposal *, const acceptance_stats *, int32_t n_most, bool long_match);
 
 #endif

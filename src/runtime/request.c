@@ -196,11 +196,11 @@ static void score_prompt(void *user, int32_t position, const float *logits) {
     os_unlock(&self->lock);
 }
 
-gloam_status request_start(runtime_request *self, generation *g, sequence *text,
+gloam_status request_start(runtime_request *self, generation *g, sequence *seq,
                            gloam_error *error) {
     const token_list *stops = tokenizer_stops(self->constraints.tokenizer);
-    TRY(sequence_check_tokens(text, 0, self->tokens.ids, (int32_t)self->tokens.count, error));
-    if (cache_has_states(text->cache))
+    TRY(sequence_check_tokens(seq, 0, self->tokens.ids, (int32_t)self->tokens.count, error));
+    if (cache_has_states(seq->cache))
         TRY(find_checkpoints(self, error));
     const bool is_scoring = self->scores_prompt && self->n_generated == 0;
     const generation_request request = {
@@ -213,7 +213,7 @@ gloam_status request_start(runtime_request *self, generation *g, sequence *text,
         .checkpoints = self->checkpoints.ids,
         .n_checkpoints = self->checkpoints.count,
         .prompt_reader = {is_scoring ? score_prompt : NULL, self}};
-    TRY(generation_start(g, text, &request, error));
+    TRY(generation_start(g, seq, &request, error));
     self->counted = g->stats;
     if (self->started_at == 0)
         self->started_at = clock_seconds();
@@ -251,7 +251,7 @@ static gloam_status take_token(runtime_request *self, generation *g, int32_t ind
     return GLOAM_OK;
 }
 
-static void update_figures(runtime_request *self, const generation *g) {
+static void update_metrics(runtime_request *self, const generation *g) {
     self->n_rounds += g->stats.n_rounds - self->counted.n_rounds;
     self->n_proposed += g->stats.n_proposed - self->counted.n_proposed;
     self->n_accepted += g->stats.n_accepted - self->counted.n_accepted;
@@ -273,7 +273,7 @@ static finish_reason finish_of(const transcript *text, stop_reason stop) {
 
 static gloam_status take_tokens(bool *is_over, runtime_request *self, generation *g,
                                 gloam_error *error) {
-    update_figures(self, g);
+    update_metrics(self, g);
     for (int32_t i = 0; i < g->n_tokens; i++)
         TRY(take_token(self, g, i, error));
     TRY(buffer_status(&self->scores, error));

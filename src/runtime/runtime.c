@@ -26,29 +26,29 @@ struct runtime {
     os_condition has_work;
     TAILQ_HEAD(, runtime_request) submitted;
     size_t n_submitted;
-    runtime_figures figures;
+    runtime_metrics metrics;
     bool is_stopping;
 };
 
-gloam_status runtime_open(runtime **opened, const gloam_model *model, engine *runner,
+gloam_status runtime_open(runtime **opened, const gloam_model *model, engine *eng,
                           const runtime_options *options, gloam_error *error) {
     runtime *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
     *self = (runtime){.model = model,
-                      .engine = runner,
+                      .engine = eng,
                       .options = *options,
                       .submitted = TAILQ_HEAD_INITIALIZER(self->submitted),
-                      .figures.n_free_pages = cache_n_free_pages(engine_cache(runner))};
-    const engine_plan *plan = engine_plan_of(runner);
+                      .metrics.n_free_pages = cache_n_free_pages(engine_cache(eng))};
+    const engine_plan *plan = engine_plan_of(eng);
     self->overlaps =
-        !engine_backend(runner)->host_memory && plan->n_resident_experts == plan->n_routed_experts;
+        !engine_backend(eng)->host_memory && plan->n_resident_experts == plan->n_routed_experts;
     os_mutex_init(&self->lock);
     os_condition_init(&self->has_work);
-    gloam_status status = prefixes_open(&self->prefixes, engine_cache(runner), options->identity,
+    gloam_status status = prefixes_open(&self->prefixes, engine_cache(eng), options->identity,
                                         &options->disk, options->log, error);
     if (status == GLOAM_OK)
-        status = scheduler_create(&self->scheduler, &model->config, runner, self->prefixes, error);
+        status = scheduler_create(&self->scheduler, &model->config, eng, self->prefixes, error);
     if (status == GLOAM_OK)
         *opened = self;
     else
@@ -68,7 +68,7 @@ void runtime_close(runtime *self) {
 
 /* With the lock. */
 static size_t n_requests(const runtime *self) {
-    return self->n_submitted + self->figures.requests.n_waiting + self->figures.requests.n_running;
+    return self->n_submitted + self->metrics.requests.n_waiting + self->metrics.requests.n_running;
 }
 
 /* With the lock. */
@@ -98,7 +98,7 @@ gloam_status runtime_submit(runtime *self, runtime_request *request, gloam_error
         self->n_submitted++;
         os_wake_one(&self->has_work);
     } else {
-        self->figures.n_refused++;
+        self->metrics.n_refused++;
     }
     os_unlock(&self->lock);
     return status;
@@ -114,9 +114,9 @@ static void synchronize(runtime *self) {
         scheduler_add(self->scheduler, request);
     }
     self->n_submitted = 0;
-    self->figures.requests = scheduler_figures_of(self->scheduler);
-    self->figures.cache = cache;
-    self->figures.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
+    self->metrics.requests = scheduler_metrics_of(self->scheduler);
+    self->metrics.cache = cache;
+    self->metrics.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
     os_unlock(&self->lock);
     for (runtime_request *request; (request = scheduler_take_ended(self->scheduler));
          self->n_ended++)
@@ -215,12 +215,12 @@ void runtime_run(runtime *self, bool (*should_stop)(void *user), void *user) {
     } while (runtime_step(self) || idle(self));
 }
 
-runtime_figures runtime_figures_of(runtime *self) {
+runtime_metrics runtime_metrics_of(runtime *self) {
     os_lock(&self->lock);
-    runtime_figures figures = self->figures;
-    figures.requests.n_waiting += self->n_submitted;
+    runtime_metrics metrics = self->metrics;
+    metrics.requests.n_waiting += self->n_submitted;
     os_unlock(&self->lock);
-    return figures;
+    return metrics;
 }
 
 gloam_status runtime_check(runtime *self, gloam_error *error) {

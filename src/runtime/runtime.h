@@ -46,13 +46,13 @@ void runtime_cancel(runtime *, runtime_request *);
 void runtime_run(runtime *, bool (*should_stop)(void *user), void *user);
 
 typedef struct {
-    scheduler_figures requests;
+    scheduler_metrics requests;
     size_t n_refused;
     prefix_counts cache;
     size_t n_free_pages;
-} runtime_figures;
+} runtime_metrics;
 
-runtime_figures runtime_figures_of(runtime *);
+runtime_metrics runtime_metrics_of(runtime *);
 
 /* Fails if it can take no requests: it is stopping, has lost a rank, or its model has changed. */
 gloam_status runtime_check(runtime *, gloam_error *);

@@ -35,7 +35,7 @@ struct scheduler {
     drafter drafter;
     prefill_budget budget;
     bool favours_oldest; /* It alternates, for batches that can hold only one prompt. */
-    scheduler_figures figures;
+    scheduler_metrics metrics;
 
     /* These are for the batch that is being made. */
     slot **prefills; /* [n_sequences]: those with prompt left */
@@ -46,9 +46,9 @@ struct scheduler {
     gloam_error start_error;
 };
 
-gloam_status scheduler_create(scheduler **created, const model_config *config, engine *runner,
+gloam_status scheduler_create(scheduler **created, const model_config *config, engine *eng,
                               prefix_cache *prefixes, gloam_error *error) {
-    const engine_plan *plan = engine_plan_of(runner);
+    const engine_plan *plan = engine_plan_of(eng);
     scheduler *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
@@ -56,7 +56,7 @@ gloam_status scheduler_create(scheduler **created, const model_config *config, e
      * each position that it attends to. */
     const double n_attended =
         (double)config->n_heads * (config->nope_dims + config->rope_dims + config->value_dims);
-    *self = (scheduler){.engine = runner,
+    *self = (scheduler){.engine = eng,
                         .plan = plan,
                         .prefixes = prefixes,
                         .waiting = TAILQ_HEAD_INITIALIZER(self->waiting),
@@ -71,7 +71,7 @@ gloam_status scheduler_create(scheduler **created, const model_config *config, e
                               : FAIL_MEMORY(error);
     for (int32_t i = 0; i < plan->n_sequences && status == GLOAM_OK; i++) {
         self->active[i] = &self->slots[i];
-        status = sequence_create(&self->slots[i].sequence, runner, error);
+        status = sequence_create(&self->slots[i].sequence, eng, error);
     }
     if (status == GLOAM_OK)
         *created = self;
@@ -95,7 +95,7 @@ void scheduler_free(scheduler *self) {
 
 void scheduler_add(scheduler *self, runtime_request *request) {
     TAILQ_INSERT_TAIL(&self->waiting, request, link);
-    self->figures.n_waiting++;
+    self->metrics.n_waiting++;
 }
 
 runtime_request *scheduler_take_ended(scheduler *self) {
@@ -105,21 +105,21 @@ runtime_request *scheduler_take_ended(scheduler *self) {
     return first;
 }
 
-scheduler_figures scheduler_figures_of(const scheduler *self) {
-    scheduler_figures figures = self->figures;
-    figures.n_running = self->n_active;
-    return figures;
+scheduler_metrics scheduler_metrics_of(const scheduler *self) {
+    scheduler_metrics metrics = self->metrics;
+    metrics.n_running = self->n_active;
+    return metrics;
 }
 
 /* ---- Starting and ending requests ---- */
 
 static void end(scheduler *self, runtime_request *request, gloam_status status,
                 const gloam_error *error) {
-    self->figures.n_finished += status == GLOAM_OK;
-    self->figures.n_cancelled += status == GLOAM_ERROR_CANCELLED;
-    self->figures.n_failed += status != GLOAM_OK && status != GLOAM_ERROR_CANCELLED;
-    self->figures.n_proposed += request->n_proposed;
-    self->figures.n_accepted += request->n_accepted;
+    self->metrics.n_finished += status == GLOAM_OK;
+    self->metrics.n_cancelled += status == GLOAM_ERROR_CANCELLED;
+    self->metrics.n_failed += status != GLOAM_OK && status != GLOAM_ERROR_CANCELLED;
+    self->metrics.n_proposed += request->n_proposed;
+    self->metrics.n_accepted += request->n_accepted;
     request->status = status;
     if (status != GLOAM_OK)
         request->error = *error;
@@ -134,17 +134,17 @@ static void end_cancelled(scheduler *self, runtime_request *request) {
 static runtime_request *release(scheduler *self, int32_t index, bool keeps_pages) {
     slot *freed = self->active[index];
     runtime_request *request = freed->request;
-    sequence *text = freed->sequence;
-    const int32_t length = sequence_truncate(text, sequence_length(text));
+    sequence *seq = freed->sequence;
+    const int32_t length = sequence_truncate(seq, sequence_length(seq));
     if (keeps_pages)
-        sequence_checkpoint(text);
+        sequence_checkpoint(seq);
     /* With max_tokens 0, no token follows the prompt, so its last position stays unsettled. */
     if (keeps_pages &&
         ((size_t)length == request->tokens.count ||
-         engine_settle(self->engine, text, request->tokens.ids[length], NULL) == GLOAM_OK))
-        prefixes_keep(self->prefixes, text, &request->chain, request->n_prompt - 1);
-    sequence_truncate(text, 0);
-    *freed = (slot){.sequence = text};
+         engine_settle(self->engine, seq, request->tokens.ids[length], NULL) == GLOAM_OK))
+        prefixes_keep(self->prefixes, seq, &request->chain, request->n_prompt - 1);
+    sequence_truncate(seq, 0);
+    *freed = (slot){.sequence = seq};
     self->n_active--;
     memmove(&self->active[index], &self->active[index + 1],
             (self->n_active - index) * sizeof(slot *));
@@ -190,8 +190,8 @@ void scheduler_admit(scheduler *self) {
         if (is_over)
             continue;
         TAILQ_INSERT_HEAD(&self->waiting, newest, link);
-        self->figures.n_waiting++;
-        self->figures.n_preempted++;
+        self->metrics.n_waiting++;
+        self->metrics.n_preempted++;
     }
     bool has_room = true;
     for (runtime_request *request = TAILQ_FIRST(&self->waiting), *next; request; request = next) {
@@ -204,7 +204,7 @@ void scheduler_admit(scheduler *self) {
                 continue;
         }
         TAILQ_REMOVE(&self->waiting, request, link);
-        self->figures.n_waiting--;
+        self->metrics.n_waiting--;
         (is_cancelled ? end_cancelled : start_request)(self, request);
     }
 }
@@ -226,7 +226,7 @@ static void restore(scheduler *self, slot *prefill, double deadline) {
     const int32_t n_restored = sequence_length(prefill->sequence) - MAX(n_before, request->n_read);
     if (n_restored <= 0 || request->n_generated > 0)
         return;
-    self->figures.n_cached += n_restored;
+    self->metrics.n_cached += n_restored;
     os_lock(&request->lock);
     request->n_cached += n_restored;
     request->n_read = sequence_length(prefill->sequence);
@@ -371,12 +371,12 @@ static void record_batch(scheduler *self) {
         has_decoded |= g->n_prefilled == 0 && g->n_tokens > 0;
         work += budget_work(&self->budget, sequence_length(g->sequence) - g->n_prefilled,
                             g->n_prefilled);
-        self->figures.n_computed += g->n_prefilled;
+        self->metrics.n_computed += g->n_prefilled;
     }
     const double prefill_seconds =
         budget_record(&self->budget, has_decoded ? self->n_decoding : 0, work, seconds);
-    self->figures.prefill_seconds += prefill_seconds;
-    self->figures.decode_seconds += has_decoded ? seconds - prefill_seconds : 0;
+    self->metrics.prefill_seconds += prefill_seconds;
+    self->metrics.decode_seconds += has_decoded ? seconds - prefill_seconds : 0;
 }
 
 static void take_results(scheduler *self, int32_t index) {
@@ -390,7 +390,7 @@ static void take_results(scheduler *self, int32_t index) {
     bool is_over = false;
     gloam_error error;
     const gloam_status status = request_take_tokens(&is_over, request, g, &error);
-    self->figures.n_generated += g->n_tokens;
+    self->metrics.n_generated += g->n_tokens;
     running->needs_waking = g->n_tokens > 0 && request->is_streamed;
     if (status == GLOAM_OK && !is_over) {
         engine_resume_drafts(self->engine, running->sequence);

@@ -16,7 +16,7 @@ typedef struct {
     size_t n_finished, n_failed, n_cancelled, n_preempted;
     size_t n_computed, n_cached, n_generated, n_proposed, n_accepted; /* tokens */
     double prefill_seconds, decode_seconds;
-} scheduler_figures;
+} scheduler_metrics;
 
 /* It takes all of the engine's sequences. The engine and the prefix cache must outlive it. */
 gloam_status scheduler_create(scheduler **, const model_config *, engine *, prefix_cache *,
@@ -40,6 +40,6 @@ void scheduler_wake_callers(scheduler *);
 /* A request that is over, with its status set, for the caller to end. NULL if there is none. */
 runtime_request *scheduler_take_ended(scheduler *);
 
-scheduler_figures scheduler_figures_of(const scheduler *);
+scheduler_metrics scheduler_metrics_of(const scheduler *);
 
 #endif

@@ -160,25 +160,25 @@ static gloam_status add_instructions(json_t *messages, json_t *body, gloam_error
     return status;
 }
 
-gloam_status parameters_read_conversation(conversation *talk, json_t *body, gloam_error *error) {
+gloam_status parameters_read_conversation(conversation *chat, json_t *body, gloam_error *error) {
     const json_t *effort = json_object_get(body, "reasoning_effort");
-    talk->messages = json_copy(json_object_get(body, "messages"));
-    talk->tools = json_incref(json_object_get(body, "tools"));
-    if (!talk->messages)
+    chat->messages = json_copy(json_object_get(body, "messages"));
+    chat->tools = json_incref(json_object_get(body, "tools"));
+    if (!chat->messages)
         return FAIL_MEMORY(error);
     if (json_object_get(body, "thinking.type") || count_or(body, "thinking_budget", 0) > 0)
-        talk->thinking = CHOICE_ON;
-    if (effort && !conversation_set_effort(talk, view_of_json(effort)))
+        chat->thinking = CHOICE_ON;
+    if (effort && !conversation_set_effort(chat, view_of_json(effort)))
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "the effort must be none, minimal, low, medium, high, xhigh or max");
     if (member_is(body, "thinking.type", "disabled"))
-        talk->thinking = CHOICE_OFF;
-    talk->thinking = choice_or(body, "enable_thinking", talk->thinking);
-    talk->clear_thinking = choice_or(body, "clear_thinking", talk->clear_thinking);
-    talk->generation_prompt = is_on(body, "continue_final_message")
+        chat->thinking = CHOICE_OFF;
+    chat->thinking = choice_or(body, "enable_thinking", chat->thinking);
+    chat->clear_thinking = choice_or(body, "clear_thinking", chat->clear_thinking);
+    chat->generation_prompt = is_on(body, "continue_final_message")
                                   ? CHOICE_OFF
                                   : choice_or(body, "add_generation_prompt", CHOICE_DEFAULT);
-    return add_instructions(talk->messages, body, error);
+    return add_instructions(chat->messages, body, error);
 }
 
 /* A list of token ids is one prompt, and any other list has a prompt in each item. */
@@ -332,22 +332,22 @@ gloam_status parameters_read_chat(runtime_request *request, json_t *body, size_t
     const int32_t n_top = count_or(body, "top_logprobs", 0);
     if (choice_or(body, "logprobs", n_top > 0 ? CHOICE_ON : CHOICE_OFF) == CHOICE_ON)
         request->n_top_logprobs = n_top;
-    conversation talk = {.thinking = defaults->thinking,
+    conversation chat = {.thinking = defaults->thinking,
                          .clear_thinking = defaults->clear_thinking,
                          .effort = defaults->effort};
     chat_prompt prompt = {0};
     encoder->scope = request->scope;
-    gloam_status status = parameters_read_conversation(&talk, body, error);
+    gloam_status status = parameters_read_conversation(&chat, body, error);
     if (status == GLOAM_OK)
         status =
-            prompt_encode_chat(&request->tokens, &prompt, encoder, defaults->format, &talk, error);
+            prompt_encode_chat(&request->tokens, &prompt, encoder, defaults->format, &chat, error);
     if (status == GLOAM_OK) {
         transcript_start(&request->transcript, defaults->tokenizer, defaults->format,
                          view_of_buffer(&prompt.text));
         status = start_answer(request, body, error);
     }
     chat_prompt_free(&prompt);
-    conversation_free(&talk);
+    conversation_free(&chat);
     return status;
 }
 

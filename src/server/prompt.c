@@ -152,10 +152,10 @@ static gloam_status encode_turns(token_list *tokens, prompt_encoder *self,
 }
 
 gloam_status prompt_encode_chat(token_list *tokens, chat_prompt *prompt, prompt_encoder *self,
-                                chat_format format, const conversation *talk, gloam_error *error) {
+                                chat_format format, const conversation *chat, gloam_error *error) {
     for (size_t n_bytes = first_pass_bytes(self);; n_bytes *= 2) {
         prompt->max_bytes = n_bytes;
-        TRY(chat_render(prompt, format, talk, error));
+        TRY(chat_render(prompt, format, chat, error));
         if (!prompt->is_cut)
             return encode_turns(tokens, self, prompt, error);
         TRY(chat_encode(tokens, self->tokenizer, prompt, error));

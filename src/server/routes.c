@@ -225,8 +225,8 @@ static gloam_status answer_properties(exchange *self, gloam_error *error) {
 static gloam_status answer_metrics(exchange *self, gloam_error *error) {
     (void)error;
     const bool is_loaded = exchange_hold_loaded(self);
-    const runtime_figures now =
-        is_loaded ? runtime_figures_of(self->server->runtime) : (runtime_figures){0};
+    const runtime_metrics now =
+        is_loaded ? runtime_metrics_of(self->server->runtime) : (runtime_metrics){0};
     const struct {
         const char *name, *help;
         double value;

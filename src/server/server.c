@@ -10,7 +10,7 @@
 #include "base/os/memory.h"
 #include "base/os/process.h"
 #include "model/model.h"
-#include "server/residence.h"
+#include "server/model_loop.h"
 #include "server/routes.h"
 
 enum {
@@ -205,7 +205,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
         return FAIL(error, GLOAM_ERROR_IO, "cannot start the HTTP server: %s", strerror(errno));
     announce(self);
     self->socket = OS_NO_SOCKET;
-    residence_run(self, stop);
+    server_run_model_loop(self, stop);
     const double deadline = clock_seconds() + LAST_WORDS_SECONDS;
     while (self->n_exchanges > 0 && clock_seconds() < deadline)
         clock_sleep(0.01);
@@ -216,10 +216,10 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
 gloam_status server_run(server *self, const loaded_model *loaded, const atomic_bool *stop,
                         gloam_error *error) {
     const char *name = self->options.alias ? self->options.alias : loaded->model->name;
-    gloam_status status = residence_begin(self, loaded, name, error);
+    gloam_status status = server_attach_model(self, loaded, name, error);
     if (status == GLOAM_OK)
         status = serve(self, stop, error);
-    residence_end(self);
+    server_detach_model(self);
     return status;
 }
 
@@ -228,6 +228,6 @@ gloam_status server_run_catalog(server *self, const model_catalog *catalog, cons
     self->catalog = catalog;
     TRY(switcher_create(&self->switcher, error));
     const gloam_status status = serve(self, stop, error);
-    residence_end(self);
+    server_detach_model(self);
     return status;
 }

@@ -6,7 +6,7 @@ set(patterns base/*.c base/os/posix/*.c quant/*.c backend/*.c backend/cpu/*.c ba
   ops/*.c check/*.c text/sampling.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} conform.c)
-list(FILTER sources EXCLUDE REGEX "/(open|proof|model|masked|watch|timing|search|digest|socket|library|avx2|avx512)\\.c$")
+list(FILTER sources EXCLUDE REGEX "/(open|self_test|model|masked|watch|timing|search|digest|socket|library|avx2|avx512)\\.c$")
 
 set(portable_flags -O0) # the slowest to compile, and tested in full on the host
 foreach(source ${sources})

@@ -10,13 +10,13 @@ HELLO = ("run", "demo", "-p", "Hello!", "--reasoning", "off", "--temp", 0, "-n",
 
 
 @pytest.fixture
-def proofs(tmp_path, monkeypatch):
+def self_tests(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return lambda: list(tmp_path.glob("gloam/proven/*"))
+    return lambda: list(tmp_path.glob("gloam/self-tests/*"))
 
 
 @pytest.fixture
-def emulated(gloam, proofs):
+def emulated(gloam, self_tests):
     path = gloam.path.parent / "metal-emulator/gloam"
     if not path.exists():
         pytest.skip("the Metal emulator is built only on x86-64 Linux")
@@ -52,10 +52,10 @@ def test_every_pointer_and_global_names_its_address_space(emulated, tmp_path):
     assert len(lacking_address_spaces(source + "\n".join(faults), tmp_path)) == len(faults)
 
 
-def test_kernels_are_proven_on_the_first_start_alone(emulated, proofs, monkeypatch):
+def test_kernels_are_tested_on_the_first_start_alone(emulated, self_tests, monkeypatch):
     done = emulated(*HELLO)
     assert_greets(done)
-    assert len(proofs()) == 1
+    assert len(self_tests()) == 1
     monkeypatch.setenv("GLOAM_EMULATOR_FAULT", "barriers")
     assert "Memory plan on metal" in emulated("info", "demo").stdout
     assert "failed its check" in emulated("info", "demo", "--cache-type", "q8_0", status=1).stderr
@@ -65,12 +65,12 @@ def test_kernels_are_proven_on_the_first_start_alone(emulated, proofs, monkeypat
     ("fault", "reason"),
     [("compile", "the kernels do not compile: error:"), ("barriers", "attend decode rows=3")],
 )
-def test_a_faulty_gpu_is_an_error(emulated, proofs, monkeypatch, fault, reason):
+def test_a_faulty_gpu_is_an_error(emulated, self_tests, monkeypatch, fault, reason):
     monkeypatch.setenv("GLOAM_EMULATOR_FAULT", fault)
     for flags in ((), ("--backend", "metal")):
         complaint = emulated.complaint(*HELLO, *flags)
         assert "failed its check" in complaint and reason in complaint
-        assert "--backend cpu" in complaint and not proofs()
+        assert "--backend cpu" in complaint and not self_tests()
     assert_greets(emulated(*HELLO, "--backend", "cpu"))
 
 

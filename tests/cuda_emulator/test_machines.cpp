@@ -87,8 +87,8 @@ void a_new_driver_has_its_kernels_checked_again(void **) {
     backend *before = open_default();
     machine.driver += 10;
     backend *after = open_default();
-    assert_int_not_equal(before->unproven, 0);
-    assert_int_not_equal(before->unproven, after->unproven);
+    assert_int_not_equal(before->self_test_key, 0);
+    assert_int_not_equal(before->self_test_key, after->self_test_key);
     before->close(before);
     after->close(after);
 }

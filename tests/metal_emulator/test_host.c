@@ -4,7 +4,7 @@
 #include "backend/metal/metal.h"
 #include "base/sizes.h"
 #include "check/cases.h"
-#include "check/proof.h"
+#include "check/self_test.h"
 #include "metal_emulator/probes.h"
 #include "support/findings.h"
 #include "support/rig.h"
@@ -64,18 +64,18 @@ static void a_round_is_one_command_buffer_and_a_prefill_one_a_layer(void **state
 }
 
 /* Apple's compiler builds each pipeline apart, so one that is right says nothing of another. */
-static void the_first_start_proves_every_pipeline_of_the_trunk(void **state) {
+static void the_first_start_tests_every_pipeline_of_the_trunk(void **state) {
     rig *self = rig_of(state);
     unsetenv("XDG_CACHE_HOME"); /* so that no success is remembered */
     unsetenv("HOME");
-    rig_start(self, (engine_options){.prove = prove_kernels});
+    rig_start(self, (engine_options){.self_test = self_test_kernels});
     const metal_backend *device = (metal_backend *)engine_backend(self->engine);
     assert_string_equal(device->shaders.base.name, "metal");
-    const size_t proven = device->pipelines.length;
+    const size_t n_tested = device->pipelines.length;
     rig_generate(&(int32_t){0}, self, (generation_request){self->text, 20, .max_tokens = 1});
     for (int32_t n_rows = 1; n_rows <= MATVEC_INPUTS; n_rows++)
         free(rig_logits(self, self->sequence, self->text, n_rows, PASS_DECODE));
-    assert_int_equal(device->pipelines.length, proven);
+    assert_int_equal(device->pipelines.length, n_tested);
 }
 
 /* Each count's own down kernel, on GLM-5.2's types. Experts that no slot names hold NaN. */
@@ -109,7 +109,7 @@ int main(void) {
         ON_BOTH(mapped_weights_are_not_copied, "metal"),
         ON(the_cache_keeps_within_one_buffer, "metal", TINY_DSA),
         ON(a_round_is_one_command_buffer_and_a_prefill_one_a_layer, "metal", TINY_FLASH),
-        ON_BOTH(the_first_start_proves_every_pipeline_of_the_trunk, "metal"),
+        ON_BOTH(the_first_start_tests_every_pipeline_of_the_trunk, "metal"),
         ON(every_active_count_skips_slots_that_are_off, "metal", TINY_FLASH)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -81,19 +81,19 @@ void rig_start(rig *self, engine_options options) {
     self->sequence = rig_new_sequence(self);
 }
 
-float *rig_logits(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens,
+float *rig_logits(rig *self, sequence *seq, const int32_t *tokens, int32_t n_tokens,
                   pass_kind pass) {
     float *logits = calloc(n_tokens, TINY_VOCABULARY * sizeof *logits);
-    const segment part = {text, tokens, n_tokens, pass, OUTPUT_ALL, .logits = logits};
+    const segment seg = {seq, tokens, n_tokens, pass, OUTPUT_ALL, .logits = logits};
     gloam_error error;
-    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
     return logits;
 }
 
-void rig_prefill(rig *self, sequence *text, const int32_t *tokens, int32_t n_tokens) {
-    const segment part = {text, tokens, n_tokens, .pass = PASS_PREFILL};
+void rig_prefill(rig *self, sequence *seq, const int32_t *tokens, int32_t n_tokens) {
+    const segment seg = {seq, tokens, n_tokens, .pass = PASS_PREFILL};
     gloam_error error;
-    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
 }
 
 generation rig_generate(int32_t *answer, rig *self, generation_request request) {

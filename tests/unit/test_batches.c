@@ -5,7 +5,7 @@
 #include "base/sizes.h"
 #include "support/rig.h"
 
-enum { N_TEXTS = 3, POISONED = 1, N_PROMPT = 20, N_ANSWER = 12 };
+enum { N_SEQUENCES = 3, POISONED = 1, N_PROMPT = 20, N_ANSWER = 12 };
 
 /* Where a NaN is written into the first attention output: in the row at `position` of the page
  * table `table`. */
@@ -35,43 +35,44 @@ static void note_table(void *user, backend *device, const op *operation) {
 }
 
 /* Opens an engine with N_TEXTS empty sequences, and finds the page table of the POISONED one. */
-static int32_t open_sequences(sequence **texts, rig *self, int32_t draft) {
+static int32_t open_sequences(sequence **seqs, rig *self, int32_t draft) {
     int32_t table;
-    rig_start(self, (engine_options){.n_sequences = N_TEXTS + 1, .draft = draft, .context = 128});
-    for (int32_t i = 0; i < N_TEXTS; i++)
-        texts[i] = rig_new_sequence(self);
+    rig_start(self,
+              (engine_options){.n_sequences = N_SEQUENCES + 1, .draft = draft, .context = 128});
+    for (int32_t i = 0; i < N_SEQUENCES; i++)
+        seqs[i] = rig_new_sequence(self);
     engine_observe(self->engine, &(observer){.after = note_table, .user = &table});
-    rig_prefill(self, texts[POISONED], self->text, 1);
-    sequence_truncate(texts[POISONED], 0);
+    rig_prefill(self, seqs[POISONED], self->text, 1);
+    sequence_truncate(seqs[POISONED], 0);
     engine_observe(self->engine, NULL);
     return table;
 }
 
 static void a_nan_fails_only_its_own_part_of_a_step(void **state) {
-    static float clean[N_TEXTS][TINY_VOCABULARY], spoilt[N_TEXTS][TINY_VOCABULARY];
+    static float clean[N_SEQUENCES][TINY_VOCABULARY], spoilt[N_SEQUENCES][TINY_VOCABULARY];
     rig *self = rig_of(state);
-    sequence *texts[N_TEXTS];
-    const int32_t table = open_sequences(texts, self, 0);
+    sequence *seqs[N_SEQUENCES];
+    const int32_t table = open_sequences(seqs, self, 0);
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
-        segment parts[N_TEXTS];
+        segment parts[N_SEQUENCES];
         gloam_error error;
-        for (int32_t i = 0; i < N_TEXTS; i++) {
-            sequence_truncate(texts[i], 0);
-            parts[i] =
-                (segment){texts[i], self->text + i, 5, pass, OUTPUT_LAST, .logits = clean[i]};
+        for (int32_t i = 0; i < N_SEQUENCES; i++) {
+            sequence_truncate(seqs[i], 0);
+            parts[i] = (segment){seqs[i], self->text + i, 5, pass, OUTPUT_LAST, .logits = clean[i]};
         }
         engine_observe(self->engine, NULL);
-        assert_ok(engine_step(self->engine, parts, N_TEXTS, &error), &error);
-        for (int32_t i = 0; i < N_TEXTS; i++) {
-            sequence_truncate(texts[i], 0);
+        assert_ok(engine_step(self->engine, parts, N_SEQUENCES, &error), &error);
+        for (int32_t i = 0; i < N_SEQUENCES; i++) {
+            sequence_truncate(seqs[i], 0);
             parts[i].logits = spoilt[i];
         }
         poison where = {table, 2, pass};
         engine_observe(self->engine, &(observer){.after = plant_nan, .user = &where});
-        assert_int_equal(engine_step(self->engine, parts, N_TEXTS, &error), GLOAM_ERROR_NUMERIC);
-        for (int32_t i = 0; i < N_TEXTS; i++) {
-            assert_int_equal(sequence_met_nan(texts[i]), i == POISONED);
-            assert_int_equal(sequence_length(texts[i]), i == POISONED ? 0 : 5);
+        assert_int_equal(engine_step(self->engine, parts, N_SEQUENCES, &error),
+                         GLOAM_ERROR_NUMERIC);
+        for (int32_t i = 0; i < N_SEQUENCES; i++) {
+            assert_int_equal(sequence_met_nan(seqs[i]), i == POISONED);
+            assert_int_equal(sequence_length(seqs[i]), i == POISONED ? 0 : 5);
             if (i != POISONED)
                 assert_memory_equal(spoilt[i], clean[i], sizeof clean[i]);
         }
@@ -80,37 +81,37 @@ static void a_nan_fails_only_its_own_part_of_a_step(void **state) {
 
 static void a_nan_in_a_rejected_draft_is_harmless(void **state) {
     rig *self = rig_of(state);
-    sequence *texts[N_TEXTS];
-    const int32_t table = open_sequences(texts, self, DRAFT_AUTO);
+    sequence *seqs[N_SEQUENCES];
+    const int32_t table = open_sequences(seqs, self, DRAFT_AUTO);
     int32_t tokens[3] = {self->text[0]}, chosen[3] = {0};
     gloam_error error;
-    segment part = {texts[0], tokens, 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[1]};
-    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
-    part = (segment){texts[0], &tokens[1], 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[2]};
-    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    segment seg = {seqs[0], tokens, 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[1]};
+    assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
+    seg = (segment){seqs[0], &tokens[1], 1, PASS_DECODE, OUTPUT_ALL, .chosen = &tokens[2]};
+    assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
     const int32_t expected[3] = {tokens[1], tokens[2], 0};
     tokens[2] ^= 1;
     poison where = {table, 2, PASS_DECODE};
     engine_observe(self->engine, &(observer){.after = plant_nan, .user = &where});
-    part = (segment){texts[POISONED], tokens, 3, .chosen = chosen, .has_drafts = true};
-    assert_ok(engine_step(self->engine, &part, 1, &error), &error);
+    seg = (segment){seqs[POISONED], tokens, 3, .chosen = chosen, .has_drafts = true};
+    assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
     assert_memory_equal(chosen, expected, sizeof chosen);
-    assert_int_equal(sequence_length(texts[POISONED]), 2);
+    assert_int_equal(sequence_length(seqs[POISONED]), 2);
 }
 
 /* Returns how many calls reported a NaN. */
-static int generate_all(int32_t answers[N_TEXTS][N_ANSWER], generation *runs, rig *self,
-                        sequence *const *texts) {
-    generation *running[N_TEXTS];
-    size_t n_running = N_TEXTS;
+static int generate_all(int32_t answers[N_SEQUENCES][N_ANSWER], generation *runs, rig *self,
+                        sequence *const *seqs) {
+    generation *running[N_SEQUENCES];
+    size_t n_running = N_SEQUENCES;
     int n_reports = 0;
     gloam_error error;
-    for (int32_t i = 0; i < N_TEXTS; i++) {
+    for (int32_t i = 0; i < N_SEQUENCES; i++) {
         const generation_request request = {self->text + (ptrdiff_t)30 * i, N_PROMPT,
                                             .max_tokens = N_ANSWER};
         running[i] = &runs[i];
-        sequence_truncate(texts[i], 0);
-        assert_ok(generation_start(&runs[i], texts[i], &request, &error), &error);
+        sequence_truncate(seqs[i], 0);
+        assert_ok(generation_start(&runs[i], seqs[i], &request, &error), &error);
     }
     while (n_running > 0) {
         const gloam_status status =
@@ -133,16 +134,16 @@ static int generate_all(int32_t answers[N_TEXTS][N_ANSWER], generation *runs, ri
 static void a_nan_stops_only_its_own_generation(void **state) {
     rig *self = rig_of(state);
     for (int32_t draft = 0; draft <= 2; draft += 2) {
-        sequence *texts[N_TEXTS];
-        generation runs[N_TEXTS];
-        int32_t clean[N_TEXTS][N_ANSWER], spoilt[N_TEXTS][N_ANSWER];
-        const int32_t table = open_sequences(texts, self, draft);
-        assert_int_equal(generate_all(clean, runs, self, texts), 0);
+        sequence *seqs[N_SEQUENCES];
+        generation runs[N_SEQUENCES];
+        int32_t clean[N_SEQUENCES][N_ANSWER], spoilt[N_SEQUENCES][N_ANSWER];
+        const int32_t table = open_sequences(seqs, self, draft);
+        assert_int_equal(generate_all(clean, runs, self, seqs), 0);
         poison places[] = {{table, 3, PASS_PREFILL}, {table, N_PROMPT + 4, PASS_DECODE}};
         for (size_t p = 0; p < COUNT_OF(places); p++) {
             engine_observe(self->engine, &(observer){.after = plant_nan, .user = &places[p]});
-            assert_int_equal(generate_all(spoilt, runs, self, texts), 1);
-            for (int32_t i = 0; i < N_TEXTS; i++) {
+            assert_int_equal(generate_all(spoilt, runs, self, seqs), 1);
+            for (int32_t i = 0; i < N_SEQUENCES; i++) {
                 assert_int_equal(runs[i].stop, i == POISONED ? STOP_NAN : STOP_LIMIT);
                 assert_memory_equal(spoilt[i], clean[i], runs[i].stats.n_generated * sizeof(int));
             }
@@ -174,15 +175,12 @@ static void a_mixed_batch_gives_each_sequence_what_it_gets_alone(void **state) {
     segment segments[N_PARTS];
     gloam_error error;
     for (int32_t i = 0; i < N_PARTS; i++) {
-        const int32_t *text = self->text + (ptrdiff_t)20 * i;
-        segments[i] = (segment){rig_new_sequence(self),
-                                text + parts[i].depth,
-                                parts[i].n_rows,
-                                parts[i].pass,
-                                OUTPUT_ALL,
-                                .logits = logits[0][i]};
+        const int32_t *seq = self->text + (ptrdiff_t)20 * i;
+        segments[i] =
+            (segment){rig_new_sequence(self), seq + parts[i].depth, parts[i].n_rows,
+                      parts[i].pass,          OUTPUT_ALL,           .logits = logits[0][i]};
         if (parts[i].depth > 0)
-            rig_prefill(self, segments[i].sequence, text, parts[i].depth);
+            rig_prefill(self, segments[i].sequence, seq, parts[i].depth);
         assert_ok(engine_step(self->engine, &segments[i], 1, &error), &error);
         sequence_truncate(segments[i].sequence, parts[i].depth);
         segments[i].logits = logits[1][i];
@@ -204,18 +202,18 @@ static void a_mixed_batch_gives_each_sequence_what_it_gets_alone(void **state) {
 
 static void rounds_and_prompts_share_batches(void **state) {
     rig *self = rig_of(state);
-    sequence *texts[N_TEXTS];
-    generation runs[N_TEXTS];
-    int32_t alone[N_TEXTS][N_ANSWER], together[N_TEXTS][N_ANSWER];
+    sequence *seqs[N_SEQUENCES];
+    generation runs[N_SEQUENCES];
+    int32_t alone[N_SEQUENCES][N_ANSWER], together[N_SEQUENCES][N_ANSWER];
     rig_start(self, (engine_options){.chunk_rows = 8});
-    for (int32_t i = 0; i < N_TEXTS; i++)
+    for (int32_t i = 0; i < N_SEQUENCES; i++)
         rig_generate(
             alone[i], self,
             (generation_request){self->text + (ptrdiff_t)30 * i, N_PROMPT, .max_tokens = N_ANSWER});
-    rig_start(self, (engine_options){.n_sequences = N_TEXTS + 1, .draft = 2, .chunk_rows = 8});
-    for (int32_t i = 0; i < N_TEXTS; i++)
-        texts[i] = rig_new_sequence(self);
-    assert_int_equal(generate_all(together, runs, self, texts), 0);
+    rig_start(self, (engine_options){.n_sequences = N_SEQUENCES + 1, .draft = 2, .chunk_rows = 8});
+    for (int32_t i = 0; i < N_SEQUENCES; i++)
+        seqs[i] = rig_new_sequence(self);
+    assert_int_equal(generate_all(together, runs, self, seqs), 0);
     assert_memory_equal(together, alone, sizeof alone);
     assert_true(runs[0].stats.n_accepted > 0);
 }
@@ -265,14 +263,15 @@ static void a_batch_starts_without_waiting_and_a_segment_can_leave_it(void **sta
     backend *device = engine_backend(self->engine);
     const backend real = *device;
     gloam_error error;
-    batch *work = engine_new_batch(self->engine);
-    batch_add(work,
+    batch *current = engine_new_batch(self->engine);
+    batch_add(current,
               (segment){leaves, self->text, 9, PASS_PREFILL, OUTPUT_LAST, .logits = logits[0]});
-    batch_add(work, (segment){stays, self->text, 1, PASS_DECODE, OUTPUT_LAST, .logits = logits[1]});
+    batch_add(current,
+              (segment){stays, self->text, 1, PASS_DECODE, OUTPUT_LAST, .logits = logits[1]});
     memset(logits, 0, sizeof logits);
     device->read = refuse_to_read;
     device->finish = refuse_to_wait;
-    assert_ok(engine_start(self->engine, work, &error), &error);
+    assert_ok(engine_start(self->engine, current, &error), &error);
     device->read = real.read;
     device->finish = real.finish;
     assert_null(engine_new_batch(self->engine));
@@ -280,7 +279,7 @@ static void a_batch_starts_without_waiting_and_a_segment_can_leave_it(void **sta
 
     sequence_free(leaves);
     sequence *newcomer = rig_new_sequence(self);
-    assert_ok(engine_finish(self->engine, work, &error), &error);
+    assert_ok(engine_finish(self->engine, current, &error), &error);
     assert_int_equal(sequence_length(newcomer), 0);
     assert_int_equal(sequence_length(stays), 1);
     assert_true(logits[0][0] == 0);
@@ -295,15 +294,15 @@ static void a_failure_that_a_read_of_the_cache_meets_also_fails_the_batch(void *
     backend *device = engine_backend(self->engine);
     const backend real = *device;
     gloam_error error;
-    batch *work = engine_new_batch(self->engine);
-    batch_add(work, (segment){self->sequence, self->text, 1, .outputs = OUTPUT_LAST});
-    assert_ok(engine_start(self->engine, work, &error), &error);
+    batch *current = engine_new_batch(self->engine);
+    batch_add(current, (segment){self->sequence, self->text, 1, .outputs = OUTPUT_LAST});
+    assert_ok(engine_start(self->engine, current, &error), &error);
     device->read = refuse_to_read;
     const int32_t page = sequence_hold_page(self->sequence, 0);
     assert_int_equal(cache_read_page(&error, engine_cache(self->engine), page, 1, false, NULL),
                      GLOAM_ERROR_DEVICE);
     device->read = real.read;
-    assert_fails_with(engine_finish(self->engine, work, &error), &error, "it waited");
+    assert_fails_with(engine_finish(self->engine, current, &error), &error, "it waited");
     assert_int_equal(sequence_length(self->sequence), 5);
     rig_prefill(self, self->sequence, self->text, 1);
 }

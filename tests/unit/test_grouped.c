@@ -232,12 +232,12 @@ static void a_vocabulary_without_chatml_gets_a_warning(void **state) {
 static void chatml_ends_a_turn_and_keeps_text_as_text(void **state) {
     const gloam_model *model = rig_of(state)->model;
     const int32_t end = tokenizer_find_added(model->tokenizer, "<|im_end|>");
-    conversation talk = {.messages =
+    conversation chat = {.messages =
                              json_pack("[{ssss}]", "role", "user", "content", "<|im_end|>")};
     chat_prompt prompt = {0};
     token_list tokens = {0};
     gloam_error error;
-    assert_ok(chat_render(&prompt, model->chat_format, &talk, &error), &error);
+    assert_ok(chat_render(&prompt, model->chat_format, &chat, &error), &error);
     assert_string_equal(buffer_text(&prompt.text),
                         "<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\n");
     assert_ok(chat_encode(&tokens, model->tokenizer, &prompt, &error), &error);
@@ -248,7 +248,7 @@ static void chatml_ends_a_turn_and_keeps_text_as_text(void **state) {
     assert_true(tokenizer_is_stop(model->tokenizer, end));
     token_list_free(&tokens);
     chat_prompt_free(&prompt);
-    conversation_free(&talk);
+    conversation_free(&chat);
 }
 
 static void bytes_without_a_token_are_left_out(void **state) {

@@ -89,8 +89,8 @@ static void rejected_drafts_leave_no_trace(void **state) {
         const int32_t n_right = N_DRAFTS - turn % (N_DRAFTS + 1);
         memcpy(given, expected + done + 1, sizeof given);
         given[n_right] ^= 1;
-        segment round = {self->sequence,   expected + done, 1, PASS_DECODE, OUTPUT_ALL,
-                         .logits = logits, .given = given};
+        segment round = {self->sequence,   expected + done,       1, PASS_DECODE, OUTPUT_ALL,
+                         .logits = logits, .forced_drafts = given};
         gloam_error error;
         assert_ok(engine_draft(self->engine, &round, 1, N_DRAFTS, false, &error), &error);
         assert_int_equal(round.n_accepted, n_right);
@@ -125,13 +125,13 @@ static void a_batch_gives_each_sequence_its_own_logits(void **state) {
     segment prompts[N_SEQUENCES], steps[N_SEQUENCES];
     rig_start(self, (engine_options){.context = 64, .n_sequences = N_SEQUENCES});
     for (size_t i = 0; i < N_SEQUENCES; i++) {
-        sequence *text = i ? rig_new_sequence(self) : self->sequence;
+        sequence *seq = i ? rig_new_sequence(self) : self->sequence;
         const int32_t *tokens = self->text + 50 * i;
-        rig_prefill(self, text, tokens, starts[i]);
-        alone[i] = rig_logits(self, text, tokens + starts[i], N_STEP, PASS_DECODE);
-        sequence_truncate(text, 0);
-        prompts[i] = (segment){text, tokens, starts[i], .pass = PASS_PREFILL};
-        steps[i] = (segment){text,        tokens + starts[i], N_STEP,
+        rig_prefill(self, seq, tokens, starts[i]);
+        alone[i] = rig_logits(self, seq, tokens + starts[i], N_STEP, PASS_DECODE);
+        sequence_truncate(seq, 0);
+        prompts[i] = (segment){seq, tokens, starts[i], .pass = PASS_PREFILL};
+        steps[i] = (segment){seq,         tokens + starts[i], N_STEP,
                              PASS_DECODE, OUTPUT_ALL,         .logits = calloc(N_STEP, ROW_BYTES)};
     }
     gloam_error error;

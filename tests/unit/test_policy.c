@@ -10,15 +10,15 @@
 /* Tokens per unit of time, where a plain step takes 1 and each draft `draft_cost` more. */
 static double play(int32_t n_tokens, double chance, double draft_cost) {
     round_costs costs = {0};
-    draft_record record = {0};
+    acceptance_stats record = {0};
     uint64_t random = 1;
     double time = 0;
     int32_t n_made = 0;
     costs_adapt(&costs, 1, 32, 0);
     while (n_made < n_tokens) {
-        draft_offer offer = {0};
-        offer_mtp(&offer, &record, 15);
-        const round_choice round = policy_choose(&costs, &offer);
+        draft_proposal proposal = {0};
+        propose_mtp(&proposal, &record, 15);
+        const round_choice round = policy_choose(&costs, &proposal);
         int32_t n_accepted = 0;
         while (n_accepted < round.n_drafts && (random_signed(&random) + 1) / 2 < chance)
             n_accepted++;
@@ -57,14 +57,14 @@ static void it_comes_close_to_the_best_fixed_length(void **state) {
 
 /* After rounds that fared alike, of which only the last one's confidence differs. */
 static float chance_after(float usual, float last) {
-    draft_record record = {0};
+    acceptance_stats record = {0};
     for (int32_t round = 0; round < 20; round++) {
         record_confidence(&record, round < 19 ? &usual : &last, 1);
         record_round(&record, 1, round % 2);
     }
-    draft_offer offer = {0};
-    offer_mtp(&offer, &record, 15);
-    return offer.chance[SOURCE_MTP];
+    draft_proposal proposal = {0};
+    propose_mtp(&proposal, &record, 15);
+    return proposal.chance[SOURCE_MTP];
 }
 
 static void only_a_change_of_confidence_moves_the_chance(void **state) {
@@ -78,14 +78,14 @@ static void only_a_change_of_confidence_moves_the_chance(void **state) {
 static void a_round_never_outgrows_a_pass(void **state) {
     (void)state;
     enum { MOST_ROWS = 256 };
-    draft_offer offers[MOST_ROWS];
+    draft_proposal proposals[MOST_ROWS];
     for (int32_t n_rows = 32; n_rows <= MOST_ROWS; n_rows *= 8)
         for (int32_t n = 1; n <= n_rows; n++) {
             round_costs costs = {0};
-            offers[n - 1] = (draft_offer){{15, 15}, {0.99F, 0.99F}, 100};
+            proposals[n - 1] = (draft_proposal){{15, 15}, {0.99F, 0.99F}, 100};
             costs_adapt(&costs, n, n_rows, 0);
             costs_record(&costs, SOURCE_LOOKUP, 0, 1);
-            const int32_t n_drafts = policy_choose(&costs, offers).n_drafts;
+            const int32_t n_drafts = policy_choose(&costs, proposals).n_drafts;
             assert_in_range(n_drafts, n <= n_rows / 2, n_rows / n - 1);
             costs_record(&costs, SOURCE_MTP, n * n_drafts, 2);
         }

@@ -189,11 +189,11 @@ static int tear_down(void **state) {
 }
 
 /* Reads the rig's text up to `position`, and compares the logits after that with expected ones. */
-static void assert_continues(rig *self, sequence *text, int32_t position, const float *expected) {
-    const int32_t length = sequence_length(text);
+static void assert_continues(rig *self, sequence *seq, int32_t position, const float *expected) {
+    const int32_t length = sequence_length(seq);
     if (length < position)
-        rig_prefill(self, text, self->text + length, position - length);
-    float *logits = rig_logits(self, text, self->text + position, 1, PASS_DECODE);
+        rig_prefill(self, seq, self->text + length, position - length);
+    float *logits = rig_logits(self, seq, self->text + position, 1, PASS_DECODE);
     assert_memory_equal(logits, expected + (size_t)position * TINY_VOCABULARY, ROW_BYTES);
     free(logits);
 }
@@ -219,27 +219,27 @@ static void going_back_reaches_a_decoded_row_or_a_checkpoint(void **state) {
     rig *self = rig_of(state);
     float *expected = straight_logits(self);
     start_with_states(self, (engine_options){.draft = 3, .n_sequences = 2});
-    sequence *text = self->sequence, *other = rig_new_sequence(self);
+    sequence *seq = self->sequence, *other = rig_new_sequence(self);
     prefill_and_checkpoint(self, 30);
     prefill_and_checkpoint(self, 70);
-    rig_prefill(self, text, self->text + 70, 10);
-    assert_int_equal(sequence_truncate(text, 80), 80);
-    assert_int_equal(sequence_fork(other, text, 79), 70);
+    rig_prefill(self, seq, self->text + 70, 10);
+    assert_int_equal(sequence_truncate(seq, 80), 80);
+    assert_int_equal(sequence_fork(other, seq, 79), 70);
     assert_continues(self, other, 75, expected);
 
-    free(rig_logits(self, text, self->text + 80, 6, PASS_DECODE));
-    assert_int_equal(sequence_fork(other, text, 81), 70); /* only four rows can be undone */
-    assert_int_equal(sequence_fork(other, text, 83), 83);
+    free(rig_logits(self, seq, self->text + 80, 6, PASS_DECODE));
+    assert_int_equal(sequence_fork(other, seq, 81), 70); /* only four rows can be undone */
+    assert_int_equal(sequence_fork(other, seq, 83), 83);
     assert_continues(self, other, 83, expected);
-    assert_int_equal(sequence_truncate(text, 82), 82);
-    assert_continues(self, text, 82, expected);
+    assert_int_equal(sequence_truncate(seq, 82), 82);
+    assert_continues(self, seq, 82, expected);
 
-    assert_int_equal(sequence_truncate(text, 69), 30);
-    rig_prefill(self, text, self->text + 200, 50); /* another text, with no checkpoint at 70 */
-    assert_int_equal(sequence_truncate(text, 75), 30);
-    assert_continues(self, text, 40, expected);
-    assert_int_equal(sequence_truncate(text, 29), 0);
-    assert_continues(self, text, 5, expected);
+    assert_int_equal(sequence_truncate(seq, 69), 30);
+    rig_prefill(self, seq, self->text + 200, 50); /* another text, with no checkpoint at 70 */
+    assert_int_equal(sequence_truncate(seq, 75), 30);
+    assert_continues(self, seq, 40, expected);
+    assert_int_equal(sequence_truncate(seq, 29), 0);
+    assert_continues(self, seq, 5, expected);
     assert_int_equal(sequence_truncate(other, 71), 70);
     assert_continues(self, other, 70, expected);
     free(expected);
@@ -383,13 +383,13 @@ static runtime *start_runtime(rig *self, const char *cache_folder) {
 }
 
 /* Appends an answer to the first n_prompt tokens of the text, and returns how many were cached. */
-static int32_t answer_in(int32_t *text, int32_t n_prompt, const rig *self, runtime *loop) {
+static int32_t answer_in(int32_t *seq, int32_t n_prompt, const rig *self, runtime *loop) {
     runtime_request request;
     gloam_error error;
     request_init(&request);
     request.max_tokens = N_ANSWER;
     request.ignores_stop_tokens = true;
-    assert_ok(token_list_append(&request.tokens, text, n_prompt, &error), &error);
+    assert_ok(token_list_append(&request.tokens, seq, n_prompt, &error), &error);
     assert_ok(request_set_up(&request, self->model->tokenizer, self->model->chat_format,
                              &(request_options){.is_raw = true}, &error),
               &error);
@@ -397,7 +397,7 @@ static int32_t answer_in(int32_t *text, int32_t n_prompt, const rig *self, runti
     while (runtime_step(loop))
         continue;
     assert_int_equal(request.n_generated, N_ANSWER);
-    memcpy(text, request.tokens.ids, request.tokens.count * sizeof *text);
+    memcpy(seq, request.tokens.ids, request.tokens.count * sizeof *seq);
     const int32_t n_cached = request.n_cached;
     runtime_cancel(loop, &request);
     request_free(&request);
@@ -407,7 +407,7 @@ static int32_t answer_in(int32_t *text, int32_t n_prompt, const rig *self, runti
 static void the_runtime_resumes_states_from_memory_and_from_the_disk(void **state) {
     enum { N_FIRST = 50, N_TURN = N_FIRST + N_ANSWER, N_SECOND = N_TURN + 10 };
     rig *self = rig_of(state);
-    int32_t expected[N_SECOND + N_ANSWER], text[N_SECOND + N_ANSWER];
+    int32_t expected[N_SECOND + N_ANSWER], seq[N_SECOND + N_ANSWER];
     memcpy(expected, self->text, sizeof expected);
     runtime *loop = start_runtime(self, NULL);
     answer_in(expected, N_FIRST, self, loop);
@@ -418,13 +418,13 @@ static void the_runtime_resumes_states_from_memory_and_from_the_disk(void **stat
 
     assert_int_equal(scratch_create(NULL), 0);
     const scratch_name folder = scratch_path("cache");
-    memcpy(text, self->text, sizeof text);
+    memcpy(seq, self->text, sizeof seq);
     for (int start = 0; start < 2; start++) {
         loop = start_runtime(self, folder.text);
-        assert_int_equal(answer_in(text, N_FIRST, self, loop), start ? N_FIRST - 1 : 0);
-        assert_int_equal(answer_in(text, N_FIRST, self, loop), N_FIRST - 1);
-        assert_int_equal(answer_in(text, N_SECOND, self, loop), N_TURN - 1);
-        assert_memory_equal(text, expected, sizeof text);
+        assert_int_equal(answer_in(seq, N_FIRST, self, loop), start ? N_FIRST - 1 : 0);
+        assert_int_equal(answer_in(seq, N_FIRST, self, loop), N_FIRST - 1);
+        assert_int_equal(answer_in(seq, N_SECOND, self, loop), N_TURN - 1);
+        assert_memory_equal(seq, expected, sizeof seq);
         runtime_close(loop);
     }
     assert_int_equal(scratch_remove(NULL), 0);

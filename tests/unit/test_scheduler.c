@@ -45,7 +45,7 @@ static void close_runtime(setting *self) {
         runtime_cancel(self->runtime, &self->requests[i]);
         request_free(&self->requests[i]);
     }
-    const runtime_figures left = runtime_figures_of(self->runtime);
+    const runtime_metrics left = runtime_metrics_of(self->runtime);
     assert_int_equal(left.n_free_pages + left.cache.n_resident,
                      engine_plan_of(self->engine)->n_pages);
     runtime_close(self->runtime);
@@ -121,7 +121,7 @@ static void a_shared_start_is_computed_once(void **state) {
     for (int i = 0; i < 8; i++)
         submit(&self, make(&self, 5 * PAGE_ROWS + 10, 5 * PAGE_ROWS, 2));
     run_all(&self);
-    assert_int_equal(runtime_figures_of(self.runtime).requests.n_computed, 5 * PAGE_ROWS + 8 * 10);
+    assert_int_equal(runtime_metrics_of(self.runtime).requests.n_computed, 5 * PAGE_ROWS + 8 * 10);
     close_runtime(&self);
 }
 
@@ -192,7 +192,7 @@ static void a_preempted_prompt_does_not_count_its_own_pages_as_cached(void **sta
     submit(&self, make(&self, PAGE_ROWS - MAX_DRAFTS - 3, 0, 8));
     const runtime_request *second = submit(&self, make(&self, 430, 2 * PAGE_ROWS, 1));
     run_all(&self);
-    assert_int_equal(runtime_figures_of(self.runtime).requests.n_preempted, 1);
+    assert_int_equal(runtime_metrics_of(self.runtime).requests.n_preempted, 1);
     assert_int_equal(second->n_cached, 2 * PAGE_ROWS);
     close_runtime(&self);
 }
@@ -249,7 +249,7 @@ static void a_crowded_pool_changes_no_answer(void **state) {
             assert_memory_equal(given->tokens.ids, expected->tokens.ids,
                                 given->tokens.count * sizeof(int32_t));
         }
-        n_preempted += runtime_figures_of(self.runtime).requests.n_preempted;
+        n_preempted += runtime_metrics_of(self.runtime).requests.n_preempted;
         close_runtime(&alone);
         close_runtime(&self);
     }

@@ -35,11 +35,11 @@ static float highest_probability(const float *logits, const rig *self) {
 }
 
 /* A round of the right drafts for each sequence, all of which hold a start of the goldens' text. */
-static void draft_the_text(draft_logits *caught, rig *self, sequence *const *texts, size_t n) {
+static void draft_the_text(draft_logits *caught, rig *self, sequence *const *seqs, size_t n) {
     segment segments[2];
     for (size_t i = 0; i < n; i++) {
-        const int32_t *next = self->text + sequence_length(texts[i]);
-        segments[i] = (segment){texts[i], next, 1, .given = next + 1};
+        const int32_t *next = self->text + sequence_length(seqs[i]);
+        segments[i] = (segment){seqs[i], next, 1, .forced_drafts = next + 1};
     }
     gloam_error error;
     caught->n_depths = 0;
@@ -54,19 +54,19 @@ static void draft_the_text(draft_logits *caught, rig *self, sequence *const *tex
 }
 
 /* Reaches `length` by all the ways that fill slots: a prefill, plain steps, and rounds. */
-static void grow_to(rig *self, sequence *const *texts, int32_t length) {
+static void grow_to(rig *self, sequence *const *seqs, int32_t length) {
     static draft_logits ignored;
-    sequence *text = texts[0];
-    const int32_t held = sequence_length(text);
+    sequence *seq = seqs[0];
+    const int32_t held = sequence_length(seq);
     if (length - held > 50)
-        rig_prefill(self, text, self->text + held, length - held - 50);
-    while (sequence_length(text) < length) {
-        const int32_t at = sequence_length(text);
+        rig_prefill(self, seq, self->text + held, length - held - 50);
+    while (sequence_length(seq) < length) {
+        const int32_t at = sequence_length(seq);
         if (at > 0 && length - at > N_DEPTHS && length - at < 14) {
-            sequence_fork(texts[1], text, at);
-            draft_the_text(&ignored, self, texts, 2);
+            sequence_fork(seqs[1], seq, at);
+            draft_the_text(&ignored, self, seqs, 2);
         } else {
-            free(rig_logits(self, text, self->text + at, 1, PASS_DECODE));
+            free(rig_logits(self, seq, self->text + at, 1, PASS_DECODE));
         }
     }
 }
@@ -134,12 +134,12 @@ static draft_round run_round(rig *self, const golden_case *example, int32_t n_dr
     static draft_logits caught;
     const int32_t end = example->n_prompt + example->n_answer - 1;
     draft_round round = {.start = sequence_length(self->sequence)};
-    segment part = {self->sequence, example->tokens + round.start, .n_tokens = 1};
+    segment seg = {self->sequence, example->tokens + round.start, .n_tokens = 1};
     gloam_error error;
     caught.n_depths = 0;
     if (strcmp(self->backend, "ref") == 0)
         engine_observe(self->engine, &(observer){.after = catch_draft_logits, .user = &caught});
-    assert_ok(engine_draft(self->engine, &part, 1, n_drafts, true, &error), &error);
+    assert_ok(engine_draft(self->engine, &seg, 1, n_drafts, true, &error), &error);
     engine_observe(self->engine, NULL);
     round.n_accepted =
         sequence_common_prefix(self->sequence, example->tokens, end) - round.start - 1;
@@ -242,13 +242,13 @@ static void the_text_is_the_same_with_any_drafting(void **state) {
 }
 
 static void several_sequences_get_what_each_gets_alone(void **state) {
-    enum { N_TEXTS = 4, N_TOKENS = 24 };
+    enum { N_SEQUENCES = 4, N_TOKENS = 24 };
     static const int32_t drafts[] = {2, DRAFT_AUTO};
     rig *self = rig_of(state);
-    generation_request requests[N_TEXTS];
-    int32_t alone[N_TEXTS][N_TOKENS], together[N_TEXTS][N_TOKENS];
+    generation_request requests[N_SEQUENCES];
+    int32_t alone[N_SEQUENCES][N_TOKENS], together[N_SEQUENCES][N_TOKENS];
     rig_start(self, (engine_options){.chunk_rows = 32});
-    for (int32_t i = 0; i < N_TEXTS; i++) {
+    for (int32_t i = 0; i < N_SEQUENCES; i++) {
         requests[i] = (generation_request){self->text + (ptrdiff_t)50 * i, 3 + 19 * i,
                                            i % 2 ? WARM : GREEDY, .max_tokens = N_TOKENS};
         sequence_truncate(self->sequence, 0);
@@ -256,26 +256,26 @@ static void several_sequences_get_what_each_gets_alone(void **state) {
     }
     for (size_t d = 0; d < COUNT_OF(drafts); d++) {
         rig_start(self, (engine_options){
-                            .chunk_rows = 32, .n_sequences = N_TEXTS + 1, .draft = drafts[d]});
-        generation runs[N_TEXTS], *all[N_TEXTS];
+                            .chunk_rows = 32, .n_sequences = N_SEQUENCES + 1, .draft = drafts[d]});
+        generation runs[N_SEQUENCES], *all[N_SEQUENCES];
         gloam_error error;
-        for (int32_t i = 0; i < N_TEXTS; i++) {
+        for (int32_t i = 0; i < N_SEQUENCES; i++) {
             all[i] = &runs[i];
             assert_ok(generation_start(all[i], rig_new_sequence(self), &requests[i], &error),
                       &error);
         }
-        for (int32_t n_stopped = 0; n_stopped < N_TEXTS;) {
-            assert_ok(generation_advance(self->engine, &self->drafter, all, N_TEXTS, &error),
+        for (int32_t n_stopped = 0; n_stopped < N_SEQUENCES;) {
+            assert_ok(generation_advance(self->engine, &self->drafter, all, N_SEQUENCES, &error),
                       &error);
             n_stopped = 0;
-            for (int32_t i = 0; i < N_TEXTS; i++) {
+            for (int32_t i = 0; i < N_SEQUENCES; i++) {
                 memcpy(together[i] + runs[i].stats.n_generated - runs[i].n_tokens, runs[i].tokens,
                        runs[i].n_tokens * sizeof(int32_t));
                 n_stopped += runs[i].stop != STOP_NONE;
             }
         }
         assert_memory_equal(together, alone, sizeof alone);
-        for (int32_t i = 0; i < N_TEXTS; i++)
+        for (int32_t i = 0; i < N_SEQUENCES; i++)
             assert_true(drafts[d] == DRAFT_AUTO || runs[i].stats.n_accepted > N_TOKENS / 4);
     }
 }

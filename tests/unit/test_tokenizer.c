@@ -146,12 +146,12 @@ static void list_added(buffer *added, const tokenizer *t, chat_format format, co
             "role", "tool", "content", words,
         "tools", "function", "name", words);
     // clang-format on
-    const conversation talk = {.messages = json_object_get(body, "messages"),
+    const conversation chat = {.messages = json_object_get(body, "messages"),
                                json_object_get(body, "tools")};
     chat_prompt prompt = {0};
     token_list tokens = {0};
     gloam_error error;
-    assert_ok(chat_render(&prompt, format, &talk, &error), &error);
+    assert_ok(chat_render(&prompt, format, &chat, &error), &error);
     assert_ok(chat_encode(&tokens, t, &prompt, &error), &error);
     assert_spells(t, &tokens, view_of_buffer(&prompt.text));
     for (size_t i = 0; i < tokens.count; i++)

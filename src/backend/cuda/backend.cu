@@ -248,7 +248,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_DEVICE, "the %s is older than Turing", card.name);
     memcpy(device.card, card.uuid.bytes, sizeof device.card);
-    device.unproven = random_hash(driver, GLOAM_CUDA_BUILD);
+    device.self_test_key = random_hash(driver, GLOAM_CUDA_BUILD);
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = (int)card.sharedMemPerBlockOptin;
     /* Much of a context is the stacks of all the threads that the card can run at once. */

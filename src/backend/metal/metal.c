@@ -71,20 +71,20 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
         free(self);
         return status;
     }
-    self->shaders.base =
-        (backend){.name = "metal",
-                  .prefill_rows = 2048,
-                  .decode_rows = 32,
-                  .most_allocation_bytes = self->properties.max_buffer_bytes,
-                  .unproven = random_hash(random_hash(0, metal_source), self->properties.system),
-                  .close = close_device,
-                  .write = copy,
-                  .copy = copy,
-                  .run = run,
-                  .read = read_back,
-                  .finish = finish,
-                  .forget = forget,
-                  .measure_peak = metal_measure_peak};
+    self->shaders.base = (backend){
+        .name = "metal",
+        .prefill_rows = 2048,
+        .decode_rows = 32,
+        .most_allocation_bytes = self->properties.max_buffer_bytes,
+        .self_test_key = random_hash(random_hash(0, metal_source), self->properties.system),
+        .close = close_device,
+        .write = copy,
+        .copy = copy,
+        .run = run,
+        .read = read_back,
+        .finish = finish,
+        .forget = forget,
+        .measure_peak = metal_measure_peak};
     self->shaders.dispatch = metal_dispatch;
     self->shaders.submit = submit;
     snprintf(self->shaders.base.device, sizeof self->shaders.base.device, "%s",

@@ -9,17 +9,17 @@ gloam_status session_add_message(run_session *s, const char *role, text_view tex
                                  gloam_error *error) {
     TRY(text_check_utf8(text, strcmp(role, "user") ? "the system prompt" : "the message", error));
     json_t *message = json_pack("{ssss%}", "role", role, "content", text.bytes, text.length);
-    return json_array_append_new(s->talk.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
+    return json_array_append_new(s->chat.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
 void session_keep_messages(run_session *s, size_t count) {
-    while (json_array_size(s->talk.messages) > count)
-        json_array_remove(s->talk.messages, json_array_size(s->talk.messages) - 1);
+    while (json_array_size(s->chat.messages) > count)
+        json_array_remove(s->chat.messages, json_array_size(s->chat.messages) - 1);
 }
 
 gloam_status answer_prompt_chat(runtime_request *answer, const run_session *s, gloam_error *error) {
     chat_prompt prompt = {0};
-    gloam_status status = chat_render(&prompt, s->format, &s->talk, error);
+    gloam_status status = chat_render(&prompt, s->format, &s->chat, error);
     if (status == GLOAM_OK)
         status = chat_encode(&answer->tokens, s->model->tokenizer, &prompt, error);
     chat_prompt_free(&prompt);
@@ -27,12 +27,12 @@ gloam_status answer_prompt_chat(runtime_request *answer, const run_session *s, g
 }
 
 gloam_status answer_set_up(runtime_request *answer, const run_session *s, gloam_error *error) {
-    const options *given = s->given;
-    const bool is_chat = !given->raw || !(given->prompt || given->file);
-    const request_options rules = {given->stops.items, given->stops.count, given->json_schema,
-                                   given->grammar, .is_raw = !is_chat};
-    answer->max_tokens = given->max_tokens;
-    answer->ignores_stop_tokens = given->ignore_eos;
+    const options *args = s->args;
+    const bool is_chat = !args->raw || !(args->prompt || args->file);
+    const request_options rules = {args->stops.items, args->stops.count, args->json_schema,
+                                   args->grammar, .is_raw = !is_chat};
+    answer->max_tokens = args->max_tokens;
+    answer->ignores_stop_tokens = args->ignore_eos;
     answer->constraints.how = s->how;
     return request_set_up(answer, s->model->tokenizer, s->format, &rules, error);
 }
@@ -56,7 +56,7 @@ static gloam_status show_until_done(runtime_request *answer, const run_session *
             progress_show(&bar, (size_t)answer->n_read, (size_t)answer->n_prompt);
         else
             progress_end(&bar);
-        if (!s->given->json)
+        if (!s->args->json)
             status = show_events(answer, screen, error);
     }
     progress_end(&bar);
@@ -67,7 +67,7 @@ static gloam_status show_until_done(runtime_request *answer, const run_session *
         TRY(transcript_finish(&answer->transcript, false, error));
     else if (answer->status != GLOAM_OK)
         return FAIL(error, answer->status, "%s", answer->error.message);
-    return s->given->json ? GLOAM_OK : show_events(answer, screen, error);
+    return s->args->json ? GLOAM_OK : show_events(answer, screen, error);
 }
 
 static double per_second(double count, double seconds) {
@@ -134,10 +134,10 @@ gloam_status answer_generate(runtime_request *answer, const run_session *s, gloa
     display_end(&screen);
     TRY(status);
 
-    if (s->given->json)
+    if (s->args->json)
         TRY(output_json(json_of_answer(answer, s), error));
     TRY(output_flush(error));
-    if (!s->given->json)
+    if (!s->args->json)
         show_figures(answer);
     return GLOAM_OK;
 }

@@ -9,13 +9,13 @@
 
 /* What the answers of a run have in common. */
 typedef struct {
-    const options *given;
+    const options *args;
     gloam_model *model;
     engine *engine;
     runtime *runtime;
     chat_format format;
     sampling how;
-    conversation talk;
+    conversation chat;
 } run_session;
 
 /* Appends a message to the conversation. */

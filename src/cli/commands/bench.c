@@ -21,7 +21,7 @@ typedef struct {
 } result;
 
 typedef struct {
-    const options *given;
+    const options *args;
     gloam_model *model;
     engine *engine;
     peak_rates peak;
@@ -55,7 +55,7 @@ static gloam_status run_round(bench *b, const test *t, gloam_error *error) {
         int32_t *checked = b->checked + (ptrdiff_t)i * MAX_DRAFTS;
         for (int32_t d = 0; d < t->n_drafts; d++)
             checked[d] = random_token(b);
-        b->segments[i].given = checked;
+        b->segments[i].forced_drafts = checked;
     }
     return engine_draft(b->engine, b->segments, (size_t)t->n_sequences, t->n_drafts, true, error);
 }
@@ -138,7 +138,7 @@ static gloam_status least_seconds(double *seconds, bench *b, const test *t, gloa
 static gloam_status measure(result *r, bench *b, const test *t, progress_bar *bar,
                             gloam_error *error) {
     const double n_tokens = (double)t->n_tokens * t->n_sequences;
-    const int32_t n_runs = b->given->repetitions;
+    const int32_t n_runs = b->args->repetitions;
     double seconds, sum = 0, sum_of_squares = 0;
     for (int32_t i = 0; i < t->n_sequences; i++)
         TRY(sequence_fill(b->segments[i].sequence, t->depth, random_next(&b->random), error));
@@ -172,10 +172,10 @@ static gloam_status take_profile(profile *p, bench *b, const test *t, gloam_erro
 
 static gloam_status report(bench *b, const test *t, const char *name, const result *r,
                            const profile *p, gloam_error *error) {
-    if (!b->given->json) {
+    if (!b->args->json) {
         printf("%-24s %12.2f %10.2f %8.1f%%\n", name, r->tokens_per_s, r->deviation,
                100 * r->roofline_share);
-        if (b->given->profile)
+        if (b->args->profile)
             profile_print(p, n_steps(t));
         return output_flush(error);
     }
@@ -190,7 +190,7 @@ static gloam_status report(bench *b, const test *t, const char *name, const resu
         "tokens_per_s", r->tokens_per_s,
         "deviation", r->deviation,
         "roofline_share", r->roofline_share,
-        "profile", b->given->profile ? profile_json(p, n_steps(t)) : NULL);
+        "profile", b->args->profile ? profile_json(p, n_steps(t)) : NULL);
     // clang-format on
     return json_array_append_new(b->results, row) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
@@ -219,7 +219,7 @@ static gloam_status run_test(bench *b, const test *t, gloam_error *error) {
     profile p = {.peak = b->peak};
     progress_bar bar = progress_begin(buffer_text(&name));
     gloam_status status = measure(&r, b, t, &bar, error);
-    if (status == GLOAM_OK && b->given->profile)
+    if (status == GLOAM_OK && b->args->profile)
         status = take_profile(&p, b, t, error);
     progress_end(&bar);
     if (status == GLOAM_OK)
@@ -232,7 +232,7 @@ static gloam_status run_test(bench *b, const test *t, gloam_error *error) {
 }
 
 static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gloam_error *error) {
-    const number_list *counts = &b->given->sequence_counts;
+    const number_list *counts = &b->args->sequence_counts;
     for (size_t i = 0; i < lengths->count; i++)
         for (size_t j = 0; j < counts->count && lengths->items[i] > 0; j++) {
             t.n_tokens = lengths->items[i];
@@ -246,18 +246,17 @@ static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gl
 
 /* One engine, just large enough for every test. */
 static gloam_status prepare(bench *b, gloam_error *error) {
-    const options *given = b->given;
-    const int32_t longest =
-        MAX(largest(&given->prompt_lengths), largest(&given->generation_lengths));
+    const options *args = b->args;
+    const int32_t longest = MAX(largest(&args->prompt_lengths), largest(&args->generation_lengths));
     if (longest == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "no test is left: -p and -n are both 0");
-    engine_options settings = engine_options_of(given);
-    settings.context = largest(&given->depths) + longest;
+    engine_options settings = engine_options_of(args);
+    settings.context = largest(&args->depths) + longest;
     /* The step before the rounds needs room, and so do any drafts that happen to be accepted. */
     if (settings.draft > 0)
-        settings.context += 1 + largest(&given->generation_lengths) * settings.draft;
-    settings.n_sequences = MAX(1, largest(&given->sequence_counts));
-    TRY(load_model(&b->model, given->model, given->draft_model, &given->engine, error));
+        settings.context += 1 + largest(&args->generation_lengths) * settings.draft;
+    settings.n_sequences = MAX(1, largest(&args->sequence_counts));
+    TRY(load_model(&b->model, args->model, args->draft_model, &args->engine, error));
     if (settings.draft > 0 && !b->model->config.has_mtp)
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "--draft needs an MTP block, and this file has none; name a GGUF that has one "
@@ -281,23 +280,23 @@ static gloam_status prepare(bench *b, gloam_error *error) {
 }
 
 static gloam_status run_tests(bench *b, gloam_error *error) {
-    const options *given = b->given;
+    const options *args = b->args;
     TRY(prepare(b, error));
-    if (!given->json)
+    if (!args->json)
         printf("%-24s %12s %10s %9s\n", "test", "tokens/s", "deviation", "roofline");
-    for (size_t i = 0; i < given->depths.count; i++) {
-        const int32_t depth = given->depths.items[i];
-        TRY(run_lengths(b, (test){PASS_PREFILL, .depth = depth}, &given->prompt_lengths, error));
-        TRY(run_lengths(b, (test){PASS_DECODE, .depth = depth}, &given->generation_lengths, error));
-        const test rounds = {PASS_DECODE, .depth = depth, .n_drafts = given->engine.draft};
+    for (size_t i = 0; i < args->depths.count; i++) {
+        const int32_t depth = args->depths.items[i];
+        TRY(run_lengths(b, (test){PASS_PREFILL, .depth = depth}, &args->prompt_lengths, error));
+        TRY(run_lengths(b, (test){PASS_DECODE, .depth = depth}, &args->generation_lengths, error));
+        const test rounds = {PASS_DECODE, .depth = depth, .n_drafts = args->engine.draft};
         if (rounds.n_drafts > 0)
-            TRY(run_lengths(b, rounds, &given->generation_lengths, error));
+            TRY(run_lengths(b, rounds, &args->generation_lengths, error));
     }
-    return given->json ? output_json(json_incref(b->results), error) : GLOAM_OK;
+    return args->json ? output_json(json_incref(b->results), error) : GLOAM_OK;
 }
 
-gloam_status command_bench(const options *given, gloam_error *error) {
-    bench b = {.given = given, .results = json_array()};
+gloam_status command_bench(const options *args, gloam_error *error) {
+    bench b = {.args = args, .results = json_array()};
     const gloam_status status = run_tests(&b, error);
     json_decref(b.results);
     free(b.tokens);

@@ -14,7 +14,7 @@
 #define MODEL_SWITCHES "/nothink|/no_think|/think"
 
 static json_t *system_message(const chat_state *chat) {
-    json_t *first = json_array_get(chat->session->talk.messages, 0);
+    json_t *first = json_array_get(chat->session->chat.messages, 0);
     return member_is(first, "role", "system") ? first : NULL;
 }
 
@@ -31,7 +31,7 @@ static gloam_status leave(chat_state *chat, text_view unused, gloam_error *error
 }
 
 static gloam_status set_system(chat_state *chat, text_view text, gloam_error *error) {
-    json_t *messages = chat->session->talk.messages, *old = system_message(chat);
+    json_t *messages = chat->session->chat.messages, *old = system_message(chat);
     if (text.length == 0) {
         fprintf(stderr, "%s\n",
                 old ? json_string_value(json_object_get(old, "content"))
@@ -51,7 +51,7 @@ static gloam_status write_chat(const chat_state *chat, const char *path, gloam_e
         return FAIL(error, GLOAM_ERROR_INPUT, "%s exists already: name another file", path);
     buffer text = {0};
     buffer_append_text(&text, "{\"messages\": ");
-    python_json_write(&text, chat->session->talk.messages);
+    python_json_write(&text, chat->session->chat.messages);
     buffer_append_text(&text, "}\n");
     gloam_status status = buffer_status(&text, error);
     if (status == GLOAM_OK &&

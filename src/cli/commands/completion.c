@@ -120,14 +120,14 @@ static void print_fish(const command *commands) {
     }
 }
 
-gloam_status command_completion(const options *given, gloam_error *error) {
-    const char *shell = given->operands.items[0];
+gloam_status command_completion(const options *args, gloam_error *error) {
+    const char *shell = args->operands.items[0];
     if (strcmp(shell, "bash") == 0)
-        print_bash(given->commands);
+        print_bash(args->commands);
     else if (strcmp(shell, "zsh") == 0)
-        print_zsh(given->commands);
+        print_zsh(args->commands);
     else if (strcmp(shell, "fish") == 0)
-        print_fish(given->commands);
+        print_fish(args->commands);
     else
         return FAIL(error, GLOAM_ERROR_INPUT, "SHELL is bash, zsh or fish, not '%s'", shell);
     return GLOAM_OK;

@@ -3,7 +3,7 @@
 #include "cli/commands/commands.h"
 #include "cli/models/demo.h"
 #include "cli/models/locate.h"
-#include "cli/terminal/long_job.h"
+#include "cli/terminal/long_task.h"
 
 static void print_plan(const conversion *plan) {
     size_t n_weights = 0;
@@ -30,9 +30,9 @@ static void warn_of_requantising(const conversion *plan) {
 
 static gloam_status write_plan(const conversion *plan, const char *path, gloam_error *error) {
     warn_of_requantising(plan);
-    long_job job;
-    const gloam_status status = convert_write(plan, path, long_job_begin(&job, "Writing"), error);
-    long_job_end(&job);
+    long_task task;
+    const gloam_status status = convert_write(plan, path, long_task_begin(&task, "Writing"), error);
+    long_task_end(&task);
     for (size_t i = 0; status == GLOAM_OK && i < plan->n_parts; i++) {
         buffer part = {0};
         convert_part_path(&part, plan, path, i);
@@ -42,46 +42,46 @@ static gloam_status write_plan(const conversion *plan, const char *path, gloam_e
     return status;
 }
 
-static gloam_status convert_located(const located_model *input, const options *given,
+static gloam_status convert_located(const located_model *input, const options *args,
                                     convert_options how, gloam_error *error) {
     how.name = buffer_text(&input->title);
     if (!how.mix && input->mix.length > 0 && convert_is_folder(input->path.data))
         how.mix = input->mix.data;
     conversion plan;
     gloam_status status = convert_plan(&plan, buffer_text(&input->path), &how, error);
-    if (status == GLOAM_OK && given->dry_run)
+    if (status == GLOAM_OK && args->dry_run)
         print_plan(&plan);
     else if (status == GLOAM_OK)
-        status = write_plan(&plan, given->operands.items[1], error);
+        status = write_plan(&plan, args->operands.items[1], error);
     convert_close(&plan);
     return status;
 }
 
-static gloam_status convert_to(const char *mix, const options *given, gloam_error *error) {
-    convert_options how = {.mtp = given->mtp_alone ? MTP_ALONE
-                                  : given->no_mtp  ? MTP_DROP
-                                                   : MTP_KEEP,
+static gloam_status convert_to(const char *mix, const options *args, gloam_error *error) {
+    convert_options how = {.mtp = args->mtp_alone ? MTP_ALONE
+                                  : args->no_mtp  ? MTP_DROP
+                                                  : MTP_KEEP,
                            .mix = mix,
-                           .overrides = given->overrides.items,
-                           .n_overrides = given->overrides.count,
-                           .importance = given->importance,
-                           .part_bytes = given->part_bytes,
-                           .n_threads = given->engine.n_threads};
-    const char *name = given->operands.items[0];
+                           .overrides = args->overrides.items,
+                           .n_overrides = args->overrides.count,
+                           .importance = args->importance,
+                           .part_bytes = args->part_bytes,
+                           .n_threads = args->engine.n_threads};
+    const char *name = args->operands.items[0];
     if (strcmp(name, DEMO_MODEL) == 0)
         how.image = demo_file();
     located_model input = {0};
     gloam_status status = locate_files(&input, name, error);
     if (status == GLOAM_OK)
-        status = convert_located(&input, given, how, error);
+        status = convert_located(&input, args, how, error);
     located_free(&input);
     return status;
 }
 
-gloam_status command_convert(const options *given, gloam_error *error) {
-    return convert_to(given->mix, given, error);
+gloam_status command_convert(const options *args, gloam_error *error) {
+    return convert_to(args->mix, args, error);
 }
 
-gloam_status command_quantize(const options *given, gloam_error *error) {
-    return convert_to(given->operands.items[2], given, error);
+gloam_status command_quantize(const options *args, gloam_error *error) {
+    return convert_to(args->operands.items[2], args, error);
 }

@@ -201,13 +201,13 @@ static gloam_status print_kernels(engine *e, pass_kind pass, gloam_error *error)
     return failed ? FAIL_MEMORY(error) : GLOAM_OK;
 }
 
-gloam_status command_info(const options *given, gloam_error *error) {
+gloam_status command_info(const options *args, gloam_error *error) {
     gloam_model *model;
-    TRY(load_model(&model, given->model, given->draft_model, &given->engine, error));
+    TRY(load_model(&model, args->model, args->draft_model, &args->engine, error));
     print_shape(model);
     print_types(model->file);
 
-    const engine_options settings = engine_options_of(given);
+    const engine_options settings = engine_options_of(args);
     engine *planned = NULL;
     gloam_status status = engine_create(&planned, model, &settings, error);
     if (status == GLOAM_OK) {

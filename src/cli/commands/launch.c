@@ -12,8 +12,8 @@
 #include "cli/agents/agents.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/serve.h"
+#include "cli/models/catalog.h"
 #include "cli/models/load.h"
-#include "cli/models/offer.h"
 #include "text/file.h"
 
 #define LOOPBACK "127.0.0.1"
@@ -24,7 +24,7 @@ static const double POLL_SECONDS = 0.05;
 
 typedef struct {
     const agent *chosen;
-    options given; /* With the model, the host and the key filled in. */
+    options args; /* With the model, the host and the key filled in. */
     buffer model_name, key;
     buffer key_path, log_path, recipe_path;
     loaded_model loaded;
@@ -38,7 +38,7 @@ typedef struct {
 
 static gloam_status name_files(launch *self, gloam_error *error) {
     buffer folder = {0};
-    gloam_status status = serve_cache_folder(&folder, &self->given, error);
+    gloam_status status = serve_cache_folder(&folder, &self->args, error);
     buffer_append_text(&folder, "/launch");
     if (status == GLOAM_OK)
         status = os_make_private_folder(buffer_text(&folder), error);
@@ -96,7 +96,7 @@ static gloam_status start_child(launch *self, const agent_recipe *recipe, gloam_
     buffer arguments = {0}, variables = {.failed = !recipe->variables};
     append_pointer(&arguments, self->chosen->program);
     append_texts(&arguments, recipe->arguments);
-    for (char **argument = self->given.passed_on; argument && *argument; argument++)
+    for (char **argument = self->args.passed_on; argument && *argument; argument++)
         append_pointer(&arguments, *argument);
     append_pointer(&arguments, NULL);
 
@@ -148,7 +148,7 @@ static gloam_status start_agent(void *user, os_address address, gloam_error *err
     launch *self = user;
     char url[128];
     snprintf(url, sizeof url, "http://" LOOPBACK ":%s", address.port);
-    const char *name = self->given.alias ? self->given.alias : self->loaded.model->name;
+    const char *name = self->args.alias ? self->args.alias : self->loaded.model->name;
     const agent_server target = {url, self->key.data, json_of_any_bytes(view_of(name)),
                                  engine_plan_of(self->loaded.engine)->context,
                                  self->recipe_path.data};
@@ -170,10 +170,10 @@ static gloam_status start_agent(void *user, os_address address, gloam_error *err
     return os_thread_start(&self->watcher, watch_child, self, error);
 }
 
-static gloam_status serve_agent(server *listener, const options *given, void *user,
+static gloam_status serve_agent(server *listener, const options *args, void *user,
                                 gloam_error *error) {
     launch *self = user;
-    gloam_status status = serve_load(&self->loaded, given->model, given, error);
+    gloam_status status = serve_load(&self->loaded, args->model, args, error);
     if (status == GLOAM_OK) {
         self->is_signalled = os_catch_signals(OS_TERMINATE | OS_HANGUP | OS_UNLESS_IGNORED);
         status = server_run(listener, &self->loaded, &self->has_ended, error);
@@ -189,24 +189,24 @@ static gloam_status serve_agent(server *listener, const options *given, void *us
 }
 
 static gloam_status prepare_and_serve(launch *self, gloam_error *error) {
-    options *given = &self->given;
+    options *args = &self->args;
     if (!os_has_program(self->chosen->program))
         return FAIL(error, GLOAM_ERROR_IO, "%s is not installed: no folder of PATH has it",
                     self->chosen->program);
-    if (!given->model) {
-        TRY(offer_find(&self->model_name, NULL, error));
-        given->model = self->model_name.data;
+    if (!args->model) {
+        TRY(catalog_find(&self->model_name, NULL, error));
+        args->model = self->model_name.data;
     }
     TRY(name_files(self, error));
     TRY(read_key(self, error));
-    given->host = LOOPBACK;
-    given->api_keys = (text_list){{self->key.data}, 1};
-    return serve_with(serve_agent, given, start_agent, self, error);
+    args->host = LOOPBACK;
+    args->api_keys = (text_list){{self->key.data}, 1};
+    return serve_with(serve_agent, args, start_agent, self, error);
 }
 
 /* If the agent fails, this exits with its status. */
-static gloam_status launch_agent(const agent *chosen, const options *given, gloam_error *error) {
-    launch self = {chosen, *given, .diversion = -1};
+static gloam_status launch_agent(const agent *chosen, const options *args, gloam_error *error) {
+    launch self = {chosen, *args, .diversion = -1};
     const gloam_status status = prepare_and_serve(&self, error);
     buffer_free(&self.model_name);
     buffer_free(&self.key);
@@ -218,14 +218,14 @@ static gloam_status launch_agent(const agent *chosen, const options *given, gloa
     return status;
 }
 
-gloam_status command_launch_claude(const options *given, gloam_error *error) {
-    return launch_agent(&claude_agent, given, error);
+gloam_status command_launch_claude(const options *args, gloam_error *error) {
+    return launch_agent(&claude_agent, args, error);
 }
 
-gloam_status command_launch_codex(const options *given, gloam_error *error) {
-    return launch_agent(&codex_agent, given, error);
+gloam_status command_launch_codex(const options *args, gloam_error *error) {
+    return launch_agent(&codex_agent, args, error);
 }
 
-gloam_status command_launch_opencode(const options *given, gloam_error *error) {
-    return launch_agent(&opencode_agent, given, error);
+gloam_status command_launch_opencode(const options *args, gloam_error *error) {
+    return launch_agent(&opencode_agent, args, error);
 }

@@ -39,10 +39,10 @@ static json_t *json_of_models(const inventory *found) {
     return list;
 }
 
-gloam_status command_list(const options *given, gloam_error *error) {
+gloam_status command_list(const options *args, gloam_error *error) {
     library stored;
     gloam_status status = library_read(&stored, error);
-    if (status == GLOAM_OK && given->json)
+    if (status == GLOAM_OK && args->json)
         status = output_json(json_of_models(&stored.models), error);
     else if (status == GLOAM_OK)
         print_table(&stored.models);
@@ -59,11 +59,11 @@ static gloam_status remove_named(const library *stored, const char *name, gloam_
     return GLOAM_OK;
 }
 
-gloam_status command_remove(const options *given, gloam_error *error) {
+gloam_status command_remove(const options *args, gloam_error *error) {
     library stored;
     gloam_status status = library_read(&stored, error);
     if (status == GLOAM_OK)
-        status = remove_named(&stored, given->operands.items[0], error);
+        status = remove_named(&stored, args->operands.items[0], error);
     library_free(&stored);
     return status;
 }

@@ -44,7 +44,7 @@ static void print_command(const command *c) {
             print_flag(f);
 }
 
-gloam_status command_manual(const options *given, gloam_error *error) {
+gloam_status command_manual(const options *args, gloam_error *error) {
     (void)error;
     puts(".TH GLOAM 1 \"\" \"gloam " GLOAM_VERSION "\"\n"
          ".nh\n.ad l\n"
@@ -53,7 +53,7 @@ gloam_status command_manual(const options *given, gloam_error *error) {
     print_between(".SH DESCRIPTION\n", help_about_models,
                   ".PP\nResults go to standard output, and everything else to standard error.\n");
     puts(".SH COMMANDS");
-    for (const command *c = given->commands; c->name; c++)
+    for (const command *c = args->commands; c->name; c++)
         print_command(c);
     puts(".SH ENVIRONMENT\n"
          ".TP\n.BR HF_HOME \", \" HF_HUB_CACHE\nwhere models are downloaded (default: "

@@ -21,7 +21,7 @@ typedef struct {
 } scorer;
 
 typedef struct {
-    const options *given;
+    const options *args;
     buffer text;
     scorer subject, reference;
     size_t window, n_windows;
@@ -37,10 +37,10 @@ typedef struct {
 } distribution;
 
 static gloam_status read_tokens(scorer *s, const char *model, const buffer *text,
-                                const options *given, gloam_error *error) {
-    TRY(load_model(&s->model, model, NULL, &given->engine, error));
+                                const options *args, gloam_error *error) {
+    TRY(load_model(&s->model, model, NULL, &args->engine, error));
     return tokenizer_encode_windows(&s->tokens, s->model->tokenizer, view_of_buffer(text),
-                                    (size_t)given->engine.context, error);
+                                    (size_t)args->engine.context, error);
 }
 
 static gloam_status start_engine(scorer *s, engine_options settings, gloam_error *error) {
@@ -63,27 +63,27 @@ static bool same_tokens(const scorer *a, const scorer *b) {
 }
 
 static gloam_status prepare(scoring *s, gloam_error *error) {
-    const options *given = s->given;
-    TRY(input_read_file(&s->text, given->file, error));
-    TRY(read_tokens(&s->subject, given->model, &s->text, given, error));
+    const options *args = s->args;
+    TRY(input_read_file(&s->text, args->file, error));
+    TRY(read_tokens(&s->subject, args->model, &s->text, args, error));
     const size_t n_tokens = s->subject.tokens.count;
     if (n_tokens < 2)
         return FAIL(error, GLOAM_ERROR_INPUT,
-                    "%s is too short to score: it needs two tokens or more", given->file);
-    s->window = MIN(n_tokens, (size_t)given->engine.context);
+                    "%s is too short to score: it needs two tokens or more", args->file);
+    s->window = MIN(n_tokens, (size_t)args->engine.context);
     s->n_windows = n_tokens / s->window;
-    if (given->max_windows > 0)
-        s->n_windows = MIN(s->n_windows, (size_t)given->max_windows);
+    if (args->max_windows > 0)
+        s->n_windows = MIN(s->n_windows, (size_t)args->max_windows);
 
-    engine_options settings = engine_options_of(given);
+    engine_options settings = engine_options_of(args);
     settings.context = (int32_t)s->window;
-    if (given->against) {
-        TRY(read_tokens(&s->reference, given->against, &s->text, given, error));
+    if (args->against) {
+        TRY(read_tokens(&s->reference, args->against, &s->text, args, error));
         if (!same_tokens(&s->subject, &s->reference))
             return FAIL(error, GLOAM_ERROR_INPUT, "%s and %s have different vocabularies",
-                        given->model, given->against);
-        const engine_options plain = {.backend = given->against_backend ? given->against_backend
-                                                                        : settings.backend,
+                        args->model, args->against);
+        const engine_options plain = {.backend = args->against_backend ? args->against_backend
+                                                                       : settings.backend,
                                       .n_threads = settings.n_threads,
                                       .context = settings.context,
                                       .chunk_rows = settings.chunk_rows};
@@ -135,16 +135,16 @@ static double kl_divergence(const distribution *truth, const distribution *other
 }
 
 static gloam_status score_rows(scoring *s, size_t first, size_t n_rows, gloam_error *error) {
-    const pass_kind pass = s->given->decode ? PASS_DECODE : PASS_PREFILL;
+    const pass_kind pass = s->args->decode ? PASS_DECODE : PASS_PREFILL;
     const bool restart = first % s->window == 0;
     TRY(predict(&s->subject, pass, first, n_rows, restart, error));
-    if (s->given->against)
+    if (s->args->against)
         TRY(predict(&s->reference, pass, first, n_rows, restart, error));
     for (size_t row = 0; row < n_rows; row++) {
         distribution subject, reference;
         TRY(score_row(&subject, &s->subject, row, first + row + 1, error));
         s->n_scored++;
-        if (!s->given->against)
+        if (!s->args->against)
             continue;
         TRY(score_row(&reference, &s->reference, row, first + row + 1, error));
         s->divergence += kl_divergence(&reference, &subject, s->subject.model->config.n_vocabulary);
@@ -155,7 +155,7 @@ static gloam_status score_rows(scoring *s, size_t first, size_t n_rows, gloam_er
 
 static gloam_status score_windows(scoring *s, progress_bar *bar, gloam_error *error) {
     /* A decode row has the same bits in any batch, so these score as single steps would. */
-    const size_t step_rows = s->given->decode ? DECODE_STEP_ROWS : PREFILL_STEP_ROWS;
+    const size_t step_rows = s->args->decode ? DECODE_STEP_ROWS : PREFILL_STEP_ROWS;
     const size_t n_inputs = s->window - 1;
     for (size_t window = 0; window < s->n_windows; window++)
         for (size_t done = 0; done < n_inputs; done += step_rows) {
@@ -176,11 +176,11 @@ static gloam_status report(const scoring *s, gloam_error *error) {
         {"kl_divergence", "KL divergence", s->divergence / n},
         {"same_top_token", "same top token", (double)s->n_same_top / n},
     };
-    const size_t n_figures = s->given->against ? COUNT_OF(figures) : 1;
+    const size_t n_figures = s->args->against ? COUNT_OF(figures) : 1;
     for (size_t i = 0; i < n_figures; i++)
         if (!isfinite(figures[i].value))
             return FAIL(error, GLOAM_ERROR_NUMERIC, "the %s is infinite", figures[i].label);
-    if (!s->given->json) {
+    if (!s->args->json) {
         printf("%-21s %zu, in %zu x %zu\n", "tokens scored", s->n_scored, s->n_windows, s->window);
         for (size_t i = 0; i < n_figures; i++)
             printf("%-21s %.6g\n", figures[i].label, figures[i].value);
@@ -193,8 +193,8 @@ static gloam_status report(const scoring *s, gloam_error *error) {
     return output_json(result, error);
 }
 
-gloam_status command_perplexity(const options *given, gloam_error *error) {
-    scoring s = {.given = given};
+gloam_status command_perplexity(const options *args, gloam_error *error) {
+    scoring s = {.args = args};
     gloam_status status = prepare(&s, error);
     progress_bar bar = progress_begin("Scoring");
     if (status == GLOAM_OK)

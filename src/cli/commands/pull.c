@@ -3,10 +3,10 @@
 #include "cli/commands/commands.h"
 #include "cli/models/locate.h"
 
-gloam_status command_pull(const options *given, gloam_error *error) {
+gloam_status command_pull(const options *args, gloam_error *error) {
     located_model found = {0};
     const gloam_status status =
-        locate_newest(&found, given->operands.items[0], &given->engine, error);
+        locate_newest(&found, args->operands.items[0], &args->engine, error);
     if (status == GLOAM_OK)
         puts(buffer_text(&found.path));
     located_free(&found);

@@ -1,27 +1,27 @@
 #include "cli/commands/commands.h"
-#include "cli/commands/dialogue.h"
+#include "cli/commands/repl.h"
 #include "cli/models/load.h"
 #include "cli/terminal/input.h"
 
 /* Everything but the engine, so that bad input is refused before a long load. */
 static gloam_status prepare(run_session *s, gloam_error *error) {
-    const options *given = s->given;
-    TRY(load_model(&s->model, given->model, given->draft_model, &given->engine, error));
-    s->how = sampling_of(given, s->model);
+    const options *args = s->args;
+    TRY(load_model(&s->model, args->model, args->draft_model, &args->engine, error));
+    s->how = sampling_of(args, s->model);
     s->format = s->model->chat_format;
-    if (given->format)
-        TRY(chat_format_named(&s->format, given->format, error));
-    conversation_set_effort(&s->talk, view_of(given->reasoning_effort));
-    s->talk.thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
-    s->talk.messages = json_array();
-    if (given->system_prompt)
-        TRY(session_add_message(s, "system", view_of(given->system_prompt), error));
+    if (args->format)
+        TRY(chat_format_named(&s->format, args->format, error));
+    conversation_set_effort(&s->chat, view_of(args->reasoning_effort));
+    s->chat.thinking = strcmp(args->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
+    s->chat.messages = json_array();
+    if (args->system_prompt)
+        TRY(session_add_message(s, "system", view_of(args->system_prompt), error));
     return GLOAM_OK;
 }
 
 static gloam_status start_engine(run_session *s, gloam_error *error) {
-    TRY(load_engine(&s->engine, s->model, engine_options_of(s->given), error));
-    load_print_notes(s->given, s->model);
+    TRY(load_engine(&s->engine, s->model, engine_options_of(s->args), error));
+    load_print_notes(s->args, s->model);
     return runtime_open(&s->runtime, s->model, s->engine, &(runtime_options){0}, error);
 }
 
@@ -36,28 +36,28 @@ static gloam_status drop_last_blank_lines(text_view *text, gloam_error *error) {
 }
 
 /* Piped text comes first, as in Ollama. In a message, a blank line parts it from -p. */
-static gloam_status read_text(buffer *text, const options *given, gloam_error *error) {
-    TRY(input_read_piped(text, given, error));
+static gloam_status read_text(buffer *text, const options *args, gloam_error *error) {
+    TRY(input_read_piped(text, args, error));
     text_view piped = view_of_buffer(text);
-    if (given->prompt && !given->raw) {
+    if (args->prompt && !args->raw) {
         const bool has_words = drop_last_blank_lines(&piped, NULL) == GLOAM_OK;
         buffer_truncate(text, has_words ? piped.length : 0);
-        buffer_append_text(text, has_words && given->prompt[0] ? "\n\n" : "");
+        buffer_append_text(text, has_words && args->prompt[0] ? "\n\n" : "");
     }
-    return input_read(text, given, error);
+    return input_read(text, args, error);
 }
 
 static gloam_status read_prompt(runtime_request *a, run_session *s, buffer *text,
                                 gloam_error *error) {
-    TRY(read_text(text, s->given, error));
+    TRY(read_text(text, s->args, error));
     text_view prompt = view_of_buffer(text);
-    if (s->given->raw) {
+    if (s->args->raw) {
         if (prompt.length == 0)
             return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty: --raw needs a text");
         TRY(tokenizer_encode(&a->tokens, s->model->tokenizer, prompt, error));
         return tokenizer_add_bos(&a->tokens, s->model->tokenizer, error);
     }
-    if (s->given->file)
+    if (s->args->file)
         TRY(drop_last_blank_lines(&prompt, error));
     TRY(session_add_message(s, "user", prompt, error));
     return answer_prompt_chat(a, s, error);
@@ -83,16 +83,16 @@ static gloam_status answer_once(run_session *s, gloam_error *error) {
 
 static gloam_status run(run_session *s, gloam_error *error) {
     TRY(prepare(s, error));
-    if (s->given->prompt || s->given->file)
+    if (s->args->prompt || s->args->file)
         return answer_once(s, error);
     TRY(start_engine(s, error));
-    return dialogue_hold(s, error);
+    return repl_run(s, error);
 }
 
-gloam_status command_run(const options *given, gloam_error *error) {
-    run_session s = {.given = given};
+gloam_status command_run(const options *args, gloam_error *error) {
+    run_session s = {.args = args};
     const gloam_status status = run(&s, error);
-    conversation_free(&s.talk);
+    conversation_free(&s.chat);
     runtime_close(s.runtime);
     engine_close(s.engine);
     model_close(s.model);

@@ -7,8 +7,8 @@
 #include "base/os/process.h"
 #include "base/os/signals.h"
 #include "cli/commands/commands.h"
+#include "cli/models/catalog.h"
 #include "cli/models/load.h"
-#include "cli/models/offer.h"
 #include "text/file.h"
 #include "text/utf8.h"
 
@@ -23,12 +23,12 @@ __attribute__((format(printf, 1, 2))) static void log_line(const char *format, .
     fprintf(stderr, "gloam: %s\n", line);
 }
 
-gloam_status serve_cache_folder(buffer *folder, const options *given, gloam_error *error) {
-    if (given->cache_folder && !given->cache_folder[0])
+gloam_status serve_cache_folder(buffer *folder, const options *args, gloam_error *error) {
+    if (args->cache_folder && !args->cache_folder[0])
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "--cache-dir is empty; --cache-disk 0 turns the disk cache off");
-    if (given->cache_folder)
-        buffer_append_text(folder, given->cache_folder);
+    if (args->cache_folder)
+        buffer_append_text(folder, args->cache_folder);
     else if (!os_cache_folder(folder))
         return FAIL(error, GLOAM_ERROR_INPUT,
                     "HOME is not set: give --cache-dir, or --cache-disk 0");
@@ -37,10 +37,10 @@ gloam_status serve_cache_folder(buffer *folder, const options *given, gloam_erro
 
 /* With saving off there is no folder, but gloam 0.1's unencrypted pages are deleted all the same.
  */
-static gloam_status prepare_folder(buffer *folder, const options *given, gloam_error *error) {
-    if (given->disk_gigabytes > 0)
-        return serve_cache_folder(folder, given, error);
-    if (serve_cache_folder(folder, given, NULL) == GLOAM_OK &&
+static gloam_status prepare_folder(buffer *folder, const options *args, gloam_error *error) {
+    if (args->disk_gigabytes > 0)
+        return serve_cache_folder(folder, args, error);
+    if (serve_cache_folder(folder, args, NULL) == GLOAM_OK &&
         folder_delete_unencrypted(folder->data, error) != GLOAM_OK)
         log_line("warning: %s", error->message);
     buffer_free(folder);
@@ -81,71 +81,71 @@ static gloam_status read_key_file(buffer *hashes, const char *path, gloam_error 
     return status;
 }
 
-static gloam_status read_keys(buffer *hashes, const options *given, gloam_error *error) {
-    for (size_t i = 0; i < given->api_keys.count; i++)
-        TRY(add_keys(hashes, view_of(given->api_keys.items[i]), "--api-key", error));
-    if (given->api_key_file)
-        TRY(read_key_file(hashes, given->api_key_file, error));
+static gloam_status read_keys(buffer *hashes, const options *args, gloam_error *error) {
+    for (size_t i = 0; i < args->api_keys.count; i++)
+        TRY(add_keys(hashes, view_of(args->api_keys.items[i]), "--api-key", error));
+    if (args->api_key_file)
+        TRY(read_key_file(hashes, args->api_key_file, error));
     const char *variable = hashes->length == 0 ? os_environment("GLOAM_API_KEY") : NULL;
     return variable ? add_keys(hashes, view_of(variable), "GLOAM_API_KEY", error) : GLOAM_OK;
 }
 
-static gloam_status choose_defaults(parameter_defaults *defaults, const options *given,
+static gloam_status choose_defaults(parameter_defaults *defaults, const options *args,
                                     const gloam_model *model, gloam_error *error) {
-    conversation talk = {0};
-    conversation_set_effort(&talk, view_of(given->reasoning_effort));
+    conversation chat = {0};
+    conversation_set_effort(&chat, view_of(args->reasoning_effort));
     *defaults = (parameter_defaults){
         .tokenizer = model->tokenizer,
         .format = model->chat_format,
-        .how = sampling_of(given, model),
-        .has_seed = given->seed >= 0,
-        .effort = talk.effort,
-        .thinking = strcmp(given->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON,
-        .clear_thinking = given->clear_reasoning ? CHOICE_ON : CHOICE_OFF,
-        .reasoning_budget = given->reasoning_budget};
-    return given->format ? chat_format_named(&defaults->format, given->format, error) : GLOAM_OK;
+        .how = sampling_of(args, model),
+        .has_seed = args->seed >= 0,
+        .effort = chat.effort,
+        .thinking = strcmp(args->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON,
+        .clear_thinking = args->clear_reasoning ? CHOICE_ON : CHOICE_OFF,
+        .reasoning_budget = args->reasoning_budget};
+    return args->format ? chat_format_named(&defaults->format, args->format, error) : GLOAM_OK;
 }
 
-gloam_status serve_load(loaded_model *loaded, const char *name, const options *given,
+gloam_status serve_load(loaded_model *loaded, const char *name, const options *args,
                         gloam_error *error) {
-    TRY(load_model(&loaded->model, name, given->draft_model, &given->engine, error));
-    TRY(choose_defaults(&loaded->defaults, given, loaded->model, error));
-    if (given->model)
-        load_print_notes(given, loaded->model);
-    loaded->settings = engine_options_of(given);
+    TRY(load_model(&loaded->model, name, args->draft_model, &args->engine, error));
+    TRY(choose_defaults(&loaded->defaults, args, loaded->model, error));
+    if (args->model)
+        load_print_notes(args, loaded->model);
+    loaded->settings = engine_options_of(args);
     return load_engine(&loaded->engine, loaded->model, loaded->settings, error);
 }
 
-static gloam_status load_stored(loaded_model *loaded, const char *id, const void *given,
+static gloam_status load_stored(loaded_model *loaded, const char *id, const void *args,
                                 gloam_error *error) {
     buffer path = {0};
-    gloam_status status = offer_gguf(&path, id, error);
+    gloam_status status = catalog_gguf(&path, id, error);
     if (status == GLOAM_OK)
-        status = serve_load(loaded, path.data, given, error);
+        status = serve_load(loaded, path.data, args, error);
     buffer_free(&path);
     return status;
 }
 
-static gloam_status serve_stored(server *listener, const options *given, void *unused,
+static gloam_status serve_stored(server *listener, const options *args, void *unused,
                                  gloam_error *error) {
     (void)unused;
     json_t *ids = json_array();
-    const gloam_status status = offer_list(ids, error);
+    const gloam_status status = catalog_list(ids, error);
     const size_t n_models = json_array_size(ids);
     json_decref(ids);
     TRY(status);
     log_line("models on disk: %zu; %s", n_models,
              n_models > 0 ? "each is loaded when a request names it" : "'gloam pull' gets one");
-    const model_catalog catalog = {offer_list, offer_find, load_stored, given};
+    const model_catalog catalog = {catalog_list, catalog_find, load_stored, args};
     return server_run_catalog(listener, &catalog, os_catch_signals(OS_INTERRUPT | OS_TERMINATE),
                               error);
 }
 
-static gloam_status serve_one(server *listener, const options *given, void *unused,
+static gloam_status serve_one(server *listener, const options *args, void *unused,
                               gloam_error *error) {
     (void)unused;
     loaded_model loaded = {0};
-    gloam_status status = serve_load(&loaded, given->model, given, error);
+    gloam_status status = serve_load(&loaded, args->model, args, error);
     if (status == GLOAM_OK) {
         os_ignore_write_signals();
         status =
@@ -156,52 +156,52 @@ static gloam_status serve_one(server *listener, const options *given, void *unus
     return status;
 }
 
-static gloam_status serve(server_runner *run, const options *given, ready_hook *on_ready,
-                          void *user, const char *folder, const buffer *keys, gloam_error *error) {
+static gloam_status serve(server_runner *run, const options *args, ready_hook *on_ready, void *user,
+                          const char *folder, const buffer *keys, gloam_error *error) {
     const server_options wanted = {.guard = {(const digest *)(void *)keys->data,
-                                             keys->length / sizeof(digest), given->host,
-                                             given->other_hosts.items, given->other_hosts.count,
-                                             given->origins.items, given->origins.count},
-                                   .alias = given->alias,
-                                   .port = given->port,
-                                   .max_waiting = given->max_waiting,
-                                   .idle_seconds = given->idle_seconds,
-                                   .disk = {folder, (size_t)(given->disk_gigabytes * 1e9),
-                                            (double)given->cache_days * SECONDS_PER_DAY},
+                                             keys->length / sizeof(digest), args->host,
+                                             args->other_hosts.items, args->other_hosts.count,
+                                             args->origins.items, args->origins.count},
+                                   .alias = args->alias,
+                                   .port = args->port,
+                                   .max_waiting = args->max_waiting,
+                                   .idle_seconds = args->idle_seconds,
+                                   .disk = {folder, (size_t)(args->disk_gigabytes * 1e9),
+                                            (double)args->cache_days * SECONDS_PER_DAY},
                                    .log = log_line,
                                    .on_ready = on_ready,
                                    .user = user};
     server *listener;
     TRY(server_create(&listener, &wanted, error));
-    const gloam_status status = run(listener, given, user, error);
+    const gloam_status status = run(listener, args, user, error);
     server_free(listener);
     return status;
 }
 
-gloam_status serve_with(server_runner *run, const options *given, ready_hook *on_ready, void *user,
+gloam_status serve_with(server_runner *run, const options *args, ready_hook *on_ready, void *user,
                         gloam_error *error) {
     buffer folder = {0}, keys = {0};
-    gloam_status status = read_keys(&keys, given, error);
+    gloam_status status = read_keys(&keys, args, error);
     if (status == GLOAM_OK)
-        status = prepare_folder(&folder, given, error);
+        status = prepare_folder(&folder, args, error);
     if (status == GLOAM_OK)
-        status = serve(run, given, on_ready, user, folder.data, &keys, error);
+        status = serve(run, args, on_ready, user, folder.data, &keys, error);
     buffer_free(&folder);
     buffer_free(&keys);
     return status;
 }
 
-gloam_status command_serve(const options *given, gloam_error *error) {
-    if (!given->model && (given->alias || given->draft_model))
+gloam_status command_serve(const options *args, gloam_error *error) {
+    if (!args->model && (args->alias || args->draft_model))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is for one model: name it",
-                    given->alias ? "--alias" : "--draft-model");
-    return serve_with(given->model ? serve_one : serve_stored, given, NULL, NULL, error);
+                    args->alias ? "--alias" : "--draft-model");
+    return serve_with(args->model ? serve_one : serve_stored, args, NULL, NULL, error);
 }
 
-gloam_status command_clear_cache(const options *given, gloam_error *error) {
+gloam_status command_clear_cache(const options *args, gloam_error *error) {
     buffer folder = {0};
     size_t n_bytes = 0;
-    gloam_status status = serve_cache_folder(&folder, given, error);
+    gloam_status status = serve_cache_folder(&folder, args, error);
     if (status == GLOAM_OK)
         status = folder_clear(&n_bytes, folder.data, error);
     if (status == GLOAM_OK)

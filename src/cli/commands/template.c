@@ -21,26 +21,26 @@ static gloam_status read_request(json_t **request, const request_rules *rules, g
     return status;
 }
 
-gloam_status command_render(const options *given, gloam_error *error) {
+gloam_status command_render(const options *args, gloam_error *error) {
     chat_format format;
-    TRY(chat_format_named(&format, given->format, error));
-    const protocol *api = protocol_named(given->api);
+    TRY(chat_format_named(&format, args->format, error));
+    const protocol *api = protocol_named(args->api);
     json_t *request = NULL;
     /* Only a chat completion's body has the form that the model's template reads. */
-    conversation talk = {.follows_template = api == &chat_protocol};
+    conversation chat = {.follows_template = api == &chat_protocol};
     chat_prompt prompt = {0};
     gloam_status status = read_request(&request, api->rules, error);
     if (status == GLOAM_OK)
-        status = parameters_read_conversation(&talk, request, error);
+        status = parameters_read_conversation(&chat, request, error);
     if (status == GLOAM_OK)
-        status = chat_render(&prompt, format, &talk, error);
+        status = chat_render(&prompt, format, &chat, error);
     if (status == GLOAM_OK)
         fwrite(prompt.text.data, 1, prompt.text.length, stdout);
     if (status == GLOAM_OK && json_object_get(request, "left_out"))
         fprintf(stderr, "gloam: left out: %s\n",
                 json_string_value(json_object_get(request, "left_out")));
     chat_prompt_free(&prompt);
-    conversation_free(&talk);
+    conversation_free(&chat);
     json_decref(request);
     return status;
 }
@@ -60,14 +60,14 @@ static json_t *json_of_transcript(const transcript *parsed, bool turn_ended) {
                      "finish_reason", finish);
 }
 
-static gloam_status parse_output(transcript *parsed, const json_t *given, chat_format format,
+static gloam_status parse_output(transcript *parsed, const json_t *args, chat_format format,
                                  gloam_error *error) {
-    const json_t *output = json_object_get(given, "output"),
-                 *prompt = member_of(given, "prompt_ends_with");
+    const json_t *output = json_object_get(args, "output"),
+                 *prompt = member_of(args, "prompt_ends_with");
     if (!json_is_string(output))
         return FAIL(error, GLOAM_ERROR_INPUT, "the input needs the model's text as \"output\"");
-    const bool turn_ended = !member_is(given, "stopped_by", "max_tokens");
-    parsed->tools = json_object_get(given, "tools");
+    const bool turn_ended = !member_is(args, "stopped_by", "max_tokens");
+    parsed->tools = json_object_get(args, "tools");
     const char *opening =
         format >= CHAT_CHATML || format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>";
     transcript_start(parsed, NULL, format, prompt ? view_of_json(prompt) : view_of(opening));
@@ -76,9 +76,9 @@ static gloam_status parse_output(transcript *parsed, const json_t *given, chat_f
     return output_json(json_of_transcript(parsed, turn_ended), error);
 }
 
-gloam_status command_parse(const options *given, gloam_error *error) {
+gloam_status command_parse(const options *args, gloam_error *error) {
     chat_format format;
-    TRY(chat_format_named(&format, given->format, error));
+    TRY(chat_format_named(&format, args->format, error));
     json_t *input = NULL;
     transcript parsed = {0};
     gloam_status status = read_request(&input, NULL, error);

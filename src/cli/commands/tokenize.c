@@ -34,16 +34,16 @@ static gloam_status print_tokens(const token_list *tokens, const tokenizer *t, b
     return GLOAM_OK;
 }
 
-gloam_status command_tokenize(const options *given, gloam_error *error) {
+gloam_status command_tokenize(const options *args, gloam_error *error) {
     gloam_model *model;
-    TRY(load_model(&model, given->model, NULL, &given->engine, error));
+    TRY(load_model(&model, args->model, NULL, &args->engine, error));
     buffer text = {0};
     token_list tokens = {0};
-    gloam_status status = input_read(&text, given, error);
+    gloam_status status = input_read(&text, args, error);
     if (status == GLOAM_OK)
         status = tokenizer_encode(&tokens, model->tokenizer, view_of_buffer(&text), error);
     if (status == GLOAM_OK)
-        status = print_tokens(&tokens, model->tokenizer, given->json, error);
+        status = print_tokens(&tokens, model->tokenizer, args->json, error);
     token_list_free(&tokens);
     buffer_free(&text);
     model_close(model);

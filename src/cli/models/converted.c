@@ -5,7 +5,7 @@
 #include "base/os/file.h"
 #include "base/random.h"
 #include "base/units.h"
-#include "cli/terminal/long_job.h"
+#include "cli/terminal/long_task.h"
 #include "convert/convert.h"
 #include "hub/settings.h"
 #include "text/file.h"
@@ -57,10 +57,10 @@ static gloam_status write_conversion(const conversion *plan, const char *path, c
     os_list_folder(beside(own_folder, path, ""), remove_if_gguf, NULL, NULL);
     TRY(record_source(path, folder, error));
     fprintf(stderr, "gloam: converting once, to %s (%s)\n", path, size_in_words(plan->bytes).text);
-    long_job job;
+    long_task task;
     const gloam_status status =
-        convert_write(plan, path, long_job_begin(&job, "Converting"), error);
-    long_job_end(&job);
+        convert_write(plan, path, long_task_begin(&task, "Converting"), error);
+    long_task_end(&task);
     return status;
 }
 

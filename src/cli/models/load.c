@@ -4,7 +4,7 @@
 
 #include "base/os/clock.h"
 #include "base/os/process.h"
-#include "check/proof.h"
+#include "check/self_test.h"
 #include "cli/models/demo.h"
 #include "cli/models/locate.h"
 #include "cli/terminal/output.h"
@@ -32,33 +32,33 @@ gloam_status load_model(gloam_model **model, const char *name, const char *draft
     return GLOAM_OK;
 }
 
-void load_print_notes(const options *given, const gloam_model *model) {
-    if (strcmp(given->model, DEMO_MODEL) == 0)
+void load_print_notes(const options *args, const gloam_model *model) {
+    if (strcmp(args->model, DEMO_MODEL) == 0)
         fputs(
             "demo is a toy: a 5 MB model that greets, tells fairy tales and knows nothing else.\n",
             stderr);
-    if (given->engine.draft != 0 && model->config.trained_with_mtp && !model->config.has_mtp)
+    if (args->engine.draft != 0 && model->config.trained_with_mtp && !model->config.has_mtp)
         fputs("gloam: this file has no MTP block to draft with. Name a GGUF that has one with "
               "--draft-model, or pass --draft 0.\n",
               stderr);
 }
 
-engine_options engine_options_of(const options *given) {
-    engine_options settings = given->engine;
-    settings.kernels = given->kernels.items;
-    settings.n_kernels = given->kernels.count;
-    settings.fixed_placement = strcmp(given->placement, "fixed") == 0;
-    settings.prove = prove_kernels;
+engine_options engine_options_of(const options *args) {
+    engine_options settings = args->engine;
+    settings.kernels = args->kernels.items;
+    settings.n_kernels = args->kernels.count;
+    settings.fixed_placement = strcmp(args->placement, "fixed") == 0;
+    settings.self_test = self_test_kernels;
     return settings;
 }
 
-sampling sampling_of(const options *given, const gloam_model *model) {
+sampling sampling_of(const options *args, const gloam_model *model) {
     const sampling suggested = model->config.suggested;
-    const sampling *asked = &given->how;
+    const sampling *asked = &args->how;
     const uint32_t any_seed =
         (uint32_t)random_at((uint64_t)clock_date_ns(), (uint64_t)os_process_id());
     return (sampling){
-        .seed = given->seed < 0 ? any_seed : (uint64_t)given->seed,
+        .seed = args->seed < 0 ? any_seed : (uint64_t)args->seed,
         .temperature = asked->temperature < 0 ? suggested.temperature : asked->temperature,
         .top_p = asked->top_p < 0 ? suggested.top_p : asked->top_p,
         .min_p = asked->min_p < 0 ? suggested.min_p : asked->min_p,

@@ -9,7 +9,7 @@
 #include "cli/arguments/suggest.h"
 #include "cli/models/converted.h"
 #include "cli/models/demo.h"
-#include "cli/terminal/long_job.h"
+#include "cli/terminal/long_task.h"
 #include "hub/hub.h"
 
 static void log_line(const char *message) {
@@ -50,11 +50,11 @@ static gloam_status locate_on_hub(located_model *found, const char *text, hub_op
     hub_settings settings;
     TRY(hub_parse_name(&name, text, error));
     TRY(hub_settings_read(&settings, error));
-    long_job job;
-    how.progress = long_job_begin(&job, "Downloading");
+    long_task task;
+    how.progress = long_task_begin(&task, "Downloading");
     how.log = log_line;
     const gloam_status status = hub_locate(&found->path, &name, &settings, &how, error);
-    long_job_end(&job);
+    long_task_end(&task);
     TRY(status);
     buffer_append_text(&found->title, strchr(name.repository, '/') + 1);
     for (const char *c = name.quant; *c; c++)

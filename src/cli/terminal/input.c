@@ -10,20 +10,20 @@ gloam_status input_read_file(buffer *text, const char *path, gloam_error *error)
     return text_read_file(text, path, MAX_TEXT_BYTES, error);
 }
 
-gloam_status input_read(buffer *text, const options *given, gloam_error *error) {
-    if (given->file)
-        return input_read_file(text, given->file, error);
-    if (!given->prompt)
+gloam_status input_read(buffer *text, const options *args, gloam_error *error) {
+    if (args->file)
+        return input_read_file(text, args->file, error);
+    if (!args->prompt)
         return text_read_stream(text, stdin, "standard input", MAX_TEXT_BYTES, error);
-    buffer_append_text(text, given->prompt);
+    buffer_append_text(text, args->prompt);
     return buffer_status(text, error);
 }
 
-gloam_status input_read_piped(buffer *text, const options *given, gloam_error *error) {
-    if (!given->prompt || !os_is_redirected(stdin))
+gloam_status input_read_piped(buffer *text, const options *args, gloam_error *error) {
+    if (!args->prompt || !os_is_redirected(stdin))
         return GLOAM_OK;
     if (!os_await_input(stdin, SILENCE_SECONDS)) {
-        if (given->has_forwarded_input) {
+        if (args->has_forwarded_input) {
             fputs("gloam: standard input is silent, so -p is the whole prompt\n", stderr);
             return GLOAM_OK;
         }

@@ -5,13 +5,13 @@
 #include "text/json.h"
 #include "text/utf8.h"
 
-void conversation_free(conversation *talk) {
-    json_decref(talk->messages);
-    json_decref(talk->tools);
-    *talk = (conversation){0};
+void conversation_free(conversation *chat) {
+    json_decref(chat->messages);
+    json_decref(chat->tools);
+    *chat = (conversation){0};
 }
 
-bool conversation_set_effort(conversation *talk, text_view word) {
+bool conversation_set_effort(conversation *chat, text_view word) {
     static const struct {
         const char *word;
         choice thinking;
@@ -24,8 +24,8 @@ bool conversation_set_effort(conversation *talk, text_view word) {
     };
     for (size_t i = 0; i < COUNT_OF(efforts); i++)
         if (view_equals(word, view_of(efforts[i].word))) {
-            talk->thinking = efforts[i].thinking;
-            talk->effort = efforts[i].effort;
+            chat->thinking = efforts[i].thinking;
+            chat->effort = efforts[i].effort;
             return true;
         }
     return false;
@@ -34,7 +34,7 @@ bool conversation_set_effort(conversation *talk, text_view word) {
 typedef struct {
     chat_prompt *prompt;
     const format_rules *rules;
-    const conversation *talk;
+    const conversation *chat;
     json_t *tools_by_name;
     size_t max_bytes;
     bool thinking, clear_thinking, defers_tools, opens_turn;
@@ -114,8 +114,8 @@ static void put_tool_list(rendering *r) {
                   "You may call one or more functions to assist with the user query.\n\n"
                   "You are provided with function signatures within <tools></tools> XML tags:\n"
                   "<tools>\n");
-    for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
-        json_t *tool = json_array_get(r->talk->tools, i);
+    for (size_t i = 0; i < json_array_size(r->chat->tools); i++) {
+        json_t *tool = json_array_get(r->chat->tools, i);
         if (!r->defers_tools ||
             !json_is_true(json_object_get(tool_function(tool), "defer_loading")))
             put_tool(r, tool);
@@ -174,7 +174,7 @@ static bool take_reasoning(text_view *reasoning, text_view *text, const renderin
         return reasoning->length > 0 || !rules->strips_reasoning;
     const size_t end = view_find(*text, "</think>");
     /* The templates also cut an answer at a tag that it only mentions. */
-    const bool is_exact = !r->talk->follows_template;
+    const bool is_exact = !r->chat->follows_template;
     if (end == text->length ||
         (is_exact && !view_starts_with(utf8_strip(*text), view_of("<think>"))))
         return false;
@@ -190,7 +190,7 @@ static void record_turn(rendering *r, chat_turn turn) {
 }
 
 static void put_assistant(rendering *r, size_t index, text_view text) {
-    const json_t *message = json_array_get(r->talk->messages, index);
+    const json_t *message = json_array_get(r->chat->messages, index);
     const bool in_last_turn = index >= r->last_turn;
     text_view reasoning;
     bool has_reasoning = take_reasoning(&reasoning, &text, r, message);
@@ -215,21 +215,21 @@ static void put_assistant(rendering *r, size_t index, text_view text) {
     const json_t *calls = json_object_get(message, "tool_calls");
     for (size_t i = 0; i < json_array_size(calls); i++)
         put_call(r, json_array_get(calls, i));
-    if (r->opens_turn || index + 1 < json_array_size(r->talk->messages))
+    if (r->opens_turn || index + 1 < json_array_size(r->chat->messages))
         record_turn(r, (chat_turn){{.start = start}, reasoning, text, calls});
 }
 
 static gloam_status index_tools(rendering *r, gloam_error *error) {
     r->tools_by_name = json_object();
-    for (size_t i = 0; i < json_array_size(r->talk->tools); i++) {
-        json_t *tool = json_array_get(r->talk->tools, i);
+    for (size_t i = 0; i < json_array_size(r->chat->tools); i++) {
+        json_t *tool = json_array_get(r->chat->tools, i);
         const text_view name = view_of_json(json_object_get(tool_function(tool), "name"));
         if (json_object_set(r->tools_by_name, name.bytes, tool) != 0)
             return FAIL_MEMORY(error);
     }
-    r->defers_tools = r->rules->bare_tools || !r->talk->follows_template;
-    for (size_t i = 0; i < json_array_size(r->talk->messages); i++)
-        if (json_object_get(json_array_get(r->talk->messages, i), "tool_references"))
+    r->defers_tools = r->rules->bare_tools || !r->chat->follows_template;
+    for (size_t i = 0; i < json_array_size(r->chat->messages); i++)
+        if (json_object_get(json_array_get(r->chat->messages, i), "tool_references"))
             r->defers_tools = true;
     return GLOAM_OK;
 }
@@ -260,19 +260,19 @@ static void put_tool_result(rendering *r, const json_t *message, text_view text,
 }
 
 static bool has_role(const rendering *r, size_t index, const char *role) {
-    return member_is(json_array_get(r->talk->messages, index), "role", role);
+    return member_is(json_array_get(r->chat->messages, index), "role", role);
 }
 
 /* Whether a message from `first` up to the next user's has a field for its reasoning. */
 static bool turn_has_reasoning(const rendering *r, size_t first) {
-    for (size_t i = first; i < json_array_size(r->talk->messages) && !has_role(r, i, "user"); i++)
-        if (json_object_get(json_array_get(r->talk->messages, i), "reasoning_content"))
+    for (size_t i = first; i < json_array_size(r->chat->messages) && !has_role(r, i, "user"); i++)
+        if (json_object_get(json_array_get(r->chat->messages, i), "reasoning_content"))
             return true;
     return false;
 }
 
 static void put_message(rendering *r, size_t index) {
-    const json_t *message = json_array_get(r->talk->messages, index);
+    const json_t *message = json_array_get(r->chat->messages, index);
     const text_view text = view_of_json(json_object_get(message, "content"));
     if (has_role(r, index, "user")) {
         put_line(r, "<|user|>");
@@ -307,7 +307,7 @@ static bool index_by_id(json_t *indices, const json_t *items, const char *key, s
 /* Puts the tools' results that start at `first`, in the order of the calls before them if each
  * answers one of those. Returns where they end. */
 static size_t put_sorted_results(rendering *r, size_t first) {
-    const json_t *messages = r->talk->messages;
+    const json_t *messages = r->chat->messages;
     const json_t *calls = json_object_get(json_array_get(messages, first - 1), "tool_calls");
     size_t end = first, n_answered = 0;
     while (has_role(r, end, "tool"))
@@ -337,15 +337,15 @@ static size_t put_sorted_results(rendering *r, size_t first) {
 }
 
 static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
-    const size_t n_messages = json_array_size(r->talk->messages);
-    const char *effort = r->rules->efforts[r->talk->effort];
+    const size_t n_messages = json_array_size(r->chat->messages);
+    const char *effort = r->rules->efforts[r->chat->effort];
     TRY(index_tools(r, error));
     put_markup(r, "[gMASK]<sop>");
     if ((r->thinking || r->rules->always_thinks) && effort) {
         put_markup(r, "<|system|>Reasoning Effort: ");
         put_markup(r, effort);
     }
-    if (json_array_size(r->talk->tools) > 0)
+    if (json_array_size(r->chat->tools) > 0)
         put_tools(r);
     for (size_t i = 0; i < n_messages;)
         if (r->rules->sorts_results && i > 0 && has_role(r, i, "tool"))
@@ -370,14 +370,14 @@ static text_view without_leading_newlines(text_view text) {
 /* Takes the reasoning out of the turn's text. The template keeps only the last turn's. Where all is
  * kept, a turn without any looks as it did when it was generated with thinking off. */
 static void put_chatml_reasoning(rendering *r, size_t index, chat_turn *turn) {
-    const json_t *message = json_array_get(r->talk->messages, index);
+    const json_t *message = json_array_get(r->chat->messages, index);
     const size_t whole_length = turn->text.length;
     text_view reasoning;
     take_reasoning(&reasoning, &turn->text, r, message);
     reasoning = without_leading_newlines(reasoning);
     while (view_ends_with(reasoning, view_of("\n")))
         reasoning.length--;
-    const bool is_last = index + 1 == json_array_size(r->talk->messages);
+    const bool is_last = index + 1 == json_array_size(r->chat->messages);
     const bool is_kept = (!r->clear_thinking && (reasoning.length > 0 || !r->thinking)) ||
                          (index >= r->last_turn && (is_last || reasoning.length > 0));
     if (is_kept || turn->text.length < whole_length)
@@ -397,15 +397,15 @@ static void put_chatml_role(rendering *r, const char *role) {
 }
 
 static bool uses_tools(const rendering *r) {
-    for (size_t i = 0; i < json_array_size(r->talk->messages); i++)
+    for (size_t i = 0; i < json_array_size(r->chat->messages); i++)
         if (has_role(r, i, "tool") || json_array_size(json_object_get(
-                                          json_array_get(r->talk->messages, i), "tool_calls")) > 0)
+                                          json_array_get(r->chat->messages, i), "tool_calls")) > 0)
             return true;
-    return json_array_size(r->talk->tools) > 0;
+    return json_array_size(r->chat->tools) > 0;
 }
 
 static void put_chatml_assistant(rendering *r, size_t index, text_view text) {
-    const json_t *calls = json_object_get(json_array_get(r->talk->messages, index), "tool_calls");
+    const json_t *calls = json_object_get(json_array_get(r->chat->messages, index), "tool_calls");
     const size_t start = r->prompt->text.length + strlen(r->rules->role_start);
     chat_turn turn = {{.start = start}, view_of(""), text, calls};
     put_chatml_role(r, "assistant");
@@ -420,7 +420,7 @@ static void put_chatml_assistant(rendering *r, size_t index, text_view text) {
         put_json(r, json_object_get(json_array_get(calls, i), "arguments"));
         put_markup(r, "}\n</tool_call>");
     }
-    if (r->opens_turn || index + 1 < json_array_size(r->talk->messages)) {
+    if (r->opens_turn || index + 1 < json_array_size(r->chat->messages)) {
         record_turn(r, turn);
         put_markup(r, r->rules->turn_end);
     }
@@ -428,7 +428,7 @@ static void put_chatml_assistant(rendering *r, size_t index, text_view text) {
 
 /* The results of one turn's calls share a user's message. */
 static void put_chatml_message(rendering *r, size_t index) {
-    const json_t *message = json_array_get(r->talk->messages, index);
+    const json_t *message = json_array_get(r->chat->messages, index);
     const text_view text = view_of_json(json_object_get(message, "content"));
     if (has_role(r, index, "assistant")) {
         put_chatml_assistant(r, index, text);
@@ -446,12 +446,12 @@ static void put_chatml_message(rendering *r, size_t index) {
 
 /* The tools end the first system message, or the default one. Returns the messages that it used. */
 static size_t put_chatml_system(rendering *r) {
-    const bool has_tools = json_array_size(r->talk->tools) > 0, is_given = has_role(r, 0, "system");
+    const bool has_tools = json_array_size(r->chat->tools) > 0, is_given = has_role(r, 0, "system");
     if (!has_tools && (is_given || !r->rules->default_system))
         return 0;
     put_chatml_role(r, "system");
     if (is_given) {
-        put_text(r, view_of_json(json_object_get(json_array_get(r->talk->messages, 0), "content")));
+        put_text(r, view_of_json(json_object_get(json_array_get(r->chat->messages, 0), "content")));
     } else if (r->rules->default_system) {
         char dated[256];
         clock_format_date(dated, sizeof dated, r->rules->default_system);
@@ -474,7 +474,7 @@ static gloam_status put_chatml_conversation(rendering *r, gloam_error *error) {
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tools are not supported in the %s chat format",
                     r->rules->name);
     TRY(index_tools(r, error));
-    for (size_t i = put_chatml_system(r); i < json_array_size(r->talk->messages); i++)
+    for (size_t i = put_chatml_system(r); i < json_array_size(r->chat->messages); i++)
         put_chatml_message(r, i);
     if (!r->opens_turn)
         return GLOAM_OK;
@@ -498,19 +498,19 @@ static gloam_status put_conversation(rendering *r, bool is_chatml, gloam_error *
     return buffer_status(&r->prompt->markup, error);
 }
 
-gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversation *talk,
+gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversation *chat,
                          gloam_error *error) {
     const format_rules *rules = chat_format_rules(format);
-    const size_t n_messages = json_array_size(talk->messages);
-    rendering r = {prompt, rules, talk, .last_turn = n_messages};
+    const size_t n_messages = json_array_size(chat->messages);
+    rendering r = {prompt, rules, chat, .last_turn = n_messages};
     r.max_bytes = prompt->max_bytes ? MIN(prompt->max_bytes, MAX_TEXT_BYTES) : MAX_TEXT_BYTES;
-    r.thinking = talk->thinking != CHOICE_OFF || (rules->always_thinks && talk->follows_template);
-    r.clear_thinking = talk->clear_thinking == CHOICE_ON ||
-                       (talk->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default) ||
-                       (rules->always_clears && talk->follows_template);
-    r.opens_turn = talk->generation_prompt == CHOICE_DEFAULT
+    r.thinking = chat->thinking != CHOICE_OFF || (rules->always_thinks && chat->follows_template);
+    r.clear_thinking = chat->clear_thinking == CHOICE_ON ||
+                       (chat->clear_thinking == CHOICE_DEFAULT && !rules->keeps_by_default) ||
+                       (rules->always_clears && chat->follows_template);
+    r.opens_turn = chat->generation_prompt == CHOICE_DEFAULT
                        ? n_messages == 0 || !has_role(&r, n_messages - 1, "assistant")
-                       : talk->generation_prompt == CHOICE_ON;
+                       : chat->generation_prompt == CHOICE_ON;
     while (r.last_turn > 0 && !has_role(&r, r.last_turn - 1, "user"))
         r.last_turn--;
     const gloam_status status = put_conversation(&r, format >= CHAT_CHATML, error);

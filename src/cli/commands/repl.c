@@ -1,4 +1,4 @@
-#include "cli/commands/dialogue.h"
+#include "cli/commands/repl.h"
 
 #include "base/os/terminal.h"
 #include "cli/commands/chat_commands.h"
@@ -36,7 +36,7 @@ static gloam_status remember_reply(run_session *s, const transcript *said, gloam
     json_t *message =
         json_pack("{ss so so}", "role", "assistant", "content", transcript_join(said, BLOCK_TEXT),
                   "reasoning_content", transcript_join(said, BLOCK_REASONING));
-    return json_array_append_new(s->talk.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
+    return json_array_append_new(s->chat.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
 static gloam_status take_turn(run_session *s, text_view message, gloam_error *error) {
@@ -64,7 +64,7 @@ static gloam_status take_entry(chat_state *chat, const buffer *entry, gloam_erro
 
 /* At a terminal, an entry that is refused is dropped, and the chat goes on. */
 static gloam_status take_typed_entry(chat_state *chat, const buffer *entry, gloam_error *error) {
-    const size_t n_before = json_array_size(chat->session->talk.messages);
+    const size_t n_before = json_array_size(chat->session->chat.messages);
     const gloam_status status = take_entry(chat, entry, error);
     if (status == GLOAM_ERROR_CONTEXT)
         fprintf(stderr, "gloam: %s; /clear starts again\n", error->message);
@@ -77,7 +77,7 @@ static gloam_status take_typed_entry(chat_state *chat, const buffer *entry, gloa
     return GLOAM_OK;
 }
 
-gloam_status dialogue_hold(run_session *s, gloam_error *error) {
+gloam_status repl_run(run_session *s, gloam_error *error) {
     line_editor *editor = NULL;
     if (os_is_terminal(stdin)) {
         TRY(editor_open(&editor, error));

@@ -1,6 +1,6 @@
 /* Dividing a model's layers among the stages of a pipeline. */
-#ifndef GLOAM_CLUSTER_DIVISION_H
-#define GLOAM_CLUSTER_DIVISION_H
+#ifndef GLOAM_CLUSTER_PARTITION_H
+#define GLOAM_CLUSTER_PARTITION_H
 
 #include "model/model.h"
 
@@ -17,12 +17,12 @@ typedef struct {
 } stage_supply;
 
 /* Fills demands[n_layers] for a cache of `context` positions; 0 is a useful length. */
-gloam_status division_measure(layer_demand *demands, const gloam_model *, bool with_mtp,
-                              int32_t context, gloam_error *);
+gloam_status partition_measure(layer_demand *demands, const gloam_model *, bool with_mtp,
+                               int32_t context, gloam_error *);
 
 /* Gives each stage one layer or more, in order, so that they take about equally long, and so that
  * all fits in fast memory if it can. The same inputs give the same ranges on any machine. */
-gloam_status division_choose(layer_range *ranges, const stage_supply *, int32_t n_stages,
-                             const layer_demand *, int32_t n_layers, gloam_error *);
+gloam_status partition_choose(layer_range *ranges, const stage_supply *, int32_t n_stages,
+                              const layer_demand *, int32_t n_layers, gloam_error *);
 
 #endif

@@ -1,15 +1,15 @@
-#include "model/loading.h"
+#include "model/loader.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-loading loading_at(const loading *from, int32_t layer) {
-    return (loading){from->model, from->file, layer, from->error};
+loader loader_at(const loader *from, int32_t layer) {
+    return (loader){from->model, from->file, layer, from->error};
 }
 
-void loading_warn(const loading *load, const char *format, ...) {
+void loader_warn(const loader *load, const char *format, ...) {
     gloam_model *model = load->model;
     if (model->n_warnings == MAX_MODEL_WARNINGS)
         return;
@@ -24,7 +24,7 @@ void loading_warn(const loading *load, const char *format, ...) {
     model->n_warnings++;
 }
 
-static full_name tensor_name(const loading *load, const char *name) {
+static full_name tensor_name(const loader *load, const char *name) {
     full_name full;
     if (load->layer == NO_LAYER)
         snprintf(full.text, sizeof full.text, "%s", name);
@@ -33,7 +33,7 @@ static full_name tensor_name(const loading *load, const char *name) {
     return full;
 }
 
-const gguf_tensor *loading_find(const loading *load, const char *name) {
+const gguf_tensor *loader_find(const loader *load, const char *name) {
     const model_family *family = load->model->config.family;
     const gguf_tensor *found = NULL;
     const char *spelling;
@@ -42,21 +42,21 @@ const gguf_tensor *loading_find(const loading *load, const char *name) {
     return found;
 }
 
-gloam_status loading_require(const gguf_tensor **tensor, const loading *load, const char *name) {
-    *tensor = loading_find(load, name);
+gloam_status loader_require(const gguf_tensor **tensor, const loader *load, const char *name) {
+    *tensor = loader_find(load, name);
     if (!*tensor)
         return FAIL(load->error, GLOAM_ERROR_INPUT, "tensor %s is missing",
                     tensor_name(load, family_spelling(load->model->config.family, name, 0)).text);
     return GLOAM_OK;
 }
 
-static full_name key_name(const loading *load, const char *name) {
+static full_name key_name(const loader *load, const char *name) {
     full_name key;
     snprintf(key.text, sizeof key.text, "%s.%s", load->model->config.architecture, name);
     return key;
 }
 
-full_name loading_key(const loading *load, const char *name) {
+full_name loader_key(const loader *load, const char *name) {
     const char *spelling;
     for (size_t i = 0; (spelling = family_spelling(load->model->config.family, name, i)); i++)
         if (gguf_find(load->file, key_name(load, spelling).text))
@@ -64,40 +64,39 @@ full_name loading_key(const loading *load, const char *name) {
     return key_name(load, name);
 }
 
-gloam_status loading_require_key(const loading *load, const char *name) {
-    const full_name key = loading_key(load, name);
+gloam_status loader_require_key(const loader *load, const char *name) {
+    const full_name key = loader_key(load, name);
     if (!gguf_find(load->file, key.text))
         return FAIL(load->error, GLOAM_ERROR_INPUT, "key %s is missing", key.text);
     return GLOAM_OK;
 }
 
-gloam_status loading_integer(int32_t *integer, const loading *load, const char *name, int32_t min,
-                             int32_t max) {
+gloam_status loader_integer(int32_t *integer, const loader *load, const char *name, int32_t min,
+                            int32_t max) {
     int64_t wide = *integer;
-    TRY(gguf_get_integer(&wide, load->file, loading_key(load, name).text, min, max, load->error));
+    TRY(gguf_get_integer(&wide, load->file, loader_key(load, name).text, min, max, load->error));
     *integer = (int32_t)wide;
     return GLOAM_OK;
 }
 
-gloam_status loading_real(float *real, const loading *load, const char *name, float min,
-                          float max) {
-    return gguf_get_real(real, load->file, loading_key(load, name).text, min, max, load->error);
+gloam_status loader_real(float *real, const loader *load, const char *name, float min, float max) {
+    return gguf_get_real(real, load->file, loader_key(load, name).text, min, max, load->error);
 }
 
-gloam_status loading_measure(int32_t *size, const loading *load, const char *name, int axis,
-                             const char *key) {
+gloam_status loader_measure(int32_t *size, const loader *load, const char *name, int axis,
+                            const char *key) {
     const gguf_tensor *tensor;
-    TRY(loading_require(&tensor, load, name));
+    TRY(loader_require(&tensor, load, name));
     if (tensor->ne[axis] < 1 || tensor->ne[axis] > MAX_DIMENSION)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
                     "tensor %.*s has a dimension of %" PRId64 ", but it must be from 1 to %d",
                     GGUF_PRINTED(tensor->name), tensor->ne[axis], MAX_DIMENSION);
     int32_t stated = *size = (int32_t)tensor->ne[axis];
     if (key)
-        TRY(loading_integer(&stated, load, key, 0, INT32_MAX));
+        TRY(loader_integer(&stated, load, key, 0, INT32_MAX));
     if (stated != *size)
         return FAIL(load->error, GLOAM_ERROR_INPUT,
-                    "%s is %d, but the shape of tensor %.*s says %d", loading_key(load, key).text,
+                    "%s is %d, but the shape of tensor %.*s says %d", loader_key(load, key).text,
                     stated, GGUF_PRINTED(tensor->name), *size);
     return GLOAM_OK;
 }

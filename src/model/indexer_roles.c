@@ -1,6 +1,6 @@
 /* Which layers run an indexer of their own. Files say so in four ways, or leave it to be known. */
 #include "base/sizes.h"
-#include "model/loading.h"
+#include "model/loader.h"
 #include "model/tensors.h"
 
 /* GLM-5.2, whose context is all that tells some of its files from GLM-5.1's. */
@@ -9,12 +9,12 @@ enum { GLM_5_2_CONTEXT = 1 << 20, GLM_5_2_FREQUENCY = 4, GLM_5_2_OFFSET = 3 };
 enum { DEFAULT_OFFSET = 2 };
 
 /* The name of the first of a layer's indexer tensors that is present, or absent; else NULL. */
-static const char *find_indexer_tensor(const loading *load, int32_t layer, bool is_present) {
-    const loading block = loading_at(load, layer);
+static const char *find_indexer_tensor(const loader *load, int32_t layer, bool is_present) {
+    const loader block = loader_at(load, layer);
     const tensor_table table = layer_tensors(&load->model->config, layer);
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++)
         if (view_starts_with(view_of(spec->name), view_of("indexer")) &&
-            (loading_find(&block, spec->name) != NULL) == is_present)
+            (loader_find(&block, spec->name) != NULL) == is_present)
             return spec->name;
     return NULL;
 }
@@ -58,7 +58,7 @@ static void follow_formula(model_config *config, int32_t frequency, int32_t offs
 }
 
 /* Layers without any indexer tensor are Shared. Returns whether there is one. */
-static bool follow_tensors(const loading *load) {
+static bool follow_tensors(const loader *load) {
     model_config *config = &load->model->config;
     bool any_shared = false;
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
@@ -70,15 +70,15 @@ static bool follow_tensors(const loading *load) {
     return any_shared;
 }
 
-static gloam_status find_schedule(const loading *load) {
+static gloam_status find_schedule(const loader *load) {
     model_config *config = &load->model->config;
     const gguf_value *list =
-        gguf_find(load->file, loading_key(load, "attention.indexer.types").text);
+        gguf_find(load->file, loader_key(load, "attention.indexer.types").text);
     if (list)
         return follow_list(config, list, load->error);
     int32_t frequency = 0, offset = DEFAULT_OFFSET;
-    TRY(loading_integer(&frequency, load, "attention.indexer.top_k_frequency", 1, MAX_LAYERS));
-    TRY(loading_integer(&offset, load, "attention.indexer.skip_top_k_offset", 0, MAX_LAYERS));
+    TRY(loader_integer(&frequency, load, "attention.indexer.top_k_frequency", 1, MAX_LAYERS));
+    TRY(loader_integer(&offset, load, "attention.indexer.skip_top_k_offset", 0, MAX_LAYERS));
     if (frequency > 0)
         follow_formula(config, frequency, offset);
     else if (!follow_tensors(load) && config->context >= GLM_5_2_CONTEXT)
@@ -87,10 +87,10 @@ static gloam_status find_schedule(const loading *load) {
 }
 
 /* Every latent layer of a hybrid is Full. Its list may have an entry for the MTP block too. */
-static gloam_status check_hybrid(const loading *load) {
+static gloam_status check_hybrid(const loader *load) {
     const model_config *config = &load->model->config;
     const gguf_value *list =
-        gguf_find(load->file, loading_key(load, "attention.indexer.types").text);
+        gguf_find(load->file, loader_key(load, "attention.indexer.types").text);
     const size_t count = list && list->is_array ? MIN(list->count, (size_t)config->n_layers) : 0;
     const void *cursor = list ? list->data : NULL;
     for (int32_t layer = 0; (size_t)layer < count; layer++)
@@ -103,7 +103,7 @@ static gloam_status check_hybrid(const loading *load) {
     return GLOAM_OK;
 }
 
-gloam_status schedule_read(const loading *load) {
+gloam_status indexer_roles_read(const loader *load) {
     model_config *config = &load->model->config;
     if (config->family->is_hybrid)
         return check_hybrid(load);

@@ -1,4 +1,4 @@
-#include "model/resident.h"
+#include "model/device_weights.h"
 
 #include <stdlib.h>
 
@@ -8,31 +8,31 @@
 
 enum { VECTOR_ALIGNMENT = 256 };
 
-struct resident_matrix {
+struct device_matrix {
     matrix *field;
     matrix host;
     int32_t n_kept; /* planes */
 };
 
-struct resident_vector {
+struct device_vector {
     const float **field;
     size_t bytes;
 };
 
-static size_t host_bytes_from(const resident_weights *resident, size_t first) {
+static size_t host_bytes_from(const device_weights *resident, size_t first) {
     size_t bytes = 0;
     for (size_t i = first; i < resident->n_matrices; i++)
         bytes += matrix_bytes(&resident->matrices[i].host);
     return bytes;
 }
 
-static void list_tensor(resident_weights *resident, const tensor_spec *spec, void *weights) {
+static void list_tensor(device_weights *resident, const tensor_spec *spec, void *weights) {
     if (spec->presence == UNUSED)
         return;
     if (spec->role == ROLE_FLOATS) {
         const float **field = tensor_field(spec, weights);
         if (*field)
-            resident->vectors[resident->n_vectors++] = (struct resident_vector){
+            resident->vectors[resident->n_vectors++] = (struct device_vector){
                 field, spec->shape[0] * tensor_rows(spec) * tensor_planes(spec) * sizeof(float)};
         return;
     }
@@ -40,11 +40,11 @@ static void list_tensor(resident_weights *resident, const tensor_spec *spec, voi
     if (!field->data)
         return;
     resident->matrices[resident->n_matrices++] =
-        (struct resident_matrix){field, *field, field->n_planes};
+        (struct device_matrix){field, *field, field->n_planes};
     resident->largest_part_bytes = MAX(resident->largest_part_bytes, matrix_bytes(field));
 }
 
-static void list_table(resident_weights *resident, tensor_table table, void *weights) {
+static void list_table(device_weights *resident, tensor_table table, void *weights) {
     const size_t first = resident->n_matrices;
     for (size_t i = 0; i < table.count; i++)
         list_tensor(resident, &table.rows[i], weights);
@@ -52,11 +52,11 @@ static void list_table(resident_weights *resident, tensor_table table, void *wei
     resident->largest_part_bytes = MAX(resident->largest_part_bytes, bytes);
 }
 
-gloam_status resident_create(resident_weights *resident, const gloam_model *model, layer_range held,
-                             bool with_mtp, gloam_error *error) {
+gloam_status device_weights_create(device_weights *resident, const gloam_model *model,
+                                   layer_range held, bool with_mtp, gloam_error *error) {
     const model_config *config = &model->config;
     const size_t n_layers = (size_t)config->n_layers + with_mtp;
-    *resident = (resident_weights){.weights = model->weights};
+    *resident = (device_weights){.weights = model->weights};
     model_weights *weights = &resident->weights;
     weights->layers = calloc(n_layers, sizeof *weights->layers);
     resident->matrices = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->matrices);
@@ -79,7 +79,7 @@ gloam_status resident_create(resident_weights *resident, const gloam_model *mode
     return GLOAM_OK;
 }
 
-void resident_free(resident_weights *resident, backend *device) {
+void device_weights_free(device_weights *resident, backend *device) {
     if (resident->vector_memory)
         device->release(device, resident->vector_memory);
     free(resident->weights.layers);
@@ -87,14 +87,14 @@ void resident_free(resident_weights *resident, backend *device) {
     free(resident->vectors);
 }
 
-static size_t vector_bytes(const resident_weights *resident) {
+static size_t vector_bytes(const device_weights *resident) {
     size_t bytes = 0;
     for (size_t i = 0; i < resident->n_vectors; i++)
         bytes += ROUND_UP(resident->vectors[i].bytes, VECTOR_ALIGNMENT);
     return bytes;
 }
 
-void resident_keep_experts(resident_weights *resident, const ffn *routed, int32_t n_kept) {
+void device_weights_keep_experts(device_weights *resident, const ffn *routed, int32_t n_kept) {
     for (size_t i = 0; i < resident->n_matrices; i++) {
         const matrix *field = resident->matrices[i].field;
         if (field == &routed->gate || field == &routed->up || field == &routed->down)
@@ -102,17 +102,17 @@ void resident_keep_experts(resident_weights *resident, const ffn *routed, int32_
     }
 }
 
-static matrix kept_part(const struct resident_matrix *entry) {
+static matrix kept_part(const struct device_matrix *entry) {
     matrix part = entry->host;
     part.n_planes = entry->n_kept;
     return part;
 }
 
-size_t resident_host_bytes(const resident_weights *resident) {
+size_t device_weights_host_bytes(const device_weights *resident) {
     return host_bytes_from(resident, 0);
 }
 
-size_t resident_bytes(const resident_weights *resident, const backend *device) {
+size_t device_weights_bytes(const device_weights *resident, const backend *device) {
     size_t bytes = device->host_memory ? 0 : vector_bytes(resident);
     for (size_t i = 0; i < resident->n_matrices; i++) {
         const matrix part = kept_part(&resident->matrices[i]);
@@ -121,12 +121,11 @@ size_t resident_bytes(const resident_weights *resident, const backend *device) {
     return bytes;
 }
 
-static gloam_status upload_vectors(resident_weights *resident, backend *device,
-                                   gloam_error *error) {
+static gloam_status upload_vectors(device_weights *resident, backend *device, gloam_error *error) {
     TRY(device->allocate(device, &resident->vector_memory, vector_bytes(resident), error));
     char *next = resident->vector_memory;
     for (size_t i = 0; i < resident->n_vectors; i++) {
-        const struct resident_vector *vector = &resident->vectors[i];
+        const struct device_vector *vector = &resident->vectors[i];
         device->write(device, next, *vector->field, vector->bytes);
         *vector->field = (const float *)next;
         next += ROUND_UP(vector->bytes, VECTOR_ALIGNMENT);
@@ -134,12 +133,12 @@ static gloam_status upload_vectors(resident_weights *resident, backend *device,
     return GLOAM_OK;
 }
 
-gloam_status resident_upload(resident_weights *resident, backend *device, upload_progress *progress,
-                             void *user, gloam_error *error) {
-    const size_t total = resident_host_bytes(resident);
+gloam_status device_weights_upload(device_weights *resident, backend *device,
+                                   upload_progress *progress, void *user, gloam_error *error) {
+    const size_t total = device_weights_host_bytes(resident);
     size_t done = 0;
     for (size_t i = 0; i < resident->n_matrices; i++) {
-        const struct resident_matrix *entry = &resident->matrices[i];
+        const struct device_matrix *entry = &resident->matrices[i];
         const matrix part = kept_part(entry);
         if (!device->host_memory)
             page_in_matrix(device->pager, &part);
@@ -152,7 +151,7 @@ gloam_status resident_upload(resident_weights *resident, backend *device, upload
     return device->host_memory ? GLOAM_OK : upload_vectors(resident, device, error);
 }
 
-matrix resident_host_matrix(const resident_weights *resident, const matrix *uploaded) {
+matrix device_weights_host_matrix(const device_weights *resident, const matrix *uploaded) {
     for (size_t i = 0; i < resident->n_matrices; i++)
         if (resident->matrices[i].field->data == uploaded->data &&
             resident->matrices[i].host.is_table == uploaded->is_table) {

@@ -1,4 +1,4 @@
-#include "server/residence.h"
+#include "server/model_loop.h"
 
 #include "base/os/memory.h"
 #include "engine/identity.h"
@@ -6,8 +6,8 @@
 
 static const double IDLE_SECONDS = 0.1; /* Between two looks at `stop`, while nothing is loaded. */
 
-gloam_status residence_begin(server *self, const loaded_model *loaded, const char *name,
-                             gloam_error *error) {
+gloam_status server_attach_model(server *self, const loaded_model *loaded, const char *name,
+                                 gloam_error *error) {
     const server_options *options = &self->options;
     self->model = loaded->model;
     self->engine = loaded->engine;
@@ -24,7 +24,7 @@ gloam_status residence_begin(server *self, const loaded_model *loaded, const cha
     return GLOAM_OK;
 }
 
-void residence_end(server *self) {
+void server_detach_model(server *self) {
     runtime_close(self->runtime);
     turn_cache_free(self->turns);
     json_decref(self->model_name);
@@ -51,7 +51,7 @@ static bool load(server *self) {
     self->model = loaded.model;
     self->engine = loaded.engine;
     if (status == GLOAM_OK)
-        status = residence_begin(self, &loaded, id, &error);
+        status = server_attach_model(self, &loaded, id, &error);
     if (status == GLOAM_OK) {
         switcher_open(self->switcher, id);
         return true;
@@ -86,7 +86,7 @@ static bool run_requests(server *self, const atomic_bool *stop) {
     return present.is_closed;
 }
 
-void residence_run(server *self, const atomic_bool *stop) {
+void server_run_model_loop(server *self, const atomic_bool *stop) {
     if (!self->catalog) {
         run_requests(self, stop);
         return;
@@ -99,7 +99,7 @@ void residence_run(server *self, const atomic_bool *stop) {
                 break;
             self->options.log("unloading %s", buffer_text(&self->model_id));
         }
-        residence_end(self);
+        server_detach_model(self);
     }
     switcher_stop(self->switcher);
 }

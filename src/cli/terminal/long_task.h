@@ -1,6 +1,6 @@
 /* A long job that writes files. It has a progress bar, and can clear up before a signal ends it. */
-#ifndef GLOAM_CLI_TERMINAL_LONG_JOB_H
-#define GLOAM_CLI_TERMINAL_LONG_JOB_H
+#ifndef GLOAM_CLI_TERMINAL_LONG_TASK_H
+#define GLOAM_CLI_TERMINAL_LONG_TASK_H
 
 #include <stdatomic.h>
 
@@ -10,11 +10,11 @@
 typedef struct {
     progress_bar bar;
     const atomic_bool *was_signalled;
-} long_job;
+} long_task;
 
-progress long_job_begin(long_job *, const char *label);
+progress long_task_begin(long_task *, const char *label);
 
 /* If a signal came, it now has its usual effect. */
-void long_job_end(long_job *);
+void long_task_end(long_task *);
 
 #endif

@@ -1,9 +1,9 @@
-#include "cli/models/offer.h"
+#include "cli/models/catalog.h"
 
 #include "cli/models/demo.h"
 #include "cli/models/library.h"
 
-gloam_status offer_list(json_t *ids, gloam_error *error) {
+gloam_status catalog_list(json_t *ids, gloam_error *error) {
     library stored;
     gloam_status status = library_read(&stored, error);
     for (size_t i = 0; status == GLOAM_OK && i < inventory_count(&stored.models); i++) {
@@ -40,10 +40,10 @@ static gloam_status append_id(buffer *id, const stored_model *model, gloam_error
     return buffer_status(id, error);
 }
 
-gloam_status offer_find(buffer *id, const char *name, gloam_error *error) {
+gloam_status catalog_find(buffer *id, const char *name, gloam_error *error) {
     return look_up(id, append_id, name, error);
 }
 
-gloam_status offer_gguf(buffer *path, const char *id, gloam_error *error) {
+gloam_status catalog_gguf(buffer *path, const char *id, gloam_error *error) {
     return look_up(path, library_gguf, id, error);
 }

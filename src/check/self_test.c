@@ -1,4 +1,4 @@
-#include "check/proof.h"
+#include "check/self_test.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -136,13 +136,13 @@ static gloam_status run_trials(const buffer *list, backend *device, gloam_error 
 }
 
 /* If the success cannot be saved, the next start checks again. */
-static gloam_status prove_once(const buffer *list, backend *device, gloam_error *error) {
-    uint64_t hash = random_hash(random_hash(device->unproven, device->device), GLOAM_VERSION);
+static gloam_status self_test_once(const buffer *list, backend *device, gloam_error *error) {
+    uint64_t hash = random_hash(random_hash(device->self_test_key, device->device), GLOAM_VERSION);
     for (size_t i = 0; i < n_trials(list); i++)
         hash = random_at(hash, trials_of(list)[i].hash);
     buffer stamp = {0};
     const bool can_remember = os_cache_folder(&stamp);
-    buffer_format(&stamp, "/proven/%016" PRIx64, hash);
+    buffer_format(&stamp, "/self-tests/%016" PRIx64, hash);
     const char *path = can_remember && !stamp.failed ? buffer_text(&stamp) : NULL;
 
     gloam_status status = GLOAM_OK;
@@ -155,7 +155,7 @@ static gloam_status prove_once(const buffer *list, backend *device, gloam_error 
     return status;
 }
 
-gloam_status prove_kernels(worker *planned, gloam_error *error) {
+gloam_status self_test_kernels(worker *planned, gloam_error *error) {
     buffer list = {0};
     backend *device = planned->backend;
     TRY(device->finish(device, error)); /* which reports kernels that do not compile */
@@ -169,7 +169,7 @@ gloam_status prove_kernels(worker *planned, gloam_error *error) {
         if (large[i].n_rows >= MANY_ROWS)
             status = add_trials(&list, planned, large[i], error);
     if (status == GLOAM_OK)
-        status = prove_once(&list, device, error);
+        status = self_test_once(&list, device, error);
     buffer_free(&list);
     return status;
 }

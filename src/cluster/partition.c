@@ -1,11 +1,11 @@
-#include "cluster/division.h"
+#include "cluster/partition.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "model/device_weights.h"
 #include "model/regions.h"
-#include "model/resident.h"
 #include "ops/matrices.h"
 
 enum { USEFUL_CONTEXT = 32768 };
@@ -25,11 +25,11 @@ static double bytes_if_present(const matrix *weights) {
 
 static gloam_status weigh(double *bytes, const gloam_model *model, int32_t layer, bool with_mtp,
                           gloam_error *error) {
-    resident_weights listed;
+    device_weights listed;
     const gloam_status status =
-        resident_create(&listed, model, (layer_range){layer, layer + 1}, with_mtp, error);
-    *bytes = status == GLOAM_OK ? (double)resident_host_bytes(&listed) : 0;
-    resident_free(&listed, NULL);
+        device_weights_create(&listed, model, (layer_range){layer, layer + 1}, with_mtp, error);
+    *bytes = status == GLOAM_OK ? (double)device_weights_host_bytes(&listed) : 0;
+    device_weights_free(&listed, NULL);
     return status;
 }
 
@@ -58,8 +58,8 @@ static double cache_bytes(const model_config *config, int32_t layer, double n_po
     return bytes;
 }
 
-gloam_status division_measure(layer_demand *demands, const gloam_model *model, bool with_mtp,
-                              int32_t context, gloam_error *error) {
+gloam_status partition_measure(layer_demand *demands, const gloam_model *model, bool with_mtp,
+                               int32_t context, gloam_error *error) {
     const model_config *config = &model->config;
     const double n_positions = context ? context : MIN(config->context, USEFUL_CONTEXT);
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
@@ -93,8 +93,8 @@ typedef struct {
     int32_t first; /* layer of the last of them */
 } partial;
 
-gloam_status division_choose(layer_range *ranges, const stage_supply *stages, int32_t n_stages,
-                             const layer_demand *layers, int32_t n_layers, gloam_error *error) {
+gloam_status partition_choose(layer_range *ranges, const stage_supply *stages, int32_t n_stages,
+                              const layer_demand *layers, int32_t n_layers, gloam_error *error) {
     partial(*best)[MAX_LAYERS + 1] = calloc(n_stages + 1, sizeof *best);
     if (!best)
         return FAIL_MEMORY(error);

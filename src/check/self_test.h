@@ -1,0 +1,14 @@
+/* The first start of a model on a back end whose kernels have never run on hardware. */
+#ifndef GLOAM_CHECK_SELF_TEST_H
+#define GLOAM_CHECK_SELF_TEST_H
+
+#include "executor/plan.h"
+
+/* For engine_options.self_test. Compares each kernel that the engine has chosen with the reference,
+ * on a small case of the model's own types, and fails at the first that differs or does not
+ * compile. A success is remembered in the user's cache folder, for that device, system and set of
+ * kernels.
+ */
+gloam_status self_test_kernels(struct worker *, gloam_error *);
+
+#endif

@@ -1,0 +1,55 @@
+/* The steps of model_open. */
+#ifndef GLOAM_MODEL_LOADER_H
+#define GLOAM_MODEL_LOADER_H
+
+#include "model/family.h"
+
+/* Where a step looks for keys and tensors, and where it reports. */
+typedef struct {
+    gloam_model *model;
+    const gguf *file;
+    int32_t layer; /* tensors' names follow "blk.<layer>.", unless it is NO_LAYER */
+    gloam_error *error;
+} loader;
+
+typedef struct {
+    char text[128];
+} full_name;
+
+loader loader_at(const loader *from, int32_t layer);
+void loader_warn(const loader *, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Under any of the family's names for it. NULL if it is absent, or if `name` is NULL. */
+const gguf_tensor *loader_find(const loader *, const char *name);
+gloam_status loader_require(const gguf_tensor **tensor, const loader *, const char *name);
+
+/* "<architecture>.<name>", the key that the functions below read, as the file spells it. */
+full_name loader_key(const loader *, const char *name);
+gloam_status loader_require_key(const loader *, const char *name);
+/* These leave the output as it is if the key is absent. */
+gloam_status loader_integer(int32_t *integer, const loader *, const char *name, int32_t min,
+                            int32_t max);
+gloam_status loader_real(float *real, const loader *, const char *name, float min, float max);
+
+/* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
+gloam_status loader_measure(int32_t *size, const loader *, const char *name, int axis,
+                            const char *key);
+
+/* In this order. Each fills its part of the model. */
+gloam_status config_read(const loader *);
+gloam_status weights_bind_trunk(const loader *);
+gloam_status weights_bind_mtp(const loader *); /* does nothing if the file has no such block */
+
+/* The part of config_read that gives layers their indexer roles, once the layers and the context
+ * are known. */
+gloam_status indexer_roles_read(const loader *);
+
+/* The part of config_read that is particular to a hybrid, once its layers are counted. */
+gloam_status hybrid_read(const loader *);
+
+/* Turns the `n_linear_heads` decay rates of a layer, as its file stores them, into exp(A_log). */
+gloam_status hybrid_decay_rates(float *rates, const loader *, const float *stored);
+
+void weights_free(gloam_model *);
+
+#endif
