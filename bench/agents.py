@@ -4,7 +4,7 @@
 All members of a team start with the same system prompt and a task of their own. In each turn one
 gets an answer, and adds as many tokens and a tool's result to its prompt. Tokens are random, so
 every server does the same work. Flags after `--` go to `gloam serve`. Prints a line of JSON for
-each workload.
+each workload, with what it added to the server's counters.
 """
 
 import argparse
@@ -74,10 +74,11 @@ def time_team(server: Server, name: str, work: Workload, size: int) -> Json:
             prompt += random_tokens(f"{name} {index} {turn}", work.answer + work.result)
         return turns
 
-    start = time.monotonic()
+    before, start = server.metrics(), time.monotonic()
     with ThreadPoolExecutor(size) as threads:
         turns = list(itertools.chain.from_iterable(threads.map(member, range(size))))
     seconds = time.monotonic() - start
+    after = server.metrics()
     waits = [times[1] - times[0] for times in turns]
     gaps = [later - sooner for times in turns for sooner, later in itertools.pairwise(times[1:])]
     return {
@@ -86,6 +87,13 @@ def time_team(server: Server, name: str, work: Workload, size: int) -> Json:
         "first_token_median_s": round(percentile(waits, 0.5), 3),
         "first_token_p95_s": round(percentile(waits, 0.95), 3),
         "gap_p99_ms": round(1000 * percentile(gaps, 0.99), 1),
+        "gap_max_ms": round(1000 * max(gaps), 1),
+        "seconds": round(seconds, 2),
+        "server": {
+            name.removesuffix("_total"): round(value - before[name], 2)
+            for name, value in after.items()
+            if name.endswith("_total") and value > before[name]
+        },
     }
 
 

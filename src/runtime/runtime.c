@@ -19,7 +19,8 @@ struct runtime {
     bool overlaps;        /* The device runs a batch on its own, so the host can work meanwhile. */
     bool is_started;      /* A batch has been started, and not finished. */
     double start_seconds; /* How long starting it took. */
-    size_t n_ended;
+    size_t n_ended, n_batches;
+    double phase_start, phase_seconds[N_PHASES];
     double save_seconds; /* The time that saving may still take. It is negative after an overrun. */
 
     os_mutex lock; /* It guards the fields below. */
@@ -115,6 +116,8 @@ static void synchronize(runtime *self) {
     }
     self->n_submitted = 0;
     self->metrics.requests = scheduler_metrics_of(self->scheduler);
+    self->metrics.n_batches = self->n_batches;
+    memcpy(self->metrics.phase_seconds, self->phase_seconds, sizeof self->phase_seconds);
     self->metrics.cache = cache;
     self->metrics.n_free_pages = cache_n_free_pages(engine_cache(self->engine));
     os_unlock(&self->lock);
@@ -129,19 +132,25 @@ static void admit(runtime *self) {
     synchronize(self);
 }
 
-static void start_batch(runtime *self) {
-    admit(self);
-    const double start = clock_seconds();
-    self->is_started = scheduler_start_batch(self->scheduler);
-    self->start_seconds = clock_seconds() - start;
+/* Counts the time since the last phase ended as that of this one, and returns it. */
+static double end_phase(runtime *self, runtime_phase phase) {
+    const double now = clock_seconds(), seconds = now - self->phase_start;
+    self->phase_seconds[phase] += seconds;
+    self->phase_start = now;
+    return seconds;
 }
 
-/* Returns how long it waited. */
-static double finish_batch(runtime *self) {
-    const double start = clock_seconds();
+static void start_batch(runtime *self) {
+    admit(self);
+    end_phase(self, PHASE_ADMIT);
+    self->is_started = scheduler_start_batch(self->scheduler);
+    self->start_seconds = end_phase(self, PHASE_START);
+}
+
+static void finish_batch(runtime *self) {
     scheduler_finish_batch(self->scheduler);
     self->is_started = false;
-    return clock_seconds() - start;
+    self->n_batches++;
 }
 
 /* If a page takes longer to save than the share allows, the next batches save nothing. */
@@ -156,17 +165,20 @@ static void save_a_share(runtime *self, double batch_seconds) {
  * overlaps it. A CPU computes a batch as it starts, and that would only delay them. */
 bool runtime_step(runtime *self) {
     const size_t n_ended = self->n_ended;
+    self->phase_start = clock_seconds();
     if (!self->is_started)
         start_batch(self);
     if (!self->is_started)
         return self->n_ended > n_ended;
-    const double waited = finish_batch(self);
-    save_a_share(self, self->start_seconds + waited);
+    finish_batch(self);
+    save_a_share(self, self->start_seconds + end_phase(self, PHASE_FINISH));
+    end_phase(self, PHASE_SAVE);
     if (self->overlaps)
         start_batch(self);
     else
         synchronize(self);
     scheduler_wake_callers(self->scheduler);
+    end_phase(self, PHASE_ADMIT);
     return true;
 }
 

@@ -45,8 +45,19 @@ void runtime_cancel(runtime *, runtime_request *);
 /* Runs until `should_stop` has said so and every request is done. It asks before each step. */
 void runtime_run(runtime *, bool (*should_stop)(void *user), void *user);
 
+/* What the engine's thread does while there are requests. */
+typedef enum {
+    PHASE_ADMIT,  /* It starts and ends requests, and wakes their callers. */
+    PHASE_START,  /* It chooses a batch and launches it. */
+    PHASE_FINISH, /* It waits for the batch, and takes its tokens. */
+    PHASE_SAVE,   /* It copies pages for the disk. */
+    N_PHASES
+} runtime_phase;
+
 typedef struct {
     scheduler_metrics requests;
+    size_t n_batches;
+    double phase_seconds[N_PHASES];
     size_t n_refused;
     prefix_counts cache;
     size_t n_free_pages;
