@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/cores.h"
 #include "base/os/memory.h"
-#include "base/os/processor.h"
 #include "base/os/thread.h"
 
 /* A thread spins for about 10 us and yields for about 1 ms before it sleeps, which covers the gaps
@@ -120,7 +120,7 @@ gloam_status pool_open(thread_pool **opened, int n_threads, gloam_error *error) 
         return FAIL(error, GLOAM_ERROR_INPUT, "the thread count must be from 0 to %d, not %d",
                     MAX_THREADS, n_threads);
     if (n_threads == 0)
-        n_threads = processor_usable_cores("");
+        n_threads = cores_choose("").n_threads;
 
     thread_pool *pool = os_allocate_aligned(sizeof *pool, alignof(thread_pool));
     if (!pool)

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #include "backend/open.h"
+#include "base/cores.h"
 #include "base/os/mapping.h"
 #include "base/os/memory.h"
-#include "base/os/processor.h"
 #include "base/sizes.h"
 #include "cluster/launcher.h"
 #include "cluster/partition.h"
@@ -183,7 +183,7 @@ static gloam_status compare_ranks(planning *p, gloam_error *error) {
         options->stage.gpu += is_neighbour(p, own_rank(self), other, always);
     if (options->n_threads == 0)
         options->n_threads =
-            MAX(processor_usable_cores("") / (1 + n_neighbours(p, own_rank(self), same_cores)), 1);
+            MAX(cores_choose("").n_threads / (1 + n_neighbours(p, own_rank(self), same_cores)), 1);
     return GLOAM_OK;
 }
 

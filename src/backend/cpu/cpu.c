@@ -3,8 +3,10 @@
 
 #include "backend/cpu/grids.h"
 #include "backend/host.h"
+#include "base/cores.h"
 #include "base/os/memory.h"
 #include "base/os/processor.h"
+#include "base/os/topology.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -115,6 +117,9 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     while (!processor_has(cpu->best->needs))
         cpu->best++;
     cpu_prepare_grids();
+    /* Any thread may read any weight, so each node's memory should serve an equal share. */
+    if (cores_choose("").spans_nodes)
+        os_interleave_memory();
     backend *device = &cpu->base;
     gloam_status status = pool_open(&cpu->pool, options ? options->n_threads : 0, error);
     if (status == GLOAM_OK)

@@ -5,10 +5,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The physical cores in the affinity mask, capped by the control groups' quotas; at least 1.
- * `root` goes before /proc and /sys, and is "" for this machine. */
-int processor_usable_cores(const char *root);
-
 typedef struct {
     uint64_t bits[16];
 } affinity_mask;
