@@ -53,13 +53,6 @@ bool sequence_met_nan(const sequence *self) {
     return self->met_nan;
 }
 
-int32_t sequence_common_prefix(const sequence *self, const int32_t *tokens, int32_t n_tokens) {
-    int32_t n = 0;
-    while (n < MIN(self->length, n_tokens) && self->tokens[n] == tokens[n])
-        n++;
-    return n;
-}
-
 gloam_status sequence_check_tokens(const sequence *self, int32_t n_held, const int32_t *tokens,
                                    int32_t n_tokens, gloam_error *error) {
     const int32_t context = cache_context(self->cache);
@@ -170,30 +163,6 @@ int32_t sequence_truncate(sequence *self, int32_t length) {
 void sequence_abort(sequence *self) {
     lose_states(self);
     sequence_truncate(self, self->length);
-}
-
-static void copy_slot(sequence *to, const sequence *from, cache_unit unit) {
-    apply(to, (cache_command){CACHE_COPY, unit, to->slot, .source = from->slot}, NULL);
-}
-
-int32_t sequence_fork(sequence *to, const sequence *from, int32_t length) {
-    assert(to != from && to->cache == from->cache && length >= 0 && length <= from->length);
-    sequence_truncate(to, 0);
-    while (to->n_pages < CEIL_DIV(length, PAGE_ROWS)) {
-        to->pages[to->n_pages] = sequence_hold_page(from, to->n_pages);
-        to->n_pages++;
-    }
-    write_table(to, 0, to->n_pages);
-    memcpy(to->tokens, from->tokens, length * sizeof *to->tokens);
-    to->started_length = to->length = length;
-    to->settled_length = MIN(from->settled_length, length);
-    if (to->settled_length < length)
-        copy_slot(to, from, UNIT_STREAM);
-    if (cache_has_states(to->cache) && !has_torn_states(from) && length >= from->state_first) {
-        copy_slot(to, from, UNIT_STATE);
-        set_state_range(to, from->state_first, from->state_last);
-    }
-    return sequence_truncate(to, length);
 }
 
 void sequence_checkpoint(sequence *self) {

@@ -45,9 +45,6 @@ bool sequence_is_started(const sequence *);
 /* Whether its part of its last batch met a NaN or an infinity, and was taken back. */
 bool sequence_met_nan(const sequence *);
 
-/* How many of `tokens`, from the first, it already holds. */
-int32_t sequence_common_prefix(const sequence *, const int32_t *tokens, int32_t n_tokens);
-
 /* Refuses what is no token of the model, or more tokens after n_held than the context has room for.
  * `tokens` may be NULL. */
 gloam_status sequence_check_tokens(const sequence *, int32_t n_held, const int32_t *tokens,
@@ -62,10 +59,6 @@ int32_t sequence_truncate(sequence *, int32_t length);
 
 /* Cancels its started rows after a failure, which may have left its states half written. */
 void sequence_abort(sequence *);
-
-/* `to` becomes `from` as truncated to `length`, and its length is returned. They share pages until
- * one of them writes. */
-int32_t sequence_fork(sequence *to, const sequence *from, int32_t length);
 
 /* Makes its present length one that can be reached again. It does nothing if the model has no
  * states, or if rows are started. */

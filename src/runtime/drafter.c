@@ -69,8 +69,8 @@ round_choice drafter_choose(drafter *self, batch *current) {
     return picked;
 }
 
-void drafter_record_acceptance(draft_history *history, const batch *current, const segment *seg,
-                               const int32_t *chosen, int32_t n_accepted) {
+void drafter_record_acceptance(draft_history *history, const batch *current, const segment *seg) {
+    const int32_t n_accepted = seg->n_accepted;
     if (current->n_drafts > 0)
         record_confidence(&history->mtp, seg->confidences, current->n_drafts);
     record_round(&history->mtp, current->n_drafts, n_accepted);
@@ -79,7 +79,7 @@ void drafter_record_acceptance(draft_history *history, const batch *current, con
     /* Look-up's drafts can be judged whether or not they were used. */
     int32_t n_right = 0;
     while (n_right < MIN(n_accepted + 1, MAX_DRAFTS) &&
-           history->tokens[n_right + 1] == chosen[n_right])
+           history->tokens[n_right + 1] == seg->chosen[n_right])
         n_right++;
     record_round(&history->lookups[history->n_matched >= LONG_MATCH], n_accepted + 1, n_right);
 }
@@ -92,6 +92,6 @@ void drafter_record_time(drafter *self, const batch *current, double seconds) {
                  current->n_rows[PASS_DECODE] - n, seconds);
 }
 
-void drafter_forget(drafter *self, const sequence *seq, int32_t length) {
-    lookup_truncate(&self->lookups[seq->slot], length);
+void drafter_reset(drafter *self, const sequence *seq) {
+    self->lookups[seq->slot].n_indexed = 0;
 }

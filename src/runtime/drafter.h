@@ -39,14 +39,13 @@ void drafter_propose(drafter *, draft_history *, sequence *, int32_t next);
  */
 round_choice drafter_choose(drafter *, batch *current);
 
-/* Learns from a finished segment of such a round, which chose these tokens. */
-void drafter_record_acceptance(draft_history *, const batch *, const segment *,
-                               const int32_t *chosen, int32_t n_accepted);
+/* Learns from a finished segment of such a round. */
+void drafter_record_acceptance(draft_history *, const batch *, const segment *);
 
 /* Learns from the time that a finished batch took. */
 void drafter_record_time(drafter *, const batch *, double seconds);
 
-/* The sequence's tokens from `length` on may have changed. */
-void drafter_forget(drafter *, const sequence *, int32_t length);
+/* Forgets the tokens of a sequence that is about to serve another request. */
+void drafter_reset(drafter *, const sequence *);
 
 #endif

@@ -19,10 +19,6 @@ void lookup_free(lookup_table *table) {
     free(table->ends);
 }
 
-void lookup_truncate(lookup_table *table, int32_t length) {
-    table->n_indexed = MIN(table->n_indexed, length);
-}
-
 static int32_t *entry_before(const lookup_table *table, const int32_t *tokens, int32_t end) {
     uint64_t hash = 0;
     for (int32_t i = end - SHORTEST_MATCH; i < end; i++)

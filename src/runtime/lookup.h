@@ -18,9 +18,6 @@ typedef struct {
 bool lookup_create(lookup_table *, int32_t context); /* false: out of memory */
 void lookup_free(lookup_table *);
 
-/* Tokens from `length` on may have changed. */
-void lookup_truncate(lookup_table *, int32_t length);
-
 /* Writes n_drafts guesses at what follows `tokens`, and returns how many tokens before them
  * matched, up to LONGEST_MATCH. Returns 0, and writes nothing, if too few did. */
 int32_t lookup_draft(int32_t *drafts, int32_t n_drafts, lookup_table *, const int32_t *tokens,

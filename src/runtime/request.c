@@ -134,24 +134,24 @@ static bool needs_logits(const runtime_request *self) {
            constraints_need_logits(&self->constraints, &self->transcript);
 }
 
-static gloam_status ask_for_logits(runtime_request *self, generation *g, gloam_error *error) {
-    const size_t n_logits = tokenizer_size(self->constraints.tokenizer);
-    g->logits = NULL;
-    if (!needs_logits(self))
+static gloam_status reserve_logits(runtime_request *self, gloam_error *error) {
+    if (self->logits || !needs_logits(self))
         return GLOAM_OK;
-    if (!self->logits)
-        self->logits = malloc((MAX_DRAFTS + 2) * n_logits * sizeof *self->logits);
-    if (!self->logits)
-        return FAIL_MEMORY(error);
-    g->logits = self->logits + n_logits;
-    return GLOAM_OK;
+    const size_t n_logits = tokenizer_size(self->constraints.tokenizer);
+    self->logits = malloc((MAX_DRAFTS + 2) * n_logits * sizeof *self->logits);
+    return self->logits ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
-/* The end of a long last message has checkpoints this far apart. */
-enum { EDIT_INTERVAL = 512, EDITABLE_TOKENS = 8 * EDIT_INTERVAL };
+float *request_logits(const runtime_request *self) {
+    return needs_logits(self) ? self->logits + tokenizer_size(self->constraints.tokenizer) : NULL;
+}
 
-/* A later prompt is likely to part from this one where a message ends, and a stop token does that.
- */
+/* A prompt has a checkpoint at every multiple of CHECKPOINT_INTERVAL. The end of a long last
+ * message, where edits are likely, has one at every multiple of EDIT_INTERVAL. */
+enum { CHECKPOINT_INTERVAL = 8192, EDIT_INTERVAL = 512, EDITABLE_TOKENS = 8 * EDIT_INTERVAL };
+
+/* A later prompt is likely to differ from this one from the end of a message on, and a stop token
+ * marks such an end. */
 static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) {
     self->checkpoints.count = 0;
     for (int32_t i = 0; i < self->n_prompt; i++)
@@ -169,6 +169,18 @@ static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) 
     for (int32_t i = ROUND_UP(start, EDIT_INTERVAL); i < self->n_prompt; i += EDIT_INTERVAL)
         TRY(token_list_append(&self->checkpoints, &i, 1, error));
     return GLOAM_OK;
+}
+
+int32_t request_next_checkpoint(const runtime_request *self, int32_t position) {
+    int32_t next = ROUND_UP(position + 1, CHECKPOINT_INTERVAL);
+    /* A repeat of the request resumes before the last token, as it needs that token's logits. */
+    const int32_t last = (int32_t)self->tokens.count - 1;
+    if (last > position)
+        next = MIN(next, last);
+    for (size_t i = 0; i < self->checkpoints.count; i++)
+        if (self->checkpoints.ids[i] > position)
+            next = MIN(next, self->checkpoints.ids[i]);
+    return next;
 }
 
 static int32_t n_scores(const runtime_request *self) {
@@ -196,99 +208,97 @@ static void score_prompt(void *user, int32_t position, const float *logits) {
     os_unlock(&self->lock);
 }
 
-gloam_status request_start(runtime_request *self, generation *g, sequence *seq,
-                           gloam_error *error) {
-    const token_list *stops = tokenizer_stops(self->constraints.tokenizer);
-    TRY(sequence_check_tokens(seq, 0, self->tokens.ids, (int32_t)self->tokens.count, error));
-    if (cache_has_states(seq->cache))
-        TRY(find_checkpoints(self, error));
+logits_reader request_prompt_reader(runtime_request *self) {
     const bool is_scoring = self->scores_prompt && self->n_generated == 0;
-    const generation_request request = {
-        .prompt = self->tokens.ids,
-        .n_prompt = (int32_t)self->tokens.count,
-        .how = self->constraints.how,
-        .max_tokens = self->max_tokens < 0 ? -1 : self->max_tokens - self->n_generated,
-        .stop_tokens = stops->ids,
-        .n_stop_tokens = self->ignores_stop_tokens ? 0 : stops->count,
-        .checkpoints = self->checkpoints.ids,
-        .n_checkpoints = self->checkpoints.count,
-        .prompt_reader = {is_scoring ? score_prompt : NULL, self}};
-    TRY(generation_start(g, seq, &request, error));
-    self->counted = g->stats;
+    return (logits_reader){is_scoring ? score_prompt : NULL, self};
+}
+
+gloam_status request_start(runtime_request *self, gloam_error *error) {
     if (self->started_at == 0)
         self->started_at = clock_seconds();
-    return ask_for_logits(self, g, error);
+    TRY(find_checkpoints(self, error));
+    return reserve_logits(self, error);
 }
 
-/* Each token of a batch, drafted or not, is judged by its own row of logits. */
-static gloam_status take_token(runtime_request *self, generation *g, int32_t index,
+static bool has_stop_token(const runtime_request *self) {
+    return self->n_generated > 0 && !self->ignores_stop_tokens &&
+           tokenizer_is_stop(self->constraints.tokenizer, self->tokens.ids[self->tokens.count - 1]);
+}
+
+/* Appends the token, or the one that the constraints put in its place. `logits` may be NULL. */
+static gloam_status take_token(int32_t *token, runtime_request *self, float *logits,
                                gloam_error *error) {
-    const tokenizer *vocab = self->constraints.tokenizer;
-    const size_t n_logits = tokenizer_size(vocab);
-    const bool is_scored = self->n_top_logprobs != NO_LOGPROBS;
-    float *logits = g->logits ? g->logits + index * n_logits : NULL;
+    const int32_t n_logits = tokenizer_size(self->constraints.tokenizer);
+    const bool is_scored = logits && self->n_top_logprobs != NO_LOGPROBS;
+    /* The constraints change the logits, and log-probabilities are those of the model itself. */
     float *changeable =
-        logits && is_scored ? memcpy(self->logits, logits, n_logits * sizeof *logits) : logits;
-    int32_t token = g->tokens[index];
-    TRY(constraints_choose(&token, &self->constraints, &self->transcript, changeable,
+        is_scored ? memcpy(self->logits, logits, n_logits * sizeof *logits) : logits;
+    TRY(constraints_choose(token, &self->constraints, &self->transcript, changeable,
                            (int32_t)self->tokens.count, error));
-    if (token != g->tokens[index])
-        generation_revise(g, index, token);
-    TRY(token_list_append(&self->tokens, &token, 1, error));
+    TRY(token_list_append(&self->tokens, token, 1, error));
     self->n_generated++;
-    const bool is_stop = g->stop == STOP_TOKEN && index == g->n_tokens - 1;
-    if (logits && is_scored && (!is_stop || self->scores_prompt)) {
-        const token_scores scores =
-            logprobs_score(logits, tokenizer_size(vocab), token, self->n_top_logprobs);
+    const bool is_stop = has_stop_token(self);
+    if (is_scored && (!is_stop || self->scores_prompt)) {
+        const token_scores scores = logprobs_score(logits, n_logits, *token, self->n_top_logprobs);
         buffer_append(&self->scores, &scores, sizeof scores);
     }
-    if (is_stop)
-        return GLOAM_OK;
-    TRY(transcript_add_token(&self->transcript, token, error));
-    /* Accepted drafts go no further than the end, or than a token whose logits were not read. */
-    if (index + 1 < g->n_tokens && (self->transcript.ended || (!logits && needs_logits(self))))
-        generation_revise(g, index, token);
-    return GLOAM_OK;
+    return is_stop ? GLOAM_OK : transcript_add_token(&self->transcript, *token, error);
 }
 
-static void update_metrics(runtime_request *self, const generation *g) {
-    self->n_rounds += g->stats.n_rounds - self->counted.n_rounds;
-    self->n_proposed += g->stats.n_proposed - self->counted.n_proposed;
-    self->n_accepted += g->stats.n_accepted - self->counted.n_accepted;
-    self->counted = g->stats;
+static bool has_ended(const runtime_request *self, int32_t context) {
+    return self->transcript.ended || has_stop_token(self) ||
+           self->n_generated == self->max_tokens ||
+           (self->n_generated > 0 && self->tokens.count >= (size_t)context);
+}
+
+static finish_reason finish_of(const runtime_request *self) {
+    if (!self->transcript.ended && !has_stop_token(self))
+        return self->n_generated == self->max_tokens ? FINISH_LENGTH : FINISH_CONTEXT;
+    if (self->transcript.n_calls > 0)
+        return FINISH_CALLS;
+    return self->transcript.stop ? FINISH_STOP_STRING : FINISH_STOP;
+}
+
+/* Each token, drafted or not, is judged by its own row of logits. */
+static gloam_status take_tokens(runtime_request *self, const step_output *output,
+                                gloam_error *error) {
+    float *logits = request_logits(self);
+    const size_t n_logits = tokenizer_size(self->constraints.tokenizer);
+    for (int32_t i = 0; i < output->n_tokens && !has_ended(self, output->context); i++) {
+        if (!logits && needs_logits(self))
+            break;
+        int32_t token = output->tokens[i];
+        TRY(take_token(&token, self, logits ? logits + i * n_logits : NULL, error));
+        /* The later tokens follow the one that was replaced, so they are of no use. */
+        if (token != output->tokens[i])
+            break;
+        self->n_accepted += i + 1 < output->n_tokens;
+    }
+    return buffer_status(&self->scores, error);
+}
+
+static gloam_status take_output(bool *is_over, runtime_request *self, const step_output *output,
+                                gloam_error *error) {
+    self->n_rounds += output->is_decode;
+    self->n_proposed += output->n_proposed;
     self->last_token_at = clock_seconds();
     if (self->n_generated == 0) {
         self->first_token_at = self->last_token_at;
-        self->n_read = MAX(self->n_read, MIN(sequence_length(g->sequence), self->n_prompt));
+        self->n_read = MAX(self->n_read, output->length);
     }
-}
-
-static finish_reason finish_of(const transcript *text, stop_reason stop) {
-    if (!text->ended && stop != STOP_TOKEN)
-        return stop == STOP_CONTEXT ? FINISH_CONTEXT : FINISH_LENGTH;
-    if (text->n_calls > 0)
-        return FINISH_CALLS;
-    return text->stop ? FINISH_STOP_STRING : FINISH_STOP;
-}
-
-static gloam_status take_tokens(bool *is_over, runtime_request *self, generation *g,
-                                gloam_error *error) {
-    update_metrics(self, g);
-    for (int32_t i = 0; i < g->n_tokens; i++)
-        TRY(take_token(self, g, i, error));
-    TRY(buffer_status(&self->scores, error));
-    *is_over = self->transcript.ended || g->stop != STOP_NONE;
+    TRY(take_tokens(self, output, error));
+    *is_over = output->n_tokens > 0 && has_ended(self, output->context);
     if (!*is_over)
-        return ask_for_logits(self, g, error);
-    TRY(transcript_finish(&self->transcript, g->stop == STOP_TOKEN, error));
-    self->finish = finish_of(&self->transcript, g->stop);
+        return reserve_logits(self, error);
+    TRY(transcript_finish(&self->transcript, has_stop_token(self), error));
+    self->finish = finish_of(self);
     return GLOAM_OK;
 }
 
-gloam_status request_take_tokens(bool *is_over, runtime_request *self, generation *g,
+gloam_status request_take_output(bool *is_over, runtime_request *self, const step_output *output,
                                  gloam_error *error) {
     os_lock(&self->lock);
-    const gloam_status status = take_tokens(is_over, self, g, error);
+    const gloam_status status = take_output(is_over, self, output, error);
     os_unlock(&self->lock);
     return status;
 }

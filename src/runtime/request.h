@@ -9,7 +9,7 @@
 #include "base/os/thread.h"
 #include "cache/prefixes.h"
 #include "runtime/constraints.h"
-#include "runtime/generation.h"
+#include "runtime/drafter.h"
 #include "runtime/logprobs.h"
 
 enum { MAX_STOP_BYTES = 1024 };
@@ -62,10 +62,10 @@ typedef struct runtime_request {
     bool is_submitted;
     atomic_bool is_cancelled;
     prefix_chain chain;
-    json_t *stops;            /* Those of request_set_up. */
-    token_list checkpoints;   /* Positions: the ends of the prompt's messages. */
-    float *logits;            /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
-    generation_stats counted; /* What the figures above include of its present generation. */
+    json_t *stops;          /* The stop strings of request_set_up. */
+    token_list checkpoints; /* The positions that request_next_checkpoint adds to its usual ones. */
+    float *logits;          /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
+    draft_history drafts;
     TAILQ_ENTRY(runtime_request) link;
 } runtime_request;
 
@@ -102,14 +102,35 @@ void request_end(runtime_request *, gloam_status, const gloam_error *);
 
 /* ---- For the scheduler ---- */
 
-/* Starts a generation of what is left to do, on an empty sequence. */
-gloam_status request_start(runtime_request *, generation *, sequence *, gloam_error *);
+/* Prepares a request that is about to get a sequence, for the first time or after a preemption. */
+gloam_status request_start(runtime_request *, gloam_error *);
+
+/* For a model with states: the first position after `position` at which to save a checkpoint. */
+int32_t request_next_checkpoint(const runtime_request *, int32_t position);
+
+/* Where its next segment is to write its logits, or NULL if it needs none. */
+float *request_logits(const runtime_request *);
+
+/* Returns the reader that scores the prompt, or one without a function if nothing does. */
+logits_reader request_prompt_reader(runtime_request *);
 
 /* How many of its tokens may come from the prefix cache. That holds no logits, so it gives neither
  * the last token nor one whose successor is yet to be scored. */
 int32_t request_n_reusable(const runtime_request *);
 
-/* Applies the constraints to the tokens of the generation's last batch, and records them. */
-gloam_status request_take_tokens(bool *is_over, runtime_request *, generation *, gloam_error *);
+/* What one batch has computed for a request. */
+typedef struct {
+    const int32_t *tokens; /* The model's choices: one for each accepted draft, and one more. */
+    int32_t n_tokens;      /* It is 0 for a chunk that does not end the prompt. */
+    int32_t n_proposed;    /* The drafts that were checked. */
+    bool is_decode;
+    int32_t length;  /* The positions that the sequence holds now. */
+    int32_t context; /* The most that it can hold. */
+} step_output;
+
+/* Applies the constraints to the tokens, and appends them up to the first that is replaced or that
+ * ends the request. */
+gloam_status request_take_output(bool *is_over, runtime_request *, const step_output *,
+                                 gloam_error *);
 
 #endif

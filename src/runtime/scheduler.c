@@ -12,11 +12,17 @@ static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits fo
 /* A smaller chunk would take about as long as one of this much work. */
 static const double LEAST_CHUNK_WORK = 32;
 
+/* Beyond the pages that its rows fill, a sequence may copy two shared ones and begin another. */
+enum { SPARE_PAGES = 3 };
+
 /* A sequence, and the request that runs on it. */
 typedef struct {
     sequence *sequence;
     runtime_request *request;
-    generation generation;
+    int32_t chosen[MAX_DRAFTS + 1]; /* Its segment writes the model's tokens here. */
+    int32_t chunk_rows;             /* The prefill that it has been given for each new batch. */
+    bool is_decoding;  /* The sequence holds all of the request's tokens but the newest. */
+    bool has_had_turn; /* It has decoded in this turn, when not all that decode fit one batch. */
     bool is_restored;  /* It has all that the prefix cache had for it when it was last asked. */
     bool needs_waking; /* Its caller is yet to be woken. */
     bool is_over;      /* Its request has ended, but stays active. */
@@ -38,8 +44,7 @@ struct scheduler {
     scheduler_metrics metrics;
 
     /* These are for the batch that is being made. */
-    slot **prefills; /* [n_sequences]: those with prompt left */
-    generation **generations;
+    slot **prefills, **decodes; /* [n_sequences]: the slots that can prefill, and that can decode */
     int32_t n_decoding;
     double started_at;
     gloam_status start_status;
@@ -64,9 +69,9 @@ gloam_status scheduler_create(scheduler **created, const model_config *config, e
                         .slots = calloc(plan->n_sequences, sizeof(slot)),
                         .active = calloc(plan->n_sequences, sizeof(slot *)),
                         .prefills = calloc(plan->n_sequences, sizeof(slot *)),
-                        .generations = calloc(plan->n_sequences, sizeof(generation *)),
+                        .decodes = calloc(plan->n_sequences, sizeof(slot *)),
                         .budget.doubling_depth = 12.0 * config->width * config->width / n_attended};
-    gloam_status status = self->slots && self->active && self->prefills && self->generations
+    gloam_status status = self->slots && self->active && self->prefills && self->decodes
                               ? drafter_open(&self->drafter, plan, error)
                               : FAIL_MEMORY(error);
     for (int32_t i = 0; i < plan->n_sequences && status == GLOAM_OK; i++) {
@@ -89,7 +94,7 @@ void scheduler_free(scheduler *self) {
     free(self->slots);
     free(self->active);
     free(self->prefills);
-    free(self->generations);
+    free(self->decodes);
     free(self);
 }
 
@@ -162,12 +167,15 @@ static int32_t pages_needed_by(const scheduler *self, const runtime_request *req
 static void start_request(scheduler *self, runtime_request *request) {
     slot *free_slot = self->active[self->n_active];
     gloam_error error;
-    const gloam_status status =
-        request_start(request, &free_slot->generation, free_slot->sequence, &error);
+    gloam_status status = sequence_check_tokens(free_slot->sequence, 0, request->tokens.ids,
+                                                (int32_t)request->tokens.count, &error);
+    if (status == GLOAM_OK)
+        status = request_start(request, &error);
     if (status != GLOAM_OK) {
         end(self, request, status, &error);
         return;
     }
+    drafter_reset(&self->drafter, free_slot->sequence);
     free_slot->request = request;
     self->n_active++;
 }
@@ -253,8 +261,7 @@ static bool awaits_shared_page(const scheduler *self, const slot *prefill, int32
         return false;
     for (int32_t i = 0; i < n_prefills; i++) {
         const slot *other = self->prefills[i];
-        if (other != prefill && !other->generation.is_paused &&
-            other->request->chain.n_shared <= page &&
+        if (other != prefill && other->chunk_rows > 0 && other->request->chain.n_shared <= page &&
             prefix_chains_agree(&other->request->chain, &prefill->request->chain, page))
             return true;
     }
@@ -279,23 +286,22 @@ static int32_t least_chunk_rows(const scheduler *self, const slot *prefill) {
 /* Gives a prompt up to that share of the room, on top of any rows that it has. */
 static void give_rows(scheduler *self, prefill_room *room, slot *prefill, int32_t n_prefills,
                       double share) {
-    generation *g = &prefill->generation;
+    const bool is_first_share = prefill->chunk_rows == 0;
     if (room->n_rows == 0)
         return;
-    if (g->is_paused) {
+    if (is_first_share) {
         /* A prompt with the same start may have got further since the cache was last asked. */
         restore(self, prefill, room->deadline);
         if (!prefill->is_restored || awaits_shared_page(self, prefill, n_prefills))
             return;
     }
-    const int32_t first = prefill->sequence->started_length + g->max_chunk_rows;
-    const double work = fmax(share * room->work, g->is_paused ? LEAST_CHUNK_WORK : 0);
+    const int32_t first = prefill->sequence->started_length + prefill->chunk_rows;
+    const double work = fmax(share * room->work, is_first_share ? LEAST_CHUNK_WORK : 0);
     const int32_t n_timely = MAX(budget_rows(&self->budget, first, work),
-                                 g->is_paused ? least_chunk_rows(self, prefill) : 0);
-    const int32_t n_rows = MIN(MIN(n_rows_left(prefill) - g->max_chunk_rows, n_timely),
+                                 is_first_share ? least_chunk_rows(self, prefill) : 0);
+    const int32_t n_rows = MIN(MIN(n_rows_left(prefill) - prefill->chunk_rows, n_timely),
                                MAX((int32_t)(share * room->n_rows), 1));
-    g->is_paused = false;
-    g->max_chunk_rows += n_rows;
+    prefill->chunk_rows += n_rows;
     room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
     room->work -= budget_work(&self->budget, first, n_rows);
 }
@@ -324,54 +330,151 @@ static void choose_prefill(scheduler *self, int32_t n_prefills, int32_t n_decodi
             give_rows(self, &room, self->prefills[i], n_prefills, 1);
 }
 
-/* ---- Batches ---- */
+/* ---- Starting batches ---- */
 
-static generation *const *list_generations(scheduler *self) {
+static int32_t next_checkpoint(const slot *prefill, int32_t position) {
+    return cache_has_states(prefill->sequence->cache)
+               ? request_next_checkpoint(prefill->request, position)
+               : INT32_MAX;
+}
+
+static bool is_checkpoint(const slot *prefill, int32_t position) {
+    return next_checkpoint(prefill, position - 1) == position;
+}
+
+static segment segment_of(slot *running, pass_kind pass, const int32_t *tokens, int32_t n_tokens) {
+    return (segment){running->sequence, tokens,
+                     n_tokens,          pass,
+                     OUTPUT_ALL,        running->request->constraints.how,
+                     running->chosen,   .logits = request_logits(running->request)};
+}
+
+/* A chunk ends at a checkpoint, and the next one waits until that has been saved. */
+static void add_chunk(batch *current, slot *prefill) {
+    const int32_t first = prefill->sequence->started_length;
+    const int32_t n_rows = MIN(MIN(n_rows_left(prefill), prefill->chunk_rows),
+                               next_checkpoint(prefill, first) - first);
+    if (n_rows <= 0 || n_rows > batch_room(current, PASS_PREFILL) ||
+        (sequence_is_started(prefill->sequence) && is_checkpoint(prefill, first)))
+        return;
+    segment chunk = segment_of(prefill, PASS_PREFILL, prefill->request->tokens.ids + first, n_rows);
+    chunk.reader = request_prompt_reader(prefill->request);
+    /* Every chunk has an output, so that a NaN is found before its pages are shared. */
+    chunk.outputs = chunk.reader.read ? OUTPUT_ALL : OUTPUT_LAST;
+    batch_add(current, chunk);
+}
+
+static void add_decodes(scheduler *self, batch *current, int32_t n_decodes) {
+    for (int32_t i = 0; i < n_decodes; i++) {
+        runtime_request *request = self->decodes[i]->request;
+        drafter_propose(&self->drafter, &request->drafts, self->decodes[i]->sequence,
+                        request->tokens.ids[request->tokens.count - 1]);
+    }
+    const round_choice picked = drafter_choose(&self->drafter, current);
+    for (int32_t i = 0; i < n_decodes; i++) {
+        slot *decode = self->decodes[i];
+        const int32_t n_found = self->drafter.proposals[i].n_most[SOURCE_LOOKUP];
+        const int32_t n_drafts = picked.source == SOURCE_LOOKUP ? MIN(picked.n_drafts, n_found) : 0;
+        segment seg = segment_of(decode, PASS_DECODE, decode->request->drafts.tokens, 1 + n_drafts);
+        seg.has_drafts = true;
+        batch_add(current, seg);
+        decode->has_had_turn = true;
+    }
+}
+
+static bool is_live(const slot *running) {
+    return !running->is_over && !running->request->is_paused;
+}
+
+static int32_t list_waiting_decodes(scheduler *self) {
+    int32_t n_listed = 0;
+    for (int32_t i = 0; i < self->n_active; i++) {
+        slot *running = self->active[i];
+        if (is_live(running) && running->is_decoding && !running->has_had_turn &&
+            !sequence_is_started(running->sequence))
+            self->decodes[n_listed++] = running;
+    }
+    return n_listed;
+}
+
+/* If more sequences decode than a batch holds, each decodes once in a turn of several batches.
+ * These are all of about one size, and in a pipeline there is one for each stage. */
+static void fill_batch(scheduler *self, batch *current) {
+    int32_t n_waiting = list_waiting_decodes(self);
+    if (n_waiting == 0) {
+        for (int32_t i = 0; i < self->n_active; i++)
+            self->active[i]->has_had_turn = false;
+        n_waiting = list_waiting_decodes(self);
+    }
+    const int32_t n_batches =
+        MAX(self->plan->n_stages, CEIL_DIV(self->n_decoding, self->plan->decode_rows));
+    const int32_t n_decodes = MIN(n_waiting, CEIL_DIV(self->n_decoding, n_batches));
+    if (n_decodes > 0)
+        add_decodes(self, current, n_decodes);
+    /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
+    for (int32_t i = 0; i < self->n_active && n_decodes == n_waiting; i++)
+        add_chunk(current, self->active[i]);
+}
+
+/* A pipeline takes a batch for each of its stages. */
+static gloam_status start_batches(scheduler *self, gloam_error *error) {
+    for (batch *current; (current = engine_new_batch(self->engine));) {
+        fill_batch(self, current);
+        if (current->n_segments == 0)
+            break;
+        TRY(engine_start(self->engine, current, error));
+    }
+    return GLOAM_OK;
+}
+
+static void make_room(scheduler *self) {
+    int64_t n_rows = 0;
     for (int32_t i = 0; i < self->n_active; i++)
-        self->generations[i] = &self->active[i]->generation;
-    return self->generations;
+        if (self->active[i]->chunk_rows > 0)
+            n_rows += n_rows_left(self->active[i]);
+    n_rows = MIN(n_rows, (int64_t)self->plan->n_stages * self->plan->chunk_rows);
+    prefixes_make_room(self->prefixes,
+                       (int32_t)(n_rows / PAGE_ROWS) + SPARE_PAGES * self->n_active);
 }
 
 bool scheduler_start_batch(scheduler *self) {
-    int32_t n_prefills = 0, n_decoding = 0, n_live = 0;
+    int32_t n_prefills = 0, n_live = 0;
+    self->n_decoding = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
-        generation *g = &running->generation;
-        const bool is_live = !running->is_over && !running->request->is_paused;
-        const bool is_prefilling = generation_in_prompt(g);
-        g->is_paused = !is_live || is_prefilling;
-        g->max_chunk_rows = 0;
-        n_live += is_live;
-        n_decoding += !g->is_paused;
-        if (is_live && is_prefilling && n_rows_left(running) > 0)
+        running->chunk_rows = 0;
+        if (!is_live(running))
+            continue;
+        n_live++;
+        if (running->is_decoding)
+            self->n_decoding++;
+        else if (n_rows_left(running) > 0)
             self->prefills[n_prefills++] = running;
     }
     if (n_live == 0)
         return false;
     if (n_prefills > 0) {
         scheduler_wake_callers(self); /* Prefill can take long even to start. */
-        choose_prefill(self, n_prefills, n_decoding);
+        choose_prefill(self, n_prefills, self->n_decoding);
     }
-    generation *const *all = list_generations(self);
-    prefixes_make_room(self->prefixes,
-                       generation_n_pages_needed(self->engine, all, self->n_active));
-    self->n_decoding = n_decoding;
+    make_room(self);
     self->started_at = clock_seconds();
-    self->start_status =
-        generation_submit(self->engine, &self->drafter, all, self->n_active, &self->start_error);
+    self->start_status = start_batches(self, &self->start_error);
     return true;
 }
 
-static void record_batch(scheduler *self) {
-    const double seconds = clock_seconds() - self->started_at;
+/* ---- Finishing batches ---- */
+
+static void record_times(scheduler *self, const batch *finished) {
+    const double now = clock_seconds(), seconds = now - self->started_at;
+    drafter_record_time(&self->drafter, finished, now - finished->start_seconds);
     bool has_decoded = false;
     double work = 0;
-    for (int32_t i = 0; i < self->n_active; i++) {
-        const generation *g = &self->active[i]->generation;
-        has_decoded |= g->n_prefilled == 0 && g->n_tokens > 0;
-        work += budget_work(&self->budget, sequence_length(g->sequence) - g->n_prefilled,
-                            g->n_prefilled);
-        self->metrics.n_computed += g->n_prefilled;
+    for (size_t i = 0; i < finished->n_segments; i++) {
+        const segment *seg = &finished->segments[i];
+        has_decoded |= seg->pass == PASS_DECODE;
+        if (seg->pass == PASS_PREFILL)
+            work += budget_work(&self->budget, seg->first, seg->n_rows);
     }
     const double prefill_seconds =
         budget_record(&self->budget, has_decoded ? self->n_decoding : 0, work, seconds);
@@ -379,19 +482,43 @@ static void record_batch(scheduler *self) {
     self->metrics.decode_seconds += has_decoded ? seconds - prefill_seconds : 0;
 }
 
-static void take_results(scheduler *self, int32_t index) {
+/* Learns from a finished segment and shares its pages, and returns what its request gains. */
+static step_output read_segment(scheduler *self, slot *running, const batch *finished,
+                                const segment *seg) {
+    runtime_request *request = running->request;
+    step_output output = {running->chosen, .length = sequence_length(running->sequence),
+                          .context = self->plan->context};
+    if (seg->pass == PASS_DECODE) {
+        drafter_record_acceptance(&request->drafts, finished, seg);
+        output.n_tokens = 1 + seg->n_accepted;
+        output.n_proposed = seg->n_rows - 1;
+        output.is_decode = true;
+        return output;
+    }
+    if (is_checkpoint(running, output.length))
+        sequence_checkpoint(running->sequence);
+    prefixes_share(self->prefixes, running->sequence, &request->chain);
+    self->metrics.n_computed += seg->n_rows;
+    output.n_tokens = (size_t)output.length == request->tokens.count;
+    return output;
+}
+
+static void take_results(scheduler *self, int32_t index, const batch *finished,
+                         const segment *seg) {
     slot *running = self->active[index];
     runtime_request *request = running->request;
-    generation *g = &running->generation;
-    if (g->n_prefilled == 0 && g->n_tokens == 0)
-        return;
-    if (g->n_prefilled > 0)
-        prefixes_share(self->prefixes, running->sequence, &request->chain);
+    const step_output output = read_segment(self, running, finished, seg);
+    const int32_t n_before = request->n_generated;
     bool is_over = false;
     gloam_error error;
-    const gloam_status status = request_take_tokens(&is_over, request, g, &error);
-    self->metrics.n_generated += g->n_tokens;
-    running->needs_waking = g->n_tokens > 0 && request->is_streamed;
+    const gloam_status status = request_take_output(&is_over, request, &output, &error);
+    if (request->n_generated > n_before) {
+        self->metrics.n_generated += request->n_generated - n_before;
+        running->needs_waking = request->is_streamed;
+        /* This drops the drafts that the model accepted and the request did not. */
+        const int32_t length = (int32_t)request->tokens.count - 1;
+        running->is_decoding = sequence_truncate(running->sequence, length) == length;
+    }
     if (status == GLOAM_OK && !is_over) {
         engine_resume_drafts(self->engine, running->sequence);
         return;
@@ -406,20 +533,24 @@ static void take_results(scheduler *self, int32_t index) {
 void scheduler_finish_batch(scheduler *self) {
     gloam_error error = self->start_error;
     gloam_status status = self->start_status;
-    if (status == GLOAM_OK)
-        status = generation_collect(self->engine, &self->drafter, list_generations(self),
-                                    self->n_active, &error);
-    /* A NaN fails only the requests that met it. Any other failure fails all that are running. */
-    const bool has_results = status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC;
+    batch *finished = engine_oldest_batch(self->engine);
+    bool has_results = false;
+    if (status == GLOAM_OK) {
+        if (!finished)
+            return;
+        /* A NaN fails only the requests that met it. Any other failure fails all that run. */
+        status = engine_finish(self->engine, finished, &error);
+        has_results = status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC;
+    }
     if (has_results)
-        record_batch(self);
-    /* Backwards, since a request that ends moves the slots after it. */
+        record_times(self, finished);
+    /* This goes backwards, since a request that ends moves the slots after it. */
     for (int32_t i = self->n_active - 1; i >= 0; i--) {
-        const slot *running = self->active[i];
-        if (running->is_over)
+        const segment *seg = has_results ? batch_find(finished, self->active[i]->sequence) : NULL;
+        if (self->active[i]->is_over || (has_results && (!seg || seg->is_cancelled)))
             continue;
-        if (has_results && running->generation.stop != STOP_NAN)
-            take_results(self, i);
+        if (has_results && !seg->met_nan)
+            take_results(self, i, finished, seg);
         else
             end(self, release(self, i, false), status, &error);
     }

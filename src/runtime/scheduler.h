@@ -6,6 +6,7 @@
 #ifndef GLOAM_RUNTIME_SCHEDULER_H
 #define GLOAM_RUNTIME_SCHEDULER_H
 
+#include "engine/engine.h"
 #include "runtime/request.h"
 
 typedef struct scheduler scheduler;

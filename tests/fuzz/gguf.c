@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "fuzz/support.h"
-#include "runtime/generation.h"
+#include "runtime/runtime.h"
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
@@ -56,22 +56,27 @@ static void open_parts(text_view input) {
 static bool generate(token_list *text, const gloam_model *model, int32_t draft) {
     const engine_options options = {
         .backend = "cpu", .n_threads = 1, .context = 64, .chunk_rows = 4, .draft = draft};
-    const generation_request request = {text->ids, (int32_t)text->count, model->config.suggested,
-                                        .max_tokens = N_GENERATED};
-    engine *runner = NULL;
-    sequence *seat;
-    generation g;
-    drafter chooser = {0};
-    bool runs = engine_open(&runner, model, &options, NULL) == GLOAM_OK &&
-                drafter_open(&chooser, engine_plan_of(runner), NULL) == GLOAM_OK &&
-                sequence_create(&seat, runner, NULL) == GLOAM_OK &&
-                generation_start(&g, seat, &request, NULL) == GLOAM_OK;
-    while (runs && g.stop == STOP_NONE) {
-        runs = generation_advance(runner, &chooser, &(generation *){&g}, 1, NULL) == GLOAM_OK;
-        REQUIRE_OK(token_list_append(text, g.tokens, runs ? g.n_tokens : 0, NULL));
-    }
-    drafter_close(&chooser);
-    engine_close(runner);
+    engine *eng = NULL;
+    runtime *loop = NULL;
+    runtime_request request;
+    request_init(&request);
+    request.max_tokens = N_GENERATED;
+    request.constraints.how = model->config.suggested;
+    REQUIRE_OK(token_list_append(&request.tokens, text->ids, text->count, NULL));
+    bool runs = engine_open(&eng, model, &options, NULL) == GLOAM_OK &&
+                runtime_open(&loop, model, eng, &(runtime_options){0}, NULL) == GLOAM_OK &&
+                request_set_up(&request, model->tokenizer, model->chat_format,
+                               &(request_options){.is_raw = true}, NULL) == GLOAM_OK &&
+                runtime_submit(loop, &request, NULL) == GLOAM_OK;
+    while (runs && runtime_step(loop))
+        continue;
+    runs = runs && request.status == GLOAM_OK;
+    if (runs)
+        REQUIRE_OK(token_list_append(text, request.tokens.ids + request.n_prompt,
+                                     request.n_generated, NULL));
+    request_free(&request);
+    runtime_close(loop);
+    engine_close(eng);
     return runs;
 }
 

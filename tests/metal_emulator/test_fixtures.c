@@ -18,13 +18,13 @@ static void the_golden_answer_is_decoded_and_drafted(void **state) {
     rig *self = rig_of(state);
     const golden_case alice = golden_case_named(&self->golden, "alice");
     assert_true(alice.n_prompt > self->model->config.index_top_k);
-    const generation_request request = {alice.tokens, alice.n_prompt, .max_tokens = N_TOKENS};
+    const rig_request request = {alice.tokens, alice.n_prompt, .max_tokens = N_TOKENS};
     for (int32_t draft = 0; draft <= 2; draft += 2) {
         int32_t answer[N_TOKENS] = {0};
         rig_start(self, (engine_options){.draft = draft});
-        const generation run = rig_generate(answer, self, request);
+        const runtime_request *run = rig_generate(answer, self, request);
         assert_memory_equal(answer, alice.tokens + alice.n_prompt, sizeof answer);
-        assert_true(!draft || run.stats.n_accepted > N_TOKENS / 4);
+        assert_true(!draft || run->n_accepted > N_TOKENS / 4);
     }
 }
 

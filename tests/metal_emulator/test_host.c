@@ -51,13 +51,10 @@ static void a_round_is_one_command_buffer_and_a_prefill_one_a_layer(void **state
                     self->model->config.n_layers + 1);
     for (int32_t draft = 0; draft <= 3; draft += 3) {
         rig_start(self, (engine_options){.draft = draft});
-        generation run, *runs[] = {&run};
-        const generation_request request = {self->text, 9, .max_tokens = -1};
-        gloam_error error;
-        assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
+        rig_submit(self, (rig_request){self->text, 9, .max_tokens = -1});
         for (int i = 0; i < 3; i++) {
             command_buffers_committed = 0;
-            assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
+            assert_true(runtime_step(self->runtime));
         }
         assert_int_equal(command_buffers_committed, 1);
     }
@@ -72,7 +69,8 @@ static void the_first_start_tests_every_pipeline_of_the_trunk(void **state) {
     const metal_backend *device = (metal_backend *)engine_backend(self->engine);
     assert_string_equal(device->shaders.base.name, "metal");
     const size_t n_tested = device->pipelines.length;
-    rig_generate(&(int32_t){0}, self, (generation_request){self->text, 20, .max_tokens = 1});
+    rig_generate(&(int32_t){0}, self, (rig_request){self->text, 20, .max_tokens = 1});
+    rig_close_runtime(self);
     for (int32_t n_rows = 1; n_rows <= MATVEC_INPUTS; n_rows++)
         free(rig_logits(self, self->sequence, self->text, n_rows, PASS_DECODE));
     assert_int_equal(device->pipelines.length, n_tested);

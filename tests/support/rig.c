@@ -17,8 +17,7 @@ int rig_set_up(void **state) {
 
 int rig_tear_down(void **state) {
     rig *self = *state;
-    drafter_close(&self->drafter);
-    engine_close(self->engine);
+    rig_stop(self);
     goldens_close(&self->golden);
     model_close(self->model);
     return 0;
@@ -61,10 +60,15 @@ sequence *rig_new_sequence(rig *self) {
     return created;
 }
 
+void rig_stop(rig *self) {
+    rig_close_runtime(self);
+    engine_close(self->engine);
+    self->engine = NULL;
+}
+
 void rig_start(rig *self, engine_options options) {
     gloam_error error;
-    drafter_close(&self->drafter);
-    engine_close(self->engine);
+    rig_stop(self);
     options.backend = options.backend ? options.backend : self->backend;
     /* The tiny models gain nothing from more, and tests run side by side. */
     options.n_threads = options.n_threads ? options.n_threads : 1;
@@ -77,7 +81,6 @@ void rig_start(rig *self, engine_options options) {
         options.kernels = kernels;
     }
     assert_ok(engine_open(&self->engine, self->model, &options, &error), &error);
-    assert_ok(drafter_open(&self->drafter, engine_plan_of(self->engine), &error), &error);
     self->sequence = rig_new_sequence(self);
 }
 
@@ -96,23 +99,84 @@ void rig_prefill(rig *self, sequence *seq, const int32_t *tokens, int32_t n_toke
     assert_ok(engine_step(self->engine, &seg, 1, &error), &error);
 }
 
-generation rig_generate(int32_t *answer, rig *self, generation_request request) {
-    generation run;
-    gloam_error error;
-    assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
-    while (run.stop == STOP_NONE) {
-        assert_ok(
-            generation_advance(self->engine, &self->drafter, &(generation *){&run}, 1, &error),
-            &error);
-        memcpy(answer, run.tokens, run.n_tokens * sizeof *answer);
-        answer += run.n_tokens;
+int32_t rig_share(sequence *to, const sequence *from, int32_t length) {
+    length = MIN(length, sequence_settled_length(from));
+    sequence_truncate(to, 0);
+    for (int32_t first = 0; first < length; first += PAGE_ROWS) {
+        const int32_t page = sequence_hold_page(from, first / PAGE_ROWS);
+        sequence_put_page(to, first / PAGE_ROWS, page, sequence_tokens(from) + first,
+                          MIN(length - first, PAGE_ROWS));
+        cache_release_page(to->cache, page);
     }
-    return run;
+    return sequence_truncate(to, length);
 }
 
-generation_request request_for(const golden_case *example) {
-    return (generation_request){example->tokens, example->n_prompt,
-                                .max_tokens = example->n_answer};
+int32_t common_prefix(const sequence *seq, const int32_t *tokens, int32_t n_tokens) {
+    int32_t n = 0;
+    while (n < MIN(sequence_length(seq), n_tokens) && sequence_tokens(seq)[n] == tokens[n])
+        n++;
+    return n;
+}
+
+static runtime_request *submit(rig *self, rig_request wanted) {
+    gloam_error error;
+    if (!self->runtime) {
+        sequence_free(self->sequence);
+        assert_ok(runtime_open(&self->runtime, self->model, self->engine,
+                               &(runtime_options){.max_waiting = -1}, &error),
+                  &error);
+    }
+    assert_true(self->n_requests < MAX_RIG_REQUESTS);
+    runtime_request *request = self->requests[self->n_requests++] = malloc(sizeof *request);
+    request_init(request);
+    request->max_tokens = wanted.max_tokens;
+    request->ignores_stop_tokens = !wanted.obeys_stop_tokens;
+    request->constraints.how = wanted.how;
+    request->constraints.presence_penalty = wanted.presence_penalty;
+    assert_ok(token_list_append(&request->tokens, wanted.prompt, wanted.n_prompt, &error), &error);
+    assert_ok(request_set_up(request, self->model->tokenizer, self->model->chat_format,
+                             &(request_options){.is_raw = true}, &error),
+              &error);
+    assert_ok(runtime_submit(self->runtime, request, &error), &error);
+    return request;
+}
+
+const runtime_request *rig_submit(rig *self, rig_request wanted) {
+    return submit(self, wanted);
+}
+
+void rig_run(rig *self) {
+    while (runtime_step(self->runtime))
+        continue;
+}
+
+const runtime_request *rig_generate(int32_t *answer, rig *self, rig_request wanted) {
+    if (self->n_requests > 0)
+        runtime_cancel(self->runtime, self->requests[self->n_requests - 1]);
+    runtime_request *request = submit(self, wanted);
+    request->stays_active = true;
+    rig_run(self);
+    assert_ok(request->status, &request->error);
+    memcpy(answer, answer_of(request), request->n_generated * sizeof *answer);
+    return request;
+}
+
+void rig_close_runtime(rig *self) {
+    if (!self->runtime)
+        return;
+    while (self->n_requests > 0) {
+        runtime_request *request = self->requests[--self->n_requests];
+        runtime_cancel(self->runtime, request);
+        request_free(request);
+        free(request);
+    }
+    runtime_close(self->runtime);
+    self->runtime = NULL;
+    self->sequence = rig_new_sequence(self);
+}
+
+rig_request request_for(const golden_case *example) {
+    return (rig_request){example->tokens, example->n_prompt, .max_tokens = example->n_answer};
 }
 
 float largest_difference(const float *a, const float *b, size_t n) {

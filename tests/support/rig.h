@@ -3,11 +3,11 @@
 #define GLOAM_TEST_RIG_H
 
 #include "model/model.h"
-#include "runtime/generation.h"
+#include "runtime/runtime.h"
 #include "support/goldens.h"
 #include "support/test.h"
 
-enum { TINY_VOCABULARY = 2048 };
+enum { TINY_VOCABULARY = 2048, MAX_RIG_REQUESTS = 96 };
 
 typedef struct {
     const char *backend, *path;
@@ -15,9 +15,11 @@ typedef struct {
     goldens golden;
     const int32_t *text; /* the goldens' N_GOLDEN_ROWS + 1 tokens */
     engine *engine;
-    drafter drafter;
-    sequence *sequence;
+    sequence *sequence;  /* While the runtime is open, this is its first slot. */
     const char *variant; /* of the CPU's kernels, forced on every operation; NULL: the best */
+    runtime *runtime;    /* rig_submit opens it. */
+    runtime_request *requests[MAX_RIG_REQUESTS];
+    int n_requests;
 } rig;
 
 int rig_set_up(void **state);
@@ -54,6 +56,9 @@ rig *rig_of(void **state);
 /* Replaces the rig's engine, on its own back end unless the options name one, and its sequence. */
 void rig_start(rig *, engine_options);
 
+/* Closes the engine, and the runtime if there is one. */
+void rig_stop(rig *);
+
 sequence *rig_new_sequence(rig *);
 
 /* Appends tokens to a sequence; returns the logits after each, which the caller frees. */
@@ -62,11 +67,41 @@ float *rig_logits(rig *, sequence *, const int32_t *tokens, int32_t n_tokens, pa
 /* Appends tokens to a sequence, as a prompt. */
 void rig_prefill(rig *, sequence *, const int32_t *tokens, int32_t n_tokens);
 
-/* Runs a generation on the rig's sequence to its stop, writing its tokens to `answer`. */
-generation rig_generate(int32_t *answer, rig *, generation_request);
+/* Makes `to` share the first `length` positions of `from`, as the prefix cache would, and returns
+ * how many it could. The MTP block's rows and a model's states may make that fewer. */
+int32_t rig_share(sequence *to, const sequence *from, int32_t length);
+
+/* How many of `tokens`, from the first, the sequence holds. */
+int32_t common_prefix(const sequence *, const int32_t *tokens, int32_t n_tokens);
+
+typedef struct {
+    const int32_t *prompt;
+    int32_t n_prompt;
+    sampling how;
+    int32_t max_tokens;
+    bool obeys_stop_tokens;
+    float presence_penalty;
+} rig_request;
+
+/* The request lasts until the runtime is closed. The runtime takes all of the engine's sequences,
+ * so the test must not have made any. */
+const runtime_request *rig_submit(rig *, rig_request);
+
+/* Runs until every request is done. */
+void rig_run(rig *);
+
+/* Runs a request alone, and writes its tokens to `answer`. It keeps its sequence until the next. */
+const runtime_request *rig_generate(int32_t *answer, rig *, rig_request);
+
+/* Drops the requests and the prefix cache, and gives the rig an empty sequence again. */
+void rig_close_runtime(rig *);
 
 /* The greedy request for as many tokens as the case's answer has. */
-generation_request request_for(const golden_case *);
+rig_request request_for(const golden_case *);
+
+static inline const int32_t *answer_of(const runtime_request *request) {
+    return request->tokens.ids + request->n_prompt;
+}
 
 float largest_difference(const float *a, const float *b, size_t n);
 

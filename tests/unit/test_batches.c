@@ -34,7 +34,8 @@ static void note_table(void *user, backend *device, const op *operation) {
         assert_ok(device->read(device, user, operation->attend.places.tables, 4, NULL), NULL);
 }
 
-/* Opens an engine with N_TEXTS empty sequences, and finds the page table of the POISONED one. */
+/* Opens an engine with N_SEQUENCES empty sequences, and finds the page table of the POISONED one.
+ */
 static int32_t open_sequences(sequence **seqs, rig *self, int32_t draft) {
     int32_t table;
     rig_start(self,
@@ -99,53 +100,43 @@ static void a_nan_in_a_rejected_draft_is_harmless(void **state) {
     assert_int_equal(sequence_length(seqs[POISONED]), 2);
 }
 
-/* Returns how many calls reported a NaN. */
-static int generate_all(int32_t answers[N_SEQUENCES][N_ANSWER], generation *runs, rig *self,
-                        sequence *const *seqs) {
-    generation *running[N_SEQUENCES];
-    size_t n_running = N_SEQUENCES;
-    int n_reports = 0;
-    gloam_error error;
-    for (int32_t i = 0; i < N_SEQUENCES; i++) {
-        const generation_request request = {self->text + (ptrdiff_t)30 * i, N_PROMPT,
-                                            .max_tokens = N_ANSWER};
-        running[i] = &runs[i];
-        sequence_truncate(seqs[i], 0);
-        assert_ok(generation_start(&runs[i], seqs[i], &request, &error), &error);
-    }
-    while (n_running > 0) {
-        const gloam_status status =
-            generation_advance(self->engine, &self->drafter, running, n_running, &error);
-        assert_true(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
-        n_reports += status != GLOAM_OK;
-        size_t n_left = 0;
-        for (size_t i = 0; i < n_running; i++) {
-            generation *run = running[i];
-            memcpy(answers[run - runs] + run->stats.n_generated - run->n_tokens, run->tokens,
-                   run->n_tokens * sizeof *run->tokens);
-            if (run->stop == STOP_NONE)
-                running[n_left++] = run;
-        }
-        n_running = n_left;
-    }
-    return n_reports;
+/* Each request gets the slot of its index, and finds nothing in the prefix cache. */
+static void generate_all(rig *self) {
+    rig_close_runtime(self);
+    for (int32_t i = 0; i < N_SEQUENCES; i++)
+        rig_submit(self,
+                   (rig_request){self->text + (ptrdiff_t)30 * i, N_PROMPT, .max_tokens = N_ANSWER});
+    rig_run(self);
 }
 
-static void a_nan_stops_only_its_own_generation(void **state) {
+static void copy_answers(int32_t answers[N_SEQUENCES][N_ANSWER], const rig *self) {
+    for (int32_t i = 0; i < N_SEQUENCES; i++) {
+        assert_int_equal(self->requests[i]->n_generated, N_ANSWER);
+        memcpy(answers[i], answer_of(self->requests[i]), sizeof answers[i]);
+    }
+}
+
+static void a_nan_fails_only_its_own_request(void **state) {
+    static poison where;
     rig *self = rig_of(state);
     for (int32_t draft = 0; draft <= 2; draft += 2) {
-        sequence *seqs[N_SEQUENCES];
-        generation runs[N_SEQUENCES];
-        int32_t clean[N_SEQUENCES][N_ANSWER], spoilt[N_SEQUENCES][N_ANSWER];
-        const int32_t table = open_sequences(seqs, self, draft);
-        assert_int_equal(generate_all(clean, runs, self, seqs), 0);
-        poison places[] = {{table, 3, PASS_PREFILL}, {table, N_PROMPT + 4, PASS_DECODE}};
+        int32_t clean[N_SEQUENCES][N_ANSWER];
+        rig_start(self,
+                  (engine_options){.n_sequences = N_SEQUENCES, .draft = draft, .context = 128});
+        generate_all(self);
+        copy_answers(clean, self);
+        const int32_t table = POISONED * cache_table_length(&engine_cache(self->engine)->shape);
+        const poison places[] = {{table, 3, PASS_PREFILL}, {table, N_PROMPT + 4, PASS_DECODE}};
         for (size_t p = 0; p < COUNT_OF(places); p++) {
-            engine_observe(self->engine, &(observer){.after = plant_nan, .user = &places[p]});
-            assert_int_equal(generate_all(spoilt, runs, self, seqs), 1);
+            where = places[p];
+            engine_observe(self->engine, &(observer){.after = plant_nan, .user = &where});
+            generate_all(self);
             for (int32_t i = 0; i < N_SEQUENCES; i++) {
-                assert_int_equal(runs[i].stop, i == POISONED ? STOP_NAN : STOP_LIMIT);
-                assert_memory_equal(spoilt[i], clean[i], runs[i].stats.n_generated * sizeof(int));
+                const runtime_request *request = self->requests[i];
+                assert_int_equal(request->status, i == POISONED ? GLOAM_ERROR_NUMERIC : GLOAM_OK);
+                assert_int_equal(request->n_generated == N_ANSWER, i != POISONED);
+                assert_memory_equal(answer_of(request), clean[i],
+                                    request->n_generated * sizeof(int32_t));
             }
         }
     }
@@ -202,44 +193,37 @@ static void a_mixed_batch_gives_each_sequence_what_it_gets_alone(void **state) {
 
 static void rounds_and_prompts_share_batches(void **state) {
     rig *self = rig_of(state);
-    sequence *seqs[N_SEQUENCES];
-    generation runs[N_SEQUENCES];
     int32_t alone[N_SEQUENCES][N_ANSWER], together[N_SEQUENCES][N_ANSWER];
     rig_start(self, (engine_options){.chunk_rows = 8});
     for (int32_t i = 0; i < N_SEQUENCES; i++)
         rig_generate(
             alone[i], self,
-            (generation_request){self->text + (ptrdiff_t)30 * i, N_PROMPT, .max_tokens = N_ANSWER});
+            (rig_request){self->text + (ptrdiff_t)30 * i, N_PROMPT, .max_tokens = N_ANSWER});
     rig_start(self, (engine_options){.n_sequences = N_SEQUENCES + 1, .draft = 2, .chunk_rows = 8});
-    for (int32_t i = 0; i < N_SEQUENCES; i++)
-        seqs[i] = rig_new_sequence(self);
-    assert_int_equal(generate_all(together, runs, self, seqs), 0);
+    generate_all(self);
+    copy_answers(together, self);
     assert_memory_equal(together, alone, sizeof alone);
-    assert_true(runs[0].stats.n_accepted > 0);
+    assert_true(self->requests[0]->n_accepted > 0);
 }
 
 /* More sequences than the CPU decodes at once, and fewer than ref does. */
 static void many_sequences_take_turns_or_share_one_pass(void **state) {
     enum { N_MANY = 40, N_TOKENS = 3 };
-    static generation runs[N_MANY];
     rig *self = rig_of(state);
     rig_start(self, (engine_options){.n_sequences = N_MANY + 1, .context = 128});
     const int32_t n_rows = engine_plan_of(self->engine)->decode_rows;
     assert_int_equal(n_rows, MIN(engine_backend(self->engine)->decode_rows, N_MANY + 1));
-    generation *all[N_MANY];
-    gloam_error error;
-    for (int32_t i = 0; i < N_MANY; i++) {
-        const generation_request request = {self->text + i % 2, 2, .max_tokens = N_TOKENS};
-        all[i] = &runs[i];
-        assert_ok(generation_start(all[i], rig_new_sequence(self), &request, &error), &error);
-    }
+    int32_t alone[2][N_TOKENS];
+    for (int32_t i = 0; i < 2; i++)
+        rig_generate(alone[i], self, (rig_request){self->text + i, 2, .max_tokens = N_TOKENS});
+    rig_close_runtime(self);
+    for (int32_t i = 0; i < N_MANY; i++)
+        rig_submit(self, (rig_request){self->text + i % 2, 2, .max_tokens = N_TOKENS});
     for (int32_t i = 0; i < 1 + (N_TOKENS - 1) * CEIL_DIV(N_MANY, n_rows); i++)
-        assert_ok(generation_advance(self->engine, &self->drafter, all, N_MANY, &error), &error);
+        assert_true(runtime_step(self->runtime));
     for (int32_t i = 0; i < N_MANY; i++) {
-        int32_t alone[N_TOKENS];
-        assert_int_equal(runs[i].stop, STOP_LIMIT);
-        rig_generate(alone, self, runs[i].request);
-        assert_int_equal(runs[i].next, alone[N_TOKENS - 1]);
+        assert_true(self->requests[i]->is_done && self->requests[i]->finish == FINISH_LENGTH);
+        assert_memory_equal(answer_of(self->requests[i]), alone[i % 2], sizeof alone[0]);
     }
 }
 
@@ -311,7 +295,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_ALL(a_nan_fails_only_its_own_part_of_a_step),
         ON_TUNED(a_nan_in_a_rejected_draft_is_harmless),
-        ON_TUNED(a_nan_stops_only_its_own_generation),
+        ON_TUNED(a_nan_fails_only_its_own_request),
         ON_ALL(a_mixed_batch_gives_each_sequence_what_it_gets_alone),
         ON_BOTH(rounds_and_prompts_share_batches, "ref"),
         ON_BOTH(rounds_and_prompts_share_batches, "cpu"),

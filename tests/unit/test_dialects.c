@@ -106,8 +106,7 @@ static void assert_same_logits(gloam_model *a, gloam_model *b, const char *backe
         logits[i] = rig_logits(&rigs[i], rigs[i].sequence, tokens, n_tokens,
                                n_tokens > FEW_TOKENS ? PASS_PREFILL : PASS_DECODE);
         cache_bytes[i] = engine_plan_of(rigs[i].engine)->cache_bytes_per_token;
-        drafter_close(&rigs[i].drafter);
-        engine_close(rigs[i].engine);
+        rig_stop(&rigs[i]);
     }
     assert_true(largest_difference(logits[0], logits[1], (size_t)n_tokens * TINY_VOCABULARY) <=
                 tolerance);

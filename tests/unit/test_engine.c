@@ -32,7 +32,7 @@ static void a_row_has_the_same_bits_in_any_batch(void **state) {
     for (int32_t i = 0; i < N_ROWS; i++) {
         segments[i] = (segment){rig_new_sequence(self), self->text + i, 1, PASS_DECODE, OUTPUT_LAST,
                                 .logits = alone[i]};
-        sequence_fork(segments[i].sequence, self->sequence, i < 16 ? depths[i] : 9 * i);
+        rig_share(segments[i].sequence, self->sequence, i < 16 ? depths[i] : 9 * i);
         assert_ok(engine_step(self->engine, &segments[i], 1, &error), &error);
         segments[i].logits = together[i];
     }
@@ -50,7 +50,7 @@ static void a_long_decode_segment_equals_its_tokens_one_by_one(void **state) {
     rig_start(self, (engine_options){.n_sequences = 2});
     sequence *other = rig_new_sequence(self);
     rig_prefill(self, self->sequence, self->text, 40);
-    sequence_fork(other, self->sequence, 40);
+    rig_share(other, self->sequence, 40);
     float *at_once = rig_logits(self, self->sequence, self->text + 40, N_TOKENS, PASS_DECODE);
     for (size_t i = 0; i < N_TOKENS; i++) {
         float *single = rig_logits(self, other, self->text + 40 + i, 1, PASS_DECODE);
@@ -78,7 +78,7 @@ static void a_step_mixes_prefill_and_decode(void **state) {
     free(expected);
 }
 
-static void forks_do_not_disturb_each_other(void **state) {
+static void sequences_that_share_pages_do_not_disturb_each_other(void **state) {
     rig *self = rig_of(state);
     rig_start(self, (engine_options){.n_sequences = 3, .context = 128});
     sequence *parent = self->sequence, *child = rig_new_sequence(self);
@@ -86,13 +86,13 @@ static void forks_do_not_disturb_each_other(void **state) {
     rig_prefill(self, parent, self->text, 100);
     rig_prefill(self, witness, self->text, 100);
 
-    sequence_fork(child, parent, 70);
-    assert_int_equal(sequence_common_prefix(child, self->text, 100), 70);
+    rig_share(child, parent, 70);
+    assert_int_equal(common_prefix(child, self->text, 100), 70);
     rig_prefill(self, child, self->text + 200, 58);
-    assert_int_equal(sequence_common_prefix(child, self->text, 100), 70);
+    assert_int_equal(common_prefix(child, self->text, 100), 70);
     assert_same_future(self, parent, witness, 3);
 
-    sequence_fork(child, parent, 90);
+    rig_share(child, parent, 90);
     sequence_truncate(parent, 10);
     rig_prefill(self, parent, self->text + 250, 118); /* every page of the pool is now in use */
     sequence_free(parent);
@@ -425,12 +425,9 @@ static void a_steady_round_is_one_write_one_replay_and_one_read(void **state) {
     rig *self = rig_of(state);
     for (int32_t draft = 0; draft <= 3; draft += 3) {
         rig_start(self, (engine_options){.draft = draft});
-        generation run, *runs[] = {&run};
-        const generation_request request = {self->text, 9, .max_tokens = -1};
-        gloam_error error;
-        assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
-        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
-        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
+        rig_submit(self, (rig_request){self->text, 9, .max_tokens = -1});
+        for (int i = 0; i < 2; i++)
+            assert_true(runtime_step(self->runtime));
 
         backend *device = engine_backend(self->engine);
         memset(&traffic, 0, sizeof traffic);
@@ -439,7 +436,8 @@ static void a_steady_round_is_one_write_one_replay_and_one_read(void **state) {
         device->run = count_run;
         device->read = count_read;
         for (int i = 0; i < N_ROUNDS; i++)
-            assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
+            assert_true(runtime_step(self->runtime));
+        *device = traffic.real;
         assert_int_equal(traffic.n_writes, N_ROUNDS);
         assert_int_equal(traffic.n_runs, N_ROUNDS);
         assert_int_equal(traffic.n_reads, N_ROUNDS);
@@ -476,7 +474,7 @@ int main(int argc, char **argv) {
         ON_SLOWER_CPUS(a_row_has_the_same_bits_in_any_batch, TINY_DSA),
         ON_TUNED(a_long_decode_segment_equals_its_tokens_one_by_one),
         ON(a_step_mixes_prefill_and_decode, "ref", TINY_DSA),
-        ON_TUNED(forks_do_not_disturb_each_other),
+        ON_TUNED(sequences_that_share_pages_do_not_disturb_each_other),
         ON_TUNED(truncation_leaves_no_trace),
         ON_TUNED_WITH(a_small_top_k_agrees_with_ref, TINY_DSA),
         ON_TUNED(f16_key_and_value_matrices_agree_with_ref),

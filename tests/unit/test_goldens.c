@@ -86,7 +86,7 @@ static void alice_is_replayed(void **state) {
     const golden_case alice = golden_case_named(&self->golden, "alice");
     int32_t answer[256];
     rig_start(self, (engine_options){0});
-    assert_int_equal(rig_generate(answer, self, request_for(&alice)).stats.n_generated, 256);
+    assert_int_equal(rig_generate(answer, self, request_for(&alice))->n_generated, 256);
     assert_memory_equal(answer, alice.tokens + alice.n_prompt, sizeof answer);
 }
 

@@ -70,12 +70,12 @@ static void draft_logits_are_those_of_transformers(void **state) {
 
 static void drafts_do_not_change_the_text(void **state) {
     rig *self = rig_of(state);
-    const generation_request request = {self->text, 50, .max_tokens = 30};
+    const rig_request request = {self->text, 50, .max_tokens = 30};
     int32_t plain[30] = {0}, drafted[30] = {0};
     rig_start(self, (engine_options){0});
     rig_generate(plain, self, request);
     rig_start(self, (engine_options){.draft = 3});
-    assert_true(rig_generate(drafted, self, request).stats.n_proposed > 0);
+    assert_true(rig_generate(drafted, self, request)->n_proposed > 0);
     assert_memory_equal(drafted, plain, sizeof plain);
 }
 

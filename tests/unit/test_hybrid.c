@@ -76,8 +76,8 @@ static void rejected_drafts_leave_no_trace(void **state) {
     int32_t expected[N_ANSWER + N_DRAFTS + 1];
     rig_start(self, (engine_options){.context = 128});
     rig_generate(expected, self,
-                 (generation_request){self->text, N_PROMPT, .max_tokens = COUNT_OF(expected)});
-    sequence_truncate(self->sequence, 0);
+                 (rig_request){self->text, N_PROMPT, .max_tokens = COUNT_OF(expected)});
+    rig_close_runtime(self);
     rig_prefill(self, self->sequence, self->text, N_PROMPT);
     float *straight = rig_logits(self, self->sequence, expected, COUNT_OF(expected), PASS_DECODE);
 

@@ -162,8 +162,7 @@ static gloam_status open_pipeline(executor **opened, const gloam_model *model,
 }
 
 static void close_engine(rig *self) {
-    engine_close(self->engine);
-    self->engine = NULL;
+    rig_stop(self);
     if (played_earlier.worker)
         pipeline_follow(played_earlier.worker, &links[1], stages, NULL);
     worker_close(played_earlier.worker);
@@ -224,13 +223,15 @@ static void going_back_reaches_a_decoded_row_or_a_checkpoint(void **state) {
     prefill_and_checkpoint(self, 70);
     rig_prefill(self, seq, self->text + 70, 10);
     assert_int_equal(sequence_truncate(seq, 80), 80);
-    assert_int_equal(sequence_fork(other, seq, 79), 70);
-    assert_continues(self, other, 75, expected);
+    assert_ok(engine_settle(self->engine, seq, self->text[80], NULL), NULL);
+    assert_int_equal(rig_share(other, seq, 79), 70);
+    assert_continues(self, other, 79, expected);
 
-    free(rig_logits(self, seq, self->text + 80, 6, PASS_DECODE));
-    assert_int_equal(sequence_fork(other, seq, 81), 70); /* only four rows can be undone */
-    assert_int_equal(sequence_fork(other, seq, 83), 83);
+    free(rig_logits(self, other, self->text + 80, 6, PASS_DECODE));
+    assert_int_equal(sequence_truncate(other, 81), 70); /* only four rows can be undone */
     assert_continues(self, other, 83, expected);
+    free(rig_logits(self, seq, self->text + 80, 6, PASS_DECODE));
+    assert_int_equal(sequence_truncate(seq, 83), 83);
     assert_int_equal(sequence_truncate(seq, 82), 82);
     assert_continues(self, seq, 82, expected);
 
@@ -252,7 +253,7 @@ static void the_least_recently_used_checkpoint_gives_way(void **state) {
     sequence *other = rig_new_sequence(self);
     prefill_and_checkpoint(self, 10);
     prefill_and_checkpoint(self, 70);
-    assert_int_equal(sequence_fork(other, self->sequence, 60), 10);
+    assert_int_equal(rig_share(other, self->sequence, 60), 10);
     prefill_and_checkpoint(self, 130);
     rig_prefill(self, self->sequence, self->text + 130, 5);
     assert_int_equal(sequence_truncate(self->sequence, 134), 130);
@@ -302,8 +303,8 @@ static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state
     free(expected);
 }
 
-static generation_request sampled_request(const int32_t *prompt) {
-    return (generation_request){
+static rig_request sampled_request(const int32_t *prompt) {
+    return (rig_request){
         prompt, N_PROMPT, {.seed = 3, .temperature = 1, .top_p = 1}, .max_tokens = N_ANSWER};
 }
 
@@ -313,58 +314,51 @@ static void rejected_drafts_leave_no_trace_in_a_state(void **state) {
     int32_t expected[N_ANSWER], answer[N_ANSWER];
     for (size_t i = 0; i < COUNT_OF(drafts); i++) {
         start_with_states(self, (engine_options){.draft = drafts[i]});
-        const generation run =
+        const runtime_request *run =
             rig_generate(i ? answer : expected, self, sampled_request(self->text));
         assert_memory_equal(i ? answer : expected, expected, sizeof answer);
         assert_int_equal(played.n_prefilled, N_PROMPT);
         if (drafts[i] > 0)
-            assert_in_range(run.stats.n_accepted, 1, run.stats.n_proposed - 1);
+            assert_in_range(run->n_accepted, 1, run->n_proposed - 1);
     }
 }
 
 static void a_retry_and_an_edit_start_from_checkpoints(void **state) {
     enum { MESSAGE_END = 50 };
     rig *self = rig_of(state);
-    int32_t edited[N_PROMPT], first[N_ANSWER], fresh[N_ANSWER], answer[N_ANSWER];
-    memcpy(edited, self->text, sizeof edited);
+    int32_t prompt[N_PROMPT], edited[N_PROMPT], first[N_ANSWER], fresh[N_ANSWER], answer[N_ANSWER];
+    memcpy(prompt, self->text, sizeof prompt);
+    prompt[MESSAGE_END] = tokenizer_stops(self->model->tokenizer)->ids[0];
+    memcpy(edited, prompt, sizeof edited);
     edited[MESSAGE_END + 20] ^= 1;
     start_with_states(self, (engine_options){0});
     rig_generate(fresh, self, sampled_request(edited));
 
     start_with_states(self, (engine_options){0});
-    generation_request request = sampled_request(self->text);
-    request.checkpoints = &(int32_t){MESSAGE_END};
-    request.n_checkpoints = 1;
+    rig_request request = sampled_request(prompt);
     rig_generate(first, self, request);
-    assert_int_equal(rig_generate(answer, self, request).stats.n_reused, N_PROMPT - 1);
+    assert_int_equal(rig_generate(answer, self, request)->n_cached, N_PROMPT - 1);
     assert_memory_equal(answer, first, sizeof answer);
     request.prompt = edited;
-    assert_int_equal(rig_generate(answer, self, request).stats.n_reused, MESSAGE_END);
+    assert_int_equal(rig_generate(answer, self, request)->n_cached, MESSAGE_END);
     assert_memory_equal(answer, fresh, sizeof answer);
     assert_int_equal(played.n_prefilled, N_PROMPT + 1 + N_PROMPT - MESSAGE_END);
 }
 
-/* Tokens are revised after the next round has started, when the state can no longer undo them. */
-static void a_late_revision_is_computed_again(void **state) {
+/* The penalty replaces some tokens that the model had accepted as drafts. */
+static void replaced_drafts_leave_no_trace_in_a_state(void **state) {
     rig *self = rig_of(state);
-    int32_t expected[N_ANSWER], answer[N_ANSWER];
-    start_with_states(self, (engine_options){.draft = 3});
-    const generation_request request = sampled_request(self->text);
+    int32_t plain[N_ANSWER], expected[N_ANSWER], answer[N_ANSWER];
+    rig_request request = sampled_request(self->text);
+    start_with_states(self, (engine_options){0});
+    rig_generate(plain, self, request);
+    request.presence_penalty = -8;
     rig_generate(expected, self, request);
-    generation run, *runs[] = {&run};
-    gloam_error error;
-    assert_ok(generation_start(&run, self->sequence, &request, &error), &error);
-    played.n_prefilled = 0;
-    while (run.stop == STOP_NONE) {
-        assert_ok(generation_advance(self->engine, &self->drafter, runs, 1, &error), &error);
-        assert_ok(generation_submit(self->engine, &self->drafter, runs, 1, &error), &error);
-        if (run.n_tokens > 1)
-            generation_revise(&run, 0, run.tokens[0]);
-        memcpy(answer + run.stats.n_generated - run.n_tokens, run.tokens,
-               run.n_tokens * sizeof *answer);
-    }
+    assert_memory_not_equal(expected, plain, sizeof plain);
+    start_with_states(self, (engine_options){.draft = 3});
+    assert_true(rig_generate(answer, self, request)->n_accepted > 0);
     assert_memory_equal(answer, expected, sizeof answer);
-    assert_true(played.n_prefilled > 1);
+    assert_int_equal(played.n_prefilled, N_PROMPT);
 }
 
 static void ignore_log(const char *format, ...) {
@@ -383,13 +377,13 @@ static runtime *start_runtime(rig *self, const char *cache_folder) {
 }
 
 /* Appends an answer to the first n_prompt tokens of the text, and returns how many were cached. */
-static int32_t answer_in(int32_t *seq, int32_t n_prompt, const rig *self, runtime *loop) {
+static int32_t answer_in(int32_t *tokens, int32_t n_prompt, const rig *self, runtime *loop) {
     runtime_request request;
     gloam_error error;
     request_init(&request);
     request.max_tokens = N_ANSWER;
     request.ignores_stop_tokens = true;
-    assert_ok(token_list_append(&request.tokens, seq, n_prompt, &error), &error);
+    assert_ok(token_list_append(&request.tokens, tokens, n_prompt, &error), &error);
     assert_ok(request_set_up(&request, self->model->tokenizer, self->model->chat_format,
                              &(request_options){.is_raw = true}, &error),
               &error);
@@ -397,7 +391,7 @@ static int32_t answer_in(int32_t *seq, int32_t n_prompt, const rig *self, runtim
     while (runtime_step(loop))
         continue;
     assert_int_equal(request.n_generated, N_ANSWER);
-    memcpy(seq, request.tokens.ids, request.tokens.count * sizeof *seq);
+    memcpy(tokens, request.tokens.ids, request.tokens.count * sizeof *tokens);
     const int32_t n_cached = request.n_cached;
     runtime_cancel(loop, &request);
     request_free(&request);
@@ -407,7 +401,7 @@ static int32_t answer_in(int32_t *seq, int32_t n_prompt, const rig *self, runtim
 static void the_runtime_resumes_states_from_memory_and_from_the_disk(void **state) {
     enum { N_FIRST = 50, N_TURN = N_FIRST + N_ANSWER, N_SECOND = N_TURN + 10 };
     rig *self = rig_of(state);
-    int32_t expected[N_SECOND + N_ANSWER], seq[N_SECOND + N_ANSWER];
+    int32_t expected[N_SECOND + N_ANSWER], tokens[N_SECOND + N_ANSWER];
     memcpy(expected, self->text, sizeof expected);
     runtime *loop = start_runtime(self, NULL);
     answer_in(expected, N_FIRST, self, loop);
@@ -418,13 +412,13 @@ static void the_runtime_resumes_states_from_memory_and_from_the_disk(void **stat
 
     assert_int_equal(scratch_create(NULL), 0);
     const scratch_name folder = scratch_path("cache");
-    memcpy(seq, self->text, sizeof seq);
+    memcpy(tokens, self->text, sizeof tokens);
     for (int start = 0; start < 2; start++) {
         loop = start_runtime(self, folder.text);
-        assert_int_equal(answer_in(seq, N_FIRST, self, loop), start ? N_FIRST - 1 : 0);
-        assert_int_equal(answer_in(seq, N_FIRST, self, loop), N_FIRST - 1);
-        assert_int_equal(answer_in(seq, N_SECOND, self, loop), N_TURN - 1);
-        assert_memory_equal(seq, expected, sizeof seq);
+        assert_int_equal(answer_in(tokens, N_FIRST, self, loop), start ? N_FIRST - 1 : 0);
+        assert_int_equal(answer_in(tokens, N_FIRST, self, loop), N_FIRST - 1);
+        assert_int_equal(answer_in(tokens, N_SECOND, self, loop), N_TURN - 1);
+        assert_memory_equal(tokens, expected, sizeof tokens);
         runtime_close(loop);
     }
     assert_int_equal(scratch_remove(NULL), 0);
@@ -437,7 +431,7 @@ int main(int argc, char **argv) {
         ON(a_stored_page_brings_its_pooled_rows_and_its_checkpoint, "ref", TINY_DSA),
         ON(rejected_drafts_leave_no_trace_in_a_state, "ref", TINY_FLASH),
         ON(a_retry_and_an_edit_start_from_checkpoints, "ref", TINY_FLASH),
-        ON(a_late_revision_is_computed_again, "ref", TINY_FLASH),
+        ON(replaced_drafts_leave_no_trace_in_a_state, "ref", TINY_FLASH),
         ON(the_runtime_resumes_states_from_memory_and_from_the_disk, "ref", TINY_FLASH),
     };
     if (argc > 1)

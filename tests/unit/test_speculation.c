@@ -63,7 +63,8 @@ static void grow_to(rig *self, sequence *const *seqs, int32_t length) {
     while (sequence_length(seq) < length) {
         const int32_t at = sequence_length(seq);
         if (at > 0 && length - at > N_DEPTHS && length - at < 14) {
-            sequence_fork(seqs[1], seq, at);
+            sequence_truncate(seqs[1], 0);
+            rig_prefill(self, seqs[1], self->text, 2);
             draft_the_text(&ignored, self, seqs, 2);
         } else {
             free(rig_logits(self, seq, self->text + at, 1, PASS_DECODE));
@@ -99,7 +100,8 @@ static void draft_logits_are_the_goldens(void **state) {
         /* The sequence that is judged goes second, after one that stands elsewhere. */
         sequence_truncate(drafting[0], 0);
         rig_prefill(self, drafting[0], self->text, 2);
-        sequence_fork(drafting[1], self->sequence, slots[i] + 1);
+        for (int32_t at = rig_share(drafting[1], self->sequence, slots[i]); at <= slots[i]; at++)
+            free(rig_logits(self, drafting[1], self->text + at, 1, PASS_DECODE));
         draft_the_text(&caught, self, drafting, 2);
         for (size_t depth = 0; depth < N_DEPTHS; depth++)
             worst =
@@ -141,8 +143,7 @@ static draft_round run_round(rig *self, const golden_case *example, int32_t n_dr
         engine_observe(self->engine, &(observer){.after = catch_draft_logits, .user = &caught});
     assert_ok(engine_draft(self->engine, &seg, 1, n_drafts, true, &error), &error);
     engine_observe(self->engine, NULL);
-    round.n_accepted =
-        sequence_common_prefix(self->sequence, example->tokens, end) - round.start - 1;
+    round.n_accepted = common_prefix(self->sequence, example->tokens, end) - round.start - 1;
     for (int32_t depth = 0; depth < MIN(round.n_accepted + 1, caught.n_depths); depth++)
         round.has_near_tie |=
             lead_of(caught.logits[depth][0]) < near_tie ||
@@ -184,8 +185,7 @@ static const round_list *reference_rounds(const rig *self, int32_t n_drafts) {
     rig_start(&ref, (engine_options){.draft = n_drafts});
     for (size_t c = 0; c < COUNT_OF(DRAFTED_TEXTS); c++)
         rounds[c] = run_rounds(&ref, DRAFTED_TEXTS[c], n_drafts, NULL);
-    drafter_close(&ref.drafter);
-    engine_close(ref.engine);
+    rig_stop(&ref);
     return rounds;
 }
 
@@ -229,14 +229,15 @@ static void the_text_is_the_same_with_any_drafting(void **state) {
     int32_t expected[2][64], answer[64];
     for (size_t i = 0; i < COUNT_OF(drafts); i++)
         for (int sampled = 0; sampled < 2; sampled++) {
-            const generation_request request = {castle.tokens, castle.n_prompt,
-                                                sampled ? WARM : GREEDY, .max_tokens = 64};
+            const rig_request request = {castle.tokens, castle.n_prompt, sampled ? WARM : GREEDY,
+                                         .max_tokens = 64};
             rig_start(self, (engine_options){.draft = drafts[i]});
-            const generation run = rig_generate(i ? answer : expected[sampled], self, request);
-            assert_int_equal(run.stop, STOP_LIMIT);
-            assert_int_equal(run.stats.n_generated, 64);
+            const runtime_request *run =
+                rig_generate(i ? answer : expected[sampled], self, request);
+            assert_int_equal(run->finish, FINISH_LENGTH);
+            assert_int_equal(run->n_generated, 64);
             assert_memory_equal(i ? answer : expected[sampled], expected[sampled], sizeof answer);
-            assert_true(drafts[i] <= 0 || run.stats.n_accepted > 16);
+            assert_true(drafts[i] <= 0 || run->n_accepted > 16);
         }
     assert_memory_not_equal(expected[0], expected[1], sizeof answer);
 }
@@ -245,47 +246,35 @@ static void several_sequences_get_what_each_gets_alone(void **state) {
     enum { N_SEQUENCES = 4, N_TOKENS = 24 };
     static const int32_t drafts[] = {2, DRAFT_AUTO};
     rig *self = rig_of(state);
-    generation_request requests[N_SEQUENCES];
-    int32_t alone[N_SEQUENCES][N_TOKENS], together[N_SEQUENCES][N_TOKENS];
-    rig_start(self, (engine_options){.chunk_rows = 32});
+    rig_request requests[N_SEQUENCES];
+    int32_t alone[N_SEQUENCES][N_TOKENS];
+    rig_start(self, (engine_options){0});
+    /* The prompts are too short to be cut into chunks, which on some GPUs could flip a near tie. */
     for (int32_t i = 0; i < N_SEQUENCES; i++) {
-        requests[i] = (generation_request){self->text + (ptrdiff_t)50 * i, 3 + 19 * i,
-                                           i % 2 ? WARM : GREEDY, .max_tokens = N_TOKENS};
-        sequence_truncate(self->sequence, 0);
+        requests[i] = (rig_request){self->text + (ptrdiff_t)50 * i, 3 + 9 * i,
+                                    i % 2 ? WARM : GREEDY, .max_tokens = N_TOKENS};
+        rig_close_runtime(self);
         rig_generate(alone[i], self, requests[i]);
     }
     for (size_t d = 0; d < COUNT_OF(drafts); d++) {
-        rig_start(self, (engine_options){
-                            .chunk_rows = 32, .n_sequences = N_SEQUENCES + 1, .draft = drafts[d]});
-        generation runs[N_SEQUENCES], *all[N_SEQUENCES];
-        gloam_error error;
-        for (int32_t i = 0; i < N_SEQUENCES; i++) {
-            all[i] = &runs[i];
-            assert_ok(generation_start(all[i], rig_new_sequence(self), &requests[i], &error),
-                      &error);
-        }
-        for (int32_t n_stopped = 0; n_stopped < N_SEQUENCES;) {
-            assert_ok(generation_advance(self->engine, &self->drafter, all, N_SEQUENCES, &error),
-                      &error);
-            n_stopped = 0;
-            for (int32_t i = 0; i < N_SEQUENCES; i++) {
-                memcpy(together[i] + runs[i].stats.n_generated - runs[i].n_tokens, runs[i].tokens,
-                       runs[i].n_tokens * sizeof(int32_t));
-                n_stopped += runs[i].stop != STOP_NONE;
-            }
-        }
-        assert_memory_equal(together, alone, sizeof alone);
+        rig_start(self, (engine_options){.n_sequences = N_SEQUENCES, .draft = drafts[d]});
         for (int32_t i = 0; i < N_SEQUENCES; i++)
-            assert_true(drafts[d] == DRAFT_AUTO || runs[i].stats.n_accepted > N_TOKENS / 4);
+            rig_submit(self, requests[i]);
+        rig_run(self);
+        for (int32_t i = 0; i < N_SEQUENCES; i++) {
+            assert_int_equal(self->requests[i]->n_generated, N_TOKENS);
+            assert_memory_equal(answer_of(self->requests[i]), alone[i], sizeof alone[i]);
+            assert_true(drafts[d] == DRAFT_AUTO || self->requests[i]->n_accepted > N_TOKENS / 4);
+        }
     }
 }
 
-static void assert_stops(rig *self, const golden_case *example, generation_request request,
-                         stop_reason reason, int32_t n_tokens) {
+static void assert_stops(rig *self, const golden_case *example, rig_request request,
+                         finish_reason reason, int32_t n_tokens) {
     int32_t answer[N_ANSWER];
-    const generation run = rig_generate(answer, self, request);
-    assert_int_equal(run.stop, reason);
-    assert_int_equal(run.stats.n_generated, n_tokens);
+    const runtime_request *run = rig_generate(answer, self, request);
+    assert_int_equal(run->finish, reason);
+    assert_int_equal(run->n_generated, n_tokens);
     assert_memory_equal(answer, example->tokens + example->n_prompt, n_tokens * sizeof *answer);
     assert_int_equal(sequence_length(self->sequence), example->n_prompt + MAX(n_tokens - 1, 0));
 }
@@ -296,15 +285,15 @@ static void stops_fall_inside_accepted_runs(void **state) {
     const golden_case hello = golden_case_named(&self->golden, "hello");
     for (int32_t n = 1; n <= 6; n++) {
         rig_start(self, (engine_options){.draft = 3, .context = hello.n_prompt + n});
-        generation_request request = request_for(&hello);
-        assert_stops(self, &hello, request, STOP_CONTEXT, n);
+        rig_request request = request_for(&hello);
+        assert_stops(self, &hello, request, FINISH_CONTEXT, n);
         rig_start(self, (engine_options){.draft = 3});
         request.max_tokens = n - 1;
-        assert_stops(self, &hello, request, STOP_LIMIT, n - 1);
+        assert_stops(self, &hello, request, FINISH_LENGTH, n - 1);
         request.max_tokens = -1;
-        request.stop_tokens = hello.tokens + hello.n_prompt + n - 1;
-        request.n_stop_tokens = 1;
-        assert_stops(self, &hello, request, STOP_TOKEN, n);
+        request.obeys_stop_tokens = true;
+        tokenizer_stops(self->model->tokenizer)->ids[0] = hello.tokens[hello.n_prompt + n - 1];
+        assert_stops(self, &hello, request, FINISH_STOP, n);
     }
 }
 
@@ -314,11 +303,11 @@ static void drafting_goes_on_after_a_reused_prefix(void **state) {
     int32_t answer[N_ANSWER];
     rig_start(self, (engine_options){.draft = 3});
     rig_generate(answer, self, request_for(&hello));
-    const generation_request longer = {hello.tokens, hello.n_prompt + 10, .max_tokens = 21};
-    const generation run = rig_generate(answer, self, longer);
-    assert_int_equal(run.stats.n_reused, longer.n_prompt - 1);
+    const rig_request longer = {hello.tokens, hello.n_prompt + 10, .max_tokens = 21};
+    const runtime_request *run = rig_generate(answer, self, longer);
+    assert_int_equal(run->n_cached, longer.n_prompt - 1);
     assert_memory_equal(answer, hello.tokens + longer.n_prompt, 21 * sizeof *answer);
-    assert_in_range(run.stats.n_rounds, 5, 6);
+    assert_in_range(run->n_rounds, 5, 6);
 }
 
 static void a_useless_block_changes_nothing(void **state) {
@@ -331,9 +320,9 @@ static void a_useless_block_changes_nothing(void **state) {
     projection->data = noise;
     rig_start(self, (engine_options){.draft = DRAFT_AUTO});
     int32_t answer[N_ANSWER];
-    const generation run = rig_generate(answer, self, request_for(&hello));
+    const runtime_request *run = rig_generate(answer, self, request_for(&hello));
     assert_memory_equal(answer, hello.tokens + hello.n_prompt, hello.n_answer * sizeof *answer);
-    assert_true(run.drafts.mtp.n_failures > 0 && run.drafts.mtp.n_right == 0);
+    assert_true(run->drafts.mtp.n_failures > 0 && run->drafts.mtp.n_right == 0);
     free(noise);
 }
 
@@ -343,9 +332,9 @@ static void a_copy_is_drafted_without_a_block(void **state) {
     self->model->config.has_mtp = false;
     rig_start(self, (engine_options){.draft = DRAFT_AUTO});
     int32_t answer[MAX_CASE_TOKENS];
-    const generation run = rig_generate(answer, self, request_for(&repeat));
+    const runtime_request *run = rig_generate(answer, self, request_for(&repeat));
     assert_memory_equal(answer, repeat.tokens + repeat.n_prompt, repeat.n_answer * sizeof *answer);
-    assert_true(run.stats.n_accepted > 0);
+    assert_true(run->n_accepted > 0);
 }
 
 /* The second token comes from a round. Its frequencies must be the model's probabilities, given a
@@ -356,18 +345,22 @@ static void sampled_tokens_follow_the_models_distribution(void **state) {
     rig_start(self, (engine_options){.draft = 1, .n_sequences = N_AT_ONCE + 1, .context = 64});
     const golden_case castle = golden_case_named(&self->golden, "castle");
     float *logits = rig_logits(self, self->sequence, castle.tokens, N_PROMPT + 1, PASS_DECODE);
-    segment segments[N_AT_ONCE];
+    segment segments[N_AT_ONCE], last_of_prompt[N_AT_ONCE];
     int32_t chosen[N_AT_ONCE][2];
-    for (int32_t i = 0; i < N_AT_ONCE; i++)
-        segments[i] =
-            (segment){rig_new_sequence(self), castle.tokens + N_PROMPT, 1, .chosen = chosen[i]};
+    for (int32_t i = 0; i < N_AT_ONCE; i++) {
+        sequence *seq = rig_new_sequence(self);
+        segments[i] = (segment){seq, castle.tokens + N_PROMPT, 1, .chosen = chosen[i]};
+        last_of_prompt[i] = (segment){seq, castle.tokens + N_PROMPT - 1, 1, .pass = PASS_DECODE};
+        free(rig_logits(self, seq, castle.tokens, N_PROMPT, PASS_DECODE));
+    }
     int32_t counts[TINY_VOCABULARY] = {0}, n_accepted = 0;
     for (int32_t draw = 0; draw < N_DRAWS; draw += N_AT_ONCE) {
         for (int32_t i = 0; i < N_AT_ONCE; i++) {
-            sequence_fork(segments[i].sequence, self->sequence, N_PROMPT);
+            sequence_truncate(segments[i].sequence, N_PROMPT - 1);
             segments[i].how = (sampling){.seed = draw + i, .temperature = 1, .top_p = 1};
         }
         gloam_error error;
+        assert_ok(engine_step(self->engine, last_of_prompt, N_AT_ONCE, &error), &error);
         assert_ok(engine_draft(self->engine, segments, N_AT_ONCE, 1, true, &error), &error);
         for (int32_t i = 0; i < N_AT_ONCE; i++) {
             counts[segments[i].chosen[0]]++;

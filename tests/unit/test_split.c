@@ -126,7 +126,7 @@ static void a_fixed_placement_repeats_its_bits(void **state) {
 
 static engine_plan plan_with(rig *self, engine_options options) {
     gloam_error error;
-    engine_close(self->engine);
+    rig_stop(self);
     assert_ok(engine_create(&self->engine, self->model, &options, &error), &error);
     return *engine_plan_of(self->engine);
 }
@@ -139,7 +139,7 @@ static size_t cap_for(rig *self, engine_options options) {
 static void drafts_do_not_change_a_fixed_placement_or_its_text(void **state) {
     rig *self = rig_of(state);
     mixture *experts = add_experts(self);
-    const generation_request request = {self->text, 10, .max_tokens = 8};
+    const rig_request request = {self->text, 10, .max_tokens = 8};
     engine_options options = {
         .context = 64, .chunk_rows = 32, .fixed_placement = true, .n_absent_experts = 36};
     options.vram_bytes = cap_for(self, options), options.n_absent_experts = 0;
@@ -148,7 +148,7 @@ static void drafts_do_not_change_a_fixed_placement_or_its_text(void **state) {
         options.draft = 2 * i;
         rig_start(self, options);
         assert_int_equal(engine_plan_of(self->engine)->n_resident_experts, 36);
-        assert_int_equal(rig_generate(answers[i], self, request).stats.n_proposed > 0, i);
+        assert_int_equal(rig_generate(answers[i], self, request)->n_proposed > 0, i);
     }
     assert_memory_equal(answers[0], answers[1], sizeof *answers);
     test_free(experts);
