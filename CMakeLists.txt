@@ -34,7 +34,7 @@ pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc l
 set(folders base quant format text ops backend model cache executor engine runtime check api convert hub)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
-list(FILTER library_sources EXCLUDE REGEX "/src/backend/(metal|shaders)/")
+list(FILTER library_sources EXCLUDE REGEX "/src/backend/(metal|vulkan)/")
 add_library(gloam_core STATIC ${library_sources})
 target_include_directories(gloam_core PUBLIC include src)
 target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS Threads::Threads ${CMAKE_DL_LIBS} m)

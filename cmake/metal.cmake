@@ -5,14 +5,14 @@ endif()
 option(GLOAM_METAL "Build the Metal back end" ${has_metal})
 
 set(metal_generated ${PROJECT_BINARY_DIR}/metal)
-file(GLOB metal_sources CONFIGURE_DEPENDS src/backend/metal/*.c src/backend/shaders/*.c)
+file(GLOB metal_sources CONFIGURE_DEPENDS src/backend/metal/*.c)
 file(GLOB metal_kernels CONFIGURE_DEPENDS src/backend/metal/kernels/*.metal)
 add_custom_command(OUTPUT ${metal_generated}/kernels.metal ${metal_generated}/source.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUT=${metal_generated}
           -P ${CMAKE_CURRENT_LIST_DIR}/metal_source.cmake
   DEPENDS ${metal_kernels} cmake/metal_source.cmake src/backend/shaders/arguments.h src/ops/ops.h
           src/ops/states.h src/quant/blocks.h src/quant/codebooks.c src/quant/quant.h
-          src/text/sampling.h
+          src/text/sampling.h src/backend/metal/arguments.h
   VERBATIM)
 add_library(gloam_metal OBJECT EXCLUDE_FROM_ALL ${metal_sources} ${metal_generated}/source.c)
 target_include_directories(gloam_metal PRIVATE include src)

@@ -32,7 +32,7 @@ add_definition(ops/ops.h "typedef enum {[^}]*} streams_step;")
 add_definition(ops/states.h "#define LINEAR_NORM_EPS[^\n]*")
 add_definition(ops/states.h "enum { LOG_DECAY[^}]*};")
 add_definition(ops/states.h "typedef struct {[^}]*} head_state;")
-foreach(path quant/blocks.h quant/codebooks.c backend/shaders/arguments.h)
+foreach(path quant/blocks.h quant/codebooks.c backend/shaders/arguments.h backend/metal/arguments.h)
   add_file(${path})
 endforeach()
 foreach(name common decoders encoders rows matvec matmul route heads attention indexer linear streams

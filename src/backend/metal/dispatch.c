@@ -38,7 +38,7 @@ static gloam_status find_pipeline(pipeline *found, metal_backend *self, const la
     const pipeline *known = (const pipeline *)(const void *)self->pipelines.data;
     for (size_t i = 0; i < self->pipelines.length / sizeof *known; i++)
         if (known[i].kernel == wanted->kernel &&
-            memcmp(known[i].constants, wanted->constants, sizeof wanted->constants) == 0) {
+            memcmp(known[i].constants, wanted->constants, sizeof known->constants) == 0) {
             *found = known[i];
             return GLOAM_OK;
         }

@@ -2,7 +2,7 @@
 #ifndef GLOAM_BACKEND_METAL_GPU_H
 #define GLOAM_BACKEND_METAL_GPU_H
 
-#include "backend/shaders/arguments.h"
+#include "backend/metal/arguments.h"
 #include "base/error.h"
 
 typedef struct gpu gpu;

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/shaders/variants.h"
 #include "base/random.h"
 
 static gloam_status finish(backend *base, gloam_error *error) {
@@ -94,7 +93,7 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
     if (!self->is_compiled)
         error_prefix(&self->fault_error, "the kernels do not compile");
     memory_set_up(&self->shaders.base);
-    shaders_list_variants(&self->shaders);
+    metal_list_variants(&self->shaders);
     *opened = &self->shaders.base;
     return GLOAM_OK;
 }

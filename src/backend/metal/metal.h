@@ -3,7 +3,7 @@
 #define GLOAM_BACKEND_METAL_METAL_H
 
 #include "backend/metal/gpu.h"
-#include "backend/shaders/launch.h"
+#include "backend/metal/products.h"
 #include "base/buffer.h"
 
 /* The files of kernels/ as one text, which the build writes. */

@@ -4,13 +4,7 @@
 #include "base/sizes.h"
 #include "ops/formulas.h"
 
-enum { MAX_SPLITS = 64, SLICE_ROWS = 256, SLICE_SCORES = 16 << 20 };
-
-/* Consecutive rows of the operation. */
-typedef struct {
-    int32_t first, n_rows;
-    row_places places;
-} row_slice;
+enum { SLICE_SCORES = 16 << 20 };
 
 static row_slice slice_of(const encoding *e, row_places places, int32_t first, int32_t max_rows) {
     const int32_t n_rows = MIN(e->op->n_rows - first, max_rows);
@@ -27,7 +21,7 @@ typedef struct {
     prepare_arguments steps;
     int32_t n_heads;
     const float *in, *bias, *shift;
-    rms_norm norm; /* of `steps.n_normed` values, or of all */
+    rms_norm norm; /* It covers `steps.n_normed` values, or all if that is 0. */
     rope rope;
     tensor_type type;
     void *out;
@@ -74,73 +68,10 @@ static void prepare(encoding *e, const row_slice *rows, heads h) {
                             .n_groups = {h.n_heads, rows->n_rows}, .n_threads = SIMD_LANES});
 }
 
-/* ---- Flash attention ---- */
-
-typedef struct {
-    attend_arguments shape; /* but for what depends on the slice */
-    const cache_rows *cache;
-    selection selected;
-    float *queries, *partials, *softmaxes;
-} attention;
-
-static int32_t tile_queries(int32_t n_queries) {
-    const int32_t n_tiles = CEIL_DIV(n_queries, TILE_QUERIES);
-    return ROUND_UP(CEIL_DIV(n_queries, n_tiles), BLOCK_SIDE);
-}
-
-static attend_arguments arguments_for(const encoding *e, const attention *a,
-                                      const row_slice *rows) {
-    const bool splits = e->op->pass == PASS_DECODE || e->op->n_rows <= FEW_ROWS;
-    attend_arguments s = a->shape;
-    s.row_bytes = a->cache->row_bytes;
-    s.is_rotated = a->cache->rotated;
-    s.top_k = a->selected.positions ? a->selected.top_k : 0;
-    s.n_rows = rows->n_rows;
-    s.n_simds = CEIL_DIV(s.value_dims, KV_TILE_DIMS);
-    const bool is_one_pack = !splits && !s.top_k;
-    s.pack_queries = (is_one_pack ? s.n_rows : 1) * s.group_heads;
-    s.tile_queries = is_one_pack ? TILE_QUERIES : tile_queries(s.group_heads);
-    s.pack_tiles = CEIL_DIV(s.pack_queries, s.tile_queries);
-    s.n_tiles = s.pack_tiles * (is_one_pack ? 1 : s.n_rows);
-    s.max_splits = splits ? MAX_SPLITS : 1;
-    const int32_t max_keys = s.top_k ? s.top_k : rows->places.max_length;
-    s.n_splits = MIN(CEIL_DIV(max_keys, STEP_KEYS), s.max_splits);
-    return s;
-}
-
-/* For the first slice, which is the largest. */
-static void take_scratch(encoding *e, attention *a, const row_slice *rows) {
-    const attend_arguments s = arguments_for(e, a, rows);
-    const size_t n_queries = (size_t)s.n_groups * s.n_rows * s.group_heads + TILE_QUERIES;
-    const size_t n_partials = (size_t)s.n_groups * s.n_tiles * s.n_splits * s.tile_queries;
-    a->queries = launch_scratch(e, n_queries * s.key_dims);
-    a->partials = launch_scratch(e, n_partials * s.value_dims);
-    a->softmaxes = launch_scratch(e, n_partials * 2);
-}
-
-/* `out` may be the queries. */
-static void attend(encoding *e, const attention *a, const row_slice *rows, float *out) {
-    const attend_arguments s = arguments_for(e, a, rows);
-    const row_places *places = &rows->places;
-    const size_t first = rows->first;
-    const int32_t *selected = s.top_k ? a->selected.positions + first * s.top_k : NULL;
-    const int32_t *counts = s.top_k ? a->selected.counts + first : NULL;
-    launch_kernel(e,
-                  &(launch){KERNEL_attend_tiles,
-                            .constants = {[CONSTANT_TYPE] = a->cache->type,
-                                          [CONSTANT_UNROLLED] = s.tile_queries / BLOCK_SIDE},
-                            ARGUMENTS(s),
-                            BUFFERS(a->queries, a->cache->data, places->positions, places->tables,
-                                    places->pages, selected, counts, a->partials, a->softmaxes),
-                            .shared_bytes =
-                                sizeof(softmax_state) + sizeof(float) * s.n_simds * KV_TILE_FLOATS,
-                            .n_groups = {s.n_tiles, s.n_splits, s.n_groups},
-                            .n_threads = s.n_simds * SIMD_LANES});
-    launch_kernel(e, &(launch){KERNEL_merge_splits, ARGUMENTS(s),
-                               BUFFERS(a->partials, a->softmaxes, places->positions, counts, out),
-                               .n_groups = {s.n_rows * s.group_heads, s.n_groups},
-                               .n_threads = launch_threads(s.value_dims, 4, SMALL_GROUP)});
-    launch_yield(e);
+/* Room for the queries of the first slice, which is the largest. */
+static float *take_queries(encoding *e, int32_t n_heads, int32_t key_dims) {
+    const size_t n_rows = MIN(e->op->n_rows, e->products->slice_rows);
+    return launch_scratch(e, (n_rows * n_heads + QUERY_PADDING) * key_dims);
 }
 
 /* ---- Latent attention ---- */
@@ -188,25 +119,30 @@ void encode_attend(encoding *e) {
     const int32_t n_values = o->value_up.n_out;
     if (o->latents)
         store_latents(e, rank);
-    attention a = {{.key_dims = o->cache.width,
-                    .value_dims = rank,
-                    .n_groups = 1,
-                    .group_heads = n_heads,
-                    .scale = o->scale},
-                   .cache = &o->cache,
-                   .selected = o->selected};
-    for (int32_t first = 0; o->queries && first < e->op->n_rows; first += SLICE_ROWS) {
-        const row_slice rows = slice_of(e, o->places, first, SLICE_ROWS);
-        if (first == 0)
-            take_scratch(e, &a, &rows);
+    if (!o->queries)
+        return;
+    const attention a = {&o->cache,
+                         .key_dims = o->cache.width,
+                         .value_dims = rank,
+                         .n_groups = 1,
+                         .group_heads = n_heads,
+                         .scale = o->scale,
+                         .selected = o->selected,
+                         .queries = take_queries(e, n_heads, o->cache.width)};
+    const size_t kept_bytes = e->scratch_bytes;
+    for (int32_t first = 0; first < e->op->n_rows; first += e->products->slice_rows) {
+        const row_slice rows = slice_of(e, o->places, first, e->products->slice_rows);
         if (first == 0 && o->latents)
             launch_without_barrier(e);
         absorb_queries(e, &rows, a.queries);
-        attend(e, &a, &rows, a.queries);
+        e->scratch_bytes = kept_bytes;
+        e->products->attend(e, &a, &rows, a.queries);
+        e->scratch_bytes = kept_bytes;
         encode_matmul(e,
                       (matmul){&o->value_up, a.queries, o->out + (size_t)first * n_heads * n_values,
                                rows.n_rows, .in_stride = n_heads * rank, .in_plane_stride = rank,
                                .out_stride = n_heads * n_values, .out_plane_stride = n_values});
+        e->scratch_bytes = kept_bytes;
     }
 }
 
@@ -238,22 +174,25 @@ void encode_grouped(encoding *e) {
     const grouped_op *o = &e->op->grouped;
     const int32_t group_heads = o->n_heads / o->n_groups;
     const size_t key_bytes = quant_row_bytes(o->cache.type, o->head_dims);
-    store_keys_and_values(e, key_bytes);
-    attention a = {{.group_bytes = 2 * key_bytes,
-                    .key_bytes = key_bytes,
-                    .key_dims = o->head_dims,
-                    .value_dims = o->head_dims,
-                    .n_groups = o->n_groups,
-                    .group_heads = group_heads,
-                    .scale = o->scale},
-                   .cache = &o->cache};
-    for (int32_t first = 0; o->queries.in && first < e->op->n_rows; first += SLICE_ROWS) {
-        const row_slice rows = slice_of(e, o->places, first, SLICE_ROWS);
+    if (o->keys.in)
+        store_keys_and_values(e, key_bytes);
+    if (!o->queries.in)
+        return;
+    const attention a = {&o->cache,
+                         .group_bytes = 2 * key_bytes,
+                         .key_bytes = key_bytes,
+                         .key_dims = o->head_dims,
+                         .value_dims = o->head_dims,
+                         .n_groups = o->n_groups,
+                         .group_heads = group_heads,
+                         .scale = o->scale,
+                         .queries = take_queries(e, o->n_heads, o->head_dims)};
+    const size_t kept_bytes = e->scratch_bytes;
+    for (int32_t first = 0; first < e->op->n_rows; first += e->products->slice_rows) {
+        const row_slice rows = slice_of(e, o->places, first, e->products->slice_rows);
         const size_t skipped = (size_t)first * o->n_heads * o->head_dims;
-        if (first == 0) {
-            take_scratch(e, &a, &rows);
+        if (first == 0 && o->keys.in)
             launch_without_barrier(e);
-        }
         heads queries = grouped_heads(o, &o->queries, o->n_heads);
         queries.in += skipped;
         queries.out = a.queries;
@@ -262,7 +201,8 @@ void encode_grouped(encoding *e) {
         queries.steps.out_row_bytes /= o->n_groups;
         queries.steps.out_group_bytes = rows.n_rows * queries.steps.out_row_bytes;
         prepare(e, &rows, queries);
-        attend(e, &a, &rows, o->out + skipped);
+        e->products->attend(e, &a, &rows, o->out + skipped);
+        e->scratch_bytes = kept_bytes;
     }
 }
 
@@ -316,24 +256,12 @@ static void select_slice(encoding *e, const row_slice *rows, const float *querie
                                .max_keys = index_most_keys(o),
                                .top_k = o->selected.top_k,
                                .n_threads = launch_threads(n_keys, 4, LARGE_GROUP)};
-    const size_t simd_floats = KV_TILE_FLOATS + TILE_QUERIES * BLOCK_SIDE;
-    launch_kernel(
-        e,
-        &(launch){
-            KERNEL_score_positions,
-            .constants = {[CONSTANT_TYPE] = o->cache.type,
-                          [CONSTANT_UNROLLED] = MIN(CEIL_DIV(s.n_heads, BLOCK_SIDE), QUERY_BLOCKS)},
-            ARGUMENTS(s),
-            BUFFERS(queries + first * s.n_heads * s.width, o->head_weights + first * s.n_heads,
-                    o->cache.data, places->positions, places->tables, places->pages, sort_keys),
-            .shared_bytes = sizeof(float) * simd_floats * SCORING_THREADS / SIMD_LANES,
-            .n_groups = {rows->n_rows, CEIL_DIV(n_keys, SCORING_KEYS)},
-            .n_threads = SCORING_THREADS});
+    e->products->score(e, &s, rows, queries + first * s.n_heads * s.width, sort_keys);
     launch_kernel(
         e, &(launch){KERNEL_select_positions, ARGUMENTS(s),
                      BUFFERS(sort_keys, places->positions, o->selected.positions + first * s.top_k,
                              o->selected.counts + first),
-                     .shared_bytes = sizeof(selection_state), .n_groups = {rows->n_rows},
+                     .shared_bytes = SELECTION_WORDS * sizeof(uint32_t), .n_groups = {rows->n_rows},
                      .n_threads = s.n_threads});
 }
 
@@ -349,7 +277,7 @@ void encode_index(encoding *e) {
     const size_t n_rows = all.n_rows, length = CEIL_DIV(o->places.max_length, index_key_span(o));
     heads queries = heads_of(o->queries, o->n_heads, o->cache.width);
     queries.rope = o->rope;
-    queries.out = launch_scratch(e, (n_rows * o->n_heads + TILE_QUERIES) * o->cache.width);
+    queries.out = launch_scratch(e, (n_rows * o->n_heads + QUERY_PADDING) * o->cache.width);
     launch_without_barrier(e);
     prepare(e, &all, queries);
 

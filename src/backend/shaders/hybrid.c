@@ -49,7 +49,7 @@ void encode_streams(encoding *e) {
     float *products = launch_scratch(e, (size_t)n_rows * N_MIXING);
     const matrix weights = {o->weights, TYPE_F32, n_all, N_MIXING, .n_planes = 1};
     if (o->weights)
-        encode_matmul(e, (matmul){&weights, o->streams, products, .n_rows = n_rows});
+        encode_matmul(e, (matmul){&weights, o->streams, products, n_rows, .needs_f32 = true});
     launch_kernel(e, &(launch){KERNEL_mix_streams, ARGUMENTS(arguments),
                                BUFFERS(o->x, o->streams, products, o->bias, o->scales, o->mixing),
                                .shared_bytes = SIMD_LANES * sizeof(float), .n_groups = {n_rows},

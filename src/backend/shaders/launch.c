@@ -7,7 +7,7 @@
 enum { SCRATCH_ALIGNMENT = 64 };
 
 void launch_kernel(encoding *e, const launch *wanted) {
-    if (e->device)
+    if (!e->is_dry)
         e->device->dispatch(e->device, wanted, e->overlaps);
     e->overlaps = false;
 }
@@ -17,14 +17,15 @@ void launch_without_barrier(encoding *e) {
 }
 
 void launch_yield(encoding *e) {
-    if (e->device && e->op->pass == PASS_PREFILL)
+    if (!e->is_dry && e->op->pass == PASS_PREFILL)
         e->device->submit(e->device);
 }
 
 void *launch_scratch(encoding *e, size_t n_values) {
     const size_t offset = e->scratch_bytes;
     e->scratch_bytes += ROUND_UP(n_values * sizeof(float), SCRATCH_ALIGNMENT);
-    if (!e->device)
+    e->peak_scratch_bytes = MAX(e->peak_scratch_bytes, e->scratch_bytes);
+    if (e->is_dry)
         return e;
     assert(e->scratch_bytes <= e->device->scratch_bytes);
     return (char *)e->device->scratch + offset;

@@ -6,12 +6,16 @@
 #include "backend/backend.h"
 #include "backend/shaders/arguments.h"
 
+/* A back end numbers its own kernels from N_SHARED_KERNELS. */
 #define KERNEL_ID(name) KERNEL_##name,
-typedef enum { FOR_EACH_KERNEL(KERNEL_ID) } kernel_id;
+enum { FOR_EACH_SHARED_KERNEL(KERNEL_ID) N_SHARED_KERNELS };
+typedef int kernel_id;
+
+enum { MAX_CONSTANTS = 10 };
 
 typedef struct {
     kernel_id kernel;
-    int32_t constants[N_CONSTANTS];
+    int32_t constants[MAX_CONSTANTS]; /* A pipeline is compiled for each set of them. */
     const void *arguments;
     size_t argument_bytes;
     /* In the order of the kernel's parameters. Any but the first may be NULL, if the kernel will
@@ -21,11 +25,13 @@ typedef struct {
     size_t shared_bytes;
     int32_t n_groups[3]; /* 0 counts as 1. */
     int32_t n_threads;
+    double flops; /* May be 0. It lets a driver end a submission before that grows too long. */
 } launch;
 
 /* What a driver gives to the shaders' host code. */
 typedef struct shader_backend {
     backend base;
+    const struct product_kernels *products; /* Those of a variant that names no others. */
     void *scratch;
     size_t scratch_bytes;
     /* Queues a launch, behind a barrier unless it `overlaps`. The next `finish` reports a failure.
@@ -37,10 +43,14 @@ typedef struct shader_backend {
 
 /* The state of turning one operation into launches. */
 typedef struct {
-    shader_backend *device; /* NULL on a dry run. */
+    shader_backend *device;
     const op *op;
-    size_t scratch_bytes; /* Taken so far. */
-    bool overlaps;        /* The next launch needs no barrier. */
+    const struct product_kernels *products;
+    bool is_dry; /* Nothing is dispatched. */
+    /* The scratch memory in use, and the most that ever was. Setting the first back to an earlier
+     * value frees what was taken since, for launches behind the next barrier. */
+    size_t scratch_bytes, peak_scratch_bytes;
+    bool overlaps; /* The next launch needs no barrier. */
 } encoding;
 
 #define ARGUMENTS(value) .arguments = &(value), .argument_bytes = sizeof(value)
@@ -53,7 +63,7 @@ void launch_kernel(encoding *, const launch *);
 /* The next dispatch depends on none since the last one that waited, and may run beside them. */
 void launch_without_barrier(encoding *);
 
-/* In a prefill, ends the command buffer: macOS kills one that keeps the GPU for too long. */
+/* In a prefill, ends the command buffer: a desktop kills one that keeps the GPU for too long. */
 void launch_yield(encoding *);
 
 /* Scratch memory for floats or integers, until the operation ends. On a dry run, it is an address

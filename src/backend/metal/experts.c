@@ -1,5 +1,5 @@
 /* The experts in two phases: gate, up and SiLU; then down, the weighted sum and the residual. */
-#include "backend/shaders/operations.h"
+#include "backend/metal/products.h"
 #include "base/sizes.h"
 
 /* The routed experts over their slots, or the shared one over the rows. */
@@ -125,12 +125,7 @@ static void down_in_prefill(encoding *e, const ffn_batch *routed, const float *s
         launch_without_barrier(e);
         add_shared(e, shared_hidden);
     }
-    const slots_arguments arguments = {.width = o->width, .n_slots = o->routes.n_slots};
-    launch_kernel(
-        e, &(launch){KERNEL_add_slots, ARGUMENTS(arguments),
-                     BUFFERS(o->routes.experts, o->routes.weights, outputs, o->x),
-                     .n_groups = {CEIL_DIV(o->width / 4, ELEMENTWISE_THREADS), e->op->n_rows},
-                     .n_threads = ELEMENTWISE_THREADS});
+    encode_add_slots(e, outputs);
 }
 
 static void encode(encoding *e, bool is_fused, bool is_unrolled) {
