@@ -9,13 +9,14 @@
 
 static const double SLOWEST_BYTES_PER_SECOND = 256 << 10, MAX_EXTRA_SECONDS = 128;
 static const double CHECK_SECONDS = 0.5;
+static const double CROWDED_SECONDS = 1; /* What a request has to arrive while others need room. */
 
 struct client_connection {
     connections *owner;
     os_socket socket;
     double start; /* When the request's time began. Infinity while it is being answered. */
     size_t body_bytes;
-    bool is_reused;
+    bool is_reused, is_shut_down;
     LIST_ENTRY(client_connection) link;
 };
 
@@ -25,6 +26,7 @@ struct connections {
     os_mutex lock; /* also of every connection's fields */
     os_condition closing;
     bool is_closing;
+    int max_open, n_open; /* Those that are shut down do not count. */
     LIST_HEAD(, client_connection) open;
 };
 
@@ -33,26 +35,55 @@ static double deadline_of(const client_connection *c) {
            fmin((double)c->body_bytes / SLOWEST_BYTES_PER_SECOND, MAX_EXTRA_SECONDS);
 }
 
+/* With the lock. */
+static void shut_down(client_connection *c) {
+    os_socket_shut_down(c->socket);
+    c->owner->n_open -= !c->is_shut_down;
+    c->is_shut_down = true;
+}
+
+/* With the lock. Shuts down the slowest and the longest idle, until the rest are within the limit.
+ */
+static void make_room(connections *self) {
+    while (self->n_open > self->max_open) {
+        client_connection *slowest = NULL;
+        for (client_connection *c = LIST_FIRST(&self->open); c; c = LIST_NEXT(c, link))
+            if (!c->is_shut_down && (!slowest || deadline_of(c) < deadline_of(slowest)))
+                slowest = c;
+        if (!slowest || clock_seconds() < deadline_of(slowest) - self->seconds + CROWDED_SECONDS)
+            return;
+        shut_down(slowest);
+    }
+}
+
+bool connections_have_room(connections *self) {
+    os_lock(&self->lock);
+    make_room(self);
+    const bool has_room = self->n_open <= self->max_open;
+    os_unlock(&self->lock);
+    return has_room;
+}
+
 static void run_watchdog(void *argument) {
     connections *self = argument;
     os_lock(&self->lock);
     while (!self->is_closing) {
         const double now = clock_seconds();
-        for (const client_connection *c = LIST_FIRST(&self->open); c; c = LIST_NEXT(c, link))
+        for (client_connection *c = LIST_FIRST(&self->open); c; c = LIST_NEXT(c, link))
             if (now > deadline_of(c))
-                os_socket_shut_down(c->socket);
+                shut_down(c);
+        make_room(self);
         os_wait_for(&self->closing, &self->lock, CHECK_SECONDS);
     }
     os_unlock(&self->lock);
 }
 
-gloam_status connections_create(connections **created, double seconds, gloam_error *error) {
+gloam_status connections_create(connections **created, int max_open, double seconds,
+                                gloam_error *error) {
     connections *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    *self = (connections){
-        .seconds = seconds,
-    };
+    *self = (connections){.seconds = seconds, .max_open = max_open};
     os_mutex_init(&self->lock);
     os_condition_init(&self->closing);
     const gloam_status status = os_thread_start(&self->watchdog, run_watchdog, self, error);
@@ -83,6 +114,7 @@ client_connection *connection_add(connections *owner, os_socket socket) {
     *self = (client_connection){.owner = owner, .socket = socket, .start = clock_seconds()};
     os_lock(&owner->lock);
     LIST_INSERT_HEAD(&owner->open, self, link);
+    owner->n_open++;
     os_unlock(&owner->lock);
     return self;
 }
@@ -92,6 +124,7 @@ void connection_remove(client_connection *self) {
         return;
     os_lock(&self->owner->lock);
     LIST_REMOVE(self, link);
+    self->owner->n_open -= !self->is_shut_down;
     os_unlock(&self->owner->lock);
     free(self);
 }

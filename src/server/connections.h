@@ -10,8 +10,12 @@ typedef struct connections connections;
 typedef struct client_connection client_connection;
 
 /* A request has `seconds` to arrive, and more for each byte of a large body. */
-gloam_status connections_create(connections **, double seconds, gloam_error *);
+gloam_status connections_create(connections **, int max_open, double seconds, gloam_error *);
 void connections_free(connections *); /* accepts NULL */
+
+/* Whether no more than max_open are open. Beyond that, a connection that has been idle or slow for
+ * a second gives way to the others. One that is being answered never does. */
+bool connections_have_room(connections *);
 
 /* Starts the time for its first request. NULL without memory. Remove it before the socket closes.
  */

@@ -67,7 +67,7 @@ static failure judge_headers(exchange *e, const char *method) {
                                     !e->route || !e->route->needs_no_key);
     if (why.http_status)
         return why;
-    if (e->server->n_connections > MAX_CONNECTIONS)
+    if (!connections_have_room(e->server->connections))
         return (failure){503, "server_is_overloaded", "the server has too many connections"};
     if (!e->route)
         return (failure){404, "not_found", "there is no such path"};
@@ -185,7 +185,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
     os_allow_open_files(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS + N_OTHER_DESCRIPTORS);
     os_let_heaps_shrink();
     os_trim_heaps();
-    TRY(connections_create(&self->connections, self->options.idle_seconds, error));
+    TRY(connections_create(&self->connections, MAX_CONNECTIONS, self->options.idle_seconds, error));
     TRY(os_socket_listen(self->socket, error));
     if (self->options.on_ready)
         TRY(self->options.on_ready(self->options.user, os_socket_address(self->socket), error));

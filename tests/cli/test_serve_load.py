@@ -160,7 +160,17 @@ def test_strangers_and_web_pages_are_refused(start):
     assert "secret" not in server.log() and "sesame" not in server.log()
 
 
-def test_limits_of_size_nesting_and_connections(gloam, tmp_path):
+def test_limits_of_size_and_nesting(start):
+    with start() as server:
+        server.fetch(CHAT, b"", status=413, **{"Content-Length": str(2**40)})
+        server.fetch(CHAT, iter(33 * [b" " * 2**20]), status=413)
+        assert "depth" in server.fetch(CHAT, b"[" * 100_000, status=400)
+        deep = 2000 * '{"a":' + "1" + 2000 * "}"
+        body = json.dumps({"messages": [user("Hi")], "tools": [{"name": "f", "parameters": "X"}]})
+        assert "too long" in server.fetch(CHAT, body.replace('"X"', deep), status=400)
+
+
+def test_slow_connections_give_way_and_busy_ones_do_not(gloam, tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < 1024:
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
@@ -168,18 +178,19 @@ def test_limits_of_size_nesting_and_connections(gloam, tmp_path):
     def limit_files_as_macos_does():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
 
-    limited = Server(gloam, tmp_path, FLASH, preexec_fn=limit_files_as_macos_does)
-    with limited as server, contextlib.ExitStack() as idlers:
-        server.fetch(CHAT, b"", status=413, **{"Content-Length": str(2**40)})
-        server.fetch(CHAT, iter(33 * [b" " * 2**20]), status=413)
-        assert "depth" in server.fetch(CHAT, b"[" * 100_000, status=400)
-        deep = 2000 * '{"a":' + "1" + 2000 * "}"
-        body = json.dumps({"messages": [user("Hi")], "tools": [{"name": "f", "parameters": "X"}]})
-        assert "too long" in server.fetch(CHAT, body.replace('"X"', deep), status=400)
-        for _ in range(512):
-            idlers.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-        assert "too many connections" in server.fetch("/health", status=503)
-        idlers.close()
+    flags = (*LONG_CONTEXT, "-np", 1, "--queue", 512, "--timeout", 600)
+    with Server(gloam, tmp_path, FLASH, *flags, preexec_fn=limit_files_as_macos_does) as server:
+        with contextlib.ExitStack() as clients:
+            for _ in range(520):
+                slow = clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                slow.sendall(b"GET /health HTTP/1.1\r\nX-Slow: ")
+            await_true(lambda: server.send("/health").getresponse().status == 200)
+        await_true(lambda: server.metric("connections") == 1)
+        with contextlib.ExitStack() as clients:
+            for _ in range(512):
+                busy = clients.enter_context(contextlib.closing(server.send(COMPLETIONS, ENDLESS)))
+                assert busy.getresponse().status == 200
+            assert "too many connections" in server.fetch("/health", status=503)
         await_true(lambda: server.send("/health").getresponse().status == 200)
 
 
