@@ -48,6 +48,7 @@ typedef struct {
 struct backend {
     const char *name; /* "ref", "cpu", "cuda", "metal" */
     char device[128]; /* "NVIDIA H100 80GB HBM3"; "8 threads, AVX2" */
+    char driver[128]; /* "CUDA 12.8, compute capability 9.0"; may be empty */
     char card[16];    /* tells one GPU from another; zeros on the host */
     bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
     int32_t prefill_rows; /* the chunk size that suits it */
@@ -103,6 +104,9 @@ struct backend {
     void (*prepare)(backend *, program *);
     gloam_status (*read)(backend *, void *to, const void *address, size_t bytes, gloam_error *);
     gloam_status (*finish)(backend *, gloam_error *);
+    /* May be NULL. Reads while earlier calls are still at work, so none of them may write there. */
+    gloam_status (*read_concurrently)(backend *, void *to, const void *address, size_t bytes,
+                                      gloam_error *);
 
     void (*forget)(backend *, program *); /* drops its recording */
     gloam_status (*measure_peak)(backend *, peak_rates *, gloam_error *);

@@ -152,11 +152,10 @@ size_t cache_most_page_bytes(const page_cache *self) {
 }
 
 gloam_status cache_read_page(void *bytes, page_cache *self, int32_t page, int32_t n_rows,
-                             bool hides_next_token, gloam_error *error) {
+                             unsigned options, gloam_error *error) {
     cache_storage *storage = self->storage;
     const cache_command rows = {
-        CACHE_READ, UNIT_PAGE, page, .count = n_rows, .hides_next_token = hides_next_token,
-        .to = bytes};
+        CACHE_READ, UNIT_PAGE, page, .count = n_rows, .read_options = options, .to = bytes};
     TRY(storage->apply(storage, rows, error));
     if (!has_checkpoint_within(self, page, n_rows))
         return GLOAM_OK;

@@ -74,10 +74,9 @@ void cache_limit_checkpoint(page_cache *, int32_t page, int32_t n_rows);
 size_t cache_page_bytes(const page_cache *, int32_t page, int32_t n_rows);
 size_t cache_most_page_bytes(const page_cache *);
 
-/* An MTP block's last row tells which token follows the page. With `hides_next_token` it is
- * replaced, which can change later drafts, but never the text. */
+/* The options are those of storage.h. Reading a checkpoint always waits for the running batch. */
 gloam_status cache_read_page(void *bytes, page_cache *, int32_t page, int32_t n_rows,
-                             bool hides_next_token, gloam_error *);
+                             unsigned options, gloam_error *);
 
 /* Makes a held page of such bytes; one must be free. NO_PAGE if they cannot be those of n_rows. */
 int32_t cache_write_page(page_cache *, const void *bytes, size_t n_bytes, int32_t n_rows);

@@ -210,8 +210,10 @@ gloam_status cache_memory_apply(const cache_memory *self, cache_command command,
         else if (command.action == CACHE_WRITE && bytes > 0)
             device->write(device, address, (const char *)command.from + offset, bytes);
         else if (bytes > 0)
-            TRY(device->read(device, (char *)command.to + offset, address, bytes, error));
-        if (command.hides_next_token && part->is_mtp && bytes > 0)
+            TRY((command.read_options & READ_CONCURRENTLY
+                     ? device->read_concurrently
+                     : device->read)(device, (char *)command.to + offset, address, bytes, error));
+        if (command.read_options & READ_HIDING_NEXT_TOKEN && part->is_mtp && bytes > 0)
             hide_last_row((char *)command.to + offset, bytes, part->rows.row_bytes);
         offset += bytes;
     }

@@ -9,6 +9,9 @@
 
 enum { N_BUCKETS = 1 << 16 };
 
+/* Saving at the end may take this long, which is half of what Docker allows a server to stop. */
+static const double CLOSE_SECONDS = 5;
+
 /* A page in the engine's pool. */
 typedef struct entry {
     digest parent, id; /* of the text before it, and up to its end */
@@ -16,6 +19,7 @@ typedef struct entry {
     int32_t n_repeatable; /* if not 0, this many of its tokens are also saved as a page */
     int64_t last_use;     /* in nanoseconds since 1970 */
     bool is_unsaved;
+    uint64_t unsaved_since; /* The cache's n_batches when that was set. */
     LIST_ENTRY(entry) in_bucket;
     TAILQ_ENTRY(entry) in_resident, in_unsaved;
     int32_t tokens[PAGE_ROWS];
@@ -26,8 +30,10 @@ struct prefix_cache {
     digest identity;
     store *store; /* or NULL */
     size_t n_resident, n_unsaved;
-    TAILQ_HEAD(, entry) resident, unsaved;       /* the next to go comes first */
-    LIST_HEAD(bucket, entry) buckets[N_BUCKETS]; /* by parent, so that siblings are together */
+    uint64_t n_batches; /* Calls of prefixes_save_concurrently. */
+    logger log;
+    TAILQ_HEAD(entry_list, entry) resident, unsaved; /* the next to go comes first */
+    LIST_HEAD(bucket, entry) buckets[N_BUCKETS];     /* by parent, so that siblings are together */
 };
 
 /* ---- Hashes ---- */
@@ -101,6 +107,7 @@ static void set_unsaved(prefix_cache *self, entry *e, bool is_unsaved) {
     if (!self->store || e->is_unsaved == is_unsaved)
         return;
     e->is_unsaved = is_unsaved;
+    e->unsaved_since = self->n_batches;
     self->n_unsaved += is_unsaved ? 1 : -1;
     if (is_unsaved)
         TAILQ_INSERT_TAIL(&self->unsaved, e, in_unsaved);
@@ -117,18 +124,18 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
 }
 
 /* False if the disk is behind. A page that cannot be read from the engine is passed over. */
-static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens) {
+static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens, unsigned options) {
     void *contents = store_buffer(self->store);
     const stored_page page = stored_form(self, e, n_tokens);
-    if (contents &&
-        cache_read_page(contents, self->pages, e->page, n_tokens, true, NULL) == GLOAM_OK)
+    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens,
+                                    READ_HIDING_NEXT_TOKEN | options, NULL) == GLOAM_OK)
         store_write(self->store, &page);
     return contents != NULL;
 }
 
-static bool save(prefix_cache *self, entry *e) {
-    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable)) ||
-        !save_rows(self, e, e->n_tokens))
+static bool save(prefix_cache *self, entry *e, unsigned options) {
+    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable, options)) ||
+        !save_rows(self, e, e->n_tokens, options))
         return false;
     set_unsaved(self, e, false);
     return true;
@@ -137,7 +144,7 @@ static bool save(prefix_cache *self, entry *e) {
 /* Saves it first, unless the disk is behind. */
 static void drop(prefix_cache *self, entry *e) {
     if (e->is_unsaved)
-        save(self, e);
+        save(self, e, 0);
     set_unsaved(self, e, false);
     cache_release_page(self->pages, e->page);
     TAILQ_REMOVE(&self->resident, e, in_resident);
@@ -200,9 +207,37 @@ bool prefixes_save(prefix_cache *self, double deadline) {
         return false;
     note_lost_pages(self);
     while (self->n_unsaved > 0 && clock_seconds() < deadline &&
-           save(self, TAILQ_FIRST(&self->unsaved)))
+           save(self, TAILQ_FIRST(&self->unsaved), 0))
         continue;
     return self->n_unsaved > 0 && !store_state_of(self->store).is_failing;
+}
+
+/* A page's MTP rows and copies may be queued just before a batch, and are only known to be written
+ * once that has ended. So a page waits for the batch after the one that it first sees. */
+void prefixes_save_concurrently(prefix_cache *self, double deadline) {
+    if (!self->store)
+        return;
+    note_lost_pages(self);
+    for (entry *e; (e = TAILQ_FIRST(&self->unsaved)) && e->unsaved_since < self->n_batches;)
+        if (clock_seconds() > deadline || !save(self, e, READ_CONCURRENTLY))
+            break;
+    self->n_batches++;
+}
+
+/* There may be no time for all, so this starts with the texts that were used last, and with the
+ * first pages of each. */
+static void save_before_closing(prefix_cache *self) {
+    const double deadline = clock_seconds() + CLOSE_SECONDS;
+    if (!store_flush(self->store))
+        return;
+    note_lost_pages(self);
+    for (entry *e = TAILQ_LAST(&self->resident, entry_list); e && clock_seconds() < deadline;
+         e = TAILQ_PREV(e, entry_list, in_resident))
+        if (e->is_unsaved && !save(self, e, 0) && !(store_flush(self->store) && save(self, e, 0)))
+            return;
+    if (self->n_unsaved > 0)
+        self->log("the disk is too slow to take the %zu oldest pages of the cache before the end",
+                  self->n_unsaved);
 }
 
 static void move_to_end(prefix_cache *self, entry *e) {
@@ -386,6 +421,7 @@ gloam_status prefixes_open(prefix_cache **opened, page_cache *pages, digest iden
         return FAIL_MEMORY(error);
     self->pages = pages;
     self->identity = identity;
+    self->log = log;
     TAILQ_INIT(&self->resident);
     TAILQ_INIT(&self->unsaved);
     const gloam_status status =
@@ -401,10 +437,8 @@ gloam_status prefixes_open(prefix_cache **opened, page_cache *pages, digest iden
 void prefixes_close(prefix_cache *self) {
     if (!self)
         return;
-    size_t n_left = SIZE_MAX;
-    while (self->store && store_flush(self->store) && prefixes_save(self, INFINITY) &&
-           self->n_unsaved < n_left)
-        n_left = self->n_unsaved;
+    if (self->store)
+        save_before_closing(self);
     store_close(self->store);
     for (entry *e = TAILQ_FIRST(&self->resident), *next; e; e = next) {
         next = TAILQ_NEXT(e, in_resident);

@@ -25,7 +25,7 @@ typedef struct {
 gloam_status prefixes_open(prefix_cache **, page_cache *, digest identity, const disk_options *disk,
                            logger, gloam_error *);
 
-/* Saves what is unsaved. Accepts NULL. */
+/* Saves as much as it can in a few seconds. Accepts NULL. */
 void prefixes_close(prefix_cache *);
 
 /* Hashes a text. Only texts of the same scope share pages. For any thread. */
@@ -55,6 +55,10 @@ void prefixes_make_room(prefix_cache *, int32_t n_pages);
 /* Hands pages to the disk until the deadline, or until the disk falls behind. Returns whether it
  * should soon be called again. */
 bool prefixes_save(prefix_cache *, double deadline);
+
+/* The same while the back end runs a batch, which it does not hold up. Call it at most once for
+ * each batch, and only if the back end has read_concurrently. */
+void prefixes_save_concurrently(prefix_cache *, double deadline);
 
 typedef struct {
     size_t n_resident, n_unsaved; /* pages */

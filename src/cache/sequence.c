@@ -74,38 +74,37 @@ static gloam_status apply(const sequence *self, cache_command command, gloam_err
     return self->cache->storage->apply(self->cache->storage, command, error);
 }
 
-static void write_table(const sequence *self, int32_t first, int32_t end) {
+static void write_table(sequence *self) {
+    const int32_t first = self->n_pages_written;
     const cache_command entries = {.action = CACHE_SET_TABLE,
                                    .index =
                                        self->slot * cache_table_length(&self->cache->shape) + first,
-                                   .count = end - first,
+                                   .count = self->n_pages - first,
                                    .from = self->pages + first};
-    if (first < end)
+    if (entries.count > 0)
         apply(self, entries, NULL);
+    self->n_pages_written = self->n_pages;
 }
 
 static void release_pages_from(sequence *self, int32_t index) {
     while (self->n_pages > index)
         cache_release_page(self->cache, self->pages[--self->n_pages]);
+    self->n_pages_written = MIN(self->n_pages_written, index);
 }
 
 void sequence_own_pages(sequence *self, int32_t first, int32_t end) {
     page_cache *cache = self->cache;
-    const int32_t end_page = CEIL_DIV(end, PAGE_ROWS);
-    int32_t first_changed = end_page;
-    for (int32_t i = first / PAGE_ROWS; i < end_page; i++) {
+    for (int32_t i = first / PAGE_ROWS; i < CEIL_DIV(end, PAGE_ROWS); i++) {
         if (i == self->n_pages) {
             self->pages[self->n_pages++] = cache_take_page(cache);
         } else if (cache_is_shared(cache, self->pages[i])) {
             const int32_t shared = self->pages[i];
             self->pages[i] = cache_copy_page(cache, shared);
             cache_release_page(cache, shared);
-        } else {
-            continue;
+            self->n_pages_written = MIN(self->n_pages_written, i);
         }
-        first_changed = MIN(first_changed, i);
     }
-    write_table(self, first_changed, end_page);
+    write_table(self);
 }
 
 /* ---- Going back ---- */
@@ -195,7 +194,6 @@ void sequence_put_page(sequence *self, int32_t index, int32_t page, const int32_
     cache_hold_page(self->cache, page);
     release_pages_from(self, index);
     self->pages[self->n_pages++] = page;
-    write_table(self, index, index + 1);
     memcpy(self->tokens + first, tokens, n_tokens * sizeof *tokens);
     self->settled_length = self->started_length = self->length = first + n_tokens;
 }

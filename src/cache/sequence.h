@@ -17,6 +17,7 @@ typedef struct sequence {
     int32_t settled_length;
     int32_t *pages; /* the host's copy of its page table */
     int32_t n_pages;
+    int32_t n_pages_written; /* The back end's table lacks the rest until the next batch. */
     /* The slot's states can be continued from any position of this range, which may be empty. */
     int32_t state_first, state_last;
     uint32_t n_cancellations; /* a started segment counts only if this has not changed since */
@@ -83,7 +84,8 @@ gloam_status sequence_fill(sequence *, int32_t length, uint64_t seed, gloam_erro
 
 /* ---- For the engine ---- */
 
-/* Gives it pages of its own for positions `first` to `end` - 1, which are within the context. */
+/* Gives it pages of its own for positions `first` to `end` - 1, which are within the context, and
+ * brings the back end's page table up to date. */
 void sequence_own_pages(sequence *, int32_t first, int32_t end);
 
 /* Makes room for a segment of n_rows after those that are started. The first n_tokens are known. */

@@ -55,12 +55,22 @@ typedef enum {
     CACHE_FILL
 } cache_action;
 
+/* Options of CACHE_READ for a page. */
+enum {
+    /* An MTP block's last row tells which token follows the page. This replaces it, which can
+     * change later drafts, but never the text. */
+    READ_HIDING_NEXT_TOKEN = 1,
+    /* Does not wait for the batch that is running, so all earlier writes to the page must have
+     * ended. It needs backend.read_concurrently. */
+    READ_CONCURRENTLY = 2
+};
+
 typedef struct {
     cache_action action;
     cache_unit unit;
     int32_t index, source, count;
     uint32_t seed;
-    bool hides_next_token; /* as in cache_read_page */
+    unsigned read_options;
     const void *from;
     void *to;
 } cache_command;

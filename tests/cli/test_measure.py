@@ -45,6 +45,16 @@ def test_bench_prints_a_table(gloam):
     assert "no test" in gloam.complaint("bench", "demo", "-p", 0, "-n", 0)
 
 
+def test_bench_reports_in_markdown(gloam):
+    report = gloam("bench", "demo", "-p", 4, "-n", 2, "-r", 1, "--report").stdout
+    heading, facts, checks, table = report.split("\n\n")
+    assert heading.startswith("### gloam ") and "- Back end: " in facts and " GB/s" in facts
+    assert checks.startswith("```text\n") and checks.endswith(" passed, 0 failed, 0 skipped\n```")
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert [row[0] for row in rows] == ["pp4", "tg2"]
+    assert all(float(row[1]) > 0 and row[3].endswith(" %") for row in rows)
+
+
 def test_perplexity_matches_the_golden(gloam):
     expected = read_json(f"goldens/{FLASH.stem}.json")["perplexity"]
     result = gloam.json("perplexity", "demo", "-f", HELDOUT)

@@ -283,7 +283,7 @@ static void a_failure_that_a_read_of_the_cache_meets_also_fails_the_batch(void *
     assert_ok(engine_start(self->engine, current, &error), &error);
     device->read = refuse_to_read;
     const int32_t page = sequence_hold_page(self->sequence, 0);
-    assert_int_equal(cache_read_page(&error, engine_cache(self->engine), page, 1, false, NULL),
+    assert_int_equal(cache_read_page(&error, engine_cache(self->engine), page, 1, 0, NULL),
                      GLOAM_ERROR_DEVICE);
     device->read = real.read;
     assert_fails_with(engine_finish(self->engine, current, &error), &error, "it waited");

@@ -54,7 +54,7 @@ static void stored_pages_continue_with_the_same_logits_and_drafts(void **state) 
     for (int32_t i = 0; i < N_PAGES; i++) {
         const int32_t page = sequence_hold_page(r->sequence, i);
         assert_ok(cache_read_page(bytes + i * page_bytes, engine_cache(r->engine), page,
-                                  MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), false, &error),
+                                  MIN(N_SAVED - i * PAGE_ROWS, PAGE_ROWS), 0, &error),
                   &error);
         cache_release_page(engine_cache(r->engine), page);
     }
@@ -85,7 +85,9 @@ static void read_before(char *bytes, rig *r, int32_t n_rows, int32_t next, bool 
     rig_prefill(r, r->sequence, r->text, n_rows);
     assert_ok(engine_settle(r->engine, r->sequence, next, NULL), NULL);
     const int32_t page = sequence_hold_page(r->sequence, 0);
-    assert_ok(cache_read_page(bytes, cache, page, n_rows, hides_next_token, NULL), NULL);
+    assert_ok(cache_read_page(bytes, cache, page, n_rows,
+                              hides_next_token ? READ_HIDING_NEXT_TOKEN : 0, NULL),
+              NULL);
     cache_release_page(cache, page);
 }
 

@@ -283,7 +283,7 @@ static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state
         assert_int_equal(sizes[i], n_rows[i] * position_bytes +
                                        n_rows[i] / POOL_SIZE * sizeof(float[2]) + checkpoint_bytes);
         bytes[i] = malloc(sizes[i]);
-        assert_ok(cache_read_page(bytes[i], cache, page, n_rows[i], false, NULL), NULL);
+        assert_ok(cache_read_page(bytes[i], cache, page, n_rows[i], 0, NULL), NULL);
         cache_release_page(cache, page);
     }
 

@@ -89,6 +89,14 @@ gloam_status read_back(backend *base, void *to, const void *address, size_t byte
     return finish(base, error);
 }
 
+gloam_status read_concurrently(backend *base, void *to, const void *address, size_t bytes,
+                               gloam_error *error) {
+    Device &device = device_of(base);
+    device.note(cudaMemcpyAsync(to, address, bytes, cudaMemcpyDefault, device.read_stream));
+    device.note(cudaStreamSynchronize(device.read_stream));
+    return device.report(error);
+}
+
 /* With `times`, [n_ops + 1], the card notes its clock around each operation. */
 void launch_all(Device &device, const program &p, uint64_t *times) {
     int n_split = 0;
@@ -195,6 +203,8 @@ void close_device(backend *base) {
         cudaFree(device->scratch);
     if (device->stream)
         cudaStreamDestroy(device->stream);
+    if (device->read_stream)
+        cudaStreamDestroy(device->read_stream);
     delete device;
 }
 
@@ -221,6 +231,7 @@ gloam_status count_cards(int *n_cards, int *driver, gloam_error *error) {
 gloam_status try_card(Device &device, const cudaDeviceProp &card, gloam_error *error) {
     device.note(cudaSetDevice(device.ordinal));
     device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
+    device.note(cudaStreamCreateWithFlags(&device.read_stream, cudaStreamNonBlocking));
     if (device.fault == cudaErrorMemoryAllocation)
         return FAIL(error, GLOAM_ERROR_MEMORY, "other programs have filled the %s", card.name);
     TRY(reserve(&device, sizeof(Features), error));
@@ -245,6 +256,9 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     device.note(cudaGetDeviceProperties(&card, device.ordinal));
     TRY(device.report(error));
     snprintf(device.device, sizeof device.device, "%.127s", card.name);
+    snprintf(device.driver, sizeof device.driver,
+             "CUDA %d.%d, compute capability %d.%d, %d multiprocessors", driver / 1000,
+             driver % 1000 / 10, card.major, card.minor, card.multiProcessorCount);
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_DEVICE, "the %s is older than Turing", card.name);
     memcpy(device.card, card.uuid.bytes, sizeof device.card);
@@ -292,6 +306,7 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     device->prepare = on_card<prepare_program>;
     device->read = on_card<read_back>;
     device->finish = on_card<finish>;
+    device->read_concurrently = on_card<read_concurrently>;
     device->forget = on_card<forget>;
     device->measure_peak = on_card<measure_peak>;
     device->split_cost = split_cost;

@@ -18,8 +18,8 @@ struct Split;
 struct Uploader;
 
 struct Device : backend {
-    int ordinal; /* the runtime's number for the card */
-    cudaStream_t stream;
+    int ordinal;                      /* the runtime's number for the card */
+    cudaStream_t stream, read_stream; /* The second is for backend.read_concurrently. */
     int n_multiprocessors;
     int shared_limit;  /* bytes of shared memory that a block may have */
     bool overlaps;     /* a kernel can start while its predecessor runs */

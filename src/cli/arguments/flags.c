@@ -99,7 +99,9 @@ const flag flags[] = {
     {"--draft", NULL, "N", FLAG_INTEGER, AT(engine.draft), IN_BENCH,
      "also time rounds of N MTP drafts and their check, none of them accepted", .max = MAX_DRAFTS},
     {"--profile", NULL, NULL, FLAG_SWITCH, AT(profile), IN_BENCH,
-     .help = "also time each operation"},
+     .help = "also time each operation", .excludes = "--report"},
+    {"--report", NULL, NULL, FLAG_SWITCH, AT(report), IN_BENCH,
+     .help = "also check the model's kernels, and print Markdown for a bug report", .excludes = "--json"},
 
     {"--file", "-f", "FILE", FLAG_TEXT, AT(file), IN_PERPLEXITY,
      .help = "the text to score; - is standard input", .required = true},

@@ -43,7 +43,7 @@ typedef struct {
     /* bench */
     number_list prompt_lengths, generation_lengths, depths, sequence_counts;
     int32_t repetitions;
-    bool profile;
+    bool profile, report;
 
     /* check, which also takes `depths` and `max_tokens` */
     check_filter filter;

@@ -3,6 +3,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
+#include "check/model.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/profile.h"
 #include "cli/models/load.h"
@@ -30,6 +31,7 @@ typedef struct {
     int32_t *checked;  /* [sequences, MAX_DRAFTS] */
     uint64_t random;
     json_t *results;
+    check_report checks; /* For --report. */
 } bench;
 
 static int32_t n_steps(const test *t) {
@@ -170,11 +172,12 @@ static gloam_status take_profile(profile *p, bench *b, const test *t, gloam_erro
     return status;
 }
 
-static gloam_status report(bench *b, const test *t, const char *name, const result *r,
-                           const profile *p, gloam_error *error) {
+static gloam_status print_result(bench *b, const test *t, const char *name, const result *r,
+                                 const profile *p, gloam_error *error) {
     if (!b->args->json) {
-        printf("%-24s %12.2f %10.2f %8.1f%%\n", name, r->tokens_per_s, r->deviation,
-               100 * r->roofline_share);
+        printf(b->args->report ? "| %s | %.2f | %.2f | %.1f %% |\n"
+                               : "%-24s %12.2f %10.2f %8.1f%%\n",
+               name, r->tokens_per_s, r->deviation, 100 * r->roofline_share);
         if (b->args->profile)
             profile_print(p, n_steps(t));
         return output_flush(error);
@@ -223,7 +226,7 @@ static gloam_status run_test(bench *b, const test *t, gloam_error *error) {
         status = take_profile(&p, b, t, error);
     progress_end(&bar);
     if (status == GLOAM_OK)
-        status = report(b, t, buffer_text(&name), &r, &p, error);
+        status = print_result(b, t, buffer_text(&name), &r, &p, error);
     if (status == GLOAM_OK && r.split.n_uses > 0)
         note_split(buffer_text(&name), &r.split);
     profile_free(&p);
@@ -244,6 +247,38 @@ static gloam_status run_lengths(bench *b, test t, const number_list *lengths, gl
     return GLOAM_OK;
 }
 
+/* The line is flushed, so that it survives a kernel that crashes or hangs. */
+static void print_check(void *unused, const char *line) {
+    (void)unused;
+    puts(line);
+    fflush(stdout);
+}
+
+/* Prints all that comes before the speeds. It names no path and no host. */
+static gloam_status begin_report(bench *b, gloam_error *error) {
+    const backend *device = engine_backend(b->engine);
+    const engine_plan *plan = engine_plan_of(b->engine);
+    printf("### gloam " GLOAM_VERSION " on %s\n\n- Back end: %s\n", device->device, device->name);
+    if (device->driver[0])
+        printf("- Driver: %s\n", device->driver);
+    printf("- Free memory: %.1f GB\n", (double)plan->memory.limit / 1e9);
+    printf("- Roofline: %.1f GB/s and %.1f GFLOP/s, as measured\n", b->peak.bytes_per_s / 1e9,
+           b->peak.flops_per_s / 1e9);
+    printf("- Model: %s, %.0f MB, with a cache of %s\n", b->model->name,
+           (double)plan->mapped_bytes / 1e6, quant_format_of(plan->cache_type)->name);
+    if (plan->n_resident_experts < plan->n_routed_experts)
+        printf("- Experts on the card: %d of %d\n", plan->n_resident_experts,
+               plan->n_routed_experts);
+    for (size_t i = 0; i < b->args->kernels.count; i++)
+        printf("- Forced kernel: %s\n", b->args->kernels.items[i]);
+    puts("\n```text");
+    b->checks.print = print_check;
+    const gloam_status status = check_model(&b->checks, b->engine, b->model, error);
+    printf("%zu passed, %zu failed, %zu skipped\n```\n\n", b->checks.n_passed, b->checks.n_failed,
+           b->checks.n_skipped);
+    return status;
+}
+
 /* One engine, just large enough for every test. */
 static gloam_status prepare(bench *b, gloam_error *error) {
     const options *args = b->args;
@@ -256,6 +291,10 @@ static gloam_status prepare(bench *b, gloam_error *error) {
     if (settings.draft > 0)
         settings.context += 1 + largest(&args->generation_lengths) * settings.draft;
     settings.n_sequences = MAX(1, largest(&args->sequence_counts));
+    if (args->report) {
+        settings.context = MAX(settings.context, CHECK_MODEL_POSITIONS);
+        settings.self_test = NULL; /* A faulty GPU gets a report too. */
+    }
     TRY(load_model(&b->model, args->model, args->draft_model, &args->engine, error));
     if (settings.draft > 0 && !b->model->config.has_mtp)
         return FAIL(error, GLOAM_ERROR_INPUT,
@@ -265,6 +304,8 @@ static gloam_status prepare(bench *b, gloam_error *error) {
     const backend *device = engine_backend(b->engine);
     fprintf(stderr, "%s on %s (%s); measured peaks %.1f GB/s and %.1f GFLOP/s\n", b->model->name,
             device->name, device->device, b->peak.bytes_per_s / 1e9, b->peak.flops_per_s / 1e9);
+    if (args->report)
+        TRY(begin_report(b, error));
 
     const size_t n_sequences = (size_t)settings.n_sequences;
     b->segments = calloc(n_sequences, sizeof *b->segments);
@@ -282,7 +323,9 @@ static gloam_status prepare(bench *b, gloam_error *error) {
 static gloam_status run_tests(bench *b, gloam_error *error) {
     const options *args = b->args;
     TRY(prepare(b, error));
-    if (!args->json)
+    if (args->report)
+        puts("| Test | Tokens/s | Deviation | Share of the roofline |\n|---|--:|--:|--:|");
+    else if (!args->json)
         printf("%-24s %12s %10s %9s\n", "test", "tokens/s", "deviation", "roofline");
     for (size_t i = 0; i < args->depths.count; i++) {
         const int32_t depth = args->depths.items[i];
@@ -292,6 +335,8 @@ static gloam_status run_tests(bench *b, gloam_error *error) {
         if (rounds.n_drafts > 0)
             TRY(run_lengths(b, rounds, &args->generation_lengths, error));
     }
+    if (b->checks.n_failed)
+        return FAIL(error, GLOAM_ERROR_NUMERIC, "%zu of the checks failed", b->checks.n_failed);
     return args->json ? output_json(json_incref(b->results), error) : GLOAM_OK;
 }
 
