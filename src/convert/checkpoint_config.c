@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "text/json.h"
@@ -15,6 +16,7 @@ typedef struct {
     model_source *source;
     gloam_status status;
     gloam_error *error;
+    json_t *asked; /* Its keys are the names of the settings that have been looked up. */
 } reading;
 
 static void refuse(reading *r, gloam_status status, const char *name, const char *complaint) {
@@ -26,6 +28,7 @@ static void refuse(reading *r, gloam_status status, const char *name, const char
  * transformers prefers the older, rope_scaling. A model with a vision tower has text_config. */
 static const json_t *setting(const reading *r, const char *name) {
     name = family_spelling(r->config->family, name, 0);
+    json_object_set_new(r->asked, name, json_true());
     const json_t *value = member_of(member_of(r->json, "rope_scaling"), name);
     value = value ? value : member_of(member_of(r->json, "rope_parameters"), name);
     value = value ? value : member_of(member_of(r->json, "text_config"), name);
@@ -139,9 +142,11 @@ static void refuse_variations(reading *r) {
         {lacks_multipliers, "residual_multiplier", "[1]"},
         {lacks_multipliers, "logits_scaling", "[1]"},
     };
-    for (size_t i = 0; i < COUNT_OF(fixed); i++)
+    for (size_t i = 0; i < COUNT_OF(fixed); i++) {
+        const json_t *value = setting(r, fixed[i].name);
         if (fixed[i].applies)
-            require_one_of(r, fixed[i].name, setting(r, fixed[i].name), fixed[i].values);
+            require_one_of(r, fixed[i].name, value, fixed[i].values);
+    }
     const json_t *kinds = setting(r, "layer_types");
     for (size_t i = 0; i < json_array_size(kinds); i++)
         require_one_of(r, "each of layer_types", json_array_get(kinds, i),
@@ -395,6 +400,42 @@ void checkpoint_list_layers(model_source *source, const model_config *config) {
     }
 }
 
+/* Settings that are for training or for other programs, that other code reads, or that the
+ * tensors and the settings above repeat. */
+static bool is_harmless(const char *name) {
+    static const char names[] =
+        " architectures model_type text_config vision_config rope_scaling rope_parameters dtype "
+        "torch_dtype moe_router_dtype initializer_range use_cache pretraining_tp ep_size seq_aux "
+        "output_router_logits output_attentions output_hidden_states return_dict aux_loss_alpha "
+        "router_aux_loss_coef tie_word_embeddings num_nextn_predict_layers num_mtp_layers "
+        "max_window_layers num_key_value_heads head_dim qk_head_dim first_k_dense_replace "
+        "index_topk_freq index_skip_topk_offset index_topk_pattern index_share_for_mtp_iteration "
+        "kda_layers full_attn_layers is_llama_config transformers.js_config unsloth_fixed ";
+    char word[96];
+    snprintf(word, sizeof word, " %s ", name);
+    const text_view text = view_of(name);
+    return name[0] == '_' || view_ends_with(text, view_of("_token_id")) ||
+           view_ends_with(text, view_of("_dropout")) || view_ends_with(text, view_of("_version")) ||
+           strstr(names, word);
+}
+
+/* A setting that gloam does not know may matter. It gets a key, so that whoever opens the file is
+ * warned of it. */
+static void record_unknown_settings(const reading *r, const json_t *settings) {
+    const char *name;
+    json_t *value;
+    json_object_foreach((json_t *)settings, name, value) {
+        if (json_is_null(value) || json_object_get(r->asked, name) || is_harmless(name))
+            continue;
+        char key[64];
+        snprintf(key, sizeof key, UNKNOWN_SETTING_KEY "%s", name);
+        if (json_object_get(r->asked, key))
+            continue;
+        json_object_set_new_nocheck(r->asked, key, json_true());
+        put_flag(r, key, true);
+    }
+}
+
 static void read_model(reading *r) {
     model_config *c = r->config;
     c->n_layers = get_size(r, "num_hidden_layers", NO_DEFAULT, MAX_LAYERS - 1);
@@ -424,11 +465,16 @@ static void read_model(reading *r) {
     if (c->family->has_indexer)
         read_indexer(r);
     family_assign_layers(c);
+    const json_t *const places[] = {r->json, setting(r, "text_config"), setting(r, "rope_scaling"),
+                                    setting(r, "rope_parameters"),
+                                    setting(r, "linear_attn_config")};
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        record_unknown_settings(r, places[i]);
 }
 
 gloam_status checkpoint_read_config(model_config *config, model_source *source, const json_t *json,
                                     gloam_error *error) {
-    reading r = {json, config, source, GLOAM_OK, error};
+    reading r = {json, config, source, GLOAM_OK, error, json_object()};
     const model_family *family;
     r.status = family_of_model_type(&family, view_of_json(member_of(json, "model_type")), error);
     if (r.status == GLOAM_OK) {
@@ -438,6 +484,7 @@ gloam_status checkpoint_read_config(model_config *config, model_source *source, 
         refuse_variations(&r);
         read_model(&r);
     }
+    json_decref(r.asked);
     if (r.status != GLOAM_OK)
         error_prefix(error, "config.json");
     return r.status;

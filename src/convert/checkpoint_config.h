@@ -4,6 +4,9 @@
 
 #include "convert/source.h"
 
+/* The key of a setting that gloam does not know is the architecture, this, and the setting. */
+#define UNKNOWN_SETTING_KEY "config_json."
+
 /* Reads config.json's object, and adds the model's keys to the source, but for the count of blocks.
  * Of the configuration it fills what the tables of tensors need. */
 gloam_status checkpoint_read_config(model_config *, model_source *, const json_t *json,

@@ -13,7 +13,8 @@
 
 enum {
     MAX_RANGE_BYTES = 1 << 30, /* The hub may refuse to send tens of gigabytes in one response. */
-    READ_BYTES = 1 << 18
+    READ_BYTES = 1 << 18,
+    MAX_SMALL_FILE_BYTES = 64 << 20 /* It admits the largest tokenizers. */
 };
 
 #define INCOMPLETE ".incomplete"
@@ -84,7 +85,7 @@ static bool is_sound(download *self, const hub_file *file, const char *path) {
     const os_file_info found = os_path_info(path);
     if (found.kind != OS_REGULAR || found.size != file->size)
         return false;
-    if (!is_in_git(file))
+    if (!file->hash || file->size > MAX_SMALL_FILE_BYTES)
         return true;
     self->file = file;
     os_file *opened;
@@ -256,6 +257,33 @@ static gloam_status fetch_files(download *self, gloam_error *error) {
         if (!is_in_snapshot(self, &files[i]))
             TRY(hub_cache_link(self->cache, model, &files[i], error));
     return GLOAM_OK;
+}
+
+/* A file that another client downloaded has no hash in its tree, but its blob is named by one. */
+static bool is_intact(download *self, hub_file file) {
+    const cache_path path = hub_cache_file(self->cache, self->model, file.path);
+    buffer blob = {0};
+    if (!file.hash && os_real_path(&blob, path.text, NULL) == GLOAM_OK) {
+        const char *name = blob.data + view_after_last(view_of_buffer(&blob), '/');
+        file.hash = is_hash(name, SHA1_DIGITS) || is_hash(name, SHA256_DIGITS) ? name : NULL;
+    }
+    const bool matches = is_sound(self, &file, path.text);
+    buffer_free(&blob);
+    return matches;
+}
+
+gloam_status download_verify(const snapshot *model, const char *cache, gloam_error *error) {
+    const http_client none = {0};
+    download self = {model, cache, &none, .hash = EVP_MD_CTX_new(), .block = malloc(READ_BYTES)};
+    gloam_status status = self.hash && self.block ? GLOAM_OK : FAIL_MEMORY(error);
+    for (size_t i = 0; status == GLOAM_OK && i < snapshot_n_files(model); i++)
+        if (!is_intact(&self, snapshot_files(model)[i]))
+            status = FAIL(error, GLOAM_ERROR_IO,
+                          "%s of %s is damaged in the cache; 'gloam pull' replaces it",
+                          snapshot_files(model)[i].path, model->name.repository);
+    EVP_MD_CTX_free(self.hash);
+    free(self.block);
+    return status;
 }
 
 gloam_status download_snapshot(const snapshot *model, const char *cache, const http_client *client,

@@ -10,4 +10,7 @@
 gloam_status download_snapshot(const snapshot *, const char *cache, const http_client *,
                                bool any_architecture, gloam_error *);
 
+/* Hashes the small files of a snapshot that is in the cache, and fails if one is damaged. */
+gloam_status download_verify(const snapshot *, const char *cache, gloam_error *);
+
 #endif

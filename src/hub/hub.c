@@ -61,6 +61,11 @@ static gloam_status locate(buffer *path, lookup *self, gloam_error *error) {
     if (self->cached.name.is_quant_open && options->measure)
         keep_cached_quant(self);
     self->is_cached = hub_cache_find(&self->cached, settings->cache);
+    if (self->is_cached && download_verify(&self->cached, settings->cache, error) != GLOAM_OK) {
+        if (settings->is_offline)
+            return GLOAM_ERROR_IO;
+        self->is_cached = false;
+    }
     if (self->is_cached && self->cached.is_exact && !options->wants_newest)
         return append_path(path, &self->cached, settings->cache, error);
     if (settings->is_offline && !self->is_cached) {

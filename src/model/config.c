@@ -359,6 +359,32 @@ static gloam_status read_sampling(sampling *how, const loader *load) {
     return gguf_get_real(&how->min_p, file, "general.sampling.min_p", 0, 1, error);
 }
 
+/* Keys that repeat what the tensors say, or that have no effect on a model that is accepted. */
+static const char *const HARMLESS_KEYS[] = {"vocab_size",
+                                            "feed_forward_length",
+                                            "expert_count",
+                                            "expert_used_count",
+                                            "expert_feed_forward_length",
+                                            "expert_shared_count",
+                                            "expert_shared_feed_forward_length",
+                                            "expert_weights_norm",
+                                            "expert_weights_scale",
+                                            "attention.head_count_kv",
+                                            "attention.key_length",
+                                            "attention.value_length",
+                                            "attention.key_length_mla",
+                                            "attention.value_length_mla",
+                                            "attention.layer_norm_epsilon",
+                                            "attention.indexer.top_k_frequency",
+                                            "attention.indexer.skip_top_k_offset",
+                                            "rope.freq_base",
+                                            "rope.scaling.original_context_length",
+                                            "trunk_block_count",
+                                            "layer_types",
+                                            "tensor_data_layout",
+                                            "pooling_type",
+                                            NULL};
+
 gloam_status config_read(const loader *load) {
     model_config *config = &load->model->config;
     TRY(read_architecture(load));
@@ -382,5 +408,6 @@ gloam_status config_read(const loader *load) {
     family_assign_layers(config);
     if (config->family->has_indexer)
         TRY(read_indexer(load));
+    loader_warn_of_unread_keys(load, HARMLESS_KEYS);
     return read_sampling(&config->suggested, load);
 }

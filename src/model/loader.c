@@ -6,7 +6,7 @@
 #include <string.h>
 
 loader loader_at(const loader *from, int32_t layer) {
-    return (loader){from->model, from->file, layer, from->error};
+    return (loader){from->model, from->file, layer, from->error, from->is_key_read};
 }
 
 void loader_warn(const loader *load, const char *format, ...) {
@@ -57,11 +57,38 @@ static full_name key_name(const loader *load, const char *name) {
 }
 
 full_name loader_key(const loader *load, const char *name) {
+    const gguf_value *first = NULL;
+    full_name key = key_name(load, name);
     const char *spelling;
-    for (size_t i = 0; (spelling = family_spelling(load->model->config.family, name, i)); i++)
-        if (gguf_find(load->file, key_name(load, spelling).text))
-            return key_name(load, spelling);
-    return key_name(load, name);
+    for (size_t i = 0; (spelling = family_spelling(load->model->config.family, name, i)); i++) {
+        const gguf_value *value = gguf_find(load->file, key_name(load, spelling).text);
+        if (value && load->is_key_read)
+            load->is_key_read[value - load->file->values] = true;
+        if (value && !first) {
+            first = value;
+            key = key_name(load, spelling);
+        }
+    }
+    return key;
+}
+
+void loader_warn_of_unread_keys(const loader *load, const char *const *harmless) {
+    for (; *harmless; harmless++)
+        loader_key(load, *harmless);
+    const full_name prefix = key_name(load, "");
+    const gguf_value *first = NULL;
+    size_t n_unread = 0;
+    for (size_t i = 0; i < load->file->n_values; i++) {
+        const gguf_value *value = &load->file->values[i];
+        const text_view key = {value->key.data, value->key.length};
+        if (!load->is_key_read[i] && view_starts_with(key, view_of(prefix.text)) && n_unread++ == 0)
+            first = value;
+    }
+    if (first)
+        loader_warn(load,
+                    "gloam does not know the key %.*s%s; if that changes the model's maths, "
+                    "the answers will be wrong",
+                    GGUF_PRINTED(first->key), n_unread > 1 ? ", among others" : "");
 }
 
 gloam_status loader_require_key(const loader *load, const char *name) {

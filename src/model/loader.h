@@ -10,6 +10,7 @@ typedef struct {
     const gguf *file;
     int32_t layer; /* tensors' names follow "blk.<layer>.", unless it is NO_LAYER */
     gloam_error *error;
+    bool *is_key_read; /* [file->n_values], which loader_key sets; or NULL */
 } loader;
 
 typedef struct {
@@ -30,6 +31,10 @@ gloam_status loader_require_key(const loader *, const char *name);
 gloam_status loader_integer(int32_t *integer, const loader *, const char *name, int32_t min,
                             int32_t max);
 gloam_status loader_real(float *real, const loader *, const char *name, float min, float max);
+
+/* Warns of the architecture's keys that no step has read, unless they are among `harmless`, a list
+ * that ends with NULL. */
+void loader_warn_of_unread_keys(const loader *, const char *const *harmless);
 
 /* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
 gloam_status loader_measure(int32_t *size, const loader *, const char *name, int axis,

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "model/family.h"
 #include "model/loader.h"
@@ -14,6 +15,7 @@ void model_close(gloam_model *model) {
     tokenizer_close(model->tokenizer);
     gguf_close(model->draft_file);
     gguf_close(model->file);
+    free(model->path);
     free(model);
 }
 
@@ -64,8 +66,12 @@ static gloam_status read_text_side(const loader *load) {
 }
 
 static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_error *error) {
-    const loader load = {model, model->file, NO_LAYER, error};
-    TRY(config_read(&load));
+    const loader load = {model, model->file, NO_LAYER, error, NULL};
+    loader of_keys = load;
+    of_keys.is_key_read = calloc(model->file->n_values + 1, sizeof(bool));
+    const gloam_status status = of_keys.is_key_read ? config_read(&of_keys) : FAIL_MEMORY(error);
+    free(of_keys.is_key_read);
+    TRY(status);
     TRY(weights_bind_trunk(&load));
     if (with_own_mtp)
         TRY(weights_bind_mtp(&load));
@@ -74,7 +80,8 @@ static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_erro
 
 static gloam_status attach_draft(gloam_model *model, const char *path, gloam_error *error) {
     TRY(gguf_open(&model->draft_file, path, error));
-    gloam_status status = weights_bind_mtp(&(loader){model, model->draft_file, NO_LAYER, error});
+    gloam_status status =
+        weights_bind_mtp(&(loader){model, model->draft_file, NO_LAYER, error, NULL});
     if (status == GLOAM_OK && !model->config.has_mtp)
         status = FAIL(
             error, GLOAM_ERROR_INPUT,
@@ -85,8 +92,8 @@ static gloam_status attach_draft(gloam_model *model, const char *path, gloam_err
     return status;
 }
 
-/* Takes over `file`, which errors call `label`. */
-static gloam_status open_from(gloam_model **opened, gguf *file, const char *label,
+/* Takes over `file`. `path` is NULL if that is in memory. */
+static gloam_status open_from(gloam_model **opened, gguf *file, const char *path,
                               const char *draft_path, gloam_error *error) {
     gloam_model *model = calloc(1, sizeof *model);
     if (!model) {
@@ -94,9 +101,10 @@ static gloam_status open_from(gloam_model **opened, gguf *file, const char *labe
         return FAIL_MEMORY(error);
     }
     model->file = file;
-    gloam_status status = read_model(model, !draft_path, error);
+    model->path = strdup(path ? path : "");
+    gloam_status status = model->path ? read_model(model, !draft_path, error) : FAIL_MEMORY(error);
     if (status != GLOAM_OK)
-        error_prefix(error, "%s", label);
+        error_prefix(error, "%s", path ? path : "the model in memory");
     else if (draft_path)
         status = attach_draft(model, draft_path, error);
     if (model_check_files(model, error) != GLOAM_OK)
@@ -121,5 +129,5 @@ gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t si
     gguf *file;
     *model = NULL;
     TRY(gguf_open_memory(&file, bytes, size, error));
-    return open_from(model, file, "the model in memory", draft_path, error);
+    return open_from(model, file, NULL, draft_path, error);
 }

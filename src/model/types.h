@@ -171,6 +171,7 @@ struct gloam_model {
     char warnings[MAX_MODEL_WARNINGS][256];
     int n_warnings;
 
+    char *path; /* As it was given to model_open. It is empty for a model in memory. */
     gguf *file;
     gguf *draft_file;          /* or NULL */
     struct model_copy *copies; /* the weights that could not be used where they lie */

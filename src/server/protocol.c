@@ -92,12 +92,27 @@ void response_next_choice(response *r, runtime_request *next) {
     r->has_begun = r->has_echoed = false;
 }
 
+/* Whether the block is a call whose start was streamed, and which then turned out to be text. */
+static bool is_garbled_call(const response *r, size_t index) {
+    const block *call = response_block(r, index);
+    return call->kind == BLOCK_CALL && call->is_void && index + 1 < r->request->transcript.n_blocks;
+}
+
 void response_update(response *r) {
     const protocol *api = r->protocol;
     if (!r->has_begun)
         api->begin(r);
     r->has_begun = true;
     for (request_event event; request_next_event(&event, r->request);) {
+        /* Clients repair unfinished arguments and run the call, unless the stream fails. */
+        if (event.kind == EVENT_CLOSE && !api->retracts_calls && is_garbled_call(r, event.block)) {
+            api->fail(
+                r, (failure){
+                       500, "server_error",
+                       "the model garbled a tool call after its start had been sent; try again"});
+            r->has_ended = true;
+            return;
+        }
         if (event.kind == EVENT_OPEN && api->open)
             api->open(r, event.block);
         else if (event.kind == EVENT_TEXT)

@@ -57,6 +57,7 @@ struct protocol {
     json_t *(*whole)(response *); /* Called for each choice; gives the response so far. */
 
     bool streams_overflow; /* A prompt that is too long fails within the stream. */
+    bool retracts_calls;   /* It can say that a call which it has begun is incomplete. */
     void (*begin)(response *);
     void (*open)(response *, size_t block);
     void (*grow)(response *, size_t block, text_view added);

@@ -212,11 +212,13 @@ static gloam_status answer_properties(exchange *self, gloam_error *error) {
                   "top_p", decimal_of(how->top_p), "min_p", decimal_of(how->min_p));
     exchange_send_json(
         self, MHD_HTTP_OK,
-        json_pack("{s{si so} si so ss so so so s{sb sb} ss}", "default_generation_settings",
+        json_pack("{s{si so} si so so ss so so so s{sb sb} ss}", "default_generation_settings",
                   "n_ctx", plan->context, "params", params, "total_slots", plan->n_sequences,
-                  "model_alias", json_copy(self->server->model_name), "chat_format",
-                  chat_format_name(defaults->format), "chat_template", template_of(model),
-                  "bos_token", token_named(model, "tokenizer.ggml.bos_token_id"), "eos_token",
+                  "model_alias", json_copy(self->server->model_name), "model_path",
+                  json_of_any_bytes(view_of(model->path[0] ? model->path : model->name)),
+                  "chat_format", chat_format_name(defaults->format), "chat_template",
+                  template_of(model), "bos_token",
+                  token_named(model, "tokenizer.ggml.bos_token_id"), "eos_token",
                   token_named(model, "tokenizer.ggml.eos_token_id"), "modalities", "vision", false,
                   "audio", false, "build_info", "gloam " GLOAM_VERSION));
     return GLOAM_OK;

@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import subprocess
 from pathlib import Path
@@ -201,6 +202,15 @@ def refusal(gloam, folder, out, *flags):
 def test_a_bad_config_is_refused(gloam, tmp_path, out, small, change, words):
     small.config |= change
     assert words in refusal(gloam, small.write(tmp_path / "m"), out)
+
+
+def test_an_unknown_setting_is_named_when_converting_and_when_running(gloam, tmp_path, out, small):
+    assert "warning" not in gloam("convert", small.write(tmp_path / "plain"), out).stderr
+    out.unlink()
+    small.config |= {"value_scale": 2, "use_cache": True, "unset": None}
+    converted = gloam("convert", small.write(tmp_path / "m"), out).stderr
+    for message in converted, gloam("run", out, "--raw", "-p", "the", "-n", 1).stderr:
+        assert re.findall(r"config_json\.(\w+)", message) == ["value_scale"]
 
 
 def template(*pieces):

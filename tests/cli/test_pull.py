@@ -176,6 +176,20 @@ def test_a_damaged_small_file_is_discarded_or_replaced(gloam, hub, cache, tmp_pa
     assert (pull(gloam) / "config.json").read_bytes() == sound
 
 
+@pytest.mark.parametrize("has_tree", [True, False])
+def test_run_does_not_use_a_damaged_small_file(gloam, hub, cache, tmp_path, monkeypatch, has_tree):
+    serve_checkpoint(hub, tmp_path)
+    config = pull(gloam) / "config.json"
+    if not has_tree:  # as after a download by another client
+        next(cache.rglob(f"{COMMIT}.json")).unlink()
+    config.write_bytes(hub.files["config.json"].replace(b"1", b"2"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "config.json of owner/repo is damaged" in gloam.complaint("run", NAME, *RUN)
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    gloam("run", NAME, *RUN)
+    assert config.read_bytes() == hub.files["config.json"]
+
+
 def test_an_unknown_architecture_is_refused_before_its_weights_arrive(gloam, hub, cache, tmp_path):
     serve_checkpoint(hub, tmp_path)
     config = json.loads(hub.files["config.json"]) | {"model_type": "mamba"}

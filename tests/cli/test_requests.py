@@ -188,6 +188,15 @@ def test_a_garbled_call_is_text_in_a_stream_too(server):
             done = [event.item for event in stream if event.type == "response.output_item.done"]
             assert [item.status for item in done if item.type == "function_call"] == ["incomplete"]
             assert "function_call" not in [item.type for item in stream.get_final_response().output]
+        # The other APIs cannot take a call back, so their streams fail.
+        with pytest.raises(openai.APIError, match="garbled a tool call"):
+            list(
+                client.chat.completions.create(
+                    **body_of(CHAT, WEATHER, tools=TOOLS, max_tokens=600), stream=True, **fields
+                )
+            )
+    with server.sdk(anthropic) as client, pytest.raises(anthropic.APIError, match="garbled a tool"):
+        list(client.messages.create(**request | {"max_tokens": 600}, stream=True, **fields))
 
 
 def test_choices_share_the_work_of_compiling_a_grammar(server):

@@ -94,3 +94,4 @@ def test_props_name_the_special_tokens(server):
     props = server.json("/props")
     assert len(server.tokens(props["eos_token"])) == 1
     assert "<|assistant|>" in props["chat_template"]
+    assert props["model_path"].endswith(".gguf")

@@ -216,6 +216,19 @@ static void keys_for_other_maths_are_refused_unless_neutral(void **state) {
     }
 }
 
+static void an_unknown_key_gets_a_warning(void **state) {
+    (void)state;
+    rewrite *edit = rewrite_open(LLAMA);
+    rewrite_real(edit, ".attention.value_scale", 2);
+    gloam_model *model;
+    gloam_error error;
+    assert_ok(model_open(&model, rewrite_save(edit, "unknown.gguf").text, NULL, &error), &error);
+    assert_int_equal(model->n_warnings, 1);
+    assert_non_null(strstr(model->warnings[0], "llama.attention.value_scale"));
+    model_close(model);
+    rewrite_close(edit);
+}
+
 static void a_vocabulary_without_chatml_gets_a_warning(void **state) {
     (void)state;
     int32_t types[VOCABULARY] = {0}; /* all normal */
@@ -280,6 +293,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(heads_that_do_not_fit_are_refused),
         cmocka_unit_test(what_would_change_the_answers_is_refused),
         cmocka_unit_test(keys_for_other_maths_are_refused_unless_neutral),
+        cmocka_unit_test(an_unknown_key_gets_a_warning),
         cmocka_unit_test(a_vocabulary_without_chatml_gets_a_warning),
         ON(chatml_ends_a_turn_and_keeps_text_as_text, "ref", LLAMA),
         ON(bytes_without_a_token_are_left_out, "ref", LLAMA),

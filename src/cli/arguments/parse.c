@@ -77,7 +77,7 @@ typedef struct {
     options *options;
     const command *command;
     char **rest;
-    bool args[MAX_FLAGS];
+    bool is_given[MAX_FLAGS];
 } parser;
 
 static const flag *find_accepted(text_view name, const command *c) {
@@ -86,7 +86,7 @@ static const flag *find_accepted(text_view name, const command *c) {
 }
 
 static gloam_status take_flag(parser *p, const flag *f, const char *value, gloam_error *error) {
-    p->args[f - flags] = true;
+    p->is_given[f - flags] = true;
     if (f->commands & p->command->bit)
         return value_store(p->options, f, value, error);
     fprintf(stderr, "gloam: %s has no effect on %s\n", f->name, p->command->name);
@@ -137,9 +137,9 @@ static gloam_status parse_flag(parser *p, const char *argument, gloam_error *err
 
 static gloam_status apply_rules(parser *p, const flag *f, gloam_error *error) {
     const flag *excluded = f->excludes ? find_flag(view_of(f->excludes), p->command->bit) : NULL;
-    if (p->args[f - flags] && excluded && p->args[excluded - flags])
+    if (p->is_given[f - flags] && excluded && p->is_given[excluded - flags])
         return FAIL(error, GLOAM_ERROR_INPUT, "%s cannot go with %s", f->name, excluded->name);
-    if (p->args[f - flags])
+    if (p->is_given[f - flags])
         return GLOAM_OK;
     if (f->required)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s needs %s %s", p->command->name, f->name,
@@ -182,7 +182,7 @@ gloam_status parse_options(options *parsed, bool *wants_help, const command *c, 
                     "%s needs a model: a GGUF file, a folder, hf:OWNER/REPO or demo", c->name);
     if (parsed->operands.count < count_operands(c))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s needs%s", c->name, c->operands);
-    p.args[find_flag(view_of("--model"), SHARED) - flags] = parsed->model != NULL;
+    p.is_given[find_flag(view_of("--model"), SHARED) - flags] = parsed->model != NULL;
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)
             TRY(apply_rules(&p, f, error));

@@ -4,6 +4,7 @@
 #include "cli/models/demo.h"
 #include "cli/models/locate.h"
 #include "cli/terminal/long_task.h"
+#include "convert/checkpoint_config.h"
 
 static void print_plan(const conversion *plan) {
     size_t n_weights = 0;
@@ -28,8 +29,20 @@ static void warn_of_requantising(const conversion *plan) {
         }
 }
 
+static void warn_of_unknown_settings(const conversion *plan) {
+    for (size_t i = 0; i < metadata_count(&plan->source.keys); i++) {
+        const gguf_string key = metadata_values(&plan->source.keys)[i].key;
+        if (view_contains((text_view){key.data, key.length}, "." UNKNOWN_SETTING_KEY))
+            fprintf(
+                stderr,
+                "gloam: warning: %.*s is a setting that gloam does not know, and does not apply\n",
+                GGUF_PRINTED(key));
+    }
+}
+
 static gloam_status write_plan(const conversion *plan, const char *path, gloam_error *error) {
     warn_of_requantising(plan);
+    warn_of_unknown_settings(plan);
     long_task task;
     const gloam_status status = convert_write(plan, path, long_task_begin(&task, "Writing"), error);
     long_task_end(&task);

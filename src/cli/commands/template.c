@@ -60,14 +60,14 @@ static json_t *json_of_transcript(const transcript *parsed, bool turn_ended) {
                      "finish_reason", finish);
 }
 
-static gloam_status parse_output(transcript *parsed, const json_t *args, chat_format format,
+static gloam_status parse_output(transcript *parsed, const json_t *input, chat_format format,
                                  gloam_error *error) {
-    const json_t *output = json_object_get(args, "output"),
-                 *prompt = member_of(args, "prompt_ends_with");
+    const json_t *output = json_object_get(input, "output"),
+                 *prompt = member_of(input, "prompt_ends_with");
     if (!json_is_string(output))
         return FAIL(error, GLOAM_ERROR_INPUT, "the input needs the model's text as \"output\"");
-    const bool turn_ended = !member_is(args, "stopped_by", "max_tokens");
-    parsed->tools = json_object_get(args, "tools");
+    const bool turn_ended = !member_is(input, "stopped_by", "max_tokens");
+    parsed->tools = json_object_get(input, "tools");
     const char *opening =
         format >= CHAT_CHATML || format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>";
     transcript_start(parsed, NULL, format, prompt ? view_of_json(prompt) : view_of(opening));

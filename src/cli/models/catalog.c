@@ -16,7 +16,7 @@ gloam_status catalog_list(json_t *ids, gloam_error *error) {
     return status;
 }
 
-typedef gloam_status model_writer(buffer *, const stored_model *, gloam_error *);
+typedef gloam_status model_writer(buffer *, const library *, const stored_model *, gloam_error *);
 
 static gloam_status look_up(buffer *out, model_writer *append, const char *name,
                             gloam_error *error) {
@@ -30,12 +30,14 @@ static gloam_status look_up(buffer *out, model_writer *append, const char *name,
     if (status == GLOAM_OK)
         status = library_find(&model, &stored, name, true, error);
     if (status == GLOAM_OK)
-        status = append(out, model, error);
+        status = append(out, &stored, model, error);
     library_free(&stored);
     return status;
 }
 
-static gloam_status append_id(buffer *id, const stored_model *model, gloam_error *error) {
+static gloam_status append_id(buffer *id, const library *stored, const stored_model *model,
+                              gloam_error *error) {
+    (void)stored;
     buffer_append_text(id, library_name(model).text);
     return buffer_status(id, error);
 }

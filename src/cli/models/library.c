@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "cli/models/converted.h"
+#include "hub/download.h"
 #include "hub/storage.h"
 #include "text/view.h"
 
@@ -98,7 +99,19 @@ gloam_status library_find(const stored_model **found, const library *self, const
     return n_matches == 1 ? GLOAM_OK : GLOAM_ERROR_INPUT;
 }
 
-gloam_status library_gguf(buffer *path, const stored_model *model, gloam_error *error) {
+static gloam_status verify(const library *self, const stored_model *model, gloam_error *error) {
+    snapshot files = {.name = model->name};
+    const bool is_cached =
+        model->kind != STORED_CONVERSION && hub_cache_find(&files, self->settings.cache);
+    const gloam_status status =
+        is_cached ? download_verify(&files, self->settings.cache, error) : GLOAM_OK;
+    snapshot_free(&files);
+    return status;
+}
+
+gloam_status library_gguf(buffer *path, const library *self, const stored_model *model,
+                          gloam_error *error) {
+    TRY(verify(self, model, error));
     if (model->kind == STORED_CHECKPOINT)
         return converted_path(path, model->path.text, strchr(model->name.repository, '/') + 1, NULL,
                               error);

@@ -23,7 +23,7 @@ gloam_status library_find(const stored_model **, const library *, const char *na
                           gloam_error *);
 
 /* Appends the path of the model's GGUF file. It converts a checkpoint, but downloads nothing. */
-gloam_status library_gguf(buffer *path, const stored_model *, gloam_error *);
+gloam_status library_gguf(buffer *path, const library *, const stored_model *, gloam_error *);
 
 gloam_status library_remove(size_t *n_freed, const library *, const stored_model *, gloam_error *);
 
