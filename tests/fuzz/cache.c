@@ -94,43 +94,43 @@ static void save(const page_plan *plan, size_t row_bytes) {
 }
 
 /* What is restored is a start of the text, the model can go on from it, and no page is lost. */
-static void resume(engine *runner, size_t max_disk_bytes) {
-    const int32_t n_free = cache_n_free_pages(engine_cache(runner));
+static void resume(engine *eng, size_t max_disk_bytes) {
+    const int32_t n_free = cache_n_free_pages(engine_cache(eng));
     const fuzz_path folder = fuzz_scratch("");
     prefix_cache *cache;
     sequence *resumed;
-    REQUIRE_OK(prefixes_open(&cache, engine_cache(runner), identity,
+    REQUIRE_OK(prefixes_open(&cache, engine_cache(eng), identity,
                              &(disk_options){folder.text, max_disk_bytes, INFINITY}, ignore, NULL));
-    REQUIRE_OK(sequence_create(&resumed, runner, NULL));
+    REQUIRE_OK(sequence_create(&resumed, eng, NULL));
     prefix_chain chain;
     REQUIRE_OK(prefix_chain_create(&chain, cache, scope, text, 0, NULL));
     REQUIRE(prefixes_restore(cache, resumed, &chain, text, N_TEXT_TOKENS - 1, INFINITY));
     const int32_t length = sequence_length(resumed);
-    REQUIRE(sequence_common_prefix(resumed, text, N_TEXT_TOKENS) == length);
+    REQUIRE(memcmp(sequence_tokens(resumed), text, length * sizeof *text) == 0);
     const segment next = {resumed,     text + length, 1,
                           PASS_DECODE, OUTPUT_LAST,   .chosen = &(int32_t){0}};
-    const gloam_status status = engine_step(runner, &next, 1, NULL);
+    const gloam_status status = engine_step(eng, &next, 1, NULL);
     REQUIRE(status == GLOAM_OK || status == GLOAM_ERROR_NUMERIC);
     prefixes_keep(cache, resumed, &chain, length);
     prefix_chain_free(&chain);
     sequence_free(resumed);
     prefixes_close(cache);
-    REQUIRE(cache_n_free_pages(engine_cache(runner)) == n_free);
+    REQUIRE(cache_n_free_pages(engine_cache(eng)) == n_free);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static engine *runner;
-    if (!runner) {
+    static engine *eng;
+    if (!eng) {
         const engine_options options = {
             .backend = "cpu", .n_threads = 1, .context = N_TEXT_TOKENS, .pool_tokens = 1024};
-        REQUIRE_OK(engine_open(&runner, fuzz_model(), &options, NULL));
+        REQUIRE_OK(engine_open(&eng, fuzz_model(), &options, NULL));
         for (size_t i = 0; i < COUNT_OF(text); i++)
             text[i] = (int32_t)i;
     }
     const size_t n_pages = MIN(size / sizeof(page_plan), MAX_PAGES);
     for (size_t i = 0; i < n_pages; i++)
-        save((const page_plan *)data + i, engine_plan_of(runner)->cache_bytes_per_token);
-    resume(runner, size % sizeof(page_plan) ? (size_t)data[size - 1] << 8 : SIZE_MAX);
+        save((const page_plan *)data + i, engine_plan_of(eng)->cache_bytes_per_token);
+    resume(eng, size % sizeof(page_plan) ? (size_t)data[size - 1] << 8 : SIZE_MAX);
     glob_t found = list_files();
     for (size_t i = 0; i < found.gl_pathc; i++)
         unlink(found.gl_pathv[i]);

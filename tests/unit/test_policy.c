@@ -104,7 +104,7 @@ static void look_up_continues_the_longest_match(void **state) {
     assert_int_equal(lookup_draft(drafts, 3, &table, text, 21), 3);
     assert_memory_equal(drafts, ((int32_t[]){8, 8, 8}), sizeof drafts);
 
-    lookup_truncate(&table, 3);
+    table.n_indexed = 0; /* as for another request */
     text[3] = text[4] = text[5] = 8;
     assert_int_equal(lookup_draft(drafts, 3, &table, text, 6), 0);
     lookup_free(&table);
