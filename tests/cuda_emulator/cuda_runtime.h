@@ -33,6 +33,7 @@ enum {
     cudaStreamCaptureModeRelaxed,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
     cudaFuncAttributePreferredSharedMemoryCarveout,
+    cudaLaunchAttributeCooperative,
     cudaLaunchAttributeProgrammaticStreamSerialization
 };
 
@@ -54,6 +55,7 @@ struct cudaDeviceProp {
     } uuid;
     int integrated;
     size_t totalGlobalMem;
+    int cooperativeLaunch = 1, l2CacheSize = 4 << 20;
 };
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
@@ -61,7 +63,7 @@ struct cudaFuncAttributes {
 struct cudaLaunchAttribute {
     int id;
     struct {
-        int programmaticStreamSerializationAllowed;
+        int cooperative, programmaticStreamSerializationAllowed;
     } val;
 };
 struct cudaLaunchConfig_t {
@@ -125,7 +127,12 @@ inline cudaError_t cudaFree(void *address) {
 #define cudaMallocHost cudaMalloc
 #define cudaFreeHost cudaFree
 #define cudaMemcpyAsync(to, from, bytes, kind, stream) (memcpy(to, from, bytes), cudaSuccess)
-#define cudaMemsetAsync(to, byte, bytes, stream) (memset(to, byte, bytes), cudaSuccess)
+
+inline cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
+    const auto fill = [=] { memset(to, byte, bytes); };
+    stream->capture ? stream->capture->push_back(fill) : (void)fill();
+    return cudaSuccess;
+}
 
 template <class... Arguments>
 cudaError_t nothing_to_do(Arguments...) {

@@ -21,7 +21,7 @@ struct Copy {
 };
 
 struct Thread {
-    enum { READY, AT_BARRIER, ENDED } state;
+    enum { READY, WAITING, AT_BARRIER, ENDED } state;
     fiber place;
     std::deque<std::vector<Copy>> committed;
     std::vector<Copy> copies;
@@ -45,8 +45,7 @@ void live() {
     }
 }
 
-/* Returns whether any of its threads waits at a barrier. */
-bool run_warp(unsigned first) {
+void run_warp(unsigned first) {
     const unsigned end = min(first + 32, blockDim.x);
     for (bool ran = true; ran; meeting++) {
         ran = false;
@@ -59,21 +58,24 @@ bool run_warp(unsigned first) {
             fiber_switch(&scheduler, threads[i].place);
         }
     }
-    return std::any_of(threads + first, threads + end,
-                       [](const Thread &t) { return t.state == Thread::AT_BARRIER; });
+}
+
+/* Returns whether there were any. */
+bool resume_threads(int state) {
+    bool found = false;
+    for (unsigned i = 0; i < blockDim.x; i++)
+        if (threads[i].state == state)
+            threads[i].state = Thread::READY, found = true;
+    return found;
 }
 
 void run_block() {
     for (unsigned i = 0; i < blockDim.x; i++)
         threads[i].state = Thread::READY;
-    for (bool waiting = true; waiting;) {
-        waiting = false;
+    do {
         for (unsigned first = 0; first < blockDim.x; first += 32)
-            waiting |= run_warp(first);
-        for (unsigned i = 0; i < blockDim.x; i++)
-            if (threads[i].state == Thread::AT_BARRIER)
-                threads[i].state = Thread::READY;
-    }
+            run_warp(first);
+    } while (resume_threads(Thread::WAITING) || resume_threads(Thread::AT_BARRIER));
 }
 
 } // namespace
@@ -104,6 +106,11 @@ void warp_meet() {
 
 void block_meet() {
     threads[threadIdx.x].state = Thread::AT_BARRIER;
+    warp_meet();
+}
+
+void let_other_warps_run() {
+    threads[threadIdx.x].state = Thread::WAITING;
     warp_meet();
 }
 

@@ -51,6 +51,7 @@ void run_grid(dim3 grid, unsigned n_threads, size_t shared_bytes, const std::fun
 uint8_t *warp_board();
 void warp_meet();
 void block_meet();
+void let_other_warps_run();
 
 void copy_later(void *to, const void *from);
 void commit_copies();
@@ -113,6 +114,7 @@ T __ldg(const T *from) {
 #define __ffs __builtin_ffs
 #define __expf expf
 #define __log2f log2f
+#define __fadd_rn(a, b) ((a) + (b))
 #define __fmul_rn(a, b) ((a) * (b))
 #define __fdividef(a, b) ((a) / (b))
 #define __float_as_uint(x) __builtin_bit_cast(uint32_t, (float)(x))

@@ -4,10 +4,12 @@
 #include <assert.h>
 #include <emmintrin.h>
 #include <sched.h>
+#include <stdlib.h>
 
 #include "emulator.h"
 
 #define DEVICE inline
+#define NOT_INLINED
 
 using Halves = uint32_t;
 
@@ -63,6 +65,28 @@ DEVICE uint32_t hear_host(const uint32_t *word) {
     sched_yield();
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
+
+/* Blocks run one after another here, so one takes all the jobs, and none may have to wait. */
+constexpr int MOST_COOPERATING_BLOCKS = 1;
+template <class T>
+T load_live(const T *from) {
+    return *from;
+}
+DEVICE void store_live(uint32_t *to, uint32_t value) {
+    *to = value;
+}
+DEVICE void increment_after_writes(uint32_t *word) {
+    ++*word;
+}
+DEVICE uint32_t load_before_reads(const uint32_t *word) {
+    emulator::let_other_warps_run();
+    return *word;
+}
+DEVICE void order_bulk_copies() {}
+DEVICE void abandon_launch() {
+    abort();
+}
+
 DEVICE uint64_t clock_nanoseconds() {
     return __builtin_ia32_rdtsc();
 }
@@ -115,6 +139,19 @@ DEVICE void warp_prefetch(const uint8_t *from, int bytes, CopyMode) {
     warp_prefetch(from, bytes);
 }
 
+/* By `n_threads` of the block, which share the count. */
+DEVICE void counted_barrier(uint64_t &n_arrived, int n_threads) {
+    const uint64_t all = (n_arrived++ / n_threads + 1) * n_threads;
+    do
+        emulator::let_other_warps_run();
+    while (n_arrived < all);
+}
+
+DEVICE void eight_warps_barrier() {
+    static uint64_t n_arrived;
+    counted_barrier(n_arrived, 256);
+}
+
 template <int LANES>
 struct Arrival {
     uint64_t n_awaits; /* by all threads */
@@ -132,15 +169,14 @@ struct Arrival {
     void await(int phase) {
         assert((int)(n_awaits++ / n_threads() % 2) == phase);
         emulator::finish_oldest_copies();
-        LANES == 32 ? __syncwarp() : __syncthreads();
+        LANES == 32 ? __syncwarp() : eight_warps_barrier();
     }
+    void retire() {}
     static int n_threads() {
-        return LANES == 32 ? 32 : (int)blockDim.x;
+        return LANES == 32 ? 32 : 256;
     }
 };
 
-/* A warp that waits lets the others run, which a block-wide barrier would take for an arrival. So
- * kernels use none of those after their warps have parted. */
 struct Barrier {
     uint32_t per_phase, n_arrived;
 
@@ -169,7 +205,7 @@ struct Barrier {
     }
     void await(int parity) const {
         while ((int)(n_arrived / per_phase % 2) == parity)
-            emulator::block_meet();
+            emulator::let_other_warps_run();
     }
 };
 
@@ -184,10 +220,7 @@ DEVICE void block_barrier() {
 
 DEVICE void warpgroup_barrier(int warpgroup) {
     static uint64_t n_arrived[8];
-    const uint64_t all = (n_arrived[warpgroup]++ / 128 + 1) * 128;
-    do
-        emulator::block_meet();
-    while (n_arrived[warpgroup] < all);
+    counted_barrier(n_arrived[warpgroup], 128);
 }
 
 template <bool TRANSPOSED = false>
