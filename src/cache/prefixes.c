@@ -354,6 +354,19 @@ bool prefixes_restore(prefix_cache *self, sequence *seq, prefix_chain *chain, co
     }
 }
 
+int32_t prefixes_n_pages_in_use(prefix_cache *self, const prefix_chain *chain,
+                                const int32_t *tokens, int32_t n_tokens) {
+    const int32_t n_most = MIN(n_tokens / PAGE_ROWS, (int32_t)(chain->ids.length / sizeof(digest)));
+    for (int32_t i = 0; i < n_most; i++) {
+        int32_t n_common;
+        const entry *e = best_child(&n_common, self, chain_at(chain, i),
+                                    tokens + (size_t)i * PAGE_ROWS, PAGE_ROWS);
+        if (n_common < PAGE_ROWS || !cache_is_shared(self->pages, e->page))
+            return i;
+    }
+    return n_most;
+}
+
 /* ---- Keeping ---- */
 
 /* The entry that holds the sequence's page of that index, or a longer form of it; NULL without

@@ -42,6 +42,11 @@ void prefix_chain_free(prefix_chain *);
 bool prefixes_restore(prefix_cache *, sequence *, prefix_chain *, const int32_t *tokens,
                       int32_t n_tokens, double deadline);
 
+/* How many whole pages, from the first, prefixes_restore would find that a sequence holds already.
+ * Sharing those takes no room. */
+int32_t prefixes_n_pages_in_use(prefix_cache *, const prefix_chain *, const int32_t *tokens,
+                                int32_t n_tokens);
+
 /* Offers the whole pages of a sequence that is still growing to other sequences. */
 void prefixes_share(prefix_cache *, const sequence *, prefix_chain *);
 

@@ -220,6 +220,25 @@ gloam_status sequence_fill(sequence *self, int32_t length, uint64_t seed, gloam_
 
 /* ---- For the engine ---- */
 
+/* A round of drafts writes the MTP row of the last position again. */
+static int32_t first_open_page(const sequence *self) {
+    return MAX(MIN(self->settled_length, self->length - self->cache->shape.has_stream), 0) /
+           PAGE_ROWS;
+}
+
+int32_t sequence_n_pages_to_grow(const sequence *self, int32_t length) {
+    int32_t n_pages =
+        MAX(CEIL_DIV(MIN(length, cache_context(self->cache)), PAGE_ROWS) - self->n_pages, 0);
+    for (int32_t i = first_open_page(self); i < self->n_pages; i++)
+        n_pages += cache_is_shared(self->cache, self->pages[i]);
+    return n_pages;
+}
+
+/* With states, it may have to go back to any checkpoint. */
+int32_t sequence_n_final_pages(const sequence *self) {
+    return cache_has_states(self->cache) ? 0 : first_open_page(self);
+}
+
 void sequence_start_rows(sequence *self, const int32_t *tokens, int32_t n_tokens, int32_t n_rows,
                          pass_kind pass) {
     const int32_t first = self->started_length, end = first + n_rows;

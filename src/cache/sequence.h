@@ -88,6 +88,12 @@ gloam_status sequence_fill(sequence *, int32_t length, uint64_t seed, gloam_erro
  * brings the back end's page table up to date. */
 void sequence_own_pages(sequence *, int32_t first, int32_t end);
 
+/* The most free pages that it takes to grow to that length, with the copies of shared pages. */
+int32_t sequence_n_pages_to_grow(const sequence *, int32_t length);
+
+/* How many of its pages, from the first, no later batch writes to. */
+int32_t sequence_n_final_pages(const sequence *);
+
 /* Makes room for a segment of n_rows after those that are started. The first n_tokens are known. */
 void sequence_start_rows(sequence *, const int32_t *tokens, int32_t n_tokens, int32_t n_rows,
                          pass_kind);

@@ -44,6 +44,11 @@ double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_pref
     return is_measured ? self->allowed_seconds / self->seconds_per_work : FIRST_WORK;
 }
 
+double budget_expected_seconds(const prefill_budget *self, int32_t n_decoding, double work) {
+    return fmax(knows_decode_time(self, n_decoding) ? self->decode_seconds : 0,
+                work * self->seconds_per_work);
+}
+
 static double blend(double known, double measured, double weight) {
     return known == 0 ? measured : known + weight * (measured - known);
 }

@@ -28,6 +28,9 @@ int32_t budget_rows(const prefill_budget *, int32_t first_position, double work)
 double budget_allowance(prefill_budget *, int32_t n_decoding, int32_t n_prefills,
                         double least_work);
 
+/* About the least time that such a batch takes, or 0 if that is not known. */
+double budget_expected_seconds(const prefill_budget *, int32_t n_decoding, double work);
+
 /* Takes the time of a batch, and returns the part of it that was prefill. */
 double budget_record(prefill_budget *, int32_t n_decoding, double work, double seconds);
 

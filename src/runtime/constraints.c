@@ -192,6 +192,10 @@ bool constraints_need_logits(const constraints *self, const transcript *so_far) 
             must_go_on(self, so_far));
 }
 
+bool constraints_need_mask(const constraints *self, const transcript *so_far) {
+    return is_matching(self, so_far);
+}
+
 /* One choice of a token. */
 typedef struct {
     constraints *rules;

@@ -63,6 +63,9 @@ gloam_status constraints_start(constraints *, transcript *, token_list *prompt, 
 /* Whether constraints_choose needs logits for the token that follows this transcript. */
 bool constraints_need_logits(const constraints *, const transcript *);
 
+/* Whether that token is held to a grammar. It then needs logits too. */
+bool constraints_need_mask(const constraints *, const transcript *);
+
 /* Takes the token for `position`, given the engine's choice and, if needed, the logits, which it
  * may change. */
 gloam_status constraints_choose(int32_t *token, constraints *, const transcript *, float *logits,

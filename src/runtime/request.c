@@ -135,7 +135,8 @@ static bool needs_logits(const runtime_request *self) {
 }
 
 static gloam_status reserve_logits(runtime_request *self, gloam_error *error) {
-    if (self->logits || !needs_logits(self))
+    self->wants_logits = needs_logits(self);
+    if (self->logits || !self->wants_logits)
         return GLOAM_OK;
     const size_t n_logits = tokenizer_size(self->constraints.tokenizer);
     self->logits = malloc((MAX_DRAFTS + 2) * n_logits * sizeof *self->logits);
@@ -143,7 +144,7 @@ static gloam_status reserve_logits(runtime_request *self, gloam_error *error) {
 }
 
 float *request_logits(const runtime_request *self) {
-    return needs_logits(self) ? self->logits + tokenizer_size(self->constraints.tokenizer) : NULL;
+    return self->wants_logits ? self->logits + tokenizer_size(self->constraints.tokenizer) : NULL;
 }
 
 /* A prompt has a checkpoint at every multiple of CHECKPOINT_INTERVAL. The end of a long last
@@ -295,10 +296,14 @@ static gloam_status take_output(bool *is_over, runtime_request *self, const step
     return GLOAM_OK;
 }
 
-gloam_status request_take_output(bool *is_over, runtime_request *self, const step_output *output,
-                                 gloam_error *error) {
+step_result request_take_output(runtime_request *self, const step_output *output) {
+    const double start = clock_seconds();
+    step_result result = {0};
     os_lock(&self->lock);
-    const gloam_status status = take_output(is_over, self, output, error);
+    const int32_t n_before = self->n_generated;
+    result.status = take_output(&result.is_over, self, output, &result.error);
+    result.n_generated = self->n_generated - n_before;
     os_unlock(&self->lock);
-    return status;
+    result.seconds = clock_seconds() - start;
+    return result;
 }

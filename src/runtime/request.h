@@ -65,6 +65,7 @@ typedef struct runtime_request {
     json_t *stops;          /* The stop strings of request_set_up. */
     token_list checkpoints; /* The positions that request_next_checkpoint adds to its usual ones. */
     float *logits;          /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
+    bool wants_logits;      /* The next batch is to write them. */
     draft_history drafts;
     TAILQ_ENTRY(runtime_request) link;
 } runtime_request;
@@ -128,9 +129,16 @@ typedef struct {
     int32_t context; /* The most that it can hold. */
 } step_output;
 
+typedef struct {
+    int32_t n_generated; /* The tokens that were appended. */
+    bool is_over;
+    double seconds; /* How long it took. */
+    gloam_status status;
+    gloam_error error;
+} step_result;
+
 /* Applies the constraints to the tokens, and appends them up to the first that is replaced or that
- * ends the request. */
-gloam_status request_take_output(bool *is_over, runtime_request *, const step_output *,
-                                 gloam_error *);
+ * ends the request. It touches no sequence, so another thread may run it. */
+step_result request_take_output(runtime_request *, const step_output *);
 
 #endif

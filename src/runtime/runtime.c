@@ -8,6 +8,9 @@
 /* Reading a page for the disk holds up the engine, so while requests run, saving may add only this
  * share to their time. The rest is saved in short spells when there are none. */
 static const double SAVE_SHARE = 0.02, IDLE_SAVE_SECONDS = 0.005;
+/* If the device can be read while it computes, this much of a batch's expected time costs nothing.
+ */
+static const double CONCURRENT_SHARE = 0.75;
 static const double IDLE_SECONDS = 0.1; /* between two calls of `should_stop` */
 
 struct runtime {
@@ -16,7 +19,8 @@ struct runtime {
     runtime_options options;
     prefix_cache *prefixes;
     scheduler *scheduler;
-    bool overlaps;        /* The device runs a batch on its own, so the host can work meanwhile. */
+    bool overlaps; /* The device runs a batch on its own, so the host can work meanwhile. */
+    bool saves_concurrently;
     bool is_started;      /* A batch has been started, and not finished. */
     double start_seconds; /* How long starting it took. */
     size_t n_ended, n_batches;
@@ -44,12 +48,15 @@ gloam_status runtime_open(runtime **opened, const gloam_model *model, engine *en
     const engine_plan *plan = engine_plan_of(eng);
     self->overlaps =
         !engine_backend(eng)->host_memory && plan->n_resident_experts == plan->n_routed_experts;
+    self->saves_concurrently =
+        self->overlaps && engine_backend(eng)->read_concurrently && plan->n_stages == 1;
     os_mutex_init(&self->lock);
     os_condition_init(&self->has_work);
     gloam_status status = prefixes_open(&self->prefixes, engine_cache(eng), options->identity,
                                         &options->disk, options->log, error);
     if (status == GLOAM_OK)
-        status = scheduler_create(&self->scheduler, &model->config, eng, self->prefixes, error);
+        status = scheduler_create(&self->scheduler, &model->config, eng, self->prefixes,
+                                  (scheduler_options){options->has_thread, self->overlaps}, error);
     if (status == GLOAM_OK)
         *opened = self;
     else
@@ -153,12 +160,16 @@ static void finish_batch(runtime *self) {
     self->n_batches++;
 }
 
-/* If a page takes longer to save than the share allows, the next batches save nothing. */
-static void save_a_share(runtime *self, double batch_seconds) {
-    const double start = clock_seconds();
-    self->save_seconds += SAVE_SHARE * batch_seconds;
-    prefixes_save(self->prefixes, start + self->save_seconds);
-    self->save_seconds = fmin(self->save_seconds - (clock_seconds() - start), 0);
+/* Saving is free until that time. If it then takes longer than its share allows, the next batches
+ * save less or nothing. */
+static void save_pages(runtime *self, double free_until) {
+    const double start = fmax(clock_seconds(), free_until);
+    if (self->saves_concurrently)
+        prefixes_save_concurrently(self->prefixes, start + self->save_seconds);
+    else
+        prefixes_save(self->prefixes, start + self->save_seconds);
+    self->save_seconds = fmin(self->save_seconds - fmax(clock_seconds() - start, 0), 0);
+    end_phase(self, PHASE_SAVE);
 }
 
 /* On a GPU the next batch is started before the callers hear of this one, so that their work
@@ -171,14 +182,19 @@ bool runtime_step(runtime *self) {
     if (!self->is_started)
         return self->n_ended > n_ended;
     finish_batch(self);
-    save_a_share(self, self->start_seconds + end_phase(self, PHASE_FINISH));
-    end_phase(self, PHASE_SAVE);
+    self->save_seconds += SAVE_SHARE * (self->start_seconds + end_phase(self, PHASE_FINISH));
+    if (!self->saves_concurrently)
+        save_pages(self, 0);
     if (self->overlaps)
         start_batch(self);
     else
         synchronize(self);
+    const double started_at = self->phase_start - self->start_seconds;
     scheduler_wake_callers(self->scheduler);
     end_phase(self, PHASE_ADMIT);
+    if (self->saves_concurrently && engine_oldest_batch(self->engine))
+        save_pages(self,
+                   started_at + CONCURRENT_SHARE * scheduler_expected_seconds(self->scheduler));
     return true;
 }
 

@@ -5,28 +5,10 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
-#include "runtime/budget.h"
+#include "runtime/prefill.h"
 
-static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits for the disk. */
-
-/* A smaller chunk would take about as long as one of this much work. */
-static const double LEAST_CHUNK_WORK = 32;
-
-/* Beyond the pages that its rows fill, a sequence may copy two shared ones and begin another. */
-enum { SPARE_PAGES = 3 };
-
-/* A sequence, and the request that runs on it. */
-typedef struct {
-    sequence *sequence;
-    runtime_request *request;
-    int32_t chosen[MAX_DRAFTS + 1]; /* Its segment writes the model's tokens here. */
-    int32_t chunk_rows;             /* The prefill that it has been given for each new batch. */
-    bool is_decoding;  /* The sequence holds all of the request's tokens but the newest. */
-    bool has_had_turn; /* It has decoded in this turn, when not all that decode fit one batch. */
-    bool is_restored;  /* It has all that the prefix cache had for it when it was last asked. */
-    bool needs_waking; /* Its caller is yet to be woken. */
-    bool is_over;      /* Its request has ended, but stays active. */
-} slot;
+/* The next batch waits for samplers this long, or for this share of the last one's time. */
+static const double SAMPLING_SECONDS = 0.004, SAMPLING_SHARE = 0.25;
 
 typedef TAILQ_HEAD(, runtime_request) request_list;
 
@@ -34,17 +16,19 @@ struct scheduler {
     engine *engine;
     const engine_plan *plan;
     prefix_cache *prefixes;
+    scheduler_options options;
     request_list waiting, ended;
     slot *slots;
     slot **active; /* [n_sequences]: first the n_active that have a request, oldest first */
     int32_t n_active;
+    bool *is_counted; /* [n_pages]: scratch for count_spare_pages */
     drafter drafter;
-    prefill_budget budget;
-    bool favours_oldest; /* It alternates, for batches that can hold only one prompt. */
+    prefill_planner prefill;
+    double sampling_seconds; /* How long samplers are waited for. */
     scheduler_metrics metrics;
 
     /* These are for the batch that is being made. */
-    slot **prefills, **decodes; /* [n_sequences]: the slots that can prefill, and that can decode */
+    slot **decodes; /* [n_sequences]: the slots that can decode */
     int32_t n_decoding;
     double started_at;
     gloam_status start_status;
@@ -52,28 +36,27 @@ struct scheduler {
 };
 
 gloam_status scheduler_create(scheduler **created, const model_config *config, engine *eng,
-                              prefix_cache *prefixes, gloam_error *error) {
+                              prefix_cache *prefixes, scheduler_options options,
+                              gloam_error *error) {
     const engine_plan *plan = engine_plan_of(eng);
     scheduler *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
-    /* In each layer, a row is multiplied by about 12 width^2 weights, and by this many values for
-     * each position that it attends to. */
-    const double n_attended =
-        (double)config->n_heads * (config->nope_dims + config->rope_dims + config->value_dims);
     *self = (scheduler){.engine = eng,
                         .plan = plan,
                         .prefixes = prefixes,
+                        .options = options,
                         .waiting = TAILQ_HEAD_INITIALIZER(self->waiting),
                         .ended = TAILQ_HEAD_INITIALIZER(self->ended),
                         .slots = calloc(plan->n_sequences, sizeof(slot)),
                         .active = calloc(plan->n_sequences, sizeof(slot *)),
-                        .prefills = calloc(plan->n_sequences, sizeof(slot *)),
-                        .decodes = calloc(plan->n_sequences, sizeof(slot *)),
-                        .budget.doubling_depth = 12.0 * config->width * config->width / n_attended};
-    gloam_status status = self->slots && self->active && self->prefills && self->decodes
+                        .is_counted = calloc(plan->n_pages, sizeof(bool)),
+                        .decodes = calloc(plan->n_sequences, sizeof(slot *))};
+    gloam_status status = self->slots && self->active && self->is_counted && self->decodes
                               ? drafter_open(&self->drafter, plan, error)
                               : FAIL_MEMORY(error);
+    if (status == GLOAM_OK)
+        status = prefill_open(&self->prefill, config, eng, prefixes, error);
     for (int32_t i = 0; i < plan->n_sequences && status == GLOAM_OK; i++) {
         self->active[i] = &self->slots[i];
         status = sequence_create(&self->slots[i].sequence, eng, error);
@@ -91,9 +74,10 @@ void scheduler_free(scheduler *self) {
     for (int32_t i = 0; self->slots && i < self->plan->n_sequences; i++)
         sequence_free(self->slots[i].sequence);
     drafter_close(&self->drafter);
+    prefill_close(&self->prefill);
     free(self->slots);
     free(self->active);
-    free(self->prefills);
+    free(self->is_counted);
     free(self->decodes);
     free(self);
 }
@@ -113,10 +97,11 @@ runtime_request *scheduler_take_ended(scheduler *self) {
 scheduler_metrics scheduler_metrics_of(const scheduler *self) {
     scheduler_metrics metrics = self->metrics;
     metrics.n_running = self->n_active;
+    metrics.n_cached = self->prefill.n_cached;
     return metrics;
 }
 
-/* ---- Starting and ending requests ---- */
+/* ---- Ending requests ---- */
 
 static void end(scheduler *self, runtime_request *request, gloam_status status,
                 const gloam_error *error) {
@@ -140,6 +125,7 @@ static runtime_request *release(scheduler *self, int32_t index, bool keeps_pages
     slot *freed = self->active[index];
     runtime_request *request = freed->request;
     sequence *seq = freed->sequence;
+    sampler_close(freed->sampler);
     const int32_t length = sequence_truncate(seq, sequence_length(seq));
     if (keeps_pages)
         sequence_checkpoint(seq);
@@ -157,14 +143,95 @@ static runtime_request *release(scheduler *self, int32_t index, bool keeps_pages
     return request;
 }
 
-/* The pages that a request may have after its next batch. While those of all requests fit the pool,
- * emptying the prefix cache always makes room. */
-static int32_t pages_needed_by(const scheduler *self, const runtime_request *request) {
-    const int32_t length = (int32_t)request->tokens.count + MAX_DRAFTS;
-    return CEIL_DIV(MIN(length, self->plan->context), PAGE_ROWS);
+/* Brings the sequence of that slot into line with what its request has taken, or ends that. */
+static void apply_result(scheduler *self, int32_t index, const step_result *result) {
+    slot *running = self->active[index];
+    runtime_request *request = running->request;
+    if (result->n_generated > 0) {
+        self->metrics.n_generated += result->n_generated;
+        running->needs_waking = request->is_streamed;
+        /* This drops the drafts that the model accepted and the request did not. */
+        const int32_t length = (int32_t)request->tokens.count - 1;
+        running->is_decoding = sequence_truncate(running->sequence, length) == length;
+    }
+    if (result->status == GLOAM_OK && !result->is_over) {
+        engine_resume_drafts(self->engine, running->sequence);
+        return;
+    }
+    if (result->status == GLOAM_OK && request->stays_active)
+        running->is_over = true;
+    else
+        release(self, index, result->status == GLOAM_OK);
+    end(self, request, result->status, &result->error);
 }
 
-static void start_request(scheduler *self, runtime_request *request) {
+/* Applies the results that samplers have by the deadline. Loops like this one go backwards, since a
+ * request that ends moves the slots after it. */
+static void collect_samplers(scheduler *self, double deadline, bool awaits_slow) {
+    for (int32_t i = self->n_active - 1; i >= 0; i--) {
+        slot *running = self->active[i];
+        step_result result;
+        if (!running->is_sampling ||
+            !sampler_collect(&result, running->sampler,
+                             running->is_slow && !awaits_slow ? 0 : deadline))
+            continue;
+        running->is_sampling = false;
+        running->is_slow = result.seconds > self->sampling_seconds;
+        apply_result(self, i, &result);
+    }
+}
+
+/* ---- Starting requests ---- */
+
+/* The pages that a text of n_tokens may have after its next batch. */
+static int32_t pages_needed_by(const scheduler *self, size_t n_tokens) {
+    return CEIL_DIV(MIN((int32_t)n_tokens + MAX_DRAFTS, self->plan->context), PAGE_ROWS);
+}
+
+/* The pages that the active requests leave of the pool. While that is not negative, emptying the
+ * prefix cache always makes room. Looking for shared pages, which count once, takes longer. */
+static int32_t count_spare_pages(scheduler *self, bool finds_shared) {
+    int32_t n_spare = self->plan->n_pages;
+    if (finds_shared)
+        memset(self->is_counted, 0, self->plan->n_pages * sizeof *self->is_counted);
+    for (int32_t i = 0; i < self->n_active; i++) {
+        const slot *running = self->active[i];
+        const sequence *seq = running->sequence;
+        n_spare -= pages_needed_by(self, running->is_sampling ? (size_t)sequence_length(seq) + 1
+                                                              : running->request->tokens.count);
+        for (int32_t p = finds_shared ? sequence_n_final_pages(seq) : 0; p-- > 0;) {
+            n_spare += self->is_counted[seq->pages[p]];
+            self->is_counted[seq->pages[p]] = true;
+        }
+    }
+    return n_spare;
+}
+
+/* The newest requests go back to the queue until the rest fit the pool. */
+static void preempt(scheduler *self) {
+    for (int32_t i = self->n_active - 1;
+         i >= 0 && count_spare_pages(self, false) < 0 && count_spare_pages(self, true) < 0; i--) {
+        if (self->active[i]->is_sampling)
+            continue;
+        const bool is_over = self->active[i]->is_over;
+        runtime_request *newest = release(self, i, true);
+        if (is_over)
+            continue;
+        TAILQ_INSERT_HEAD(&self->waiting, newest, link);
+        self->metrics.n_waiting++;
+        self->metrics.n_preempted++;
+    }
+}
+
+/* The pages of a waiting request that it would share with active ones. A sequence may yet write to
+ * its last two, so those are left out. */
+static int32_t pages_shared_by(scheduler *self, const runtime_request *request) {
+    const int32_t n_in_use = prefixes_n_pages_in_use(
+        self->prefixes, &request->chain, request->tokens.ids, request_n_reusable(request));
+    return cache_has_states(engine_cache(self->engine)) ? 0 : MAX(n_in_use - 2, 0);
+}
+
+static void start_request(scheduler *self, runtime_request *request, bool must_share) {
     slot *free_slot = self->active[self->n_active];
     gloam_error error;
     gloam_status status = sequence_check_tokens(free_slot->sequence, 0, request->tokens.ids,
@@ -178,156 +245,58 @@ static void start_request(scheduler *self, runtime_request *request) {
     drafter_reset(&self->drafter, free_slot->sequence);
     free_slot->request = request;
     self->n_active++;
+    if (must_share)
+        prefill_restore(&self->prefill, free_slot, 0);
 }
 
-void scheduler_admit(scheduler *self) {
-    int32_t n_spare_pages = self->plan->n_pages;
+static void dequeue(scheduler *self, runtime_request *request) {
+    TAILQ_REMOVE(&self->waiting, request, link);
+    self->metrics.n_waiting--;
+}
+
+static void start_waiting(scheduler *self) {
+    for (runtime_request *request;
+         (request = TAILQ_FIRST(&self->waiting)) && self->n_active < self->plan->n_sequences;) {
+        const int32_t n_needed = pages_needed_by(self, request->tokens.count);
+        const bool must_share = count_spare_pages(self, false) < n_needed;
+        if (must_share && count_spare_pages(self, true) < n_needed - pages_shared_by(self, request))
+            return;
+        dequeue(self, request);
+        start_request(self, request, must_share);
+    }
+}
+
+static void end_cancelled_requests(scheduler *self) {
     for (int32_t i = self->n_active - 1; i >= 0; i--) {
         const slot *running = self->active[i];
-        if (!running->request->is_cancelled)
-            n_spare_pages -= pages_needed_by(self, running->request);
-        else if (running->is_over)
+        if (!running->request->is_cancelled || running->is_sampling)
+            continue;
+        if (running->is_over)
             release(self, i, true);
         else
             end_cancelled(self, release(self, i, true));
     }
-    while (n_spare_pages < 0) {
-        const bool is_over = self->active[self->n_active - 1]->is_over;
-        runtime_request *newest = release(self, self->n_active - 1, true);
-        n_spare_pages += pages_needed_by(self, newest);
-        if (is_over)
-            continue;
-        TAILQ_INSERT_HEAD(&self->waiting, newest, link);
-        self->metrics.n_waiting++;
-        self->metrics.n_preempted++;
-    }
-    bool has_room = true;
     for (runtime_request *request = TAILQ_FIRST(&self->waiting), *next; request; request = next) {
         next = TAILQ_NEXT(request, link);
-        const bool is_cancelled = request->is_cancelled;
-        if (!is_cancelled) {
-            n_spare_pages -= pages_needed_by(self, request);
-            has_room = has_room && self->n_active < self->plan->n_sequences && n_spare_pages >= 0;
-            if (!has_room)
-                continue;
-        }
-        TAILQ_REMOVE(&self->waiting, request, link);
-        self->metrics.n_waiting--;
-        (is_cancelled ? end_cancelled : start_request)(self, request);
+        if (!request->is_cancelled)
+            continue;
+        dequeue(self, request);
+        end_cancelled(self, request);
     }
 }
 
-/* ---- Choosing the prefill of a batch ---- */
-
-static void restore(scheduler *self, slot *prefill, double deadline) {
-    runtime_request *request = prefill->request;
-    if (sequence_is_started(prefill->sequence))
-        return;
-    const int32_t n_before = sequence_length(prefill->sequence);
-    prefill->is_restored =
-        prefixes_restore(self->prefixes, prefill->sequence, &request->chain, request->tokens.ids,
-                         request_n_reusable(request), deadline);
-    /* A model with states can go on only from a checkpoint. */
-    if (sequence_length(prefill->sequence) > n_before)
-        sequence_truncate(prefill->sequence, sequence_length(prefill->sequence));
-    /* What a preempted request finds again of its own pages has been counted already. */
-    const int32_t n_restored = sequence_length(prefill->sequence) - MAX(n_before, request->n_read);
-    if (n_restored <= 0 || request->n_generated > 0)
-        return;
-    self->metrics.n_cached += n_restored;
-    os_lock(&request->lock);
-    request->n_cached += n_restored;
-    request->n_read = sequence_length(prefill->sequence);
-    os_unlock(&request->lock);
+static bool is_live(const slot *running) {
+    return !running->is_over && !running->is_sampling && !running->request->is_paused;
 }
 
-static int32_t n_rows_left(const slot *prefill) {
-    return (int32_t)prefill->request->tokens.count - prefill->sequence->started_length;
-}
-
-static int by_rows_left(const void *a, const void *b) {
-    const slot *first = *(slot *const *)a, *second = *(slot *const *)b;
-    if (n_rows_left(first) != n_rows_left(second))
-        return n_rows_left(first) < n_rows_left(second) ? -1 : 1;
-    return (first->request->started_at > second->request->started_at) -
-           (first->request->started_at < second->request->started_at);
-}
-
-/* Whether another prompt of this batch is about to compute this one's next page, which it can then
- * take from the prefix cache. */
-static bool awaits_shared_page(const scheduler *self, const slot *prefill, int32_t n_prefills) {
-    const int32_t page = prefill->sequence->started_length / PAGE_ROWS;
-    if (prefill->request->scores_prompt)
-        return false;
-    for (int32_t i = 0; i < n_prefills; i++) {
-        const slot *other = self->prefills[i];
-        if (other != prefill && other->chunk_rows > 0 && other->request->chain.n_shared <= page &&
-            prefix_chains_agree(&other->request->chain, &prefill->request->chain, page))
-            return true;
-    }
-    return false;
-}
-
-/* What is left of a batch for prefill. */
-typedef struct {
-    int32_t n_rows;
-    double work;
-    double deadline; /* for reading from the disk */
-} prefill_room;
-
-/* A GPU may expand all of a prompt's cache for each chunk. Deep in a prompt, only a chunk of this
- * many rows repays that. */
-static int32_t least_chunk_rows(const scheduler *self, const slot *prefill) {
-    const int32_t repaying =
-        MIN(prefill->sequence->started_length / 16, self->plan->chunk_rows / 4);
-    return engine_backend(self->engine)->host_memory || repaying < LEAST_CHUNK_WORK ? 1 : repaying;
-}
-
-/* Gives a prompt up to that share of the room, on top of any rows that it has. */
-static void give_rows(scheduler *self, prefill_room *room, slot *prefill, int32_t n_prefills,
-                      double share) {
-    const bool is_first_share = prefill->chunk_rows == 0;
-    if (room->n_rows == 0)
-        return;
-    if (is_first_share) {
-        /* A prompt with the same start may have got further since the cache was last asked. */
-        restore(self, prefill, room->deadline);
-        if (!prefill->is_restored || awaits_shared_page(self, prefill, n_prefills))
-            return;
-    }
-    const int32_t first = prefill->sequence->started_length + prefill->chunk_rows;
-    const double work = fmax(share * room->work, is_first_share ? LEAST_CHUNK_WORK : 0);
-    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work),
-                                 is_first_share ? least_chunk_rows(self, prefill) : 0);
-    const int32_t n_rows = MIN(MIN(n_rows_left(prefill) - prefill->chunk_rows, n_timely),
-                               MAX((int32_t)(share * room->n_rows), 1));
-    prefill->chunk_rows += n_rows;
-    room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
-    room->work -= budget_work(&self->budget, first, n_rows);
-}
-
-/* The oldest prompt is sure of half of the room, or of every second batch, so none starves. The
- * rest goes to the shortest first, which keeps the mean wait for a first token low. */
-static void choose_prefill(scheduler *self, int32_t n_prefills, int32_t n_decoding) {
-    slot *oldest = self->prefills[0];
-    prefill_room room = {self->plan->chunk_rows, .deadline = clock_seconds() + RESTORE_SECONDS};
-    for (int32_t i = 0; i < n_prefills; i++)
-        if (!self->prefills[i]->is_restored && (i == 0 || clock_seconds() < room.deadline))
-            restore(self, self->prefills[i], room.deadline);
-    qsort(self->prefills, n_prefills, sizeof(slot *), by_rows_left);
-    const slot *shortest = self->prefills[0];
-    room.work = budget_allowance(
-        &self->budget, n_decoding, n_prefills,
-        budget_work(&self->budget, shortest->sequence->started_length, n_rows_left(shortest)));
-    if (room.work == 0)
-        return;
-    self->favours_oldest = !self->favours_oldest;
-    const bool shares = self->plan->shares_chunks && least_chunk_rows(self, oldest) == 1;
-    if (shares || self->favours_oldest)
-        give_rows(self, &room, oldest, n_prefills, shares ? 0.5 : 1);
-    for (int32_t i = 0; i < n_prefills && ((i == 0 && shares) || room.work > 0); i++)
-        if (self->prefills[i]->is_restored)
-            give_rows(self, &room, self->prefills[i], n_prefills, 1);
+void scheduler_admit(scheduler *self) {
+    bool has_work = false;
+    for (int32_t i = 0; i < self->n_active; i++)
+        has_work |= is_live(self->active[i]);
+    collect_samplers(self, has_work ? 0 : clock_seconds() + SAMPLING_SECONDS, true);
+    end_cancelled_requests(self);
+    preempt(self);
+    start_waiting(self);
 }
 
 /* ---- Starting batches ---- */
@@ -352,7 +321,7 @@ static segment segment_of(slot *running, pass_kind pass, const int32_t *tokens, 
 /* A chunk ends at a checkpoint, and the next one waits until that has been saved. */
 static void add_chunk(batch *current, slot *prefill) {
     const int32_t first = prefill->sequence->started_length;
-    const int32_t n_rows = MIN(MIN(n_rows_left(prefill), prefill->chunk_rows),
+    const int32_t n_rows = MIN(MIN(slot_n_rows_left(prefill), prefill->chunk_rows),
                                next_checkpoint(prefill, first) - first);
     if (n_rows <= 0 || n_rows > batch_room(current, PASS_PREFILL) ||
         (sequence_is_started(prefill->sequence) && is_checkpoint(prefill, first)))
@@ -382,18 +351,23 @@ static void add_decodes(scheduler *self, batch *current, int32_t n_decodes) {
     }
 }
 
-static bool is_live(const slot *running) {
-    return !running->is_over && !running->request->is_paused;
+/* Sequences that share pages sort next to each other, so attention can read those pages once. */
+static int by_page_table(const void *a, const void *b) {
+    const sequence *first = (*(slot *const *)a)->sequence, *second = (*(slot *const *)b)->sequence;
+    const int order = memcmp(first->pages, second->pages,
+                             MIN(first->n_pages, second->n_pages) * sizeof *first->pages);
+    return order ? order : first->n_pages - second->n_pages;
 }
 
 static int32_t list_waiting_decodes(scheduler *self) {
     int32_t n_listed = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
-        if (is_live(running) && running->is_decoding && !running->has_had_turn &&
-            !sequence_is_started(running->sequence))
+        if (is_live(running) && running->is_decoding && !running->is_held &&
+            !running->has_had_turn && !sequence_is_started(running->sequence))
             self->decodes[n_listed++] = running;
     }
+    qsort(self->decodes, n_listed, sizeof(slot *), by_page_table);
     return n_listed;
 }
 
@@ -427,35 +401,44 @@ static gloam_status start_batches(scheduler *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* Asking for more pages than the batch takes could evict a prefix that is still being shared. */
 static void make_room(scheduler *self) {
-    int64_t n_rows = 0;
-    for (int32_t i = 0; i < self->n_active; i++)
-        if (self->active[i]->chunk_rows > 0)
-            n_rows += n_rows_left(self->active[i]);
-    n_rows = MIN(n_rows, (int64_t)self->plan->n_stages * self->plan->chunk_rows);
-    prefixes_make_room(self->prefixes,
-                       (int32_t)(n_rows / PAGE_ROWS) + SPARE_PAGES * self->n_active);
+    int32_t n_pages = 0;
+    for (int32_t i = 0; i < self->n_active; i++) {
+        const slot *running = self->active[i];
+        const int32_t n_rows =
+            running->chunk_rows > 0
+                ? MIN(slot_n_rows_left(running), self->plan->n_stages * running->chunk_rows)
+                : running->is_decoding * (1 + self->plan->max_drafts);
+        n_pages +=
+            sequence_n_pages_to_grow(running->sequence, running->sequence->started_length + n_rows);
+    }
+    prefixes_make_room(self->prefixes, n_pages);
 }
 
 bool scheduler_start_batch(scheduler *self) {
-    int32_t n_prefills = 0, n_live = 0;
-    self->n_decoding = 0;
+    prefill_planner *prefill = &self->prefill;
+    int32_t n_live = 0;
+    self->n_decoding = prefill->n_prompts = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
         running->chunk_rows = 0;
+        running->is_held = false;
         if (!is_live(running))
             continue;
         n_live++;
         if (running->is_decoding)
-            self->n_decoding++;
-        else if (n_rows_left(running) > 0)
-            self->prefills[n_prefills++] = running;
+            self->decodes[self->n_decoding++] = running;
+        else if (slot_n_rows_left(running) > 0)
+            prefill->prompts[prefill->n_prompts++] = running;
     }
     if (n_live == 0)
         return false;
-    if (n_prefills > 0) {
+    if (prefill->n_prompts > 0) {
         scheduler_wake_callers(self); /* Prefill can take long even to start. */
-        choose_prefill(self, n_prefills, self->n_decoding);
+        prefill_restore_all(prefill);
+        self->n_decoding -= prefill_hold_burst(prefill, self->decodes, self->n_decoding);
+        prefill_choose(prefill, self->n_decoding);
     }
     make_room(self);
     self->started_at = clock_seconds();
@@ -463,21 +446,34 @@ bool scheduler_start_batch(scheduler *self) {
     return true;
 }
 
+static double prefill_work_of(const scheduler *self, const batch *current) {
+    double work = 0;
+    for (size_t i = 0; i < current->n_segments; i++) {
+        const segment *seg = &current->segments[i];
+        if (seg->pass == PASS_PREFILL)
+            work += budget_work(&self->prefill.budget, seg->first, seg->n_rows);
+    }
+    return work;
+}
+
+double scheduler_expected_seconds(const scheduler *self) {
+    const batch *current = engine_oldest_batch(self->engine);
+    return current ? budget_expected_seconds(&self->prefill.budget, self->n_decoding,
+                                             prefill_work_of(self, current))
+                   : 0;
+}
+
 /* ---- Finishing batches ---- */
 
 static void record_times(scheduler *self, const batch *finished) {
     const double now = clock_seconds(), seconds = now - self->started_at;
     drafter_record_time(&self->drafter, finished, now - finished->start_seconds);
-    bool has_decoded = false;
-    double work = 0;
-    for (size_t i = 0; i < finished->n_segments; i++) {
-        const segment *seg = &finished->segments[i];
-        has_decoded |= seg->pass == PASS_DECODE;
-        if (seg->pass == PASS_PREFILL)
-            work += budget_work(&self->budget, seg->first, seg->n_rows);
-    }
+    const bool has_decoded = finished->n_rows[PASS_DECODE] > 0;
     const double prefill_seconds =
-        budget_record(&self->budget, has_decoded ? self->n_decoding : 0, work, seconds);
+        budget_record(&self->prefill.budget, has_decoded ? self->n_decoding : 0,
+                      prefill_work_of(self, finished), seconds);
+    self->sampling_seconds =
+        self->options.has_thread ? fmax(SAMPLING_SECONDS, SAMPLING_SHARE * seconds) : INFINITY;
     self->metrics.prefill_seconds += prefill_seconds;
     self->metrics.decode_seconds += has_decoded ? seconds - prefill_seconds : 0;
 }
@@ -499,35 +495,38 @@ static step_output read_segment(scheduler *self, slot *running, const batch *fin
         sequence_checkpoint(running->sequence);
     prefixes_share(self->prefixes, running->sequence, &request->chain);
     self->metrics.n_computed += seg->n_rows;
+    running->prefill_work += budget_work(&self->prefill.budget, seg->first, seg->n_rows);
     output.n_tokens = (size_t)output.length == request->tokens.count;
     return output;
+}
+
+/* A slow request's result may come after the next batch has started, when a sequence that goes back
+ * can no longer draft and would keep the others from drafting. So it gives up its drafts now. */
+static gloam_status start_sampling(scheduler *self, slot *running, step_output output,
+                                   gloam_error *error) {
+    if (!running->sampler)
+        TRY(sampler_open(&running->sampler, running->request, self->options.overlaps, error));
+    if (running->is_slow && output.n_tokens > 1) {
+        output.length = sequence_truncate(running->sequence, output.length - output.n_tokens + 1);
+        output.n_tokens = 1;
+        engine_resume_drafts(self->engine, running->sequence);
+    }
+    sampler_submit(running->sampler, &output);
+    running->is_sampling = true;
+    return GLOAM_OK;
 }
 
 static void take_results(scheduler *self, int32_t index, const batch *finished,
                          const segment *seg) {
     slot *running = self->active[index];
-    runtime_request *request = running->request;
     const step_output output = read_segment(self, running, finished, seg);
-    const int32_t n_before = request->n_generated;
-    bool is_over = false;
-    gloam_error error;
-    const gloam_status status = request_take_output(&is_over, request, &output, &error);
-    if (request->n_generated > n_before) {
-        self->metrics.n_generated += request->n_generated - n_before;
-        running->needs_waking = request->is_streamed;
-        /* This drops the drafts that the model accepted and the request did not. */
-        const int32_t length = (int32_t)request->tokens.count - 1;
-        running->is_decoding = sequence_truncate(running->sequence, length) == length;
-    }
-    if (status == GLOAM_OK && !is_over) {
-        engine_resume_drafts(self->engine, running->sequence);
-        return;
-    }
-    if (status == GLOAM_OK && request->stays_active)
-        running->is_over = true;
+    step_result result = {0};
+    if (output.n_tokens > 0 && seg->logits)
+        result.status = start_sampling(self, running, output, &result.error);
     else
-        release(self, index, status == GLOAM_OK);
-    end(self, request, status, &error);
+        result = request_take_output(running->request, &output);
+    if (!running->is_sampling)
+        apply_result(self, index, &result);
 }
 
 void scheduler_finish_batch(scheduler *self) {
@@ -544,7 +543,6 @@ void scheduler_finish_batch(scheduler *self) {
     }
     if (has_results)
         record_times(self, finished);
-    /* This goes backwards, since a request that ends moves the slots after it. */
     for (int32_t i = self->n_active - 1; i >= 0; i--) {
         const segment *seg = has_results ? batch_find(finished, self->active[i]->sequence) : NULL;
         if (self->active[i]->is_over || (has_results && (!seg || seg->is_cancelled)))
@@ -554,6 +552,7 @@ void scheduler_finish_batch(scheduler *self) {
         else
             end(self, release(self, i, false), status, &error);
     }
+    collect_samplers(self, clock_seconds() + self->sampling_seconds, false);
 }
 
 void scheduler_wake_callers(scheduler *self) {

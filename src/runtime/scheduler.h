@@ -19,9 +19,15 @@ typedef struct {
     double prefill_seconds, decode_seconds;
 } scheduler_metrics;
 
+typedef struct {
+    /* Callers are on other threads, so a request whose sampler is slow can sit out some batches. */
+    bool has_thread;
+    bool overlaps; /* The device runs a batch on its own, so the host can work meanwhile. */
+} scheduler_options;
+
 /* It takes all of the engine's sequences. The engine and the prefix cache must outlive it. */
 gloam_status scheduler_create(scheduler **, const model_config *, engine *, prefix_cache *,
-                              gloam_error *);
+                              scheduler_options, gloam_error *);
 void scheduler_free(scheduler *); /* Accepts NULL. */
 
 void scheduler_add(scheduler *, runtime_request *);
@@ -31,6 +37,9 @@ void scheduler_admit(scheduler *);
 
 /* Starts a batch, which a GPU then runs on its own. False if no request can go on. */
 bool scheduler_start_batch(scheduler *);
+
+/* About how long the started batch will take in all, or 0 if that is not known. */
+double scheduler_expected_seconds(const scheduler *);
 
 /* Waits for the oldest batch, and gives the requests their tokens. */
 void scheduler_finish_batch(scheduler *);

@@ -244,6 +244,8 @@ static void a_mask_has_the_tokens_that_fit(void **state) {
         const term start = m.rest;
         buffer text = {0};
         for (int step = 0; step < 50 && !matcher_is_spent(&m); step++) {
+            if (step % 2)
+                matcher_prepare_mask(&m);
             const int32_t token = check_mask(&m, !cases[i].may_have_more, &random);
             const text_view bytes = tokenizer_text(model->tokenizer, token);
             buffer_append(&text, bytes.bytes,
@@ -263,6 +265,29 @@ static void a_mask_has_the_tokens_that_fit(void **state) {
     gloam_model_close(model);
 }
 
+static void a_mask_that_is_too_costly_to_prepare_leaves_the_grammar_as_it_was(void **state) {
+    (void)state;
+    gloam_model *model;
+    assert_ok(model_open(&model, TINY_FLASH, NULL, NULL), NULL);
+    matcher all[2] = {0};
+    for (matcher *m = all; m < all + 2; m++) {
+        assert_ok(compile(&m->rest, &m->grammar, REGEX, "(?=[^x]*$)(.*[aeiot].{30})+!", NULL),
+                  NULL);
+        assert_ok(matcher_start(m, model->tokenizer, NULL), NULL);
+        m->rest = grammar_derive_text(&m->grammar, m->rest, view_of("a king sat on the throne"));
+    }
+    const int64_t n_steps = all[0].grammar.n_steps;
+    matcher_prepare_mask(&all[0]);
+    assert_true(all[0].has_costly_masks && all[0].grammar.n_steps == n_steps);
+    assert_memory_equal(matcher_mask(&all[0]), matcher_mask(&all[1]),
+                        all[0].trie->n_words * sizeof(uint64_t));
+    for (matcher *m = all; m < all + 2; m++) {
+        assert_false(m->grammar.failed);
+        matcher_free(m);
+    }
+    gloam_model_close(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_syntax_matches_its_texts),
@@ -270,6 +295,7 @@ int main(void) {
         cmocka_unit_test(hostile_sources_meet_a_limit),
         cmocka_unit_test(random_patterns_agree_with_pcre2),
         cmocka_unit_test(a_mask_has_the_tokens_that_fit),
+        cmocka_unit_test(a_mask_that_is_too_costly_to_prepare_leaves_the_grammar_as_it_was),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,10 +1,12 @@
 /* What goes into a batch. */
 #include <math.h>
 
+#include "base/os/clock.h"
 #include "base/random.h"
-#include "runtime/budget.h"
+#include "runtime/prefill.h"
 #include "runtime/runtime.h"
 #include "support/goldens.h"
+#include "support/scratch.h"
 #include "support/test.h"
 
 #define RANDOM_GLM "tests/data/random-glm4moe.gguf"
@@ -31,6 +33,15 @@ static void open_with(setting *self, const char *path, engine_options options, b
     assert_ok(runtime_open(&self->runtime, self->model, self->engine,
                            &(runtime_options){.max_waiting = -1}, &error),
               &error);
+    engine_backend(self->engine)->host_memory = true;
+}
+
+static void reopen_runtime(setting *self, runtime_options options) {
+    gloam_error error;
+    runtime_close(self->runtime);
+    options.max_waiting = -1;
+    engine_backend(self->engine)->host_memory = false;
+    assert_ok(runtime_open(&self->runtime, self->model, self->engine, &options, &error), &error);
     engine_backend(self->engine)->host_memory = true;
 }
 
@@ -125,6 +136,28 @@ static void a_shared_start_is_computed_once(void **state) {
     close_runtime(&self);
 }
 
+static void requests_that_share_a_start_share_the_pool_and_sit_together(void **state) {
+    (void)state;
+    enum { N_SHARED = 6 * PAGE_ROWS };
+    setting self;
+    open_with(&self, RANDOM_GLM, (engine_options){.context = 1024, .pool_tokens = 1024}, true);
+    for (int i = 0; i < 5; i++)
+        submit(&self, i % 2 ? make(&self, 4, 0, 30) : make(&self, N_SHARED + 4, N_SHARED, 30));
+    assert_true(runtime_step(self.runtime));
+    while (engine_oldest_batch(self.engine)->n_rows[PASS_DECODE] < 5)
+        assert_true(runtime_step(self.runtime));
+    const segment *rows = engine_oldest_batch(self.engine)->segments;
+    int n_sharing_neighbours = 0;
+    for (int i = 1; i < 5; i++)
+        n_sharing_neighbours += rows[i].sequence->pages[0] == rows[i - 1].sequence->pages[0];
+    assert_int_equal(n_sharing_neighbours, 2);
+    run_all(&self);
+    const scheduler_metrics totals = runtime_metrics_of(self.runtime).requests;
+    assert_int_equal(totals.n_computed, N_SHARED + 5 * 4);
+    assert_int_equal(totals.n_preempted, 0);
+    close_runtime(&self);
+}
+
 static void run_with_penalty_and_scores(setting *self, int32_t n_drafts) {
     open_runtime(self, n_drafts, n_drafts > 0);
     for (int i = 0; i < 3; i++) {
@@ -152,6 +185,61 @@ static void requests_that_need_logits_draft_with_the_others(void **state) {
                         40 * sizeof(token_scores));
     close_runtime(&plain);
     close_runtime(&drafted);
+}
+
+/* The test holds a request's lock, which stalls its sampler as an ambiguous grammar would. */
+static void a_stalled_sampler_holds_up_nobody_and_changes_nothing(void **state) {
+    (void)state;
+    setting plain, self;
+    run_with_penalty_and_scores(&plain, 0);
+    open_runtime(&self, 3, true);
+    reopen_runtime(&self, (runtime_options){.has_thread = true});
+    runtime_request *quick = make(&self, 12, 0, 40), *stalled = make(&self, 12, 0, 40);
+    stalled->constraints.frequency_penalty = 1.5F;
+    submit(&self, quick);
+    submit(&self, stalled);
+    assert_true(runtime_step(self.runtime));
+    os_lock(&stalled->lock);
+    while (!quick->is_done)
+        assert_true(runtime_step(self.runtime));
+    assert_true(stalled->n_generated <= 1 && quick->n_proposed == 3 * quick->n_rounds);
+    os_unlock(&stalled->lock);
+    while (!stalled->is_done)
+        runtime_step(self.runtime);
+    for (int i = 0; i < 2; i++)
+        assert_memory_equal(self.requests[i].tokens.ids, plain.requests[i].tokens.ids,
+                            52 * sizeof(int32_t));
+    close_runtime(&plain);
+    close_runtime(&self);
+}
+
+static size_t n_concurrent_reads;
+
+static gloam_status read_concurrently(backend *device, void *to, const void *address, size_t bytes,
+                                      gloam_error *error) {
+    n_concurrent_reads++;
+    return device->read(device, to, address, bytes, error);
+}
+
+static void pages_that_are_saved_beside_batches_can_be_restored(void **state) {
+    (void)state;
+    const scratch_name folder = scratch_path("cache");
+    setting self;
+    open_with(&self, RANDOM_GLM, (engine_options){.backend = "ref", .context = 256}, true);
+    engine_backend(self.engine)->read_concurrently = read_concurrently;
+    const runtime_options options = {.disk = {folder.text, 1 << 20, 3600}};
+    reopen_runtime(&self, options);
+    const runtime_request *first = submit(&self, make(&self, 130, 130, 100));
+    assert_true(runtime_step(self.runtime));
+    assert_int_equal(n_concurrent_reads, 0); /* Writes to the new pages could still be queued. */
+    run_all(&self);
+    assert_true(n_concurrent_reads > 0);
+    reopen_runtime(&self, options);
+    const runtime_request *second = submit(&self, make(&self, 130, 130, 100));
+    run_all(&self);
+    assert_int_equal(second->n_cached, 129);
+    assert_memory_equal(second->tokens.ids, first->tokens.ids, 230 * sizeof(int32_t));
+    close_runtime(&self);
 }
 
 static void a_batch_that_is_started_ahead_survives_cancelling_and_pausing(void **state) {
@@ -256,6 +344,26 @@ static void a_crowded_pool_changes_no_answer(void **state) {
     assert_true(n_preempted > 0);
 }
 
+/* Whether a request that has read 100 rows waits for two prompts that are like it, or longer. */
+static bool is_held(int32_t n_generated, int32_t n_rows, double seconds_per_row) {
+    runtime_request done = {.n_generated = n_generated, .first_token_at = clock_seconds()};
+    runtime_request waiting = {.tokens.count = n_rows};
+    slot decode = {.request = &done, .prefill_work = 100};
+    slot prompt = {&(sequence){0}, .request = &waiting};
+    const prefill_planner planner = {.budget = {1e9, .seconds_per_work = seconds_per_row},
+                                     .prompts = (slot *[]){&prompt, &prompt},
+                                     .n_prompts = 2};
+    return prefill_hold_burst(&planner, &(slot *){&decode}, 1) == 1 && decode.is_held;
+}
+
+static void only_a_request_that_has_just_begun_waits_and_only_for_a_short_burst(void **state) {
+    (void)state;
+    assert_true(is_held(1, 150, 0));
+    assert_false(is_held(2, 150, 0));
+    assert_false(is_held(1, 250, 0));
+    assert_false(is_held(1, 150, 0.01));
+}
+
 /* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
 static double settled_pause(double decode_seconds, double fixed_seconds, double row_seconds,
                             int32_t depth) {
@@ -303,6 +411,10 @@ int main(void) {
         cmocka_unit_test(a_crowded_pool_changes_no_answer),
         cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
         cmocka_unit_test(a_batch_that_is_started_ahead_survives_cancelling_and_pausing),
+        cmocka_unit_test(requests_that_share_a_start_share_the_pool_and_sit_together),
+        cmocka_unit_test(a_stalled_sampler_holds_up_nobody_and_changes_nothing),
+        scratch_test(pages_that_are_saved_beside_batches_can_be_restored),
+        cmocka_unit_test(only_a_request_that_has_just_begun_waits_and_only_for_a_short_burst),
         cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches),
         cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
     };

@@ -124,9 +124,9 @@ static term if_matchable(grammar *g, term start) {
         const int32_t index = top;
         found = expand(g, &visits, &top, search) ? index : -1;
     }
-    for (int32_t i = found; i >= 0; i = visit_at(&visits, i)->parent)
+    for (int32_t i = found; i >= 0 && !g->failed; i = visit_at(&visits, i)->parent)
         grammar_own_node(g, visit_at(&visits, i)->reached)->is_marked = true;
-    for (int32_t i = 0; found < 0 && (size_t)i < visits.length / sizeof(visit); i++)
+    for (int32_t i = 0; found < 0 && !g->failed && (size_t)i < visits.length / sizeof(visit); i++)
         grammar_own_node(g, visit_at(&visits, i)->reached)->distance = UNBOUNDED;
     buffer_free(&visits);
     return found >= 0 ? start : TERM_NEVER;

@@ -1,7 +1,7 @@
 /* A context-free grammar over bytes, as a graph of terms.
  *
  * Equal terms are stored once, so a term's index also names a state of the automaton that
- * derivative.h builds from it. A grammar that passes a limit of size or work fails for good: from
+ * derivative.h builds from it. A grammar that passes a limit of size or work fails: from
  * then on every new term is TERM_NEVER, so one check of grammar_status serves many calls. */
 #ifndef GLOAM_TEXT_GRAMMAR_GRAMMAR_H
 #define GLOAM_TEXT_GRAMMAR_GRAMMAR_H

@@ -10,6 +10,7 @@
 enum {
     STEPS_PER_TOKEN = 1 << 15,
     STEPS_PER_STATE = 128,
+    STEPS_PER_PREPARED_MASK = 1 << 17,
     MAX_HEAD_DEPTH = 6,
     /* Past any of these, the tables are dropped between two tokens and built again as needed. */
     MAX_KEPT_STATES = 1 << 13,
@@ -169,6 +170,29 @@ const uint64_t *matcher_mask(matcher *m) {
     return m->masks + oldest * m->trie->n_words;
 }
 
+/* Drops the automaton, the masks and the terms that are no longer needed. */
+static void collect(matcher *m) {
+    m->rest = grammar_collect(&m->grammar, m->rest);
+    buffer_truncate(&m->states, 0);
+    m->n_masks = 0;
+}
+
+/* The mask may never be needed, so it has an allowance of its own. What was derived after that ran
+ * out is wrong, and is dropped. */
+void matcher_prepare_mask(matcher *m) {
+    grammar *g = &m->grammar;
+    if (g->failed || m->has_costly_masks)
+        return;
+    const int64_t n_steps = g->n_steps;
+    g->n_steps = MAX_GRAMMAR_STEPS - STEPS_PER_PREPARED_MASK;
+    matcher_mask(m);
+    g->n_steps = n_steps;
+    m->has_costly_masks = g->failed;
+    g->failed = false;
+    if (m->has_costly_masks)
+        collect(m);
+}
+
 void matcher_mask_logits(float *logits, matcher *m) {
     const uint64_t *mask = matcher_mask(m);
     const int32_t n_logits = tokenizer_n_candidates(m->tokenizer);
@@ -217,9 +241,7 @@ gloam_status matcher_take(matcher *m, int32_t token, gloam_error *error) {
     if (m->states.length > MAX_KEPT_STATES * sizeof(state) || g->n_memos > MAX_KEPT_MEMOS ||
         grammar_size(g) - g->n_finished > MAX_KEPT_TERMS) {
         grammar_spend(g, grammar_size(g));
-        m->rest = grammar_collect(g, m->rest);
-        buffer_truncate(&m->states, 0);
-        m->n_masks = 0;
+        collect(m);
     }
     return grammar_status(g, error);
 }

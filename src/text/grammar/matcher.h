@@ -23,7 +23,8 @@ typedef struct {
     buffer states;   /* The rows of an automaton that is built as far as masks have needed it. */
     uint64_t *masks; /* [N_CACHED_MASKS, trie->n_words] */
     term masked[N_CACHED_MASKS];
-    size_t n_masks; /* How many have been computed. The oldest is replaced. */
+    size_t n_masks;        /* How many have been computed. The oldest is replaced. */
+    bool has_costly_masks; /* One could not be prepared, so no more are. */
 } matcher;
 
 gloam_status matcher_start(matcher *, const tokenizer *, gloam_error *);
@@ -38,6 +39,9 @@ gloam_status matcher_take(matcher *, int32_t token, gloam_error *);
  * that would repeat an item of a distinct list, or leave a pattern too little of a far maxLength,
  * so check the token that is drawn. */
 const uint64_t *matcher_mask(matcher *);
+
+/* Computes that mask ahead of time, unless it takes much work. This changes no later result. */
+void matcher_prepare_mask(matcher *);
 
 /* Sets the logits of the tokens that the mask lacks to -infinity. */
 void matcher_mask_logits(float *logits, matcher *);

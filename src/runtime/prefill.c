@@ -1,0 +1,210 @@
+#include "runtime/prefill.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/os/clock.h"
+#include "base/sizes.h"
+
+static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits for the disk. */
+
+/* A smaller chunk would take about as long as one of this much work. */
+static const double LEAST_CHUNK_WORK = 32;
+
+/* A request waits at most this long for its burst, and for no prompt over twice its own work. */
+static const double BURST_SECONDS = 2, BURST_WORK_RATIO = 2;
+
+/* In each layer, a row is multiplied by about 12 width^2 weights, and by some values for each
+ * earlier position. In a model with an indexer, only that reads them all. */
+static double doubling_depth(const model_config *config) {
+    const double n_per_position =
+        config->index_top_k > 0 ? (double)config->n_index_heads * config->index_dims
+                                : (double)config->n_heads *
+                                      (config->nope_dims + config->rope_dims + config->value_dims);
+    return 12.0 * config->width * config->width / n_per_position;
+}
+
+gloam_status prefill_open(prefill_planner *self, const model_config *config, engine *eng,
+                          prefix_cache *prefixes, gloam_error *error) {
+    const engine_plan *plan = engine_plan_of(eng);
+    *self = (prefill_planner){.plan = plan,
+                              .prefixes = prefixes,
+                              .is_on_host = engine_backend(eng)->host_memory,
+                              .budget.doubling_depth = doubling_depth(config),
+                              .prompts = calloc(plan->n_sequences, sizeof(slot *))};
+    return self->prompts ? GLOAM_OK : FAIL_MEMORY(error);
+}
+
+void prefill_close(prefill_planner *self) {
+    free(self->prompts);
+}
+
+/* ---- Restoring ---- */
+
+void prefill_restore(prefill_planner *self, slot *prompt, double deadline) {
+    runtime_request *request = prompt->request;
+    if (sequence_is_started(prompt->sequence))
+        return;
+    const int32_t n_before = sequence_length(prompt->sequence);
+    prompt->is_restored =
+        prefixes_restore(self->prefixes, prompt->sequence, &request->chain, request->tokens.ids,
+                         request_n_reusable(request), deadline);
+    /* A model with states can go on only from a checkpoint. */
+    if (sequence_length(prompt->sequence) > n_before)
+        sequence_truncate(prompt->sequence, sequence_length(prompt->sequence));
+    /* What a preempted request finds again of its own pages has been counted already. */
+    const int32_t n_restored = sequence_length(prompt->sequence) - MAX(n_before, request->n_read);
+    if (n_restored <= 0 || request->n_generated > 0)
+        return;
+    self->n_cached += n_restored;
+    os_lock(&request->lock);
+    request->n_cached += n_restored;
+    request->n_read = sequence_length(prompt->sequence);
+    os_unlock(&request->lock);
+}
+
+/* A prompt with the same start may have got further since the cache was last asked. Asking again is
+ * cheap, unless states make the sequence go back to a checkpoint each time. */
+void prefill_restore_all(prefill_planner *self) {
+    self->restore_deadline = clock_seconds() + RESTORE_SECONDS;
+    for (int32_t i = 0; i < self->n_prompts; i++) {
+        slot *prompt = self->prompts[i];
+        if ((!prompt->is_restored || !cache_has_states(prompt->sequence->cache)) &&
+            (i == 0 || clock_seconds() < self->restore_deadline))
+            prefill_restore(self, prompt, self->restore_deadline);
+    }
+}
+
+/* ---- Bursts ---- */
+
+static double work_left(const prefill_planner *self, const slot *prompt) {
+    return budget_work(&self->budget, prompt->sequence->started_length, slot_n_rows_left(prompt));
+}
+
+static bool has_only_first_token(const slot *decode) {
+    return decode->request->n_generated == 1;
+}
+
+/* Beside so much prefill, a request would get only a token for each chunk. It would also make the
+ * chunks smaller, which delays the first tokens of all the others. */
+int32_t prefill_hold_burst(const prefill_planner *self, slot *const *decodes, int32_t n_decodes) {
+    int32_t n_streaming = 0, n_held = 0;
+    for (int32_t i = 0; i < n_decodes; i++)
+        n_streaming += !has_only_first_token(decodes[i]);
+    if (n_streaming >= self->n_prompts)
+        return 0;
+    double total_work = 0, most_work = 0;
+    for (int32_t i = 0; i < self->n_prompts; i++) {
+        total_work += work_left(self, self->prompts[i]);
+        most_work = fmax(most_work, work_left(self, self->prompts[i]));
+    }
+    const double end = clock_seconds() + total_work * self->budget.seconds_per_work;
+    for (int32_t i = 0; i < n_decodes; i++) {
+        slot *decode = decodes[i];
+        decode->is_held = has_only_first_token(decode) &&
+                          most_work <= BURST_WORK_RATIO * decode->prefill_work &&
+                          end <= decode->request->first_token_at + BURST_SECONDS;
+        n_held += decode->is_held;
+    }
+    return n_held;
+}
+
+/* ---- Chunks ---- */
+
+static int by_rows_left(const void *a, const void *b) {
+    const slot *first = *(slot *const *)a, *second = *(slot *const *)b;
+    if (slot_n_rows_left(first) != slot_n_rows_left(second))
+        return slot_n_rows_left(first) < slot_n_rows_left(second) ? -1 : 1;
+    return (first->request->started_at > second->request->started_at) -
+           (first->request->started_at < second->request->started_at);
+}
+
+/* Whether another prompt of this batch is about to compute this one's next page, which it can then
+ * take from the prefix cache. */
+static bool awaits_shared_page(const prefill_planner *self, const slot *prompt) {
+    const int32_t page = prompt->sequence->started_length / PAGE_ROWS;
+    if (prompt->request->scores_prompt)
+        return false;
+    for (int32_t i = 0; i < self->n_prompts; i++) {
+        const slot *other = self->prompts[i];
+        if (other != prompt && other->chunk_rows > 0 && other->request->chain.n_shared <= page &&
+            prefix_chains_agree(&other->request->chain, &prompt->request->chain, page))
+            return true;
+    }
+    return false;
+}
+
+/* What is left of a batch for prefill. */
+typedef struct {
+    int32_t n_rows;
+    double work;
+} prefill_room;
+
+/* A GPU may expand all of a prompt's cache for each chunk. Deep in a prompt, only a chunk of this
+ * many rows repays that. */
+static int32_t least_chunk_rows(const prefill_planner *self, const slot *prompt) {
+    const int32_t repaying = MIN(prompt->sequence->started_length / 16, self->plan->chunk_rows / 4);
+    return self->is_on_host || repaying < LEAST_CHUNK_WORK ? 1 : repaying;
+}
+
+/* Such a chunk also takes a remainder that would not repay another. It is not cut short to fill up
+ * a batch, since the next batch can take more of it for the same expansion. */
+static int32_t fit_deep_chunk(const prefill_planner *self, const prefill_room *room,
+                              const slot *prompt, int32_t n_timely) {
+    const int32_t n_least = least_chunk_rows(self, prompt), n_left = slot_n_rows_left(prompt);
+    if (room->n_rows < self->plan->chunk_rows)
+        return n_left <= MIN(n_timely, room->n_rows) ? n_left : 0;
+    const int32_t n_rows = MAX(n_timely, n_least);
+    return MIN(n_left - n_rows < n_least ? n_left : n_rows, room->n_rows);
+}
+
+/* Gives a prompt up to that share of the room, on top of any rows that it has. */
+static void give_rows(prefill_planner *self, prefill_room *room, slot *prompt, double share) {
+    const bool is_first_share = prompt->chunk_rows == 0;
+    if (room->n_rows == 0)
+        return;
+    if (is_first_share) {
+        prefill_restore(self, prompt, self->restore_deadline);
+        if (!prompt->is_restored || awaits_shared_page(self, prompt))
+            return;
+    }
+    const int32_t first = prompt->sequence->started_length + prompt->chunk_rows;
+    const double work = fmax(share * room->work, is_first_share ? LEAST_CHUNK_WORK : 0);
+    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work), is_first_share ? 1 : 0);
+    const int32_t n_rows = is_first_share && least_chunk_rows(self, prompt) > 1
+                               ? fit_deep_chunk(self, room, prompt, n_timely)
+                               : MIN(MIN(slot_n_rows_left(prompt) - prompt->chunk_rows, n_timely),
+                                     MAX((int32_t)(share * room->n_rows), 1));
+    prompt->chunk_rows += n_rows;
+    room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
+    room->work -= budget_work(&self->budget, first, n_rows);
+}
+
+/* While nobody decodes, a prompt gets whole chunks. On a CPU, a whole chunk deep in a prompt would
+ * keep a new request waiting for minutes, and gains nothing unless weights are read from the disk.
+ */
+static double most_lone_work(const prefill_planner *self) {
+    const engine_plan *plan = self->plan;
+    const bool is_bounded = self->is_on_host && plan->n_sequences > 1 && plan->n_stages == 1 &&
+                            plan->held_bytes >= plan->mapped_bytes;
+    return is_bounded ? plan->chunk_rows : (double)INFINITY;
+}
+
+/* The oldest prompt is sure of half of the room, or of every second batch, so none starves. The
+ * rest goes to the shortest first, which keeps the mean wait for a first token low. */
+void prefill_choose(prefill_planner *self, int32_t n_decoding) {
+    slot *oldest = self->prompts[0];
+    qsort(self->prompts, self->n_prompts, sizeof(slot *), by_rows_left);
+    const double least_work = fmin(work_left(self, self->prompts[0]), most_lone_work(self));
+    prefill_room room = {self->plan->chunk_rows,
+                         budget_allowance(&self->budget, n_decoding, self->n_prompts, least_work)};
+    if (room.work == 0)
+        return;
+    self->favours_oldest = !self->favours_oldest;
+    const bool shares = self->plan->shares_chunks && least_chunk_rows(self, oldest) == 1;
+    if (shares || self->favours_oldest)
+        give_rows(self, &room, oldest, shares ? 0.5 : 1);
+    for (int32_t i = 0; i < self->n_prompts && ((i == 0 && shares) || room.work > 0); i++)
+        if (self->prompts[i]->is_restored)
+            give_rows(self, &room, self->prompts[i], 1);
+}
