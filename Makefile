@@ -57,7 +57,10 @@ test-programs:
 	@$(configure) -DGLOAM_TESTS=ON -DGLOAM_MPI=$(TEST_MPI) >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS)
 
+# Xcode's compiler, where it is installed, lists every error in the kernels and needs no GPU.
 metal-check: gloam
+	! xcrun metal --version >/dev/null 2>&1 || \
+		xcrun metal -std=metal3.0 -fno-fast-math -c $(BUILD)/metal/kernels.metal -o $(BUILD)/metal/kernels.air
 	$(BUILD)/gloam check --backend metal
 	$(BUILD)/gloam check demo --backend metal
 	$(BUILD)/gloam check --time --backend metal

@@ -67,6 +67,7 @@ struct backend {
 
     /* Not 0 if its memory is taken from the host's, and one allocation may have only this much. */
     size_t most_allocation_bytes;
+    char memory_advice[96]; /* How the user can give it more memory. It may be empty. */
 
     /* Not 0 if its kernels must pass a check before they are trusted. It changes with them, and
      * with the system that compiles them. */

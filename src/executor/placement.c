@@ -217,16 +217,19 @@ static double mebibytes(size_t bytes) {
     return (double)bytes / (1 << 20);
 }
 
-/* `flag` names the cap, and `parts` says what the needed bytes are for. */
+/* `flag` names the cap, `parts` says what the needed bytes are for, and `raise` may say how to get
+ * more memory. */
 static gloam_status refuse(const memory_budget *budget, const char *where, const char *flag,
-                           size_t needed, const char *parts, const char *advice,
+                           size_t needed, const char *parts, const char *advice, const char *raise,
                            gloam_error *error) {
-    char limit[64], remedy[64] = "free some memory";
+    char limit[64], remedy[128] = "free some memory";
     if (budget->capped) {
         snprintf(limit, sizeof limit, "%s allows %.1f MiB", flag, mebibytes(budget->limit));
         snprintf(remedy, sizeof remedy, "raise %s to %zuM", flag, needed / (1 << 20) + 2);
     } else {
         snprintf(limit, sizeof limit, "%.1f MiB are free", mebibytes(budget->limit));
+        if (*raise)
+            snprintf(remedy, sizeof remedy, "see whether it fits once %s", raise);
     }
     return FAIL(error, GLOAM_ERROR_MEMORY,
                 "not enough memory on %s: %.1f MiB are needed (%s) and %s; %s, or %s", where,
@@ -254,7 +257,7 @@ static gloam_status refuse_plan(const fitting *f, gloam_error *error) {
                   !is_too_large ? "use a shorter context, fewer sequences or a smaller cache type"
                   : on_host     ? "use a smaller model file"
                                 : "use a smaller model file or --backend cpu",
-                  error);
+                  plan->memory_advice, error);
 }
 
 static gloam_status refuse_host(const placement *self, gloam_error *error) {
@@ -264,7 +267,7 @@ static gloam_status refuse_host(const placement *self, gloam_error *error) {
     snprintf(parts, sizeof parts, "weights %.1f, working memory %.1f", mebibytes(weights),
              mebibytes(rest));
     return refuse(&plan->host, "the host", "--ram", weights + rest, parts,
-                  "use a smaller model file", error);
+                  "use a smaller model file", "", error);
 }
 
 /* ---- The whole ---- */
@@ -345,7 +348,7 @@ static gloam_status fit_host(placement *self, gloam_error *error) {
     if (room < plan->mapped_bytes)
         return page_weights(self, room, error);
     plan->held_bytes = plan->mapped_bytes;
-    if (self->split.layers && plan->n_stages == 1)
+    if (self->split.layers && plan->n_stages == 1 && !self->backend->most_allocation_bytes)
         lock_weights(self, room);
     return GLOAM_OK;
 }
@@ -362,6 +365,8 @@ gloam_status placement_make(placement *self, const engine_options *options, gloa
     plan->memory = device->host_memory ? plan->host
                                        : budget_of(free_bytes / n_on_gpu, options->vram_bytes,
                                                    device->driver_bytes);
+    if (!plan->memory.capped)
+        snprintf(plan->memory_advice, sizeof plan->memory_advice, "%s", device->memory_advice);
     self->pool_tokens = options->pool_tokens;
     plan->mapped_bytes = device_weights_host_bytes(&self->resident);
     plan->n_routed_experts = count_routed(self);

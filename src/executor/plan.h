@@ -65,6 +65,7 @@ typedef struct {
 /* Bytes are the back end's memory, so mapped weights count nothing. */
 typedef struct {
     gloam_error passed_over; /* why "auto" found no GPU; empty if it did, or was not asked */
+    char memory_advice[96];  /* the back end's; empty if a cap is what limits the memory */
     layer_range layers;      /* of the trunk, that the worker holds */
     int32_t n_stages;        /* 1 unless it is one of a pipeline */
     int32_t context, n_sequences;

@@ -97,3 +97,20 @@ def test_a_kernel_is_timed_against_the_roofline(emulated):
     words = "decode rows=1 width=2048"
     line = emulated("check", "--time", "--op", "route", "--case", words).stdout.splitlines()[-1]
     assert "[f32]" in line and float(line.split()[0]) > 0
+
+
+def test_a_model_beyond_the_working_set_runs_and_names_the_sysctl(emulated, monkeypatch):
+    monkeypatch.setenv("GLOAM_EMULATOR_FAULT", "memory")
+    command = "`sudo sysctl iogpu.wired_limit_mb=12288`"
+    done = emulated(*HELLO, "-c", 64)
+    assert_greets(done)
+    assert re.search(r"the GPU holds [1-9]\d* of", done.stderr) and command in done.stderr
+    assert command in emulated("info", "demo", "-c", 64).stdout
+    assert command not in emulated.complaint("info", "demo", "--vram", "1M")
+
+
+def test_the_formula_has_every_dependency_of_the_build():
+    group = (ROOT / "tools/setup.sh").read_text().partition("    build)")[2].partition(";;")[0]
+    needed = set(re.findall(r"need \S+ (\w\S*)", group))
+    listed = re.findall(r'depends_on "(\S+)"', (ROOT / "Formula/gloam.rb").read_text())
+    assert "jansson" in needed and needed <= set(listed)

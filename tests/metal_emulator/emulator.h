@@ -18,15 +18,17 @@ extern "C" {
 enum { EMULATED_LANES = 32, EMULATED_VALUE_BYTES = 16 };
 
 typedef struct {
-    HOST void *buffers[17]; /* the arguments first */
+    HOST void *buffers[17]; /* The arguments come first. */
     HOST void *shared;
     unsigned group[3];
     unsigned tid;
     /* Lanes write their values here, meet, and then read them. */
     HOST char *board;
-    int is_first_back; /* from a meeting */
+    int is_first_back; /* It is the first lane to go on after a meeting. */
     /* What the running lane has asked of simdgroup matrices since it last met the others. */
     unsigned long matrix_calls;
+    /* The watchdog measures time by this count of products of simdgroup matrices. */
+    unsigned long n_products;
 } emulated_thread;
 
 extern HOST emulated_thread emulated;

@@ -1,12 +1,16 @@
-/* The calls of backend/metal/gpu.h on the CPU, with the limits of an M1 that has 16 GB.
+/* Implements backend/metal/gpu.h on the CPU, with the limits of an M1 that has 16 GB.
  *
  * Nothing runs until it is waited for, and dispatches that may overlap run last to first. Each
- * buffer ends at memory that cannot be touched. For tests of the fall back to the CPU,
- * GLOAM_EMULATOR_FAULT is "compile", or "barriers" to remove them all.
+ * buffer ends at memory that cannot be touched. A command buffer fails if it runs for too long, if
+ * the buffers exceed the working set, or if they are not resident, which on a Mac is a stall.
+ *
+ * For tests of the program, GLOAM_EMULATOR_FAULT is "compile", "barriers" to remove them all, or
+ * "memory" for a working set that holds only a part of the demo model.
  */
 #include "backend/metal/gpu.h"
 
 #include <assert.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,10 +30,20 @@ enum {
     WATCHED_BYTES = 64,           /* before a buffer that starts inside a page */
     PROMISED_THREADS = 256,       /* a kernel's registers may allow no more, unless it asks */
     MAX_POISONED_BYTES = 4 << 20, /* larger buffers are left untouched, and cost nothing */
-    MAX_ARGUMENT_BYTES = 256
+    MAX_ARGUMENT_BYTES = 256,
+    SMALL_WORKING_SET_BYTES = 5 << 20
 };
 
-static const size_t WORKING_SET_BYTES = ((size_t)32 << 30) / 3, MAX_BUFFER_BYTES = (size_t)8 << 30;
+static const size_t MAX_BUFFER_BYTES = (size_t)8 << 30;
+static const double WATCHDOG_SECONDS = 1, PRODUCT_FLOPS = 2 * 8 * 8 * 8;
+
+#define M1                                                                                         \
+    {                                                                                              \
+        "Metal emulator", "Linux", ((size_t)32 << 30) / 3, (size_t)8 << 30,                        \
+            .installed_bytes = (size_t)16 << 30, .bytes_per_s = 40e9, .flops_per_s = 1e12          \
+    }
+const gpu_properties EMULATED_M1 = M1;
+gpu_properties emulated_machine = M1;
 
 /* The function constants of the running pipeline. */
 _Alignas(16) int32_t emulated_constants[16];
@@ -40,7 +54,7 @@ size_t command_buffers_committed;
 static const char *const kernel_names[] = {FOR_EACH_KERNEL(KERNEL_NAME)};
 
 struct gpu_buffer {
-    char *contents, *mapping; /* no mapping: it is wrapped */
+    char *contents, *mapping; /* A wrapped buffer has no mapping. */
     size_t bytes, mapped_bytes;
 };
 
@@ -52,6 +66,7 @@ struct gpu_pipeline {
 
 typedef struct {
     gpu_launch launch;
+    bool starts_command_buffer;
     uint64_t arguments[MAX_ARGUMENT_BYTES / sizeof(uint64_t)];
 } command;
 
@@ -61,6 +76,10 @@ struct gpu {
     gpu_buffer *shared;
     buffer commands;
     size_t n_committed, page_bytes;
+    gpu_properties machine;
+    size_t buffer_bytes; /* The size of all the back end's buffers. */
+    atomic_bool is_resident;
+    bool has_stalled; /* A dispatch since the last wait found the buffers unwired. */
 };
 
 static size_t n_commands(const gpu *self) {
@@ -77,8 +96,12 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
         barrier_removed = EVERY_SITE;
     self->shared = gpu_allocate(self, &(void *){NULL}, MAX_SHARED_BYTES);
     assert(self->shared);
-    *properties = (gpu_properties){"Metal emulator", "Linux", WORKING_SET_BYTES, MAX_BUFFER_BYTES,
-                                   self->page_bytes};
+    self->buffer_bytes = 0;
+    self->machine = emulated_machine;
+    self->machine.page_bytes = self->page_bytes;
+    if (self->fault && strcmp(self->fault, "memory") == 0)
+        self->machine.working_set_bytes = SMALL_WORKING_SET_BYTES;
+    *properties = self->machine;
     *opened = self;
     return GLOAM_OK;
 }
@@ -144,6 +167,12 @@ gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *max_threads, gpu *
     return GLOAM_OK;
 }
 
+static gpu_buffer *hold(gpu *self, gpu_buffer *made) {
+    self->buffer_bytes += made->bytes;
+    emulator_unwire(self);
+    return made;
+}
+
 gpu_buffer *gpu_allocate(gpu *self, void **contents, size_t bytes) {
     assert(bytes > 0 && bytes <= MAX_BUFFER_BYTES);
     const size_t usable = ROUND_UP(bytes, self->page_bytes), mapped = usable + 2UL * GUARD_BYTES;
@@ -160,30 +189,45 @@ gpu_buffer *gpu_allocate(gpu *self, void **contents, size_t bytes) {
     memset(first, POISON, usable <= MAX_POISONED_BYTES ? usable : usable - bytes);
     *made = (gpu_buffer){first + usable - bytes, mapping, bytes, mapped};
     *contents = made->contents;
-    return made;
+    return hold(self, made);
 }
 
 gpu_buffer *gpu_wrap(gpu *self, const void *pages, size_t bytes) {
     if ((uintptr_t)pages % self->page_bytes || bytes % self->page_bytes || bytes > MAX_BUFFER_BYTES)
         return NULL;
     gpu_buffer *made = malloc(sizeof *made);
-    if (made)
-        *made = (gpu_buffer){.contents = (char *)pages, .bytes = bytes};
-    return made;
+    if (!made)
+        return NULL;
+    *made = (gpu_buffer){.contents = (char *)pages, .bytes = bytes};
+    return hold(self, made);
 }
 
 void gpu_release(gpu *self, gpu_buffer *held) {
     assert(n_commands(self) == 0);
+    self->buffer_bytes -= held->bytes;
     if (held->mapping)
         munmap(held->mapping, held->mapped_bytes);
     free(held);
 }
 
+void gpu_request_residency(gpu *self) {
+    self->is_resident = true;
+}
+
+void emulator_unwire(gpu *self) {
+    self->is_resident = false;
+}
+
+bool emulator_is_resident(gpu *self) {
+    return self->is_resident;
+}
+
 void gpu_dispatch(gpu *self, const gpu_launch *launch) {
-    command queued = {.launch = *launch};
+    command queued = {*launch, .starts_command_buffer = n_commands(self) == self->n_committed};
+    self->has_stalled |= !self->is_resident;
     assert(launch->argument_bytes <= sizeof queued.arguments);
     memcpy(queued.arguments, launch->arguments, launch->argument_bytes);
-    queued.launch.overlaps &= n_commands(self) > self->n_committed;
+    queued.launch.overlaps &= !queued.starts_command_buffer;
     buffer_append(&self->commands, &queued, sizeof queued);
     assert(!self->commands.failed);
 }
@@ -243,12 +287,21 @@ static gloam_status run_command(gpu *self, command *queued, gloam_error *error) 
 
 static gloam_status run_commands(gpu *self, gloam_error *error) {
     command *commands = (command *)(void *)self->commands.data;
+    if (self->n_committed > 0 && self->buffer_bytes > self->machine.working_set_bytes)
+        return FAIL(error, GLOAM_ERROR_MEMORY, "Insufficient Memory");
+    if (self->has_stalled)
+        return FAIL(error, GLOAM_ERROR_DEVICE, "the buffers were not resident");
     for (size_t first = 0, end = 0; first < self->n_committed; first = end) {
+        if (commands[first].starts_command_buffer)
+            emulated.n_products = 0;
         do
             end++;
         while (end < self->n_committed && commands[end].launch.overlaps);
         for (size_t i = end; i-- > first;)
             TRY(run_command(self, &commands[i], error));
+        const double flops = PRODUCT_FLOPS * (double)emulated.n_products;
+        if (flops > WATCHDOG_SECONDS * self->machine.flops_per_s)
+            return FAIL(error, GLOAM_ERROR_DEVICE, "Impacting Interactivity");
     }
     return GLOAM_OK;
 }
@@ -260,5 +313,6 @@ gloam_status gpu_wait(gpu *self, double *seconds, gloam_error *error) {
     *seconds += clock_seconds() - start;
     buffer_truncate(&self->commands, 0);
     self->n_committed = 0;
+    self->has_stalled = false;
     return status;
 }

@@ -66,6 +66,9 @@ static gloam_status dispatch(metal_backend *self, const launch *wanted, bool ove
         bound.buffers[i] = wanted->buffers[i] ? memory_binding(self, wanted->buffers[i])
                                               : (gpu_binding){bound.buffers[0].buffer, 0};
     assert(bound.buffers[0].buffer);
+    if (self->has_new_buffers)
+        TRY(metal_keep_resident(self, error));
+    self->has_new_buffers = false;
     gpu_dispatch(self->gpu, &bound);
     return GLOAM_OK;
 }

@@ -1,20 +1,23 @@
-/* The calls of gpu.h, on Metal itself. It is compiled with automatic reference counting. */
+/* Implements gpu.h on Metal itself. This file is compiled with automatic reference counting. */
 #include "backend/metal/gpu.h"
 
 #import <Foundation/Foundation.h>
 #import <Metal/Metal.h>
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/os/memory.h"
 
-/* From macOS 15 on, a residency set spares the driver from wiring the weights anew. */
+/* Residency sets came with macOS 15. They are not safe to use from two threads at once. */
 #if __MAC_OS_X_VERSION_MAX_ALLOWED >= 150000
 #define WITH_RESIDENCY(state, ...)                                                                 \
     if (@available(macOS 15.0, *)) {                                                               \
-        id<MTLResidencySet> set = state.residency;                                                 \
-        __VA_ARGS__;                                                                               \
+        @synchronized(state) {                                                                     \
+            id<MTLResidencySet> set = state.residency;                                             \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
     }
 #else
 #define WITH_RESIDENCY(state, ...)
@@ -28,7 +31,7 @@
 @property(nonatomic, strong) NSMutableArray *pipelines, *committed;
 @property(nonatomic, strong) id<MTLCommandBuffer> commands;
 @property(nonatomic, strong) id<MTLComputeCommandEncoder> encoder;
-@property(nonatomic) BOOL lostCommands;
+@property(nonatomic) BOOL lostCommands, hasUncommittedBuffers;
 @end
 
 @implementation GloamGpu
@@ -50,7 +53,36 @@ static id<MTLDevice> find_device(void) {
     return nil;
 }
 
+/* The kernels are taken to reach about half of an M1's peak rates, and each larger chip to double
+ * them. */
+static void estimate_rates(gpu_properties *properties) {
+    const char *name = properties->name;
+    const int size = strstr(name, " Ultra")                       ? 8
+                     : strstr(name, " Max")                       ? 4
+                     : strstr(name, " M") && strstr(name, " Pro") ? 2
+                                                                  : 1;
+    properties->bytes_per_s = 40e9 * size;
+    properties->flops_per_s = 1e12 * size;
+}
+
+static gpu_properties properties_of(id<MTLDevice> device) {
+    gpu_properties properties = {.working_set_bytes = device.recommendedMaxWorkingSetSize,
+                                 .max_buffer_bytes = device.maxBufferLength,
+                                 .page_bytes = os_page_bytes()};
+    snprintf(properties.name, sizeof properties.name, "%s", device.name.UTF8String);
+    snprintf(properties.system, sizeof properties.system, "macOS %s",
+             NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String);
+    if (@available(macOS 14.0, *)) /* Earlier systems lack iogpu.wired_limit_mb. */
+        properties.installed_bytes = NSProcessInfo.processInfo.physicalMemory;
+    estimate_rates(&properties);
+    return properties;
+}
+
 gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *error) {
+    /* To draw the screen, the driver waits for the running threadgroups, and it kills their command
+     * buffer if that takes too long, as one pass over a long context can. It reads this variable,
+     * which makes it wait longer, when the first device is made. */
+    setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1", 0);
     @autoreleasepool {
         GloamGpu *state = [GloamGpu new];
         state.device = find_device();
@@ -68,13 +100,7 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
             if (set)
                 [state.queue addResidencySet:set];
         })
-        *properties =
-            (gpu_properties){.working_set_bytes = state.device.recommendedMaxWorkingSetSize,
-                             .max_buffer_bytes = state.device.maxBufferLength,
-                             .page_bytes = os_page_bytes()};
-        snprintf(properties->name, sizeof properties->name, "%s", state.device.name.UTF8String);
-        snprintf(properties->system, sizeof properties->system, "macOS %s",
-                 NSProcessInfo.processInfo.operatingSystemVersionString.UTF8String);
+        *properties = properties_of(state.device);
         *opened = (gpu *)(__bridge_retained void *)state;
         return GLOAM_OK;
     }
@@ -84,7 +110,11 @@ void gpu_close(gpu *handle) {
     @autoreleasepool {
         GloamGpu *state = (__bridge_transfer GloamGpu *)(void *)handle;
         [state.encoder endEncoding];
-        WITH_RESIDENCY(state, if (set)[state.queue removeResidencySet:set])
+        WITH_RESIDENCY(state, {
+            [set endResidency];
+            if (set)
+                [state.queue removeResidencySet:set];
+        })
     }
 }
 
@@ -141,11 +171,15 @@ gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *max_threads, gpu *
     }
 }
 
+/* A model has a thousand buffers, so the residency set is committed once, when they are needed. */
 static gpu_buffer *hold(GloamGpu *state, id<MTLBuffer> buffer) {
     (void)state;
     if (!buffer)
         return NULL;
-    WITH_RESIDENCY(state, [set addAllocation:buffer];[set commit])
+    WITH_RESIDENCY(state, {
+        [set addAllocation:buffer];
+        state.hasUncommittedBuffers = YES;
+    })
     return (gpu_buffer *)(__bridge_retained void *)buffer;
 }
 
@@ -175,6 +209,19 @@ void gpu_release(gpu *handle, gpu_buffer *held) {
         id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)(void *)held;
         WITH_RESIDENCY(state, [set removeAllocation:buffer];[set commit])
         (void)state, (void)buffer;
+    }
+}
+
+void gpu_request_residency(gpu *handle) {
+    @autoreleasepool {
+        GloamGpu *state = state_of(handle);
+        WITH_RESIDENCY(state, {
+            if (state.hasUncommittedBuffers)
+                [set commit];
+            state.hasUncommittedBuffers = NO;
+            [set requestResidency];
+        })
+        (void)state;
     }
 }
 
@@ -229,8 +276,14 @@ gloam_status gpu_wait(gpu *handle, double *seconds, gloam_error *error) {
         for (id<MTLCommandBuffer> commands in state.committed) {
             [commands waitUntilCompleted];
             *seconds += commands.GPUEndTime - commands.GPUStartTime;
-            if (status == GLOAM_OK && commands.status != MTLCommandBufferStatusCompleted)
-                status = FAIL(error, GLOAM_ERROR_DEVICE, "%s", reason_of(commands.error));
+            if (status != GLOAM_OK || commands.status == MTLCommandBufferStatusCompleted)
+                continue;
+            const char *reason = reason_of(commands.error);
+            /* The code is often that of an internal error, and only the text has the cause. */
+            const bool lacks_memory = commands.error.code == MTLCommandBufferErrorOutOfMemory ||
+                                      strstr(reason, "OutOfMemory");
+            status =
+                FAIL(error, lacks_memory ? GLOAM_ERROR_MEMORY : GLOAM_ERROR_DEVICE, "%s", reason);
         }
         [state.committed removeAllObjects];
         state.lostCommands = NO;

@@ -1,5 +1,6 @@
-/* Buffers, and finding the one that holds an address. */
+/* Makes buffers within the working set, and finds the one that holds an address. */
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "backend/metal/metal.h"
@@ -7,12 +8,12 @@
 
 enum { BINDING_ALIGNMENT = 4, ALLOCATION_ALIGNMENT = 64 };
 
-/* They are kept in order of `start`, and then of `bytes`: a matrix may be wrapped twice. */
+/* Regions are sorted by `start` and then by `bytes`, since a matrix may be wrapped twice. */
 typedef struct {
     uintptr_t start;
     size_t bytes;
     gpu_buffer *buffer;
-    size_t offset; /* of `start` in it */
+    size_t offset; /* Where `start` lies in the buffer. */
 } region;
 
 static region *regions_of(const metal_backend *self) {
@@ -23,7 +24,7 @@ static size_t n_regions(const metal_backend *self) {
     return self->regions.length / sizeof(region);
 }
 
-/* How many regions come before one like this, or equal it. */
+/* Counts the regions that come before one like this, or equal it. */
 static size_t count_up_to(const metal_backend *self, uintptr_t start, size_t bytes) {
     size_t low = 0, high = n_regions(self);
     while (low < high) {
@@ -46,13 +47,27 @@ gpu_binding memory_binding(const metal_backend *self, const void *address) {
     return (gpu_binding){holder->buffer, offset - offset % BINDING_ALIGNMENT};
 }
 
-static gloam_status check_length(const metal_backend *self, size_t bytes, gloam_error *error) {
-    if (bytes <= self->properties.max_buffer_bytes)
-        return GLOAM_OK;
-    return FAIL(error, GLOAM_ERROR_MEMORY,
-                "a buffer of %.2f GB is needed, and the %s allows at most %.2f GB for one",
-                1e-9 * (double)bytes, self->shaders.base.device,
-                1e-9 * (double)self->properties.max_buffer_bytes);
+static size_t free_bytes(backend *base) {
+    const metal_backend *self = (metal_backend *)base;
+    return self->properties.working_set_bytes -
+           MIN(self->properties.working_set_bytes, self->taken_bytes);
+}
+
+/* Metal itself grants buffers beyond the working set, and fails only when they are used. */
+static gloam_status check_length(metal_backend *self, size_t bytes, gloam_error *error) {
+    backend *base = &self->shaders.base;
+    if (bytes > self->properties.max_buffer_bytes)
+        return FAIL(error, GLOAM_ERROR_MEMORY,
+                    "a buffer of %.2f GB is needed, and the %s allows at most %.2f GB for one",
+                    1e-9 * (double)bytes, base->device,
+                    1e-9 * (double)self->properties.max_buffer_bytes);
+    if (bytes > free_bytes(base))
+        return FAIL(error, GLOAM_ERROR_MEMORY,
+                    "a buffer of %.2f GB is needed, and the working set of the %s has %.2f GB "
+                    "left%s%s",
+                    1e-9 * (double)bytes, base->device, 1e-9 * (double)free_bytes(base),
+                    base->memory_advice[0] ? "; " : "", base->memory_advice);
+    return GLOAM_OK;
 }
 
 static gloam_status add_region(metal_backend *self, region added, gloam_error *error) {
@@ -69,6 +84,7 @@ static gloam_status add_region(metal_backend *self, region added, gloam_error *e
     memmove(at + 1, at, (count - place) * sizeof *at);
     *at = added;
     self->taken_bytes += added.bytes;
+    self->has_new_buffers = true;
     return GLOAM_OK;
 }
 
@@ -83,12 +99,6 @@ static void remove_region(metal_backend *self, const void *start, size_t bytes) 
     self->taken_bytes -= at->bytes;
     memmove(at, at + 1, (n_regions(self) - count) * sizeof *at);
     buffer_truncate(&self->regions, self->regions.length - sizeof *at);
-}
-
-static size_t free_bytes(backend *base) {
-    const metal_backend *self = (metal_backend *)base;
-    return self->properties.working_set_bytes -
-           MIN(self->properties.working_set_bytes, self->taken_bytes);
 }
 
 static gloam_status allocate(backend *base, void **address, size_t bytes, gloam_error *error) {
@@ -110,6 +120,8 @@ static void release(backend *base, void *address) {
 /* Wrapped weights count too: the GPU's working set holds them. */
 static size_t upload_bytes(const backend *base, const matrix *host) {
     (void)base;
+    if (host->n_planes == 0)
+        return 0;
     return host->plane_bytes * (host->n_planes - 1) +
            quant_row_bytes(host->type, host->n_in) * host->n_out;
 }
@@ -140,7 +152,7 @@ static gloam_status upload(backend *base, matrix *uploaded, const matrix *host,
     metal_backend *self = (metal_backend *)base;
     const size_t bytes = upload_bytes(base, host), page = self->properties.page_bytes;
     matrix placed = *host;
-    if (is_in_file(self, host->data)) {
+    if (bytes > 0 && is_in_file(self, host->data)) {
         const size_t offset = (uintptr_t)host->data % page, length = ROUND_UP(offset + bytes, page);
         TRY(check_length(self, length, error));
         gpu_buffer *wrapped = gpu_wrap(self->gpu, (const char *)host->data - offset, length);
@@ -171,7 +183,18 @@ static gloam_status reserve(backend *base, size_t bytes, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* The limit that is suggested leaves macOS a sixteenth of the memory, and at least 4 GiB. */
+static void write_advice(backend *base, const gpu_properties *properties) {
+    const size_t installed = properties->installed_bytes, gibibyte = (size_t)1 << 30;
+    const size_t limit = installed - MIN(installed, MAX(installed / 16, 4 * gibibyte));
+    if (limit >= properties->working_set_bytes + gibibyte)
+        snprintf(base->memory_advice, sizeof base->memory_advice,
+                 "`sudo sysctl iogpu.wired_limit_mb=%zu` gives the GPU %.1f GiB more", limit >> 20,
+                 (double)(limit - properties->working_set_bytes) / (double)gibibyte);
+}
+
 void memory_set_up(backend *base) {
+    write_advice(base, &((metal_backend *)base)->properties);
     base->free_bytes = free_bytes;
     base->allocate = allocate;
     base->release = release;

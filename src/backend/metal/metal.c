@@ -1,4 +1,4 @@
-/* The Metal back end: one queue, on which each decode step is one command buffer. */
+/* The Metal back end. It has one queue, on which a decode step is usually one command buffer. */
 #include "backend/metal/metal.h"
 
 #include <stdio.h>
@@ -6,6 +6,12 @@
 #include <string.h>
 
 #include "base/random.h"
+#include "ops/table.h"
+
+/* While a display is attached, macOS kills a command buffer that keeps the GPU from the window
+ * server. Apple publishes no limit, so each gets about this much work, by a pessimistic estimate.
+ */
+static const double COMMAND_BUFFER_SECONDS = 0.25;
 
 static gloam_status finish(backend *base, gloam_error *error) {
     metal_backend *self = (metal_backend *)base;
@@ -13,8 +19,10 @@ static gloam_status finish(backend *base, gloam_error *error) {
     const gloam_status fault = self->fault;
     if (self->is_compiled)
         self->fault = GLOAM_OK;
-    return fault == GLOAM_OK ? GLOAM_OK
-                             : FAIL(error, fault, "Metal: %s", self->fault_error.message);
+    if (fault == GLOAM_OK)
+        return GLOAM_OK;
+    return FAIL(error, fault, "Metal: %s%s", self->fault_error.message,
+                fault == GLOAM_ERROR_MEMORY ? "; close other programs, or set a lower --vram" : "");
 }
 
 /* The memory is shared, and between steps the GPU is idle, so the host copies. */
@@ -30,21 +38,35 @@ static gloam_status read_back(backend *base, void *to, const void *address, size
     return GLOAM_OK;
 }
 
+/* Ends the open command buffer if this operation would make it too long. */
+static void make_room_for(metal_backend *self, const op *o) {
+    const row_places *places = op_places(o);
+    const peak_rates rates = {self->properties.bytes_per_s, self->properties.flops_per_s};
+    const double seconds = cost_seconds(cost_of_op(o, places ? places->max_length : 0), &rates);
+    if (self->queued_seconds + seconds > COMMAND_BUFFER_SECONDS)
+        metal_commit(self);
+    self->queued_seconds += seconds;
+}
+
 /* Metal times only whole command buffers, so a timed operation gets its own. */
 static void run(backend *base, program *list, double *seconds) {
     metal_backend *self = (metal_backend *)base;
     if (seconds)
         metal_wait(self);
     for (size_t i = 0; i < list->n_ops; i++) {
-        list->ops[i].variant->run(base, &list->ops[i]);
-        if (seconds)
-            seconds[i] = metal_wait(self);
+        const double before = self->gpu_seconds;
+        make_room_for(self, &list->ops[i]);
+        metal_run_op(self, &list->ops[i]);
+        if (seconds) {
+            metal_wait(self);
+            seconds[i] = self->gpu_seconds - before;
+        }
     }
-    gpu_commit(self->gpu);
+    metal_commit(self);
 }
 
 static void submit(shader_backend *base) {
-    gpu_commit(((metal_backend *)base)->gpu);
+    metal_commit((metal_backend *)base);
 }
 
 static void forget(backend *base, program *list) {
@@ -54,6 +76,7 @@ static void forget(backend *base, program *list) {
 static void close_device(backend *base) {
     metal_backend *self = (metal_backend *)base;
     metal_wait(self);
+    metal_end_residency(self);
     memory_free(self);
     gpu_close(self->gpu);
     buffer_free(&self->pipelines);
@@ -83,9 +106,12 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
         .read = read_back,
         .finish = finish,
         .forget = forget,
-        .measure_peak = metal_measure_peak};
+        .measure_peak = metal_measure_peak,
+        .split_cost = metal_split_cost,
+        .start_split = metal_start_split};
     self->shaders.dispatch = metal_dispatch;
     self->shaders.submit = submit;
+    self->shaders.max_submit_flops = COMMAND_BUFFER_SECONDS * self->properties.flops_per_s;
     snprintf(self->shaders.base.device, sizeof self->shaders.base.device, "%s",
              self->properties.name);
     self->fault = gpu_compile(self->gpu, metal_source, &self->fault_error);

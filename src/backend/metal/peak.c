@@ -1,18 +1,18 @@
-/* The GPU's rates of reading memory and of multiplying simdgroup matrices. */
+/* Measures the GPU's rates of reading memory and of multiplying simdgroup matrices. */
 #include <string.h>
 
 #include "backend/metal/metal.h"
 #include "base/sizes.h"
 
 enum {
-    READ_BYTES = 512 << 20, /* several times the largest system cache */
+    READ_BYTES = 512 << 20, /* This is several times the largest system cache. */
     N_THREADS = 1 << 17,
     OUT_FLOATS = N_THREADS / SIMD_LANES * BLOCK_SIDE * BLOCK_SIDE * BLOCK_SIDE,
     PRODUCT_STEPS = 512,
     MAX_SAMPLES = 64
 };
 
-static const double SAMPLING_SECONDS = 0.2; /* the GPU's clock rises only under load */
+static const double SAMPLING_SECONDS = 0.2; /* The GPU's clock rises only under load. */
 
 static double least_seconds(metal_backend *self, kernel_id kernel, int32_t n_steps, const void *in,
                             void *out) {

@@ -4,7 +4,7 @@
 #include "base/sizes.h"
 #include "ops/formulas.h"
 
-enum { SLICE_SCORES = 16 << 20 };
+enum { SLICE_SCORES = 16 << 20, MIN_SLICE_ROWS = 16 };
 
 static row_slice slice_of(const encoding *e, row_places places, int32_t first, int32_t max_rows) {
     const int32_t n_rows = MIN(e->op->n_rows - first, max_rows);
@@ -74,6 +74,19 @@ static float *take_queries(encoding *e, int32_t n_heads, int32_t key_dims) {
     return launch_scratch(e, (n_rows * n_heads + QUERY_PADDING) * key_dims);
 }
 
+/* Over a long context, a prefill takes fewer rows at a time, so that no submission runs for too
+ * long. A dry run measures the largest slice, since scratch memory must not shrink with length. */
+static int32_t slice_rows_of(const encoding *e, const attention *a, const row_places *places) {
+    const int32_t max_rows = e->products->slice_rows;
+    if (e->is_dry || e->op->pass != PASS_PREFILL || e->device->max_submit_flops == 0)
+        return max_rows;
+    const double n_keys = a->selected.positions ? a->selected.top_k : places->max_length;
+    const double row_flops =
+        2 * n_keys * a->n_groups * a->group_heads * (a->key_dims + a->value_dims);
+    const int32_t n_fitting = (int32_t)MIN(e->device->max_submit_flops / row_flops, max_rows);
+    return MAX(n_fitting - n_fitting % MIN_SLICE_ROWS, MIN_SLICE_ROWS);
+}
+
 /* ---- Latent attention ---- */
 
 static void absorb_queries(encoding *e, const row_slice *rows, float *absorbed) {
@@ -130,8 +143,9 @@ void encode_attend(encoding *e) {
                          .selected = o->selected,
                          .queries = take_queries(e, n_heads, o->cache.width)};
     const size_t kept_bytes = e->scratch_bytes;
-    for (int32_t first = 0; first < e->op->n_rows; first += e->products->slice_rows) {
-        const row_slice rows = slice_of(e, o->places, first, e->products->slice_rows);
+    const int32_t slice_rows = slice_rows_of(e, &a, &o->places);
+    for (int32_t first = 0; first < e->op->n_rows; first += slice_rows) {
+        const row_slice rows = slice_of(e, o->places, first, slice_rows);
         if (first == 0 && o->latents)
             launch_without_barrier(e);
         absorb_queries(e, &rows, a.queries);
@@ -188,8 +202,9 @@ void encode_grouped(encoding *e) {
                          .scale = o->scale,
                          .queries = take_queries(e, o->n_heads, o->head_dims)};
     const size_t kept_bytes = e->scratch_bytes;
-    for (int32_t first = 0; first < e->op->n_rows; first += e->products->slice_rows) {
-        const row_slice rows = slice_of(e, o->places, first, e->products->slice_rows);
+    const int32_t slice_rows = slice_rows_of(e, &a, &o->places);
+    for (int32_t first = 0; first < e->op->n_rows; first += slice_rows) {
+        const row_slice rows = slice_of(e, o->places, first, slice_rows);
         const size_t skipped = (size_t)first * o->n_heads * o->head_dims;
         if (first == 0 && o->keys.in)
             launch_without_barrier(e);

@@ -34,6 +34,7 @@ typedef struct shader_backend {
     const struct product_kernels *products; /* Those of a variant that names no others. */
     void *scratch;
     size_t scratch_bytes;
+    double max_submit_flops; /* The most work that one submission should have, or 0 for any. */
     /* Queues a launch, behind a barrier unless it `overlaps`. The next `finish` reports a failure.
      */
     void (*dispatch)(struct shader_backend *, const launch *, bool overlaps);

@@ -147,6 +147,8 @@ static void print_plan(const stage_summary *stage, const gloam_model *model) {
         PRINT_ROW("expert transfers", "%s", readable(plan->split_bytes).text);
     if (!stage->host_memory) {
         print_total(&plan->memory, plan_own_bytes(plan), "--vram");
+        if (plan->memory_advice[0])
+            PRINT_ROW("for more", "%s", plan->memory_advice);
         printf("\nMemory plan on the host\n");
         PRINT_ROW("buffers", "%s", readable(plan->host_bytes).text);
     }

@@ -78,6 +78,8 @@ static void note_placement(const char *who, const engine_plan *plan) {
     if (plan->n_resident_experts < plan->n_routed_experts)
         fprintf(stderr, "%s: the GPU holds %d of %d routed experts, beside %d tokens of context\n",
                 who, plan->n_resident_experts, plan->n_routed_experts, plan->context);
+    if (plan->n_resident_experts < plan->n_routed_experts && plan->memory_advice[0])
+        fprintf(stderr, "%s: %s\n", who, plan->memory_advice);
     if (plan->held_bytes < plan->mapped_bytes)
         fprintf(stderr, "%s: main memory holds %.1f of the weights' %.1f GiB at a time\n", who,
                 ldexp((double)plan->held_bytes, -30), ldexp((double)plan->mapped_bytes, -30));

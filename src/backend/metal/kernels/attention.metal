@@ -1,4 +1,4 @@
-/* Flash attention for latent and grouped heads, dense or over a selection, in either pass.
+/* One flash attention kernel serves latent and grouped heads, dense or sparse, in either pass.
  *
  * A threadgroup takes a tile of queries through its keys STEP_KEYS at a time. Its simdgroups divide
  * the keys among them to score them, and the values' dimensions to mix them. Either way each one
@@ -6,7 +6,7 @@
  * softmax.
  */
 
-/* A list of cache rows of type TYPE. */
+/* The keys are a list of cache rows of type TYPE. */
 struct Keys {
     device const uint8_t *cache;
     device const int *table, *selected;
@@ -39,7 +39,7 @@ INLINE void stage_kv_tile(threadgroup float *kv_tile, KvTileRow row, int first_d
     simdgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-/* The products of UNROLLED blocks of queries with a block of keys, by one simdgroup. */
+/* One simdgroup multiplies UNROLLED blocks of queries by a block of keys. */
 INLINE void multiply_keys(thread simdgroup_float8x8 *products, device const float *queries,
                           KvTileRow row, int n_dims, threadgroup float *kv_tile, int lane) {
     FOR_UNROLLED (q, QUERY_BLOCKS)
@@ -69,7 +69,7 @@ INLINE void store_blocks(threadgroup float *to, thread const simdgroup_float8x8 
 }
 
 struct QueryTile {
-    int first, count; /* among a group's queries */
+    int first, count; /* These count the queries of one K/V head. */
 };
 
 INLINE QueryTile query_tile(constant attend_arguments &a, int tile) {
@@ -83,13 +83,13 @@ INLINE int keys_seen(constant attend_arguments &a, device const int *positions,
     return a.top_k ? int(counts[query / a.group_heads]) : positions[query / a.group_heads] + 1;
 }
 
-/* How many keys each split takes. It depends only on the row's own keys, so the rest of the batch
- * cannot change the row's bits. */
+/* Returns how many keys each split takes. That depends only on the row's own keys, so the rest of
+ * the batch cannot change the row's bits. */
 INLINE int split_keys(constant attend_arguments &a, int n_keys) {
     return STEP_KEYS * ceil_div(n_keys, STEP_KEYS * a.max_splits);
 }
 
-/* Where a split of a tile leaves its first query's results. */
+/* Returns the row in which a split of a tile leaves its first query's results. */
 INLINE ulong partial_row(constant attend_arguments &a, int head_group, int tile, int split) {
     return ulong((head_group * a.n_tiles + tile) * a.n_splits + split) * ulong(a.tile_queries);
 }
@@ -157,8 +157,8 @@ INLINE void begin_softmax(threadgroup softmax_state &state, int query) {
         state.rescale[query * BLOCK_SIDE + i] = 0.0F;
 }
 
-/* Leaves, for each query, its mix of values before division, its highest score and its total
- * weight. Queries are readable to the end of the last tile. Grid: tiles, splits, groups. */
+/* For each query, writes the weighted sum of values, the highest score and the sum of weights.
+ * Queries are readable to the end of the last tile. Grid: tiles, splits, groups. */
 [[max_total_threads_per_threadgroup(SMALL_GROUP)]] kernel void
 attend_tiles(constant attend_arguments &a, device const float *queries, device const uint8_t *cache,
              device const int *positions, device const int *tables, device const int *pages,
@@ -225,7 +225,8 @@ attend_tiles(constant attend_arguments &a, device const float *queries, device c
         softmaxes[out_row + tid] = float2(state.highest[tid], state.total[tid]);
 }
 
-/* out is [n_rows, n_groups, group_heads, value_dims]. Grid: a group's queries, groups. */
+/* Combines the splits. `out` is [n_rows, n_groups, group_heads, value_dims]. Grid: a group's
+ * queries, groups. */
 kernel void merge_splits(constant attend_arguments &a, device const float4 *partials,
                          device const float2 *softmaxes, device const int *positions,
                          device const int *counts, device float4 *out, THREAD_PLACE) {

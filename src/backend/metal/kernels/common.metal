@@ -1,11 +1,12 @@
-/* What all kernels share. cmake/metal_source.cmake joins these files into one source. */
+/* These are the definitions that all kernels share. cmake/metal_source.cmake joins these files into
+ * one source. */
 
 /* A pipeline is compiled for the values that a model needs, and loses the code for all others. */
-constant int TYPE [[function_constant(0)]];          /* of the weights, or of the cache */
-constant int SECOND_TYPE [[function_constant(1)]];   /* of a second matrix */
-constant int UNROLLED [[function_constant(2)]];      /* rows, slots or blocks of queries */
-constant int LANES_PER_ROW [[function_constant(3)]]; /* that share a dot product */
-constant int IS_FUSED [[function_constant(4)]];      /* with the norm before, or the gating after */
+constant int TYPE [[function_constant(0)]];          /* The weights' or the cache's type. */
+constant int SECOND_TYPE [[function_constant(1)]];   /* A second matrix's type. */
+constant int UNROLLED [[function_constant(2)]];      /* A count of rows, slots or blocks. */
+constant int LANES_PER_ROW [[function_constant(3)]]; /* The lanes of one dot product. */
+constant int IS_FUSED [[function_constant(4)]];      /* A norm or SiLU is fused in. */
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -42,13 +43,13 @@ INLINE bool starts_segment(device const int *positions, device const int *tables
     return row == 0 || tables[row] != tables[row - 1] || positions[row] != positions[row - 1] + 1;
 }
 
-/* An integer that sorts as the score does. NaN is the lowest, and no score is 0. */
+/* Returns an integer that sorts as the score does. NaN is the lowest, and no score gives 0. */
 INLINE uint sort_key(float score) {
     const uint bits = score == 0.0F ? 0U : as_type<uint>(score);
     return isnan(score) ? 1U : bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
-/* A whole threadgroup, with room to combine one value from each of its simdgroups. */
+/* This describes a threadgroup, and has room to combine one value from each of its simdgroups. */
 struct Threads {
     threadgroup float *simd_values; /* [SIMD_LANES] */
     int n_threads, tid, simd, lane;

@@ -1,13 +1,13 @@
-/* One decoder for each tensor type, over GGUF's own blocks; quant/decode.c is their definition.
+/* Each tensor type has a decoder for GGUF's own blocks, which quant/decode.c defines.
  * Each works on four weights at a time, a byte for each in a 32-bit word. */
 
-/* SUBBLOCK_WEIGHTS consecutive weights, which are scale * code + offset. */
+/* A subblock is SUBBLOCK_WEIGHTS consecutive weights, each of which is scale * code + offset. */
 struct Subblock {
     float4 codes[4];
     float scale, offset;
 };
 
-/* ---- 16 bytes, with the widest loads that a block's alignment allows ---- */
+/* ---- Loads of 16 bytes, as wide as a block's alignment allows ---- */
 
 INLINE uint4 load_words(device const uint8_t *bytes) {
     return uint4(*reinterpret_cast<device const packed_uint4 *>(bytes));
@@ -42,17 +42,17 @@ INLINE uint field(uint word, uint first, uint count) {
     return word >> first & ((1U << count) - 1U);
 }
 
-/* The same field of each of 16 bytes. */
+/* Extracts the same field from each of 16 bytes. */
 INLINE uint4 fields(uint4 words, uint first, uint count) {
     return words >> first & ((1U << count) - 1U) * 0x01010101U;
 }
 
-/* A byte for each of the 16 lowest bits. */
+/* Expands each of the 16 lowest bits to a byte. */
 INLINE uint4 spread_bits(uint bits) {
     return (uint4(bits) >> uint4(0U, 4U, 8U, 12U) & 15U) * 0x00204081U & 0x01010101U;
 }
 
-/* A byte for each of the four `width`-bit fields of each word. */
+/* Expands the four `width`-bit fields of each word to a byte each. */
 INLINE uint4 spread_fields(uint4 words, uint width) {
     const uint4 pairs =
         (words | words << (16U - 2U * width)) & ((1U << 2U * width) - 1U) * 0x10001U;
@@ -164,7 +164,7 @@ INLINE Subblock decode(device const block_q3_k &b, uint j) {
                             from_f16(b.d) * float(int(scale) - 32), 4.0F);
 }
 
-/* Q4_K and Q5_K. Selecting, where lanes differ, is cheaper than branching. */
+/* Decodes Q4_K and Q5_K. Selecting, where lanes differ, is cheaper than branching. */
 template <class Block>
 INLINE Subblock six_bit_scaled(device const Block &b, uint j, uint4 high) {
     const uint4 head = load_words(reinterpret_cast<device const uint8_t *>(&b)) >>
@@ -202,7 +202,7 @@ INLINE float odd_scale(uint word, uint first, uint count) {
     return float(2U * field(word, first, count) + 1U);
 }
 
-/* Two sets of seven stored signs; an eighth makes the parity of each even. */
+/* Joins two sets of seven stored signs. An eighth sign makes the parity of each even. */
 INLINE uint sixteen_signs(uint first, uint second) {
     return first | (popcount(first) & 1U) << 7 | second << 8 | (popcount(second) & 1U) << 15;
 }
@@ -322,7 +322,7 @@ INLINE Subblock block_subblock(device const uint8_t *row, int index) {
                   uint(index) % n_subblocks);
 }
 
-/* Subblock `index` of a row of `n` values, with zeros after its end. */
+/* Decodes subblock `index` of a row of `n` values, with zeros after its end. */
 INLINE Subblock cache_subblock(int type, device const uint8_t *row, int index, int n) {
     switch (type) {
     case TYPE_Q8_0: return block_subblock<block_q8_0, SMALL_BLOCK>(row, index);
@@ -335,7 +335,7 @@ INLINE Subblock cache_subblock(int type, device const uint8_t *row, int index, i
     }
 }
 
-/* The same, for the types that only weights have as well. */
+/* Does the same for any type that weights can have. */
 INLINE Subblock weight_subblock(int type, device const uint8_t *row, int index, int n) {
     switch (type) {
     case TYPE_MXFP4: return block_subblock<block_mxfp4, SMALL_BLOCK>(row, index);
@@ -369,7 +369,7 @@ INLINE void stage_subblock(threadgroup float *to, thread const Subblock &subbloc
         reinterpret_cast<threadgroup float4 *>(to)[i] = subblock_values(subblock, i);
 }
 
-/* A row past the last is the last, so that a ragged edge needs no branch. */
+/* An index past the end gives the last row, so that a ragged edge needs no branch. */
 INLINE device const uint8_t *weight_row(device const uint8_t *weights,
                                         constant weights_layout &layout, int plane, int row) {
     return weights + layout.skipped_bytes + ulong(plane) * layout.plane_bytes +

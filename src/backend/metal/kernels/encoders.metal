@@ -1,4 +1,4 @@
-/* Writing the nine cache types; quant/encode.c is their definition. A thread encodes a block. */
+/* These write the nine cache types, which quant/encode.c defines. A thread encodes a block. */
 
 INLINE ushort to_f16(float value) {
     return as_type<ushort>(half(value));
@@ -9,7 +9,7 @@ INLINE ushort to_bf16(float value) {
     return ushort(isnan(value) ? bits >> 16 | 0x40U : (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16);
 }
 
-/* The first value of the largest magnitude, with its sign. */
+/* Returns the first value of the largest magnitude, with its sign. */
 INLINE float block_extreme(threadgroup const float *w) {
     float best = 0.0F;
     for (int i = 0; i < SMALL_BLOCK; i++)
@@ -26,7 +26,7 @@ INLINE int code_within(float x, int low, int high) {
     return x > float(low) ? int(fmin(x, float(high))) : low;
 }
 
-/* code = (w - low) / d + rounding, up to `top`. */
+/* A weight's code is (w - low) / d + rounding, and at most `top`. */
 struct Fit {
     float d, low, rounding;
     int top;
@@ -113,7 +113,7 @@ INLINE void encode_blocks(device uint8_t *row, threadgroup const float *values, 
         encode(reinterpret_cast<device Block *>(row)[i], values + i * SMALL_BLOCK);
 }
 
-/* By a simdgroup. */
+/* One simdgroup encodes the row. */
 INLINE void encode_row(int type, device uint8_t *row, threadgroup const float *values, int n,
                        int lane) {
     switch (type) {

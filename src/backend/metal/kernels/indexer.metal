@@ -1,6 +1,6 @@
 /* The lightning indexer: each row scores its keys, and selects the best by their digits. */
 
-/* Where the key with that index lies, when `span` positions share one. */
+/* Returns the byte offset of a key in the cache, when `span` positions share one. */
 INLINE ulong key_offset(device const int *table, int key, int span, uint row_bytes) {
     const int page_keys = PAGE_ROWS / span;
     return (ulong(table[key / page_keys]) * ulong(page_keys) + ulong(key % page_keys)) * row_bytes;
@@ -11,7 +11,7 @@ INLINE ulong ring_offset(constant pool_arguments &a, int table, int position) {
            ulong(position % a.ring_rows * 2 * a.width);
 }
 
-/* One simdgroup, which stores the key of the pool that its row completes, as TYPE. Grid: rows. */
+/* If a row completes a pool, one simdgroup stores that pool's key as TYPE. Grid: rows. */
 kernel void pool_keys(constant pool_arguments &a, device uint8_t *cache, device const float *keys,
                       device const float *gates, device const float *gate_bias,
                       device const float *weight, device const float *shift,
@@ -56,7 +56,7 @@ kernel void pool_keys(constant pool_arguments &a, device uint8_t *cache, device 
     encode_row(TYPE, cache, pooled, a.width, lane);
 }
 
-/* A row leaves its place in the ring to a later one of its sequence. Grid: rows. */
+/* Saves each row in the ring, unless a later row would overwrite it. Grid: rows. */
 kernel void keep_pool_inputs(constant pool_arguments &a, device float *state,
                              device const float *keys, device const float *gates,
                              device const int *positions, device const int *tables, THREAD_PLACE) {
@@ -109,8 +109,8 @@ score_positions(constant index_arguments &a, device const float *queries,
     }
 }
 
-/* By one simdgroup: the digit at which the counts, from the highest down, reach `n_wanted`, and
- * how many of that digit are wanted. It clears the counts. */
+/* One simdgroup finds the digit at which the counts, from the highest down, reach `n_wanted`, and
+ * how many keys with that digit are wanted. It clears the counts. */
 INLINE void find_digit(threadgroup selection_state &state, uint n_wanted, int lane) {
     const int n_own = RADIX / SIMD_LANES, top = RADIX - 1 - lane * n_own;
     uint own = 0U;
@@ -128,7 +128,7 @@ INLINE void find_digit(threadgroup selection_state &state, uint n_wanted, int la
     }
 }
 
-/* The lowest rank that is taken, and how many of that rank. */
+/* The cut is the lowest sort key that is selected, and how many of its ties are. */
 struct Cut {
     uint lowest, n_lowest;
 };
@@ -155,7 +155,7 @@ INLINE Cut find_cut(constant index_arguments &a, threadgroup selection_state &st
     return cut;
 }
 
-/* Each thread lists the positions of the chosen among its own stretch of keys. Grid: rows. */
+/* Each thread lists the positions of the selected keys in its own range. Grid: rows. */
 [[max_total_threads_per_threadgroup(LARGE_GROUP)]] kernel void
 select_positions(constant index_arguments &a, device const uint *sort_keys,
                  device const int *positions, device int *selected, device int *counts,
@@ -170,7 +170,7 @@ select_positions(constant index_arguments &a, device const uint *sort_keys,
             selected[i] = i;
         return;
     }
-    if (tid < length % a.span) /* the unfinished pool */
+    if (tid < length % a.span) /* The unfinished pool is always selected. */
         selected[a.max_keys * a.span + tid] = n * a.span + tid;
     threadgroup selection_state &state = *shared;
     const Cut cut = find_cut(a, state, sort_keys, n, tid);

@@ -1,4 +1,4 @@
-/* Linear attention, a position at a time, with M in registers.
+/* Linear attention runs a position at a time, with the state matrix M in registers.
  *
  * A threadgroup takes one head of one segment, and has COLUMN_LANES threads for each dimension.
  * Each thread prepares one channel of the queries, the keys, the values or the decays, and then
@@ -15,7 +15,7 @@ INLINE float column_sum(float own) {
     return own + simd_shuffle_xor(own, 2);
 }
 
-/* As in ops/states.h. */
+/* This is the formula of ops/states.h. */
 INLINE int steps_to_replay(float mark, int position, int undo_rows) {
     const int stored = mark >= 0.0F && mark <= float(undo_rows) ? int(mark) : 0;
     return min((position + undo_rows + 1 - stored) % (undo_rows + 1), position);
@@ -29,7 +29,7 @@ INLINE int recent_offset(constant linear_arguments &a, int position) {
     return a.at.recent + position % a.at.n_recent * N_LINEAR_INPUTS * a.head_dims;
 }
 
-/* Grid: heads, and in decode the rows, of which those that start a segment work. */
+/* Grid: heads, and in decode rows. Only a row that starts a segment does any work. */
 [[max_total_threads_per_threadgroup(LINEAR_THREADS)]] kernel void
 run_delta_rule(constant linear_arguments &a, device float *state, device const float *queries,
                device const float *keys, device const float *values, device const float *decays,

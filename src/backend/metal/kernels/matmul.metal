@@ -1,4 +1,4 @@
-/* Products in prefill, on simdgroup matrices of F32, so that no activation can overflow. */
+/* Prefill multiplies simdgroup matrices of F32, so that no activation can overflow. */
 
 enum {
     SIMD_BLOCKS = TILE_SIDE / BLOCK_SIDE / 2, /* four simdgroups share a tile, two by two */
@@ -38,9 +38,9 @@ INLINE void multiply_staged(thread simdgroup_float8x8 *totals, threadgroup const
     }
 }
 
-/* TILE_SIDE rows by TILE_SIDE rows of weights. IS_FUSED, half of those are the gate's and half the
- * up matrix's, so both meet the same staged inputs, and SiLU joins them as they are written. With
- * routes, the rows are slots that chose one expert. Grid: rows, outputs, planes. */
+/* Multiplies TILE_SIDE rows by TILE_SIDE rows of weights. If IS_FUSED, half of those are the gate's
+ * and half the up matrix's, so both meet the same staged inputs, and SiLU joins them as they are
+ * written. With routes, the rows are slots that chose one expert. Grid: rows, outputs, planes. */
 [[max_total_threads_per_threadgroup(TILE_THREADS)]] kernel void
 matmul(constant matmul_arguments &a, device const uint8_t *weights, device const uint8_t *second,
        device const expert_tile *tiles, device const int *sorted_slots, device const float *in,

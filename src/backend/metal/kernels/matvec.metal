@@ -18,7 +18,7 @@ INLINE WeightRows consecutive_rows(int type, device const uint8_t *weights,
     return rows;
 }
 
-/* What a subblock of weights meets. */
+/* These are the inputs that one subblock of weights multiplies. */
 struct Inputs {
     float4 values[4];
     float sum;
@@ -78,8 +78,8 @@ INLINE float4 dot_products(WeightRows rows, device const float *in, int lane) {
     return row_sum(totals);
 }
 
-/* UNROLLED rows at a time; IS_FUSED with their RMS norm. Grid: rows, outputs, planes. Rows come
- * first, so that threadgroups that read the same weights run together. */
+/* Multiplies UNROLLED rows at a time, after their RMS norm if IS_FUSED. Grid: rows, outputs,
+ * planes. Rows come first, so that threadgroups that read the same weights run together. */
 kernel void matvec(constant matmul_arguments &a, device const uint8_t *weights,
                    device const float *in, device const float *norm, device float *out,
                    THREAD_PLACE) {
@@ -126,8 +126,9 @@ kernel void matvec(constant matmul_arguments &a, device const uint8_t *weights,
     }
 }
 
-/* The first phase of the experts. IS_FUSED, it is silu(gate x) * (up x), for two outputs at a time;
- * else one matrix's product. A slot that is switched off reads nothing. Grid: slots, outputs. */
+/* Runs the first phase of the experts. If IS_FUSED, that is silu(gate x) * (up x) for two outputs
+ * at a time, and otherwise it is one matrix's product. A slot that is switched off reads nothing.
+ * Grid: slots, outputs. */
 kernel void matvec_experts(constant matmul_arguments &a, device const uint8_t *weights,
                            device const uint8_t *second, device const int *experts,
                            device const float *in, device float *out, THREAD_PLACE) {
@@ -150,8 +151,8 @@ kernel void matvec_experts(constant matmul_arguments &a, device const uint8_t *w
                      : products[row_lane];
 }
 
-/* The second phase: a simdgroup for each slot and one for the shared expert, whose outputs meet in
- * threadgroup memory and are added to x in order. UNROLLED is the number of slots, or 0 for any.
+/* The second phase has a simdgroup for each slot and one for the shared expert. Their outputs meet
+ * in threadgroup memory and are added to x in order. UNROLLED is the number of slots, or 0 for any.
  * Grid: rows, outputs. */
 [[max_total_threads_per_threadgroup(DOWN_THREADS)]] kernel void
 down_slots(constant down_arguments &a, device const uint8_t *routed, device const uint8_t *shared,

@@ -1,11 +1,11 @@
-/* Choosing each row's experts, and sorting the slots by expert. */
+/* These kernels choose each row's experts, and sort the slots by expert. */
 
 INLINE float expert_score(constant route_arguments &a, float product, float highest, float total) {
     return a.is_softmax ? precise::exp(product - highest) / total
                         : 1.0F / (1.0F + precise::exp(-product));
 }
 
-/* One simdgroup, in which a lane keeps to every 32nd expert and ends with one slot. Grid: rows. */
+/* In one simdgroup, each lane scores every 32nd expert and then writes one slot. Grid: rows. */
 kernel void choose_experts(constant route_arguments &a, device const float *products,
                            device const float *biases, device int *experts, device float *weights,
                            threadgroup uint *sort_keys [[threadgroup(0)]], THREAD_PLACE) {
@@ -61,7 +61,8 @@ INLINE void set_counter(threadgroup shared_counter *counter, uint value) {
     atomic_store_explicit(counter, value, memory_order_relaxed);
 }
 
-/* By one simdgroup. Each expert's count becomes the place of its first member. */
+/* One simdgroup lists the tiles, and replaces each expert's count by the index of its first slot.
+ */
 INLINE void list_tiles(constant grouping_arguments &a, device expert_tile *tiles,
                        threadgroup shared_counter *counts, int lane) {
     int n_sorted = 0, n_tiles = 0;
@@ -84,7 +85,8 @@ INLINE void list_tiles(constant grouping_arguments &a, device expert_tile *tiles
         tiles[i].count = 0;
 }
 
-/* One threadgroup. The order of an expert's sorted_slots varies, and no result depends on it. */
+/* This runs as one threadgroup. The order of an expert's slots varies, and no result depends on it.
+ */
 kernel void group_by_expert(constant grouping_arguments &a, device const int *experts,
                             device expert_tile *tiles, device int *sorted_slots,
                             threadgroup shared_counter *counts [[threadgroup(0)]], THREAD_PLACE) {

@@ -1,4 +1,4 @@
-/* Kernels that only pass over their rows. */
+/* These kernels make one pass over their rows. */
 
 /* Grid: subblocks, rows. */
 kernel void embed_rows(constant embed_arguments &a, device const uint8_t *table,

@@ -1,4 +1,4 @@
-/* Choosing tokens; text/sampling.c is the definition. Token ids are exact as floats. */
+/* This kernel samples tokens as text/sampling.c does. Token ids are exact as floats. */
 
 INLINE ulong random_at(ulong key, ulong index) {
     ulong z = key + (index + 1UL) * 0x9E3779B97F4A7C15UL;
@@ -27,7 +27,7 @@ struct Candidate {
     int token;
 };
 
-/* The highest score of all threads, the lower token among equals. */
+/* Returns the highest score of all threads. A tie goes to the lower token. */
 INLINE Candidate best_candidate(thread const Threads &threads, Candidate own) {
     const float score = threadgroup_max(threads, own.score);
     return Candidate{
@@ -49,7 +49,7 @@ INLINE float log_ratio(thread const Draw &draw, int token) {
     return (draw.logits[token] - draw.highest) / draw.temperature;
 }
 
-/* Among the tokens whose logit is above `bar`, as that of `best` is. */
+/* Draws by the Gumbel-max trick among the tokens whose logit is above `bar`, as `best`'s is. */
 INLINE int noisy_best(thread const Threads &threads, thread const Draw &draw, int best, float bar) {
     const float most_noise = 23.0F;
     Candidate own = {gumbel_noise(draw.key, best), best};
@@ -64,7 +64,7 @@ INLINE int noisy_best(thread const Threads &threads, thread const Draw &draw, in
     return best_candidate(threads, own).token;
 }
 
-/* Of the tokens above a logit. Masses are in units of the best token's probability. */
+/* This sums the tokens above some logit. Masses are in units of the best token's probability. */
 struct Tally {
     float count, mass, total_mass;
 };

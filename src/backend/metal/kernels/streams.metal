@@ -1,4 +1,4 @@
-/* Hyper-connections: the step that ends a sublayer, and the mix that starts the next. */
+/* With hyper-connections, one kernel ends a sublayer and another mixes the next one's input. */
 
 /* Grid: columns, rows. */
 kernel void step_streams(constant streams_arguments &a, device float4 *streams,
@@ -27,13 +27,13 @@ kernel void step_streams(constant streams_arguments &a, device float4 *streams,
     }
 }
 
-/* Over four lanes that lie `apart`. */
+/* Sums over four lanes at a stride of `apart`. */
 INLINE float sum_of_four(float own, int apart) {
     own += simd_shuffle_xor(own, ushort(apart));
     return own + simd_shuffle_xor(own, ushort(2 * apart));
 }
 
-/* By a simdgroup, in which each 16 lanes hold C. */
+/* Runs the Sinkhorn iterations in a simdgroup, each half of which holds the matrix C. */
 INLINE float balanced(constant streams_arguments &a, float score) {
     float highest = fmax(score, simd_shuffle_xor(score, 1));
     highest = fmax(highest, simd_shuffle_xor(highest, 2));

@@ -22,6 +22,7 @@ __attribute__((objc_root_class))
 @end
 
 @interface NSError : NSObject
+@property(readonly) NSInteger code;
 @property(readonly) NSString *localizedDescription;
 @end
 
@@ -39,4 +40,5 @@ __attribute__((objc_root_class))
 @interface NSProcessInfo : NSObject
 @property(class, readonly) NSProcessInfo *processInfo;
 @property(readonly) NSString *operatingSystemVersionString;
+@property(readonly) unsigned long long physicalMemory;
 @end

@@ -11,6 +11,7 @@ typedef enum : NSUInteger { MTLResourceStorageModeShared } MTLResourceOptions;
 typedef enum : NSUInteger { MTLDispatchTypeConcurrent } MTLDispatchType;
 typedef enum : NSUInteger { MTLBarrierScopeBuffers } MTLBarrierScope;
 typedef enum : NSUInteger { MTLCommandBufferStatusCompleted } MTLCommandBufferStatus;
+typedef enum : NSUInteger { MTLCommandBufferErrorOutOfMemory = 8 } MTLCommandBufferError;
 
 typedef struct {
     NSUInteger width, height, depth;
@@ -43,6 +44,8 @@ SINCE_MACOS_15
 - (void)addAllocation:(id<MTLAllocation>)allocation;
 - (void)removeAllocation:(id<MTLAllocation>)allocation;
 - (void)commit;
+- (void)requestResidency;
+- (void)endResidency;
 @end
 
 @protocol MTLFunction <NSObject>
