@@ -106,7 +106,7 @@ def test_a_model_beyond_the_working_set_runs_and_names_the_sysctl(emulated, monk
     assert_greets(done)
     assert re.search(r"the GPU holds [1-9]\d* of", done.stderr) and command in done.stderr
     assert command in emulated("info", "demo", "-c", 64).stdout
-    assert command not in emulated.complaint("info", "demo", "--vram", "1M")
+    assert command not in emulated("info", "demo", "--vram", "1M", status=1).stderr
 
 
 def test_the_formula_has_every_dependency_of_the_build():

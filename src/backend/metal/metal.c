@@ -114,6 +114,8 @@ gloam_status metal_open(backend **opened, const backend_options *options, gloam_
     self->shaders.max_submit_flops = COMMAND_BUFFER_SECONDS * self->properties.flops_per_s;
     snprintf(self->shaders.base.device, sizeof self->shaders.base.device, "%s",
              self->properties.name);
+    snprintf(self->shaders.base.driver, sizeof self->shaders.base.driver, "%s",
+             self->properties.system);
     self->fault = gpu_compile(self->gpu, metal_source, &self->fault_error);
     self->is_compiled = self->fault == GLOAM_OK;
     if (!self->is_compiled)

@@ -104,6 +104,11 @@ gloam_status os_file_resize(os_file *file, uint64_t size, gloam_error *error) {
 }
 
 gloam_status os_file_sync(os_file *file, gloam_error *error) {
+#ifdef __APPLE__ /* There, fsync leaves data in the drive's cache. Some file systems have no more. \
+                  */
+    if (fcntl(file->descriptor, F_FULLFSYNC) == 0)
+        return GLOAM_OK;
+#endif
     return fsync(file->descriptor) == 0 ? GLOAM_OK : FAIL_ERRNO(error, "write", file->path);
 }
 

@@ -8,6 +8,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#include <libproc.h>
+#undef MIN /* base/sizes.h defines both. */
+#undef MAX
+#endif
+
 #include "base/sizes.h"
 
 const char *os_environment(const char *name) {
@@ -52,10 +58,15 @@ int64_t os_parent_id(void) {
 }
 
 bool os_runs_program(int64_t process, const char *name) {
-    char link[64], program[PATH_MAX] = "";
+    char program[PATH_MAX] = "";
+#ifdef __APPLE__
+    const bool is_known = proc_pidpath((int)process, program, sizeof program) > 0;
+#else
+    char link[64];
     snprintf(link, sizeof link, "/proc/%d/exe", (int)process);
-    const char *slash =
-        readlink(link, program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    const bool is_known = readlink(link, program, sizeof program - 1) > 0;
+#endif
+    const char *slash = is_known ? strrchr(program, '/') : NULL;
     return slash && strcmp(slash + 1, name) == 0;
 }
 

@@ -1,6 +1,6 @@
 #include "base/os/terminal.h"
 
-#include <poll.h>
+#include <sys/select.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,9 +16,15 @@ bool os_is_redirected(FILE *stream) {
            (S_ISFIFO(facts.st_mode) || S_ISSOCK(facts.st_mode) || S_ISREG(facts.st_mode));
 }
 
+/* On macOS, poll() does not work on devices such as /dev/tty and /dev/null. */
 bool os_await_input(FILE *stream, double seconds) {
-    struct pollfd input = {.fd = fileno(stream), .events = POLLIN};
-    return poll(&input, 1, (int)(seconds * 1000)) > 0 && !(input.revents & POLLNVAL);
+    const int descriptor = fileno(stream);
+    const long microseconds = (long)(seconds * 1e6);
+    struct timeval limit = {microseconds / 1000000, (suseconds_t)(microseconds % 1000000)};
+    fd_set input;
+    FD_ZERO(&input);
+    FD_SET(descriptor, &input);
+    return select(descriptor + 1, &input, NULL, NULL, &limit) > 0;
 }
 
 bool os_shows_colour(FILE *stream) {
