@@ -5,10 +5,10 @@
 #import <Metal/Metal.h>
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/os/memory.h"
+#include "base/os/process.h"
 
 /* Residency sets came with macOS 15. They are not safe to use from two threads at once. */
 #if __MAC_OS_X_VERSION_MAX_ALLOWED >= 150000
@@ -82,7 +82,7 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
     /* To draw the screen, the driver waits for the running threadgroups, and it kills their command
      * buffer if that takes too long, as one pass over a long context can. It reads this variable,
      * which makes it wait longer, when the first device is made. */
-    setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1", 0);
+    os_set_default_environment("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1");
     @autoreleasepool {
         GloamGpu *state = [GloamGpu new];
         state.device = find_device();

@@ -7,6 +7,9 @@
 /* The value of an environment variable, or NULL if it is unset or empty. */
 const char *os_environment(const char *name);
 
+/* Sets a variable that a driver reads, unless the user has set it. */
+void os_set_default_environment(const char *name, const char *value);
+
 /* The user's home folder, or NULL. */
 const char *os_home_folder(void);
 

@@ -21,6 +21,10 @@ const char *os_environment(const char *name) {
     return value && *value ? value : NULL;
 }
 
+void os_set_default_environment(const char *name, const char *value) {
+    setenv(name, value, 0);
+}
+
 const char *os_home_folder(void) {
     return os_environment("HOME");
 }

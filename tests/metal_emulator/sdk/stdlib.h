@@ -1,1 +1,0 @@
-int setenv(const char *name, const char *value, int overwrite);
