@@ -157,10 +157,11 @@ static term derive_multiple(grammar *g, node_key key, uint8_t byte) {
 static term derive_sequence(grammar *g, term t, uint8_t byte) {
     const size_t mark = grammar_mark(g);
     while (grammar_node(g, t)->key.kind == NODE_THEN && grammar_spend(g, 1)) {
-        const node_key key = grammar_node(g, t)->key, head = grammar_node(g, key.first)->key;
-        if (head.kind == NODE_THEN) {
-            t = grammar_then(g, head.first, grammar_then(g, head.second, key.second));
-            continue;
+        node_key key = grammar_node(g, t)->key;
+        while (grammar_node(g, key.first)->key.kind == NODE_THEN && !g->failed) {
+            const node_key head = grammar_node(g, key.first)->key;
+            key.first = head.first;
+            key.second = grammar_then(g, head.second, key.second);
         }
         const term after = grammar_then(g, grammar_derive(g, key.first, byte), key.second);
         grammar_push(g, grammar_node(g, after)->distance == UNBOUNDED ? TERM_NEVER : after);
@@ -334,14 +335,18 @@ static term derive_anew(grammar *g, term t, uint8_t byte) {
 term grammar_derive(grammar *g, term t, uint8_t byte) {
     const node *n = grammar_node(g, t);
     g->failed |= g->depth >= MAX_DEPTH;
-    if (t < 0 || n->distance == UNBOUNDED || !grammar_spend(g, 1))
+    if (t < 0 || n->distance == UNBOUNDED || !grammar_spend(g, 1) || byte < n->lowest ||
+        byte > n->highest)
         return TERM_NEVER;
-    const bool is_sequence = n->key.kind == NODE_THEN;
-    const node_key *head = is_sequence ? &grammar_node(g, n->key.first)->key : &n->key;
-    if (head->kind == NODE_BYTES && (byte < head->least || byte > head->most))
-        return TERM_NEVER;
-    if (head->kind == NODE_BYTES)
-        return is_sequence ? n->key.second : TERM_EMPTY;
+    if (n->key.kind == NODE_BYTES)
+        return TERM_EMPTY;
+    /* A sequence that starts with a byte is derived more quickly than it is looked up. */
+    const node_key *head = &grammar_node(g, n->key.first)->key;
+    if (n->key.kind == NODE_THEN && head->kind == NODE_BYTES)
+        return n->key.second;
+    if (n->key.kind == NODE_THEN && head->kind == NODE_THEN &&
+        grammar_node(g, head->first)->key.kind == NODE_BYTES)
+        return grammar_then(g, head->second, n->key.second);
     const uint32_t key = (uint32_t)(t + 1) << 8 | (uint32_t)grammar_last_edge(g, t, byte);
     const memo_entry *known = g->memo ? find_memo(g, key) : NULL;
     if (known && known->key)

@@ -5,7 +5,8 @@
 #include "base/sizes.h"
 
 const node *grammar_node(const grammar *g, term index) {
-    static const node never = {.distance = UNBOUNDED}, empty = {.is_nullable = true};
+    static const node never = {.distance = UNBOUNDED, .lowest = UINT8_MAX},
+                      empty = {.is_nullable = true, .lowest = UINT8_MAX};
     if (index < 0)
         return index == TERM_EMPTY ? &empty : &never;
     return (const node *)(const void *)g->nodes.data + index;
@@ -28,12 +29,18 @@ static void summarize(const grammar *g, node *n) {
         key.kind != NODE_ANY_ORDER && (key.kind != NODE_THEN || a->is_nullable);
     for (size_t i = 0; i < COUNT_OF(n->edges); i++)
         n->edges[i] = a->edges[i] | (starts_with_second ? b->edges[i] : 0);
+    const bool is_opaque =
+        key.kind == NODE_MULTIPLE || key.kind == NODE_DISTINCT || key.kind == NODE_HOLE;
+    n->lowest = is_opaque ? 0 : MIN(a->lowest, starts_with_second ? b->lowest : UINT8_MAX);
+    n->highest = is_opaque ? UINT8_MAX : MAX(a->highest, starts_with_second ? b->highest : 0);
     n->has_rule = key.kind == NODE_RULE || a->has_rule || b->has_rule;
     n->has_hole = key.kind == NODE_HOLE || a->has_hole || b->has_hole;
     n->is_nullable = false;
     n->distance = 1;
     switch (key.kind) {
     case NODE_BYTES:
+        n->lowest = (uint8_t)key.least;
+        n->highest = (uint8_t)key.most;
         add_edges(n, key.least, key.least);
         add_edges(n, key.most + 1, key.most + 1);
         break;
@@ -183,7 +190,11 @@ static term either_of_stack(grammar *g, size_t mark) {
     }
     term *terms = stack_at(g, mark);
     const size_t n_terms = g->failed ? 1 : (g->stack.length - mark) / sizeof(term);
-    qsort(terms, n_terms, sizeof(term), compare_terms);
+    size_t n_sorted = 1; /* The derivatives of a long union are often made in order. */
+    while (n_sorted < n_terms && terms[n_sorted - 1] <= terms[n_sorted])
+        n_sorted++;
+    if (n_sorted < n_terms)
+        qsort(terms, n_terms, sizeof(term), compare_terms);
     term any = terms[0];
     for (size_t i = 1; i < n_terms; i++)
         if (terms[i] != terms[i - 1])
@@ -262,7 +273,8 @@ gloam_status grammar_finish(grammar *g, gloam_error *error) {
                 continue;
             node after = *n;
             summarize(g, &after);
-            has_changed |= after.is_nullable != n->is_nullable ||
+            has_changed |= after.is_nullable != n->is_nullable || after.lowest != n->lowest ||
+                           after.highest != n->highest ||
                            (after.distance == UNBOUNDED) != (n->distance == UNBOUNDED) ||
                            memcmp(after.edges, n->edges, sizeof n->edges) != 0;
             *n = after;

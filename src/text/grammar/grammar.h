@@ -52,8 +52,9 @@ typedef struct {
     bool is_nullable; /* It matches the empty text. */
     bool has_rule, has_hole;
     bool is_marked; /* A rule whose derivative is open, or a product that is known to match. */
-    int32_t search; /* The last search for a match that came by. */
-    int32_t state;  /* Its row in the matcher's table, or 0. */
+    uint8_t lowest, highest; /* No text of it starts with a byte outside this range. */
+    int32_t search;          /* The last search for a match that came by. */
+    int32_t state;           /* Its state in the matcher's table, or 0. */
     /* A bit for each byte whose derivative may differ from that of the byte below. */
     uint64_t edges[4];
 } node;

@@ -18,7 +18,7 @@ enum {
     MAX_KEPT_MEMOS = 1 << 19
 };
 
-/* States are numbered from 1. */
+/* A state is named by the offset of its end in the table, so a walk needs no multiplication. */
 enum { UNKNOWN = 0, DEAD = -1, MIXED = -2 };
 
 typedef struct {
@@ -28,8 +28,8 @@ typedef struct {
     int32_t next[UINT8_MAX + 1];
 } state;
 
-static state *state_at(const matcher *m, int32_t index) {
-    return (state *)(void *)m->states.data + (index - 1);
+static state *state_at(const matcher *m, int32_t name) {
+    return (state *)(void *)(m->states.data + name) - 1;
 }
 
 static int32_t state_of(matcher *m, term rest) {
@@ -44,7 +44,7 @@ static int32_t state_of(matcher *m, term rest) {
     if (!added)
         return DEAD;
     *added = (state){.rest = rest};
-    return grammar_own_node(g, rest)->state = (int32_t)(m->states.length / sizeof *added);
+    return grammar_own_node(g, rest)->state = (int32_t)m->states.length;
 }
 
 /* Fills in the whole run of bytes that have the same derivative as this one. */
@@ -96,13 +96,15 @@ static void walk(uint64_t *mask, matcher *m, const buffer *trie, int32_t start, 
     const size_t n_nodes = trie->length / sizeof *nodes;
     int32_t path[MAX_TRIE_DEPTH + 1];
     path[0] = start;
-    const state *states = state_at(m, 1);
+    const char *table = m->states.data;
     for (size_t i = 0; i < n_nodes;) {
         const trie_node n = nodes[i];
-        int32_t to = n.longest > n_plain ? states[path[n.depth] - 1].next[n.byte] : DEAD;
+        int32_t to = n.longest > n_plain
+                         ? ((const state *)(const void *)(table + path[n.depth]))[-1].next[n.byte]
+                         : DEAD;
         if (to == UNKNOWN) {
             to = add_transition(m, path[n.depth], n.byte);
-            states = state_at(m, 1);
+            table = m->states.data;
         }
         if (to == DEAD) {
             i = (size_t)n.next;

@@ -283,18 +283,18 @@ static term list_members(compiler *c, const object_shape *o, int32_t *n_required
     return list;
 }
 
-/* At least one of the members, in their order. */
+/* At least one of the members, in their order. The choice of the next one comes after a single
+ * separator, so that its spaces are not matched once for each member. */
 static term in_order(grammar *g, term list, term separator) {
-    term first = TERM_NEVER,
-         later = TERM_EMPTY; /* The members from here on, without and with one before. */
+    term next = TERM_NEVER, end = TERM_EMPTY; /* The members from here on, and leaving them out. */
     for (; list >= 0; list = grammar_node(g, list)->key.second) {
         const node_key cell = grammar_node(g, list)->key;
-        const term present = grammar_then(g, cell.first, later);
-        first = grammar_either(g, present, cell.least ? TERM_NEVER : first);
-        later =
-            grammar_either(g, grammar_then(g, separator, present), cell.least ? TERM_NEVER : later);
+        const term later = grammar_either(g, grammar_then(g, separator, next), end);
+        next =
+            grammar_either(g, grammar_then(g, cell.first, later), cell.least ? TERM_NEVER : next);
+        end = cell.least ? TERM_NEVER : end;
     }
-    return first;
+    return next;
 }
 
 /* At least one member. Unnamed ones come last; they may repeat a key, so only one is sure to count.
