@@ -16,6 +16,8 @@
 #   make install    the program, the library, the man page and completions, into PREFIX
 #   make package    the same as a tarball and a .deb, in build/package
 #   make wheel      the Python package, in build/package
+#   make windows    gloam.exe and its zip, in build/windows, on Debian or Ubuntu
+#   make windows-check    its tests under Wine; `make windows-quick` has only those of base/os
 #   make metal-check      on a Mac, checks and times every Metal kernel
 #   make metal-emulator   build/metal-emulator/gloam, whose Metal kernels run on the CPU
 
@@ -31,12 +33,17 @@ CMAKE_FLAGS ?=
 VENV ?= $(BUILD)/venv
 FUZZ ?= gguf safetensors tokenizer calls schema grammar request cache
 FUZZ_SECONDS ?= 600
+WINDOWS = $(abspath $(BUILD))/windows
 
 has_dpkg = $(shell command -v dpkg)
 configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
+configure_windows = PKG_CONFIG_PATH= \
+	cmake -G Ninja -S . -B $(WINDOWS) --log-level=WARNING --toolchain cmake/windows-toolchain.cmake \
+	-DCMAKE_PREFIX_PATH=$(WINDOWS)/libraries $(CMAKE_FLAGS) -DGLOAM_CUDA=OFF
 
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
 .PHONY: client-check mpi metal-check metal-emulator installed-files install package wheel clean
+.PHONY: windows windows-check windows-quick
 .NOTPARALLEL:
 
 gloam:
@@ -137,6 +144,25 @@ wheel:
 	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	CMAKE_ARGS="-DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=$(BUILD)/wheel \
 		$(VENV)/bin/pip wheel --disable-pip-version-check --wheel-dir $(BUILD)/package .
+
+windows:
+	@tools/setup.sh build windows
+	@tools/windows/libraries.sh $(WINDOWS)/libraries $(JOBS)
+	@$(configure_windows) >/dev/null
+	@cmake --build $(WINDOWS) -j $(JOBS) --target gloam
+	cpack --config $(WINDOWS)/CPackConfig.cmake -B $(WINDOWS)
+
+windows-check: windows $(VENV)/test-tools
+	@tools/setup.sh wine lint
+	@tools/windows/libraries.sh $(WINDOWS)/libraries $(JOBS) cmocka
+	@$(configure_windows) -DGLOAM_TESTS=ON >/dev/null
+	@cmake --build $(WINDOWS) -j $(JOBS)
+	tools/windows/check.sh $(WINDOWS) $(VENV) $(JOBS)
+
+windows-quick:
+	@tools/setup.sh windows wine
+	@tools/windows/libraries.sh $(WINDOWS)/libraries $(JOBS) cmocka
+	tools/windows/quick.sh $(WINDOWS)
 
 clean:
 	rm -rf $(BUILD)

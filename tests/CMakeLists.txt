@@ -5,8 +5,8 @@ add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC gloam_core PkgConfig::CMOCKA)
 
-# Each file of unit/ is one cmocka program, run from the root of the checkout.
-file(GLOB test_sources CONFIGURE_DEPENDS unit/test_*.c)
+# Each C file of unit/, and of posix/ or windows/, is one cmocka program, run from the root of the checkout.
+file(GLOB test_sources CONFIGURE_DEPENDS unit/test_*.c ${system}/test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -34,7 +34,9 @@ endif()
 set_tests_properties(test_goldens test_speculation test_check_model test_kernels PROPERTIES COST 10)
 
 option(GLOAM_FUZZ "Link the fuzz targets with libFuzzer; needs Clang and GLOAM_SANITIZE" OFF)
-add_subdirectory(fuzz)
+if(NOT WIN32)
+  add_subdirectory(fuzz)
+endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set(can_emulate ON)

@@ -4,7 +4,7 @@
 Each folder includes only itself and the layers below it. Headers are named by their path from src/,
 since a relative path would hide the layer. The kernels of a device and the code for one operating
 system are private to their folder. Only base/os/ calls the system, and no files depend on each
-other in a circle.
+other in a circle. Nothing is used that Windows lacks.
 """
 
 import sys
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from circles import find_circles
+from portability import find_unportable
 from source_files import read_sources
 from system_calls import find_system_calls
 
@@ -19,7 +20,13 @@ LAYERS = """
     base quant format text ops backend model cache executor engine runtime
     check api convert hub server cluster cli
 """.split()
-PRIVATE = ("backend/cpu/kernels/", "backend/cuda/", "backend/metal/", "base/os/posix/")
+PRIVATE = (
+    "backend/cpu/kernels/",
+    "backend/cuda/",
+    "backend/metal/",
+    "base/os/posix/",
+    "base/os/windows/",
+)
 
 
 def forbidden(includer: str, header: str) -> str | None:
@@ -45,6 +52,7 @@ def violations(source: Path) -> Iterator[str]:
             if reason := forbidden(file.name, header):
                 yield f"{file.path}:{number}: {reason}"
     yield from find_system_calls(files)
+    yield from find_unportable(files)
     yield from find_circles(files)
 
 

@@ -10,7 +10,7 @@ format() {
 }
 
 tidy() {
-    find src tests examples -name '*.c' -print0 |
+    find src tests examples -name windows -prune -o -name '*.c' -print0 |
         xargs -0 -P "$jobs" -n 1 clang-tidy -p "$build" --extra-arg=-I"$PWD/src" --extra-arg=-I"$PWD/include" --quiet 2>&1 |
         sed '/ warnings\? generated\.$/d'
 }

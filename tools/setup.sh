@@ -47,6 +47,17 @@ for group; do
         need libopenmpi-dev open-mpi mpicc -show
         need openmpi-bin open-mpi mpirun --version
         ;;
+    windows)
+        need clang - clang --version
+        need lld - ld.lld --version
+        need gcc-mingw-w64-x86-64-win32 - x86_64-w64-mingw32-gcc-win32 --version
+        need libz-mingw-w64-dev - test -f /usr/x86_64-w64-mingw32/lib/libz.a
+        need dpkg-dev - dpkg-source --version
+        ;;
+    wine)
+        need wine64 - test -x /usr/lib/wine/wine64
+        need wine - wine --version
+        ;;
     browser) need chromium chromium chromium --version ;;
     python) need python3-venv python python3 -c 'import ensurepip' ;;
     lint)

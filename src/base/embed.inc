@@ -2,8 +2,11 @@
 #ifdef __APPLE__
 #define SYMBOL(name) _##name
     .const
-#else
+#elif defined(__ELF__)
 #define SYMBOL(name) name
     .section .note.GNU-stack, "", %progbits
     .section .rodata
+#else
+#define SYMBOL(name) name
+    .section .rdata, "dr"
 #endif

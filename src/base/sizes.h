@@ -13,11 +13,13 @@
 
 /* For sizes that come from outside: false on overflow. */
 static inline bool size_multiply(size_t *product, size_t a, size_t b) {
-    return !__builtin_mul_overflow(a, b, product);
+    *product = a * b;
+    return a == 0 || *product / a == b;
 }
 
 static inline bool size_add(size_t *sum, size_t a, size_t b) {
-    return !__builtin_add_overflow(a, b, sum);
+    *sum = a + b;
+    return *sum >= a;
 }
 
 #endif

@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "base/os/signals.h"
+#include "base/os/process.h"
 #include "cli/arguments/help.h"
 #include "cli/arguments/parse.h"
 #include "cli/commands/table.h"
@@ -34,7 +34,7 @@ static bool is_help(const char *argument) {
 }
 
 int main(int argc, char **argv) {
-    os_ignore_write_signals();
+    argv = os_start_program(argv);
     if (argc < 2) {
         help_print_overview(stderr, all_commands);
         return EXIT_USAGE;

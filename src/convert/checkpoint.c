@@ -73,7 +73,7 @@ static gloam_status add_indexed_shards(checkpoint *self, json_t *index, gloam_er
     const char *tensor;
     json_object_foreach(places, tensor, place) {
         const char *name = json_string_value(place);
-        if (!name || strchr(name, '/'))
+        if (!name || os_file_name(name) != name)
             return FAIL(error, GLOAM_ERROR_INPUT,
                         INDEX_FILE " does not put tensor %s in a file of this folder", tensor);
         bool is_open = checkpoint_has(self, tensor);

@@ -119,8 +119,7 @@ static void add_model_keys(metadata *keys, const conversion *self) {
     const char *path = self->options.importance;
     if (!path)
         return;
-    const char *slash = strrchr(path, '/');
-    metadata_add_text(keys, "quantize.imatrix.file", view_of(slash ? slash + 1 : path));
+    metadata_add_text(keys, "quantize.imatrix.file", view_of(os_file_name(path)));
     metadata_add_text(keys, "quantize.imatrix.dataset", view_of_buffer(&self->importance.dataset));
     metadata_add_count(keys, "quantize.imatrix.entries_count", self->importance.n_entries);
     metadata_add_count(keys, "quantize.imatrix.chunks_count", self->importance.n_chunks);

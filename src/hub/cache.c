@@ -50,7 +50,10 @@ gloam_status hub_cache_link(const char *cache, const snapshot *model, const hub_
     const gloam_status status =
         target.failed ? FAIL_MEMORY(error) : os_set_link(link.text, target.data, error);
     buffer_free(&target);
-    return status;
+    if (status != GLOAM_ERROR_UNSUPPORTED)
+        return status;
+    /* On a file system without links the blob itself moves, as with huggingface_hub. */
+    return os_rename(hub_cache_blob(cache, model, file->hash, "").text, link.text, error);
 }
 
 static gloam_status write_text(const char *path, const char *text, gloam_error *error) {

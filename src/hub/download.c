@@ -1,10 +1,10 @@
 /* A blob has the suffix .incomplete until it is whole and verified. */
 #include "hub/download.h"
 
-#include <openssl/evp.h>
 #include <sodium.h>
 #include <stdlib.h>
 
+#include "base/os/sha.h"
 #include "base/sizes.h"
 #include "base/units.h"
 #include "convert/mix.h"
@@ -30,7 +30,7 @@ typedef struct {
     const hub_file *file;
     os_file *partial;
     size_t length; /* What the hash has covered so far. */
-    EVP_MD_CTX *hash;
+    os_sha *hash;
     uint8_t *block; /* READ_BYTES. */
 } download;
 
@@ -45,19 +45,18 @@ static bool is_in_git(const hub_file *file) {
 /* Git's id of a file is the SHA-1 of a header and the contents. */
 static gloam_status begin_hash(download *self, gloam_error *error) {
     self->length = 0;
-    if (!EVP_DigestInit_ex(self->hash, is_in_git(self->file) ? EVP_sha1() : EVP_sha256(), NULL))
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "OpenSSL cannot hash %s", self->file->path);
+    os_sha_close(self->hash);
+    TRY(os_sha_open(&self->hash, is_in_git(self->file) ? OS_SHA1 : OS_SHA256, error));
     char header[32];
     const int length = snprintf(header, sizeof header, "blob %zu", self->file->size);
     if (is_in_git(self->file))
-        EVP_DigestUpdate(self->hash, header, (size_t)length + 1);
+        os_sha_add(self->hash, header, (size_t)length + 1);
     return GLOAM_OK;
 }
 
 static hash_digits end_hash(download *self) {
-    uint8_t bytes[EVP_MAX_MD_SIZE];
-    unsigned size = 0;
-    EVP_DigestFinal_ex(self->hash, bytes, &size);
+    uint8_t bytes[OS_SHA256];
+    const size_t size = os_sha_finish(bytes, self->hash);
     hash_digits digits;
     sodium_bin2hex(digits.text, sizeof digits.text, bytes, size);
     return digits;
@@ -73,7 +72,7 @@ static gloam_status hash_contents(download *self, os_file *file, gloam_error *er
     TRY(begin_hash(self, error));
     for (size_t n_read = READ_BYTES; n_read == READ_BYTES; self->length += n_read) {
         TRY(os_file_read(&n_read, file, self->length, self->block, READ_BYTES, error));
-        EVP_DigestUpdate(self->hash, self->block, n_read);
+        os_sha_add(self->hash, self->block, n_read);
         TRY(report(self, error));
     }
     return GLOAM_OK;
@@ -130,7 +129,7 @@ static gloam_status receive(void *user, size_t offset, const char *bytes, size_t
         TRY(status);
     }
     TRY(os_file_write(self->partial, self->length, bytes, n, error));
-    EVP_DigestUpdate(self->hash, bytes, n);
+    os_sha_add(self->hash, bytes, n);
     self->length += n;
     self->n_done += n;
     return GLOAM_OK;
@@ -252,10 +251,13 @@ static gloam_status fetch_files(download *self, gloam_error *error) {
     TRY(measure(self, error));
     for (size_t i = 0; i < snapshot_n_files(model); i++)
         TRY(fetch_if_missing(self, &files[i], error));
-    /* The file that a reader opens first appears last. */
-    for (size_t i = snapshot_n_files(model); i-- > 0;)
+    /* The file that a reader opens first appears last. Where there are no links, a file with the
+     * same contents may have taken this one's blob. */
+    for (size_t i = snapshot_n_files(model); i-- > 0;) {
+        TRY(fetch_if_missing(self, &files[i], error));
         if (!is_in_snapshot(self, &files[i]))
             TRY(hub_cache_link(self->cache, model, &files[i], error));
+    }
     return GLOAM_OK;
 }
 
@@ -274,29 +276,25 @@ static bool is_intact(download *self, hub_file file) {
 
 gloam_status download_verify(const snapshot *model, const char *cache, gloam_error *error) {
     const http_client none = {0};
-    download self = {model, cache, &none, .hash = EVP_MD_CTX_new(), .block = malloc(READ_BYTES)};
-    gloam_status status = self.hash && self.block ? GLOAM_OK : FAIL_MEMORY(error);
+    download self = {model, cache, &none, .block = malloc(READ_BYTES)};
+    gloam_status status = self.block ? GLOAM_OK : FAIL_MEMORY(error);
     for (size_t i = 0; status == GLOAM_OK && i < snapshot_n_files(model); i++)
         if (!is_intact(&self, snapshot_files(model)[i]))
             status = FAIL(error, GLOAM_ERROR_IO,
                           "%s of %s is damaged in the cache; 'gloam pull' replaces it",
                           snapshot_files(model)[i].path, model->name.repository);
-    EVP_MD_CTX_free(self.hash);
+    os_sha_close(self.hash);
     free(self.block);
     return status;
 }
 
 gloam_status download_snapshot(const snapshot *model, const char *cache, const http_client *client,
                                bool any_architecture, gloam_error *error) {
-    download self = {model,
-                     cache,
-                     client,
+    download self = {model, cache, client,
                      .checks_gguf = !model->is_checkpoint && !any_architecture,
-                     .hash = EVP_MD_CTX_new(),
                      .block = malloc(READ_BYTES)};
-    const gloam_status status =
-        self.hash && self.block ? fetch_files(&self, error) : FAIL_MEMORY(error);
-    EVP_MD_CTX_free(self.hash);
+    const gloam_status status = self.block ? fetch_files(&self, error) : FAIL_MEMORY(error);
+    os_sha_close(self.hash);
     free(self.block);
     return status;
 }

@@ -148,11 +148,11 @@ static void remove_if_last_link(const char *cache, const char *real_path) {
 
 /* It may be a link, so bytes count as freed only once the file behind it is gone. */
 static void remove_file(census *self, const char *path) {
-    const size_t size = os_path_info(path).size;
+    const os_file_info file = os_path_info(path);
     buffer real = {0};
     if (self->status == GLOAM_OK && os_real_path(&real, path, NULL) == GLOAM_OK) {
         self->status = os_remove_all(path, self->error);
-        self->n_bytes += os_exists(real.data) ? 0 : size;
+        self->n_bytes += os_exists(real.data) || file.n_names > 1 ? 0 : file.size;
     }
     buffer_free(&real);
 }

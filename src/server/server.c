@@ -191,7 +191,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
         TRY(self->options.on_ready(self->options.user, os_socket_address(self->socket), error));
     // clang-format off
     struct MHD_Daemon *daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC,
         0, NULL, NULL, on_request, self,
         MHD_OPTION_LISTEN_SOCKET, (MHD_socket)self->socket,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS),

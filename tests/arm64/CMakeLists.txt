@@ -2,11 +2,11 @@
 find_program(ARM64_CC aarch64-linux-gnu-gcc REQUIRED)
 find_program(ARM64_QEMU qemu-aarch64 REQUIRED)
 
-set(patterns base/*.c base/os/posix/*.c quant/*.c backend/*.c backend/cpu/*.c backend/cpu/kernels/*.c
+set(patterns base/*.c base/os/*.c base/os/posix/*.c quant/*.c backend/*.c backend/cpu/*.c backend/cpu/kernels/*.c
   ops/*.c check/*.c text/sampling.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} conform.c)
-list(FILTER sources EXCLUDE REGEX "/(open|self_test|model|masked|watch|timing|search|digest|socket|library|avx2|avx512)\\.c$")
+list(FILTER sources EXCLUDE REGEX "/(open|self_test|model|masked|watch|timing|search|digest|sha|line_editor|socket|library|avx2|avx512)\\.c$")
 
 set(portable_flags -O0) # the slowest to compile, and tested in full on the host
 foreach(source ${sources})

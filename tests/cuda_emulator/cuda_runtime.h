@@ -56,6 +56,7 @@ struct cudaDeviceProp {
     int integrated;
     size_t totalGlobalMem;
     int cooperativeLaunch = 1, l2CacheSize = 4 << 20;
+    char luid[8] = {};
 };
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;

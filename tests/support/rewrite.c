@@ -1,6 +1,5 @@
 #include "support/rewrite.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,10 +91,20 @@ void rewrite_architecture(rewrite *edit, const char *architecture) {
     rewrite_text(edit, "general.architecture", architecture);
 }
 
+/* Whether the text matches a pattern, in which * is any text and [abc] one of those characters. */
+static bool fits(const char *pattern, const char *text) {
+    if (*pattern == '*')
+        return fits(pattern + 1, text) || (*text && fits(pattern, text + 1));
+    if (!*pattern || !*text)
+        return *pattern == *text;
+    const size_t length = *pattern == '[' ? strcspn(pattern, "]") + 1 : 1;
+    return memchr(pattern, *text, length) && fits(pattern + length, text + 1);
+}
+
 static bool matches(const char *pattern, gguf_string name) {
     char text[NAME_BYTES];
     snprintf(text, sizeof text, "%.*s", GGUF_PRINTED(name));
-    return fnmatch(pattern, text, 0) == 0;
+    return fits(pattern, text);
 }
 
 void rewrite_drop(rewrite *edit, const char *pattern) {

@@ -1,30 +1,26 @@
 #include "support/scratch.h"
 
-#include <ftw.h>
-#include <glob.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
+#include <inttypes.h>
 
+#include "base/os/clock.h"
+#include "base/os/file.h"
+#include "base/os/process.h"
 #include "support/test.h"
 
 static char folder[256];
+static gloam_error error;
 
 int scratch_create(void **state) {
     (void)state;
-    const char *parent = getenv("TMPDIR");
-    snprintf(folder, sizeof folder, "%s/gloam test XXXXXX", parent ? parent : P_tmpdir);
-    return mkdtemp(folder) ? 0 : -1;
-}
-
-static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *walk) {
-    (void)facts, (void)kind, (void)walk;
-    return remove(path);
+    const char *parent = os_environment(os_environment("TMPDIR") ? "TMPDIR" : "TEMP");
+    snprintf(folder, sizeof folder, "%s/gloam 暮 %" PRIx64 "-%" PRIx64, parent ? parent : "/tmp",
+             os_process_id(), clock_date_ns());
+    return os_make_private_folder(folder, NULL) == GLOAM_OK ? 0 : -1;
 }
 
 int scratch_remove(void **state) {
     (void)state;
-    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    return os_remove_all(folder, NULL) == GLOAM_OK ? 0 : -1;
 }
 
 scratch_name scratch_path(const char *name) {
@@ -33,19 +29,37 @@ scratch_name scratch_path(const char *name) {
     return path;
 }
 
+static os_file *open_for_writing(const char *name) {
+    os_file *file;
+    assert_ok(os_file_open(&file, scratch_path(name).text, OS_WRITE, &error), &error);
+    return file;
+}
+
+scratch_name scratch_write_at(const char *name, uint64_t offset, const void *bytes, size_t size) {
+    os_file *file = open_for_writing(name);
+    assert_ok(os_file_write(file, offset, bytes, size, &error), &error);
+    os_file_close(file);
+    return scratch_path(name);
+}
+
+void scratch_resize(const char *name, uint64_t size) {
+    os_file *file = open_for_writing(name);
+    assert_ok(os_file_resize(file, size, &error), &error);
+    os_file_close(file);
+}
+
 scratch_name scratch_write(const char *name, const void *bytes, size_t size) {
-    const scratch_name path = scratch_path(name);
-    FILE *stream = fopen(path.text, "wb");
-    assert_non_null(stream);
-    assert_int_equal(fwrite(bytes, 1, size, stream), size);
-    assert_int_equal(fclose(stream), 0);
-    return path;
+    scratch_resize(name, 0);
+    return scratch_write_at(name, 0, bytes, size);
+}
+
+static void count_file(void *count, const char *name, const char *path) {
+    (void)name, (void)path;
+    ++*(size_t *)count;
 }
 
 size_t scratch_count_files(void) {
-    glob_t found = {0};
-    glob(scratch_path("*").text, 0, NULL, &found);
-    const size_t count = found.gl_pathc;
-    globfree(&found);
+    size_t count = 0;
+    assert_ok(os_list_folder(folder, count_file, &count, &error), &error);
     return count;
 }

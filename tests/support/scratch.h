@@ -1,8 +1,9 @@
-/* A temporary folder, whose name has a space in it. */
+/* A temporary folder, whose name has a space and a Chinese character in it. */
 #ifndef GLOAM_TEST_SCRATCH_H
 #define GLOAM_TEST_SCRATCH_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
     char text[512];
@@ -17,5 +18,9 @@ int scratch_remove(void **state);
 scratch_name scratch_path(const char *name);
 scratch_name scratch_write(const char *name, const void *bytes, size_t size);
 size_t scratch_count_files(void);
+
+/* These create the file if it is missing, and keep the rest of it. */
+scratch_name scratch_write_at(const char *name, uint64_t offset, const void *bytes, size_t size);
+void scratch_resize(const char *name, uint64_t size);
 
 #endif

@@ -1,5 +1,4 @@
 #include <string.h>
-#include <unistd.h>
 
 #include "base/buffer.h"
 #include "base/os/memory.h"
@@ -39,17 +38,11 @@ static void pages_start_zeroed(void **state) {
     os_release_pages(pages, size);
 }
 
-static void free_memory_is_part_of_what_is_installed(void **state) {
-    (void)state;
-    assert_in_range(os_free_bytes(), 1, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_buffer_grows_and_stays_a_string),
         cmocka_unit_test(a_lost_append_is_remembered),
         cmocka_unit_test(pages_start_zeroed),
-        cmocka_unit_test(free_memory_is_part_of_what_is_installed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,8 +1,6 @@
 /* The default number of threads, on this machine and on recordings of others. */
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "base/cores.h"
 #include "base/os/topology.h"
@@ -18,6 +16,9 @@ static void this_machine_has_a_core(void **state) {
 }
 
 #ifdef __linux__
+#include <sched.h>
+#include <sys/stat.h>
+
 /* Consecutive hardware threads that are alike. Each has its sibling `sibling_step` away, if that is
  * not 0. A capacity or a clock of 0 has no file. */
 typedef struct {

@@ -312,7 +312,7 @@ static void the_mtp_block_in_a_file_of_its_own(void **state) {
     (void)state;
     rewrite *trunk = rewrite_open(TINY_DSA), *draft = rewrite_open(TINY_DSA);
     rewrite_drop(trunk, "blk.4.*");
-    rewrite_drop(draft, "blk.[0-3].*");
+    rewrite_drop(draft, "blk.[0123].*");
     assert_same_model(
         open_model(rewrite_save(trunk, "trunk.gguf").text, rewrite_save(draft, "mtp.gguf").text),
         open_model(TINY_DSA, NULL));

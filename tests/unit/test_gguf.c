@@ -1,40 +1,12 @@
-#include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
+#include "base/os/file.h"
 #include "base/sizes.h"
 #include "format/gguf_writer.h"
+#include "support/gguf_checks.h"
 #include "support/rewrite.h"
 #include "support/test.h"
-
-static void assert_refused(const char *path, const char *words) {
-    gloam_error error;
-    gguf *file;
-    assert_fails_with(gguf_open(&file, path, &error), &error, words);
-    assert_null(file);
-}
-
-static void assert_same_tensors(const char *path, const gguf *expected) {
-    gloam_error error;
-    gguf *file;
-    assert_ok(gguf_open(&file, path, &error), &error);
-    assert_int_equal(file->n_tensors, expected->n_tensors);
-    for (size_t i = 0; i < file->n_tensors; i++) {
-        const gguf_tensor *wanted = &expected->tensors[i];
-        char name[128];
-        snprintf(name, sizeof name, "%.*s", GGUF_PRINTED(wanted->name));
-        const gguf_tensor *tensor = gguf_find_tensor(file, name);
-        assert_non_null(tensor);
-        assert_int_equal(tensor->bytes, wanted->bytes);
-        assert_int_equal(memcmp(tensor->data, wanted->data, wanted->bytes), 0);
-    }
-    assert_non_null(gguf_find(file, "general.architecture"));
-    gguf_close(file);
-}
 
 static void rewriting_a_file_gives_the_same_bytes(void **state) {
     (void)state;
@@ -46,31 +18,6 @@ static void rewriting_a_file_gives_the_same_bytes(void **state) {
     assert_int_equal(memcmp(copy.bytes, edit->source->parts->bytes, copy.size), 0);
     os_unmap_file(&copy);
     rewrite_close(edit);
-}
-
-static void a_failed_write_keeps_the_old_file_and_leaves_no_other(void **state) {
-    (void)state;
-    static const float weights[4096];
-    const gguf_tensor tensor = {gguf_string_of("w"), TYPE_F32, 1, {4096, 1, 1, 1}, NULL, 0};
-    const scratch_name path = scratch_write("model.gguf", "<html>", 6);
-    gloam_error error;
-    gguf_writer *writer;
-    assert_ok(gguf_writer_open(&writer, path.text, NULL, 0, &tensor, 1, &error), &error);
-
-    struct rlimit usual;
-    getrlimit(RLIMIT_FSIZE, &usual);
-    signal(SIGXFSZ, SIG_IGN);
-    setrlimit(RLIMIT_FSIZE, &(struct rlimit){1000, usual.rlim_max});
-    const gloam_status status = gguf_writer_append(writer, weights, sizeof weights, &error);
-    setrlimit(RLIMIT_FSIZE, &usual);
-    assert_fails_with(status, &error, "model.gguf: File too large");
-    gguf_writer_close(writer);
-    assert_int_equal(scratch_count_files(), 1);
-    assert_refused(path.text, "HTML");
-
-    assert_fails_with(
-        gguf_writer_open(&writer, scratch_path("no/such").text, NULL, 0, NULL, 0, &error), &error,
-        "No such file");
 }
 
 static void other_files_are_named_for_what_they_are(void **state) {
@@ -85,12 +32,10 @@ static void other_files_are_named_for_what_they_are(void **state) {
         {"a.gguf.part2of3", "anything", "join them"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_refused(scratch_write(cases[i][0], cases[i][1], strlen(cases[i][1])).text,
-                       cases[i][2]);
-    assert_refused(scratch_path("absent.gguf").text, "absent.gguf: No such file");
-    assert_refused(scratch_path("").text, "is a directory");
-    assert_int_equal(mkfifo(scratch_path("pipe").text, 0600), 0);
-    assert_refused(scratch_path("pipe").text, "not a regular file");
+        assert_gguf_refused(scratch_write(cases[i][0], cases[i][1], strlen(cases[i][1])).text,
+                            cases[i][2]);
+    assert_gguf_refused(scratch_path("absent.gguf").text, "absent.gguf: No such file");
+    assert_gguf_refused(scratch_path("").text, "is a directory");
 }
 
 typedef struct __attribute__((packed)) {
@@ -181,11 +126,7 @@ static void a_tensor_may_exceed_4_gib_and_lie_beyond_it(void **state) {
     header.b.offset = 34ULL << 28;
     const scratch_name path = scratch_write("sparse.gguf", &header, sizeof header);
     const float weights[4] = {1, 2, 3, 4};
-    const int descriptor = open(path.text, O_WRONLY);
-    assert_int_equal(
-        pwrite(descriptor, weights, sizeof weights, SMALL_DATA_START + header.b.offset),
-        sizeof weights);
-    close(descriptor);
+    scratch_write_at("sparse.gguf", SMALL_DATA_START + header.b.offset, weights, sizeof weights);
 
     gloam_error error;
     gguf *file;
@@ -219,7 +160,8 @@ static void values_are_read_whatever_their_width(void **state) {
     gguf_close(file);
 
     edit->values[1].key = edit->values[0].key;
-    assert_refused(rewrite_save(edit, "a.gguf").text, "key general.architecture appears twice");
+    assert_gguf_refused(rewrite_save(edit, "a.gguf").text,
+                        "key general.architecture appears twice");
     rewrite_close(edit);
 }
 
@@ -227,23 +169,11 @@ static void a_split_file_opens_from_any_part_and_through_links(void **state) {
     (void)state;
     rewrite *edit = rewrite_open(TINY_FLASH);
     const scratch_name first = rewrite_save_split(edit, 3), blob = scratch_path("blob");
-    assert_int_equal(rename(first.text, blob.text), 0);
-    assert_refused(blob.text, "its name must end in -00001-of-00003.gguf");
-    assert_int_equal(symlink(blob.text, first.text), 0);
-    assert_same_tensors(first.text, edit->source);
-    assert_same_tensors(scratch_path("split-00003-of-00003.gguf").text, edit->source);
-    rewrite_close(edit);
-}
-
-static void a_part_for_each_tensor_needs_few_descriptors(void **state) {
-    (void)state;
-    rewrite *edit = rewrite_open(TINY_FLASH);
-    const scratch_name first = rewrite_save_split(edit, (int)edit->n_tensors + 1);
-    struct rlimit usual;
-    getrlimit(RLIMIT_NOFILE, &usual);
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, usual.rlim_max});
-    assert_same_tensors(first.text, edit->source);
-    setrlimit(RLIMIT_NOFILE, &usual);
+    assert_int_equal(os_rename(first.text, blob.text, NULL), 0);
+    assert_gguf_refused(blob.text, "its name must end in -00001-of-00003.gguf");
+    assert_int_equal(os_set_link(first.text, "blob", NULL), 0);
+    assert_gguf_tensors(first.text, edit->source);
+    assert_gguf_tensors(scratch_path("split-00003-of-00003.gguf").text, edit->source);
     rewrite_close(edit);
 }
 
@@ -253,23 +183,24 @@ static void a_bad_part_is_named(void **state) {
     const scratch_name first = rewrite_save_split(edit, 3);
     const scratch_name second = scratch_path("split-00002-of-00003.gguf"),
                        third = scratch_path("split-00003-of-00003.gguf");
-    assert_int_equal(truncate(third.text, 100000), 0);
-    assert_refused(first.text, "split-00003-of-00003.gguf: tensor");
-    assert_int_equal(rename(second.text, third.text), 0);
-    assert_refused(first.text, "split-00002-of-00003.gguf: No such file");
-    assert_int_equal(link(third.text, second.text), 0);
-    assert_refused(first.text, "split-00003-of-00003.gguf says that it is part 2 of 3");
-    assert_int_equal(remove(first.text), 0);
-    assert_refused(second.text, "split-00001-of-00003.gguf: No such file");
+    scratch_resize("split-00003-of-00003.gguf", 100000);
+    assert_gguf_refused(first.text, "split-00003-of-00003.gguf: tensor");
+    assert_int_equal(os_rename(second.text, third.text, NULL), 0);
+    assert_gguf_refused(first.text, "split-00002-of-00003.gguf: No such file");
+    assert_int_equal(os_set_link(second.text, os_file_name(third.text), NULL), 0);
+    assert_gguf_refused(first.text, "split-00003-of-00003.gguf says that it is part 2 of 3");
+    assert_true(os_remove(first.text));
+    assert_gguf_refused(second.text, "split-00001-of-00003.gguf: No such file");
 
+    assert_true(os_remove(second.text));
     edit->tensors[0].name = edit->tensors[edit->n_tensors - 1].name;
-    assert_refused(rewrite_save_split(edit, 3).text, "appears twice");
+    assert_gguf_refused(rewrite_save_split(edit, 3).text, "appears twice");
 
-    assert_int_equal(rename(first.text, scratch_path("kept").text), 0);
+    assert_int_equal(os_rename(first.text, scratch_path("kept").text, NULL), 0);
     edit->n_tensors--;
     rewrite_save_split(edit, 3);
-    assert_int_equal(rename(scratch_path("kept").text, first.text), 0);
-    assert_refused(first.text, "split.tensors.count");
+    assert_int_equal(os_rename(scratch_path("kept").text, first.text, NULL), 0);
+    assert_gguf_refused(first.text, "split.tensors.count");
     rewrite_close(edit);
 }
 
@@ -298,13 +229,11 @@ static void very_many_tensors_open(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(rewriting_a_file_gives_the_same_bytes),
-        scratch_test(a_failed_write_keeps_the_old_file_and_leaves_no_other),
         scratch_test(other_files_are_named_for_what_they_are),
         cmocka_unit_test(each_bad_field_is_reported),
         scratch_test(a_tensor_may_exceed_4_gib_and_lie_beyond_it),
         scratch_test(values_are_read_whatever_their_width),
         scratch_test(a_split_file_opens_from_any_part_and_through_links),
-        scratch_test(a_part_for_each_tensor_needs_few_descriptors),
         scratch_test(a_bad_part_is_named),
         scratch_test(very_many_tensors_open),
     };

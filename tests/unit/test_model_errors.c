@@ -87,7 +87,7 @@ static void what_is_missing_is_named(void **state) {
         {"blk.4.nextn.hnorm.weight", "blk.4.nextn.hnorm.weight is missing"},
         {"blk.4.indexer.*", "blk.4.indexer.attn_q_b.weight is missing"},
         {"blk.2.indexer.k_norm.bias", "layer 2 Full, but tensor blk.2.indexer.k_norm.bias"},
-        {"blk.[0-3].*", "only an MTP block"},
+        {"blk.[0123].*", "only an MTP block"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         rewrite *edit = rewrite_open(TINY_DSA);

@@ -1,8 +1,8 @@
 /* The thread pool. */
 #include <stdatomic.h>
-#include <unistd.h>
 
 #include "base/cores.h"
+#include "base/os/clock.h"
 #include "base/pool.h"
 #include "support/test.h"
 
@@ -50,9 +50,9 @@ static void meet(void *context, size_t index, int thread) {
     tally *counts = context;
     counts->n_started++;
     while (counts->n_started < MOST_THREADS)
-        usleep(100);
+        clock_sleep(1e-4);
     if (thread != 0)
-        usleep(30000);
+        clock_sleep(0.03);
     counts->runs[index] = 1 << thread;
 }
 
@@ -60,7 +60,7 @@ static void sleeping_threads_wake(void **state) {
     (void)state;
     thread_pool *pool = open_pool(MOST_THREADS);
     for (int loop = 0; loop < 3; loop++) {
-        usleep(30000);
+        clock_sleep(0.03);
         tally counts = {0};
         pool_for(pool, MOST_THREADS, meet, &counts);
         int threads = 0;

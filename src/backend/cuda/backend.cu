@@ -41,6 +41,7 @@ size_t free_bytes(backend *base) {
         n_free = os_free_bytes(); /* the driver would count the page cache as used */
     else
         device_of(base).note(cudaMemGetInfo(&n_free, &n_total));
+    n_free = std::min(n_free, os_gpu_budget_bytes(device_of(base).luid));
     return n_free - MIN(n_free, FOR_THE_DRIVER);
 }
 
@@ -262,6 +263,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     if (card.major * 10 + card.minor < 75)
         return FAIL(error, GLOAM_ERROR_DEVICE, "the %s is older than Turing", card.name);
     memcpy(device.card, card.uuid.bytes, sizeof device.card);
+    memcpy(device.luid, card.luid, sizeof device.luid);
     device.self_test_key = random_hash(driver, GLOAM_CUDA_BUILD);
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = (int)card.sharedMemPerBlockOptin;

@@ -19,6 +19,7 @@ struct Uploader;
 
 struct Device : backend {
     int ordinal;                      /* the runtime's number for the card */
+    char luid[8];                     /* Windows' number for it */
     cudaStream_t stream, read_stream; /* The second is for backend.read_concurrently. */
     int n_multiprocessors;
     int shared_limit;  /* bytes of shared memory that a block may have */

@@ -1,4 +1,5 @@
-/* Files and folders. Paths are UTF-8, and every error names the path and the cause. */
+/* Files and folders. Paths are UTF-8, and every error names the path and the cause. A slash
+ * separates names on every system, and on Windows so does a backslash. */
 #ifndef GLOAM_BASE_OS_FILE_H
 #define GLOAM_BASE_OS_FILE_H
 
@@ -9,7 +10,10 @@
 
 enum { OS_MAX_PATH = 4096 };
 
-/* These follow symbolic links. */
+/* The part of a path after its last separator. */
+const char *os_file_name(const char *path);
+
+/* These follow symbolic links. A real path has no separators but slashes. */
 os_file_info os_path_info(const char *path);
 bool os_exists(const char *path);
 gloam_status os_real_path(buffer *absolute, const char *path, gloam_error *);
@@ -25,7 +29,9 @@ gloam_status os_rename(const char *from, const char *to, gloam_error *);
 
 bool os_set_modified(const char *path, int64_t modified_ns);
 
-/* Makes `path` a symbolic link. A link that is already right is left in place. */
+/* Makes `path` a link to the file `target`, which is relative to the link's folder. A link that is
+ * already right is left in place. The link is symbolic, except on Windows, where that takes a
+ * privilege. It fails with GLOAM_ERROR_UNSUPPORTED on a file system without links. */
 gloam_status os_set_link(const char *path, const char *target, gloam_error *);
 
 /* Creates the missing folders above `path`. */
@@ -39,7 +45,9 @@ gloam_status os_make_private_folder(const char *path, gloam_error *);
 typedef void os_folder_visitor(void *user, const char *name, const char *path);
 gloam_status os_list_folder(const char *path, os_folder_visitor *visit, void *user, gloam_error *);
 
-/* Fails, with both figures, unless the disk that would hold `path` has room for `bytes`. */
+/* The room on the disk that would hold `path`. The second call fails, with both figures, unless
+ * `bytes` fit in it. */
+gloam_status os_free_disk_bytes(uint64_t *bytes, const char *path, gloam_error *);
 gloam_status os_check_room(const char *path, size_t bytes, gloam_error *);
 
 /* Opens a file, a pipe or a device as a binary stream for reading. */

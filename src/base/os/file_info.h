@@ -19,6 +19,7 @@ typedef struct {
     int64_t modified_ns;    /* The time of the last write, which any program can set. */
     int64_t changed_ns;     /* The time of the last change of any kind, which no program can set. */
     uint64_t device, inode; /* Together they identify the file, whatever its name. */
+    uint32_t n_names;       /* How many hard links lead to it. */
 } os_file_info;
 
 #endif

@@ -27,4 +27,8 @@ size_t os_free_bytes(void);
 /* What this process has in memory, including the pages of mapped files. */
 size_t os_used_bytes(void);
 
+/* What this process can still put on the GPU with that LUID, before Windows starts to move its
+ * memory to the host in silence. SIZE_MAX where no such budget exists. */
+size_t os_gpu_budget_bytes(const char luid[8]);
+
 #endif

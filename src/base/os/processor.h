@@ -10,7 +10,8 @@ typedef struct {
 } affinity_mask;
 
 /* The first gives the hardware threads that a process may run on, and the second sets those of the
- * calling thread. On macOS the mask is empty, and setting it does nothing. */
+ * calling thread. On macOS the mask is empty, and setting it does nothing. Only gloam-mpi uses
+ * them, so Windows lacks them. */
 affinity_mask processor_affinity_of(int64_t process);
 void processor_set_affinity(const affinity_mask *);
 

@@ -6,9 +6,6 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-/* Makes a closed pipe and a limit on file sizes into errors of the write that meets them. */
-void os_ignore_write_signals(void);
-
 enum {
     OS_INTERRUPT = 1, /* Ctrl-C. */
     OS_TERMINATE = 2,
@@ -25,6 +22,8 @@ void os_release_signals(void);
 
 /* After os_release_signals, lets the signal that was caught, if any, have that effect. */
 void os_resend_signal(void);
+
+/* ---- Only gloam-mpi uses the rest, so Windows lacks it. ---- */
 
 void os_ignore_terminate(void);
 

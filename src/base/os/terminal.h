@@ -16,4 +16,7 @@ bool os_await_input(FILE *, double seconds);
 /* Whether the stream is a terminal, and the user has not set NO_COLOR. */
 bool os_shows_colour(FILE *);
 
+/* Whether the write that has just failed did so because nobody reads its pipe any more. */
+bool os_pipe_was_closed(void);
+
 #endif

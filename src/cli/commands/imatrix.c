@@ -23,10 +23,9 @@ static gloam_status collect(collection *c, const options *args, gloam_error *err
     if (c->tokens.count == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is empty", args->file);
 
-    const char *slash = strrchr(args->file, '/');
     calibration text = {.tokens = c->tokens.ids,
                         .window = MIN(c->tokens.count, (size_t)args->engine.context),
-                        .dataset = slash ? slash + 1 : args->file};
+                        .dataset = os_file_name(args->file)};
     text.n_windows = c->tokens.count / text.window;
     if (args->max_windows > 0)
         text.n_windows = MIN(text.n_windows, (size_t)args->max_windows);

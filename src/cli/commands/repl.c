@@ -1,8 +1,8 @@
 #include "cli/commands/repl.h"
 
+#include "base/os/line_editor.h"
 #include "base/os/terminal.h"
 #include "cli/commands/chat_commands.h"
-#include "cli/terminal/editor.h"
 
 /* Appends a line without its ending. False at the end of the input. */
 static bool read_piped_line(buffer *text) {

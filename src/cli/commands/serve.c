@@ -146,11 +146,9 @@ static gloam_status serve_one(server *listener, const options *args, void *unuse
     (void)unused;
     loaded_model loaded = {0};
     gloam_status status = serve_load(&loaded, args->model, args, error);
-    if (status == GLOAM_OK) {
-        os_ignore_write_signals();
+    if (status == GLOAM_OK)
         status =
             server_run(listener, &loaded, os_catch_signals(OS_INTERRUPT | OS_TERMINATE), error);
-    }
     engine_close(loaded.engine);
     model_close(loaded.model);
     return status;

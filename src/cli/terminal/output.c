@@ -10,7 +10,7 @@ gloam_status output_flush(gloam_error *error) {
     if (fflush(stdout) == 0 && !ferror(stdout))
         return GLOAM_OK;
     const int cause = errno;
-    return FAIL(error, cause == EPIPE ? OUTPUT_CLOSED : GLOAM_ERROR_IO,
+    return FAIL(error, os_pipe_was_closed() ? OUTPUT_CLOSED : GLOAM_ERROR_IO,
                 "cannot write the output: %s", strerror(cause));
 }
 

@@ -29,7 +29,8 @@ static inline os_file_info file_info_of(const struct stat *facts) {
                           .modified_ns = nanoseconds_of(facts->st_mtim),
                           .changed_ns = nanoseconds_of(facts->st_ctim),
                           .device = (uint64_t)facts->st_dev,
-                          .inode = facts->st_ino};
+                          .inode = facts->st_ino,
+                          .n_names = (uint32_t)facts->st_nlink};
 }
 
 #endif

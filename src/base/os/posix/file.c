@@ -170,14 +170,3 @@ gloam_status os_replacement_commit(os_file *file, gloam_error *error) {
     buffer_free(&file->partial_path);
     return GLOAM_OK;
 }
-
-gloam_status os_write_file(const char *path, const void *bytes, size_t size, int flags,
-                           gloam_error *error) {
-    os_file *file;
-    TRY(os_replacement_open(&file, path, flags, error));
-    gloam_status status = os_file_write(file, 0, bytes, size, error);
-    if (status == GLOAM_OK)
-        status = os_replacement_commit(file, error);
-    os_file_close(file);
-    return status;
-}

@@ -150,12 +150,6 @@ const uint8_t *os_copy_header(const mapped_file *file, size_t size) {
     return copy;
 }
 
-bool os_mapping_is_of(const mapped_file *file, const char *path) {
-    const os_file_info other = os_path_info(path);
-    return other.kind == OS_REGULAR && other.device == file->info.device &&
-           other.inode == file->info.inode;
-}
-
 void os_prefetch(const void *bytes, size_t size) {
     madvise((void *)bytes, size, MADV_WILLNEED);
 }

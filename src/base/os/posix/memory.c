@@ -56,6 +56,11 @@ void os_trim_heaps(void) {
 #endif
 }
 
+size_t os_gpu_budget_bytes(const char luid[8]) {
+    (void)luid;
+    return SIZE_MAX;
+}
+
 #ifdef __APPLE__
 
 size_t os_free_bytes(void) {

@@ -8,6 +8,11 @@
 
 #include "base/os/posix/descriptor.h"
 
+const char *os_file_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
 os_file_info os_path_info(const char *path) {
     struct stat facts;
     if (stat(path, &facts) == 0)
@@ -65,7 +70,9 @@ gloam_status os_set_link(const char *path, const char *target, gloam_error *erro
     /* Another process may have made the same link meanwhile. */
     if (symlink(target, path) == 0 || (errno == EEXIST && links_to(path, target)))
         return GLOAM_OK;
-    return FAIL_ERRNO(error, "write", path);
+    const bool lacks_links = errno == EPERM || errno == ENOTSUP || errno == ENOSYS;
+    const gloam_status status = FAIL_ERRNO(error, "write", path);
+    return lacks_links ? GLOAM_ERROR_UNSUPPORTED : status;
 }
 
 static gloam_status make_parents(const char *path, mode_t mode, gloam_error *error) {
@@ -112,18 +119,13 @@ gloam_status os_list_folder(const char *path, os_folder_visitor *visit, void *us
     return GLOAM_OK;
 }
 
-gloam_status os_check_room(const char *path, size_t bytes, gloam_error *error) {
-    const char *slash = strrchr(path, '/');
+gloam_status os_free_disk_bytes(uint64_t *bytes, const char *path, gloam_error *error) {
     char folder[OS_MAX_PATH];
-    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
+    snprintf(folder, sizeof folder, "%.*s.", (int)(os_file_name(path) - path), path);
     struct statvfs disk;
     if (statvfs(folder, &disk) != 0)
         return FAIL_ERRNO(error, "write", path);
-    const double room = (double)disk.f_bavail * (double)disk.f_frsize;
     /* Some network file systems report no size at all. */
-    if (disk.f_blocks > 0 && room < (double)bytes)
-        return FAIL(error, GLOAM_ERROR_IO,
-                    "not enough space for %s: %.3f GB are needed, and %.3f GB are free", path,
-                    (double)bytes / 1e9, room / 1e9);
+    *bytes = disk.f_blocks > 0 ? (uint64_t)disk.f_bavail * disk.f_frsize : UINT64_MAX;
     return GLOAM_OK;
 }

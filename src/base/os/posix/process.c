@@ -16,6 +16,12 @@
 
 #include "base/sizes.h"
 
+char **os_start_program(char **arguments) {
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    return arguments;
+}
+
 const char *os_environment(const char *name) {
     const char *value = getenv(name);
     return value && *value ? value : NULL;

@@ -16,11 +16,6 @@ static volatile sig_atomic_t caught_signal;
 static atomic_bool has_caught, has_continued;
 static _Atomic(const char *) watchdog_message;
 
-void os_ignore_write_signals(void) {
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-}
-
 static void note_stop(int number) {
     caught_signal = number;
     has_caught = true;

@@ -1,10 +1,9 @@
 #include "base/os/terminal.h"
 
+#include <errno.h>
 #include <sys/select.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "base/os/process.h"
 
 bool os_is_terminal(FILE *stream) {
     return isatty(fileno(stream));
@@ -27,6 +26,6 @@ bool os_await_input(FILE *stream, double seconds) {
     return select(descriptor + 1, &input, NULL, NULL, &limit) > 0;
 }
 
-bool os_shows_colour(FILE *stream) {
-    return os_is_terminal(stream) && !os_environment("NO_COLOR");
+bool os_pipe_was_closed(void) {
+    return errno == EPIPE;
 }

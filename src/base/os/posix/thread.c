@@ -112,16 +112,3 @@ void os_wait_for(os_condition *condition, os_mutex *mutex, double seconds) {
     pthread_cond_timedwait((pthread_cond_t *)condition, (pthread_mutex_t *)mutex, &deadline);
 #endif
 }
-
-void os_once(os_once_flag *flag, void (*initialise)(void)) {
-    enum { NOT_BEGUN, RUNNING, DONE };
-    int expected = NOT_BEGUN;
-    if (__atomic_load_n(&flag->state, __ATOMIC_ACQUIRE) == NOT_BEGUN &&
-        __atomic_compare_exchange_n(&flag->state, &expected, RUNNING, false, __ATOMIC_ACQUIRE,
-                                    __ATOMIC_ACQUIRE)) {
-        initialise();
-        __atomic_store_n(&flag->state, DONE, __ATOMIC_RELEASE);
-    }
-    while (__atomic_load_n(&flag->state, __ATOMIC_ACQUIRE) != DONE)
-        sched_yield();
-}

@@ -1,6 +1,6 @@
-/* Line editing at a terminal, over libedit. */
-#ifndef GLOAM_CLI_TERMINAL_EDITOR_H
-#define GLOAM_CLI_TERMINAL_EDITOR_H
+/* Line editing at a terminal. */
+#ifndef GLOAM_BASE_OS_LINE_EDITOR_H
+#define GLOAM_BASE_OS_LINE_EDITOR_H
 
 #include "base/buffer.h"
 

@@ -1,13 +1,14 @@
-#include "cli/terminal/editor.h"
+/* Line editing over libedit. */
+#include "base/os/line_editor.h"
 
 #include <histedit.h>
 #include <locale.h>
 #include <stdlib.h>
+#include <string.h>
 #include <wchar.h>
 
 #include "base/os/signals.h"
 #include "base/os/terminal.h"
-#include "text/view.h"
 
 /* In the mode of bracketed paste, a terminal sends pasted text between two marks. */
 #define PASTE_MODE_ON "\033[?2004h"
@@ -25,6 +26,11 @@ struct line_editor {
     History *history;
     const char *prompt;
 };
+
+static bool ends_with(const buffer *text, const char *ending) {
+    const size_t length = strlen(ending);
+    return text->length >= length && strcmp(text->data + text->length - length, ending) == 0;
+}
 
 static const char *prompt_of(EditLine *line) {
     void *self = NULL;
@@ -48,7 +54,7 @@ static unsigned char insert_paste(EditLine *line, wint_t key) {
     bool has_ended = false;
     while (!has_ended && !text.failed && el_wgetc(line, &next) == 1) {
         append_pasted(&text, &open_ending, next);
-        has_ended = view_ends_with(view_of_buffer(&text), view_of(PASTE_END));
+        has_ended = ends_with(&text, PASTE_END);
     }
     buffer_truncate(&text, has_ended ? text.length - strlen(PASTE_END) : 0);
     const bool is_inserted = el_insertstr(line, buffer_text(&text)) == 0;
@@ -120,7 +126,7 @@ bool editor_read(buffer *text, line_editor *self) {
         return false;
     while (goes_on && os_await_input(stdin, PASTE_GAP_SECONDS))
         goes_on = edit_line(text, self);
-    buffer_truncate(text, text->length - view_ends_with(view_of_buffer(text), view_of("\n")));
+    buffer_truncate(text, text->length - ends_with(text, "\n"));
     if (text->length > start)
         history(self->history, &(HistEvent){0}, H_ENTER, text->data + start);
     return true;

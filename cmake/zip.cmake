@@ -1,0 +1,16 @@
+# The zip for Windows: the program, the manual, and the licences of what is linked into it.
+install(TARGETS gloam DESTINATION .)
+install(FILES README.md DESTINATION .)
+install(FILES LICENSE DESTINATION licences RENAME gloam.txt)
+install(DIRECTORY docs DESTINATION .)
+if(MINGW)
+  install(DIRECTORY ${CMAKE_PREFIX_PATH}/licences DESTINATION . PATTERN cmocka.txt EXCLUDE)
+  install(FILES /usr/share/doc/libz-mingw-w64-dev/copyright DESTINATION licences RENAME zlib.txt OPTIONAL)
+  install(FILES /usr/share/doc/mingw-w64-common/copyright DESTINATION licences RENAME mingw-w64.txt OPTIONAL)
+endif()
+
+set(CPACK_GENERATOR ZIP)
+set(CPACK_PACKAGE_FILE_NAME gloam-${PROJECT_VERSION}-windows-x86_64)
+set(CPACK_INCLUDE_TOPLEVEL_DIRECTORY OFF)
+set(CPACK_STRIP_FILES ON)
+include(CPack)

@@ -1,0 +1,10 @@
+# shellcheck shell=sh
+# Sourced, with $folder set: starts Wine with its files in $folder/wine, until the script ends.
+export WINEPREFIX="$folder/wine" WINEDEBUG=-all LC_ALL=C.UTF-8
+export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe="
+unset DISPLAY
+mkdir -p "$WINEPREFIX"
+# Wine's own processes would otherwise inherit a test's pipes, and keep them open.
+wineserver --persistent </dev/null >/dev/null 2>&1
+trap 'wineserver --kill' EXIT
+wine cmd /c exit </dev/null >/dev/null 2>&1
