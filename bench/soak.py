@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Send `gloam serve` mixed, faulty and cancelled requests, and report its memory over time.
 
-Flags after `--` go to `gloam serve`. It needs Linux, and fails if an answer is wrong, if anything
-is left over at the end, or if memory still grows in the second half of the run.
+Each request is first answered alone. Flags after `--` go to `gloam serve`. It needs Linux, and
+fails if an answer then differs, if anything is left over at the end, or if memory still grows in
+the second half of the run.
 """
 
 import argparse
@@ -12,18 +13,20 @@ import http.client
 import json
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from serve import WORDS, Json, Server, parse_options, serving
 
 CONTEXT = 512
 # Both tiers of the cache are small, so that the run is spent evicting, and requests give way.
-FLAGS = f"-c {CONTEXT} --cache-tokens {CONTEXT + 128} -np 4 --queue 2 --cache-disk 0.005".split()
-N_SAMPLES = 60
+FLAGS = f"-c {CONTEXT} --cache-tokens {CONTEXT + 128} -np 8 --queue 32 --cache-disk 0.005".split()
+N_SAMPLES, N_REQUESTS = 60, 200
 ALLOWED_GROWTH = 0.02
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -48,51 +51,86 @@ FATES = {
     "thousands of messages": (0.1, {200, 400}),
     "page": (1, {200}),
 }
+# The members of all the APIs' replies and events that hold what the model wrote.
+TEXT = re.compile(
+    r'"(text|content|thinking|reasoning_content|arguments|partial_json|delta)": ("(?:[^"\\]|\\.)*")'
+)
 
 
-def body_of(rng: random.Random, path: str, fate: str) -> bytes:
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: bytes
+
+
+def request_of(seed: int, fate: str) -> Request:
     """Prompts often start alike, so that they share pages."""
+    rng = random.Random(seed)
+    path = rng.choice(PATHS)
     words = random.Random(rng.randrange(20)).choices(WORDS, k=rng.randrange(90))
     words += rng.choices(WORDS, k=2 * CONTEXT if fate == "too long" else rng.randrange(1, 30))
-    text, n_tokens = " ".join(words), rng.randrange(1, 100)
+    text, n_tokens = " ".join(words) + ":", rng.randrange(1, 100)
     messages = [{"role": "user", "content": text}] * (5000 if fate.startswith("thousands") else 1)
-    body: Json = {"messages": messages, "input": text, "prompt": text}
+    body: Json = {"messages": messages, "input": text, "prompt": text, "seed": seed}
     settings = {"max_tokens": n_tokens, "max_output_tokens": n_tokens, **rng.choice(EXTRAS)}
     if path == "/v1/completions":
         settings.pop("tools", None)
-    stream = fate == "left midway" or rng.random() < 0.5
+    stream = rng.random() < 0.5 or fate == "left midway"
     data = json.dumps({**body, **settings, "stream": stream}).encode()
-    return data[: rng.randrange(len(data))] if fate == "malformed" else data
+    return Request(path, data[: rng.randrange(len(data))] if fate == "malformed" else data)
 
 
-def visit(port: int, rng: random.Random, fate: str) -> str:
-    path = rng.choice(PATHS)
-    body = body_of(rng, path, fate)
+def written_text(reply: bytes) -> Json:
+    """It does not depend on how a stream was cut into events."""
+    texts: Json = collections.defaultdict(str)
+    for name, piece in TEXT.findall(reply.decode()):
+        texts[name] += json.loads(piece)
+    return {name: text for name, text in texts.items() if text}
+
+
+def answer_alone(server: Server, seed: int) -> Json:
+    request = request_of(seed, "answered")
+    with server.request(request.path, json.loads(request.body)) as response:
+        return written_text(response.read())
+
+
+def visit(port: int, rng: random.Random, fate: str, expected: list[Json]) -> str:
+    seed = rng.randrange(len(expected))
+    request = request_of(seed, fate)
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as line:
         if fate == "page":
             line.request("GET", rng.choice(["/", "/page/chat.js", "/v1/models"]))
         else:
-            promised = len(body) + (fate == "left while sending")
-            line.request("POST", path, body, {"Content-Length": str(promised)})
+            promised = len(request.body) + (fate == "left while sending")
+            line.request("POST", request.path, request.body, {"Content-Length": str(promised)})
         if not FATES[fate][1]:
             time.sleep(rng.random() / 50)
             return fate
         response = line.getresponse()
-        text = response.read(rng.randrange(2000) if fate == "left midway" else None)
+        reply = response.read(rng.randrange(2000) if fate == "left midway" else None)
     if response.status == 503:
         time.sleep(rng.random() / 5)
         return "queue full"
-    if response.status not in FATES[fate][1] or (fate == "answered" and b'"error": {' in text):
-        raise RuntimeError(f"{fate}: {response.status} {text!r} for {body!r}")
+    is_wrong = fate == "answered" and (
+        b'"error": {' in reply or written_text(reply) != expected[seed]
+    )
+    if is_wrong or response.status not in FATES[fate][1]:
+        raise RuntimeError(f"{fate}: {response.status} {reply!r} for {request}: {expected[seed]}")
     return fate
 
 
-def client(port: int, seed: int, end: float) -> collections.Counter[str]:
+def client(
+    port: int, seed: int, end: float, pause: float, expected: list[Json]
+) -> collections.Counter[str]:
+    """Clients that pause wake in groups of 32, so that the server is crowded at any rate."""
     rng, seen = random.Random(seed), collections.Counter[str]()
     weights = [weight for weight, _ in FATES.values()]
-    while time.monotonic() < end:
-        seen[visit(port, rng, rng.choices(list(FATES), weights)[0])] += 1
-    return seen
+    while True:
+        wait = pause and (seed // 32 * 0.618 * pause - time.monotonic()) % pause
+        if time.monotonic() + wait > end:
+            return seen
+        time.sleep(wait)
+        seen[visit(port, rng, rng.choices(list(FATES), weights)[0], expected)] += 1
 
 
 def leftovers(server: Server) -> Json:
@@ -110,10 +148,12 @@ def leftovers(server: Server) -> Json:
 
 
 def soak(server: Server, options: argparse.Namespace) -> bool:
+    expected = [answer_alone(server, seed) for seed in range(N_REQUESTS)]
     before, start, samples = leftovers(server), time.monotonic(), []
     with ThreadPoolExecutor(options.clients) as threads:
+        end = start + options.seconds
         clients = [
-            threads.submit(client, server.port, seed, start + options.seconds)
+            threads.submit(client, server.port, seed, end, options.pause, expected)
             for seed in range(options.clients)
         ]
         print("seconds  MiB, not counting mapped files")
@@ -134,7 +174,8 @@ def soak(server: Server, options: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--clients", type=int, default=256)
+    parser.add_argument("--pause", type=float, default=0, help="seconds between a client's visits")
     options = parse_options(parser)
     with (
         tempfile.TemporaryDirectory() as folder,
