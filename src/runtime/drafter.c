@@ -85,7 +85,7 @@ void drafter_record_acceptance(draft_history *history, const batch *current, con
 }
 
 void drafter_record_time(drafter *self, const batch *current, double seconds) {
-    if (!self->plan->chooses_drafts || current->is_first_run || current->n_rows[PASS_PREFILL] > 0)
+    if (!self->plan->chooses_drafts || current->is_first_run)
         return;
     const int32_t n = (int32_t)current->n_segments;
     costs_record(&self->costs[n], current->n_drafts > 0 ? SOURCE_MTP : SOURCE_LOOKUP,

@@ -14,6 +14,9 @@ static const double LEAST_CHUNK_WORK = 32;
 /* A request waits at most this long for its burst, and for no prompt over twice its own work. */
 static const double BURST_SECONDS = 2, BURST_WORK_RATIO = 2;
 
+/* A GPU's linear attention takes this many positions at a time, and other cuts change its bits. */
+enum { STATE_ALIGNMENT = 16 };
+
 /* In each layer, a row is multiplied by about 12 width^2 weights, and by some values for each
  * earlier position. In a model with an indexer, only that reads them all. */
 static double doubling_depth(const model_config *config) {
@@ -32,6 +35,10 @@ gloam_status prefill_open(prefill_planner *self, const model_config *config, eng
                               .is_on_host = engine_backend(eng)->host_memory,
                               .budget.doubling_depth = doubling_depth(config),
                               .prompts = calloc(plan->n_sequences, sizeof(slot *))};
+    self->alignment = !self->is_on_host && cache_has_states(engine_cache(eng)) &&
+                              plan->chunk_rows >= 2 * STATE_ALIGNMENT
+                          ? STATE_ALIGNMENT
+                          : 1;
     return self->prompts ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
@@ -161,7 +168,7 @@ static int32_t fit_deep_chunk(const prefill_planner *self, const prefill_room *r
 /* Gives a prompt up to that share of the room, on top of any rows that it has. */
 static void give_rows(prefill_planner *self, prefill_room *room, slot *prompt, double share) {
     const bool is_first_share = prompt->chunk_rows == 0;
-    if (room->n_rows == 0)
+    if (room->n_rows < self->alignment)
         return;
     if (is_first_share) {
         prefill_restore(self, prompt, self->restore_deadline);
@@ -170,7 +177,8 @@ static void give_rows(prefill_planner *self, prefill_room *room, slot *prompt, d
     }
     const int32_t first = prompt->sequence->started_length + prompt->chunk_rows;
     const double work = fmax(share * room->work, is_first_share ? LEAST_CHUNK_WORK : 0);
-    const int32_t n_timely = MAX(budget_rows(&self->budget, first, work), is_first_share ? 1 : 0);
+    const int32_t n_timely =
+        MAX(budget_rows(&self->budget, first, work), is_first_share ? self->alignment : 0);
     const int32_t n_rows = is_first_share && least_chunk_rows(self, prompt) > 1
                                ? fit_deep_chunk(self, room, prompt, n_timely)
                                : MIN(MIN(slot_n_rows_left(prompt) - prompt->chunk_rows, n_timely),

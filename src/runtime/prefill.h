@@ -10,6 +10,7 @@ typedef struct {
     const engine_plan *plan;
     prefix_cache *prefixes;
     bool is_on_host;
+    int32_t alignment; /* A chunk that is cut for time or room ends at a multiple of this. */
     prefill_budget budget;
     bool favours_oldest; /* It alternates, for batches that can hold only one prompt. */
     size_t n_cached;     /* Prompt tokens that have been restored so far. */

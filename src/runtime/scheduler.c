@@ -318,15 +318,33 @@ static segment segment_of(slot *running, pass_kind pass, const int32_t *tokens, 
                      running->chosen,   .logits = request_logits(running->request)};
 }
 
-/* A chunk ends at a checkpoint, and the next one waits until that has been saved. */
-static void add_chunk(batch *current, slot *prefill) {
+/* A request that was preempted may have lost the rows of its own tokens. They go through a decode
+ * pass again, since prefill would give them other bits and so could change the rest of the text. */
+static bool is_replaying(const slot *prefill) {
+    return prefill->chunk_rows > 0 &&
+           prefill->sequence->started_length >= prefill->request->n_prompt;
+}
+
+static int32_t n_chunk_rows(const scheduler *self, const batch *current, const slot *prefill) {
     const int32_t first = prefill->sequence->started_length;
-    const int32_t n_rows = MIN(MIN(slot_n_rows_left(prefill), prefill->chunk_rows),
-                               next_checkpoint(prefill, first) - first);
-    if (n_rows <= 0 || n_rows > batch_room(current, PASS_PREFILL) ||
-        (sequence_is_started(prefill->sequence) && is_checkpoint(prefill, first)))
+    if (is_replaying(prefill))
+        return MIN(MIN(slot_n_rows_left(prefill), prefill->chunk_rows),
+                   batch_room(current, PASS_DECODE));
+    const int32_t limit = MIN(prefill->request->n_prompt, next_checkpoint(prefill, first));
+    const int32_t end = first + prefill->chunk_rows, aligned = end - end % self->prefill.alignment;
+    const int32_t n_rows = (limit <= end ? limit : aligned) - first;
+    return n_rows <= batch_room(current, PASS_PREFILL) ? n_rows : 0;
+}
+
+/* A chunk ends at a checkpoint, and the next one waits until that has been saved. */
+static void add_chunk(const scheduler *self, batch *current, slot *prefill) {
+    const int32_t first = prefill->sequence->started_length;
+    const int32_t n_rows = prefill->chunk_rows > 0 ? n_chunk_rows(self, current, prefill) : 0;
+    if (n_rows <= 0 || (sequence_is_started(prefill->sequence) &&
+                        (is_checkpoint(prefill, first) || is_replaying(prefill))))
         return;
-    segment chunk = segment_of(prefill, PASS_PREFILL, prefill->request->tokens.ids + first, n_rows);
+    segment chunk = segment_of(prefill, is_replaying(prefill) ? PASS_DECODE : PASS_PREFILL,
+                               prefill->request->tokens.ids + first, n_rows);
     chunk.reader = request_prompt_reader(prefill->request);
     /* Every chunk has an output, so that a NaN is found before its pages are shared. */
     chunk.outputs = chunk.reader.read ? OUTPUT_ALL : OUTPUT_LAST;
@@ -339,7 +357,10 @@ static void add_decodes(scheduler *self, batch *current, int32_t n_decodes) {
         drafter_propose(&self->drafter, &request->drafts, self->decodes[i]->sequence,
                         request->tokens.ids[request->tokens.count - 1]);
     }
-    const round_choice picked = drafter_choose(&self->drafter, current);
+    round_choice picked = drafter_choose(&self->drafter, current);
+    for (int32_t i = 0; i < self->n_active; i++)
+        if (is_replaying(self->active[i])) /* Its rows cannot be part of a round of drafts. */
+            picked.n_drafts = current->n_drafts = 0;
     for (int32_t i = 0; i < n_decodes; i++) {
         slot *decode = self->decodes[i];
         const int32_t n_found = self->drafter.proposals[i].n_most[SOURCE_LOOKUP];
@@ -387,7 +408,7 @@ static void fill_batch(scheduler *self, batch *current) {
         add_decodes(self, current, n_decodes);
     /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
     for (int32_t i = 0; i < self->n_active && n_decodes == n_waiting; i++)
-        add_chunk(current, self->active[i]);
+        add_chunk(self, current, self->active[i]);
 }
 
 /* A pipeline takes a batch for each of its stages. */
@@ -446,11 +467,12 @@ bool scheduler_start_batch(scheduler *self) {
     return true;
 }
 
+/* Every segment that decodes has has_drafts set, so the others are chunks. */
 static double prefill_work_of(const scheduler *self, const batch *current) {
     double work = 0;
     for (size_t i = 0; i < current->n_segments; i++) {
         const segment *seg = &current->segments[i];
-        if (seg->pass == PASS_PREFILL)
+        if (!seg->has_drafts)
             work += budget_work(&self->prefill.budget, seg->first, seg->n_rows);
     }
     return work;
@@ -467,11 +489,12 @@ double scheduler_expected_seconds(const scheduler *self) {
 
 static void record_times(scheduler *self, const batch *finished) {
     const double now = clock_seconds(), seconds = now - self->started_at;
-    drafter_record_time(&self->drafter, finished, now - finished->start_seconds);
-    const bool has_decoded = finished->n_rows[PASS_DECODE] > 0;
+    const double work = prefill_work_of(self, finished);
+    if (work == 0)
+        drafter_record_time(&self->drafter, finished, now - finished->start_seconds);
+    const bool has_decoded = finished->segments[0].has_drafts;
     const double prefill_seconds =
-        budget_record(&self->prefill.budget, has_decoded ? self->n_decoding : 0,
-                      prefill_work_of(self, finished), seconds);
+        budget_record(&self->prefill.budget, has_decoded ? self->n_decoding : 0, work, seconds);
     self->sampling_seconds =
         self->options.has_thread ? fmax(SAMPLING_SECONDS, SAMPLING_SHARE * seconds) : INFINITY;
     self->metrics.prefill_seconds += prefill_seconds;
@@ -484,7 +507,7 @@ static step_output read_segment(scheduler *self, slot *running, const batch *fin
     runtime_request *request = running->request;
     step_output output = {running->chosen, .length = sequence_length(running->sequence),
                           .context = self->plan->context};
-    if (seg->pass == PASS_DECODE) {
+    if (seg->has_drafts) {
         drafter_record_acceptance(&request->drafts, finished, seg);
         output.n_tokens = 1 + seg->n_accepted;
         output.n_proposed = seg->n_rows - 1;

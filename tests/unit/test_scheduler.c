@@ -302,16 +302,15 @@ static void a_running_requests_start_outlasts_newer_pages_that_nobody_uses(void 
     close_runtime(&self);
 }
 
-/* Requests come, leave and are preempted at random, in a pool that holds one context. On `ref`,
- * prefill and decode give the same bits, so a resumed request must go on exactly as it would have.
- */
+/* Requests come, leave and are preempted at random, in a pool that holds one context. A resumed
+ * request must go on exactly as it would have, to the last bit of each log-probability. */
 static void a_crowded_pool_changes_no_answer(void **state) {
     (void)state;
     size_t n_preempted = 0;
     for (uint64_t seed = 0; seed < 6; seed++) {
         uint64_t random = seed;
         setting alone, self;
-        engine_options options = {.backend = "ref", .context = 4 * PAGE_ROWS, .chunk_rows = 48};
+        engine_options options = {.context = 4 * PAGE_ROWS, .chunk_rows = 48};
         open_with(&alone, RANDOM_GLM, options, false);
         options.pool_tokens = options.context;
         options.draft = (int32_t[]){DRAFT_AUTO, 3, 0}[seed % 3];
@@ -320,8 +319,12 @@ static void a_crowded_pool_changes_no_answer(void **state) {
             const int32_t n_prompt = 1 + (int32_t)(random_next(&random) % 140);
             const int32_t n_shared = (int32_t)(random_next(&random) % 200);
             const int32_t max_tokens = (int32_t)(random_next(&random) % 60);
-            submit(&alone, make(&alone, n_prompt, n_shared, max_tokens));
-            submit(&self, make(&self, n_prompt, n_shared, max_tokens));
+            for (int i = 0; i < 2; i++) {
+                setting *where = i ? &self : &alone;
+                runtime_request *request = make(where, n_prompt, n_shared, max_tokens);
+                request->n_top_logprobs = n_prompt % 3 ? 0 : NO_LOGPROBS;
+                submit(where, request);
+            }
             for (uint64_t n = random_next(&random) % 8; n > 0; n--)
                 runtime_step(self.runtime);
             if (random_next(&random) % 4 == 0)
@@ -336,6 +339,7 @@ static void a_crowded_pool_changes_no_answer(void **state) {
             assert_true(given->is_cancelled || given->n_generated == given->max_tokens);
             assert_memory_equal(given->tokens.ids, expected->tokens.ids,
                                 given->tokens.count * sizeof(int32_t));
+            assert_memory_equal(given->scores.data, expected->scores.data, given->scores.length);
         }
         n_preempted += runtime_metrics_of(self.runtime).requests.n_preempted;
         close_runtime(&alone);
