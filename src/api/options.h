@@ -1,4 +1,5 @@
-/* Reading the public structs of options, which a caller may know from another version. */
+/* Reads the public structs of options, whose size depends on the version that a caller was built
+ * for. */
 #ifndef GLOAM_API_OPTIONS_H
 #define GLOAM_API_OPTIONS_H
 

@@ -4,9 +4,9 @@
 
 #include "backend/backend.h"
 
-/* A back end whose memory is the heap, whose weights stay where they are mapped, and whose `run`
- * calls each operation's variant in turn. Its name, device, limits on rows, variants, close,
- * reserve and measure_peak are left to fill. */
+/* Returns a back end that allocates from the heap, leaves weights where they are mapped, and runs
+ * each operation's variant in turn. The caller fills in its name, device, limits on rows, variants,
+ * close, reserve and measure_peak. */
 backend host_backend(void);
 
 /* Makes `*scratch`, of `*size` bytes, at least `bytes` large. Its contents are not kept. */

@@ -36,7 +36,7 @@ static gloam_status ref_reserve(backend *device, size_t bytes, gloam_error *erro
     return host_reserve(&ref->scratch, &ref->scratch_bytes, bytes, error);
 }
 
-/* Seconds for dot products over n_all floats in all, taken from the first n_values. */
+/* Returns the seconds that dot products over n_all floats take, reading only the first n_values. */
 static double time_dots(float *values, int32_t n_values, size_t n_all) {
     const double start = clock_seconds();
     for (size_t done = 0; done < n_all; done += n_values)

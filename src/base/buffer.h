@@ -7,7 +7,7 @@
 /* Once memory has run out, `failed` is set and appends do nothing, so one check at the end serves
  * any number of them. */
 typedef struct {
-    char *data; /* NULL before the first append; after it, a NUL follows the last byte */
+    char *data; /* It is NULL until the first append. From then on, a NUL follows the last byte. */
     size_t length, capacity;
     bool failed;
 } buffer;
@@ -22,10 +22,10 @@ void *buffer_extend(buffer *out, size_t length);
 /* Keeps at most the first `length` bytes. */
 void buffer_truncate(buffer *out, size_t length);
 
-/* The contents as a C string, never NULL. */
+/* Returns the contents as a C string, which is never NULL. */
 const char *buffer_text(const buffer *from);
 
-/* GLOAM_ERROR_MEMORY if an append was lost. */
+/* Fails with GLOAM_ERROR_MEMORY if any append was lost. */
 gloam_status buffer_status(const buffer *from, gloam_error *error);
 
 /* Leaves the buffer empty and ready for use. */

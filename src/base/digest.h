@@ -10,7 +10,7 @@ typedef struct {
     uint8_t bytes[32];
 } digest;
 
-/* The hash of `before` followed by the bytes. */
+/* Returns the hash of `before` followed by the bytes. */
 digest digest_extend(digest before, const void *bytes, size_t size);
 
 static inline digest digest_extend_text(digest before, const char *text) {
@@ -21,7 +21,7 @@ static inline bool digest_equals(digest a, digest b) {
     return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
 }
 
-/* Some of its bits, as an index into a table whose size is a power of two. */
+/* Turns a hash into an index for a table whose size is a power of two. */
 static inline size_t digest_index(digest of, size_t table_size) {
     size_t bits;
     memcpy(&bits, of.bytes, sizeof bits);

@@ -12,7 +12,7 @@ typedef struct pager pager;
 
 gloam_status pager_open(pager **, size_t limit_bytes, gloam_error *);
 gloam_status pager_add(pager *, const mapped_file *, gloam_error *);
-void pager_close(pager *); /* accepts NULL */
+void pager_close(pager *); /* Accepts NULL. */
 
 /* Announces a read of these bytes. It does nothing without a pager, or for bytes outside its files.
  * Reading without it is safe, but is not counted against the limit. */

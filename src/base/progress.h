@@ -1,11 +1,11 @@
-/* How a long job tells its caller where it stands. */
+/* How a long task reports its progress. */
 #ifndef GLOAM_BASE_PROGRESS_H
 #define GLOAM_BASE_PROGRESS_H
 
 #include "base/error.h"
 
 typedef struct {
-    /* Called often, from the caller's thread. Returning false cancels the job. */
+    /* It is called often, on the caller's thread. Returning false cancels the task. */
     bool (*advance)(void *user, size_t done, size_t total);
     void *user;
 } progress;

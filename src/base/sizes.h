@@ -11,7 +11,7 @@
 #define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
-/* For sizes that come from outside: false on overflow. */
+/* These are for sizes that come from outside. They return false on overflow. */
 static inline bool size_multiply(size_t *product, size_t a, size_t b) {
     *product = a * b;
     return a == 0 || *product / a == b;

@@ -4,11 +4,11 @@
 
 #include "backend/backend.h"
 
-/* Where a check's findings go, a line at a time, and their totals. */
+/* Receives a check's findings, a line at a time, and counts them. */
 typedef struct {
     void (*print)(void *context, const char *line);
     void *context;
-    bool verbose; /* name each run before it starts */
+    bool verbose; /* Each run is named before it starts. */
     size_t n_passed, n_failed, n_skipped;
 } check_report;
 
@@ -17,23 +17,23 @@ void report_line(check_report *, const char *format, ...) __attribute__((format(
 /* Counts one check, which passed if `fault` is empty. A failure is printed. */
 void report_result(check_report *, const variant *, const char *name, const char *fault);
 
-/* {0} lets everything through. */
+/* Selects cases and variants. {0} selects all. */
 typedef struct {
-    const char *op;      /* "attend" */
-    const char *variant; /* its whole name */
-    const char *words;   /* each must be somewhere in the case's name: "prefill Q4_K" */
-    bool small;          /* no cases of real size, and fewer reruns: for emulators and sanitizers */
+    const char *op;      /* Such as "attend". */
+    const char *variant; /* A variant's whole name. */
+    const char *words;   /* Each must be somewhere in the case's name, as in "prefill Q4_K". */
+    bool small;          /* Skips real sizes and most reruns, for emulators and sanitizers. */
 } check_filter;
 
 bool filter_passes_case(const check_filter *, op_kind, const char *name);
-/* Also false for a variant of another kind or pass than the operation's. */
+/* It also returns false for a variant of another kind or pass than the operation's. */
 bool filter_passes_variant(const check_filter *, const variant *, const op *);
 
 /* Runs each variant of the back end on each case. Wrong results are counted and reported, and are
  * not an error; a filter that matches nothing, or a device that has stopped working, is. */
 gloam_status check_kernels(check_report *, backend *, const check_filter *, gloam_error *);
 
-/* The same, on cases of the caller's. */
+/* Does the same on the caller's cases. */
 struct case_list;
 gloam_status check_cases(check_report *, backend *, const check_filter *, const struct case_list *,
                          gloam_error *);

@@ -18,12 +18,12 @@ static double dot(const float *a, const float *b, size_t n) {
     return sum;
 }
 
-/* One row's queries, against the keys as the back end stored them. */
+/* Scores one row's queries against the keys as the back end stored them. */
 typedef struct {
     const index_op *index;
     int32_t row;
     float *queries, *key;
-    double query_size; /* of the weighted heads together, for keys of unit variance */
+    double query_size; /* The norm of the weighted heads together, for keys of unit variance. */
 } scorer;
 
 typedef struct {

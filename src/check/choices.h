@@ -1,5 +1,5 @@
-/* Comparing the keys or the experts that an operation chose. They may differ only at a near tie,
- * which is shown by working out their scores again in double precision. */
+/* Compares the keys or the experts that an operation chose. Two choices may differ only at a near
+ * tie, which is confirmed by computing their scores again in double precision. */
 #ifndef GLOAM_CHECK_CHOICES_H
 #define GLOAM_CHECK_CHOICES_H
 

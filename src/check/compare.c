@@ -15,7 +15,7 @@ static const double FAR_OFF = 0.25;
 
 typedef struct {
     const float *expected, *actual;
-    const float *before; /* what the result was added to, or NULL */
+    const float *before; /* What the result was added to, or NULL. */
     size_t n;
 } row_pair;
 
@@ -34,8 +34,9 @@ static double length_of(const float *values, const float *less, size_t n) {
     return sqrt(squares);
 }
 
-/* A sum is measured by what was added, so that a large residual hides nothing. It also loses a few
- * F32 roundings of that residual: 2^-20 of it, at TOLERANCE_OF_F16. */
+/* The error of an accumulated result is relative to what was added, so that a large residual hides
+ * nothing. The addition also loses a few F32 roundings of the residual, for which this allows 2^-20
+ * of it at TOLERANCE_OF_F16. */
 static double row_size(const row_pair *row) {
     const double residual = row->before ? length_of(row->before, NULL, row->n) : 0;
     return length_of(row->expected, row->before, row->n) + 0x1p-10 * residual;
@@ -50,8 +51,8 @@ static double relative_error(const row_pair *row) {
 
 /* The rows of one buffer, summed up for the report. */
 typedef struct {
-    double worst_error;            /* of all rows */
-    double wrong_error, tolerance; /* of the worst row that is wrong */
+    double worst_error;            /* Over all rows. */
+    double wrong_error, tolerance; /* Those of the worst row that is wrong. */
     int32_t n_rows, n_wrong, first_wrong, last_wrong;
     char worst[256];
 } row_tally;
@@ -220,7 +221,7 @@ static void compare_states(outcome *v, const comparison *c) {
     }
 }
 
-/* Other integers than choices must be equal. */
+/* Integer outputs other than routes and selections must be equal. */
 static void compare_integers(outcome *v, const comparison *c) {
     const buffer_list outputs = op_data_buffers(c->start, ROWS_OUT);
     for (const op_buffer *b = outputs.at; b < outputs.at + outputs.count; b++)
@@ -257,8 +258,9 @@ static comparison comparison_with(expectation *e, const op_data *actual) {
                         .rounding = e};
 }
 
-/* A stored value that fell on the other side of a step moves all that attends to it. So a result
- * whose stored rows are sound, but not the reference's, is compared on its own cache. */
+/* A cache value that rounds to the neighbouring code changes every row that attends to it. So if
+ * the stored rows are within tolerance but differ from the reference's, the reference runs again on
+ * the kernel's own cache. */
 static gloam_status compare_on_own_cache(outcome *v, const expectation *e, const op_data *actual,
                                          gloam_error *error) {
     op_data start = {.op = e->start->op, .extent = e->start->extent};
@@ -287,7 +289,7 @@ gloam_status compare_with_reference(outcome *v, expectation *e, const op_data *a
     return stored.fault[0] ? GLOAM_OK : compare_on_own_cache(v, e, actual, error);
 }
 
-/* What follows a selection's last position means nothing. */
+/* The entries after a selection's last position are undefined. */
 static size_t meaningful_bytes(const op *o, const op_buffer *buffer, size_t row) {
     if (buffer->field != offsetof(op, index.selected.positions) || o->kind != OP_INDEX)
         return buffer->row_bytes;

@@ -13,7 +13,7 @@ gloam_status compare_results(outcome *, const comparison *, gloam_error *);
 /* Compares only the outputs that are floats. */
 gloam_status compare_outputs(outcome *, const comparison *, gloam_error *);
 
-/* The two must have the same bits. */
+/* Checks that the two have the same bits. */
 outcome compare_bits(const op_data *expected, const op_data *actual);
 
 #endif

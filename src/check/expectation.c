@@ -50,7 +50,7 @@ void expectation_close(expectation *e) {
     *e = (expectation){0};
 }
 
-/* Values that are not finite widen nothing. */
+/* Values that are not finite do not count towards the distance. */
 static double distance(const float *a, const float *b, size_t n) {
     double squares = 0;
     for (size_t i = 0; i < n; i++) {

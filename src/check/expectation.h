@@ -22,10 +22,10 @@ static inline bool row_is_sampled(const op *o, int32_t row_stride, int32_t row) 
     return row % row_stride == 0 || row == o->n_rows - 1;
 }
 
-/* The rounding that a back end may do in this operation. */
+/* Returns the rounding that a back end is allowed in this operation. */
 simulation rounding_of(const backend *, const op *);
 
-/* The stride that keeps the reference within `max_flops`. */
+/* Returns a stride between checked rows that keeps the reference within `max_flops`. */
 int32_t row_stride_for(const op *, double max_flops);
 
 /* Runs the reference on a host operation, which must outlive the expectation. The caller closes it,

@@ -39,7 +39,7 @@ static void attend_row(const attend_op *o, int32_t row, const bool *mask, runnin
     }
     for (int32_t t = 0; t <= position; t++) {
         if (!mask[t])
-            continue; /* a score of minus infinity: a weight of exactly 0 */
+            continue; /* A score of minus infinity has a weight of exactly 0. */
         cache_load(scratch, &o->cache, &o->places, row, t);
         for (size_t h = 0; h < n_heads; h++)
             take_key(&heads[h], mixes + h * width, scratch, rank,

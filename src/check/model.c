@@ -8,7 +8,8 @@
 
 enum { N_DECODE_STEPS = 3 };
 
-/* Between the logits of two tokens. One changed expert or key can move a logit by tenths. */
+/* Two tokens are nearly tied if their logits are this close. One changed expert or key can move a
+ * logit by tenths. */
 static const float TOKEN_NEAR_TIE = 0.5F;
 
 static void random_tokens(int32_t *tokens, int32_t n, const gloam_model *model) {
@@ -77,7 +78,8 @@ static const char *count_check(check_report *report, bool passed) {
     return passed ? "" : "FAIL ";
 }
 
-/* It is fed the first run's tokens, so that every choice is compared, even after a near tie. */
+/* The masked run is fed the first run's tokens, so that every choice is compared, even after a near
+ * tie. */
 static gloam_status check_masked(const replay *r, gloam_error *error) {
     const int32_t n_rows = engine_plan_of(r->engine)->decode_rows;
     size_t n_segments = 0;

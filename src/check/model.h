@@ -13,8 +13,8 @@ enum { CHECK_MODEL_POSITIONS = 99 };
  * inputs and cache. It uses CHECK_MODEL_POSITIONS, or the context if that is less. */
 gloam_status check_model(check_report *, engine *, const gloam_model *, gloam_error *);
 
-/* After a prefill of `depth` random tokens: one decode step against the reference, n_tokens greedy
- * tokens twice and, for a sparse model, the same tokens under masked attention. */
+/* Prefills `depth` random tokens, and compares one decode step with the reference. Then it decodes
+ * n_tokens greedily twice and, for a sparse model, once more under masked attention. */
 gloam_status check_depth(check_report *, engine *, const gloam_model *, int32_t depth,
                          int32_t n_tokens, gloam_error *);
 

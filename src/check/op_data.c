@@ -15,7 +15,7 @@ buffer_list op_data_buffers(const op_data *m, unsigned filter) {
     return kept;
 }
 
-/* One more than the largest of `n` integers in a back end. */
+/* Reads `n` integers from a back end, and gives one more than the largest. */
 static gloam_status read_bound(size_t *bound, backend *home, const int32_t *address, size_t n,
                                gloam_error *error) {
     int32_t *values = malloc(n * sizeof *values);

@@ -15,18 +15,18 @@ typedef struct {
 typedef struct {
     op op;
     op_extent extent;
-    backend *home; /* NULL: the host */
+    backend *home; /* The back end that holds the data, or NULL for the host. */
     void *blocks[MAX_BUFFERS];
     matrix uploads[MAX_MATRICES];
 } op_data;
 
-/* The buffers that are present and pass the filter. */
+/* Lists the buffers that are present and pass the filter. */
 buffer_list op_data_buffers(const op_data *, unsigned filter);
 
-/* A view of an operation in a back end, whose extent is read from its tables. */
+/* Makes a view of an operation in a back end, and reads its extent from its page tables. */
 gloam_status op_data_view(op_data *, backend *, const op *, gloam_error *);
 
-/* A view of one row of a host operation. */
+/* Returns a view of one row of a host operation. */
 op_data op_data_row(const op_data *, int32_t row);
 
 /* Gives the buffers that pass the filter new, unset memory at `home`, and shares the rest with
@@ -38,7 +38,7 @@ void op_data_close(op_data *);
 /* Copies the buffers that pass the filter. One side at least is the host. */
 gloam_status op_data_copy(op_data *to, const op_data *from, unsigned filter, gloam_error *);
 
-/* Opens and copies. */
+/* Calls op_data_open and then op_data_copy. */
 gloam_status op_data_clone(op_data *, backend *home, const op_data *from, unsigned filter,
                            gloam_error *);
 

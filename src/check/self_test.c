@@ -12,7 +12,7 @@
 #include "executor/worker.h"
 
 enum {
-    SAMPLED_ROWS = 11, /* one for each way to sample */
+    SAMPLED_ROWS = 11, /* There is a row for each way to sample. */
     PREFILL_ROWS = 18,
     MANY_ROWS = 70,
     DEPTH = 70,
@@ -22,8 +22,9 @@ enum {
     WIDTH_STEP = 512
 };
 
-/* Kernels are compiled for up to four decode rows, and a case also runs one of its rows alone. A
- * sparse model attends densely at the start of its context. */
+/* The shapes of pass that are tested. Kernels are compiled for up to four decode rows, and each
+ * case also runs one of its rows alone. A sparse model attends densely at the start of its
+ * context. */
 typedef struct {
     pass_kind pass;
     int32_t n_rows;
@@ -39,10 +40,10 @@ static const situation situations[] = {{PASS_DECODE, 3, false},
 
 typedef struct {
     check_case recipe;
-    uint64_t hash; /* of its name and its variant's */
+    uint64_t hash; /* It covers the names of the case and of its variant. */
 } trial;
 
-/* It keeps the remainder of the width, since some kernels are compiled to suit that. */
+/* Shrinks a width but keeps its remainder, since some kernels are compiled for that. */
 static int32_t narrowed(int32_t width) {
     return MIN(width, WIDTH_STEP + width % WIDTH_STEP);
 }
@@ -158,7 +159,7 @@ static gloam_status self_test_once(const buffer *list, backend *device, gloam_er
 gloam_status self_test_kernels(worker *planned, gloam_error *error) {
     buffer list = {0};
     backend *device = planned->backend;
-    TRY(device->finish(device, error)); /* which reports kernels that do not compile */
+    TRY(device->finish(device, error)); /* This reports kernels that do not compile. */
     gloam_status status = GLOAM_OK;
     for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(situations); i++)
         status = add_trials(&list, planned, situations[i], error);

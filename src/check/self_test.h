@@ -1,4 +1,4 @@
-/* The first start of a model on a back end whose kernels have never run on hardware. */
+/* The self-test of a GPU's kernels, which runs when a model first starts on it. */
 #ifndef GLOAM_CHECK_SELF_TEST_H
 #define GLOAM_CHECK_SELF_TEST_H
 

@@ -13,8 +13,8 @@
 
 enum { MAX_PENDING = 8, MAX_REASONS = 4 };
 
-static const double REFERENCE_FLOPS = 1.5e9; /* a case; keeps the suite within seconds */
-/* The two forms multiply the same numbers, and differ only in where they round. */
+static const double REFERENCE_FLOPS = 1.5e9; /* For one case. It keeps the suite short. */
+/* A fused and an unfused kernel multiply the same numbers, and differ only in where they round. */
 static const double UNFUSED_TOLERANCE = 3e-3;
 
 typedef struct {
@@ -41,7 +41,7 @@ typedef struct {
     const check_filter *filter;
     check_report *report;
     variant_tally *tallies; /* [n_variants] */
-    op_data *results;       /* [n_variants], of the current case */
+    op_data *results;       /* [n_variants], for the current case. */
     solved_case pending[MAX_PENDING];
     size_t n_pending;
 } suite;
@@ -70,7 +70,8 @@ static gloam_status run_from(op_data *result, op_data *placed, const op_data *st
     return op_data_copy(result, placed, BUFFER_WRITTEN, error);
 }
 
-/* A second run has the same bits. In decode it is recorded, and has another max_length. */
+/* Checks that a second run has the same bits. In decode, that run is recorded and has another
+ * max_length. */
 static gloam_status check_repeat(outcome *found, const solved_case *c, const op_data *placed,
                                  const op_data *result, const variant *v, gloam_error *error) {
     op_data longer = *placed, again = {0};

@@ -14,7 +14,7 @@
 
 enum { MAX_WAITING = 128, MAX_WAITING_BYTES = 1 << 29, MAX_LABELS = 64 };
 
-static const double REFERENCE_FLOPS = 3e8; /* an operation; a real model has hundreds a pass */
+static const double REFERENCE_FLOPS = 3e8; /* For one operation, of which a pass has hundreds. */
 
 /* An operation as it was before and after it ran. */
 typedef struct {
@@ -40,10 +40,10 @@ typedef struct {
     size_t n_waiting, waiting_bytes;
     label_tally labels[MAX_LABELS];
     size_t n_labels;
-    buffer choices; /* of the compact pass, one operation after another */
+    buffer choices; /* Those of the sparse pass, one operation after another. */
     size_t next_choice;
-    bool diverged;       /* an attention output was wrong, so choices differ with good reason */
-    gloam_status status; /* the first failure; callbacks cannot return one */
+    bool diverged;       /* An attention output was wrong, so later choices may well differ. */
+    gloam_status status; /* The first failure, since callbacks cannot return one. */
     gloam_error *error;
 } watcher;
 
@@ -184,10 +184,11 @@ static void mask_attention(watcher *w, backend *device, const op *o) {
 }
 
 /* One flipped near tie in a router or an indexer moves the logits far more than rounding does. So
- * the masked pass follows the compact pass's choices, once each is shown to be a near tie. */
-static const double ROUTE_SLACK = 0.01; /* what 2 % of a logit of 2 can do to its sigmoid */
+ * the masked pass follows the sparse pass's choices, once each is shown to be a near tie. */
+/* An error of 2 % in a logit of 2 moves its sigmoid this much. */
+static const double ROUTE_SLACK = 0.01;
 
-/* The buffers that an operation's choices go to: none, unless it routes or selects. */
+/* Lists the buffers that hold an operation's routes or selection, if it makes any. */
 static buffer_list choices_of(const op *o) {
     return op_layout_of(o, (op_extent){0}).chooses ? op_data_buffers(&(op_data){.op = *o}, ROWS_OUT)
                                                    : (buffer_list){0};
@@ -284,7 +285,7 @@ gloam_status watch_steps(check_report *report, engine *e, watch_mode mode, const
     if (status == GLOAM_OK)
         status = mode == WATCH_MASKED ? run_masked(w, segments, n_segments)
                                       : run_segments(w, &reference, segments, n_segments);
-    /* After a step that failed on a NaN too: the comparisons show where it came from. */
+    /* This runs after a step that failed on a NaN too, since it shows where the NaN came from. */
     compare_waiting(w);
     summarize(w, mode);
     status = w->status == GLOAM_OK ? status : w->status;

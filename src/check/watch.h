@@ -6,9 +6,9 @@
 #include "engine/engine.h"
 
 typedef enum {
-    WATCH_REFERENCE, /* every operation, against the reference back end */
-    /* Attention over a selection, against attend_masked, whose output the model then goes on with.
-     * The segments are of one sequence, and run twice. */
+    WATCH_REFERENCE, /* Compares every operation with the reference. */
+    /* Compares attention over a selection with attend_masked, whose output the model then goes on
+     * with. The segments must be of one sequence, and they run twice. */
     WATCH_MASKED
 } watch_mode;
 
@@ -17,8 +17,8 @@ typedef enum {
 gloam_status watch_steps(check_report *, engine *, watch_mode, const segment *, size_t n_segments,
                          gloam_error *);
 
-/* One row of a host operation with a selection, computed as dense attention over every position
- * with a mask. The rows are in the cache already. False if memory ran out. */
+/* Computes one row of a host operation that has a selection, as dense attention over every position
+ * with a mask. The rows must be in the cache already. Returns false if memory ran out. */
 bool attend_masked(const attend_op *, int32_t row);
 
 #endif

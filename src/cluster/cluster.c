@@ -16,7 +16,7 @@
 #include "cluster/pipeline.h"
 #include "engine/identity.h"
 
-/* Of a rank's free memory, what may be planned for layers: the rest is its working memory. */
+/* Layers may take this share of a rank's free memory. The rest is its working memory. */
 #define LAYERS_SHARE 0.85
 
 enum { SETTINGS_BYTES = 2048 };
@@ -94,20 +94,20 @@ gloam_status cluster_compare(cluster *self, const char *settings, gloam_error *e
 typedef struct {
     digest model;
     uint64_t cores;
-    int32_t context, n_sequences, pool_tokens, n_checkpoints, draft; /* asked for */
-    /* Once its back end is open: */
+    int32_t context, n_sequences, pool_tokens, n_checkpoints, draft; /* As its flags ask. */
+    /* The fields below are set once its back end is open. */
     bool is_on_host;
     char device[128], card[16];
     size_t device_bytes, host_bytes, device_cap, host_cap;
-    double bytes_per_s; /* once that is measured */
+    double bytes_per_s; /* It is 0 until it is measured. */
 } rank_report;
 
 typedef struct {
     cluster *cluster;
     const gloam_model *model;
-    engine_options options; /* of this rank */
-    rank_report *reports;   /* by rank */
-    layer_range *ranges;    /* by stage */
+    engine_options options; /* This rank's own. */
+    rank_report *reports;   /* Indexed by rank. */
+    layer_range *ranges;    /* Indexed by stage. */
 } planning;
 
 typedef bool rank_predicate(const rank_report *, const rank_report *);
@@ -135,7 +135,7 @@ static bool is_neighbour(const planning *p, int rank, int other, rank_predicate 
            alike(&p->reports[rank], &p->reports[other]);
 }
 
-/* The other ranks of its host that are like it. */
+/* Counts the other ranks on the same host for which `alike` is true. */
 static int32_t n_neighbours(const planning *p, int rank, rank_predicate *alike) {
     int32_t count = 0;
     for (int other = 0; other < n_ranks(p->cluster); other++)
@@ -222,7 +222,7 @@ static double share_of(size_t free_bytes, int32_t n_beside, size_t cap) {
     return LAYERS_SHARE * (double)MIN(free_bytes / (1 + n_beside), cap ? cap : SIZE_MAX);
 }
 
-/* Like devices of one host count as equally fast, whatever noise their measurements had. */
+/* Identical devices of one host count as equally fast, whatever noise their measurements had. */
 static stage_supply supply_of(const planning *p, int rank) {
     const rank_report *it = &p->reports[rank];
     double speed = it->bytes_per_s > 0 ? it->bytes_per_s : 1;

@@ -7,8 +7,10 @@
 
 typedef struct {
     rank_link *link;
-    const int32_t *layer_counts; /* one for each rank, or NULL to have them chosen */
-    stage_summary *stages;       /* by rank, and then rank 0's again, since it is the last stage */
+    /* There is one for each rank, or it is NULL to have them chosen. */
+    const int32_t *layer_counts;
+    /* Indexed by rank. Rank 0's comes again at the end, as the last stage. */
+    stage_summary *stages;
 } cluster;
 
 void cluster_free(cluster *);

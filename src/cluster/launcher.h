@@ -9,7 +9,7 @@
  * without threads. This gives the calling thread the launcher's own cores. */
 void launcher_unbind(void);
 
-/* A hash of the cores that this process may use, by which ranks tell whether they share them. */
+/* Returns a hash of the cores that this process may use, so ranks can tell if they share them. */
 uint64_t launcher_cores(void);
 
 /* A rank's MPI library waits for mpirun to show each warning, and mpirun sleeps while it ends a

@@ -19,7 +19,8 @@
 #include "base/sizes.h"
 #include "cluster/launcher.h"
 
-/* In seconds. A wait spins for about a GPU's pass; after that, sleeps add a small share to it. */
+/* A wait spins for about as long as a GPU's pass. After that it sleeps, for a small share of the
+ * time that it has waited so far. */
 #define SPIN_SECONDS 0.002
 #define SLEEP_SHARE 0.01
 #define LONGEST_SLEEP_SECONDS 0.01
@@ -33,7 +34,8 @@
 
 enum { START_AND_END_SECONDS = 60 };
 
-/* Fresh memory for a chunk's stream costs more than sending it, so large buffers are used again. */
+/* Allocating memory for a chunk's hidden states costs more than sending them, so large buffers are
+ * reused. */
 enum { N_SPARES = 3, LEAST_SPARE_BYTES = 1 << 17 };
 
 typedef enum { TAG_MESSAGE, TAG_HEARTBEAT, TAG_FAILURE, TAG_END } tag;
@@ -49,7 +51,7 @@ typedef TAILQ_HEAD(transfer_queue, transfer) transfer_queue;
 
 typedef struct {
     transfer_queue inbox, outbox;
-    double silence; /* while this process ran */
+    double silence; /* Seconds without a heartbeat, counted only while this process ran. */
 } peer;
 
 struct rank_link {
@@ -59,7 +61,7 @@ struct rank_link {
     atomic_bool *was_continued;
     atomic_bool is_closing;
 
-    os_mutex lock; /* for MPI, and all below */
+    os_mutex lock; /* It guards every MPI call, and the fields below. */
     peer *peers;
     double last_heartbeat, hurries_until, ended_at;
     buffer spares[N_SPARES];
@@ -68,7 +70,7 @@ struct rank_link {
     gloam_error why;
 };
 
-/* The first reason is the one that counts. */
+/* Ends the link, unless it has ended already: the first reason is the one to report. */
 static void end_for(rank_link *self, gloam_status status, int rank, const char *reason) {
     if (self->status != GLOAM_OK)
         return;
@@ -96,7 +98,7 @@ static buffer take_spare(rank_link *self, size_t bytes) {
     return found;
 }
 
-/* The largest are kept. */
+/* Keeps a buffer for reuse, if it is among the largest. */
 static void keep_spare(rank_link *self, buffer used) {
     buffer_truncate(&used, 0);
     for (buffer *spare = self->spares; spare < self->spares + N_SPARES; spare++)
@@ -108,7 +110,8 @@ static void keep_spare(rank_link *self, buffer used) {
     buffer_free(&used);
 }
 
-/* A transfer for these bytes at the end of a queue; NULL, and the link's end, if it cannot be. */
+/* Appends a transfer of these bytes to a queue. If that fails, it ends the link and returns
+ * NULL. */
 static transfer *enqueue(rank_link *self, transfer_queue *queue, buffer bytes) {
     transfer *added = bytes.failed || bytes.length > INT_MAX ? NULL : calloc(1, sizeof *added);
     if (!added) {
@@ -186,7 +189,7 @@ static void give_up_on(rank_link *self, int rank, bool is_hurried) {
         self->may_be_cut_off = !is_hurried && strcmp(self->hosts[rank], self->hosts[0]) != 0;
 }
 
-/* Each rank watches all others. Rank 0 times out a second sooner, so that it speaks first. */
+/* Each rank watches all others. Rank 0 times out a second sooner, so that it reports the loss. */
 static void check_heartbeats(rank_link *self) {
     const double now = clock_seconds(),
                  passed = fmin(now - self->last_heartbeat, 2 * HEARTBEAT_SECONDS);
@@ -208,7 +211,7 @@ static void check_heartbeats(rank_link *self) {
     }
 }
 
-/* With the lock held. */
+/* Call it with the lock held. */
 static void progress(rank_link *self) {
     for (int has_come = 1; has_come;) {
         MPI_Message message;
@@ -385,8 +388,8 @@ gloam_status link_close(rank_link *self, gloam_error *error) {
         begin_send(self, rank, TAG_END, (buffer){0});
     const gloam_status status = link_status(self, error);
     progress(self);
-    /* It waits for the others, so it comes after this rank's last messages. Transfers that are
-     * still on their way are MPI's until then. */
+    /* Ending MPI waits for the other ranks, so it comes after this rank's last messages. Until
+     * then, MPI owns the transfers that are still on their way. */
     if (!self->has_lost_rank)
         atexit(end_mpi);
     if (self->may_be_cut_off)

@@ -19,7 +19,7 @@ int link_rank(const rank_link *);
 int link_size(const rank_link *);
 const char *link_host(const rank_link *, int rank);
 
-/* Takes the message, and does not wait. */
+/* Takes ownership of the message, and does not wait. */
 void link_send(rank_link *, int rank, buffer *message);
 
 /* Waits for that rank's next message. It spins briefly, and then sleeps. */
@@ -30,14 +30,15 @@ gloam_status link_receive(rank_link *, int rank, buffer *message, gloam_error *)
 buffer link_borrow(rank_link *, size_t bytes);
 void link_recycle(rank_link *, buffer *);
 
-/* Why it has ended, or GLOAM_OK. GLOAM_ERROR_CANCELLED means that rank 0 has closed it. */
+/* Returns why the link has ended, or GLOAM_OK. GLOAM_ERROR_CANCELLED means that rank 0 closed
+ * it. */
 gloam_status link_status(rank_link *, gloam_error *);
 
 /* Ends the link with this rank's failure, which rank 0 shows under this rank's name. */
 void link_report(rank_link *, const gloam_error *);
 
-/* On rank 0, ends the link; the others wait for its end. Returns what else ended it, if anything.
- */
+/* On rank 0 it ends the link, and on other ranks it waits for that. Fails if something else ended
+ * it. */
 gloam_status link_close(rank_link *, gloam_error *);
 
 #endif

@@ -1,22 +1,22 @@
-/* Dividing a model's layers among the stages of a pipeline. */
+/* Divides a model's layers among the stages of a pipeline. */
 #ifndef GLOAM_CLUSTER_PARTITION_H
 #define GLOAM_CLUSTER_PARTITION_H
 
 #include "model/model.h"
 
 typedef struct {
-    double held_bytes; /* its weights and its cache, and what must go with it */
-    double read_bytes; /* for one token */
-    bool is_shared;    /* a cut before it has to pass the selection along */
+    double held_bytes; /* Its weights, its cache, and whatever must go with it. */
+    double read_bytes; /* What one token reads of it. */
+    bool is_shared;    /* A cut before this layer must also send the indexer's selection. */
 } layer_demand;
 
 typedef struct {
     double bytes_per_s;
-    double fast_bytes; /* the memory that has that speed */
-    double all_bytes;  /* with the host's, if that is another */
+    double fast_bytes; /* How much memory has that bandwidth. */
+    double all_bytes;  /* The same, plus the host's memory if the stage is a GPU. */
 } stage_supply;
 
-/* Fills demands[n_layers] for a cache of `context` positions; 0 is a useful length. */
+/* Fills demands[n_layers] for a cache of `context` positions. 0 stands for a typical length. */
 gloam_status partition_measure(layer_demand *demands, const gloam_model *, bool with_mtp,
                                int32_t context, gloam_error *);
 

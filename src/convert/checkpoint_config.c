@@ -273,7 +273,8 @@ static void read_experts(reading *r) {
         put_count(r, "expert_feed_forward_length", get_dimension(r, "moe_intermediate_size"));
     if (c->family->sigmoid_routing)
         read_sigmoid_routing(r);
-    else if (!c->family->has_multipliers && !setting(r, "norm_topk_prob")) /* false by default */
+    /* Its default is false. */
+    else if (!c->family->has_multipliers && !setting(r, "norm_topk_prob"))
         refuse(r, GLOAM_ERROR_UNSUPPORTED, "norm_topk_prob", "is supported only as true");
 }
 

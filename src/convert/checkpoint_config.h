@@ -1,4 +1,5 @@
-/* config.json, as a model's configuration and as the keys that llama.cpp's converter writes. */
+/* Reads config.json into a model's configuration, and into the keys that llama.cpp's converter
+ * writes. */
 #ifndef GLOAM_CONVERT_CHECKPOINT_CONFIG_H
 #define GLOAM_CONVERT_CHECKPOINT_CONFIG_H
 

@@ -10,7 +10,7 @@
 enum { TOKEN_NORMAL = 1, TOKEN_CONTROL = 3, TOKEN_USER_DEFINED = 4, TOKEN_UNUSED = 5 };
 
 typedef struct {
-    text_view text; /* no bytes: no token has this id */
+    text_view text; /* It has no bytes if no token has this id. */
     int32_t type;
 } token_entry;
 

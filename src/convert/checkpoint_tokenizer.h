@@ -1,4 +1,5 @@
-/* tokenizer.json and its companions, as GGUF's keys. A step that those cannot state is refused. */
+/* Turns tokenizer.json and the files beside it into GGUF's keys. A step that those cannot state is
+ * refused. */
 #ifndef GLOAM_CONVERT_CHECKPOINT_TOKENIZER_H
 #define GLOAM_CONVERT_CHECKPOINT_TOKENIZER_H
 

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     engine *engine;
     const gloam_model *model;
-    column_sums *by_tensor; /* by tensor of the model's file */
+    column_sums *by_tensor; /* There is one for each tensor of the model's file. */
     float *identity;        /* [latent_rank, latent_rank] */
     gloam_status status;
     gloam_error *error;

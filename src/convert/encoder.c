@@ -19,7 +19,7 @@ struct tensor_encoder {
     progress progress;
     size_t n_weights, n_weights_done;
 
-    size_t task_weights; /* the most in one task: at least a row of any tensor */
+    size_t task_weights; /* The most weights in one task, and at least a row of any tensor. */
     float *values;       /* [threads, task_weights] */
 
     const source_tensor *tensor;
@@ -83,7 +83,7 @@ static bool all_fit(const float *values, size_t n, float limit) {
     return excess <= INT32_MAX;
 }
 
-/* Rows of one plane. */
+/* Encodes some rows of one plane. */
 static void encode_rows(tensor_encoder *self, float *values, size_t first, size_t n_rows) {
     const source_tensor *tensor = self->tensor;
     const size_t n_columns = tensor->n_columns,

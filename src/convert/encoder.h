@@ -12,7 +12,7 @@ typedef struct tensor_encoder tensor_encoder;
 /* Progress counts the weights of the whole source. Close it after a failure too. */
 gloam_status encoder_open(tensor_encoder **, const model_source *, int n_threads, progress,
                           gloam_error *);
-void encoder_close(tensor_encoder *); /* accepts NULL */
+void encoder_close(tensor_encoder *); /* Accepts NULL. */
 
 /* Appends the tensors first..end-1. A weight that is not finite, or that its type cannot hold, is
  * an error. */

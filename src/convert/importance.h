@@ -12,7 +12,7 @@
 /* Start from {0}, and close it after a failure too. */
 typedef struct {
     mapped_file file;
-    buffer vectors; /* float *, which tensors point to */
+    buffer vectors; /* An array of float *, which tensors point to. */
     size_t n_entries;
     int64_t n_chunks;
     buffer dataset;
@@ -25,7 +25,7 @@ void importance_close(importance_matrix *);
 typedef struct {
     const int32_t *tokens; /* [n_windows, window] */
     size_t n_windows, window;
-    const char *dataset; /* its name */
+    const char *dataset; /* The name of the text. */
     progress progress;
 } calibration;
 

@@ -7,7 +7,7 @@
 
 /* As with a buffer, one check at the end serves any number of additions. */
 typedef struct {
-    buffer values; /* gguf_value; each owns its key, which its data follows */
+    buffer values; /* An array of gguf_value. Each owns its key, which its data follows. */
     bool failed;
 } metadata;
 

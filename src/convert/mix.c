@@ -11,14 +11,14 @@
 typedef enum {
     NEVER,
     ALWAYS,
-    SENSITIVE, /* the first and last eighths, and every third block between */
+    SENSITIVE, /* The first and last eighths, and every third block between. */
     FIRST_TWO,
     FIRST_FOUR,
     FIRST_SIXTEENTH,
     FIRST_EIGHTH,
     FIRST_EIGHTH_GUIDED,
     FIRST_EIGHTH_UNGUIDED,
-    WIDE_GROUPS /* all, if four query heads or more share their keys */
+    WIDE_GROUPS /* All blocks, if four or more query heads share their keys. */
 } coverage;
 
 typedef struct {
@@ -31,7 +31,7 @@ struct type_mix {
     const char *name;
     uint32_t file_type;
     tensor_type base, output;
-    mix_rule rules[5]; /* the first that applies */
+    mix_rule rules[5]; /* The first that applies is used. */
 };
 
 #define DOWN ROLE_DOWN

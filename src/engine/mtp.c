@@ -6,12 +6,12 @@ static size_t stream_floats(const worker *self, int32_t n_rows) {
     return (size_t)n_rows * self->model->config.width;
 }
 
-/* The stream that is kept for the first unsettled position, and those after it. */
+/* Returns the hidden states that the slot keeps, from its first unsettled position on. */
 static float *kept_stream(const worker *self, const sequence *seq) {
     return self->buffers.cache.stream + stream_floats(self, seq->slot * STREAM_ROWS);
 }
 
-/* Settles the next n_rows positions from the rows of `stream`. */
+/* Computes the MTP cache rows of the next n_rows positions from their hidden states. */
 static gloam_status settle_rows(worker *self, sequence *seq, const float *stream, int32_t n_rows,
                                 gloam_error *error) {
     if (n_rows == 0)

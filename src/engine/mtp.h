@@ -1,22 +1,23 @@
-/* Keeping the MTP block's cache rows up to date.
+/* Keeps the MTP block's cache rows up to date.
  *
- * The block's row at position t needs the trunk's stream at t and the token at t + 1. A sequence's
- * slot keeps the stream of its last positions, and their rows are computed together when a round
- * needs them or the room runs out. So a step without drafts pays for little more than a copy. */
+ * The block's row at position t needs the trunk's hidden state (its residual stream) at t, and the
+ * token at t + 1. A position is settled once it has that row. A slot keeps the hidden states of its
+ * last positions, and settles them together when a round needs them or the room runs out. So a step
+ * without drafts costs little more than a copy. */
 #ifndef GLOAM_ENGINE_MTP_H
 #define GLOAM_ENGINE_MTP_H
 
 #include "cache/sequence.h"
 #include "executor/worker.h"
 
-/* Takes the stream of the n_rows positions that were just appended. */
+/* Saves the hidden states of the n_rows positions that were just appended. */
 gloam_status mtp_keep_stream(worker *, sequence *, const float *stream, int32_t n_rows,
                              gloam_error *);
 
 /* Leaves only the last position unsettled, since a round starts with that one. */
 gloam_status mtp_begin_round(worker *, sequence *, gloam_error *);
 
-/* After a round whose rows have that stream. It has settled all but the last row that it added. */
+/* Saves the hidden state of a round's last accepted row. The round has settled the others. */
 void mtp_end_round(worker *, sequence *, const float *stream, int32_t n_accepted);
 
 /* Settles every position. `next` is the token that follows them. */

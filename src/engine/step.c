@@ -1,17 +1,17 @@
-/* Steps and rounds that wait for their results. */
+/* Blocking calls that run segments to their end, for benchmarks, checks and scoring. */
 #include <assert.h>
 #include <string.h>
 
 #include "engine/engine.h"
 
-/* How far a step has come with its segments of one kind. */
+/* Tracks how far a step has come through its decode segments, or its prefill segments. */
 typedef struct {
     const segment *next, *end;
-    int32_t n_done; /* tokens of `next` */
+    int32_t n_done; /* Tokens of `next` that are in batches already. */
     size_t n_logits;
 } cursor;
 
-/* The next n_tokens of a segment, with its outputs for them. */
+/* Returns a segment for the next n_tokens, whose outputs point into those of the whole. */
 static segment piece_at(const cursor *at, int32_t n_tokens) {
     segment piece = *at->next;
     const size_t n_earlier = piece.outputs == OUTPUT_ALL ? at->n_done : 0;

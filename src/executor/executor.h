@@ -7,17 +7,18 @@
 #include "executor/worker.h"
 
 typedef struct executor {
-    cache_storage storage; /* of all layers; it is first, so that it leads back here */
-    worker *worker;        /* of this process, with the head and the MTP block */
+    /* It covers all layers. It is first, so it can be cast to the executor. */
+    cache_storage storage;
+    worker *worker; /* This process's worker, which has the head and the MTP block. */
     /* [worker->plan.n_stages], in the order of the layers. That many batches can be started. */
     const stage_summary *stages;
 
     gloam_status (*load)(struct executor *, gloam_error *);
-    /* The batch's sequences have their pages. It stays in place until it is finished. */
+    /* Starts a batch whose sequences have their pages. It must not move until it is finished. */
     gloam_status (*start)(struct executor *, batch *, gloam_error *);
-    /* Waits for the oldest started batch, which this must be, and gives it its outputs. */
+    /* Waits for a batch, which must be the oldest, and writes its segments' outputs. */
     gloam_status (*finish)(struct executor *, batch *, gloam_error *);
-    /* Fails once it has lost a stage, and so can run no more batches. For any thread. */
+    /* Fails once a stage is lost, so that no batch can run. Any thread may call it. */
     gloam_status (*status)(struct executor *, gloam_error *);
     void (*close)(struct executor *);
 } executor;

@@ -1,4 +1,4 @@
-/* Watching the operations of every pass. */
+/* Callbacks that see each operation of every pass. */
 #ifndef GLOAM_EXECUTOR_OBSERVER_H
 #define GLOAM_EXECUTOR_OBSERVER_H
 

@@ -1,4 +1,4 @@
-/* Fitting a plan to the memory that is free, and where the weights then lie. */
+/* Fits a plan to the free memory, and decides where the weights go. */
 #ifndef GLOAM_EXECUTOR_PLACEMENT_H
 #define GLOAM_EXECUTOR_PLACEMENT_H
 
@@ -6,7 +6,7 @@
 #include "executor/programs.h"
 #include "model/device_weights.h"
 
-/* Starts as its first five fields and zeros. It points into itself, so it is never copied. */
+/* Set its first five fields, and zero the rest. It points into itself, so never copy it. */
 typedef struct {
     const gloam_model *model;
     backend *backend;
@@ -16,14 +16,14 @@ typedef struct {
 
     int32_t pool_tokens;
     device_weights resident;
-    expert_split split; /* it has no layers if all experts are in one place */
-    pager *pager;       /* NULL if the host's memory holds all mapped weights */
+    expert_split split; /* It has no layers if all experts are in one place. */
+    pager *pager;       /* It is NULL if the host's memory holds all mapped weights. */
 } placement;
 
 /* Completes the plan, or refuses what does not fit. `resident` must list the plan's layers. */
 gloam_status placement_make(placement *, const engine_options *, gloam_error *);
 
-/* Cuts the plan down to the context, rows and pages of one that has no more of any. */
+/* Reduces the plan's context, rows and pages to those of `least`, so that all stages agree. */
 gloam_status placement_narrow(placement *, const engine_plan *least, gloam_error *);
 
 #endif

@@ -10,8 +10,8 @@
 #include "format/gguf_parse.h"
 
 typedef struct {
-    int64_t index, count; /* of parts; the index counts from 0 */
-    int64_t n_tensors;    /* of all parts; -1 if it is not stated */
+    int64_t index, count; /* These count parts, the index from 0. */
+    int64_t n_tensors;    /* The total of all parts, or -1 if it is not stated. */
 } split_keys;
 
 void gguf_close(gguf *file) {
@@ -91,8 +91,8 @@ static gloam_status open_part(gguf **part, split_keys *split, const char *path,
 
 /* The parts of a split file, as they are opened. */
 typedef struct {
-    const char *given; /* the path of any part */
-    int prefix_length; /* of what the parts' paths share */
+    const char *given; /* The path that was given, of any part. */
+    int prefix_length; /* The length of what the parts' paths have in common. */
     int n_parts;
     buffer path, tensors, mappings;
 } split_set;

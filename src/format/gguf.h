@@ -12,8 +12,8 @@ gloam_status gguf_open_memory(gguf **file, const void *bytes, size_t size, gloam
 
 /* Fails, naming the part, if one has been overwritten or truncated since it was opened. Keys and
  * names are copies, but tensors are not: call this after reading them, before using the result. */
-gloam_status gguf_check_unchanged(const gguf *file, gloam_error *error); /* accepts NULL */
+gloam_status gguf_check_unchanged(const gguf *file, gloam_error *error); /* Accepts NULL. */
 
-void gguf_close(gguf *file); /* accepts NULL */
+void gguf_close(gguf *file); /* Accepts NULL. */
 
 #endif

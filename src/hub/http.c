@@ -25,7 +25,7 @@ typedef struct {
     size_t n_received;
     long code;           /* The HTTP status of the last response. */
     long pause_seconds;  /* How long that response asks us to wait, or -1. */
-    gloam_status status; /* Of the request's callbacks. */
+    gloam_status status; /* The result of the request's callbacks. */
     gloam_error *error;
 } transfer;
 

@@ -13,7 +13,7 @@ typedef struct {
     stored_kind kind;
     hub_name name;   /* It is empty for a conversion. */
     cache_path path; /* A GGUF file or its first part, or a checkpoint's folder. */
-    size_t bytes;    /* Of all its revisions. */
+    size_t bytes;    /* The size of all its revisions. */
     int64_t modified_ns;
 } stored_model;
 

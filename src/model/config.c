@@ -25,8 +25,8 @@ static gloam_status read_architecture(const loader *load) {
     return GLOAM_OK;
 }
 
-/* Keys that ask for maths that gloam lacks, unless they have their neutral value or, where GGUF
- * takes that for "off", zero. */
+/* These keys ask for maths that gloam lacks. Each is refused unless it has its neutral value, or is
+ * zero where GGUF takes that for "off". */
 static gloam_status refuse_unsupported_keys(const loader *load) {
     const model_family *family = load->model->config.family;
     const bool lacks_multipliers = !family->has_multipliers;
@@ -56,7 +56,8 @@ static gloam_status refuse_unsupported_keys(const loader *load) {
         {"rope.scaling.factor", !gguf_find(load->file, loader_key(load, "rope.scaling.type").text),
          1, false},
         {"rope.scaling.attn_factor", true, 1, false},
-        {"rope.scaling.finetuned", family->has_multipliers, 1, true}, /* Granite's switch of RoPE */
+        /* It switches Granite's RoPE. */
+        {"rope.scaling.finetuned", family->has_multipliers, 1, true},
         {"expert_gating_func", !family->sigmoid_routing, GATING_SOFTMAX, false},
         {"embedding_scale", lacks_multipliers, 1, false},
         {"residual_scale", lacks_multipliers, 1, false},
@@ -333,7 +334,8 @@ static gloam_status read_scales(const loader *load) {
     return GLOAM_OK;
 }
 
-/* The file's suggestions. Those that gloam does not take as defaults get a warning. */
+/* Reads the sampling settings that the file suggests. Those that gloam does not apply get a
+ * warning. */
 static gloam_status read_sampling(sampling *how, const loader *load) {
     const gguf *file = load->file;
     gloam_error *error = load->error;
@@ -351,7 +353,7 @@ static gloam_status read_sampling(sampling *how, const loader *load) {
                         others[i].key, value);
     }
     *how = (sampling){.temperature = 1, .top_p = 0.95F};
-    int64_t top_k = 0; /* some writers spell "off" as -1 */
+    int64_t top_k = 0; /* Some writers spell "off" as -1. */
     TRY(gguf_get_integer(&top_k, file, "general.sampling.top_k", -1, INT32_MAX, error));
     how->top_k = (int32_t)MAX(top_k, 0);
     TRY(gguf_get_real(&how->temperature, file, "general.sampling.temp", 0, 100, error));

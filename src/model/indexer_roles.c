@@ -1,14 +1,14 @@
-/* Which layers run an indexer of their own. Files say so in four ways, or leave it to be known. */
+/* Finds which layers run an indexer of their own. Files say so in four ways, or not at all. */
 #include "base/sizes.h"
 #include "model/loader.h"
 #include "model/tensors.h"
 
-/* GLM-5.2, whose context is all that tells some of its files from GLM-5.1's. */
+/* Some GLM-5.2 files differ from GLM-5.1's only in their context, which then implies the roles. */
 enum { GLM_5_2_CONTEXT = 1 << 20, GLM_5_2_FREQUENCY = 4, GLM_5_2_OFFSET = 3 };
 
 enum { DEFAULT_OFFSET = 2 };
 
-/* The name of the first of a layer's indexer tensors that is present, or absent; else NULL. */
+/* Returns the name of a layer's first indexer tensor that is present, or absent, or else NULL. */
 static const char *find_indexer_tensor(const loader *load, int32_t layer, bool is_present) {
     const loader block = loader_at(load, layer);
     const tensor_table table = layer_tensors(&load->model->config, layer);
@@ -19,7 +19,7 @@ static const char *find_indexer_tensor(const loader *load, int32_t layer, bool i
     return NULL;
 }
 
-/* INDEXER_NONE for an entry that is neither. */
+/* Returns INDEXER_NONE for an entry that means neither Full nor Shared. */
 static indexer_role next_role(const gguf_value *list, const void **cursor, int32_t layer) {
     int64_t flag = -1;
     if (list->type == GGUF_STRING) {
@@ -115,7 +115,8 @@ gloam_status indexer_roles_read(const loader *load) {
     for (int32_t layer = 0; layer < config->n_layers; layer++) {
         const char *missing = find_indexer_tensor(load, layer, false);
         if (config->layers[layer].indexer == INDEXER_SHARED)
-            config->mtp_shares_selection = true; /* No file states it; the two came together. */
+            /* No file states this, but all such models do it. */
+            config->mtp_shares_selection = true;
         else if (missing)
             return FAIL(load->error, GLOAM_ERROR_INPUT,
                         "the indexer schedule makes layer %d Full, but tensor blk.%d.%s is missing",

@@ -10,7 +10,7 @@
 gloam_status model_open(gloam_model **model, const char *path, const char *draft_path,
                         gloam_error *error);
 
-/* The same from the bytes of a whole file, which must outlive the model. */
+/* Does the same with the bytes of a whole file, which must outlive the model. */
 gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t size,
                                const char *draft_path, gloam_error *error);
 
@@ -18,10 +18,9 @@ gloam_status model_open_memory(gloam_model **model, const void *bytes, size_t si
  * opened. Whoever reads weights calls it afterwards, and discards the result if it fails. */
 gloam_status model_check_files(const gloam_model *model, gloam_error *error);
 
-/* Fails, with the list of those that gloam runs, unless this value of general.architecture is one.
- */
+/* Fails unless gloam runs this general.architecture, and then lists those that it does. */
 gloam_status model_check_architecture(text_view name, gloam_error *error);
 
-void model_close(gloam_model *model); /* accepts NULL */
+void model_close(gloam_model *model); /* Accepts NULL. */
 
 #endif

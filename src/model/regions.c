@@ -3,7 +3,7 @@
 #include "ops/formulas.h"
 #include "ops/states.h"
 
-/* From its widths with no position to undo, and with one. */
+/* Describes a state, given its width with no position to undo, and with one. */
 static region_shape state_region(int32_t width, int32_t wider) {
     return (region_shape){REGION_STATE, TYPE_F32, width, .undo_width = wider - width};
 }

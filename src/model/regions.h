@@ -24,10 +24,10 @@ typedef enum {
 typedef struct {
     region_kind kind;
     tensor_type type;
-    int32_t width;      /* 0 if the layer lacks this region */
-    int32_t group_size; /* of REGION_GROUPS; it divides PAGE_ROWS */
-    int32_t undo_width; /* of REGION_STATE */
-    bool rotated;       /* as in cache_rows */
+    int32_t width;      /* It is 0 if the layer lacks this region. */
+    int32_t group_size; /* For REGION_GROUPS. It divides PAGE_ROWS. */
+    int32_t undo_width; /* For REGION_STATE. */
+    bool rotated;       /* See cache_rows. */
 } region_shape;
 
 /* Indices of a layer's regions. */
@@ -41,7 +41,8 @@ typedef layer_regions region_declarer(const model_config *, int32_t layer, tenso
                                       tensor_type index_cache_type);
 region_declarer model_regions;
 
-/* Of one sequence or checkpoint, in all layers and the MTP block. */
+/* Returns the size of one sequence's states, or one checkpoint's, in all layers and the MTP
+ * block. */
 size_t model_state_bytes(const model_config *, int32_t undo_rows);
 
 #endif

@@ -30,7 +30,7 @@ cache_use cache_use_of(const op *operation, const row_places *places, double len
         return (cache_use){n_rows * MIN(length, limit), n_rows * MIN(length, limit)};
     const double end = places->max_length, start = end - n_rows;
     limit = MIN(limit, end);
-    const double n_below = MAX(limit - start, 0); /* rows that see everything */
+    const double n_below = MAX(limit - start, 0); /* These rows see every position. */
     return (cache_use){expected_distinct(end, limit, operation->n_rows),
                        n_below * (start + (n_below + 1) / 2) + (n_rows - n_below) * limit};
 }

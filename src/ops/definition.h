@@ -10,8 +10,8 @@
 enum { OP_TEXT_BYTES = 320 };
 
 /* The relative L2 error that a row may have before the rounding of operands is counted. */
-#define TOLERANCE_OF_F32 1e-4 /* long sums and exponentials in F32 */
-#define TOLERANCE_OF_F16 1e-3 /* a result that passes through F16 once */
+#define TOLERANCE_OF_F32 1e-4 /* For long sums and exponentials in F32. */
+#define TOLERANCE_OF_F16 1e-3 /* For a result that passes through F16 once. */
 
 typedef struct {
     const char *name;
@@ -19,7 +19,7 @@ typedef struct {
     void (*list)(op_layout *, const op *);
     /* Appends its shape to a line of text. */
     void (*describe)(char *text, const op *);
-    /* As cost_of_op. NULL means that it costs what its matrices do. */
+    /* See cost_of_op. If it is NULL, the cost is that of the operation's matrices. */
     op_cost (*cost)(const op *, double length);
 
     /* Computes it on the host, in scalar F32. This defines the operation. */

@@ -6,7 +6,7 @@
 
 enum { MAX_BUFFERS = 20, MAX_MATRICES = 6 };
 
-/* A buffer's properties. A filter asks for all of those that it has. */
+/* These are a buffer's properties. A buffer passes a filter if it has all of the filter's bits. */
 enum {
     BUFFER_ANY = 0,
     BUFFER_READ = 1,
@@ -71,7 +71,8 @@ void layout_indices(op_layout *, const char *name, const int32_t *const *field, 
 void layout_matrix(op_layout *, const matrix *, bool is_routed);
 void layout_cache(op_layout *, const row_places *, const rope *, const cache_rows *,
                   bool stores_rows);
-void layout_state(op_layout *, const row_places *, const state_rows *); /* after any cache */
+/* Call it after layout_cache. */
+void layout_state(op_layout *, const row_places *, const state_rows *);
 void layout_selection(op_layout *, const selection *, unsigned properties);
 void layout_routes(op_layout *, const routing *, unsigned properties);
 

@@ -42,7 +42,7 @@ static void page_in_rows(pager *pages, const matrix *table, const int32_t *rows,
         pager_need(pages, (const uint8_t *)table->data + MAX(rows[r], 0) * row_bytes, row_bytes);
 }
 
-/* Expert by expert, which is the order in which they are read. */
+/* Goes expert by expert, which is the order in which they are read. */
 static void page_in_routed(pager *pages, const op_layout *layout) {
     bool used[MAX_EXPERTS] = {0};
     for (int32_t i = 0; i < layout->op->n_rows * layout->routes->n_slots; i++)

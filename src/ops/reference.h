@@ -7,7 +7,7 @@
 /* A reference can round its operands as the fast kernels do. How far that moves its result is the
  * error that a sound kernel may have on the same data. With {0} it is exact. */
 typedef struct {
-    /* Not 0: each operand of a product moves at random, as far as rounding to 16 bits could move
+    /* If not 0, each operand of a product moves at random, as far as rounding to 16 bits could move
      * it. This is the state of the random numbers. */
     uint64_t noise;
     bool int8;        /* The inputs of quantised matrices are rounded to 8 bits, 32 to a scale. */
@@ -33,7 +33,7 @@ void ref_decode_row(float *values, const matrix *, int32_t plane, int32_t row);
 void ref_multiply(float *out, size_t out_stride, const matrix *weights, int32_t plane,
                   const float *in, size_t in_stride, int32_t n_rows, float *decoded);
 
-/* cache_store and cache_load, under a simulation. */
+/* These are cache_store and cache_load with simulated rounding. */
 void ref_store(const simulation *, const cache_rows *, const row_places *, int32_t row,
                float *values);
 void ref_load(float *values, simulation *, const cache_rows *, const row_places *, int32_t row,

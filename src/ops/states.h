@@ -5,7 +5,7 @@
 
 #include "ops/ops.h"
 
-#define LINEAR_NORM_EPS 1e-6F /* of queries and keys */
+#define LINEAR_NORM_EPS 1e-6F /* It is for the norms of queries and keys. */
 
 /* What one position did to M: M = diag(decay) M + key update^T. */
 enum { LOG_DECAY, LOG_KEY, LOG_UPDATE, N_LOG_PARTS };
@@ -19,7 +19,7 @@ typedef struct {
     int32_t mark;
     /* [n_recent, N_LINEAR_INPUTS, head_dims]: the inputs at position p are in row p % n_recent. */
     int32_t recent, n_recent;
-    int32_t log; /* [undo_rows, N_LOG_PARTS, head_dims], likewise */
+    int32_t log; /* [undo_rows, N_LOG_PARTS, head_dims], also a ring. */
     int32_t size;
 } head_state;
 
@@ -33,19 +33,20 @@ static inline head_state head_state_of(int32_t head_dims, int32_t undo_rows) {
     return at;
 }
 
-/* The logged steps between M and `position`. Any mark gives a number that the log can hold. */
+/* Returns how many logged steps lie between M and `position`. Even a garbage mark gives a number
+ * that the log can hold. */
 static inline int32_t steps_to_replay(float mark, int32_t position, int32_t undo_rows) {
     const int32_t stored = mark >= 0 && mark <= (float)undo_rows ? (int32_t)mark : 0;
     const int32_t n_steps = (position + undo_rows + 1 - stored) % (undo_rows + 1);
     return n_steps < position ? n_steps : position;
 }
 
-/* How many of a segment's rows, from its end, may be taken back. */
+/* Returns how many of a segment's last rows can be undone. */
 static inline int32_t undoable_rows(pass_kind pass, int32_t n_rows, int32_t undo_rows) {
     return pass == PASS_PREFILL ? 0 : n_rows < undo_rows ? n_rows : undo_rows;
 }
 
-/* A pooled indexer has the [key ; gate] of position p in row p % this of its state. */
+/* A pooled indexer's state is a ring of this many rows, each the [key ; gate] of one position. */
 static inline int32_t pool_ring_rows(int32_t undo_rows) {
     return POOL_SIZE - 1 + undo_rows;
 }
@@ -59,7 +60,7 @@ static inline bool starts_segment(const row_places *places, int32_t row) {
            places->positions[row] != places->positions[row - 1] + 1;
 }
 
-/* The rows of the segment that starts at `first`, in an operation of n_rows. */
+/* Returns the length of the segment that starts at row `first`, in an operation of n_rows. */
 static inline int32_t segment_length(const row_places *places, int32_t first, int32_t n_rows) {
     int32_t end = first + 1;
     while (end < n_rows && !starts_segment(places, end))

@@ -9,14 +9,14 @@ const op_definition *op_definition_of(op_kind);
 const char *op_kind_name(op_kind);     /* "project" */
 const char *pass_kind_name(pass_kind); /* "decode" */
 
-/* One line that states an operation's whole shape. */
+/* Writes one line that states an operation's whole shape. */
 void op_describe(char text[OP_TEXT_BYTES], const op *);
 
 /* The layout points into the operation. A zero extent will do, unless the sizes of the cache, the
  * page tables or a gathered input are wanted. */
 op_layout op_layout_of(const op *, op_extent);
 
-/* NULL for an operation that has none. */
+/* These return NULL for an operation that has none. */
 row_places *op_places(const op *);
 const cache_rows *op_cache(const op *);
 
@@ -25,7 +25,7 @@ const cache_rows *op_cache(const op *);
 op_cost cost_of_op(const op *, double length);
 op_cost cost_of_ops(const op *, size_t n_ops, double length);
 
-/* The scratch memory that the reference needs. */
+/* Returns the scratch memory that the reference needs. */
 size_t op_reference_bytes(const op *);
 
 /* Runs the reference on an operation in the host's memory, with scratch memory of its own. */

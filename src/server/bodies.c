@@ -3,9 +3,9 @@
 #include "base/sizes.h"
 
 enum {
-    COST_OF_BYTE = 3,       /* in the body, in a parsed string and in the prompt */
-    COST_OF_VALUE = 128,    /* jansson takes from 40 bytes for a number to 230 for an object */
-    MAX_CHARGE = 128 << 20, /* the parser refuses a body with more values than this stands for */
+    COST_OF_BYTE = 3,       /* A byte is in the body, in a parsed string and in the prompt. */
+    COST_OF_VALUE = 128,    /* jansson takes from 40 bytes for a number to 230 for an object. */
+    MAX_CHARGE = 128 << 20, /* The parser refuses a body whose values would cost more. */
     SMALL_CHARGE = 256 << 10,
     LARGE_CHARGE = 8 << 20,
     MAX_TOTAL = 1 << 30

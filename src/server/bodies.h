@@ -10,7 +10,7 @@
 /* One body's share of the total. Starts as {0}. */
 typedef struct {
     size_t bytes;
-    bool in_string, after_backslash; /* where its JSON has got to */
+    bool in_string, after_backslash; /* The state of the scan of its JSON. */
 } body_charge;
 
 /* Charges the next bytes of a body. False, with all of its charge released, if there is no room. */

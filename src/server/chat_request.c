@@ -70,7 +70,7 @@ static gloam_status read_assistant(translation *t, const json_t *message, gloam_
         const text_view text = view_of_json(json_object_getn(message, key.bytes, key.length));
         buffer_append(&t->parts.reasoning, text.bytes, text.length);
     }
-    if (t->parts.reasoning.length == 0) /* OpenRouter's. */
+    if (t->parts.reasoning.length == 0) /* This is OpenRouter's name for it. */
         content_read_reasoning(t, member_of(message, "reasoning_details"));
     TRY(content_read(t, member_of(message, "refusal"), error));
     if (member_of(message, "function_call"))

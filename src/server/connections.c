@@ -23,7 +23,7 @@ struct client_connection {
 struct connections {
     double seconds;
     os_thread *watchdog;
-    os_mutex lock; /* also of every connection's fields */
+    os_mutex lock; /* It also guards every connection's fields. */
     os_condition closing;
     bool is_closing;
     int max_open, n_open; /* Those that are shut down do not count. */
@@ -35,7 +35,7 @@ static double deadline_of(const client_connection *c) {
            fmin((double)c->body_bytes / SLOWEST_BYTES_PER_SECOND, MAX_EXTRA_SECONDS);
 }
 
-/* With the lock. */
+/* Call it with the lock held. */
 static void shut_down(client_connection *c) {
     os_socket_shut_down(c->socket);
     c->owner->n_open -= !c->is_shut_down;

@@ -1,4 +1,4 @@
-/* Who may use the server. */
+/* Decides who may use the server. */
 #ifndef GLOAM_SERVER_GUARD_H
 #define GLOAM_SERVER_GUARD_H
 
@@ -6,12 +6,12 @@
 #include "server/protocol.h"
 
 typedef struct {
-    const digest *keys; /* guard_hash_key of each API key; without any, none is asked for */
+    const digest *keys; /* The guard_hash_key of each API key. Without any, none is asked for. */
     size_t n_keys;
-    const char *host; /* that it listens on */
+    const char *host; /* The address that the server listens on. */
     const char *const *other_hosts;
     size_t n_other_hosts;
-    const char *const *origins; /* other web pages that may use it; a final * matches any ending */
+    const char *const *origins; /* Other web pages that may use it. A final * matches any ending. */
     size_t n_origins;
 } guard;
 

@@ -18,6 +18,6 @@ gloam_status server_run(server *, const loaded_model *, const atomic_bool *stop,
 gloam_status server_run_catalog(server *, const model_catalog *, const atomic_bool *stop,
                                 gloam_error *);
 
-void server_free(server *); /* accepts NULL */
+void server_free(server *); /* Accepts NULL. */
 
 #endif

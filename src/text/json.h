@@ -10,7 +10,7 @@
  * the python_json functions can tell from others. Half of a surrogate pair becomes U+FFFD. */
 gloam_status python_json_read(json_t **value, text_view text, gloam_error *);
 bool python_json_is_text(const json_t *value);
-double python_json_number(const json_t *value); /* NaN for what is none */
+double python_json_number(const json_t *value); /* It is NaN for anything but a number. */
 
 typedef struct {
     size_t n_values, n_containers; /* Containers are objects and lists. */

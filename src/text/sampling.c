@@ -10,7 +10,7 @@ typedef struct {
     int32_t n_logits;
     const sampling *how;
     int32_t position;
-    int32_t best; /* the token with the highest logit */
+    int32_t best; /* The token with the highest logit. */
 } draw;
 
 static int32_t highest_logit(const float *logits, int32_t n_logits) {

@@ -16,10 +16,10 @@
 
 typedef struct {
     uint64_t seed;
-    float temperature; /* 0: greedy */
-    float top_p;       /* 1: off */
-    float min_p;       /* 0: off */
-    int32_t top_k;     /* 0: off */
+    float temperature; /* 0 is greedy. */
+    float top_p;       /* 1 turns it off. */
+    float min_p;       /* 0 turns it off. */
+    int32_t top_k;     /* 0 turns it off. */
 } sampling;
 
 /* In place of a token, when a logit is NaN or +infinity, or all are -infinity. */

@@ -11,8 +11,9 @@ typedef enum { UTF8_VALID, UTF8_INVALID, UTF8_CUT_OFF } utf8_state;
 
 typedef struct {
     utf8_state state;
-    size_t length;       /* of the character or, if there is none, of its longest possible start */
-    uint32_t code_point; /* when valid */
+    /* The character's length or, if it is invalid, that of its longest valid start. */
+    size_t length;
+    uint32_t code_point; /* It is set only if the character is valid. */
 } utf8_character;
 
 /* The first character of `length` > 0 bytes. */

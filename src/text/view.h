@@ -7,7 +7,7 @@
 #include "base/buffer.h"
 
 typedef struct {
-    const char *bytes; /* never NULL */
+    const char *bytes; /* It is never NULL. */
     size_t length;
 } text_view;
 

@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     double tokens_per_s, deviation, roofline_share;
-    split_counts split; /* in the timed runs */
+    split_counts split; /* Counted over the timed runs. */
 } result;
 
 typedef struct {
@@ -26,7 +26,7 @@ typedef struct {
     gloam_model *model;
     engine *engine;
     peak_rates peak;
-    segment *segments; /* one for each sequence */
+    segment *segments; /* There is one for each sequence. */
     int32_t *tokens;   /* [sequences, the test's n_tokens] */
     int32_t *checked;  /* [sequences, MAX_DRAFTS] */
     uint64_t random;
@@ -94,7 +94,7 @@ static gloam_status time_run(double *seconds, bench *b, const test *t, const obs
         b->segments[i].n_tokens = t->n_tokens / n_steps(t);
         b->segments[i].tokens = b->tokens;
     }
-    if (t->n_drafts > 0) /* a round starts from the step before it */
+    if (t->n_drafts > 0) /* A round needs the hidden state of a step before it. */
         TRY(engine_step(b->engine, b->segments, (size_t)t->n_sequences, error));
     engine_observe(b->engine, timer);
     const double start = clock_seconds();
@@ -144,7 +144,7 @@ static gloam_status measure(result *r, bench *b, const test *t, progress_bar *ba
     double seconds, sum = 0, sum_of_squares = 0;
     for (int32_t i = 0; i < t->n_sequences; i++)
         TRY(sequence_fill(b->segments[i].sequence, t->depth, random_next(&b->random), error));
-    TRY(time_run(&seconds, b, t, NULL, error)); /* the warm-up */
+    TRY(time_run(&seconds, b, t, NULL, error)); /* This run warms up. */
     const split_counts before = engine_split_counts(b->engine);
     for (int32_t run = 0; run < n_runs; run++) {
         progress_show(bar, (size_t)run + 1, (size_t)n_runs + 1);

@@ -37,7 +37,7 @@ static gloam_status run_on_kernels(check_report *report, const options *args, gl
 static gloam_status run_on_model(check_report *report, const options *args, gloam_error *error) {
     const number_list *depths = &args->depths;
     engine_options settings = engine_options_of(args);
-    settings.self_test = NULL; /* a faulty GPU is what is being looked for */
+    settings.self_test = NULL; /* A faulty GPU is what the check is looking for. */
     settings.context = CHECK_MODEL_POSITIONS;
     for (size_t i = 0; i < depths->count; i++)
         settings.context = MAX(settings.context, depths->items[i] + args->max_tokens);
@@ -62,7 +62,7 @@ static gloam_status time_model(const options *args, gloam_error *error) {
     timing.prompt_lengths = (number_list){{512}, 1};
     timing.generation_lengths = (number_list){{32}, 1};
     timing.sequence_counts = (number_list){{1}, 1};
-    timing.depths.count = MAX(timing.depths.count, 1); /* a depth of 0 */
+    timing.depths.count = MAX(timing.depths.count, 1); /* Without -d, this adds a depth of 0. */
     timing.repetitions = 1;
     timing.profile = true;
     return command_bench(&timing, error);

@@ -32,7 +32,7 @@ typedef struct {
     int64_t child;
     os_thread *watcher;
     const atomic_bool *is_signalled;
-    atomic_bool has_ended; /* The agent has, with `exit_status`. */
+    atomic_bool has_ended; /* The agent has ended, with `exit_status`. */
     int exit_status, diversion;
 } launch;
 

@@ -9,7 +9,7 @@
 enum {
     PREFILL_STEP_ROWS = 256,
     DECODE_STEP_ROWS = 32
-}; /* bounds the logits that are held at once */
+}; /* These bound the logits that are held at once. */
 
 typedef struct {
     gloam_model *model;
@@ -17,7 +17,7 @@ typedef struct {
     sequence *sequence;
     token_list tokens;
     float *logits;   /* [PREFILL_STEP_ROWS, vocabulary] */
-    double surprise; /* the sum of -log p over the scored tokens */
+    double surprise; /* The sum of -log p over the scored tokens. */
 } scorer;
 
 typedef struct {
@@ -26,7 +26,7 @@ typedef struct {
     scorer subject, reference;
     size_t window, n_windows;
     size_t n_scored, n_same_top;
-    double divergence; /* summed */
+    double divergence; /* The sum of the KL divergences. */
 } scoring;
 
 /* A row of logits, with log p[i] = logits[i] - log_total. */

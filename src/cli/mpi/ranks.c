@@ -77,7 +77,7 @@ gloam_status ranks_run(const command *chosen, options *args, gloam_error *error)
     launcher_unbind();
     args->has_forwarded_input = true;
     rank_link *link;
-    const bool has_stages = chosen->bit & IN_STAGES; /* else no rank depends on another */
+    const bool has_stages = chosen->bit & IN_STAGES; /* Otherwise no rank depends on another. */
     TRY(link_open(&link, has_stages ? args->rank_timeout : INT32_MAX, error));
     cluster ranks = {link,
                      .layer_counts = args->layer_counts.count ? args->layer_counts.items : NULL};

@@ -20,7 +20,7 @@ typedef struct {
 
 display display_begin(void);
 void display_add(display *, bool is_reasoning, text_view);
-void display_end(display *); /* ends the open lines */
+void display_end(display *); /* It ends any open line. */
 
 /* Shows a text as reasoning is shown. */
 void display_aside(const buffer *text);

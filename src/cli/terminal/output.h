@@ -25,6 +25,6 @@ typedef struct {
 
 progress_bar progress_begin(const char *label);
 void progress_show(progress_bar *, size_t done, size_t total);
-void progress_end(progress_bar *); /* erases it */
+void progress_end(progress_bar *); /* It erases the bar. */
 
 #endif

@@ -6,16 +6,16 @@
 #include "format/gguf.h"
 
 typedef enum {
-    CHAT_GLM_4_5, /* also 4.5-Air and 4.6 */
-    CHAT_GLM_4_7, /* also 4.7-Flash and 5 */
+    CHAT_GLM_4_5, /* Also 4.5-Air and 4.6. */
+    CHAT_GLM_4_7, /* Also 4.7-Flash and 5. */
     CHAT_GLM_5_1,
     CHAT_GLM_5_2,
     CHAT_GLM_5_3,
     CHAT_CHATML,      /* This and the rest have ChatML's layout, and write calls as JSON. */
-    CHAT_QWEN3,       /* ChatML with reasoning */
-    CHAT_SMOLLM,      /* ChatML with a default system message */
-    CHAT_GRANITE_3_0, /* ChatML's layout with other tags */
-    CHAT_GRANITE_3_1, /* the same with a default system message; also 3.2 and 3.3 */
+    CHAT_QWEN3,       /* ChatML with reasoning. */
+    CHAT_SMOLLM,      /* ChatML with a default system message. */
+    CHAT_GRANITE_3_0, /* ChatML's layout with other tags. */
+    CHAT_GRANITE_3_1, /* The same with a default system message. Also 3.2 and 3.3. */
     CHAT_FORMAT_COUNT
 } chat_format;
 

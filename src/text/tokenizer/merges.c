@@ -39,9 +39,9 @@ typedef struct {
 
 typedef struct {
     const merge_table *table;
-    int32_t *ids; /* NONE once joined to the left */
+    int32_t *ids; /* An entry becomes NONE once it is joined to its left neighbour. */
     neighbours *links;
-    uint64_t *heap; /* rank << 32 | the pair's left position; entries may be out of date */
+    uint64_t *heap; /* Each is rank << 32 | the pair's left position, and may be out of date. */
     size_t n_heap;
 } merging;
 

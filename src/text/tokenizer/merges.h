@@ -6,7 +6,7 @@
 
 typedef struct {
     int32_t left, right, joined;
-    uint32_t rank; /* from 1, the first to apply; 0 in a free slot */
+    uint32_t rank; /* Rank 1 applies first. A free slot has 0. */
 } merge;
 
 typedef struct {

@@ -55,7 +55,8 @@ gloam_status splitter_open(splitter *opened, gguf_string name, gloam_error *erro
                                         PCRE2_UTF | PCRE2_ANCHORED, &code, &where, NULL);
         if (!opened->pattern)
             return fail_pcre2(code, error);
-        pcre2_jit_compile(opened->pattern, PCRE2_JIT_COMPLETE); /* else PCRE2 interprets it */
+        /* If this fails, PCRE2 interprets the pattern. */
+        pcre2_jit_compile(opened->pattern, PCRE2_JIT_COMPLETE);
         return GLOAM_OK;
     }
     return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the pre-tokenizer \"%.*s\" is not supported",

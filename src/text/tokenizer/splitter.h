@@ -10,7 +10,7 @@
 
 typedef struct {
     pcre2_code *pattern;
-    bool ignore_merges; /* a piece that is itself a token is not cut further */
+    bool ignore_merges; /* A piece that is itself a token is not cut further. */
 } splitter;
 
 /* `name` is the value of tokenizer.ggml.pre. */
@@ -20,7 +20,7 @@ void splitter_close(splitter *);
 /* The splitting of one text. */
 typedef struct {
     const splitter *splitter;
-    char *text; /* a copy in which each invalid byte is a control character */
+    char *text; /* A copy in which each invalid byte is a control character. */
     pcre2_match_data *match;
     pcre2_match_context *limits;
 } splitting;

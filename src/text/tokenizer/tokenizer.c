@@ -20,7 +20,7 @@ struct tokenizer {
     splitter splitter;
     bool applies_nfc;
     int32_t bos; /* The token that starts a raw text, or NO_TOKEN if the model wants none. */
-    bool starts_added[256]; /* whether some added token starts with the byte */
+    bool starts_added[256]; /* Says whether some added token starts with the byte. */
     token_list stops;
     _Atomic(token_trie *) trie; /* NULL until a grammar needs it. */
 };
@@ -190,7 +190,8 @@ static gloam_status encode_piece(token_list *tokens, const tokenizer *t, text_vi
     const size_t first = tokens->count;
     for (size_t i = 0; i < piece.length; i++) {
         const int32_t id = v->of_byte[(uint8_t)piece.bytes[i]];
-        if (id != NO_TOKEN) /* else left out, as by the model's own tokenizer */
+        /* A byte without a token is left out, as the model's own tokenizer does. */
+        if (id != NO_TOKEN)
             TRY(token_list_append(tokens, &id, 1, error));
     }
     size_t count = tokens->count - first;

@@ -14,7 +14,7 @@ enum { MAX_TEXT_BYTES = 1 << 28 };
 
 /* Copies what it needs: the file may be closed afterwards. */
 gloam_status tokenizer_open(tokenizer **, const gguf *, gloam_error *);
-void tokenizer_close(tokenizer *); /* accepts NULL */
+void tokenizer_close(tokenizer *); /* Accepts NULL. */
 
 int32_t tokenizer_size(const tokenizer *);
 /* How many ids precede the trailing unused fillers, which should never be sampled. */
