@@ -106,14 +106,14 @@ static agent_recipe write_codex(const agent_server *server) {
 /* OpenCode merges these settings over the user's own. */
 static agent_recipe write_opencode(const agent_server *server) {
     // clang-format off
-    json_t *settings = json_pack("{ss ss s{s{ss ss s{so ss sb} s{s{sO sb sb s{si si}}}}}}",
+    json_t *settings = json_pack("{ss ss s{s{ss ss s{so ss sb si} s{s{sO sb sb s{si si}}}}}}",
         "model", "gloam/local",
         "small_model", "gloam/local",
         "provider", "gloam",
             "npm", "@ai-sdk/openai-compatible",
             "name", "gloam",
             "options", "baseURL", json_sprintf("%s/v1", server->url), "apiKey", server->key,
-                       "timeout", false,
+                       "timeout", false, "chunkTimeout", TIMEOUT_MS,
             "models", "local", "name", server->model, "tool_call", true, "reasoning", true,
                       "limit", "context", server->context, "output", output_tokens(server));
     // clang-format on

@@ -32,7 +32,7 @@ const llama_flag llama_flags[] = {
     {"--reasoning-format", LLAMA_VALUE, .harmless = "auto|deepseek",
      .advice = "reasoning is always apart from the answer"},
     {"-np|--parallel", LLAMA_VALUE, .advice = "it is for serve; bench has --sequences"},
-    {"-a|--alias", LLAMA_VALUE, .advice = "the server answers to any model name"},
+    {"-a|--alias", LLAMA_VALUE, .advice = "it is for serve and launch"},
     {"-cnv|--conversation|-st|--single-turn", LLAMA_SWITCH,
      .advice = "run gives one answer with -p or -f, and chats without them"},
 
@@ -46,7 +46,7 @@ const llama_flag llama_flags[] = {
     {"--chat-template-kwargs", LLAMA_REFUSED,
      .advice = "give --reasoning or --reasoning-effort, or a request's chat_template_kwargs"},
     {"--repeat-penalty", LLAMA_VALUE, .harmless = "1|1.0",
-     .advice = "penalties are a request's frequency_penalty and presence_penalty"},
+     .advice = "penalties are a request's repeat_penalty, frequency_penalty and presence_penalty"},
     {"--presence-penalty|--frequency-penalty", LLAMA_VALUE, .harmless = "0|0.0",
      .advice = "penalties are a request's frequency_penalty and presence_penalty"},
     {0}};

@@ -30,6 +30,9 @@ static gloam_status fail_command(const command *commands, char **arguments, gloa
     for (const command *c = commands; c->name; c++)
         suggestion_consider(&s, c->name);
     suggestion_consider(&s, "help|version|--help|--version");
+    if (help_is_group(commands, word) && !s.nearest.length)
+        return FAIL(error, GLOAM_ERROR_INPUT,
+                    "%s needs a second word; 'gloam %s --help' lists them", word, word);
     if (!s.nearest.length && (strpbrk(word, "-./:") || strcmp(word, DEMO_MODEL) == 0))
         return FAIL(error, GLOAM_ERROR_INPUT, "a command comes first, as in 'gloam run %.100s'",
                     word[0] == '-' ? DEMO_MODEL : word);

@@ -229,6 +229,10 @@ gloam_status schema_narrow_numbers(term *numbers, grammar *g, const json_t *sche
 #define AUTHORITY "//(" URI_PART(":") "+@)?(" LABEL "(\\." LABEL ")*|\\[" IPV6 "\\])(:\\d{1,4}|:[1-5]\\d{4})?"
 #define URI "[a-zA-Z][a-zA-Z0-9+.-]*:(" AUTHORITY "|(/|///)?" URI_PART(":@") "+)" PATH QUERY
 #define POINTER "(/([^~/]|~[01])*)*"
+#define REGEX_CLASS "\\[\\^?(a-z|A-Z|0-9|a-f|A-F|[\\w .,:;@+/]|\\\\[dws.-])+\\]"
+#define REGEX_ATOM "[^\\\\^$*+?()\\[\\]{}|]|\\\\[dDwWsSnt.\\\\^$*+?()\\[\\]{}|/]|" REGEX_CLASS
+#define REGEX_OF(atom) "((" atom ")([*+?]\\??|\\{\\d\\d?,?\\}|\\{[01],[1-9]\\d?\\})?|[|^$])*"
+#define REGEX_WITH_GROUPS(inner) REGEX_OF(REGEX_ATOM "|\\((\\?:)?" inner "\\)")
 
 /* Each line has names, and an expression that matches only what they allow. */
 static const char *const formats[][2] = {
@@ -252,6 +256,7 @@ static const char *const formats[][2] = {
     {" fraction ", "-?(0|[1-9]\\d*)(/[1-9]\\d*)?"},
     {" uri url iri multi-host-uri ", URI},
     {" uri-reference iri-reference uri-template ", URI "|(" AUTHORITY "|/?" URI_PART("@") "+|/?$)" PATH QUERY},
+    {" regex ", REGEX_WITH_GROUPS(REGEX_WITH_GROUPS(REGEX_OF(REGEX_ATOM)))},
     {" json-pointer ", POINTER},
     {" relative-json-pointer ", "(0|[1-9]\\d*)(#|" POINTER ")"},
     {" byte base64 ", "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"},
@@ -261,10 +266,55 @@ static const char *const formats[][2] = {
     {" binary password path file-path directory-path text textarea markdown html enum ", NULL}};
 // clang-format on
 
+/* A network's address has no bit set past its prefix, so each length of prefix is a branch. */
+static void write_ipv4_networks(buffer *pattern) {
+    buffer_append_text(pattern, IPV4 "/32");
+    for (int prefix = 0; prefix < 32; prefix++) {
+        buffer_format(pattern, "|(%s\\.){%d}(0", OCTET, prefix / 8);
+        for (int step = 256 >> prefix % 8, octet = step; octet < 256; octet += step)
+            buffer_format(pattern, "|%d", octet);
+        buffer_format(pattern, ")(\\.0){%d}/%d", 3 - prefix / 8, prefix);
+    }
+}
+
+static void write_ipv6_networks(buffer *pattern) {
+    static const char *const last_digits[] = {"[08]", "[048c]", "[02468ace]", HEX};
+    buffer_append_text(pattern, IPV6 "/128");
+    for (int prefix = 0; prefix < 128; prefix++) {
+        const int n_groups = prefix / 16, last_bit = prefix % 16 - 1;
+        buffer_format(pattern, "|(:|(%s:){1,%d}", n_groups > 0 ? GROUP : "0", MAX(n_groups, 1));
+        if (last_bit >= 0 && n_groups < 7)
+            buffer_format(pattern, "|(%s:){%d}%s{0,%d}%s0{%d}:", GROUP, n_groups, HEX, last_bit / 4,
+                          last_digits[last_bit % 4], 3 - last_bit / 4);
+        buffer_format(pattern, "):/%d", prefix);
+    }
+}
+
+static gloam_status narrow_to_networks(term *texts, grammar *g, const char *name, spelling how,
+                                       gloam_error *error) {
+    const bool has_ipv4 = !strchr(name, '6'), has_ipv6 = !strchr(name, '4');
+    buffer pattern = {0};
+    if (has_ipv4)
+        write_ipv4_networks(&pattern);
+    buffer_append_text(&pattern, has_ipv4 && has_ipv6 ? "|" : "");
+    if (has_ipv6)
+        write_ipv6_networks(&pattern);
+    term matching = TERM_NEVER;
+    const gloam_status status = pattern.failed
+                                    ? FAIL_MEMORY(error)
+                                    : regex_compile(&matching, g, view_of_buffer(&pattern),
+                                                    (regex_options){.spelling = how}, error);
+    buffer_free(&pattern);
+    *texts = grammar_both(g, *texts, matching);
+    return status;
+}
+
 static gloam_status narrow_to_format(term *texts, grammar *g, const json_t *schema, spelling how,
                                      gloam_error *error) {
     char name[DECIMAL_BYTES];
     snprintf(name, sizeof name, " %.40s ", view_of_json(json_object_get(schema, "format")).bytes);
+    if (strstr(" ipv4network ipv6network ipvanynetwork ", name))
+        return narrow_to_networks(texts, g, name, how, error);
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         if (!strstr(formats[i][0], name))
             continue;
