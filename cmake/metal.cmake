@@ -11,7 +11,7 @@ add_custom_command(OUTPUT ${metal_generated}/kernels.metal ${metal_generated}/so
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUT=${metal_generated}
           -P ${CMAKE_CURRENT_LIST_DIR}/metal_source.cmake
   DEPENDS ${metal_kernels} cmake/metal_source.cmake src/backend/shaders/arguments.h src/ops/ops.h
-          src/ops/states.h src/quant/blocks.h src/quant/codebooks.c src/quant/quant.h
+          src/ops/states.h src/quant/blocks.h src/quant/codebooks.c src/quant/tensor_type.h
           src/text/sampling.h src/backend/metal/arguments.h
   VERBATIM)
 add_library(gloam_metal OBJECT EXCLUDE_FROM_ALL ${metal_sources} ${metal_generated}/source.c)

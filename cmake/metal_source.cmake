@@ -22,7 +22,7 @@ function(add_file path)
   set(text "${text}#line 1 \"${path}\"\n${body}" PARENT_SCOPE)
 endfunction()
 
-add_definition(quant/quant.h "typedef enum {[^}]*} tensor_type;")
+add_definition(quant/tensor_type.h "typedef enum {[^}]*} tensor_type;")
 add_definition(text/sampling.h "typedef struct {[^}]*} sampling;")
 add_definition(text/sampling.h "enum { TOKEN_NOT_FINITE[^}]*};")
 add_definition(ops/ops.h "enum {[^}]*PAGE_ROWS[^}]*};")

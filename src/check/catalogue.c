@@ -123,6 +123,20 @@ static void add_weight_type(case_list *list, tensor_type type) {
         add(list, without_norm(project_one(batches[i], type, 256, 16)), TRAIT_SUM_131072);
 }
 
+/* These differ from the other types in their decoders alone, so a few cases will do. */
+static void add_table_type(case_list *list, tensor_type type) {
+    const int32_t width = quant_format_of(type)->block_weights < 256 ? 320 : 512;
+    add(list, shape_embed(decode(2), shape_matrix(type, width, 5, 1)), 0);
+    add(list, project_one(decode(1), type, width, 21), 0);
+    add(list, project_one(prefill(9), type, width, 21), 0);
+    if (type == TYPE_NVFP4 || type == TYPE_IQ2_KL || type == TYPE_IQ5_KS || type == TYPE_IQ3_KT)
+        for (size_t pass = 0; pass < 2; pass++)
+            add(list,
+                shape_experts(pass ? prefill(9) : decode(2), plain_ffn(type, 256, 256, 3), 2,
+                              NO_FFN),
+                0);
+}
+
 static void add_normalize(case_list *list) {
     static const int32_t widths[N_SIZES] = {6144, 32, 96, 2048, 6144, 192, 256};
     for (size_t i = 0; i < N_SIZES; i++) {
@@ -516,7 +530,7 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
     *list = (case_list){0};
     for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
         if (quant_format_of(type))
-            add_weight_type(list, (tensor_type)type);
+            (type < TYPE_NVFP4 ? add_weight_type : add_table_type)(list, (tensor_type)type);
     add_examples(list);
     add_large_batches(list);
     add_outliers(list);

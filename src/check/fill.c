@@ -317,7 +317,8 @@ static void ignore_outliers(const filler *f, char *plane, const matrix *m) {
 static void fill_plane(filler *f, char *plane, const matrix *m) {
     const size_t n = (size_t)m->n_in * m->n_out;
     if (!has(f, TRAIT_SUM_131072)) {
-        quant_fill_random(plane, m->type, n, 1 / sqrtf((float)m->n_in), &f->rng);
+        quant_fill_random_rows(plane, m->type, m->n_in, m->n_out, 1 / sqrtf((float)m->n_in),
+                               &f->rng);
         if (has(f, TRAIT_OUTLIERS))
             ignore_outliers(f, plane, m);
         return;

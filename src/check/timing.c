@@ -72,8 +72,8 @@ static gloam_status place_planes(matrix *uploaded, void **host, backend *device,
         return FAIL_MEMORY(error);
     shape.data = *host = planes;
     uint64_t rng = 1;
-    quant_fill_random(planes, shape.type, (size_t)shape.n_in * shape.n_out,
-                      1 / sqrtf((float)shape.n_in), &rng);
+    quant_fill_random_rows(planes, shape.type, shape.n_in, shape.n_out,
+                           1 / sqrtf((float)shape.n_in), &rng);
     for (int32_t p = 1; p < shape.n_planes; p++)
         memcpy(planes + p * shape.plane_bytes, planes, shape.plane_bytes);
     return device->upload(device, uploaded, &shape, error);
@@ -179,7 +179,8 @@ static void compare_type(char *text, size_t size, double *q4_k_seconds, tensor_t
                          double seconds) {
     if (type == TYPE_Q4_K)
         *q4_k_seconds = seconds;
-    const double larger = (double)quant_row_bytes(type, SUPER_BLOCK) / sizeof(block_q4_k);
+    const double larger = (double)(quant_row_bytes(type, SUPER_BLOCK) - quant_row_bytes(type, 0)) /
+                          sizeof(block_q4_k);
     if (*q4_k_seconds > 0)
         snprintf(text, size, ": %.0f%% of Q4_K's %s per second",
                  100 * *q4_k_seconds / seconds * MAX(larger, 1), larger > 1 ? "bytes" : "weights");

@@ -86,6 +86,11 @@ static gloam_status add_gguf_tensor(model_source *self, const gguf_tensor *store
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
                     "tensor %.*s is empty, has four dimensions, or has too long a name or rows",
                     GGUF_PRINTED(stored->name));
+    if (stored->stored || quant_format_of(stored->type)->row_scale_bytes)
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
+                    "tensor %.*s is %s, which gloam runs but does not requantise",
+                    GGUF_PRINTED(stored->name),
+                    stored->stored ? stored->stored->name : quant_format_of(stored->type)->name);
     source_tensor tensor = {.n_columns = stored->ne[0],
                             .n_rows = stored->ne[1],
                             .n_planes = stored->ne[2],

@@ -343,12 +343,19 @@ static gloam_status fit_host(placement *self, gloam_error *error) {
     if (self->backend->host_memory)
         plan->host_bytes = plan_own_bytes(plan);
     const size_t room = left_after(&plan->host, plan->host_bytes);
+    const size_t copied = self->resident.rearranged_bytes;
+    if (copied > room)
+        return refuse(&plan->host, "the host", "--ram",
+                      plan->host.margin + plan->host_bytes + copied,
+                      "interleaved and NVFP4 tensors are copied as they load, and cannot be paged",
+                      "use a file of other types", "", error);
     if (plan->host.capped && room < least_paged_bytes(self))
         return refuse_host(self, error);
     if (room < plan->mapped_bytes)
-        return page_weights(self, room, error);
+        return page_weights(self, room - copied, error);
     plan->held_bytes = plan->mapped_bytes;
-    if (self->split.layers && plan->n_stages == 1 && !self->backend->most_allocation_bytes)
+    if (self->split.layers && plan->n_stages == 1 && !self->backend->most_allocation_bytes &&
+        copied == 0)
         lock_weights(self, room);
     return GLOAM_OK;
 }

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/os/mapping.h"
-#include "quant/quant.h"
+#include "quant/stored.h"
 
 enum {
     GGUF_MAX_DIMS = 4,
@@ -61,6 +61,8 @@ typedef struct {
     int64_t ne[GGUF_MAX_DIMS]; /* the contiguous dimension first; 1 beyond n_dims */
     const void *data;
     size_t bytes;
+    /* Unless this is NULL, `data` is not yet rows of `type`, and must be rearranged. */
+    const stored_format *stored;
 } gguf_tensor;
 
 typedef struct gguf {

@@ -140,18 +140,36 @@ static gloam_status about(gloam_status status, const char *kind, gguf_string nam
 
 static gloam_status refuse_tensor_type(uint32_t type, gloam_error *error) {
     static const char *const names[] = {
-        [9] = "Q8_1",      [15] = "Q8_K",    [24] = "I8",      [25] = "I16",     [26] = "I32",
-        [27] = "I64",      [28] = "F64",     [34] = "TQ1_0",   [35] = "TQ2_0",   [40] = "NVFP4",
-        [41] = "Q1_0",     [42] = "Q2_0",    [133] = "Q6_0",   [137] = "IQ2_K",  [138] = "IQ3_K",
-        [139] = "IQ4_K",   [140] = "IQ5_K",  [141] = "IQ6_K",  [144] = "IQ4_KS", [145] = "IQ2_KS",
-        [146] = "IQ4_KSS", [152] = "IQ5_KS", [153] = "IQ2_KT", [154] = "IQ3_KT", [155] = "IQ4_KT",
-        [156] = "IQ3_KS",  [157] = "IQ2_KL", [158] = "IQ1_KT"};
+        [9] = "Q8_1",       [15] = "Q8_K",     [24] = "I8",        [25] = "I16",
+        [26] = "I32",       [27] = "I64",      [28] = "F64",       [34] = "TQ1_0",
+        [35] = "TQ2_0",     [41] = "Q1_0",     [42] = "Q2_0",      [134] = "IQ1_BN",
+        [135] = "IQ2_BN",   [151] = "Q8_KV",   [229] = "IQ1_M_R4", [335] = "IQ2_BN_R4",
+        [397] = "Q8_K_R16", [398] = "Q8_KV_R8"};
     const char *name = type < COUNT_OF(names) && names[type] ? names[type] : "unknown";
-    const bool is_private = type >= 97 && type < 400;
-    return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "type %u (%s) is not supported%s", type, name,
-                is_private
-                    ? ": it is one of ik_llama.cpp's own types; choose a file made for llama.cpp"
-                    : "");
+    return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "type %u (%s) is not supported", type, name);
+}
+
+/* Gives a tensor its type, and the size that follows from that and its shape. */
+static gloam_status set_type(gguf_tensor *tensor, uint32_t id, gloam_error *error) {
+    const stored_format *stored = tensor->stored = stored_format_of(id);
+    const quant_format *plain = quant_format_of(id);
+    if (!stored && !plain)
+        return refuse_tensor_type(id, error);
+    const char *name = stored ? stored->name : plain->name;
+    const int block_weights = stored ? stored->block_weights : plain->block_weights;
+    if (tensor->ne[0] % block_weights != 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "rows of %" PRId64 " are not whole %s blocks of %d",
+                    tensor->ne[0], name, block_weights);
+    if (stored && tensor->ne[1] % stored->n_rows != 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "it has %" PRId64 " rows, but %s interleaves %d",
+                    tensor->ne[1], name, stored->n_rows);
+    tensor->type = stored ? stored->type : (tensor_type)id;
+    tensor->bytes = stored ? stored_row_bytes(stored, tensor->ne[0])
+                           : quant_row_bytes(tensor->type, tensor->ne[0]);
+    for (int i = 1; i < GGUF_MAX_DIMS; i++)
+        if (!size_multiply(&tensor->bytes, tensor->bytes, tensor->ne[i]))
+            return FAIL(error, GLOAM_ERROR_INPUT, "its size overflows; the file is corrupt");
+    return GLOAM_OK;
 }
 
 static gloam_status read_tensor(reader *in, gguf_tensor *tensor, uint64_t *offset) {
@@ -171,15 +189,7 @@ static gloam_status read_tensor(reader *in, gguf_tensor *tensor, uint64_t *offse
             return FAIL(in->error, GLOAM_ERROR_INPUT, "its size overflows; the file is corrupt");
     }
     TRY(READ(in, type));
-    const quant_format *format = quant_format_of(type);
-    if (!format)
-        return refuse_tensor_type(type, in->error);
-    if (tensor->ne[0] % format->block_weights != 0)
-        return FAIL(in->error, GLOAM_ERROR_INPUT,
-                    "rows of %" PRId64 " are not whole %s blocks of %d", tensor->ne[0],
-                    format->name, format->block_weights);
-    tensor->type = (tensor_type)type;
-    tensor->bytes = quant_row_bytes(tensor->type, (size_t)n_weights);
+    TRY(set_type(tensor, type, in->error));
     return READ(in, *offset);
 }
 

@@ -46,16 +46,18 @@ static void put_value(buffer *out, const gguf_value *value) {
 
 /* Returns the size of the tensor's data. */
 static size_t put_tensor(buffer *out, const gguf_tensor *tensor, size_t offset) {
-    size_t n_weights = 1;
+    size_t n_rows = 1;
     put_string(out, tensor->name);
     put_u32(out, tensor->n_dims);
     for (int i = 0; i < tensor->n_dims; i++) {
         put_u64(out, tensor->ne[i]);
-        n_weights *= tensor->ne[i];
+        n_rows *= i > 0 ? tensor->ne[i] : 1;
     }
-    put_u32(out, tensor->type);
+    put_u32(out, tensor->stored ? tensor->stored->id : tensor->type);
     put_u64(out, offset);
-    return quant_row_bytes(tensor->type, n_weights);
+    const size_t n = tensor->n_dims > 0 ? tensor->ne[0] : 1;
+    return n_rows * (tensor->stored ? stored_row_bytes(tensor->stored, n)
+                                    : quant_row_bytes(tensor->type, n));
 }
 
 static gloam_status write_bytes(gguf_writer *writer, const char *bytes, size_t size,

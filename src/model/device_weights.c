@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "model/rearranged.h"
 #include "model/tensors.h"
 #include "ops/matrices.h"
 
@@ -42,6 +43,8 @@ static void list_tensor(device_weights *resident, const tensor_spec *spec, void 
     resident->matrices[resident->n_matrices++] =
         (struct device_matrix){field, *field, field->n_planes};
     resident->largest_part_bytes = MAX(resident->largest_part_bytes, matrix_bytes(field));
+    if (rearranged_holds(resident->model, field))
+        resident->rearranged_bytes += matrix_bytes(field);
 }
 
 static void list_table(device_weights *resident, tensor_table table, void *weights) {
@@ -56,7 +59,7 @@ gloam_status device_weights_create(device_weights *resident, const gloam_model *
                                    layer_range held, bool with_mtp, gloam_error *error) {
     const model_config *config = &model->config;
     const size_t n_layers = (size_t)config->n_layers + with_mtp;
-    *resident = (device_weights){.weights = model->weights};
+    *resident = (device_weights){.model = model, .weights = model->weights};
     model_weights *weights = &resident->weights;
     weights->layers = calloc(n_layers, sizeof *weights->layers);
     resident->matrices = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->matrices);
@@ -140,6 +143,7 @@ gloam_status device_weights_upload(device_weights *resident, backend *device,
     for (size_t i = 0; i < resident->n_matrices; i++) {
         const struct device_matrix *entry = &resident->matrices[i];
         const matrix part = kept_part(entry);
+        TRY(rearranged_fill(resident->model, &entry->host, error));
         if (!device->host_memory)
             page_in_matrix(device->pager, &part);
         TRY(device->upload(device, entry->field, &part, error));

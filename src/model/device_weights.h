@@ -9,12 +9,14 @@ typedef bool upload_progress(void *user, size_t done, size_t total);
 
 /* It points into itself, so it is never copied. */
 typedef struct {
+    const gloam_model *model;
     model_weights weights; /* the host's, until they are uploaded */
     struct device_matrix *matrices;
     struct device_vector *vectors;
     size_t n_matrices, n_vectors;
     void *vector_memory;
     size_t largest_part_bytes; /* of the host's matrices: those of one layer, or any other alone */
+    size_t rearranged_bytes;   /* of those matrices that are copies, which cannot be paged */
 } device_weights;
 
 /* Lists what those layers, and perhaps the MTP block, need; the other layers are left empty. The

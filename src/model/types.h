@@ -173,8 +173,9 @@ struct gloam_model {
 
     char *path; /* As it was given to model_open. It is empty for a model in memory. */
     gguf *file;
-    gguf *draft_file;          /* or NULL */
-    struct model_copy *copies; /* the weights that could not be used where they lie */
+    gguf *draft_file;              /* or NULL */
+    struct model_copy *copies;     /* the weights that could not be used where they lie */
+    struct rearranged *rearranged; /* and those that are copied only when they are loaded */
 };
 
 #endif

@@ -7,7 +7,9 @@
 
 #include "base/sizes.h"
 #include "model/loader.h"
+#include "model/rearranged.h"
 #include "model/tensors.h"
+#include "ops/reference.h"
 
 enum { MATRIX_ALIGNMENT = 4, VECTOR_ALIGNMENT = 16 };
 
@@ -27,6 +29,7 @@ static void *keep(const loader *load, size_t bytes) {
 }
 
 void weights_free(gloam_model *model) {
+    rearranged_free(model);
     while (model->copies) {
         struct model_copy *copy = model->copies;
         model->copies = copy->next;
@@ -56,6 +59,8 @@ static gloam_status bind_matrix(matrix *bound, const loader *load, const gguf_te
                       .n_out = (int32_t)tensor->ne[1],
                       .n_planes = (int32_t)tensor->ne[2],
                       .plane_bytes = quant_row_bytes(tensor->type, tensor->ne[0]) * tensor->ne[1]};
+    if (tensor->stored)
+        return rearranged_reserve(&bound->data, load, tensor);
     if ((uintptr_t)tensor->data % MATRIX_ALIGNMENT == 0)
         return GLOAM_OK;
     void *aligned = keep(load, tensor->bytes);
@@ -63,6 +68,11 @@ static gloam_status bind_matrix(matrix *bound, const loader *load, const gguf_te
         return FAIL_MEMORY(load->error);
     bound->data = memcpy(aligned, tensor->data, tensor->bytes);
     return GLOAM_OK;
+}
+
+static void decode_plane(float *values, const matrix *m, int32_t plane) {
+    for (int32_t row = 0; row < m->n_out; row++)
+        ref_decode_row(values + (size_t)row * m->n_in, m, plane, row);
 }
 
 static gloam_status bind_floats(const float **bound, const loader *load,
@@ -74,7 +84,11 @@ static gloam_status bind_floats(const float **bound, const loader *load,
         float *values = keep(load, n * sizeof *values);
         if (!values)
             return FAIL_MEMORY(load->error);
-        quant_format_of(tensor->type)->decode(values, tensor->data, n);
+        matrix rows;
+        TRY(bind_matrix(&rows, load, tensor));
+        TRY(rearranged_fill(load->model, &rows, load->error));
+        for (int32_t p = 0; p < rows.n_planes; p++)
+            decode_plane(values + (size_t)p * rows.n_in * rows.n_out, &rows, p);
         *bound = values;
     }
     for (size_t i = 0; i < n; i++)
@@ -97,12 +111,13 @@ static gloam_status transpose(matrix *transposed, const loader *load, matrix fro
     const tensor_type type = source->block_weights == 1 ? from.type : TYPE_F32;
     const size_t n_in = from.n_in, n_out = from.n_out, n = n_in * n_out;
     const size_t plane_bytes = quant_row_bytes(type, n);
+    TRY(rearranged_fill(load->model, &from, load->error));
     char *data = keep(load, plane_bytes * from.n_planes);
     float *plane = data ? calloc(2 * n, sizeof *plane) : NULL;
     if (!plane)
         return FAIL_MEMORY(load->error);
     for (int32_t p = 0; p < from.n_planes; p++) {
-        source->decode(plane, (const char *)from.data + p * from.plane_bytes, n);
+        decode_plane(plane, &from, p);
         for (size_t row = 0; row < n_out; row++)
             for (size_t column = 0; column < n_in; column++)
                 plane[n + column * n_out + row] = plane[row * n_in + column];
@@ -130,7 +145,7 @@ static gloam_status bind_fused(void *field, const loader *load, const tensor_spe
     matrix whole;
     TRY(bind_matrix(&whole, load, tensor));
     whole.n_planes = (int32_t)n_planes;
-    whole.plane_bytes = tensor->bytes / n_planes;
+    whole.plane_bytes = whole.plane_bytes * n_stored / n_planes;
     const matrix share =
         rows_of(whole, (int32_t)fused->first_row, (int32_t)spec->shape[!fused->is_transposed]);
     *(matrix *)field = share;
@@ -192,14 +207,21 @@ static gloam_status bind_layer(const loader *block, int32_t layer) {
     return GLOAM_OK;
 }
 
+/* NVFP4's input scale is for kernels that round their inputs to NVFP4 too, and gloam's do not. */
+static void mark_tensor(bool *is_known, const gguf *file, const gguf_tensor *tensor) {
+    if (!tensor)
+        return;
+    const gguf_tensor *all[] = {tensor, rearranged_companion(file, tensor, "scale"),
+                                rearranged_companion(file, tensor, "input_scale")};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        if (all[i])
+            is_known[all[i] - file->tensors] = true;
+}
+
 static void mark_known(bool *is_known, const loader *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++) {
-        const gguf_tensor *own = loader_find(load, spec->name);
-        const gguf_tensor *fused = loader_find(load, spec->fused.name);
-        if (own)
-            is_known[own - load->file->tensors] = true;
-        if (fused)
-            is_known[fused - load->file->tensors] = true;
+        mark_tensor(is_known, load->file, loader_find(load, spec->name));
+        mark_tensor(is_known, load->file, loader_find(load, spec->fused.name));
     }
 }
 

@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-enum { SMALL_BLOCK = 32, SUPER_BLOCK = 256 }; /* weights */
+enum { SMALL_BLOCK = 32, NVFP4_BLOCK = 64, SUPER_BLOCK = 256 }; /* weights */
 
 typedef uint16_t block_f16, block_bf16; /* one weight */
 
@@ -125,5 +125,91 @@ typedef struct {
     uint8_t qs[32], qh[16];
     uint16_t sc[4]; /* their top four bits together are `d` */
 } block_iq1_m;
+
+/* The table types, which subblocks.h decodes. A bit of `extra` raises a sub-block's levels. Types
+ * without `d` have a scale for each row. */
+
+typedef struct {
+    uint8_t sc[4], qs[32];
+} block_nvfp4;
+
+typedef struct {
+    uint8_t d[2], qh[8], qs[16];
+} block_q6_0;
+
+typedef struct {
+    uint8_t d[2], extra[2], sl[8], qs[64];
+} block_iq2_k;
+
+typedef struct {
+    uint8_t d[2], extra[2], sh[2], sl[8], qs[64], qh[32];
+} block_iq3_k;
+
+typedef struct {
+    uint8_t d[2], extra[2], sh[4], sl[8], qs[128];
+} block_iq4_k;
+
+typedef struct {
+    uint8_t d[2], extra[2], sh[4], sl[8], qs[128], qh[32];
+} block_iq5_k;
+
+typedef struct {
+    uint8_t d[2], extra[2];
+    int8_t sc[16];
+    uint8_t qs[128], qh[64];
+} block_iq6_k;
+
+typedef struct {
+    uint8_t extra, sh, sl[4], qs[64];
+} block_iq2_ks;
+
+typedef struct {
+    uint8_t sh, extra, sl[4], qs[64], qh[32];
+} block_iq3_ks;
+
+typedef struct {
+    uint8_t sc[8], qs[128]; /* The lowest bit of a scale is its `extra`. */
+} block_iq4_ks;
+
+typedef struct {
+    uint8_t sc[8], qs[128], qh[32];
+} block_iq5_ks;
+
+typedef struct {
+    uint8_t qs[128]; /* Each 16 bits hold four codes in 15, and one bit of a scale. */
+} block_iq4_kss;
+
+typedef struct {
+    uint8_t sh[2], sl[4], qs[64], qh[16]; /* A code of 5 bits names a pair of weights. */
+} block_iq2_kl;
+
+/* The trellis types: each 8 weights, or 4 in IQ4_KT, are generated from a seed. Rows have a scale.
+ */
+
+/* A state starts as a seed plus TRELLIS_OFFSET, and is multiplied once before each weight. The
+ * weight's level is the sum of the state's bytes, masked, less TRELLIS_MEAN. */
+#define TRELLIS_MULTIPLIER 0xCBAC1FEDU
+enum { TRELLIS_OFFSET = 4096, TRELLIS_MASK = 0x3F3F3F3F, TRELLIS_MEAN = 126 };
+
+/* ik_llama.cpp's products enlarge two types' weights so, though its row decoders do not. */
+#define IQ2_KT_GAIN 1.05F
+#define IQ3_KT_GAIN 1.01F
+
+typedef struct {
+    uint8_t sc[8], ql[32], qh[16]; /* The high half of a scale has four seeds' thirteenth bits. */
+} block_iq1_kt;
+
+typedef struct {
+    uint8_t sc[4], seeds[64];
+} block_iq2_kt;
+
+typedef struct {
+    uint8_t sc[4], seeds[64], sg[32];
+} block_iq3_kt;
+
+typedef struct {
+    uint8_t u[8][4]; /* From the lowest: the seeds' top bit, a scale, and 3 bits for each seed. */
+    uint8_t ql[64], qh[32];
+} block_iq4_kt;
 
 #endif

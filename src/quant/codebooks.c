@@ -1,10 +1,23 @@
-/* These values are part of the GGUF formats and cannot be derived. They are ggml's (MIT licence,
- * copyright the ggml authors), packed as codebooks.h describes. */
+/* These values are part of the GGUF formats and cannot be derived. They are ggml's and
+ * ik_llama.cpp's (MIT licence, copyright their authors), packed as codebooks.h describes. */
 #include "quant/codebooks.h"
 
 const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                1,    13,   25,  38,  53,  69,  89,  113};
 const int8_t mxfp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+const int8_t iq2_k_levels[4] = {-31, -13, 1, 17};
+const int8_t iq3_k_levels[8] = {-63, -40, -23, -10, 1, 13, 28, 47};
+const int8_t iq5_k_levels[32] = {-126, -114, -103, -92, -83, -74, -65, -57, -50, -43, -36,
+                                 -30,  -24,  -18,  -12, -6,  -1,  5,   11,  17,  23,  29,
+                                 36,   43,   51,   59,  68,  77,  87,  97,  109, 121};
+const int8_t iq6_k_levels[64] = {
+    -127, -121, -115, -109, -104, -98, -93, -88, -84, -79, -74, -70, -66, -62, -58, -54,
+    -51,  -47,  -44,  -40,  -37,  -34, -31, -28, -25, -22, -19, -16, -13, -11, -8,  -5,
+    -2,   0,    3,    6,    9,    12,  14,  17,  20,  23,  27,  30,  33,  36,  40,  44,
+    47,   51,   55,   59,   63,   68,  72,  77,  82,  87,  92,  98,  103, 109, 115, 121};
+const uint8_t iq2_kl_pairs[32] = {0x20, 0x50, 0x01, 0x31, 0x51, 0x71, 0x12, 0x22, 0x42, 0x52, 0x62,
+                                  0x03, 0x43, 0x53, 0x73, 0x24, 0x34, 0x44, 0x54, 0x64, 0x15, 0x25,
+                                  0x35, 0x45, 0x55, 0x06, 0x26, 0x46, 0x66, 0x76, 0x27, 0x57};
 const int8_t iq1_levels[3] = {-1, 0, 1};
 const int8_t iq2_levels[3] = {8, 25, 43};
 const int8_t iq3_xxs_levels[8] = {4, 12, 20, 28, 36, 44, 52, 62};

@@ -6,6 +6,9 @@
 
 extern const int8_t iq4_levels[16];
 extern const int8_t mxfp4_levels[16]; /* E2M1, doubled */
+extern const int8_t iq2_k_levels[4], iq3_k_levels[8], iq5_k_levels[32], iq6_k_levels[64];
+/* Each is two indices into iq3_k_levels, the first in the low nibble. */
+extern const uint8_t iq2_kl_pairs[32];
 
 /* An entry of a grid packs its weights as indices into the grid's levels, the first weight lowest:
  * eight of 2 bits for IQ1 and IQ2, four of 3 bits for IQ3. */

@@ -6,7 +6,7 @@
 
 #include "quant/blocks.h"
 #include "quant/codebooks.h"
-#include "quant/half.h"
+#include "quant/subblocks.h"
 
 /* Defines decode_<type> from a body that writes the weights `w` of one block `b`. The block is
  * copied first, because the source may be unaligned. */
@@ -260,3 +260,45 @@ DECODER(iq1_m, SUPER_BLOCK) {
                    iq1_grid[b->qs[g] + 256 * bits(high, 0, 3)], bits(high, 3, 1));
     }
 }
+
+/* The table types and the trellis types. A row's scale is F32 in some, so their products round. */
+
+static void decode_table_row(float *w, tensor_type type, const void *row, size_t n) {
+    for (int j = 0; j < (int)(n / SUBBLOCK); j++) {
+        const table_subblock sub = table_subblock_at(type, row, j, iq2_kl_pairs);
+        const int shift = sub.is_shifted ? table_format_of(type).shift : 0;
+        for (int i = 0; i < SUBBLOCK; i++)
+            *w++ = sub.d * sub.scale * (table_level(type, sub.codes[i]) + shift);
+    }
+}
+
+static void decode_trellis_row(float *w, tensor_type type, const void *row, size_t n) {
+    for (int j = 0; j < (int)(n / SUBBLOCK); j++) {
+        const trellis_subblock sub = trellis_subblock_at(type, row, j, iq4_levels);
+        for (int i = 0; i < SUBBLOCK; i++)
+            *w++ = sub.d * sub.scale * trellis_level(type, &sub, i);
+    }
+}
+
+#define ROW_DECODER(name, type, kind)                                                              \
+    void decode_##name(float *values, const void *blocks, size_t n) {                              \
+        decode_##kind##_row(values, type, blocks, n);                                              \
+    }
+
+ROW_DECODER(nvfp4, TYPE_NVFP4, table)
+ROW_DECODER(q6_0, TYPE_Q6_0, table)
+ROW_DECODER(iq2_k, TYPE_IQ2_K, table)
+ROW_DECODER(iq3_k, TYPE_IQ3_K, table)
+ROW_DECODER(iq4_k, TYPE_IQ4_K, table)
+ROW_DECODER(iq5_k, TYPE_IQ5_K, table)
+ROW_DECODER(iq6_k, TYPE_IQ6_K, table)
+ROW_DECODER(iq2_ks, TYPE_IQ2_KS, table)
+ROW_DECODER(iq3_ks, TYPE_IQ3_KS, table)
+ROW_DECODER(iq4_ks, TYPE_IQ4_KS, table)
+ROW_DECODER(iq5_ks, TYPE_IQ5_KS, table)
+ROW_DECODER(iq4_kss, TYPE_IQ4_KSS, table)
+ROW_DECODER(iq2_kl, TYPE_IQ2_KL, table)
+ROW_DECODER(iq1_kt, TYPE_IQ1_KT, trellis)
+ROW_DECODER(iq2_kt, TYPE_IQ2_KT, trellis)
+ROW_DECODER(iq3_kt, TYPE_IQ3_KT, trellis)
+ROW_DECODER(iq4_kt, TYPE_IQ4_KT, trellis)

@@ -7,19 +7,26 @@
 
 #define F16_LARGEST 65504.0F
 
-static inline float f32_from_bits(uint32_t bits) {
+/* For what CUDA's kernels call too. */
+#ifdef __CUDACC__
+#define QUANT_INLINE __host__ __device__ static inline
+#else
+#define QUANT_INLINE static inline
+#endif
+
+QUANT_INLINE float f32_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline uint32_t f32_to_bits(float value) {
+QUANT_INLINE uint32_t f32_to_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float f16_to_f32(uint16_t bits) {
+QUANT_INLINE float f16_to_f32(uint16_t bits) {
     const uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
     const uint32_t magnitude = bits & 0x7FFF;
     if (magnitude < 0x0400)

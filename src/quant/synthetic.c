@@ -12,7 +12,7 @@
 
 typedef struct {
     float unit_rms;     /* The root mean square of random weights whose scale is 1. */
-    int scale_at;       /* The offset of `d` in the block. */
+    int scale_at;       /* The offset of `d` in the block, if rows have no scale. */
     float offset_ratio; /* The F16 after `d` is this multiple of it. 0 if there is none. */
 } recipe;
 
@@ -37,6 +37,23 @@ static const recipe recipes[TYPE_ID_LIMIT] = {
     [TYPE_IQ3_S] = {140, 0, 0},
     [TYPE_IQ1_S] = {7.2F, 0, 0},
     [TYPE_IQ1_M] = {7.2F, offsetof(block_iq1_m, sc), 0},
+    [TYPE_NVFP4] = {305, 0, 0},
+    [TYPE_Q6_0] = {18.5F, 0, 0},
+    [TYPE_IQ2_K] = {85, 0, 0},
+    [TYPE_IQ3_K] = {628, 0, 0},
+    [TYPE_IQ4_K] = {1241, 0, 0},
+    [TYPE_IQ5_K] = {1230, 0, 0},
+    [TYPE_IQ6_K] = {4785, 0, 0},
+    [TYPE_IQ2_KS] = {171, 0, 0},
+    [TYPE_IQ3_KS] = {319, 0, 0},
+    [TYPE_IQ4_KS] = {5000, 0, 0},
+    [TYPE_IQ5_KS] = {4970, 0, 0},
+    [TYPE_IQ4_KSS] = {5000, 0, 0},
+    [TYPE_IQ2_KL] = {543, 0, 0},
+    [TYPE_IQ1_KT] = {2500, 0, 0},
+    [TYPE_IQ2_KT] = {2600, 0, 0},
+    [TYPE_IQ3_KT] = {324, 0, 0},
+    [TYPE_IQ4_KT] = {1373, 0, 0},
 };
 
 static void fill_bytes(uint8_t *bytes, size_t size, uint64_t *rng) {
@@ -54,6 +71,8 @@ static void write_scale(uint8_t *block, tensor_type type, float scale) {
     if (type == TYPE_MXFP4) {
         /* The nearest power of two; its exponent is stored with a bias one above F32's. */
         *field = (uint8_t)((f32_to_bits(fabsf(scale) * (float)M_SQRT2) >> 23) + 1);
+    } else if (quant_format_of(type)->row_scale_bytes == sizeof scale) {
+        memcpy(field, &scale, sizeof scale);
     } else if (type == TYPE_IQ1_M) {
         for (int i = 0; i < 4; i++)
             field[2 * i + 1] = (field[2 * i + 1] & 15) | (d >> (4 * i) & 15) << 4;
@@ -74,16 +93,18 @@ static void fill_floats(uint8_t *out, tensor_type type, size_t n, float spread, 
     }
 }
 
-void quant_fill_random(void *blocks, tensor_type type, size_t n, float spread, uint64_t *rng) {
+void quant_fill_random_rows(void *blocks, tensor_type type, size_t n, size_t n_rows, float spread,
+                            uint64_t *rng) {
     const quant_format *format = quant_format_of(type);
     if (format->block_weights == 1) {
-        fill_floats(blocks, type, n, spread, rng);
+        fill_floats(blocks, type, n * n_rows, spread, rng);
         return;
     }
-    const size_t size = quant_row_bytes(type, n);
+    const size_t row_bytes = quant_row_bytes(type, n), size = n_rows * row_bytes;
+    const size_t step = format->row_scale_bytes ? row_bytes : (size_t)format->block_bytes;
     const float typical = spread / recipes[type].unit_rms;
     fill_bytes(blocks, size, rng);
-    for (size_t at = 0; at < size; at += format->block_bytes) {
+    for (size_t at = 0; at < size; at += step) {
         const float u = random_signed(rng);
         write_scale((uint8_t *)blocks + at, type, typical * (u + copysignf(0.5F, u)));
     }

@@ -141,6 +141,11 @@ static size_t count_weights(const gguf_tensor *tensor) {
     return tensor->ne[0] * tensor->ne[1] * tensor->ne[2] * tensor->ne[3];
 }
 
+static size_t count_bytes(const gguf_tensor *t) {
+    return t->ne[1] * t->ne[2] * t->ne[3] *
+           (t->stored ? stored_row_bytes(t->stored, t->ne[0]) : quant_row_bytes(t->type, t->ne[0]));
+}
+
 float *rewrite_decode(rewrite *edit, const gguf_tensor *tensor) {
     float *weights = rewrite_allocate(edit, count_weights(tensor) * sizeof *weights);
     quant_format_of(tensor->type)->decode(weights, tensor->data, count_weights(tensor));
@@ -162,9 +167,7 @@ static scratch_name save(const char *name, const gguf_value *values, size_t n_va
     assert_ok(gguf_writer_open(&writer, path.text, values, n_values, tensors, n_tensors, &error),
               &error);
     for (const gguf_tensor *t = tensors; t < tensors + n_tensors; t++)
-        assert_ok(
-            gguf_writer_append(writer, t->data, quant_row_bytes(t->type, count_weights(t)), &error),
-            &error);
+        assert_ok(gguf_writer_append(writer, t->data, count_bytes(t), &error), &error);
     assert_ok(gguf_writer_commit(writer, &error), &error);
     gguf_writer_close(writer);
     return path;

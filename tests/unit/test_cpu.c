@@ -67,6 +67,30 @@ static void assert_exact_product(const kernel_set *kernels, const panel *weights
     }
 }
 
+/* Distinct inputs on one run: a wrong weight moves the sum far past the tolerance. */
+static void assert_every_weight(const kernel_set *kernels, const panel *weights) {
+    for (int run = 0; run < WIDTH; run += RUN) {
+        float values[WIDTH] = {0};
+        for (int i = 0; i < RUN; i++)
+            values[run + i] = (float)(127 - 3 * i) * (i % 3 ? -1 : 1);
+        assert_exact_product(kernels, weights, values);
+    }
+}
+
+static void every_weight_of_the_table_types_is_decoded(void **state) {
+    enum { N_ROWS = 5 };
+    const kernel_set *kernels = kernels_of(state);
+    uint64_t rng = 1;
+    for (tensor_type type = TYPE_NVFP4; type < TYPE_ID_LIMIT; type++) {
+        if (!quant_format_of(type))
+            continue;
+        uint32_t blocks[N_ROWS * WIDTH / 4];
+        quant_fill_random_rows(blocks, type, WIDTH, N_ROWS, 1, &rng);
+        const panel weights = panel_of(blocks, type, N_ROWS);
+        assert_every_weight(kernels, &weights);
+    }
+}
+
 /* The vectors use every entry of every grid, and zero and subnormal scales. */
 static void every_weight_of_the_vectors_is_decoded(void **state) {
     const kernel_set *kernels = kernels_of(state);
@@ -82,13 +106,7 @@ static void every_weight_of_the_vectors_is_decoded(void **state) {
         for (int64_t first = 0; first < t->ne[1]; first += PANEL) {
             const panel weights =
                 panel_of((const uint8_t *)t->data + first * row_bytes, t->type, t->ne[1] - first);
-            /* Distinct inputs on one run: a wrong weight moves the sum far past the tolerance. */
-            for (int run = 0; run < WIDTH; run += RUN) {
-                float values[WIDTH] = {0};
-                for (int i = 0; i < RUN; i++)
-                    values[run + i] = (float)(127 - 3 * i) * (i % 3 ? -1 : 1);
-                assert_exact_product(kernels, &weights, values);
-            }
+            assert_every_weight(kernels, &weights);
         }
     }
     assert_int_equal(__builtin_popcountll(types), 23);
@@ -111,7 +129,7 @@ static void a_batch_has_the_bits_of_its_rows(void **state) {
         panel weights = panel_of(blocks, type, PANEL);
         weights.n_in = WIDTH - (format->block_weights == RUN ? 3 * RUN : 0);
         weights.row_bytes = quant_row_bytes(type, weights.n_in);
-        quant_fill_random(blocks, type, (size_t)PANEL * weights.n_in, 1, &rng);
+        quant_fill_random_rows(blocks, type, weights.n_in, PANEL, 1, &rng);
         input_row rows[N_ROWS];
         float alone[N_ROWS][PANEL], together[N_ROWS][PANEL], values[WIDTH];
         for (size_t r = 0; r < N_ROWS; r++) {
@@ -141,6 +159,10 @@ static void fill_blocks(uint8_t *blocks, tensor_type type, uint8_t fill) {
     const uint16_t ones[] = {0x3C00, 0x3C00};
     const size_t scale_bytes = has_two ? 4 : 2;
     memset(blocks, fill, row_bytes);
+    if (quant_format_of(type)->row_scale_bytes) {
+        memcpy(blocks, ones, quant_format_of(type)->row_scale_bytes); /* as F32, about 0.008 */
+        return;
+    }
     for (uint8_t *block = blocks; block < blocks + row_bytes; block += size)
         memcpy(at_end ? block + size - scale_bytes : block, ones, scale_bytes);
     for (size_t at = 0; type == TYPE_MXFP4 && at < row_bytes; at += size)
@@ -277,6 +299,7 @@ static void bits_do_not_depend_on_the_threads(void **state) {
     {#test " with " #set, test, NULL, NULL, (void *)&set##_kernels},
 #define EACH_SET_TESTS                                                                             \
     KERNEL_SETS(WITH, every_weight_of_the_vectors_is_decoded)                                      \
+    KERNEL_SETS(WITH, every_weight_of_the_table_types_is_decoded)                                  \
     KERNEL_SETS(WITH, grids_decode_alike_by_every_kind_of_look_up)                                 \
     KERNEL_SETS(WITH, a_batch_has_the_bits_of_its_rows)                                            \
     KERNEL_SETS(WITH, the_largest_sums_do_not_overflow)                                            \

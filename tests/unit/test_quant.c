@@ -43,6 +43,46 @@ static void every_type_decodes_its_vectors_exactly(void **state) {
     gguf_close(file);
 }
 
+/* As tools/make_type_vectors.py computes it. */
+static int64_t checksum(size_t n) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < n; i++)
+        sum += f32_to_bits(decoded[i] + 0.0F) * (2 * (uint64_t)i + 1);
+    return (int64_t)(sum & INT64_MAX);
+}
+
+static void table_and_interleaved_types_decode_as_in_their_own_projects(void **state) {
+    (void)state;
+    gloam_error error;
+    gguf *file;
+    thread_pool *pool;
+    assert_ok(gguf_open(&file, "tests/data/table-vectors.gguf", &error), &error);
+    assert_ok(pool_open(&pool, 1, &error), &error);
+    for (size_t t = 0; t < file->n_tensors; t++) {
+        const gguf_tensor *tensor = &file->tensors[t];
+        const quant_format *format = quant_format_of(tensor->type);
+        const char *name = tensor->stored ? tensor->stored->name : format->name;
+        const size_t n = tensor->ne[0], n_rows = tensor->ne[1];
+        assert_true(gguf_string_is(tensor->name, name));
+        if (tensor->stored)
+            stored_rearrange(unaligned,
+                             &(stored_tensor){tensor->stored, tensor->data, n, n_rows, NULL, 0},
+                             pool);
+        else
+            memcpy(unaligned, tensor->data, tensor->bytes);
+        for (size_t row = 0; row < n_rows; row++)
+            format->decode(decoded + row * n, unaligned + row * quant_row_bytes(tensor->type, n),
+                           n);
+        int64_t expected = 0;
+        assert_ok(gguf_get_integer(&expected, file, name, 0, INT64_MAX, &error), &error);
+        if (checksum(n * n_rows) != expected)
+            fail_msg("%s has other values", name);
+    }
+    assert_int_equal(file->n_tensors, 17 + 26);
+    pool_close(pool);
+    gguf_close(file);
+}
+
 static void f16_rounds_to_nearest_even(void **state) {
     (void)state;
     for (uint16_t bits = 0; bits < 0x7BFF; bits++) {
@@ -117,8 +157,10 @@ static void random_blocks_have_the_spread_and_vary_every_bit(void **state) {
         const quant_format *format = quant_format_of(type);
         if (!format)
             continue;
-        quant_fill_random(unaligned, type, N, 0.02F, &rng);
-        format->decode(decoded, unaligned, N);
+        const size_t row_bytes = quant_row_bytes(type, SUPER_BLOCK);
+        quant_fill_random_rows(unaligned, type, SUPER_BLOCK, N / SUPER_BLOCK, 0.02F, &rng);
+        for (size_t row = 0; row < N / SUPER_BLOCK; row++)
+            format->decode(decoded + row * SUPER_BLOCK, unaligned + row * row_bytes, SUPER_BLOCK);
         double sum = 0, squares = 0;
         for (int i = 0; i < N; i++) {
             sum += decoded[i];
@@ -128,10 +170,11 @@ static void random_blocks_have_the_spread_and_vary_every_bit(void **state) {
             fail_msg("%s: mean %g, spread %g", format->name, sum / N, sqrt(squares / N));
 
         uint8_t varied[SUPER_BLOCK] = {0};
-        for (size_t i = 0; i < quant_row_bytes(type, N); i++)
-            varied[i % format->block_bytes] |= unaligned[i] ^ unaligned[i % format->block_bytes];
+        const size_t period = format->row_scale_bytes ? row_bytes : (size_t)format->block_bytes;
+        for (size_t i = 0; i < N / SUPER_BLOCK * row_bytes; i++)
+            varied[i % period] |= unaligned[i] ^ unaligned[i % period];
         int n_fixed = 0;
-        for (int i = 0; i < format->block_bytes; i++)
+        for (size_t i = 0; i < period; i++)
             n_fixed += 8 - __builtin_popcount(varied[i]);
         assert_in_range(n_fixed, 0, 10); /* only the exponents of scales */
     }
@@ -140,6 +183,7 @@ static void random_blocks_have_the_spread_and_vary_every_bit(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_decodes_its_vectors_exactly),
+        cmocka_unit_test(table_and_interleaved_types_decode_as_in_their_own_projects),
         cmocka_unit_test(f16_rounds_to_nearest_even),
         cmocka_unit_test(bf16_rounds_to_nearest_even),
         cmocka_unit_test(canonical_encoders_write_the_canonical_bytes),

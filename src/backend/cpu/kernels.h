@@ -133,6 +133,7 @@ static inline run_order order_of(tensor_type type) {
     case TYPE_IQ2_XXS:
     case TYPE_IQ2_XS:
     case TYPE_IQ2_S:
+    case TYPE_IQ2_KL:
     case TYPE_IQ3_XXS:
     case TYPE_IQ3_S: return TRANSPOSED;
     default: return IN_ORDER;

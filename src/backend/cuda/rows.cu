@@ -49,6 +49,18 @@ DEVICE float grid_value(const Weights &table, size_t at) {
     return half_to_float(group.d) * (2 * group.scale + 1) * half_to_float(level);
 }
 
+DEVICE float subblock_value(const Weights &table, const uint8_t *row, int column) {
+    const Codebook &book = *table.codebook;
+    const int index = column / SUBBLOCK, i = column % SUBBLOCK;
+    if (table.subblocks.is_trellis) {
+        const trellis_subblock sub = trellis_subblock_at(table.type, row, index, book.plain_levels);
+        return sub.d * sub.scale * trellis_level(table.type, &sub, i);
+    }
+    const table_subblock sub = table_subblock_at(table.type, row, index, book.iq2_kl_pairs);
+    return sub.d * sub.scale *
+           (book.plain_levels[sub.codes[i]] + sub.is_shifted * table.subblocks.shift);
+}
+
 /* A table keeps its GGUF rows. */
 DEVICE float table_value(const Weights &table, size_t at) {
     switch (table.type) {
@@ -63,12 +75,15 @@ DEVICE float table_value(const Weights &table, size_t at) {
     }
 }
 
-__global__ void embed(embed_op e, Weights table) {
+__global__ void embed(embed_op e, Weights table, size_t row_bytes) {
     take_turn();
     const size_t width = e.table.n_in, i = blockIdx.y * blockDim.x + threadIdx.x;
+    const size_t token = max(e.tokens[blockIdx.x], 0);
     if (i < width)
         e.out[blockIdx.x * width + i] =
-            e.scale * table_value(table, max(e.tokens[blockIdx.x], 0) * width + i);
+            e.scale * (table.subblocks.n_planes
+                           ? subblock_value(table, table.data + token * row_bytes, i)
+                           : table_value(table, token * width + i));
 }
 
 __global__ void normalize(normalize_op n) {
@@ -85,7 +100,7 @@ __global__ void normalize(normalize_op n) {
 void run_embed(backend *base, const op *o) {
     const embed_op &e = o->embed;
     device_of(base).launch(embed, dim3(o->n_rows, CEIL_DIV(e.table.n_in, 256)), 256, 0, e,
-                           Weights(e.table));
+                           Weights(e.table), quant_row_bytes(e.table.type, e.table.n_in));
 }
 
 void run_normalize(backend *base, const op *o) {

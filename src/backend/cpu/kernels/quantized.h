@@ -6,6 +6,7 @@
 #include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/grid_decoders.h"
 #include "backend/cpu/kernels/iq3_decoders.h"
+#include "backend/cpu/kernels/trellis_decoders.h"
 #include "quant/half.h"
 
 #include <assert.h>
@@ -170,6 +171,8 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(halves_less_4,  2, NARROW, .bias = 4)           \
     X(halves_less_32, 2, MEDIUM, .bias = 32)          \
     X(grid_halves,    2, MEDIUM, .bias = GRID_BIAS)   \
+    X(halves_less_12, 2, NARROW, .bias = 12)          \
+    X(wide_halves,    2, WIDE,   .bias = WIDE_FLIP)   \
     X(iq1_halves,     2, NARROW, .bias = IQ1_BIAS)
 
 /* Every quantised type: its id, its block, the block's weights, and its shape. */
@@ -193,8 +196,30 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ3_XXS, iq3_xxs, SUPER_BLOCK, grid)           \
     X(TYPE_IQ3_S,   iq3_s,   SUPER_BLOCK, narrow_centred) \
     X(TYPE_IQ1_S,   iq1_s,   SUPER_BLOCK, narrow_mins)    \
-    X(TYPE_IQ1_M,   iq1_m,   SUPER_BLOCK, iq1_halves)
+    X(TYPE_IQ1_M,   iq1_m,   SUPER_BLOCK, iq1_halves)     \
+    X(TYPE_NVFP4,   nvfp4,   NVFP4_BLOCK, halves_less_12) \
+    X(TYPE_Q6_0,    q6_0,    SMALL_BLOCK, grid)           \
+    X(TYPE_IQ2_K,   iq2_k,   SUPER_BLOCK, halves_mins)    \
+    X(TYPE_IQ3_K,   iq3_k,   SUPER_BLOCK, grid_halves)    \
+    X(TYPE_IQ4_K,   iq4_k,   SUPER_BLOCK, wide_halves)    \
+    X(TYPE_IQ5_K,   iq5_k,   SUPER_BLOCK, wide_halves)    \
+    X(TYPE_IQ6_K,   iq6_k,   SUPER_BLOCK, wide_halves)    \
+    X(TYPE_IQ2_KS,  iq2_ks,  SUPER_BLOCK, halves_mins)    \
+    X(TYPE_IQ3_KS,  iq3_ks,  SUPER_BLOCK, grid)           \
+    X(TYPE_IQ4_KS,  iq4_ks,  SUPER_BLOCK, wide)           \
+    X(TYPE_IQ5_KS,  iq5_ks,  SUPER_BLOCK, wide)           \
+    X(TYPE_IQ4_KSS, iq4_kss, SUPER_BLOCK, wide)           \
+    X(TYPE_IQ2_KL,  iq2_kl,  SUPER_BLOCK, grid)           \
+    X(TYPE_IQ1_KT,  iq1_kt,  SUPER_BLOCK, wide)           \
+    X(TYPE_IQ2_KT,  iq2_kt,  SUPER_BLOCK, wide)           \
+    X(TYPE_IQ3_KT,  iq3_kt,  SUPER_BLOCK, wide)           \
+    X(TYPE_IQ4_KT,  iq4_kt,  SUPER_BLOCK, wide)
 // clang-format on
+
+/* A row's blocks follow its scale, which none of llama.cpp's own types has. */
+INLINE size_t first_block_at(tensor_type type) {
+    return type < TYPE_NVFP4 ? 0 : quant_row_bytes(type, 0);
+}
 
 #define DEFINE_SHAPE(name, ...)                                                                    \
     static const run_shape name##_shape = {__VA_ARGS__};                                           \
@@ -207,6 +232,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
                              uintptr_t ahead) {                                                    \
         block_stream s = {.rows = rows,                                                            \
                           .row_bytes = row_bytes,                                                  \
+                          .at = first_block_at(type),                                              \
                           .shape = runs_are##_shape,                                               \
                           .input = input,                                                          \
                           .ahead = ahead,                                                          \
@@ -219,7 +245,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
                               size_t n_runs) {                                                     \
         block_stream s = {                                                                         \
             .rows = rows, .shape = runs_are##_shape, .unpacking = true, .unpacked = runs};         \
-        s.at = first_run * RUN / (n_weights) * sizeof(block_##name);                               \
+        s.at = first_block_at(type) + first_run * RUN / (n_weights) * sizeof(block_##name);        \
         for (size_t done = 0; done < n_runs * RUN;                                                 \
              done += (n_weights), s.at += sizeof(block_##name))                                    \
             decode_##name(&s);                                                                     \

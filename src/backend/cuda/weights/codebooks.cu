@@ -4,8 +4,7 @@
 #include <string.h>
 
 extern "C" {
-#include "quant/codebooks.h"
-#include "quant/half.h"
+#include "quant/subblocks.h"
 }
 
 namespace {
@@ -34,6 +33,24 @@ const Source SOURCES[] = {
     {TYPE_IQ2_S, iq2_levels, 3, iq2_s_grid, COUNT_OF(iq2_s_grid), 0.125F},
     {TYPE_IQ3_XXS, iq3_xxs_levels, 8, iq3_xxs_grid, COUNT_OF(iq3_xxs_grid), 0.25F},
     {TYPE_IQ3_S, iq3_s_levels, 8, iq3_s_grid, COUNT_OF(iq3_s_grid), 1},
+    /* These have no levels here, and take theirs from quant/subblocks.h. */
+    {TYPE_NVFP4},
+    {TYPE_Q6_0},
+    {TYPE_IQ2_K},
+    {TYPE_IQ3_K},
+    {TYPE_IQ4_K},
+    {TYPE_IQ5_K},
+    {TYPE_IQ6_K},
+    {TYPE_IQ2_KS},
+    {TYPE_IQ3_KS},
+    {TYPE_IQ4_KS},
+    {TYPE_IQ5_KS},
+    {TYPE_IQ4_KSS},
+    {TYPE_IQ2_KL},
+    {TYPE_IQ1_KT},
+    {TYPE_IQ2_KT},
+    {TYPE_IQ3_KT},
+    {TYPE_IQ4_KT},
 };
 
 /* The same constants for every back end that a process opens. */
@@ -67,12 +84,28 @@ void fill_grid(Codebook &book, const Source &source) {
                     (4U * copy + (source.grid[i] >> k * n_bits & ((1 << n_bits) - 1))) << 4 * k;
 }
 
+void fill_table(Codebook &book, tensor_type type) {
+    memcpy(book.iq2_kl_pairs, iq2_kl_pairs, sizeof iq2_kl_pairs);
+    const int n_levels = 1 << table_format_of(type).code_bits;
+    for (int i = 0; i < 64; i++) {
+        const int level =
+            is_trellis_type(type) ? iq4_levels[i % 16] : table_level(type, i % n_levels);
+        book.plain_levels[i] = (int8_t)level;
+        book.entries[i % 16] |= (uint32_t)(level + 128) << i / 16 * 8;
+        if (i < 16)
+            ((uint8_t *)book.levels)[i] = n_levels < 16 ? FEW_LEVELS_MIDDLE - level : abs(level);
+    }
+}
+
 } // namespace
 
 void upload_codebooks(Device &device) {
     for (const Source &source : SOURCES) {
         Codebook book = {};
-        source.grid ? fill_grid(book, source) : fill_magnitudes(book, source);
+        if (source.levels)
+            source.grid ? fill_grid(book, source) : fill_magnitudes(book, source);
+        else
+            fill_table(book, source.type);
         book.levels[1] = book.levels[0];
         device.note(cudaMemcpyAsync((void *)codebook_of(source.type), &book, sizeof book,
                                     cudaMemcpyHostToDevice, device.stream));

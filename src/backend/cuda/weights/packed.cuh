@@ -12,8 +12,9 @@
 #include "backend/cuda/weights/packed_grids.cuh"
 #include "backend/cuda/weights/packed_levels.cuh"
 #include "backend/cuda/weights/packed_scaled.cuh"
+#include "backend/cuda/weights/packed_tables.cuh"
 
-/* X(type, its GGUF block, its tile). Other types have a LevelTile, a GridTile or a HalfTile. */
+/* X(type, its GGUF block, its tile). Other types share their kinds of tile. */
 #define CODED_TYPES(X)                                                                             \
     X(Q4_0, block_q4_0, CodedTile<4, 8, DirectScales>)                                             \
     X(Q5_0, block_q5_0, CodedTile<5, 16, DirectScales>)                                            \
@@ -24,13 +25,15 @@
     X(Q5_K, block_q5_k, CodedTile<5, 0, ScalesAndMinimums<6, 32>>)                                 \
     X(Q6_K, block_q6_k, CodedTile<6, 32, SignedScales<8>>)
 
-constexpr int tile_bytes(tensor_type type) {
+inline int tile_bytes(tensor_type type) {
     switch (type) {
 #define CASE(name, Block, ...)                                                                     \
     case TYPE_##name: return __VA_ARGS__::BYTES;
         CODED_TYPES(CASE)
 #undef CASE
     default:
+        if (const SubblockLayout layout = subblock_layout(type); layout.n_planes)
+            return layout.bytes();
         return has_levels(type) ? LevelLayout{type}.bytes()
                : has_grid(type) ? grid_layout(type).bytes()
                                 : HalfTile::BYTES;
@@ -45,13 +48,15 @@ struct Weights {
     int n_in, n_out, n_strips, n_tiles, bytes_per_tile;
     const Codebook *codebook;
     GridLayout grid;
+    SubblockLayout subblocks;
 
     Weights() = default;
     explicit Weights(const matrix &m)
         : data((const uint8_t *)m.data), plane_bytes(m.plane_bytes), type(m.type), n_in(m.n_in),
           n_out(m.n_out), n_strips(CEIL_DIV(m.n_out, STRIP_ROWS)),
           n_tiles(CEIL_DIV(m.n_in, TILE_COLUMNS)), bytes_per_tile(tile_bytes(m.type)),
-          codebook(codebook_of(m.type)), grid(grid_layout(m.type)) {}
+          codebook(codebook_of(m.type)), grid(grid_layout(m.type)),
+          subblocks(subblock_layout(m.type)) {}
 
     HOST_DEVICE const uint8_t *strip(int plane, int index) const {
         return data + plane * plane_bytes + (size_t)index * (n_tiles * bytes_per_tile);
@@ -79,6 +84,12 @@ DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
             use(GridTile<1>(w.grid, w.codebook));
         else if (w.grid.n_lookups == 2)
             use(GridTile<2>(w.grid, w.codebook));
+        else if (w.subblocks.is_trellis)
+            use(TrellisTile(w.subblocks));
+        else if (w.subblocks.n_planes > 4)
+            use(TableTile<true>(w.subblocks, w.codebook));
+        else if (w.subblocks.n_planes)
+            use(TableTile<false>(w.subblocks, w.codebook));
         else
             use(HalfTile());
     }

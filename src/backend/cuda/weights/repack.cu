@@ -259,7 +259,9 @@ void launch_repack(Device &device, uint8_t *strips, const uint8_t *rows, tensor_
         CODED_TYPES(CASE)
 #undef CASE
     default:
-        if (has_levels(type))
+        if (subblock_layout(type).n_planes)
+            launch_repack_subblocks(device, grid, strips, rows, type, n_in);
+        else if (has_levels(type))
             device.launch(repack_levels, grid, STEP_THREADS, 0, strips, (const void *)rows,
                           LevelLayout{type}, n_in);
         else if (has_grid(type))

@@ -285,6 +285,204 @@ INLINE Subblock decode(device const block_iq1_m &b, uint j) {
                         from_f16(ushort(d)) * odd_scale(b.sc[j / 4], 3 * (j % 4), 3));
 }
 
+/* ---- The table and trellis types of quant/subblocks.h. `j` counts a row's sub-blocks. ---- */
+
+template <class Block>
+INLINE device const Block *block_after(device const uint8_t *row, uint scale_bytes, uint j) {
+    return reinterpret_cast<device const Block *>(row + scale_bytes) + j / 16;
+}
+
+INLINE float row_f16(device const uint8_t *row) {
+    return from_f16(ushort(pair_at(row)));
+}
+
+INLINE float row_f32(device const uint8_t *row) {
+    return as_type<float>(word_at(row));
+}
+
+INLINE uint item(device const uint8_t *bytes, uint n_bits, uint index) {
+    return field(bytes[index * n_bits / 8], index * n_bits % 8, n_bits);
+}
+
+/* Codes that lie in stripes of 32 bytes, or nibbles in stripes of 16. */
+INLINE uint4 striped(device const uint8_t *bytes, uint n_bits, uint j) {
+    const uint bit = j % 16 / 2 * n_bits;
+    return fields(load_pairs(bytes + bit / 8 * 32 + j % 2 * 16), bit % 8, n_bits);
+}
+
+INLINE uint4 nibbles(device const uint8_t *bytes, uint j) {
+    return fields(load_pairs(bytes + j % 16 / 2 * 16), 4 * (j % 2), 4);
+}
+
+INLINE Subblock shifted_subblock(uint4 codes, constant int8_t *levels, float scale, uint shift) {
+    Subblock subblock = level_subblock(codes, levels, scale);
+    subblock.offset = scale * float(shift);
+    return subblock;
+}
+
+/* The scale of IQ4_K and IQ5_K. */
+template <class Block>
+INLINE float six_bit_scale(device const Block *b, uint j) {
+    return row_f16(b->d) * float(int(item(b->sl, 4, j % 16) | item(b->sh, 2, j % 16) << 4) - 32);
+}
+
+INLINE Subblock ks_subblock(uint4 codes, constant int8_t *levels, device const uint8_t *row,
+                            uint scale, uint shift) {
+    return shifted_subblock(codes, levels, row_f32(row) * float(int(scale & 254U) - 127),
+                            shift * (scale & 1U));
+}
+
+INLINE Subblock iq4_kss_subblock(device const uint8_t *row, uint j) {
+    const uint4 stored = load_pairs(block_after<block_iq4_kss>(row, 4, j)->qs + j % 16 / 2 * 16);
+    const uint4 codes = stored & 0xFFFEFFFEU, spare = (stored ^ codes) << uint4(0U, 2U, 4U, 6U);
+    const uint scale = spare.x | spare.y | spare.z | spare.w;
+    return ks_subblock(fields(codes ^ codes >> 1U, 4 * (j % 2), 4), iq4_levels, row,
+                       scale | scale >> 15, 4);
+}
+
+INLINE Subblock iq2_kl_subblock(device const uint8_t *row, uint j) {
+    device const block_iq2_kl *b = block_after<block_iq2_kl>(row, 2, j);
+    const uint k = j % 16 / 2, scale = item(b->sl + k % 4, 4, k / 4) | item(b->sh, 2, k) << 4;
+    uint words[4] = {0U, 0U, 0U, 0U};
+    FOR_UNROLLED (i, 8) {
+        const uint at = j % 2 * 8 + i;
+        const uint pair =
+            iq2_kl_pairs[item(b->qs + k / 2 * 16 + at, 4, k % 2) | item(b->qh + at, 1, k) << 4];
+        words[i / 2] |= ((pair | pair << 4) & 0x0F0FU) << 16 * (i % 2);
+    }
+    return level_subblock(uint4(words[0], words[1], words[2], words[3]), iq3_k_levels,
+                          row_f16(row) * float(int(scale) - 32));
+}
+
+/* Four levels, from the state before them, which moves on. */
+INLINE float4 trellis_levels(thread uint &state) {
+    const uint m = TRELLIS_MULTIPLIER;
+    const uint4 states = uint4(m, m * m, m * m * m, m * m * m * m) * state;
+    state = states.w;
+    return float4((states & uint(TRELLIS_MASK)) * 0x01010101U >> 24U) - float(TRELLIS_MEAN);
+}
+
+INLINE uint trellis_seed(int type, device const uint8_t *row, uint j, uint i) {
+    const uint s = j % 16 * 2 + i / 2, quarter = j % 16 * 4 + i;
+    if (type == TYPE_IQ2_KT)
+        return pair_at(block_after<block_iq2_kt>(row, 4, j)->seeds + 2 * s);
+    if (type == TYPE_IQ3_KT)
+        return pair_at(block_after<block_iq3_kt>(row, 4, j)->seeds + 2 * s);
+    if (type == TYPE_IQ1_KT) {
+        device const block_iq1_kt *b = block_after<block_iq1_kt>(row, 4, j);
+        return b->ql[s] | item(b->qh + s % 16, 4, s / 16) << 8 |
+               field(b->sc[s / 4], 4 + s % 4, 1) << 12;
+    }
+    device const block_iq4_kt *b = block_after<block_iq4_kt>(row, 4, j);
+    const uint u = word_at(b->u[quarter / 8]);
+    return b->ql[quarter] | item(b->qh + quarter % 32, 4, quarter / 32) << 8 |
+           field(u, 8 + quarter % 8 * 3, 3) << 12 | (u & 1U) << 15;
+}
+
+INLINE float trellis_scale(int type, device const uint8_t *row, uint j) {
+    const uint k = j % 16 / 2;
+    switch (type) {
+    case TYPE_IQ1_KT: return float(iq4_levels[block_after<block_iq1_kt>(row, 4, j)->sc[k] & 15U]);
+    case TYPE_IQ2_KT:
+        return IQ2_KT_GAIN *
+               float(iq4_levels[item(block_after<block_iq2_kt>(row, 4, j)->sc + k % 4, 4, k / 4)]);
+    case TYPE_IQ3_KT:
+        return IQ3_KT_GAIN *
+               float(item(block_after<block_iq3_kt>(row, 4, j)->sc + k % 4, 4, k / 4));
+    default: return float(int(block_after<block_iq4_kt>(row, 4, j)->u[k][0] >> 1) - 64);
+    }
+}
+
+INLINE Subblock trellis_subblock(int type, device const uint8_t *row, uint j) {
+    Subblock subblock;
+    uint state = 0U;
+    FOR_UNROLLED (i, 4) {
+        if (i % 2 == 0 || type == TYPE_IQ4_KT)
+            state = trellis_seed(type, row, j, i) + uint(TRELLIS_OFFSET);
+        subblock.codes[i] = trellis_levels(state);
+    }
+    if (type == TYPE_IQ3_KT) {
+        const uint4 signs = striped(block_after<block_iq3_kt>(row, 4, j)->sg, 1, j);
+        FOR_UNROLLED (i, 4)
+            subblock.codes[i] = as_type<float4>((as_type<uint4>(subblock.codes[i]) & 0x7FFFFFFFU) |
+                                                uint4(as_type<uchar4>(uint(signs[i]))) << 31U);
+    }
+    subblock.scale = row_f32(row) * trellis_scale(type, row, j);
+    subblock.offset = 0.0F;
+    return subblock;
+}
+
+INLINE Subblock table_subblock(int type, device const uint8_t *row, uint j) {
+    const uint own = j % 16, k = own / 2;
+    switch (type) {
+    case TYPE_NVFP4: {
+        device const block_nvfp4 *b = reinterpret_cast<device const block_nvfp4 *>(row + 4) + j / 4;
+        const uint first = word_at(b->qs + j % 4 * 8), second = word_at(b->qs + j % 4 * 8 + 4);
+        const uint scale = b->sc[j % 4] == 0x7F ? 0U : b->sc[j % 4] & 0x7FU;
+        return level_subblock(fields(uint4(first, second, first >> 4, second >> 4), 0, 4),
+                              mxfp4_levels, row_f32(row) * 128.0F * from_f16(ushort(scale << 7)));
+    }
+    case TYPE_Q6_0: {
+        device const block_q6_0 *b = reinterpret_cast<device const block_q6_0 *>(row) + j / 2;
+        const uint first = word_at(b->qh), second = word_at(b->qh + 4);
+        const uint4 high = fields(uint4(first, second, first >> 4, second >> 4), 2 * (j % 2), 2);
+        return centred_subblock(nibbles(b->qs, j % 2) | high << 4U, row_f16(b->d), 32.0F);
+    }
+    case TYPE_IQ2_K: {
+        device const block_iq2_k *b = block_after<block_iq2_k>(row, 0, j);
+        return shifted_subblock(striped(b->qs, 2, j), iq2_k_levels,
+                                row_f16(b->d) * float(int(item(b->sl, 4, own)) - 8),
+                                5 * item(b->extra, 1, own));
+    }
+    case TYPE_IQ3_K: {
+        device const block_iq3_k *b = block_after<block_iq3_k>(row, 0, j);
+        const float scale = row_f16(b->d) * odd_scale(item(b->sl, 4, own), 0, 4);
+        return shifted_subblock(striped(b->qs, 2, j) | striped(b->qh, 1, j) << 2U, iq3_k_levels,
+                                item(b->sh, 1, own) != 0U ? -scale : scale,
+                                4 * item(b->extra, 1, own));
+    }
+    case TYPE_IQ4_K: {
+        device const block_iq4_k *b = block_after<block_iq4_k>(row, 0, j);
+        return shifted_subblock(nibbles(b->qs, j), iq4_levels, six_bit_scale(b, j),
+                                4 * item(b->extra, 1, own));
+    }
+    case TYPE_IQ5_K: {
+        device const block_iq5_k *b = block_after<block_iq5_k>(row, 0, j);
+        return shifted_subblock(striped(b->qs, 4, j) | striped(b->qh, 1, j) << 4U, iq5_k_levels,
+                                six_bit_scale(b, j), 2 * item(b->extra, 1, own));
+    }
+    case TYPE_IQ6_K: {
+        device const block_iq6_k *b = block_after<block_iq6_k>(row, 0, j);
+        return shifted_subblock(striped(b->qs, 4, j) | striped(b->qh, 2, j) << 4U, iq6_k_levels,
+                                row_f16(b->d) * float(b->sc[own]), item(b->extra, 1, own));
+    }
+    case TYPE_IQ2_KS: {
+        device const block_iq2_ks *b = block_after<block_iq2_ks>(row, 2, j);
+        const uint scale = item(b->sl, 4, k) | field(b->sh, k, 1) << 4;
+        return shifted_subblock(striped(b->qs, 2, j), iq2_k_levels,
+                                row_f16(row) * float(int(scale) - 16), 5 * field(b->extra, k, 1));
+    }
+    case TYPE_IQ3_KS: {
+        device const block_iq3_ks *b = block_after<block_iq3_ks>(row, 2, j);
+        const uint scale = item(b->sl + k % 4, 4, k / 4) | field(b->sh, k, 1) << 4;
+        return shifted_subblock(striped(b->qs, 2, j) | striped(b->qh, 1, j) << 2U, iq3_k_levels,
+                                row_f16(row) * float(int(scale) - 16), 4 * field(b->extra, k, 1));
+    }
+    case TYPE_IQ4_KS: {
+        device const block_iq4_ks *b = block_after<block_iq4_ks>(row, 4, j);
+        return ks_subblock(nibbles(b->qs, j), iq4_levels, row, b->sc[k], 4);
+    }
+    case TYPE_IQ5_KS: {
+        device const block_iq5_ks *b = block_after<block_iq5_ks>(row, 4, j);
+        return ks_subblock(striped(b->qs, 4, j) | striped(b->qh, 1, j) << 4U, iq5_k_levels, row,
+                           b->sc[k], 2);
+    }
+    case TYPE_IQ4_KSS: return iq4_kss_subblock(row, j);
+    case TYPE_IQ2_KL: return iq2_kl_subblock(row, j);
+    default: return trellis_subblock(type, row, j);
+    }
+}
+
 /* ---- Rows ---- */
 
 INLINE bool is_plain(int type) {
@@ -352,7 +550,9 @@ INLINE Subblock weight_subblock(int type, device const uint8_t *row, int index, 
     case TYPE_IQ3_S: return block_subblock<block_iq3_s, SUPER_BLOCK>(row, index);
     case TYPE_IQ1_S: return block_subblock<block_iq1_s, SUPER_BLOCK>(row, index);
     case TYPE_IQ1_M: return block_subblock<block_iq1_m, SUPER_BLOCK>(row, index);
-    default: return cache_subblock(type, row, index, n);
+    default:
+        return type >= TYPE_NVFP4 ? table_subblock(type, row, uint(index))
+                                  : cache_subblock(type, row, index, n);
     }
 }
 
