@@ -19,7 +19,8 @@ typedef enum {
     TRAIT_FALLING_LOGITS = 1 << 10, /* router logits 2, 1, 0, ... */
     TRAIT_GREEDY = 1 << 11,
     TRAIT_OUTLIERS = 1 << 12, /* a few inputs are far larger than the rest, and have no weight */
-    TRAIT_TINY_TEMPERATURES = 1 << 13
+    TRAIT_TINY_TEMPERATURES = 1 << 13,
+    TRAIT_UNMASKED = 1 << 14 /* every row has the last position */
 } case_trait;
 
 /* The rows are dealt evenly to the sequences. The first starts at `depth`, the others below it. */

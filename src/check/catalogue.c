@@ -357,6 +357,31 @@ static void add_grouped(case_list *list) {
     add(list, shape_grouped(prefill_at(100, 600), GLM45_HEADS, TYPE_F16), TRAIT_LARGE);
 }
 
+/* A vision encoder stores all keys first, and then attends without a mask. */
+static void add_unmasked(case_list *list, case_rows rows, grouped_shape heads, unsigned traits) {
+    check_case c = without_head_norms(shape_grouped(rows, heads, TYPE_F16));
+    c.shape.grouped.rope = (rope){0};
+    c.shape.grouped.keys = c.shape.grouped.values = (head_inputs){0};
+    add(list, c, traits | TRAIT_UNMASKED);
+}
+
+static void add_vision(case_list *list) {
+    add_unmasked(list, prefill_at(84, 12), (grouped_shape){2, 2, .head_dims = 32}, 0);
+    add_unmasked(list, prefill_at(20, 76), (grouped_shape){1, 1, .head_dims = 64}, 0);
+    add_unmasked(list, prefill_at(900, 300), (grouped_shape){16, 16, .head_dims = 64}, TRAIT_LARGE);
+    const epilogue_op steps[] = {
+        {OP_PRESENT, 1, 200, .bias = OP_PRESENT},
+        {OP_PRESENT, 16, 64, OP_PRESENT, EXAMPLE_NORM, .rotations = OP_PRESENT},
+        {OP_PRESENT, 1, 4096, .norm = EXAMPLE_NORM, .norm_bias = OP_PRESENT, .gelu = true},
+        {OP_PRESENT, 1, 136, OP_PRESENT, .gates = OP_PRESENT, .gate_bias = OP_PRESENT, .limit = 1},
+        {OP_PRESENT, 1, 64, .gates = OP_PRESENT, .limit = 10}};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        check_case c = shape_example(prefill(5), OP_EPILOGUE);
+        c.shape.epilogue = steps[i];
+        add(list, c, i == 3 ? TRAIT_NAN : 0);
+    }
+}
+
 static void add_index_type(case_list *list, tensor_type cache, size_t turn) {
     const struct {
         case_rows rows;
@@ -545,6 +570,7 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
     }
     add_attend(list);
     add_grouped(list);
+    add_vision(list);
     add_index(list);
     add_pooled_index(list);
     add_linear(list);

@@ -126,7 +126,7 @@ static void fill_places(filler *f, row_places *places) {
     for (int32_t s = 0; s < c->n_sequences; s++) {
         const int32_t table = s * table_entries(c), end = end_position(c, s);
         for (int32_t r = first_row(c, s), p = first_position(c, s); p < end; r++, p++) {
-            ((int32_t *)places->positions)[r] = p;
+            ((int32_t *)places->positions)[r] = has(f, TRAIT_UNMASKED) ? end - 1 : p;
             ((int32_t *)places->tables)[r] = table;
         }
         places->max_length = MAX(places->max_length, end);

@@ -161,9 +161,9 @@ check_case shape_sample(case_rows rows, int32_t n_candidates) {
 void case_describe(char name[OP_TEXT_BYTES], const check_case *c) {
     /* In the order of case_trait's bits. */
     static const char *const traits[] = {
-        "large",          "nan-input", "huge-inputs", "huge-products",    "sum-131072",
-        "ties",           "skewed",    "slots-off",   "few-selected",     "close-biases",
-        "falling-logits", "greedy",    "outliers",    "tiny-temperatures"};
+        "large",          "nan-input", "huge-inputs", "huge-products",     "sum-131072",
+        "ties",           "skewed",    "slots-off",   "few-selected",      "close-biases",
+        "falling-logits", "greedy",    "outliers",    "tiny-temperatures", "unmasked"};
     op_describe(name, &c->shape);
     if (op_places(&c->shape))
         describe_format(name, " depth=%d sequences=%d", c->depth, c->n_sequences);

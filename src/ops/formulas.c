@@ -296,6 +296,42 @@ void grouped_queries(float *queries, const grouped_op *grouped, int32_t row, con
         grouped_head(queries + h * n, grouped, &grouped->queries, n_heads, row, h, turns);
 }
 
+static void epilogue_norm(float *head, const epilogue_op *o) {
+    const int32_t n = o->head_dims;
+    float total = 0;
+    for (int32_t i = 0; o->norm_bias && i < n; i++)
+        total += head[i];
+    for (int32_t i = 0; o->norm_bias && i < n; i++)
+        head[i] -= total / (float)n;
+    rms_apply(head, head, n, o->norm);
+    for (int32_t i = 0; o->norm_bias && i < n; i++)
+        head[i] += o->norm_bias[i];
+}
+
+void epilogue_apply(const epilogue_op *o, int32_t row) {
+    const size_t n = o->head_dims, width = o->n_heads * n;
+    float *x = o->x + row * width;
+    for (size_t i = 0; o->bias && i < width; i++)
+        x[i] += o->bias[i];
+    for (float *head = x; head < x + width; head += n) {
+        if (o->norm.weight)
+            epilogue_norm(head, o);
+        for (size_t i = 0; o->rotations && i < n / 2; i++) {
+            const float cosine = o->rotations[row * n + 2 * i];
+            const float sine = o->rotations[row * n + 2 * i + 1];
+            const float u = head[i], v = head[i + n / 2];
+            head[i] = u * cosine - v * sine;
+            head[i + n / 2] = u * sine + v * cosine;
+        }
+    }
+    for (size_t i = 0; o->gelu && i < width; i++)
+        x[i] *= 0.5F * (1 + erff(x[i] * (float)M_SQRT1_2));
+    for (size_t i = 0; o->gates && i < width; i++) {
+        const float gate = o->gates[row * width + i] + (o->gate_bias ? o->gate_bias[i] : 0);
+        x[i] = clamped_swiglu(gate, x[i], o->limit);
+    }
+}
+
 void cache_store(const cache_rows *cache, const row_places *places, int32_t row, float *values) {
     if (cache->rotated)
         hadamard_apply(values, cache->width);

@@ -79,6 +79,9 @@ void index_query(float *query, const index_op *, int32_t row, int32_t head);
 void grouped_entry(float *entry, const grouped_op *, int32_t row, const float *turns);
 void grouped_queries(float *queries, const grouped_op *, int32_t row, const float *turns);
 
+/* Applies all steps to the heads of `row`. */
+void epilogue_apply(const epilogue_op *, int32_t row);
+
 /* Where `position` of the sequence of `row` is. */
 static inline void *cache_row(const cache_rows *cache, const row_places *places, int32_t row,
                               int32_t position) {

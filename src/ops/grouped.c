@@ -13,7 +13,7 @@ static void list_heads(op_layout *l, const char *name, const head_inputs *heads,
 
 static void list(op_layout *l, const op *operation) {
     const grouped_op *o = &operation->grouped;
-    layout_cache(l, &o->places, &o->rope, &o->cache, true);
+    layout_cache(l, &o->places, &o->rope, &o->cache, o->keys.in != NULL);
     list_heads(l, "keys", &o->keys, ROWS_IN, o->n_groups);
     list_heads(l, "values", &o->values, ROWS_IN, o->n_groups);
     if (!o->queries.in)
@@ -30,6 +30,7 @@ static void describe(char *text, const op *operation) {
     describe_flag(text, o->keys.bias, "bias");
     describe_flag(text, o->keys.norm.weight, "norm");
     describe_flag(text, !o->queries.in, "store-only");
+    describe_flag(text, !o->keys.in, "no-store");
 }
 
 static op_cost cost(const op *operation, double length) {
@@ -86,8 +87,10 @@ static void reference(const op *operation, float *scratch, simulation *how) {
     float *turns = ref_take(&scratch, grouped->rope.n_dims);
     for (int32_t r = 0; r < operation->n_rows; r++) {
         rope_turns(turns, grouped->rope, grouped->places.positions[r]);
-        grouped_entry(scratch, grouped, r, turns);
-        ref_store(how, &grouped->cache, &grouped->places, r, scratch);
+        if (grouped->keys.in) {
+            grouped_entry(scratch, grouped, r, turns);
+            ref_store(how, &grouped->cache, &grouped->places, r, scratch);
+        }
         if (grouped->queries.in)
             mix_values(grouped, r, turns, scratch, how);
     }

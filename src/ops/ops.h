@@ -1,9 +1,9 @@
 /* The seam between the model and the back ends: a forward pass is a flat list of these operations.
  *
  * Every pointer is an address in the back end's memory. Activations are F32, row-major and dense
- * unless a stride is given, and start on a 16-byte boundary; positions, tables, counts and routes
- * may start at any entry. An operation's inputs and outputs do not overlap, except where it says
- * so. Each one's scalar reference is its exact definition.
+ * unless a stride is given, and start on a 16-byte boundary; tokens, positions, tables, counts and
+ * routes may start at any entry. An operation's inputs and outputs do not overlap, except where it
+ * says so. Each one's scalar reference is its exact definition.
  *
  * In a decode pass, a row's result has the same bits whatever the other rows are, and whatever
  * `max_length` is. A prefill pass repeats exactly for the same rows.
@@ -190,7 +190,10 @@ typedef struct {
  * and values. Every row's [rope(key) ; value] is stored first, group after group. Then, for each
  * head, with the keys and values of its group and t over 0..p,
  *     out = sum over t of softmax(scale * rope(query) . key[t]) * value[t]
- * The rope turns a head's first dimensions. */
+ * The rope turns a head's first dimensions.
+ *
+ * Without keys.in nothing is stored, and the rows of a prefill may then all have the last position,
+ * if they are no more than the positions. That gives attention without a mask. */
 typedef struct {
     row_places places;
     struct rope rope;
@@ -296,6 +299,25 @@ typedef struct {
     float *probabilities;     /* [n_rows], or NULL */
 } sample_op;
 
+/* What follows a product in a vision encoder. Each head of x goes, in place, through those of these
+ * steps that are present:
+ *     x += bias
+ *     x  = norm(x), or with norm_bias the LayerNorm norm(x - mean(x)) + norm_bias
+ *     pair i, dimensions (i, i + head_dims / 2), turns by the row's rotation i
+ *     x  = gelu(x), by the error function
+ *     x  = silu(gate + gate_bias) * x, clamped as in ffn */
+typedef struct {
+    float *x;                   /* [n_rows, n_heads, head_dims] */
+    int32_t n_heads, head_dims; /* head_dims is even */
+    const float *bias;          /* [n_heads, head_dims] */
+    rms_norm norm;              /* [head_dims] */
+    const float *norm_bias;     /* [head_dims] */
+    const float *rotations;     /* [n_rows, head_dims / 2, 2]: each angle's cosine and sine */
+    bool gelu;
+    const float *gates, *gate_bias; /* as x and bias */
+    float limit;
+} epilogue_op;
+
 /* Each operation's kind and name. Its arguments are NAME_op, and ops/NAME.c defines it. */
 #define FOR_EACH_OP(X)                                                                             \
     X(OP_EMBED, embed)                                                                             \
@@ -308,7 +330,8 @@ typedef struct {
     X(OP_STREAMS, streams)                                                                         \
     X(OP_ROUTE, route)                                                                             \
     X(OP_EXPERTS, experts)                                                                         \
-    X(OP_SAMPLE, sample)
+    X(OP_SAMPLE, sample)                                                                           \
+    X(OP_EPILOGUE, epilogue)
 
 #define LIST_KIND(KIND, name) KIND,
 typedef enum { FOR_EACH_OP(LIST_KIND) OP_KIND_COUNT } op_kind;

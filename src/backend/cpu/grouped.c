@@ -15,8 +15,10 @@ static void prepare_row(void *context, size_t row, int thread) {
     const grouped_op *grouped = args->grouped;
     float *turns = floats_of(args->spare, thread), *entry = turns + grouped->head_dims;
     rope_turns(turns, grouped->rope, grouped->places.positions[row]);
-    grouped_entry(entry, grouped, (int32_t)row, turns);
-    cache_store(&grouped->cache, &grouped->places, (int32_t)row, entry);
+    if (grouped->keys.in) {
+        grouped_entry(entry, grouped, (int32_t)row, turns);
+        cache_store(&grouped->cache, &grouped->places, (int32_t)row, entry);
+    }
     if (!grouped->queries.in)
         return;
     const int32_t width = grouped->n_heads * grouped->head_dims;

@@ -42,6 +42,15 @@ void cpu_normalize(cpu_context *cpu, const op *operation) {
     for_each_row(cpu, operation, normalize_row);
 }
 
+static void epilogue_row(void *context, size_t row, int thread) {
+    (void)thread;
+    epilogue_apply(&((const row_args *)context)->operation->epilogue, (int32_t)row);
+}
+
+void cpu_epilogue(cpu_context *cpu, const op *operation) {
+    for_each_row(cpu, operation, epilogue_row);
+}
+
 static void sample_row(void *context, size_t row, int thread) {
     (void)thread;
     sample_choose(&((const row_args *)context)->operation->sample, (int32_t)row);

@@ -8,6 +8,7 @@ enum class Cores { MMA, WGMMA };
 
 void run_embed(backend *, const op *);
 void run_normalize(backend *, const op *);
+void run_epilogue(backend *, const op *);
 
 void run_project(Device &, const op &, Cores);
 void run_project_by_strips(Device &, const op &);

@@ -1,4 +1,5 @@
-/* `embed` and `normalize`. */
+/* `embed`, `normalize` and `epilogue`. */
+#include "backend/cuda/clamp.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/weights/blocks.cuh"
 #include "backend/cuda/weights/packed.cuh"
@@ -95,6 +96,45 @@ __global__ void normalize(normalize_op n) {
         out[i] = n.norm.weight ? in[i] * factor * n.norm.weight[i] : in[i];
 }
 
+constexpr int EPILOGUE_WARPS = 4;
+
+/* A warp takes one head, and a lane both dimensions of each of its pairs. */
+__global__ void epilogue(epilogue_op e, size_t n_all_heads) {
+    take_turn();
+    const size_t index = (size_t)blockIdx.x * EPILOGUE_WARPS + warp_index();
+    if (index >= n_all_heads)
+        return;
+    const int n = e.head_dims, first = index % e.n_heads * n;
+    float *x = e.x + index * n;
+    const auto biased = [&](int i) { return x[i] + (e.bias ? e.bias[first + i] : 0); };
+    float total = 0, squares = 0;
+    for (int i = lane_index(); e.norm_bias && i < n; i += 32)
+        total += biased(i);
+    const float mean = warp_sum(total) / (float)n;
+    for (int i = lane_index(); e.norm.weight && i < n; i += 32)
+        squares += (biased(i) - mean) * (biased(i) - mean);
+    const float factor = norm_factor(e.norm, warp_sum(squares), n);
+    const auto normed = [&](int i) {
+        return (biased(i) - mean) * factor * (e.norm.weight ? e.norm.weight[i] : 1) +
+               (e.norm_bias ? e.norm_bias[i] : 0);
+    };
+    const auto activated = [&](int i, float value) {
+        if (e.gelu)
+            value *= 0.5F * (1 + erff(value * (float)M_SQRT1_2));
+        if (!e.gates)
+            return value;
+        return swiglu(e.gates[index * n + i] + (e.gate_bias ? e.gate_bias[first + i] : 0), value,
+                      e.limit);
+    };
+    for (int i = lane_index(); i < n / 2; i += 32) {
+        const float u = normed(i), v = normed(i + n / 2);
+        const float2 turn =
+            e.rotations ? ((const float2 *)(e.rotations + index / e.n_heads * n))[i] : float2{1, 0};
+        x[i] = activated(i, e.rotations ? u * turn.x - v * turn.y : u);
+        x[i + n / 2] = activated(i + n / 2, e.rotations ? u * turn.y + v * turn.x : v);
+    }
+}
+
 } // namespace
 
 void run_embed(backend *base, const op *o) {
@@ -105,4 +145,10 @@ void run_embed(backend *base, const op *o) {
 
 void run_normalize(backend *base, const op *o) {
     device_of(base).launch(normalize, o->n_rows, 512, 0, o->normalize);
+}
+
+void run_epilogue(backend *base, const op *o) {
+    const size_t n_all_heads = (size_t)o->n_rows * o->epilogue.n_heads;
+    device_of(base).launch(epilogue, CEIL_DIV(n_all_heads, EPILOGUE_WARPS), EPILOGUE_WARPS * 32, 0,
+                           o->epilogue, n_all_heads);
 }

@@ -83,6 +83,7 @@ constexpr Cores MMA = Cores::MMA, WGMMA = Cores::WGMMA;
 const variant variants[] = {
     {OP_EMBED, "rows", SERVES_BOTH, nullptr, nullptr, run_embed},
     {OP_NORMALIZE, "rows", SERVES_BOTH, nullptr, nullptr, run_normalize},
+    {OP_EPILOGUE, "rows", SERVES_BOTH, nullptr, nullptr, run_epilogue},
 
     {OP_PROJECT, "wgmma", SERVES_BOTH, wgmma_unsupported, project_bytes, with<run_project, WGMMA>},
     {OP_PROJECT, "bulk", SERVES_BOTH, bulk_unsupported, project_bytes, with<run_project, MMA>},

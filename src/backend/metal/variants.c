@@ -15,6 +15,7 @@ SLOTS_UNSUPPORTED(8)
 
 ENCODED(embed)
 ENCODED(normalize)
+ENCODED(epilogue)
 ENCODED(project)
 ENCODED(index)
 ENCODED(attend)
@@ -31,6 +32,7 @@ ENCODED(sample)
 static const variant variants[] = {
     {OP_EMBED, "rows", SERVES_BOTH, shaders_inputs_unsupported, BY(embed)},
     {OP_NORMALIZE, "rows", SERVES_BOTH, shaders_normalize_unsupported, BY(normalize)},
+    {OP_EPILOGUE, "rows", SERVES_BOTH, NULL, BY(epilogue)},
 
     {OP_PROJECT, "matvec", SERVES_DECODE, shaders_inputs_unsupported, BY(project)},
     {OP_PROJECT, "tiles", SERVES_PREFILL, shaders_inputs_unsupported, BY(project)},

@@ -11,6 +11,7 @@
     X(normalize_rows)                                                                              \
     X(choose_experts)                                                                              \
     X(add_slots)                                                                                   \
+    X(apply_epilogue)                                                                              \
     X(prepare_heads)                                                                               \
     X(select_positions)                                                                            \
     X(pool_keys)                                                                                   \
@@ -54,6 +55,12 @@ typedef struct {
     int32_t width, out_stride, n_threads, gathers, has_weight;
     float eps;
 } normalize_arguments;
+
+typedef struct {
+    int32_t n_heads, head_dims;
+    int32_t has_bias, has_norm, has_norm_bias, has_rotations, has_gelu, has_gates, has_gate_bias;
+    float eps, limit;
+} epilogue_arguments;
 
 typedef struct {
     int32_t width, n_slots;

@@ -9,6 +9,7 @@ enum { FEW_ROWS = 16 };
 
 void encode_embed(encoding *);
 void encode_normalize(encoding *);
+void encode_epilogue(encoding *);
 void encode_project(encoding *);
 void encode_index(encoding *);
 void encode_attend(encoding *);

@@ -32,6 +32,25 @@ void encode_normalize(encoding *e) {
     normalize_rows(e, &e->op->normalize);
 }
 
+void encode_epilogue(encoding *e) {
+    const epilogue_op *o = &e->op->epilogue;
+    const epilogue_arguments a = {.n_heads = o->n_heads,
+                                  .head_dims = o->head_dims,
+                                  .has_bias = o->bias != NULL,
+                                  .has_norm = o->norm.weight != NULL,
+                                  .has_norm_bias = o->norm_bias != NULL,
+                                  .has_rotations = o->rotations != NULL,
+                                  .has_gelu = o->gelu,
+                                  .has_gates = o->gates != NULL,
+                                  .has_gate_bias = o->gate_bias != NULL,
+                                  .eps = o->norm.eps,
+                                  .limit = o->limit};
+    launch_kernel(e, &(launch){KERNEL_apply_epilogue, ARGUMENTS(a),
+                               BUFFERS(o->x, o->bias, o->norm.weight, o->norm_bias, o->rotations,
+                                       o->gates, o->gate_bias),
+                               .n_groups = {o->n_heads, e->op->n_rows}, .n_threads = SIMD_LANES});
+}
+
 void encode_embed(encoding *e) {
     const embed_op *o = &e->op->embed;
     const embed_arguments a = {layout_of(&o->table), o->scale};

@@ -36,6 +36,9 @@ struct Grouped : grouped_op {
         log_masses = scratch.take<float>(n_partials);
     }
 
+    HOST_DEVICE int n_stored_heads() const {
+        return keys.in ? 2 * n_groups : 0;
+    }
     HOST_DEVICE bool is_decode() const {
         return split_keys == 0;
     }
@@ -97,7 +100,7 @@ __global__ void __launch_bounds__(MOST_HEAD_DIMS)
     await_earlier_kernels();
     for (int at = blockIdx.y * warp_count() + warp_index(); at < n_all_heads;
          at += gridDim.y * warp_count()) {
-        const int head = at - 2 * g.n_groups;
+        const int head = at - g.n_stored_heads();
         if (head >= 0)
             prepare_head(g, g.queries, g.n_heads, head, turns, [&](int i, float value) {
                 if (g.cache.rotated)
@@ -400,7 +403,7 @@ void run_grouped(backend *base, const op *o) {
     if (o->pass == PASS_PREFILL)
         split_chunk(g, device);
     /* A warp has one head in decode, and in prefill enough of them to repay the sines. */
-    const int n_all_heads = 2 * g.n_groups + (g.queries.in ? g.n_heads : 0);
+    const int n_all_heads = g.n_stored_heads() + (g.queries.in ? g.n_heads : 0);
     const int block_heads = MOST_HEAD_DIMS / 32 * (g.is_decode() ? 1 : 5);
     device.launch(prepare, dim3(g.n_rows, CEIL_DIV(n_all_heads, block_heads)), MOST_HEAD_DIMS, 0, g,
                   n_all_heads);

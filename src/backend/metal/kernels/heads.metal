@@ -80,3 +80,52 @@ kernel void prepare_heads(constant prepare_arguments &a, device uint8_t *out,
            ulong(head % a.group_heads) * a.out_head_bytes + a.out_skipped_bytes;
     encode_row(TYPE, out, values, a.width, lane);
 }
+
+/* Metal has no error function. This is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7. */
+INLINE float gelu(float x) {
+    const float t = 1.0F / (1.0F + 0.3275911F * 0.70710678F * fabs(x));
+    const float series =
+        0.254829592F +
+        t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+    const float tail = 0.5F * t * series * precise::exp(-0.5F * x * x);
+    return x * (x < 0.0F ? tail : 1.0F - tail);
+}
+
+/* One simdgroup takes a head, and a lane both dimensions of each of its pairs. Grid: heads, rows.
+ */
+kernel void apply_epilogue(constant epilogue_arguments &a, device float *x,
+                           device const float *bias, device const float *weight,
+                           device const float *norm_bias, device const float *rotations,
+                           device const float *gates, device const float *gate_bias, THREAD_PLACE) {
+    const int n = a.head_dims, n_pairs = n / 2, first = int(group.x) * n;
+    const ulong start = ulong(group.y) * ulong(a.n_heads * n) + ulong(first);
+    x += start;
+    float total = 0.0F, squares = 0.0F;
+    for (int i = lane; i < n_pairs; i += SIMD_LANES)
+        for (int at = i; at < n; at += n_pairs) {
+            if (a.has_bias)
+                x[at] += bias[first + at];
+            total += x[at];
+        }
+    const float mean = a.has_norm_bias ? simd_sum(total) / float(n) : 0.0F;
+    for (int i = lane; a.has_norm && i < n_pairs; i += SIMD_LANES)
+        for (int at = i; at < n; at += n_pairs)
+            squares += (x[at] - mean) * (x[at] - mean);
+    const float scale = precise::rsqrt(simd_sum(squares) / float(n) + a.eps);
+    for (int i = lane; i < n_pairs; i += SIMD_LANES) {
+        for (int at = i; a.has_norm && at < n; at += n_pairs)
+            x[at] = (x[at] - mean) * scale * weight[at] + (a.has_norm_bias ? norm_bias[at] : 0.0F);
+        if (a.has_rotations) {
+            device const float *turn = rotations + ulong(group.y) * ulong(n) + ulong(2 * i);
+            const float u = x[i], v = x[i + n_pairs];
+            x[i] = u * turn[0] - v * turn[1];
+            x[i + n_pairs] = u * turn[1] + v * turn[0];
+        }
+        for (int at = i; a.has_gelu && at < n; at += n_pairs)
+            x[at] = gelu(x[at]);
+        for (int at = i; a.has_gates && at < n; at += n_pairs)
+            x[at] =
+                gated(gates[start + ulong(at)] + (a.has_gate_bias ? gate_bias[first + at] : 0.0F),
+                      x[at], a.limit);
+    }
+}
