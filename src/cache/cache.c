@@ -95,7 +95,7 @@ void cache_limit_checkpoint(page_cache *self, int32_t page, int32_t n_rows) {
 }
 
 /* Gives the page an unused checkpoint, or else the least recently used, to be written. */
-static void attach_checkpoint(page_cache *self, int32_t page, int32_t n_rows) {
+static void attach_checkpoint(page_cache *self, int32_t page, int32_t n_rows, int32_t position) {
     int32_t oldest = 0;
     for (int32_t i = 1; i < self->shape.n_checkpoints; i++)
         if (self->checkpoints[i].last_use < self->checkpoints[oldest].last_use)
@@ -104,15 +104,16 @@ static void attach_checkpoint(page_cache *self, int32_t page, int32_t n_rows) {
         if (self->pages[other].checkpoint == oldest)
             cache_limit_checkpoint(self, other, 0);
     self->checkpoints[oldest].n_users = 1;
+    self->checkpoints[oldest].position = position;
     self->pages[page].checkpoint = oldest;
     self->pages[page].checkpoint_rows = n_rows;
     mark_used(self, page);
 }
 
-void cache_save_checkpoint(page_cache *self, int32_t page, int32_t n_rows, int32_t slot) {
+void cache_save_checkpoint(page_cache *self, int32_t page, int32_t length, int32_t slot) {
     if (self->pages[page].checkpoint != NO_CHECKPOINT)
         return;
-    attach_checkpoint(self, page, n_rows);
+    attach_checkpoint(self, page, (length - 1) % PAGE_ROWS + 1, length);
     copy_unit(self, UNIT_STATE, checkpoint_unit(self, page), slot);
 }
 
@@ -161,7 +162,13 @@ gloam_status cache_read_page(void *bytes, page_cache *self, int32_t page, int32_
         return GLOAM_OK;
     char *states = (char *)bytes + storage->sizes.page[n_rows];
     memcpy(states + storage->sizes.state, &self->pages[page].checkpoint_rows, sizeof(int32_t));
-    const cache_command read = {CACHE_READ, UNIT_STATE, checkpoint_unit(self, page), .to = states};
+    const int32_t position = self->checkpoints[self->pages[page].checkpoint].position;
+    const cache_command read = {CACHE_READ,
+                                UNIT_STATE,
+                                checkpoint_unit(self, page),
+                                .count = position,
+                                .read_options = position ? options & READ_HIDING_NEXT_TOKEN : 0,
+                                .to = states};
     return storage->apply(storage, read, error);
 }
 
@@ -178,7 +185,7 @@ int32_t cache_write_page(page_cache *self, const void *bytes, size_t n_bytes, in
     storage->apply(storage, rows, NULL);
     if (checkpoint_rows == 0)
         return page;
-    attach_checkpoint(self, page, checkpoint_rows);
+    attach_checkpoint(self, page, checkpoint_rows, 0);
     const cache_command states = {CACHE_WRITE, UNIT_STATE, checkpoint_unit(self, page),
                                   .from = (const char *)bytes + row_bytes};
     storage->apply(storage, states, NULL);

@@ -22,7 +22,8 @@ typedef struct {
 } cache_page;
 
 typedef struct {
-    int32_t n_users; /* pages */
+    int32_t n_users;  /* pages */
+    int32_t position; /* in its sequence; 0 if it was stored, and so has nothing left to hide */
     uint64_t last_use;
 } cache_checkpoint;
 
@@ -55,9 +56,9 @@ void cache_release_page(page_cache *, int32_t page);
 
 /* ---- Checkpoints ---- */
 
-/* Gives the page a checkpoint of the slot's states, which have seen its first n_rows positions. A
- * page that has one keeps it. */
-void cache_save_checkpoint(page_cache *, int32_t page, int32_t n_rows, int32_t slot);
+/* Gives the page a checkpoint of the slot's states, which have seen `length` positions, the last of
+ * them in this page. A page that has one keeps it. */
+void cache_save_checkpoint(page_cache *, int32_t page, int32_t length, int32_t slot);
 
 /* Gives the page the checkpoint of another page of the same text, unless it has one. */
 void cache_share_checkpoint(page_cache *, int32_t page, int32_t from);

@@ -49,7 +49,8 @@ void cache_memory_begin(cache_memory *self, arena *memory, backend *device, cach
     self->sizes = (cache_sizes){0};
     self->n_regions = 0;
     self->page_tables = arena_take(memory, n_table_entries(&shape) * sizeof(int32_t));
-    const region stream = {{.type = TYPE_F32, .width = width}, UNIT_STREAM, STREAM_ROWS, false};
+    const region stream = {
+        {.type = TYPE_F32, .width = width}, UNIT_STREAM, .n_unit_rows = STREAM_ROWS};
     if (shape.has_stream)
         self->stream = add_region(self, memory, stream, cache_n_slots(&shape))->rows.data;
 }
@@ -61,17 +62,18 @@ cache_rows cache_memory_add(cache_memory *self, arena *memory, region_shape decl
         return (cache_rows){0};
     if (declared.kind == REGION_STATE) {
         rows.width += shape->undo_rows * declared.undo_width;
-        const region *state = add_region(self, memory, (region){rows, UNIT_STATE, 1, is_mtp},
-                                         cache_n_slots(shape) + shape->n_checkpoints);
+        const region *state =
+            add_region(self, memory, (region){rows, UNIT_STATE, 1, is_mtp, declared},
+                       cache_n_slots(shape) + shape->n_checkpoints);
         self->sizes.state += unit_bytes(state);
         return state->rows;
     }
     rows.pooled = declared.kind == REGION_GROUPS && declared.group_size == POOL_SIZE;
     const int32_t group_size = declared.kind == REGION_GROUPS ? declared.group_size : 1;
     assert(PAGE_ROWS % group_size == 0);
-    const region *paged =
-        add_region(self, memory, (region){rows, UNIT_PAGE, PAGE_ROWS / group_size, is_mtp},
-                   shape->n_pages + shape->has_null_slot);
+    const region *paged = add_region(
+        self, memory, (region){rows, UNIT_PAGE, PAGE_ROWS / group_size, is_mtp, declared},
+        shape->n_pages + shape->has_null_slot);
     for (int32_t n = 1; n <= PAGE_ROWS; n++)
         self->sizes.page[n] += stored_bytes(paged, n);
     return paged->rows;
@@ -189,6 +191,16 @@ static void hide_last_row(char *rows, size_t bytes, size_t row_bytes) {
         memset(last, 0, row_bytes);
 }
 
+static void hide_other_tokens(char *unit, size_t bytes, const region *part, int32_t undo_rows,
+                              int32_t position) {
+    if (part->is_mtp && part->unit == UNIT_PAGE)
+        hide_last_row(unit, bytes, part->rows.row_bytes);
+    else if (part->is_mtp)
+        memset(unit, 0, bytes);
+    else if (part->declared.scrub)
+        part->declared.scrub(unit, &part->declared, undo_rows, position);
+}
+
 gloam_status cache_memory_apply(const cache_memory *self, cache_command command,
                                 gloam_error *error) {
     backend *device = self->backend;
@@ -213,8 +225,9 @@ gloam_status cache_memory_apply(const cache_memory *self, cache_command command,
             TRY((command.read_options & READ_CONCURRENTLY
                      ? device->read_concurrently
                      : device->read)(device, (char *)command.to + offset, address, bytes, error));
-        if (command.read_options & READ_HIDING_NEXT_TOKEN && part->is_mtp && bytes > 0)
-            hide_last_row((char *)command.to + offset, bytes, part->rows.row_bytes);
+        if (command.read_options & READ_HIDING_NEXT_TOKEN && bytes > 0)
+            hide_other_tokens((char *)command.to + offset, bytes, part, self->shape.undo_rows,
+                              command.count);
         offset += bytes;
     }
     return GLOAM_OK;

@@ -19,6 +19,7 @@ typedef struct {
     cache_unit unit;
     int32_t n_unit_rows;
     bool is_mtp; /* Its rows also depend on the token after their position. */
+    region_shape declared;
 } region;
 
 typedef struct {

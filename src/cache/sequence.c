@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/random.h"
+#include "vision/image.h"
 
 gloam_status sequence_open(sequence *self, page_cache *cache, int32_t slot, int32_t n_vocabulary,
                            gloam_error *error) {
@@ -62,7 +63,7 @@ gloam_status sequence_check_tokens(const sequence *self, int32_t n_held, const i
         return FAIL(error, GLOAM_ERROR_CONTEXT, "prompt is too long: %lld tokens > %d maximum",
                     (long long)n_held + n_tokens, context);
     for (int32_t i = 0; tokens && i < n_tokens; i++)
-        if (tokens[i] < 0 || tokens[i] >= self->n_vocabulary)
+        if ((tokens[i] < 0 && !is_image_token(tokens[i])) || tokens[i] >= self->n_vocabulary)
             return FAIL(error, GLOAM_ERROR_INPUT, "token %d is outside the vocabulary of %d",
                         tokens[i], self->n_vocabulary);
     return GLOAM_OK;
@@ -168,8 +169,7 @@ void sequence_checkpoint(sequence *self) {
     if (!cache_has_states(self->cache) || sequence_is_started(self) || self->length == 0 ||
         self->state_last != self->length)
         return;
-    const int32_t index = (self->length - 1) / PAGE_ROWS;
-    cache_save_checkpoint(self->cache, self->pages[index], self->length - index * PAGE_ROWS,
+    cache_save_checkpoint(self->cache, self->pages[(self->length - 1) / PAGE_ROWS], self->length,
                           self->slot);
 }
 

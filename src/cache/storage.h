@@ -55,10 +55,11 @@ typedef enum {
     CACHE_FILL
 } cache_action;
 
-/* Options of CACHE_READ for a page. */
+/* Options of CACHE_READ. */
 enum {
     /* An MTP block's last row tells which token follows the page. This replaces it, which can
-     * change later drafts, but never the text. */
+     * change later drafts, but never the text. Of states that have seen `count` positions, it also
+     * zeroes what other tokens have left in them. */
     READ_HIDING_NEXT_TOKEN = 1,
     /* Does not wait for the batch that is running, so all earlier writes to the page must have
      * ended. It needs backend.read_concurrently. */

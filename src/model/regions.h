@@ -21,13 +21,17 @@ typedef enum {
     REGION_STATE
 } region_kind;
 
-typedef struct {
+typedef struct region_shape {
     region_kind kind;
     tensor_type type;
     int32_t width;      /* It is 0 if the layer lacks this region. */
     int32_t group_size; /* For REGION_GROUPS. It divides PAGE_ROWS. */
     int32_t undo_width; /* For REGION_STATE. */
     bool rotated;       /* See cache_rows. */
+    int32_t part_width; /* For `scrub`, the width of a head or a key. */
+    /* Zeroes what a continuation from `position` does not read of a state in the host's memory. It
+     * stems from later tokens, or from the sequence that had the state before. May be NULL. */
+    void (*scrub)(char *state, const struct region_shape *, int32_t undo_rows, int32_t position);
 } region_shape;
 
 /* Indices of a layer's regions. */

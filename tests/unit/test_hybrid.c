@@ -117,6 +117,57 @@ static void first_drafts_are_the_goldens(void **state) {
     }
 }
 
+/* The first page with its checkpoint at `length`, after the slot has held the text at `other`, and
+ * after n_rejected tokens of that text have been taken back. */
+static buffer save_page(rig *self, int32_t length, const int32_t *other, int32_t n_rejected) {
+    const int32_t last[] = {self->text[length - 1], other[0], other[1], other[2]};
+    rig_start(self, (engine_options){.context = 64, .draft = 3});
+    rig_prefill(self, self->sequence, other, 9);
+    free(rig_logits(self, self->sequence, other + 9, 4, PASS_DECODE));
+    sequence_truncate(self->sequence, 0);
+    rig_prefill(self, self->sequence, self->text, length - 1);
+    free(rig_logits(self, self->sequence, last, 1 + n_rejected,
+                    n_rejected ? PASS_DECODE : PASS_PREFILL));
+    assert_int_equal(sequence_truncate(self->sequence, length), length);
+    assert_ok(engine_settle(self->engine, self->sequence, other[0], NULL), NULL);
+    sequence_checkpoint(self->sequence);
+    page_cache *cache = engine_cache(self->engine);
+    const int32_t page = sequence_hold_page(self->sequence, 0);
+    buffer saved = {0};
+    void *bytes = buffer_extend(&saved, cache_page_bytes(cache, page, length));
+    assert_ok(cache_read_page(bytes, cache, page, length, READ_HIDING_NEXT_TOKEN, NULL), NULL);
+    cache_release_page(cache, page);
+    return saved;
+}
+
+static void a_saved_checkpoint_holds_nothing_of_other_tokens(void **state) {
+    enum { N_AFTER = 5 };
+    static const int32_t cases[][2] = {{2, 0}, {38, 0}, {39, 2}, {40, 3}};
+    rig *self = rig_of(state);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const int32_t length = cases[i][0];
+        buffer one = save_page(self, length, self->text + 100, cases[i][1]);
+        buffer other = save_page(self, length, self->text + 150, cases[i][1]);
+        assert_int_equal(one.length, other.length);
+        assert_true(memcmp(one.data, other.data, one.length) == 0);
+
+        float *stayed = rig_logits(self, self->sequence, self->text + length, N_AFTER, PASS_DECODE);
+        sequence_truncate(self->sequence, 0);
+        page_cache *cache = engine_cache(self->engine);
+        const int32_t page = cache_write_page(cache, one.data, one.length, length);
+        sequence_put_page(self->sequence, 0, page, self->text, length);
+        cache_release_page(cache, page);
+        assert_int_equal(sequence_truncate(self->sequence, length), length);
+        float *restored =
+            rig_logits(self, self->sequence, self->text + length, N_AFTER, PASS_DECODE);
+        assert_memory_equal(stayed, restored, N_AFTER * ROW_BYTES);
+        free(stayed);
+        free(restored);
+        buffer_free(&one);
+        buffer_free(&other);
+    }
+}
+
 static void a_batch_gives_each_sequence_its_own_logits(void **state) {
     enum { N_SEQUENCES = 3, N_STEP = 3 };
     static const int32_t starts[N_SEQUENCES] = {2, 37, 14};
@@ -225,6 +276,7 @@ int main(int argc, char **argv) {
         WITH(rejected_drafts_leave_no_trace, "ref"),
         WITH(rejected_drafts_leave_no_trace, "cpu"),
         WITH(first_drafts_are_the_goldens, "ref"),
+        WITH(a_saved_checkpoint_holds_nothing_of_other_tokens, "cpu"),
         WITH(a_batch_gives_each_sequence_its_own_logits, "ref"),
         WITH(a_batch_gives_each_sequence_its_own_logits, "cpu"),
         WITH(the_model_passes_its_checks, "cpu"),
