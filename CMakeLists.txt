@@ -36,10 +36,10 @@ else()
   set(system_libraries PkgConfig::SYSTEM Threads::Threads ${CMAKE_DL_LIBS} m)
 endif()
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl
-  libsodium libxxhash)
+  libsodium libxxhash libpng libjpeg libwebp libwebpdemux)
 
 # The library: every folder of src/ below the command line.
-set(folders base quant format text ops backend model cache executor engine runtime check api convert hub)
+set(folders base quant format vision text ops backend model cache executor engine runtime check api convert hub)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${folders})
 list(FILTER library_sources EXCLUDE REGEX "/src/backend/(metal|vulkan)/")

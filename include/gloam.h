@@ -46,6 +46,9 @@ typedef struct gloam_model gloam_model;
 typedef struct {
     size_t size;
     const char *draft_path; /* a GGUF file with the MTP block, for a model that lacks it */
+    /* The file of GLM-5.3-Flash's vision encoder. By default one beside the model's is taken. */
+    const char *mmproj_path;
+    bool no_mmproj; /* saves the encoder's memory, and images are then refused */
 } gloam_model_options;
 
 /* `path` is a GGUF file, or any part of a split one. */
@@ -81,9 +84,19 @@ typedef struct {
     const char *content; /* UTF-8; none of it becomes a control token */
 } gloam_message;
 
+typedef struct gloam_image gloam_image; /* see Images, below */
+
+typedef struct {
+    const gloam_image *image;
+    size_t message; /* its index; the assistant's cannot have images */
+    size_t offset;  /* in the bytes of its content; 0, before the text, suits a lone image */
+} gloam_chat_image;
+
 typedef struct {
     size_t size;
     bool no_thinking; /* otherwise the answer starts with reasoning, which ends at "</think>" */
+    const gloam_chat_image *images; /* those of one message in their order */
+    size_t n_images;
 } gloam_chat_options;
 
 /* The prompt for the assistant's next turn, in the model's own format. */
@@ -128,6 +141,15 @@ typedef struct {
 
 /* Where it runs, and what it has done. The result lasts until the next call on the engine. */
 const gloam_engine_info *gloam_engine_describe(gloam_engine *);
+
+/* ---- Images ---- */
+
+/* Checks and copies a PNG, JPEG or WebP file. It fails if the engine's model has no vision encoder.
+ * In a prompt, an image is a run of negative ids, which follow from its pixels. It must be open
+ * when that prompt is started or submitted, and may be closed at any time after. */
+gloam_status gloam_image_open(gloam_image **opened, gloam_engine *, const void *bytes, size_t size,
+                              gloam_error *error);
+void gloam_image_close(gloam_image *);
 
 /* ---- Sequences ---- */
 

@@ -17,7 +17,7 @@ from source_files import read_sources
 from system_calls import find_system_calls
 
 LAYERS = """
-    base quant format text ops backend model cache executor engine runtime
+    base quant format vision text ops backend model cache executor engine runtime
     check api convert hub server cluster cli
 """.split()
 PRIVATE = (

@@ -29,6 +29,9 @@ for group; do
         need libmicrohttpd-dev libmicrohttpd pkg-config --exists libmicrohttpd
         need libsodium-dev libsodium pkg-config --exists libsodium
         need libxxhash-dev xxhash pkg-config --exists libxxhash
+        need libpng-dev libpng pkg-config --exists libpng
+        need libjpeg-dev jpeg-turbo pkg-config --exists libjpeg
+        need libwebp-dev webp pkg-config --exists libwebp libwebpdemux
         need libcurl4-openssl-dev - pkg-config --exists libcurl
         need libedit-dev - pkg-config --exists libedit
         ;;

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from source_files import SourceFile, line_at
 
-STANDARD = """assert ctype errno float inttypes limits math stdalign stdarg stdatomic stdbool
+STANDARD = """assert ctype errno float inttypes limits math setjmp stdalign stdarg stdatomic stdbool
     stddef stdint stdio stdlib string time"""
 # These reach no further than the compiler: comparisons of strings, macros for lists, intrinsics.
 EXTENSIONS = "strings sys/queue immintrin arm_neon"
-LIBRARIES = "gloam jansson pcre2 utf8proc sodium xxhash microhttpd curl/curl mpi"
+LIBRARIES = """gloam jansson pcre2 utf8proc sodium xxhash microhttpd curl/curl mpi
+    png jpeglib jerror webp/demux"""
 HEADERS = {f"{name}.h" for name in f"{STANDARD} {EXTENSIONS} {LIBRARIES}".split()}
 CPP_HEADER = re.compile(r"(?!(thread|mutex|condition_variable|filesystem|fstream|csignal)$)\w+")
 DRIVERS = {"backend/cuda/": ("cuda",), "backend/metal/": ("Metal/", "Foundation/")}

@@ -10,12 +10,14 @@ from __future__ import annotations
 import json
 import os
 import threading
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_void_p, pointer
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _library as c
@@ -31,9 +33,17 @@ Prompt = str | Sequence[int]
 """Token ids, or a raw text in which special tokens are parsed."""
 
 
-class Message(TypedDict):
+class _TextMessage(TypedDict):
     role: str  # "system", "user" or "assistant"
     content: str
+
+
+class Message(_TextMessage, total=False):
+    images: Sequence[bytes | str | os.PathLike[str]]  # files or their paths; they precede the text
+
+
+class _ChatPrompt(list[int]):
+    """Token ids whose images stay open for as long as this list exists."""
 
 
 class Options(TypedDict, total=False):
@@ -135,6 +145,8 @@ class Model:
         n_sequences: int = 8,
         drafts: bool = True,
         draft_path: str | os.PathLike[str] | None = None,
+        mmproj_path: str | os.PathLike[str] | None = None,
+        vision: bool = True,
         vram_bytes: int = 0,
         ram_bytes: int = 0,
         fixed_placement: bool = False,
@@ -144,8 +156,13 @@ class Model:
         self._unread: dict[int, deque[_Event]] = {}  # by request
         # The collector may end a stream in the middle of any call, so requests are closed later.
         self._finished: list[int] = []
+        self._images: set[int] = set()
+        self._unused_images: list[list[int]] = []
         files = c.make_options(
-            c.gloam_model_options, draft_path=draft_path and os.fsencode(draft_path)
+            c.gloam_model_options,
+            draft_path=draft_path and os.fsencode(draft_path),
+            mmproj_path=mmproj_path and os.fsencode(mmproj_path),
+            no_mmproj=not vision,
         )
         settings = c.make_options(
             c.gloam_engine_options,
@@ -170,6 +187,8 @@ class Model:
         with self._lock:
             while self._unread:
                 library.gloam_request_close(self._unread.popitem()[0])
+            while self._images:
+                library.gloam_image_close(self._images.pop())
             library.gloam_engine_close(self._engine)
             library.gloam_model_close(self._model)
             self._model, self._engine = c_void_p(), c_void_p()
@@ -189,13 +208,29 @@ class Model:
         return self._tokens("gloam_tokenize", encoded, len(encoded), parse_special)
 
     def chat_prompt(self, messages: Sequence[Message], *, thinking: bool = True) -> list[int]:
-        """The prompt for the assistant's next turn. No message's text becomes a special token."""
-        if unknown := {key for message in messages for key in message} - {"role", "content"}:
-            raise ValueError(f"a message has only a role and content, not {sorted(unknown)}")
+        """The prompt for the assistant's next turn. No message's text becomes a special token.
+
+        An image is a run of negative ids, which mean it only while the returned list exists.
+        """
+        if unknown := {key for one in messages for key in one} - {"role", "content", "images"}:
+            raise ValueError(f"a message has a role, content and images, not {sorted(unknown)}")
+        prompt, images = _ChatPrompt(), list[int]()
+        weakref.finalize(prompt, self._unused_images.append, images)
+        placed = []
+        for index, message in enumerate(messages):
+            for file in message.get("images", ()):
+                images.append(self._open_image(file))
+                placed.append(c.gloam_chat_image(images[-1], index, 0))
         pairs = [(c.c_string(one["role"]), c.c_string(one["content"])) for one in messages]
-        options = c.make_options(c.gloam_chat_options, no_thinking=not thinking)
+        options = c.make_options(
+            c.gloam_chat_options,
+            no_thinking=not thinking,
+            images=(c.gloam_chat_image * len(placed))(*placed),
+            n_images=len(placed),
+        )
         listed = (c.gloam_message * len(pairs))(*(c.gloam_message(*pair) for pair in pairs))
-        return self._tokens("gloam_chat_prompt", listed, len(pairs), byref(options))
+        prompt += self._tokens("gloam_chat_prompt", listed, len(pairs), byref(options))
+        return prompt
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return self.generate_batch([prompt], **options)[0]
@@ -236,7 +271,19 @@ class Model:
                 request = self._finished.pop()
                 del self._unread[request]
                 library.gloam_request_close(request)
+            while self._unused_images:
+                for image in self._unused_images.pop():
+                    self._images.remove(image)
+                    library.gloam_image_close(image)
             yield
+
+    def _open_image(self, file: bytes | str | os.PathLike[str]) -> int:
+        data, image = file if isinstance(file, bytes) else Path(file).read_bytes(), c_void_p()
+        with self._turn():
+            c.call("gloam_image_open", byref(image), self._engine, data, len(data))
+            assert image.value
+            self._images.add(image.value)
+        return image.value
 
     def _tokens(self, function: str, *arguments: object) -> list[int]:
         tokens = c.gloam_tokens()

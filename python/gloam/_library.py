@@ -29,7 +29,12 @@ class gloam_error(Structure):
 
 
 class gloam_model_options(Structure):
-    _fields_ = [("size", c_size_t), ("draft_path", c_char_p)]
+    _fields_ = [
+        ("size", c_size_t),
+        ("draft_path", c_char_p),
+        ("mmproj_path", c_char_p),
+        ("no_mmproj", c_bool),
+    ]
 
 
 class gloam_tokens(Structure):
@@ -40,8 +45,17 @@ class gloam_message(Structure):
     _fields_ = [("role", c_char_p), ("content", c_char_p)]
 
 
+class gloam_chat_image(Structure):
+    _fields_ = [("image", c_void_p), ("message", c_size_t), ("offset", c_size_t)]
+
+
 class gloam_chat_options(Structure):
-    _fields_ = [("size", c_size_t), ("no_thinking", c_bool)]
+    _fields_ = [
+        ("size", c_size_t),
+        ("no_thinking", c_bool),
+        ("images", POINTER(gloam_chat_image)),
+        ("n_images", c_size_t),
+    ]
 
 
 class gloam_engine_options(Structure):
@@ -123,6 +137,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "gloam_engine_open": [c_int, P, P, P, P],
     "gloam_engine_close": [None, P],
     "gloam_engine_describe": [POINTER(gloam_engine_info), P],
+    "gloam_image_open": [c_int, P, P, c_char_p, c_size_t, P],
+    "gloam_image_close": [None, P],
     "gloam_request_submit": [c_int, P, P, P, c_size_t, P, P],
     "gloam_request_close": [None, P],
     "gloam_engine_next_event": [c_int, P, P, P],

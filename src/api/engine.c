@@ -41,6 +41,7 @@ void gloam_engine_close(gloam_engine *self) {
         return;
     runtime_close(self->runtime);
     engine_close(self->inner);
+    image_list_free(&self->images);
     free(self);
 }
 
@@ -63,7 +64,8 @@ const gloam_engine_info *gloam_engine_describe(gloam_engine *self) {
     return &self->info;
 }
 
-gloam_status api_begin_request(runtime_request *request, const int32_t *prompt, size_t n_prompt,
+gloam_status api_begin_request(runtime_request *request, const gloam_engine *owner,
+                               const int32_t *prompt, size_t n_prompt,
                                const gloam_sampling_options *options, gloam_error *error) {
     gloam_sampling_options wanted;
     TRY(options_read(&wanted, sizeof wanted, options, error));
@@ -79,6 +81,7 @@ gloam_status api_begin_request(runtime_request *request, const int32_t *prompt, 
                                           .top_k = wanted.top_k};
     if (n_prompt == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "the prompt is empty");
+    TRY(image_list_place(&request->images, &owner->images, prompt, n_prompt, error));
     return token_list_append(&request->tokens, prompt, n_prompt, error);
 }
 

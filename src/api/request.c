@@ -24,7 +24,7 @@ static gloam_status submit(gloam_request *self, const int32_t *prompt, size_t n_
     inner->max_tokens = wanted.max_tokens > 0 ? wanted.max_tokens : -1;
     if (wanted.cache_salt)
         inner->scope = digest_extend_text(inner->scope, wanted.cache_salt);
-    TRY(api_begin_request(inner, prompt, n_prompt, wanted.sampling, error));
+    TRY(api_begin_request(inner, self->owner, prompt, n_prompt, wanted.sampling, error));
     const request_options rules = {wanted.stop_strings, wanted.n_stop_strings, wanted.json_schema,
                                    wanted.grammar, .is_raw = false};
     TRY(request_set_up(inner, model->tokenizer, model->chat_format, &rules, error));

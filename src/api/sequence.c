@@ -60,7 +60,7 @@ gloam_status gloam_sequence_start(gloam_sequence *self, const int32_t *prompt, s
     drop_answer(self);
     self->n_given = 0;
     self->answer.stays_active = true;
-    TRY(api_begin_request(&self->answer, prompt, n_prompt, options, error));
+    TRY(api_begin_request(&self->answer, self->owner, prompt, n_prompt, options, error));
     TRY(request_set_up(&self->answer, model->tokenizer, model->chat_format,
                        &(request_options){.is_raw = true}, error));
     TRY(runtime_submit(self->owner->runtime, &self->answer, error));

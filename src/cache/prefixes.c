@@ -6,6 +6,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
+#include "vision/image.h"
 
 enum { N_BUCKETS = 1 << 16 };
 
@@ -323,8 +324,8 @@ static bool load_part(prefix_cache *self, const restore_target *to, int32_t inde
     return false;
 }
 
-bool prefixes_restore(prefix_cache *self, sequence *seq, prefix_chain *chain, const int32_t *tokens,
-                      int32_t n_tokens, double deadline) {
+static bool restore_pages(prefix_cache *self, sequence *seq, prefix_chain *chain,
+                          const int32_t *tokens, int32_t n_tokens, double deadline) {
     const restore_target to = {seq, chain, tokens, n_tokens};
     if (!chain_extend(chain, tokens, n_tokens))
         return true;
@@ -365,6 +366,16 @@ int32_t prefixes_n_pages_in_use(prefix_cache *self, const prefix_chain *chain,
             return i;
     }
     return n_most;
+}
+
+bool prefixes_restore(prefix_cache *self, sequence *seq, prefix_chain *chain, const int32_t *tokens,
+                      int32_t n_tokens, double deadline) {
+    const int32_t n_before = sequence_length(seq);
+    const bool is_done = restore_pages(self, seq, chain, tokens, n_tokens, deadline);
+    const int32_t n_trusted = MAX(image_trusted_length(tokens, sequence_length(seq)), n_before);
+    if (n_trusted < sequence_length(seq))
+        sequence_truncate(seq, n_trusted);
+    return is_done;
 }
 
 /* ---- Keeping ---- */

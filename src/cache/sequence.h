@@ -46,8 +46,8 @@ bool sequence_is_started(const sequence *);
 /* Whether its part of its last batch met a NaN or an infinity, and was taken back. */
 bool sequence_met_nan(const sequence *);
 
-/* Refuses what is no token of the model, or more tokens after n_held than the context has room for.
- * `tokens` may be NULL. */
+/* Refuses what is no token of the model or of an image, or more tokens after n_held than the
+ * context has room for. `tokens` may be NULL. */
 gloam_status sequence_check_tokens(const sequence *, int32_t n_held, const int32_t *tokens,
                                    int32_t n_tokens, gloam_error *);
 

@@ -34,13 +34,15 @@ static gloam_status weigh(double *bytes, const gloam_model *model, int32_t layer
 }
 
 /* The bytes that a token reads of a layer. The head and the embedding do not count, since the head
- * runs once for a whole prompt and the embedding is only looked up. */
+ * runs once for a whole prompt and the embedding is only looked up. Nor does the vision
+ * encoder, whose file is about its size. */
 static double read_bytes(const gloam_model *model, int32_t layer, double listed_bytes) {
     const model_config *config = &model->config;
     const ffn *routed = &model->weights.layers[layer].routed;
     const double all_routed = bytes_if_present(&routed->gate) + bytes_if_present(&routed->up) +
                               bytes_if_present(&routed->down);
-    return listed_bytes - all_routed +
+    const bool has_vision = model->vision_file && layer == config->n_layers - 1;
+    return listed_bytes - all_routed - (has_vision ? (double)model->vision_file->bytes : 0) +
            all_routed * config->n_experts_used / MAX(config->n_experts, 1) -
            (layer == 0 ? bytes_if_present(&model->weights.embedding) : 0) -
            (layer == config->n_layers - 1 ? bytes_if_present(&model->weights.output) : 0);

@@ -11,8 +11,9 @@ typedef enum {
     MESSAGE_LOAD,
     MESSAGE_WAIT,  /* it returns to the leader once every stage has done all that came before */
     MESSAGE_CACHE, /* the data of `from` follows; for CACHE_READ, each stage adds its bytes */
-    /* The list of its rows follows (executor/passes.h). After the first stage, so does the stream,
-     * and the indexer's selection if the next layer is Shared. */
+    /* The list of its rows follows (executor/passes.h). For the first stage, so do its images'
+     * embeddings. For the others, the stream does, and the indexer's selection if the next layer
+     * is Shared. */
     MESSAGE_PASS
 } message_kind;
 
@@ -137,7 +138,8 @@ static gloam_status carry_out(worker *own, rank_link *link, const stage_summary 
     case MESSAGE_CACHE: return apply_own_part(own, stages, message, error);
     case MESSAGE_PASS:
         take_activations(own, message);
-        TRY(pass_start_rows(own, header.pass, data_of(message), header.n_rows, error));
+        TRY(pass_start_rows(own, header.pass, data_of(message), header.n_rows,
+                            message->data + bytes_before_arrays(message), error));
         TRY(give_activations(message, own, link, error));
         return model_check_files(own->model, error);
     }
@@ -247,8 +249,14 @@ static gloam_status start(executor *base, batch *current, gloam_error *error) {
         const int32_t n_rows = current->n_rows[pass];
         if (n_rows == 0)
             continue;
-        send_message(self, (message_header){MESSAGE_PASS, pass, .n_rows = n_rows},
-                     pass_list_rows(base->worker, current, pass), pass_row_bytes(n_rows));
+        const message_header header = {MESSAGE_PASS, pass, .n_rows = n_rows};
+        buffer message = {0};
+        buffer_append(&message, &header, sizeof header);
+        buffer_append(&message, pass_list_rows(base->worker, current, pass),
+                      pass_row_bytes(n_rows));
+        if (pass == PASS_PREFILL)
+            buffer_append(&message, current->embeddings.data, current->embeddings.length);
+        send_on(self->link, &message);
         self->n_away++;
     }
     return GLOAM_OK;

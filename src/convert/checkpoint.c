@@ -5,6 +5,7 @@
 
 #include "base/os/file.h"
 #include "base/sizes.h"
+#include "model/tensors.h"
 #include "text/file.h"
 #include "text/json.h"
 
@@ -116,6 +117,10 @@ gloam_status checkpoint_open(checkpoint **opened, const char *folder, gloam_erro
         TRY(read_json(&self->tokenizer_config, self, "tokenizer_config.json", error));
     if (has_file(self, "generation_config.json"))
         TRY(read_json(&self->generation_config, self, "generation_config.json", error));
+    if (has_file(self, "processor_config.json"))
+        TRY(read_json(&self->processor_config, self, "processor_config.json", error));
+    if (has_file(self, "preprocessor_config.json"))
+        TRY(read_json(&self->preprocessor_config, self, "preprocessor_config.json", error));
     if (has_file(self, "chat_template.jinja"))
         TRY(text_read_file(&self->chat_template, path_of(self, "chat_template.jinja").text,
                            MAX_FILE_BYTES, error));
@@ -131,6 +136,8 @@ void checkpoint_close(checkpoint *self) {
     json_decref(self->tokenizer);
     json_decref(self->tokenizer_config);
     json_decref(self->generation_config);
+    json_decref(self->processor_config);
+    json_decref(self->preprocessor_config);
     json_decref(self->places);
     json_decref(self->untaken);
     buffer_free(&self->folder);
@@ -239,7 +246,7 @@ gloam_status checkpoint_take(buffer *pieces, checkpoint *self, const char *name,
     return buffer_status(pieces, error);
 }
 
-/* A vision tower serves only images, which gloam does not read. RoPE's frequencies follow from the
+/* RoPE's frequencies follow from the
  * configuration. The rest say how to round activations and the cache to FP8, which gloam does not
  * do. */
 static bool is_needless(const char *name) {
@@ -249,14 +256,15 @@ static bool is_needless(const char *name) {
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (view_ends_with(view_of(name), view_of(endings[i])))
             return true;
-    return view_starts_with(view_of(name), view_of("model.visual."));
+    return false;
 }
 
-gloam_status checkpoint_check_taken(const checkpoint *self, gloam_error *error) {
+gloam_status checkpoint_check_taken(const checkpoint *self, bool of_vision, gloam_error *error) {
     const char *name;
     json_t *shard;
     json_object_foreach(self->untaken, name, shard) {
-        if (!is_needless(name))
+        if (!is_needless(name) &&
+            view_starts_with(view_of(name), view_of(VISION_ROOT)) == of_vision)
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "tensor %s has no place in the model that config.json describes", name);
     }

@@ -8,8 +8,9 @@
 typedef struct checkpoint {
     buffer folder;
     json_t *config, *tokenizer;
-    json_t *tokenizer_config, *generation_config; /* or NULL */
-    buffer chat_template;                         /* of chat_template.jinja; may be empty */
+    json_t *tokenizer_config, *generation_config;   /* or NULL */
+    json_t *processor_config, *preprocessor_config; /* likewise */
+    buffer chat_template;                           /* of chat_template.jinja; may be empty */
 
     buffer shards;   /* safetensors */
     json_t *places;  /* the index of each tensor's shard, by its name */
@@ -31,8 +32,9 @@ typedef struct {
 gloam_status checkpoint_take(buffer *pieces, checkpoint *, const char *name, stored_shape,
                              gloam_error *);
 
-/* Fails if a weight was never taken: the model would run without it. */
-gloam_status checkpoint_check_taken(const checkpoint *, gloam_error *);
+/* Fails if a weight of the text model, or of the vision encoder, was never taken: the model would
+ * run without it. */
+gloam_status checkpoint_check_taken(const checkpoint *, bool of_vision, gloam_error *);
 
 /* Fails if a shard has changed since it was opened. */
 gloam_status checkpoint_check_unchanged(const checkpoint *, gloam_error *);

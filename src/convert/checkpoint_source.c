@@ -177,5 +177,5 @@ gloam_status source_open_checkpoint(model_source *source, const char *folder, mt
         TRY(add_table(&list, layer_tensors(&config, list.layer)));
         TRY(add_table(&list, mtp_tensors(&config)));
     }
-    return checkpoint_check_taken(source->checkpoint, error);
+    return checkpoint_check_taken(source->checkpoint, false, error);
 }

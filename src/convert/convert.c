@@ -8,6 +8,7 @@
 #include "convert/checkpoint_config.h"
 #include "convert/encoder.h"
 #include "convert/mix.h"
+#include "model/vision_search.h"
 
 enum { QUANTIZATION_VERSION = 2 };
 
@@ -34,6 +35,14 @@ static size_t part_end(const conversion *self, size_t first) {
     return end;
 }
 
+static gloam_status plan_vision(conversion *self, gloam_error *error) {
+    const gloam_status status =
+        mmproj_plan(&self->vision, self->source.checkpoint, self->options.name, error);
+    if (status != GLOAM_OK)
+        error_prefix(error, "the vision encoder, which `convert --no-mmproj` leaves out");
+    return status;
+}
+
 gloam_status convert_plan(conversion *self, const char *input, const convert_options *options,
                           gloam_error *error) {
     *self = (conversion){.options = *options};
@@ -41,14 +50,16 @@ gloam_status convert_plan(conversion *self, const char *input, const convert_opt
     const type_mix *mix = NULL;
     if (options->mix)
         TRY(mix_named(&mix, options->mix, error));
-    if (!options->image.length && convert_is_folder(input))
+    if (!options->in_memory.length && convert_is_folder(input))
         TRY(source_open_checkpoint(source, input, options->mtp, error));
     else if (options->mtp != MTP_KEEP)
         return FAIL(error, GLOAM_ERROR_INPUT, "the MTP block can be split off only from a folder");
     else
-        TRY(source_open_gguf(source, input, options->image, error));
+        TRY(source_open_gguf(source, input, options->in_memory, error));
     if (source->checkpoint && options->name)
         metadata_add_text(&source->keys, "general.name", view_of(options->name));
+    if (source->checkpoint && options->mtp != MTP_ALONE && !options->no_mmproj)
+        TRY(plan_vision(self, error));
     if (options->importance)
         TRY(importance_read(&self->importance, source, options->importance, error));
     self->file_type = mix_apply(source, mix, options->importance != NULL);
@@ -67,6 +78,7 @@ gloam_status convert_plan(conversion *self, const char *input, const convert_opt
 }
 
 void convert_close(conversion *self) {
+    mmproj_free(&self->vision);
     source_close(&self->source);
     importance_close(&self->importance);
 }
@@ -78,6 +90,14 @@ void convert_part_path(buffer *part_path, const conversion *self, const char *pa
     if (view_ends_with(view_of(path), view_of(".gguf")))
         buffer_truncate(part_path, part_path->length - strlen(".gguf"));
     buffer_format(part_path, GGUF_PART_SUFFIX, (int)part + 1, (int)self->n_parts);
+}
+
+void convert_vision_path(buffer *vision_path, const conversion *self, const char *path) {
+    buffer first = {0};
+    convert_part_path(&first, self, path, 0);
+    vision_default_path(vision_path, buffer_text(&first));
+    vision_path->failed |= first.failed;
+    buffer_free(&first);
 }
 
 static gloam_status refuse_input(const char *path, const mapped_file *input, gloam_error *error) {
@@ -177,11 +197,11 @@ static gloam_status open_parts(output_part *parts, const conversion *self, const
     /* Opening a part frees the room that an interrupted run has left taken. */
     for (size_t i = 0; i < self->n_parts; i++)
         TRY(open_part(&parts[i], self, i, error));
-    return os_check_room(path, self->bytes, error);
+    return os_check_room(path, self->bytes + self->vision.bytes, error);
 }
 
 static gloam_status write_parts(output_part *parts, const conversion *self, tensor_encoder *encoder,
-                                gloam_error *error) {
+                                const char *vision_path, gloam_error *error) {
     uint64_t split_id = 0;
     for (size_t i = 0; i < self->n_parts; i++) {
         const gloam_status status =
@@ -192,6 +212,8 @@ static gloam_status write_parts(output_part *parts, const conversion *self, tens
     }
     for (size_t i = 0; self->n_parts > 1 && i < self->n_parts; i++)
         TRY(gguf_writer_set_split_id(parts[i].writer, split_id, error));
+    if (self->vision.bytes > 0)
+        TRY(mmproj_write(&self->vision, self->source.checkpoint, vision_path, error));
     for (size_t i = 0; i < self->n_parts; i++) {
         const gloam_status status = gguf_writer_commit(parts[i].writer, error);
         for (size_t named = 0; status != GLOAM_OK && named < i; named++)
@@ -207,11 +229,18 @@ gloam_status convert_write(const conversion *self, const char *path, progress re
     if (!parts)
         return FAIL_MEMORY(error);
     tensor_encoder *encoder = NULL;
-    gloam_status status = open_parts(parts, self, path, error);
+    buffer vision_path = {0};
+    convert_vision_path(&vision_path, self, path);
+    gloam_status status = buffer_status(&vision_path, error);
+    if (status == GLOAM_OK && self->vision.bytes > 0)
+        status = convert_check_target(vision_path.data, NULL, error);
+    if (status == GLOAM_OK)
+        status = open_parts(parts, self, path, error);
     if (status == GLOAM_OK)
         status = encoder_open(&encoder, &self->source, self->options.n_threads, report, error);
     if (status == GLOAM_OK)
-        status = write_parts(parts, self, encoder, error);
+        status = write_parts(parts, self, encoder, vision_path.data, error);
+    buffer_free(&vision_path);
     encoder_close(encoder);
     for (size_t i = 0; i < self->n_parts; i++) {
         gguf_writer_close(parts[i].writer);

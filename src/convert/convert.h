@@ -4,13 +4,15 @@
 
 #include "convert/checkpoint_source.h"
 #include "convert/importance.h"
+#include "convert/mmproj.h"
 
 /* Zero is each field's default. */
 typedef struct {
-    text_view image;  /* a GGUF file in memory, which the input's path then only names */
-    const char *name; /* general.name, of a folder */
-    mtp_choice mtp;   /* of a folder */
-    const char *mix;  /* "Q4_K_M"; NULL keeps the types */
+    text_view in_memory; /* a GGUF file in memory, which the input's path then only names */
+    const char *name;    /* general.name, of a folder */
+    mtp_choice mtp;      /* of a folder */
+    bool no_mmproj;      /* leaves out a folder's vision encoder */
+    const char *mix;     /* "Q4_K_M"; NULL keeps the types */
     const char *const *overrides; /* "REGEX=TYPE" */
     size_t n_overrides;
     const char *importance; /* a path */
@@ -21,6 +23,7 @@ typedef struct {
 typedef struct {
     convert_options options;
     model_source source; /* with the types to write */
+    mmproj vision;
     importance_matrix importance;
     uint32_t file_type;
     size_t bytes; /* of the tensors and keys */
@@ -38,6 +41,9 @@ gloam_status convert_write(const conversion *, const char *path, progress, gloam
 
 /* The path of a part, counted from 0. */
 void convert_part_path(buffer *part_path, const conversion *, const char *path, size_t part);
+
+/* The path of the vision encoder, which is written if it has bytes. */
+void convert_vision_path(buffer *vision_path, const conversion *, const char *path);
 
 /* Fails if a new file at `path` would replace a part of `input`, which may be NULL, or anything but
  * a GGUF file or an empty one. */

@@ -125,10 +125,10 @@ static gloam_status read_count(int64_t *count, const gguf *file, gguf_string arc
     return gguf_get_integer(count, file, key, 1, MAX_DIMENSION, error);
 }
 
-gloam_status source_open_gguf(model_source *self, const char *path, text_view image,
+gloam_status source_open_gguf(model_source *self, const char *path, text_view in_memory,
                               gloam_error *error) {
-    TRY(image.length ? gguf_open_memory(&self->file, image.bytes, image.length, error)
-                     : gguf_open(&self->file, path, error));
+    TRY(in_memory.length ? gguf_open_memory(&self->file, in_memory.bytes, in_memory.length, error)
+                         : gguf_open(&self->file, path, error));
     const gguf *file = self->file;
     gguf_string architecture = gguf_string_of("");
     TRY(gguf_get_string(&architecture, file, "general.architecture", error));

@@ -40,9 +40,9 @@ typedef struct {
     buffer rope_divisors;
 } model_source;
 
-/* Fills a zeroed source, to be closed after a failure too. An `image` that is not empty holds the
- * file. */
-gloam_status source_open_gguf(model_source *, const char *path, text_view image, gloam_error *);
+/* Fills a zeroed source, to be closed after a failure too. An `in_memory` that is not empty holds
+ * the file. */
+gloam_status source_open_gguf(model_source *, const char *path, text_view in_memory, gloam_error *);
 void source_close(model_source *);
 
 /* Fails if a file that the rows come from has changed since it was opened. */

@@ -7,6 +7,7 @@
 #include "base/os/clock.h"
 #include "engine/mtp.h"
 #include "executor/executor.h"
+#include "executor/images.h"
 #include "executor/passes.h"
 
 struct engine {
@@ -175,10 +176,26 @@ static bool is_in_round(const batch *current, const segment *seg) {
     return current->n_drafts > 0 && seg->pass == PASS_DECODE;
 }
 
+/* The ids of an image count only in a prefill that has that image. */
+static gloam_status check_images(const segment *seg, gloam_error *error) {
+    const int32_t first = seg->sequence->started_length;
+    int32_t n_unplaced = 0;
+    for (int32_t i = 0; i < seg->n_tokens; i++)
+        n_unplaced += is_image_token(seg->tokens[i]);
+    for (size_t i = 0; seg->pass == PASS_PREFILL && seg->images && i < seg->images->count; i++) {
+        const image_entry *entry = &seg->images->at[i];
+        const int32_t end = entry->position + entry->image->summary.n_tokens;
+        n_unplaced -= MAX(MIN(end, first + seg->n_tokens) - MAX(entry->position, first), 0);
+    }
+    return n_unplaced == 0 ? GLOAM_OK
+                           : FAIL(error, GLOAM_ERROR_INPUT, "a token is outside the vocabulary");
+}
+
 static gloam_status check_segment(const batch *current, const segment *seg, gloam_error *error) {
     const sequence *seq = seg->sequence;
     TRY(sequence_check_tokens(seq, seq->started_length + seg->n_rows - seg->n_tokens, seg->tokens,
                               seg->n_tokens, error));
+    TRY(check_images(seg, error));
     if (!is_in_round(current, seg))
         return GLOAM_OK;
     assert(sequence_can_draft(seq) && !sequence_is_started(seq));
@@ -197,7 +214,11 @@ static gloam_status start_batch(engine *self, batch *current, gloam_error *error
         seg->n_cancellations = seq->n_cancellations;
         sequence_start_rows(seq, seg->tokens, seg->n_tokens, seg->n_rows, seg->pass);
     }
-    return self->executor->start(self->executor, current, error);
+    gloam_status status = images_gather(self->worker, current, error);
+    if (status == GLOAM_OK)
+        status = self->executor->start(self->executor, current, error);
+    buffer_free(&current->embeddings);
+    return status;
 }
 
 gloam_status engine_start(engine *self, batch *current, gloam_error *error) {

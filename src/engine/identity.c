@@ -67,6 +67,8 @@ digest identity_of(const gloam_model *model, const engine *eng, const engine_opt
     const int32_t settings[] = {plan->cache_type, plan->index_cache_type, plan->mtp,
                                 plan->n_experts_used, placement_of(plan, options)};
     digest id = mix_file(digest_extend_text((digest){0}, GLOAM_VERSION), model->file);
+    if (model->vision_file)
+        id = mix_file(id, model->vision_file);
     if (model->draft_file)
         id = mix_file(id, model->draft_file);
     for (size_t i = 0; i < options->n_kernels; i++)

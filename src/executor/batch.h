@@ -6,6 +6,7 @@
 
 #include "cache/sequence.h"
 #include "executor/plan.h"
+#include "vision/image.h"
 
 /* An output is the prediction of the token after its row. */
 typedef enum { OUTPUT_NONE, OUTPUT_LAST, OUTPUT_ALL } segment_outputs;
@@ -33,6 +34,7 @@ typedef struct {
     /* With a reader, prefill outputs pass through the first row of `chosen` and `logits` one by
      * one, so a long segment needs no more memory than a short one. The last stays there. */
     logits_reader reader;
+    image_list *images; /* Those of its sequence, with their positions; or NULL. For prefill. */
 
     /* The tokens after the first are drafts, and the sequence gains only those that the model
      * confirms. Each row that it gains is an output. For decode, and at most plan.max_drafts. */
@@ -67,6 +69,7 @@ typedef struct {
     int32_t n_rows[2];    /* by pass */
     bool is_first_run;    /* its decode program was new, so its time is not typical */
     double start_seconds; /* by the clock */
+    buffer embeddings;    /* [rows of images, width], while it starts */
     const engine_plan *plan;
     int32_t *indices; /* by slot; an entry is right only if that segment is of that slot */
 } batch;

@@ -50,6 +50,30 @@ static linear_activations take_linear(arena *memory, const model_config *config,
     return linear;
 }
 
+static vision_activations take_vision(arena *memory, const engine_plan *plan,
+                                      const model_config *model) {
+    const vision_config *config = &model->vision;
+    if (plan->vision_chunk_rows == 0)
+        return (vision_activations){0};
+    const int32_t n_patches = plan_most_patches(plan, model);
+    vision_activations vision = {.chunk_rows = MIN(plan->vision_chunk_rows, n_patches)};
+    const size_t column = n_patches * sizeof(float),
+                 chunk_column = vision.chunk_rows * sizeof(float);
+    vision.x = arena_take(memory, column * config->width);
+    vision.rotations = arena_take(memory, column * config->head_dims);
+    cache_rows *cache = &vision.cache;
+    cache->type = plan->cache_type == TYPE_F32 ? TYPE_F32 : TYPE_F16;
+    cache->width = 2 * config->width;
+    cache->row_bytes = quant_row_bytes(cache->type, cache->width);
+    cache->data = arena_take(memory, ROUND_UP((size_t)n_patches, PAGE_ROWS) * cache->row_bytes);
+    vision.numbers = arena_take(memory, column);
+    vision.zeros = arena_take(memory, chunk_column);
+    vision.last_positions = arena_take(memory, chunk_column);
+    for (size_t i = 0; i < COUNT_OF(vision.work); i++)
+        vision.work[i] = arena_take(memory, chunk_column * vision_work_width(config));
+    return vision;
+}
+
 static void lay_out_activations(worker_buffers *self, const engine_plan *plan, arena *memory) {
     const model_config *config = self->network.config;
     activations *buffers = &self->activations;
@@ -60,8 +84,10 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
     const size_t draft_width = plan->mtp ? config->width : 0;
 
-    /* A layer has one kind of attention, so the kinds share their memory. */
-    arena for_linear = *memory;
+    /* A layer has one kind of attention, so the kinds share their memory. So does the vision
+     * encoder, which runs between passes. */
+    arena for_linear = *memory, for_vision = *memory;
+    self->vision = take_vision(&for_vision, plan, config);
     buffers->linear = take_linear(&for_linear, config, column);
     buffers->query_latent = arena_take(memory, column * config->query_rank);
     buffers->latent = arena_take(memory, column * (config->latent_rank + config->rope_dims));
@@ -74,7 +100,7 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     buffers->index_queries = arena_take(memory, column * n_index_heads * config->index_dims);
     buffers->index_head_weights = arena_take(memory, column * n_index_heads);
     buffers->index_gate = arena_take(memory, config->pools_keys ? column * config->index_dims : 0);
-    memory->used = MAX(memory->used, for_linear.used);
+    memory->used = MAX(memory->used, MAX(for_linear.used, for_vision.used));
 
     const bool has_streams = config->n_streams > 1;
     buffers->streams = arena_take(memory, has_streams ? column * N_STREAMS * config->width : 0);

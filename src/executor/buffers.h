@@ -4,7 +4,7 @@
 
 #include "cache/memory.h"
 #include "executor/plan.h"
-#include "model/forward.h"
+#include "model/vision_forward.h"
 
 typedef struct {
     int32_t *positions, *tables;
@@ -34,6 +34,8 @@ typedef struct {
     region_declarer *declare_regions;
     cache_memory cache;
     activations activations;
+    vision_activations
+        vision; /* They overlap attention's, so only an image's programs keep them. */
     /* A batch's passes share the other activations. These are read after both have run. The two
      * streams are adjacent, and a mixed pass has its decode rows at the end of the first. */
     float *streams[2]; /* [rows, width], by pass */

@@ -110,14 +110,34 @@ static int32_t find_segments(prefill_segment *segments, const int32_t *rows, int
     return n;
 }
 
+/* Puts each run of an image's rows in its place in the stream. */
+static void write_image_rows(worker *self, const int32_t *tokens, int32_t n_rows,
+                             const char *embeddings) {
+    const size_t width = self->model->config.width;
+    for (int32_t first = 0, end = 0; first < n_rows; first = ++end) {
+        while (end < n_rows && is_image_token(tokens[end]))
+            end++;
+        const size_t bytes = (end - first) * width * sizeof(float);
+        if (bytes == 0)
+            continue;
+        self->backend->write(self->backend, self->buffers.streams[PASS_PREFILL] + first * width,
+                             embeddings, bytes);
+        embeddings += bytes;
+    }
+}
+
 /* Each of these writes a pass's inputs, and returns the shape of its program. */
 
-static program_shape write_rows(worker *self, pass_kind pass, const int32_t *rows, int32_t n_rows) {
+static program_shape write_rows(worker *self, pass_kind pass, const int32_t *rows, int32_t n_rows,
+                                const void *embeddings) {
     program_shape shape = {PROGRAM_DECODE, n_rows, .length = pass_length(rows, n_rows)};
     if (pass == PASS_PREFILL) {
         shape.kind = PROGRAM_PREFILL;
         shape.segments = self->segments;
         shape.n_segments = find_segments(self->segments, rows, n_rows);
+        shape.tokens = rows;
+        if (self->plan.layers.first == 0)
+            write_image_rows(self, rows, n_rows, embeddings);
     }
     self->backend->write(self->backend, pass_io_at(self->buffers.io[pass], n_rows).tokens, rows,
                          pass_row_bytes(n_rows));
@@ -126,7 +146,7 @@ static program_shape write_rows(worker *self, pass_kind pass, const int32_t *row
 
 static program_shape write_prefill(worker *self, const batch *current) {
     return write_rows(self, PASS_PREFILL, pass_list_rows(self, current, PASS_PREFILL),
-                      current->n_rows[PASS_PREFILL]);
+                      current->n_rows[PASS_PREFILL], current->embeddings.data);
 }
 
 static program_shape write_decode(worker *self, const batch *current) {
@@ -178,15 +198,15 @@ bool pass_is_mixed(const batch *current) {
 }
 
 gloam_status pass_start_mixed(worker *self, batch *current, gloam_error *error) {
-    const program_shape prefill = write_prefill(self, current);
     program_shape both = write_decode(self, current);
+    const program_shape prefill = write_prefill(self, current); /* Its tokens stay in host_io. */
     both.prefill = &prefill;
     return run_prefill(self, current, both, error);
 }
 
 gloam_status pass_start_rows(worker *self, pass_kind pass, const int32_t *rows, int32_t n_rows,
-                             gloam_error *error) {
-    return programs_run(&self->programs, write_rows(self, pass, rows, n_rows), error);
+                             const void *embeddings, gloam_error *error) {
+    return programs_run(&self->programs, write_rows(self, pass, rows, n_rows, embeddings), error);
 }
 
 gloam_status pass_store_mtp_rows(worker *self, const sequence *seq, const float *stream,
@@ -194,7 +214,8 @@ gloam_status pass_store_mtp_rows(worker *self, const sequence *seq, const float 
     const pass_io io = pass_io_at(self->host_io, n_rows);
     const int32_t first = seq->settled_length;
     for (int32_t r = 0; r < n_rows; r++) {
-        io.tokens[r] = seq->tokens[first + r + 1];
+        const int32_t next = seq->tokens[first + r + 1];
+        io.tokens[r] = is_image_token(next) ? self->model->config.vision.placeholder : next;
         io.trunk.positions[r] = first + r;
         io.trunk.tables[r] = seq->slot * self->buffers.network.table_length;
     }

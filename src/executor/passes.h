@@ -36,8 +36,9 @@ size_t pass_row_bytes(int32_t n_rows);
 /* The highest position among such rows, plus one. */
 int32_t pass_length(const int32_t *rows, int32_t n_rows);
 
-/* Starts the worker's layers of the trunk over such rows. */
+/* Starts the worker's layers of the trunk over such rows. The first stage needs the `embeddings` of
+ * those that are an image's. */
 gloam_status pass_start_rows(worker *, pass_kind, const int32_t *rows, int32_t n_rows,
-                             gloam_error *);
+                             const void *embeddings, gloam_error *);
 
 #endif

@@ -195,6 +195,7 @@ static gloam_status page_weights(placement *self, size_t room, gloam_error *erro
     TRY(pager_open(&self->pager, self->plan->held_bytes, error));
     self->backend->pager = self->split.pager = self->pager;
     TRY(page_file(self->pager, self->model->file, error));
+    TRY(page_file(self->pager, self->model->vision_file, error));
     return page_file(self->pager, self->model->draft_file, error);
 }
 

@@ -95,6 +95,8 @@ gloam_status plan_begin(engine_plan *plan, const model_config *config, backend *
     /* The block takes room from experts, so a fixed placement holds it with or without drafts. */
     plan->mtp = config->has_mtp && plan->layers.end == config->n_layers &&
                 (options->draft != 0 || (options->fixed_placement && device->start_split));
+    if (config->vision.n_blocks > 0 && plan->layers.end == config->n_layers)
+        plan->vision_chunk_rows = ROUND_UP(device->prefill_rows, TOKEN_PATCHES);
     plan->chooses_drafts = options->draft == DRAFT_AUTO;
     plan->max_drafts = !plan->chooses_drafts        ? options->draft
                        : config->n_linear_heads > 0 ? MOST_DRAFTS_WITH_STATES
@@ -126,6 +128,10 @@ cache_shape plan_cache_shape(const engine_plan *plan) {
                          .undo_rows = plan->max_drafts + 1,
                          .has_stream = plan->mtp,
                          .has_null_slot = plan->n_stages > 1};
+}
+
+int32_t plan_most_patches(const engine_plan *plan, const model_config *config) {
+    return TOKEN_PATCHES * MIN(config->vision.processor.max_tokens, plan->context);
 }
 
 size_t plan_own_bytes(const engine_plan *plan) {

@@ -77,7 +77,8 @@ typedef struct {
     int32_t n_pages, n_checkpoints;  /* of the cache */
     int32_t n_experts_used;
     tensor_type cache_type, index_cache_type;
-    bool mtp; /* an MTP block is loaded, and drafts */
+    bool mtp;                  /* an MTP block is loaded, and drafts */
+    int32_t vision_chunk_rows; /* of the vision encoder; 0 if the worker has none */
     memory_budget memory;
     size_t weight_bytes, cache_bytes, activation_bytes, scratch_bytes;
     size_t cache_bytes_per_token;
@@ -110,6 +111,7 @@ gloam_status plan_begin(engine_plan *, const model_config *, backend *, const en
                         gloam_error *);
 
 cache_shape plan_cache_shape(const engine_plan *);
+int32_t plan_most_patches(const engine_plan *, const model_config *); /* of an image */
 size_t plan_own_bytes(const engine_plan *); /* all that is allocated on the back end */
 
 #endif

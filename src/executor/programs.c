@@ -82,6 +82,20 @@ static void append_embedding(forward_pass *pass, const int32_t *tokens, const in
         forward_embed(pass, tokens, sources);
 }
 
+/* This passes over the rows of images. */
+static void append_prompt_embedding(const forward_pass *pass, const int32_t *tokens,
+                                    const program_shape *shape) {
+    forward_pass text = *pass;
+    for (int32_t first = 0, end = 0; first < pass->n_rows; first = ++end) {
+        while (end < pass->n_rows && !(shape->tokens && is_image_token(shape->tokens[end])))
+            end++;
+        text.n_rows = end - first;
+        text.buffers.x = pass->buffers.x + (size_t)first * pass->network->config->width;
+        if (text.n_rows > 0)
+            append_embedding(&text, tokens + first, NULL);
+    }
+}
+
 /* Points the pass at the inputs and the stream of that shape, and returns those inputs. */
 static pass_io take_shape(forward_pass *pass, const worker_buffers *buffers,
                           const program_shape *shape) {
@@ -106,8 +120,8 @@ static void append_decode(forward_pass *pass, const pass_io *io, const program_s
     take_rows(pass, &io->trunk, 0, shape->n_rows);
     forward_pass prefill = *pass;
     if (shape->prefill) {
-        append_embedding(&prefill, take_shape(&prefill, self->buffers, shape->prefill).tokens,
-                         NULL);
+        append_prompt_embedding(
+            &prefill, take_shape(&prefill, self->buffers, shape->prefill).tokens, shape->prefill);
         pass->buffers.x = prefill.buffers.x - (size_t)pass->n_rows * pass->network->config->width;
     }
     const bool gathers = is_round && shape->n_rows > shape->n_drafts + 1;
@@ -137,10 +151,11 @@ static gloam_status append_program(program *list, const program_store *self,
     case PROGRAM_DECODE: append_decode(&pass, &io, self, shape); break;
     case PROGRAM_DRAFTS: append_drafts(&pass, &io, buffers->cache.stream, shape); break;
     case PROGRAM_PREFILL:
-        append_embedding(&pass, io.tokens, NULL);
+        append_prompt_embedding(&pass, io.tokens, shape);
         forward_trunk(&pass);
         break;
     case PROGRAM_HEAD: append_head(&pass, &io, buffers->head_rows); break;
+    case PROGRAM_VISION: forward_vision(&pass, &buffers->vision, shape->vision); break;
     case PROGRAM_MTP_ROWS:
         forward_draft(&pass, (draft_inputs){io.tokens, NULL, {shape->stream, false}, NULL},
                       DRAFT_STORE);
@@ -199,6 +214,12 @@ static gloam_status raise_to_scratch(size_t *bytes, program_store *self, int32_t
 gloam_status programs_scratch_bytes(size_t *bytes, program_store *self, gloam_error *error) {
     const int32_t context = self->plan->context, top_k = self->buffers->network.config->index_top_k;
     *bytes = 0;
+    const int32_t n_patches = plan_most_patches(self->plan, self->buffers->network.config);
+    for (vision_stage stage = 0; self->plan->vision_chunk_rows && stage <= VISION_MERGER; stage++) {
+        const program_shape step = {PROGRAM_VISION, .vision = {stage, n_patches, 0}};
+        TRY(build(&self->transient, self, &step, error));
+        *bytes = MAX(*bytes, program_scratch_bytes(&self->transient, self->backend));
+    }
     if (top_k > 0 && top_k < context) /* the longest dense attention */
         TRY(raise_to_scratch(bytes, self, top_k, error));
     return raise_to_scratch(bytes, self, context, error);

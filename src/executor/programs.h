@@ -10,6 +10,7 @@ typedef enum {
     PROGRAM_DRAFTS,  /* in a pipeline, a round's drafts, which PROGRAM_DECODE then leaves out */
     PROGRAM_PREFILL, /* the trunk */
     PROGRAM_HEAD,    /* the head over head_rows, with the inputs of decode */
+    PROGRAM_VISION,  /* a step of the vision encoder */
     PROGRAM_MTP_ROWS /* the MTP block's cache rows for `stream`, with the inputs of prefill */
 } program_kind;
 
@@ -23,6 +24,8 @@ typedef struct program_shape {
     const float *stream;
     const prefill_segment *segments;
     int32_t n_segments;
+    const int32_t *tokens; /* The host's copy, if a prefill's images are already in its stream. */
+    vision_step vision;
     const struct program_shape *prefill; /* that goes through the trunk with these decode rows */
     double mean_length;                  /* that decode rows see; only for their cost */
 } program_shape;

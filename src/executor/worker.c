@@ -105,6 +105,7 @@ gloam_status worker_load(worker *self, gloam_error *error) {
     TRY(programs_reserve(&self->programs, plan->scratch_bytes, error));
     share_file(device, self->model->file);
     share_file(device, self->model->draft_file);
+    share_file(device, self->model->vision_file);
     TRY(device_weights_upload(&self->placement.resident, device, self->progress,
                               self->progress_user, error));
     if (split->layers) {

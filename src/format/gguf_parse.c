@@ -175,17 +175,19 @@ static gloam_status set_type(gguf_tensor *tensor, uint32_t id, gloam_error *erro
 static gloam_status read_tensor(reader *in, gguf_tensor *tensor, uint64_t *offset) {
     uint32_t n_dims, type;
     TRY(READ(in, n_dims));
-    if (n_dims > GGUF_MAX_DIMS)
+    if (n_dims > GGUF_MAX_DIMS + 1)
         return FAIL(in->error, GLOAM_ERROR_INPUT, "it has %u dimensions, and the limit is %d",
-                    n_dims, GGUF_MAX_DIMS);
-    tensor->n_dims = (int)n_dims;
+                    n_dims, GGUF_MAX_DIMS + 1);
+    tensor->n_dims = n_dims < GGUF_MAX_DIMS ? (int)n_dims : GGUF_MAX_DIMS;
     int64_t n_weights = 1;
-    for (int i = 0; i < GGUF_MAX_DIMS; i++) {
-        tensor->ne[i] = 1;
-        if (i < tensor->n_dims)
-            TRY(READ(in, tensor->ne[i]));
-        if (tensor->ne[i] < 0 || __builtin_mul_overflow(n_weights, tensor->ne[i], &n_weights) ||
-            n_weights > INT64_MAX / 4)
+    /* ds4 writes a video kernel with a fifth dimension, which becomes part of the fourth. */
+    for (uint32_t i = 0; i <= GGUF_MAX_DIMS; i++) {
+        int64_t side = 1, *own = &tensor->ne[i < GGUF_MAX_DIMS ? i : GGUF_MAX_DIMS - 1];
+        if (i < n_dims)
+            TRY(READ(in, side));
+        if (side < 0 || __builtin_mul_overflow(n_weights, side, &n_weights) ||
+            n_weights > INT64_MAX / 4 ||
+            __builtin_mul_overflow(i < GGUF_MAX_DIMS ? 1 : *own, side, own))
             return FAIL(in->error, GLOAM_ERROR_INPUT, "its size overflows; the file is corrupt");
     }
     TRY(READ(in, type));

@@ -84,13 +84,16 @@ gloam_status safetensors_get(stored_matrix *m, const safetensors *self, const ch
                     "tensor %s has the type %s; gloam reads F32, F16, BF16 and F8_E4M3", name,
                     dtype ? dtype : "(none)");
     size_t sides[3] = {1, 1, 1};
-    m->n_dims = json_array_size(shape);
-    bool is_sound = json_is_array(shape) && m->n_dims <= COUNT_OF(sides);
-    for (size_t i = 0; is_sound && i < m->n_dims; i++)
-        is_sound = size_at(&sides[i], shape, m->n_dims - 1 - i);
+    const size_t n_stated = json_array_size(shape);
+    const bool is_kernel = n_stated > COUNT_OF(sides);
+    m->n_dims = is_kernel ? 2 : n_stated;
+    bool is_sound = json_is_array(shape);
+    for (size_t i = 0, side; is_sound && i < n_stated; i++) {
+        size_t *own = &sides[is_kernel ? i == 0 : n_stated - 1 - i];
+        is_sound = size_at(&side, shape, i) && size_multiply(own, *own, side);
+    }
     if (!is_sound)
-        return FAIL(error, GLOAM_ERROR_UNSUPPORTED,
-                    "tensor %s has a bad shape, or more than three dimensions", name);
+        return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "tensor %s has a bad shape", name);
     m->n_columns = sides[0];
     m->n_planes = sides[2];
     size_t start = 0, end = 0, bytes;

@@ -32,8 +32,8 @@ typedef struct {
 gloam_status safetensors_open(safetensors *, const char *path, gloam_error *);
 void safetensors_close(safetensors *);
 
-/* `name` is in the header. Fails unless it is F32, F16, BF16 or FP8, in at most three dimensions.
- */
+/* `name` is in the header. Fails unless it is F32, F16, BF16 or FP8. A convolution's kernel,
+ * which has over three dimensions, is read as a matrix with a row for each output. */
 gloam_status safetensors_get(stored_matrix *, const safetensors *, const char *name, gloam_error *);
 
 stored_matrix stored_matrix_plane(const stored_matrix *, size_t plane);

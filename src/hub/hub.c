@@ -4,6 +4,7 @@
 #include "hub/download.h"
 #include "hub/inventory.h"
 #include "hub/listing.h"
+#include "model/vision.h"
 
 enum { MAX_RETRIES = 5 }; /* As in huggingface_hub. */
 
@@ -55,6 +56,23 @@ static gloam_status fit_quant(lookup *self, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* Only the model's own file says whether gloam could use a vision encoder with it. */
+static gloam_status download_mmproj(const snapshot *model, const char *cache,
+                                    const http_client *client, gloam_error *error) {
+    gguf *file = NULL;
+    if (!model->is_checkpoint)
+        gguf_open(&file, hub_cache_file(cache, model, snapshot_files(model)->path).text, NULL);
+    const bool has_vision = file && vision_is_expected(file);
+    gguf_close(file);
+    snapshot encoder = *model;
+    encoder.files = (buffer){0};
+    gloam_status status = has_vision ? snapshot_choose_mmproj(&encoder, error) : GLOAM_OK;
+    if (status == GLOAM_OK && snapshot_n_files(&encoder) > 0)
+        status = download_snapshot(&encoder, cache, client, true, error);
+    buffer_free(&encoder.files);
+    return status;
+}
+
 static gloam_status locate(buffer *path, lookup *self, gloam_error *error) {
     const hub_settings *settings = self->settings;
     const hub_options *options = self->options;
@@ -94,6 +112,7 @@ static gloam_status locate(buffer *path, lookup *self, gloam_error *error) {
     client.max_retries = MAX_RETRIES;
     TRY(download_snapshot(&self->newest, settings->cache, &client, options->any_architecture,
                           error));
+    TRY(download_mmproj(&self->newest, settings->cache, &client, error));
     /* The model is whole, so a cache that is shared for reading only will do. */
     if (hub_cache_record(settings->cache, &self->newest, error) != GLOAM_OK)
         options->log(error->message);

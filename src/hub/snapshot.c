@@ -63,11 +63,16 @@ static bool matches(const char *pattern, const char *text) {
     return true;
 }
 
+bool is_mmproj(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return matches("*mmproj*.gguf", slash ? slash + 1 : path);
+}
+
 /* The path of a model's only or first part, without its suffix; else empty. */
 static text_view gguf_stem(const char *path) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    if (!*path || !matches("*.gguf", name) || matches("*mmproj*", name) ||
-        matches("*imatrix.gguf", name) || matches("imatrix*", name) || matches("mtp-*", name) ||
+    if (!*path || !matches("*.gguf", name) || is_mmproj(name) || matches("*imatrix.gguf", name) ||
+        matches("imatrix*", name) || matches("mtp-*", name) ||
         (matches(ANY_PART, name) && !matches(FIRST_PART, name)))
         return (text_view){path, 0};
     return (text_view){path, strlen(path) -
@@ -153,9 +158,10 @@ static bool is_weights(const char *path) {
 }
 
 static gloam_status add_checkpoint(snapshot *model, gloam_error *error) {
-    static const char *const companions[] = {"config.json",         "generation_config.json",
-                                             "tokenizer.json",      "tokenizer_config.json",
-                                             "chat_template.jinja", "model.safetensors.index.json"};
+    static const char *const companions[] = {
+        "config.json",           "generation_config.json",  "tokenizer.json",
+        "tokenizer_config.json", "chat_template.jinja",     "model.safetensors.index.json",
+        "processor_config.json", "preprocessor_config.json"};
     for (size_t i = 0; i < COUNT_OF(companions); i++)
         if (find_path(model, companions[i]) != SIZE_MAX)
             TRY(add_file(model, find_path(model, companions[i]), error));
@@ -195,6 +201,15 @@ gloam_status snapshot_choose_files(snapshot *model, gloam_error *error) {
     if (model->is_checkpoint && find_path(model, "config.json") != SIZE_MAX)
         return add_checkpoint(model, error);
     return fail_to_choose(model, error);
+}
+
+gloam_status snapshot_choose_mmproj(snapshot *model, gloam_error *error) {
+    static const char *const patterns[] = {"*bf16*", "*f16*", "*"};
+    for (size_t p = 0; p < COUNT_OF(patterns); p++)
+        for (size_t i = 0; i < json_array_size(model->tree); i++)
+            if (is_mmproj(path_at(model, i)) && matches(patterns[p], path_at(model, i)))
+                return add_file(model, i, error);
+    return GLOAM_OK;
 }
 
 void snapshot_free(snapshot *model) {

@@ -29,6 +29,11 @@ typedef struct {
 
 /* Fills `files` from the tree, or says what the repository offers instead. */
 gloam_status snapshot_choose_files(snapshot *, gloam_error *);
+
+/* Fills an empty `files` with the tree's best mmproj file, if it has any. All quants share it. */
+gloam_status snapshot_choose_mmproj(snapshot *, gloam_error *);
+bool is_mmproj(const char *path);
+
 void snapshot_free(snapshot *);
 
 /* If that entry of the tree is a GGUF model or its first part, sets the quant in the snapshot's

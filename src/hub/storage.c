@@ -42,15 +42,32 @@ static bool is_own_path(const snapshot *model, const char *path) {
     return false;
 }
 
+static const char *path_at(const json_t *files, size_t index) {
+    return view_of_json(json_object_get(json_array_get(files, index), "path")).bytes;
+}
+
+/* A repository's quants share its mmproj file, which belongs to the last of them. */
+static bool is_last_model(const snapshot *model, const json_t *files) {
+    for (size_t i = 0; i < json_array_size(files); i++) {
+        const char *path = path_at(files, i);
+        if (view_ends_with(view_of(path), view_of(".gguf")) && !is_mmproj(path) &&
+            !is_own_path(model, strchr(path, '/')))
+            return false;
+    }
+    return snapshot_n_files(model) > 0 && !model->is_checkpoint;
+}
+
 static census take_census(const char *cache, const snapshot *model) {
     const cache_path root = hub_cache_folder(cache, model, "snapshots");
     json_t *files = hub_cache_list_files(root.text);
     census self = {cache, json_array(), json_object(), json_object(), .has_failed = !files};
+    const bool owns_mmproj = is_last_model(model, files);
     for (size_t i = 0; i < json_array_size(files); i++) {
-        const char *path = view_of_json(json_object_get(json_array_get(files, i), "path")).bytes;
+        const char *path = path_at(files, i);
         const cache_path link = joined(root.text, "/", path);
         const os_file_info file = os_path_info(link.text);
-        const bool is_own = is_own_path(model, strchr(path, '/'));
+        const bool is_own =
+            is_own_path(model, strchr(path, '/')) || (owns_mmproj && is_mmproj(path));
         self.has_failed |= json_object_set_new(is_own ? self.own : self.other, key_of(file).text,
                                                json_integer((json_int_t)file.size)) != 0;
         if (is_own)

@@ -62,9 +62,12 @@ gloam_status device_weights_create(device_weights *resident, const gloam_model *
     *resident = (device_weights){.model = model, .weights = model->weights};
     model_weights *weights = &resident->weights;
     weights->layers = calloc(n_layers, sizeof *weights->layers);
-    resident->matrices = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->matrices);
-    resident->vectors = calloc((n_layers + 1) * MAX_TABLE_ROWS, sizeof *resident->vectors);
-    if (!weights->layers || !resident->matrices || !resident->vectors)
+    const size_t n_blocks = held.end == config->n_layers ? config->vision.n_blocks : 0;
+    const size_t n_tables = n_layers + n_blocks + 2;
+    weights->vision.blocks = calloc(n_blocks + 1, sizeof *weights->vision.blocks);
+    resident->matrices = calloc(n_tables * MAX_TABLE_ROWS, sizeof *resident->matrices);
+    resident->vectors = calloc(n_tables * MAX_TABLE_ROWS, sizeof *resident->vectors);
+    if (!weights->layers || !weights->vision.blocks || !resident->matrices || !resident->vectors)
         return FAIL_MEMORY(error);
 
     for (int32_t i = held.first; i < held.end + with_mtp; i++) {
@@ -79,6 +82,12 @@ gloam_status device_weights_create(device_weights *resident, const gloam_model *
             list_tensor(resident, spec, weights);
     if (with_mtp)
         list_table(resident, mtp_tensors(config), &weights->mtp);
+    if (n_blocks > 0)
+        list_table(resident, vision_tensors(&config->vision), &weights->vision);
+    for (size_t i = 0; i < n_blocks; i++) {
+        weights->vision.blocks[i] = model->weights.vision.blocks[i];
+        list_table(resident, vision_block_tensors(&config->vision), &weights->vision.blocks[i]);
+    }
     return GLOAM_OK;
 }
 
@@ -86,6 +95,7 @@ void device_weights_free(device_weights *resident, backend *device) {
     if (resident->vector_memory)
         device->release(device, resident->vector_memory);
     free(resident->weights.layers);
+    free(resident->weights.vision.blocks);
     free(resident->matrices);
     free(resident->vectors);
 }

@@ -20,7 +20,8 @@ typedef struct {
 } device_weights;
 
 /* Lists what those layers, and perhaps the MTP block, need; the other layers are left empty. The
- * embedding goes with the first layer, and the head with the last. Free it after a failure too. */
+ * embedding goes with the first layer, and the head and the vision encoder with the last. Free it
+ * after a failure too. */
 gloam_status device_weights_create(device_weights *, const gloam_model *, layer_range,
                                    bool with_mtp, gloam_error *);
 void device_weights_free(device_weights *, backend *);

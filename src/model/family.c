@@ -58,10 +58,11 @@ static const name_alias glm5_next_dialects[] = {
     {"kda.head_dim", "linear_attention.head_dimension"},
     {"ssm.conv_kernel", "linear_attention.conv_kernel"},
     {"attention.indexer.kpool", "attention.indexer.pool_size"},
+    {"rope.dimension_count", "attention.rope_dimension_count"},
     {0}};
 
 #define GLM5_NEXT                                                                                  \
-    .has_indexer = true, .is_hybrid = true, .chat_format = CHAT_GLM_5_3,                           \
+    .has_indexer = true, .is_hybrid = true, .has_vision = true, .chat_format = CHAT_GLM_5_3,       \
     .dialects = glm5_next_dialects
 
 #define GLM                                                                                        \

@@ -30,6 +30,7 @@ typedef struct model_family {
     bool has_experts;        /* in a checkpoint; a GGUF file is judged by its tensors */
     bool sigmoid_routing;    /* with a bias, dense first layers and a shared expert; else softmax */
     bool has_mtp;            /* as published; a file may lack the block */
+    bool has_vision;         /* as published, in a file of its own */
     bool has_multipliers;    /* constant factors on the embedding, scores, residuals and logits */
     bool rope_halves;        /* as in grouped_op */
     bool half_rope;          /* by default, RoPE turns only half of each head */

@@ -9,7 +9,7 @@ typedef struct {
     bool sparse;  /* attends to a selection, which a Full layer makes as it stores */
 } attention_parts;
 
-static void emit(forward_pass *pass, int32_t layer, const char *label, op operation) {
+void forward_emit(forward_pass *pass, int32_t layer, const char *label, op operation) {
     operation.pass = pass->pass;
     operation.n_rows = pass->n_rows;
     operation.layer = layer;
@@ -37,7 +37,7 @@ static void product(project_op *project, float *out, matrix weights) {
 }
 
 static void emit_project(forward_pass *pass, int32_t layer, const char *label, project_op project) {
-    emit(pass, layer, label, (op){.kind = OP_PROJECT, .project = project});
+    forward_emit(pass, layer, label, (op){.kind = OP_PROJECT, .project = project});
 }
 
 /* ---- Parts of a pass ---- */
@@ -174,8 +174,8 @@ static void latent_attention(forward_pass *pass, int32_t layer, attention_parts 
                             .gate_bias = indexer->gate_bias,
                             .state = states_of(net, layer)};
     if (runs_indexer(net, layer, parts))
-        emit(pass, layer, parts.sparse ? "indexer" : "indexer keys",
-             (op){.kind = OP_INDEX, .index = index});
+        forward_emit(pass, layer, parts.sparse ? "indexer" : "indexer keys",
+                     (op){.kind = OP_INDEX, .index = index});
 
     const attend_op attend = {.places = pass->places,
                               .rope = rope_of(net),
@@ -190,7 +190,7 @@ static void latent_attention(forward_pass *pass, int32_t layer, attention_parts 
                                               ? buffers->selected
                                               : (selection){.top_k = buffers->selected.top_k},
                               .out = buffers->attended};
-    emit(pass, layer, attention_label(parts), (op){.kind = OP_ATTEND, .attend = attend});
+    forward_emit(pass, layer, attention_label(parts), (op){.kind = OP_ATTEND, .attend = attend});
 }
 
 static void grouped_inputs(forward_pass *pass, int32_t layer, const float *x,
@@ -225,7 +225,7 @@ static void grouped_attention(forward_pass *pass, int32_t layer, attention_parts
                           .out = buffers->attended};
     if (parts.attends)
         grouped.queries = heads_of(net, buffers->queries, &attention->queries);
-    emit(pass, layer, attention_label(parts), (op){.kind = OP_GROUPED, .grouped = grouped});
+    forward_emit(pass, layer, attention_label(parts), (op){.kind = OP_GROUPED, .grouped = grouped});
 }
 
 static void linear_inputs(forward_pass *pass, int32_t layer, const float *x,
@@ -272,7 +272,7 @@ static void linear_attention(forward_pass *pass, int32_t layer, attention_parts 
         linear.inputs[i] = buffers->inputs[i];
         linear.taps[i] = weights->taps[i];
     }
-    emit(pass, layer, "linear attention", (op){.kind = OP_LINEAR, .linear = linear});
+    forward_emit(pass, layer, "linear attention", (op){.kind = OP_LINEAR, .linear = linear});
 }
 
 static const attention_kind attention_kinds[] = {
@@ -337,7 +337,7 @@ static void emit_route(forward_pass pass, int32_t layer, const float *x) {
                             .min_share = net->min_expert_share,
                             .routes = pass.buffers.routes,
                             .softmax = config->softmax_routing};
-    emit(&pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
+    forward_emit(&pass, layer, "router", (op){.kind = OP_ROUTE, .route = route});
 }
 
 /* x += ffn(rms(x)), or the mixture of experts. */
@@ -356,8 +356,8 @@ static void add_feed_forward(forward_pass *pass, int32_t layer, float *x) {
                                 .routes = weights->router ? pass->buffers.routes : (routing){0},
                                 .routed = weights->routed,
                                 .shared = weights->shared};
-    emit(pass, layer, weights->router ? "experts" : "dense network",
-         (op){.kind = OP_EXPERTS, .experts = experts});
+    forward_emit(pass, layer, weights->router ? "experts" : "dense network",
+                 (op){.kind = OP_EXPERTS, .experts = experts});
 }
 
 /* Between two sublayers. Without the next one's weights, x becomes the mean of the streams. */
@@ -375,7 +375,7 @@ static void mix_streams(forward_pass *pass, int32_t layer, streams_step step, st
                                 .eps = config->stream_eps,
                                 .n_iterations = config->n_sinkhorn_iterations};
     if (config->layers[layer].has_streams)
-        emit(pass, layer, "streams", (op){.kind = OP_STREAMS, .streams = streams});
+        forward_emit(pass, layer, "streams", (op){.kind = OP_STREAMS, .streams = streams});
 }
 
 void forward_trunk(forward_pass *pass) {
@@ -409,14 +409,15 @@ void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill
 static void emit_embed(forward_pass *pass, int32_t layer, float *out, const int32_t *tokens) {
     const network *net = pass->network;
     const embed_op embed = {net->weights->embedding, tokens, out, net->config->embedding_scale};
-    emit(pass, layer, "embedding", (op){.kind = OP_EMBED, .embed = embed});
+    forward_emit(pass, layer, "embedding", (op){.kind = OP_EMBED, .embed = embed});
 }
 
 static void emit_normalize(forward_pass *pass, int32_t layer, float *out, int32_t out_stride,
                            const float *in, const int32_t *sources, const float *weight) {
     const network *net = pass->network;
     const normalize_op rows = {in, sources, norm(net, weight), net->config->width, out, out_stride};
-    emit(pass, layer, weight ? "norm" : "gather", (op){.kind = OP_NORMALIZE, .normalize = rows});
+    forward_emit(pass, layer, weight ? "norm" : "gather",
+                 (op){.kind = OP_NORMALIZE, .normalize = rows});
 }
 
 void forward_embed(forward_pass *pass, const int32_t *tokens, const int32_t *sources) {
@@ -443,7 +444,7 @@ void forward_head(forward_pass *pass, stream_rows stream, int32_t n_logits, samp
     sample.logits = pass->buffers.logits;
     sample.stride = n_logits;
     sample.n_candidates = MIN(net->n_candidates, n_logits);
-    emit(pass, layer, "sampling", (op){.kind = OP_SAMPLE, .sample = sample});
+    forward_emit(pass, layer, "sampling", (op){.kind = OP_SAMPLE, .sample = sample});
 }
 
 /* draft_x = projection [rms(embedding) ; rms(the stream after its own last norm)] */

@@ -67,6 +67,9 @@ typedef struct forward_pass {
     gloam_error *error;
 } forward_pass;
 
+/* Appends an operation over the pass's rows. */
+void forward_emit(forward_pass *, int32_t layer, const char *label, op);
+
 /* Whether every row of the activations is aligned as an operation's first row must be. If not, a
  * pass cannot have several segments, or be mixed. */
 bool forward_can_share_rows(const model_config *);

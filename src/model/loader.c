@@ -6,7 +6,7 @@
 #include <string.h>
 
 loader loader_at(const loader *from, int32_t layer) {
-    return (loader){from->model, from->file, layer, from->error, from->is_key_read};
+    return (loader){from->model, from->file, layer, from->error, from->is_key_read, NULL};
 }
 
 void loader_warn(const loader *load, const char *format, ...) {
@@ -27,7 +27,7 @@ void loader_warn(const loader *load, const char *format, ...) {
 static full_name tensor_name(const loader *load, const char *name) {
     full_name full;
     if (load->layer == NO_LAYER)
-        snprintf(full.text, sizeof full.text, "%s", name);
+        snprintf(full.text, sizeof full.text, "%s%s", load->prefix ? load->prefix : "", name);
     else
         snprintf(full.text, sizeof full.text, "blk.%d.%s", load->layer, name);
     return full;

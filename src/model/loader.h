@@ -2,7 +2,7 @@
 #ifndef GLOAM_MODEL_LOADER_H
 #define GLOAM_MODEL_LOADER_H
 
-#include "model/family.h"
+#include "model/tensors.h"
 
 /* Where a step looks for keys and tensors, and where it reports. */
 typedef struct {
@@ -10,7 +10,8 @@ typedef struct {
     const gguf *file;
     int32_t layer; /* tensors' names follow "blk.<layer>.", unless it is NO_LAYER */
     gloam_error *error;
-    bool *is_key_read; /* [file->n_values], which loader_key sets; or NULL */
+    bool *is_key_read;  /* [file->n_values], which loader_key sets; or NULL */
+    const char *prefix; /* With NO_LAYER, names follow this, unless it is NULL. */
 } loader;
 
 typedef struct {
@@ -54,6 +55,15 @@ gloam_status hybrid_read(const loader *);
 
 /* Turns the `n_linear_heads` decay rates of a layer, as its file stores them, into exp(A_log). */
 gloam_status hybrid_decay_rates(float *rates, const loader *, const float *stored);
+
+/* Zeroed memory that lives as long as the model, or NULL. */
+void *weights_keep(const loader *, size_t bytes);
+
+/* Points the table's fields in `weights` at their tensors. */
+gloam_status weights_bind_table(void *weights, const loader *, tensor_table);
+
+/* Sets the flags, by index in the file, of the tensors that the table names. */
+void weights_mark_known(bool *is_known, const loader *, tensor_table);
 
 void weights_free(gloam_model *);
 

@@ -13,6 +13,7 @@ void model_close(gloam_model *model) {
         return;
     weights_free(model);
     tokenizer_close(model->tokenizer);
+    gguf_close(model->vision_file);
     gguf_close(model->draft_file);
     gguf_close(model->file);
     free(model->path);
@@ -21,6 +22,7 @@ void model_close(gloam_model *model) {
 
 gloam_status model_check_files(const gloam_model *model, gloam_error *error) {
     TRY(gguf_check_unchanged(model->file, error));
+    TRY(gguf_check_unchanged(model->vision_file, error));
     return gguf_check_unchanged(model->draft_file, error);
 }
 
@@ -66,7 +68,7 @@ static gloam_status read_text_side(const loader *load) {
 }
 
 static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_error *error) {
-    const loader load = {model, model->file, NO_LAYER, error, NULL};
+    const loader load = {model, model->file, NO_LAYER, .error = error};
     loader of_keys = load;
     of_keys.is_key_read = calloc(model->file->n_values + 1, sizeof(bool));
     const gloam_status status = of_keys.is_key_read ? config_read(&of_keys) : FAIL_MEMORY(error);
@@ -81,7 +83,7 @@ static gloam_status read_model(gloam_model *model, bool with_own_mtp, gloam_erro
 static gloam_status attach_draft(gloam_model *model, const char *path, gloam_error *error) {
     TRY(gguf_open(&model->draft_file, path, error));
     gloam_status status =
-        weights_bind_mtp(&(loader){model, model->draft_file, NO_LAYER, error, NULL});
+        weights_bind_mtp(&(loader){model, model->draft_file, NO_LAYER, .error = error});
     if (status == GLOAM_OK && !model->config.has_mtp)
         status = FAIL(
             error, GLOAM_ERROR_INPUT,

@@ -162,6 +162,57 @@ tensor_table mtp_tensors(const model_config *c) {
     };
     return table_of(rows, COUNT_OF(rows));
 }
+
+#undef AT
+#define AT(member) .field = offsetof(vision_weights, member)
+
+tensor_table vision_tensors(const vision_config *c) {
+    const int64_t width = c->width, out = c->out_width, hidden = c->merger_width;
+    const tensor_spec rows[] = {
+        {REQUIRED, NULL, NULL, {PATCH_INPUTS, width}, ROLE_MATRIX, AT(patch.weights)},
+        {REQUIRED, "v.patch_embd.bias", "patch_embed.proj.bias", {width}, ROLE_FLOATS, AT(patch.bias)},
+        {REQUIRED, "v.post_ln.weight", "post_layernorm.weight", {width}, ROLE_FLOATS, AT(output_norm)},
+        {REQUIRED, NULL, NULL, {TOKEN_PATCHES * width, out}, ROLE_MATRIX, AT(merge.weights)},
+        {REQUIRED, "mm.patch_merger.bias", "downsample.bias", {out}, ROLE_FLOATS, AT(merge.bias)},
+        {REQUIRED, "mm.model.fc.weight", "merger.proj.weight", {out, out}, ROLE_MATRIX, AT(projection.weights)},
+        {REQUIRED, "mm.post_norm.weight", "merger.post_projection_norm.weight", {out}, ROLE_FLOATS, AT(merger_norm)},
+        {REQUIRED, "mm.post_norm.bias", "merger.post_projection_norm.bias", {out}, ROLE_FLOATS, AT(merger_norm_bias)},
+        {REQUIRED, "mm.gate.weight", "merger.gate_proj.weight", {out, hidden}, ROLE_MATRIX, AT(network.gate.weights)},
+        {REQUIRED, "mm.up.weight", "merger.up_proj.weight", {out, hidden}, ROLE_MATRIX, AT(network.up.weights)},
+        {REQUIRED, "mm.down.weight", "merger.down_proj.weight", {hidden, out}, ROLE_DOWN, AT(network.down.weights)},
+    };
+    return table_of(rows, COUNT_OF(rows));
+}
+
+#undef AT
+#define AT(member) .field = offsetof(vision_block, member)
+#define QKV(suffix, index) .fused = {"attn_qkv." suffix, "attn.qkv." suffix, (index) * width, 3 * width, false}
+
+static tensor_table every_vision_block_tensor(const vision_config *c) {
+    const presence biases = when(c->has_biases, REQUIRED);
+    const int64_t width = c->width, hidden = c->ffn_width;
+    const tensor_spec rows[] = {
+        {REQUIRED, "ln1.weight", "norm1.weight", {width}, ROLE_FLOATS, AT(attention_norm)},
+        {REQUIRED, NULL, NULL, {width, width}, ROLE_MATRIX, AT(queries.weights), QKV("weight", 0)},
+        {REQUIRED, NULL, NULL, {width, width}, ROLE_MATRIX, AT(keys.weights), QKV("weight", 1)},
+        {REQUIRED, NULL, NULL, {width, width}, ROLE_VALUES, AT(values.weights), QKV("weight", 2)},
+        {biases, NULL, NULL, {width}, ROLE_FLOATS, AT(queries.bias), QKV("bias", 0)},
+        {biases, NULL, NULL, {width}, ROLE_FLOATS, AT(keys.bias), QKV("bias", 1)},
+        {biases, NULL, NULL, {width}, ROLE_FLOATS, AT(values.bias), QKV("bias", 2)},
+        {REQUIRED, "attn_q_norm.weight", "attn.q_norm.weight", {c->head_dims}, ROLE_FLOATS, AT(query_norm)},
+        {REQUIRED, "attn_k_norm.weight", "attn.k_norm.weight", {c->head_dims}, ROLE_FLOATS, AT(key_norm)},
+        {REQUIRED, "attn_out.weight", "attn.proj.weight", {width, width}, ROLE_ATTENTION_OUTPUT, AT(output.weights)},
+        {biases, "attn_out.bias", "attn.proj.bias", {width}, ROLE_FLOATS, AT(output.bias)},
+        {REQUIRED, "ln2.weight", "norm2.weight", {width}, ROLE_FLOATS, AT(ffn_norm)},
+        {REQUIRED, "ffn_gate.weight", "mlp.gate_proj.weight", {width, hidden}, ROLE_MATRIX, AT(network.gate.weights)},
+        {biases, "ffn_gate.bias", "mlp.gate_proj.bias", {hidden}, ROLE_FLOATS, AT(network.gate.bias)},
+        {REQUIRED, "ffn_up.weight", "mlp.up_proj.weight", {width, hidden}, ROLE_MATRIX, AT(network.up.weights)},
+        {biases, "ffn_up.bias", "mlp.up_proj.bias", {hidden}, ROLE_FLOATS, AT(network.up.bias)},
+        {REQUIRED, "ffn_down.weight", "mlp.down_proj.weight", {hidden, width}, ROLE_DOWN, AT(network.down.weights)},
+        {biases, "ffn_down.bias", "mlp.down_proj.bias", {width}, ROLE_FLOATS, AT(network.down.bias)},
+    };
+    return table_of(rows, COUNT_OF(rows));
+}
 // clang-format on
 
 static tensor_table without_absent(tensor_table table) {
@@ -179,6 +230,10 @@ tensor_table model_tensors(const model_config *config) {
 
 tensor_table layer_tensors(const model_config *config, int32_t layer) {
     return without_absent(every_layer_tensor(config, config->layers[layer]));
+}
+
+tensor_table vision_block_tensors(const vision_config *config) {
+    return without_absent(every_vision_block_tensor(config));
 }
 
 int32_t tensor_layer_of(text_view *rest, text_view name) {

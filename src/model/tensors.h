@@ -53,6 +53,18 @@ tensor_table model_tensors(const model_config *);
 tensor_table layer_tensors(const model_config *, int32_t layer);
 tensor_table mtp_tensors(const model_config *);
 
+/* The fields of vision_weights and of a vision_block. In a checkpoint, their names follow
+ * VISION_ROOT and a block's "blocks.N.". In an mmproj file, a block's follow "v.blk.N.". The two
+ * convolution kernels have no names there, since they are not stored as the matrices that run. */
+tensor_table vision_tensors(const vision_config *);
+tensor_table vision_block_tensors(const vision_config *);
+
+#define VISION_ROOT "model.visual."
+#define CHECKPOINT_PATCH_KERNEL "patch_embed.proj.weight"
+#define CHECKPOINT_MERGE_KERNEL "downsample.weight"
+#define MMPROJ_PATCH_KERNEL "v.patch_embd.weight"
+#define MMPROJ_MERGE_KERNEL "mm.patch_merger.weight"
+
 static inline void *tensor_field(const tensor_spec *spec, void *weights) {
     return (char *)weights + spec->field;
 }

@@ -45,6 +45,20 @@ typedef struct {
     int32_t first, end;
 } layer_range;
 
+/* A patch's values are padded to this many, for the kernels' sake. */
+enum { PATCH_INPUTS = 608 };
+
+/* It is all zero unless a vision encoder is attached. */
+typedef struct {
+    int32_t n_blocks, width, n_heads, head_dims;
+    int32_t ffn_width, merger_width; /* of the blocks' networks, and of the last one */
+    int32_t out_width;               /* It is the text model's. */
+    bool has_biases;                 /* in the blocks */
+    float eps, ffn_limit;
+    int32_t placeholder; /* The MTP block reads this token in place of an image's embeddings. */
+    image_processor processor;
+} vision_config;
+
 typedef struct {
     const struct model_family *family; /* for model/ and convert/ alone */
     const char *architecture;          /* as the file spells it: "deepseek2", "glm-dsa" */
@@ -83,6 +97,8 @@ typedef struct {
     int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
     bool pools_keys;                                /* as in index_op */
     bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
+
+    vision_config vision;
 
     sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
 } model_config;
@@ -150,12 +166,38 @@ typedef struct {
 } mtp_weights;
 
 typedef struct {
+    matrix weights;
+    const float *bias; /* or NULL */
+} affine;
+
+typedef struct {
+    affine gate, up, down;
+} vision_ffn;
+
+typedef struct {
+    const float *attention_norm, *query_norm, *key_norm, *ffn_norm;
+    affine queries, keys, values, output;
+    vision_ffn network;
+} vision_block;
+
+typedef struct {
+    affine patch;         /* from PATCH_INPUTS values */
+    vision_block *blocks; /* [n_blocks] */
+    const float *output_norm;
+    affine merge; /* from a token's patches, one after another */
+    affine projection;
+    const float *merger_norm, *merger_norm_bias;
+    vision_ffn network;
+} vision_weights;
+
+typedef struct {
     matrix embedding; /* a row per token: n_in is the width */
     const float *output_norm;
     matrix output;                 /* the same data as `embedding` where the two are tied */
     const float *rope_frequencies; /* [rope_dims / 2], for attention and indexer alike */
     layer_weights *layers;         /* [n_layers + has_mtp] */
     mtp_weights mtp;
+    vision_weights vision;
 } model_weights;
 
 typedef struct gloam_model gloam_model;
@@ -173,9 +215,9 @@ struct gloam_model {
 
     char *path; /* As it was given to model_open. It is empty for a model in memory. */
     gguf *file;
-    gguf *draft_file;              /* or NULL */
-    struct model_copy *copies;     /* the weights that could not be used where they lie */
-    struct rearranged *rearranged; /* and those that are copied only when they are loaded */
+    gguf *draft_file, *vision_file; /* or NULL */
+    struct model_copy *copies;      /* the weights that could not be used where they lie */
+    struct rearranged *rearranged;  /* and those that are copied only when they are loaded */
 };
 
 #endif

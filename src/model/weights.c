@@ -18,8 +18,7 @@ struct model_copy {
     _Alignas(VECTOR_ALIGNMENT) uint8_t bytes[];
 };
 
-/* Zeroed memory that lives as long as the model, or NULL. */
-static void *keep(const loader *load, size_t bytes) {
+void *weights_keep(const loader *load, size_t bytes) {
     struct model_copy *copy = calloc(1, sizeof *copy + bytes);
     if (!copy)
         return NULL;
@@ -63,7 +62,7 @@ static gloam_status bind_matrix(matrix *bound, const loader *load, const gguf_te
         return rearranged_reserve(&bound->data, load, tensor);
     if ((uintptr_t)tensor->data % MATRIX_ALIGNMENT == 0)
         return GLOAM_OK;
-    void *aligned = keep(load, tensor->bytes);
+    void *aligned = weights_keep(load, tensor->bytes);
     if (!aligned)
         return FAIL_MEMORY(load->error);
     bound->data = memcpy(aligned, tensor->data, tensor->bytes);
@@ -81,7 +80,7 @@ static gloam_status bind_floats(const float **bound, const loader *load,
     if (tensor->type == TYPE_F32 && (uintptr_t)tensor->data % VECTOR_ALIGNMENT == 0) {
         *bound = tensor->data;
     } else {
-        float *values = keep(load, n * sizeof *values);
+        float *values = weights_keep(load, n * sizeof *values);
         if (!values)
             return FAIL_MEMORY(load->error);
         matrix rows;
@@ -112,7 +111,7 @@ static gloam_status transpose(matrix *transposed, const loader *load, matrix fro
     const size_t n_in = from.n_in, n_out = from.n_out, n = n_in * n_out;
     const size_t plane_bytes = quant_row_bytes(type, n);
     TRY(rearranged_fill(load->model, &from, load->error));
-    char *data = keep(load, plane_bytes * from.n_planes);
+    char *data = weights_keep(load, plane_bytes * from.n_planes);
     float *plane = data ? calloc(2 * n, sizeof *plane) : NULL;
     if (!plane)
         return FAIL_MEMORY(load->error);
@@ -184,7 +183,7 @@ static gloam_status bind_tensor(void *field, const loader *load, const tensor_sp
                                      : bind_matrix(field, load, tensor);
 }
 
-static gloam_status bind_table(void *weights, const loader *load, tensor_table table) {
+gloam_status weights_bind_table(void *weights, const loader *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++)
         if (spec->presence != UNUSED)
             TRY(bind_tensor(tensor_field(spec, weights), load, spec));
@@ -194,12 +193,12 @@ static gloam_status bind_table(void *weights, const loader *load, tensor_table t
 static gloam_status bind_layer(const loader *block, int32_t layer) {
     const model_config *c = &block->model->config;
     layer_weights *bound = &block->model->weights.layers[layer];
-    TRY(bind_table(bound, block, layer_tensors(c, layer)));
+    TRY(weights_bind_table(bound, block, layer_tensors(c, layer)));
     bound->routed.limit = bound->routed.gate.data ? c->ffn_limit : 0;
     bound->shared.limit = bound->shared.gate.data ? c->ffn_limit : 0;
     if (c->layers[layer].mixer != MIXER_LINEAR)
         return GLOAM_OK;
-    float *rates = keep(block, c->n_linear_heads * sizeof *rates);
+    float *rates = weights_keep(block, c->n_linear_heads * sizeof *rates);
     if (!rates)
         return FAIL_MEMORY(block->error);
     TRY(hybrid_decay_rates(rates, block, bound->linear.rates));
@@ -218,7 +217,7 @@ static void mark_tensor(bool *is_known, const gguf *file, const gguf_tensor *ten
             is_known[all[i] - file->tensors] = true;
 }
 
-static void mark_known(bool *is_known, const loader *load, tensor_table table) {
+void weights_mark_known(bool *is_known, const loader *load, tensor_table table) {
     for (const tensor_spec *spec = table.rows; spec < table.rows + table.count; spec++) {
         mark_tensor(is_known, load->file, loader_find(load, spec->name));
         mark_tensor(is_known, load->file, loader_find(load, spec->fused.name));
@@ -229,12 +228,12 @@ static void mark_known(bool *is_known, const loader *load, tensor_table table) {
  * the trunk only draft, so theirs cannot. */
 static gloam_status refuse_unknown_tensors(const loader *load) {
     const model_config *c = &load->model->config;
-    bool *is_known = keep(load, load->file->n_tensors * sizeof *is_known);
+    bool *is_known = weights_keep(load, load->file->n_tensors * sizeof *is_known);
     if (!is_known)
         return FAIL_MEMORY(load->error);
-    mark_known(is_known, load, model_tensors(c));
+    weights_mark_known(is_known, load, model_tensors(c));
     for (loader block = loader_at(load, 0); block.layer < c->n_layers; block.layer++)
-        mark_known(is_known, &block, layer_tensors(c, block.layer));
+        weights_mark_known(is_known, &block, layer_tensors(c, block.layer));
     for (size_t i = 0; i < load->file->n_tensors; i++) {
         const gguf_string name = load->file->tensors[i].name;
         text_view rest;
@@ -252,8 +251,8 @@ static gloam_status refuse_unknown_tensors(const loader *load) {
 static gloam_status derive_vectors(model_weights *bound, const loader *load) {
     const model_config *c = &load->model->config;
     const float *divisors = bound->rope_frequencies;
-    float *frequencies = keep(load, c->rope_dims / 2 * sizeof *frequencies);
-    float *norm = keep(load, c->width * sizeof *norm);
+    float *frequencies = weights_keep(load, c->rope_dims / 2 * sizeof *frequencies);
+    float *norm = weights_keep(load, c->width * sizeof *norm);
     if (!frequencies || !norm)
         return FAIL_MEMORY(load->error);
     for (int32_t i = 0; i < c->rope_dims / 2; i++)
@@ -269,10 +268,10 @@ static gloam_status derive_vectors(model_weights *bound, const loader *load) {
 gloam_status weights_bind_trunk(const loader *load) {
     const model_config *c = &load->model->config;
     model_weights *bound = &load->model->weights;
-    bound->layers = keep(load, (c->n_layers + 1) * sizeof *bound->layers);
+    bound->layers = weights_keep(load, (c->n_layers + 1) * sizeof *bound->layers);
     if (!bound->layers)
         return FAIL_MEMORY(load->error);
-    TRY(bind_table(bound, load, model_tensors(c)));
+    TRY(weights_bind_table(bound, load, model_tensors(c)));
     TRY(derive_vectors(bound, load));
     if (!bound->output.data)
         bound->output = bound->embedding;
@@ -301,7 +300,7 @@ gloam_status weights_bind_mtp(const loader *load) {
     if (embedding)
         TRY(check_shape(embedding, load, c->width, c->n_vocabulary, 1));
     bound->mtp.output_norm = bound->output_norm;
-    TRY(bind_table(&bound->mtp, &block, mtp_tensors(c)));
+    TRY(weights_bind_table(&bound->mtp, &block, mtp_tensors(c)));
     const tensor_spec own_norm = {
         REQUIRED, "output_norm.weight", NULL, {c->width}, .role = ROLE_FLOATS};
     if (stands_alone)

@@ -325,7 +325,7 @@ void epilogue_apply(const epilogue_op *o, int32_t row) {
         }
     }
     for (size_t i = 0; o->gelu && i < width; i++)
-        x[i] *= 0.5F * (1 + erff(x[i] * (float)M_SQRT1_2));
+        x[i] *= 0.5F * (1 + erff(x[i] * sqrtf(0.5F)));
     for (size_t i = 0; o->gates && i < width; i++) {
         const float gate = o->gates[row * width + i] + (o->gate_bias ? o->gate_bias[i] : 0);
         x[i] = clamped_swiglu(gate, x[i], o->limit);

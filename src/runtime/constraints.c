@@ -44,7 +44,8 @@ static gloam_status start_penalties(constraints *self, const token_list *prompt,
     if (!self->counts)
         return FAIL_MEMORY(error);
     for (size_t i = 0; i < prompt->count && penalizes_repetition(self); i++)
-        TRY(add_to_window(self, prompt->ids[i], error));
+        if (prompt->ids[i] >= 0) /* An image's ids are no tokens. */
+            TRY(add_to_window(self, prompt->ids[i], error));
     return GLOAM_OK;
 }
 

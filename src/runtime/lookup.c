@@ -49,7 +49,8 @@ int32_t lookup_draft(int32_t *drafts, int32_t n_drafts, lookup_table *table, con
     const int32_t n_matched = match_length(tokens, n_tokens, table->distance);
     if (n_matched < SHORTEST_MATCH)
         return 0;
+    /* An image's ids are negative, and cannot be drafts, so any token stands in for them. */
     for (int32_t i = 0; i < n_drafts; i++)
-        drafts[i] = tokens[n_tokens - table->distance + i % table->distance];
+        drafts[i] = MAX(tokens[n_tokens - table->distance + i % table->distance], 0);
     return n_matched;
 }

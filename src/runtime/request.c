@@ -17,6 +17,7 @@ void request_init(runtime_request *self) {
 
 void request_free(runtime_request *self) {
     token_list_free(&self->tokens);
+    image_list_free(&self->images);
     token_list_free(&self->checkpoints);
     json_decref(self->stops);
     prefix_chain_free(&self->chain);

@@ -26,6 +26,7 @@ typedef struct runtime_request {
     /* The settings. The transcript and the constraints are started too, as by request_set_up. */
     token_list tokens; /* The prompt, to which the runtime appends what it generates. */
     int32_t n_prompt;
+    image_list images;  /* Those of the prompt, as image_list_place lists them. */
     int32_t max_tokens; /* Negative for no limit but the context. */
     int32_t n_top_logprobs;
     /* `scores` then has every token: the prompt's, of which the first has only its id, and those

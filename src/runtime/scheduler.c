@@ -345,6 +345,7 @@ static void add_chunk(const scheduler *self, batch *current, slot *prefill) {
         return;
     segment chunk = segment_of(prefill, is_replaying(prefill) ? PASS_DECODE : PASS_PREFILL,
                                prefill->request->tokens.ids + first, n_rows);
+    chunk.images = &prefill->request->images;
     chunk.reader = request_prompt_reader(prefill->request);
     /* Every chunk has an output, so that a NaN is found before its pages are shared. */
     chunk.outputs = chunk.reader.read ? OUTPUT_ALL : OUTPUT_LAST;

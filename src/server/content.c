@@ -1,9 +1,7 @@
 #include "server/content.h"
 
-#include <ctype.h>
-#include <sodium.h>
-#include <stdlib.h>
-
+#include "base/sizes.h"
+#include "server/data_url.h"
 #include "text/file.h"
 #include "text/utf8.h"
 
@@ -54,10 +52,19 @@ static gloam_status remind_of_media(translation *t, json_t *part, gloam_error *e
     buffer_format(&t->parts.text,
                   "<reminder>You are unable to process this %s because you don't have "
                   "multi-modal input ability. Try different methods.</reminder>",
-                  view_contains(type, "video")   ? "video"
-                  : view_contains(type, "audio") ? "audio"
-                                                 : "image");
+                  view_contains(type, "video") ? "video" : "audio");
     return GLOAM_OK;
+}
+
+/* Each API keeps the data under a name of its own, and MCP tools under another. It is checked once
+ * the model is known. */
+static gloam_status read_image(translation *t, json_t *part, gloam_error *error) {
+    static const char *const keys[] = {"image_url", "source", "image", "data", "url"};
+    json_t *source = part;
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (member_of(source, keys[i]))
+            source = member_of(source, keys[i]);
+    return translation_add_image(t, member_of(part, "type"), source, error);
 }
 
 gloam_status content_read_encrypted(translation *t, json_t *holder, gloam_error *error) {
@@ -114,41 +121,10 @@ static gloam_status read_search_result(translation *t, json_t *part, gloam_error
     return read_passages(t, part, member_of(part, "content"), error);
 }
 
-static bool decode_base64(buffer *bytes, text_view data) {
-    uint8_t *room = buffer_extend(bytes, data.length + 1);
-    size_t length = 0;
-    /* Padding is skipped like white space, since some clients leave it off. */
-    const bool is_valid =
-        room && sodium_base642bin(room, data.length + 1, data.bytes, data.length, "= \r\n", &length,
-                                  NULL, sodium_base64_VARIANT_ORIGINAL_NO_PADDING) == 0;
-    buffer_truncate(bytes, length);
-    return is_valid;
-}
-
-static void decode_percents(buffer *bytes, text_view data) {
-    for (size_t i = 0; i < data.length; i++) {
-        char byte = data.bytes[i];
-        if (byte == '%' && i + 2 < data.length && isxdigit((uint8_t)data.bytes[i + 1]) &&
-            isxdigit((uint8_t)data.bytes[i + 2])) {
-            byte = (char)strtol((char[]){data.bytes[i + 1], data.bytes[i + 2], '\0'}, NULL, 16);
-            i += 2;
-        }
-        buffer_append(bytes, &byte, 1);
-    }
-}
-
 /* `data` is base64, or a data URL. `media_type` is what the client says that it holds. */
 static gloam_status decode_text(buffer *bytes, text_view data, text_view media_type,
                                 gloam_error *error) {
-    bool is_base64 = true;
-    if (view_starts_with(data, view_of("data:")) && view_contains(data, ",")) {
-        media_type = (text_view){data.bytes, view_find(data, ",")};
-        is_base64 = view_ends_with(media_type, view_of(";base64"));
-        data = view_from(data, media_type.length + 1);
-    }
-    if (!is_base64)
-        decode_percents(bytes, data);
-    const bool is_decoded = !is_base64 || decode_base64(bytes, data);
+    const bool is_decoded = data_url_decode(bytes, &media_type, data);
     TRY(buffer_status(bytes, error));
     const text_view text = view_of_buffer(bytes);
     if (view_contains(media_type, "application/pdf") || view_starts_with(text, view_of("%PDF-")))
@@ -204,9 +180,13 @@ static gloam_status read_document(translation *t, json_t *part, gloam_error *err
 /* OpenAI's, whose members are within "file" in a chat completion. */
 static gloam_status read_file(translation *t, json_t *part, gloam_error *error) {
     const json_t *file = member_of(part, "file") ? member_of(part, "file") : part;
-    const json_t *data = member_of(file, "file_data"), *url = member_of(file, "file_url");
+    json_t *data = member_of(file, "file_data"), *url = member_of(file, "file_url");
     if (!data && view_starts_with(view_of_json(url), view_of("data:")))
         data = url;
+    const text_view start = view_of_json(data);
+    if (view_starts_with(start, view_of("data:image/")) &&
+        !view_starts_with(start, view_of("data:image/svg")))
+        return translation_add_image(t, member_of(part, "type"), data, error);
     return name_in_error(read_encoded(t, file, data, view_of(""), error), part, error);
 }
 
@@ -219,7 +199,8 @@ const type_rule content_parts[] = {
     {HONOURED, "file input_file", read_file},
     {HONOURED, "tool_reference", read_reference},
     {HONOURED, "encrypted_content", content_read_encrypted},
-    {LEFT_OUT, "image* input_image video* input_video audio* input_audio", remind_of_media},
+    {HONOURED, "image* input_image", read_image},
+    {LEFT_OUT, "video* input_video audio* input_audio", remind_of_media},
     {LEFT_OUT, .names = "redacted_thinking"},
     {0}};
 

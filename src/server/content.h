@@ -1,4 +1,4 @@
-/* Reads the content of a message, in any API, as text for the model. */
+/* Reads the content of a message, in any API, as text and images for the model. */
 #ifndef GLOAM_SERVER_CONTENT_H
 #define GLOAM_SERVER_CONTENT_H
 

@@ -8,7 +8,7 @@
 /* The chat page may load and fetch only from this server, no other page may frame it, and the
  * browser refuses to read a string as HTML. */
 #define CONTENT_POLICY                                                                             \
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "                    \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "              \
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "            \
     "require-trusted-types-for 'script'; trusted-types 'none'"
 
@@ -56,6 +56,7 @@ void exchange_free(exchange *self) {
     log_outcome(self);
     for (size_t i = first; i < self->n_choices_opened; i++)
         request_free(&exchange_choice(self, i)->request);
+    image_list_free(&self->images);
     json_decref(self->response.choices);
     json_decref(self->response.body);
     json_decref(self->response.model);

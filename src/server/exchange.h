@@ -18,6 +18,7 @@ typedef struct server {
     connections *connections;
     atomic_int n_connections, n_exchanges;
     atomic_size_t body_bytes;     /* What all bodies in memory are charged together. */
+    os_mutex decoder_lock;        /* It is held while an image is decoded. */
     const model_catalog *catalog; /* Both are NULL if the server has one model for good. */
     switcher *switcher;
 
@@ -66,6 +67,7 @@ struct exchange {
     unsigned http_status; /* 0 until a response is queued. */
 
     response response;
+    image_list images; /* Those of its body. */
     /* A ring of the choices from response.choice_index up to n_choices_opened. */
     open_choice choices[MAX_OPEN_CHOICES];
     size_t n_choices_opened;

@@ -18,7 +18,7 @@ enum {
 };
 
 gloam_status generate_read_request(exchange *self, size_t n_extra_tokens, gloam_error *error) {
-    const server *owner = self->server;
+    server *owner = self->server;
     const parameter_defaults *defaults = &owner->defaults;
     const size_t index = self->n_choices_opened++;
     open_choice *opened = exchange_choice(self, index);
@@ -27,7 +27,10 @@ gloam_status generate_read_request(exchange *self, size_t n_extra_tokens, gloam_
     opened->encoder = (prompt_encoder){.tokenizer = defaults->tokenizer,
                                        .turns = owner->turns,
                                        .context = engine_plan_of(owner->engine)->context,
-                                       .n_extra_tokens = n_extra_tokens};
+                                       .n_extra_tokens = n_extra_tokens,
+                                       .model = owner->model,
+                                       .images = &self->images,
+                                       .decoder_lock = &owner->decoder_lock};
     if (index == 0)
         self->response.request = &opened->request;
     return self->response.protocol->read(&opened->request, self->response.body, index, defaults,

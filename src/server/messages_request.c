@@ -71,7 +71,7 @@ static gloam_status read_block(translation *t, json_t *block, gloam_error *error
 
 /* A system message may hold nothing but settings. */
 static gloam_status end_system_message(translation *t, gloam_error *error) {
-    const bool is_empty = t->parts.text.length == 0 && !t->parts.references;
+    const bool is_empty = t->parts.text.length == 0 && !t->parts.references && !t->parts.images;
     return is_empty ? GLOAM_OK : translation_end_message(t, "system", NULL, error);
 }
 
@@ -90,8 +90,11 @@ static gloam_status read_message(translation *t, json_t *message, gloam_error *e
     if (n_results > 0 && n_results == json_array_size(content))
         return GLOAM_OK;
     const bool is_cleared = member_is(message, "clear_at", "next_user_message");
-    if (is_cleared)
+    if (is_cleared) {
         buffer_truncate(&t->parts.text, 0);
+        json_decref(t->parts.images);
+        t->parts.images = NULL;
+    }
     if (strcmp(role, "system") == 0 && (is_cleared || effort))
         return end_system_message(t, error);
     return translation_end_message(t, role, NULL, error);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "server/images.h"
 #include "server/translation.h"
 
 enum {
@@ -337,10 +338,15 @@ gloam_status parameters_read_chat(runtime_request *request, json_t *body, size_t
                          .effort = defaults->effort};
     chat_prompt prompt = {0};
     encoder->scope = request->scope;
+    TRY(images_read(body, encoder, error));
+    chat.images = encoder->images->count > 0 ? encoder->images : NULL;
     gloam_status status = parameters_read_conversation(&chat, body, error);
     if (status == GLOAM_OK)
         status =
             prompt_encode_chat(&request->tokens, &prompt, encoder, defaults->format, &chat, error);
+    if (status == GLOAM_OK)
+        status = image_list_place(&request->images, encoder->images, request->tokens.ids,
+                                  request->tokens.count, error);
     if (status == GLOAM_OK) {
         transcript_start(&request->transcript, defaults->tokenizer, defaults->format,
                          view_of_buffer(&prompt.text));

@@ -120,12 +120,15 @@ void prompt_remember_turn(const prompt_encoder *self, const token_list *tokens,
                        end - self->next_turn_start);
 }
 
-/* Encodes the text up to a turn, and adds it to the history. */
+/* Encodes the text and the images up to a turn, and adds them to the history. */
 static gloam_status encode_between(token_list *tokens, prompt_encoder *self,
                                    const chat_prompt *prompt, text_span span, gloam_error *error) {
-    const text_view text = view_from(view_of_buffer(&prompt->text), span.start);
-    self->history = digest_extend(self->history, text.bytes, span.end - span.start);
-    return chat_encode_span(tokens, self->tokenizer, prompt, span, error);
+    const size_t n_before = tokens->count;
+    TRY(chat_encode_span(tokens, self->tokenizer, prompt, span, error));
+    if (tokens->count > n_before)
+        self->history = digest_extend(self->history, tokens->ids + n_before,
+                                      (tokens->count - n_before) * sizeof *tokens->ids);
+    return GLOAM_OK;
 }
 
 static gloam_status encode_turns(token_list *tokens, prompt_encoder *self,

@@ -2,6 +2,8 @@
 #ifndef GLOAM_SERVER_PROMPT_H
 #define GLOAM_SERVER_PROMPT_H
 
+#include "base/os/thread.h"
+#include "model/types.h"
 #include "server/turn_cache.h"
 #include "text/chat/chat.h"
 #include "text/chat/transcript.h"
@@ -13,6 +15,11 @@ typedef struct {
     int32_t context;
     size_t n_extra_tokens; /* How far past the context a prompt is still counted in full. */
     digest scope;
+
+    const gloam_model *model;
+    image_list *images; /* Those of the body, which its choices share. */
+    /* A small file can decode to hundreds of megabytes, so only one does at a time. */
+    os_mutex *decoder_lock;
 
     /* Where the model's next turn starts in the last chat that was encoded. */
     bool has_next_turn;

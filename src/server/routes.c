@@ -102,10 +102,13 @@ static gloam_status send_tokens(exchange *self, const token_list *tokens, gloam_
     buffer_format(&out, "{\"count\": %zu, \"tokens\": [", tokens->count);
     for (size_t i = 0; i < tokens->count && out.length <= MAX_TOKENIZED_BYTES; i++) {
         buffer_append_text(&out, i > 0 ? ", " : "");
+        const int32_t id = is_image_token(tokens->ids[i])
+                               ? self->server->model->config.vision.placeholder
+                               : tokens->ids[i];
         if (with_pieces)
-            write_piece(&out, tokens->ids[i], tokenizer_text(vocab, tokens->ids[i]));
+            write_piece(&out, id, tokenizer_text(vocab, id));
         else
-            buffer_format(&out, "%d", tokens->ids[i]);
+            buffer_format(&out, "%d", id);
     }
     buffer_append_text(&out, "]}");
     const bool fits = out.length <= MAX_TOKENIZED_BYTES;
@@ -212,15 +215,15 @@ static gloam_status answer_properties(exchange *self, gloam_error *error) {
                   "top_p", decimal_of(how->top_p), "min_p", decimal_of(how->min_p));
     exchange_send_json(
         self, MHD_HTTP_OK,
-        json_pack("{s{si so} si so so ss so so so s{sb sb} ss}", "default_generation_settings",
-                  "n_ctx", plan->context, "params", params, "total_slots", plan->n_sequences,
-                  "model_alias", json_copy(self->server->model_name), "model_path",
-                  json_of_any_bytes(view_of(model->path[0] ? model->path : model->name)),
-                  "chat_format", chat_format_name(defaults->format), "chat_template",
-                  template_of(model), "bos_token",
-                  token_named(model, "tokenizer.ggml.bos_token_id"), "eos_token",
-                  token_named(model, "tokenizer.ggml.eos_token_id"), "modalities", "vision", false,
-                  "audio", false, "build_info", "gloam " GLOAM_VERSION));
+        json_pack(
+            "{s{si so} si so so ss so so so s{sb sb} ss}", "default_generation_settings", "n_ctx",
+            plan->context, "params", params, "total_slots", plan->n_sequences, "model_alias",
+            json_copy(self->server->model_name), "model_path",
+            json_of_any_bytes(view_of(model->path[0] ? model->path : model->name)), "chat_format",
+            chat_format_name(defaults->format), "chat_template", template_of(model), "bos_token",
+            token_named(model, "tokenizer.ggml.bos_token_id"), "eos_token",
+            token_named(model, "tokenizer.ggml.eos_token_id"), "modalities", "vision",
+            model->vision_file != NULL, "audio", false, "build_info", "gloam " GLOAM_VERSION));
     return GLOAM_OK;
 }
 

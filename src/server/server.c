@@ -35,6 +35,7 @@ gloam_status server_create(server **created, const server_options *options, gloa
     if (!self)
         return FAIL_MEMORY(error);
     *self = (server){.options = *options, .socket = OS_NO_SOCKET, .started = time(NULL)};
+    os_mutex_init(&self->decoder_lock);
     const gloam_status status =
         os_socket_bind(&self->socket, options->guard.host, options->port, error);
     if (status == GLOAM_OK)
@@ -50,6 +51,7 @@ void server_free(server *self) {
     os_socket_close(self->socket);
     connections_free(self->connections);
     switcher_free(self->switcher);
+    os_mutex_destroy(&self->decoder_lock);
     free(self);
 }
 

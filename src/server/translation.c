@@ -95,11 +95,20 @@ gloam_status translation_add_reference(translation *t, json_t *name, gloam_error
     return append_to(&t->parts.references, json_incref(name), error);
 }
 
+gloam_status translation_add_image(translation *t, json_t *type, json_t *source,
+                                   gloam_error *error) {
+    return append_to(&t->parts.images,
+                     json_pack("{sI sO sO}", "offset", (json_int_t)t->parts.text.length, "type",
+                               type, "source", source),
+                     error);
+}
+
 void message_parts_free(message_parts *parts) {
     buffer_free(&parts->text);
     buffer_free(&parts->reasoning);
     json_decref(parts->calls);
     json_decref(parts->references);
+    json_decref(parts->images);
     *parts = (message_parts){0};
 }
 
@@ -113,9 +122,12 @@ gloam_status translation_end_message(translation *t, const char *role, json_t *c
         return FAIL(error, GLOAM_ERROR_INPUT, "only the assistant can think or call tools");
     if (is_assistant && parts->references)
         return FAIL(error, GLOAM_ERROR_INPUT, "the assistant's message cannot add a tool");
-    json_t *message = json_pack("{ss so sO* sO* sO*}", "role", role, "content",
-                                json_of_view(view_of_buffer(&parts->text)), "tool_call_id", call_id,
-                                "tool_calls", parts->calls, "tool_references", parts->references);
+    if (is_assistant && parts->images)
+        return FAIL(error, GLOAM_ERROR_INPUT, "the assistant's message cannot hold an image");
+    json_t *message =
+        json_pack("{ss so sO* sO* sO* sO*}", "role", role, "content",
+                  json_of_view(view_of_buffer(&parts->text)), "tool_call_id", call_id, "tool_calls",
+                  parts->calls, "tool_references", parts->references, "images", parts->images);
     TRY(append_item(t->messages, message, error));
     if (parts->reasoning.length > 0)
         TRY(set_member(message, "reasoning_content",

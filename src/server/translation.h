@@ -1,6 +1,7 @@
 /* Brings a request of any API into one form: an object with the fields that its tables honour, and
  *
- *   "messages", "tools"  as in a `conversation`
+ *   "messages", "tools"  as in a `conversation`, but an image has its part's "type" and its
+ *                        "source" in place of an index
  *   "tool_choice"        "auto", "none" or "required"
  *   "allowed_tools"      the names of the tools that may be called, if not all
  *   "declared_tools"     by a tool's name in the prompt, its "type", "name" and "namespace" as the
@@ -15,7 +16,7 @@
 /* What has been read of a message. Starts as {0}. */
 typedef struct {
     buffer text, reasoning;
-    json_t *calls, *references;
+    json_t *calls, *references, *images;
     bool is_tool_result;
 } message_parts;
 
@@ -56,6 +57,9 @@ gloam_status translation_add_call(translation *, json_t *id, json_t *name, json_
 
 /* Adds the name of a deferred tool to the parts, to be shown in that message. */
 gloam_status translation_add_reference(translation *, json_t *name, gloam_error *);
+
+/* Adds an image after the text so far. `source` is to be base64, or a data URL. */
+gloam_status translation_add_image(translation *, json_t *type, json_t *source, gloam_error *);
 
 /* Makes a message of the parts, and empties them. `call_id` is for a tool's result. */
 gloam_status translation_end_message(translation *, const char *role, json_t *call_id,

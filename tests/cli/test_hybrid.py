@@ -44,6 +44,7 @@ def stored_tensors():
             {"F32": "f4", "BF16": "u2"}[entry["dtype"]],
         ).reshape(entry["shape"])
         for name, entry in json.loads(data[8:start]).items()
+        if name != "__metadata__"
     }
 
 
@@ -139,6 +140,8 @@ def ds4(keys, tensors):
     unwritten = "gating|head_count_kv|_mla|rope|indexer.types|expert_group"
     keys = {k: value for k, value in with_one_limit(keys).items() if not re.search(unwritten, k)}
     keys |= {"glm5-next.attention.key_length": 64, "glm5-next.linear_attention.head_count": 3}
+    keys |= {"glm5-next.attention.rope_dimension_count": 0, "glm5-next.trunk_block_count": 5}
+    keys |= {"glm5-next.layer_types": [0, 0, 1, 0, 1, 1]}
     new_keys = [("kda.head_dim", "kda.head_dimension"), (r"\.(kda|ssm)\.", ".linear_attention.")]
     names = [("indexer_compressor_", "indexer.pool_"), ("ssm_a$", "kda_a_log.weight")]
     names += [("ssm_dt.bias", "kda_dt_bias.weight"), ("ssm_norm", "kda_o_norm")]
@@ -165,7 +168,9 @@ def written(target, model, dialect):
 
 @pytest.mark.parametrize("dialect", [unsloth, early, reap, ds4])
 def test_every_dialect_gives_the_same_answer(gloam, tmp_path, model, answer, dialect):
-    ours = gloam.json("run", written(tmp_path / "m.gguf", model, dialect), *RUN, "--draft", 2)
+    done = gloam("run", written(tmp_path / "m.gguf", model, dialect), *RUN, "--draft", 2, "--json")
+    ours = json.loads(done.stdout)
+    assert "warning" not in done.stderr
     assert (ours["tokens"], ours["draft"]) == (answer["tokens"], answer["draft"])
 
 

@@ -1,5 +1,6 @@
 """The chat page, in Chromium. Each run leaves screenshots in pytest's temporary folder."""
 
+import base64
 import contextlib
 import http.server
 import json
@@ -9,6 +10,7 @@ import threading
 import pytest
 from browser import SHIFT, Browser
 from data import FLASH, GREETING
+from PIL import Image
 from serving import CHAT, Server, await_true, user
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
@@ -194,7 +196,7 @@ def sends_settings_and_files(page, server, folder):
     page.choose_files("#picker", *(folder / name for name in files))
     page.wait("attached.children.length === 3")
     assert page.all("#problem") == [
-        "photo.png is not text in UTF-8 or UTF-16. huge.txt is larger than 1 MiB."
+        "photo.png cannot be read as a picture. huge.txt is larger than 1 MiB."
     ]
     click(page, "#attached span:last-child button")
     say(page, "Sum up")
@@ -222,6 +224,23 @@ def sends_settings_and_files(page, server, folder):
     say(page, "More")
     assert "not saved" in page.all("#problem")[0]
     page.open(server.url)
+
+
+def attaches_pictures(page, folder):
+    activate(page, "#new")
+    for kind in "png", "gif":
+        Image.new("RGB", (40, 30), "teal").save(folder / f"a.{kind}")
+    page.choose_files("#picker", folder / "a.png", folder / "a.gif")
+    page.wait("attached.children.length === 2")
+    say(page, "What?")
+    png, redrawn, text = last_request(page)["messages"][0]["content"]
+    assert (
+        base64.b64decode(png["image_url"]["url"].split(",")[1]) == (folder / "a.png").read_bytes()
+    )
+    assert redrawn["image_url"]["url"].startswith("data:image/jpeg;base64,")
+    assert text == {"type": "text", "text": "What?"}
+    assert page.all("article img", "naturalWidth") == [40, 40]
+    assert "cannot read an image" in page.all(".failure")[0]
 
 
 def stops_and_explains_failures(page, server):
@@ -374,6 +393,7 @@ def test_the_page(gloam, tmp_path):
             (tmp_path / "chat.png").write_bytes(page.screenshot())
             lists_and_edits_chats(page, server)
             sends_settings_and_files(page, server, tmp_path)
+            attaches_pictures(page, tmp_path)
             stops_and_explains_failures(page, server)
             never_takes_text_for_html(page)
             shows_markdown(page)
@@ -384,5 +404,5 @@ def test_the_page(gloam, tmp_path):
             n_served = server.metric("requests_finished_total")
             assert answer_to_a_page_of(stranger, page, server) == "TypeError"
             assert server.metric("requests_finished_total") == n_served
-    assert all(url.startswith(server.url) for url in urls)
+    assert all(url.startswith((server.url, "data:")) for url in urls)
     assert not page.seen("Runtime.exceptionThrown")

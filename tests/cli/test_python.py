@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoints import Checkpoint
-from data import FLASH, GREETING, ROOT
+from data import DATA, FLASH, GREETING, NEXT, ROOT, read_json
 from serving import passkey_chat, user
 
 
@@ -129,3 +129,20 @@ def test_a_raw_prompt_gets_the_start_token_that_its_model_wants(gloam, package, 
         prompts = ["x", model.tokenize(f"{start}x", parse_special=True), model.tokenize("x")]
         raw, started, bare = (one.tokens for one in model.generate_batch(prompts, max_tokens=8))
     assert raw == started != bare
+
+
+def test_a_message_can_have_images(gloam, package, model, tmp_path):
+    golden = read_json("goldens/tiny-next.json")["images"][0]
+    file = DATA / "goldens" / golden["file"]
+    gloam("convert", NEXT, tmp_path / "next.gguf")
+    with pytest.raises(package.Error, match="no vision encoder"):
+        model.chat([user("a") | {"images": [file]}])
+    with package.Model(tmp_path / "next.gguf", backend="cpu", n_threads=1, context=128) as seeing:
+        for image in file, file.read_bytes():
+            prompt = seeing.chat_prompt([user(golden["question"]) | {"images": [image]}])
+            assert seeing.generate(prompt, max_tokens=8).tokens == golden["ids"][:8]
+        prompt = list(prompt)
+        with pytest.raises(package.Error, match="open image"):
+            seeing.generate(prompt)
+        with pytest.raises(package.Error, match="damaged"):
+            seeing.chat([user("a") | {"images": [file.read_bytes()[:99]]}])

@@ -10,7 +10,7 @@ target_compile_options(emulated_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_fl
 target_link_libraries(emulated_cuda PUBLIC test_support fibers)
 
 # Single operations, and whole passes of the smallest models.
-foreach(name kernels grouped hybrid split)
+foreach(name kernels grouped hybrid vision split)
   add_executable(test_emulated_${name} ../unit/test_${name}.c)
   target_link_libraries(test_emulated_${name} PRIVATE emulated_cuda)
 endforeach()
@@ -18,6 +18,8 @@ add_test(NAME test_emulated_kernels COMMAND test_emulated_kernels cuda)
 add_test(NAME test_emulated_grouped COMMAND test_emulated_grouped "*cuda*"
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME test_emulated_hybrid COMMAND test_emulated_hybrid "*cuda"
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME test_emulated_vision COMMAND test_emulated_vision "*cuda"
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME test_emulated_split COMMAND test_emulated_split
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

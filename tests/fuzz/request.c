@@ -77,7 +77,8 @@ static void serve(const protocol *api, text_view text, const json_t *body) {
     const uint64_t format = json_integer_value(json_object_get(body, "format"));
     const parameter_defaults defaults = {fuzz_model()->tokenizer, format % CHAT_FORMAT_COUNT,
                                          .how.top_p = 1, .has_seed = true, .reasoning_budget = -1};
-    prompt_encoder encoder = {defaults.tokenizer, .context = 1 << 16};
+    prompt_encoder encoder = {defaults.tokenizer, .context = 1 << 16, .model = fuzz_model(),
+                              .images = &(image_list){0}};
     runtime_request request;
     request_init(&request);
     response r = {.protocol = api, .request = &request, .model = json_string("m")};

@@ -44,6 +44,7 @@ add_metal_test(test_limits.c "")
 if(NOT GLOAM_SANITIZE)
   add_metal_test(test_fixtures.c "")
   add_metal_test(../unit/test_hybrid.c *metal)
+  add_metal_test(../unit/test_vision.c *metal)
   add_metal_test(../unit/test_speculation.c draft_logits*metal*)
 endif()
 

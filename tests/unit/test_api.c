@@ -121,7 +121,8 @@ static void options_of_other_versions_are_understood(void **state) {
         gloam_model_options known;
         int64_t added;
     } newer = {.known.size = sizeof newer};
-    const gloam_model_options older = {sizeof(size_t), "a field that it did not have"};
+    const gloam_model_options older = {sizeof(size_t),
+                                       .draft_path = "a field that it did not have"};
     const gloam_model_options *usable[] = {&older, &newer.known}, unsized = {0};
     gloam_model *model;
     gloam_error error;

@@ -92,7 +92,7 @@ static void each_bad_field_is_reported(void **state) {
         {FIELD(element_type), GGUF_ARRAY, "arrays of arrays"},
         {FIELD(count), 1ULL << 62, "key k: the file is cut off or corrupt"},
         {FIELD(b.name), 'a', "tensor a appears twice"},
-        {FIELD(a.n_dims), 5, "5 dimensions"},
+        {FIELD(a.n_dims), 6, "6 dimensions"},
         {FIELD(a.ne[0]), 33, "not whole Q8_0 blocks"},
         {FIELD(a.ne[1]), 1ULL << 59, "size overflows"},
         {FIELD(a.ne[1]), UINT64_MAX, "size overflows"},

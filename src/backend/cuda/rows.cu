@@ -120,7 +120,7 @@ __global__ void epilogue(epilogue_op e, size_t n_all_heads) {
     };
     const auto activated = [&](int i, float value) {
         if (e.gelu)
-            value *= 0.5F * (1 + erff(value * (float)M_SQRT1_2));
+            value *= 0.5F * (1 + erff(value * sqrtf(0.5F)));
         if (!e.gates)
             return value;
         return swiglu(e.gates[index * n + i] + (e.gate_bias ? e.gate_bias[first + i] : 0), value,

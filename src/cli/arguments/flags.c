@@ -26,6 +26,9 @@ const flag flags[] = {
     {"--file", "-f", "FILE", FLAG_TEXT, AT(file), IN_RUN | IN_TOKENIZE,
      .help = "read the text from a file; - is standard input"},
 
+    {"--image", NULL, "FILE", FLAG_TEXTS, AT(images), IN_RUN,
+     .help = "a PNG, JPEG or WebP picture to put before the text; may be repeated",
+     .excludes = "--raw"},
     {"--n-predict", "-n", "N", FLAG_INTEGER, AT(max_tokens), IN_RUN,
      "most tokens in an answer; -1 is no limit", "-1", .min = -1, .max = INT32_MAX},
     {"--raw", NULL, NULL, FLAG_SWITCH, AT(raw), IN_RUN,
@@ -182,6 +185,11 @@ const flag flags[] = {
     {"--draft-model", "-md", "FILE", FLAG_TEXT, AT(draft_model),
      IN_RUN | IN_SERVERS | IN_BENCH | IN_INFO | SHARED,
      .help = "a GGUF file with the MTP block, for a model that lacks it"},
+    {"--mmproj", "-mm", "FILE", FLAG_TEXT, AT(mmproj), IN_RUN | IN_SERVERS | IN_INFO,
+     .help = "the file of the vision encoder (default: the model's own, beside it)",
+     .excludes = "--no-mmproj"},
+    {"--no-mmproj", NULL, NULL, FLAG_SWITCH, AT(no_mmproj),
+     IN_RUN | IN_SERVERS | IN_INFO | IN_CONVERT, .help = "leave out the vision encoder"},
 
     {"--backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(engine.backend),
      IN_ENGINE_USERS | IN_PULL | SHARED,

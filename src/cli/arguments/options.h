@@ -18,7 +18,8 @@ typedef struct {
 } text_list;
 
 typedef struct {
-    const char *model, *draft_model;
+    const char *model, *draft_model, *mmproj;
+    bool no_mmproj;
     text_list operands;
     engine_options engine; /* engine_options_of() adds the next two */
     text_list kernels;
@@ -36,7 +37,7 @@ typedef struct {
     /* run */
     const char *system_prompt, *reasoning, *reasoning_effort;
     const char *json_schema, *grammar;
-    text_list stops;
+    text_list stops, images;
     int32_t max_tokens;
     bool raw, ignore_eos;
 

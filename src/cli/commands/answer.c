@@ -1,15 +1,44 @@
 #include "cli/commands/answer.h"
 
+#include "base/os/file.h"
 #include "base/os/signals.h"
 #include "cli/terminal/display.h"
 #include "cli/terminal/output.h"
+#include "model/vision.h"
 #include "text/file.h"
+#include "text/json.h"
+
+enum { MAX_IMAGE_FILE_BYTES = 256 << 20 };
 
 gloam_status session_add_message(run_session *s, const char *role, text_view text,
                                  gloam_error *error) {
     TRY(text_check_utf8(text, strcmp(role, "user") ? "the system prompt" : "the message", error));
     json_t *message = json_pack("{ssss%}", "role", role, "content", text.bytes, text.length);
-    return json_array_append_new(s->chat.messages, message) == 0 ? GLOAM_OK : FAIL_MEMORY(error);
+    TRY(append_item(s->chat.messages, message, error));
+    for (; strcmp(role, "user") == 0 && s->n_sent_images < s->images.count; s->n_sent_images++)
+        TRY(message_add_image(message, 0, s->n_sent_images, error));
+    return GLOAM_OK;
+}
+
+gloam_status session_attach_image(run_session *s, const char *path, gloam_error *error) {
+    TRY(vision_require(s->model, error));
+    FILE *stream;
+    TRY(os_open_stream(&stream, path, error));
+    buffer file = {0};
+    image *opened = NULL;
+    gloam_status status = text_read_stream(&file, stream, path, MAX_IMAGE_FILE_BYTES, error);
+    fclose(stream);
+    if (status == GLOAM_OK) {
+        status = image_open(&opened, &s->model->config.vision.processor, buffer_text(&file),
+                            file.length, error);
+        if (status != GLOAM_OK)
+            error_prefix(error, "%s", path);
+    }
+    buffer_free(&file);
+    if (status == GLOAM_OK)
+        status = image_list_add(&s->images, opened, error);
+    image_release(opened);
+    return status;
 }
 
 void session_keep_messages(run_session *s, size_t count) {
@@ -23,7 +52,9 @@ gloam_status answer_prompt_chat(runtime_request *answer, const run_session *s, g
     if (status == GLOAM_OK)
         status = chat_encode(&answer->tokens, s->model->tokenizer, &prompt, error);
     chat_prompt_free(&prompt);
-    return status;
+    TRY(status);
+    return image_list_place(&answer->images, &s->images, answer->tokens.ids, answer->tokens.count,
+                            error);
 }
 
 gloam_status answer_set_up(runtime_request *answer, const run_session *s, gloam_error *error) {
@@ -90,6 +121,8 @@ static json_t *json_of_answer(const runtime_request *answer, const run_session *
                                         [FINISH_LENGTH] = "length",
                                         [FINISH_CONTEXT] = "context"};
     int32_t *ids = answer->tokens.ids;
+    for (int32_t i = 0; i < answer->n_prompt; i++)
+        ids[i] = is_image_token(ids[i]) ? s->model->config.vision.placeholder : ids[i];
     const token_list prompt = {.ids = ids, .count = (size_t)answer->n_prompt},
                      generated = {.ids = ids + prompt.count, .count = (size_t)answer->n_generated};
     const reply *whole = &answer->transcript.reply;

@@ -16,10 +16,15 @@ typedef struct {
     chat_format format;
     sampling how;
     conversation chat;
+    image_list images;
+    size_t n_sent_images; /* The others go before the text of the user's next message. */
 } run_session;
 
 /* Appends a message to the conversation. */
 gloam_status session_add_message(run_session *, const char *role, text_view text, gloam_error *);
+
+/* Reads an image for the user's next message. */
+gloam_status session_attach_image(run_session *, const char *path, gloam_error *);
 
 /* Drops all but the first `count` messages. */
 void session_keep_messages(run_session *, size_t count);

@@ -1,6 +1,7 @@
 #include "cli/commands/chat_commands.h"
 
 #include <ctype.h>
+#include <sodium.h>
 
 #include "base/os/file.h"
 #include "base/os/process.h"
@@ -46,12 +47,52 @@ static gloam_status set_system(chat_state *chat, text_view text, gloam_error *er
     return outcome == 0 ? GLOAM_OK : FAIL_MEMORY(error);
 }
 
+static json_t *image_part(const image *picture) {
+    const size_t size = sodium_base64_ENCODED_LEN(picture->size, sodium_base64_VARIANT_ORIGINAL);
+    const char *type = picture->file[0] == 0xFF ? "jpeg" : picture->file[0] == 'R' ? "webp" : "png";
+    buffer url = {0};
+    buffer_format(&url, "data:image/%s;base64,", type);
+    char *digits = buffer_extend(&url, size);
+    if (digits)
+        sodium_bin2base64(digits, size, picture->file, picture->size,
+                          sodium_base64_VARIANT_ORIGINAL);
+    json_t *part =
+        json_pack("{ss s{ss}}", "type", "image_url", "image_url", "url", digits ? url.data : NULL);
+    buffer_free(&url);
+    return part;
+}
+
+/* A message's images, which all come before its text, become parts as in a chat completion. */
+static json_t *saved_form(json_t *message, const image_list *images) {
+    const json_t *entries = json_object_get(message, "images");
+    if (!entries)
+        return json_incref(message);
+    json_t *parts =
+        json_pack("[{ss sO}]", "type", "text", "text", json_object_get(message, "content"));
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const json_t *index = json_object_get(json_array_get(entries, i), "index");
+        if (json_array_insert_new(parts, i,
+                                  image_part(images->at[json_integer_value(index)].image)) != 0) {
+            json_decref(parts);
+            return NULL;
+        }
+    }
+    return json_pack("{ss so}", "role", "user", "content", parts);
+}
+
 static gloam_status write_chat(const chat_state *chat, const char *path, gloam_error *error) {
     if (os_exists(path) && strcmp(path, buffer_text(&chat->saved_path)) != 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "%s exists already: name another file", path);
     buffer text = {0};
     buffer_append_text(&text, "{\"messages\": ");
-    python_json_write(&text, chat->session->chat.messages);
+    json_t *saved = json_array();
+    for (size_t i = 0; i < json_array_size(chat->session->chat.messages); i++)
+        text.failed |=
+            json_array_append_new(saved, saved_form(json_array_get(chat->session->chat.messages, i),
+                                                    &chat->session->images)) != 0;
+    if (!text.failed)
+        python_json_write(&text, saved);
+    json_decref(saved);
     buffer_append_text(&text, "}\n");
     gloam_status status = buffer_status(&text, error);
     if (status == GLOAM_OK &&
@@ -61,13 +102,28 @@ static gloam_status write_chat(const chat_state *chat, const char *path, gloam_e
     return status;
 }
 
-static gloam_status save(chat_state *chat, text_view name, gloam_error *error) {
-    if (name.length == 0)
-        return FAIL(error, GLOAM_ERROR_INPUT, "/save needs the name of a file");
+static buffer path_of(text_view name) {
     const bool is_in_home = view_starts_with(name, view_of("~/")) && os_home_folder();
     buffer path = {0};
     buffer_append_text(&path, is_in_home ? os_home_folder() : "");
     buffer_append(&path, name.bytes + is_in_home, name.length - is_in_home);
+    return path;
+}
+
+/* Another file may do, so every failure lets the chat go on. */
+static gloam_status attach_image(chat_state *chat, text_view name, gloam_error *error) {
+    if (name.length == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "/image needs the name of a file");
+    buffer path = path_of(name);
+    const gloam_status status = session_attach_image(chat->session, buffer_text(&path), error);
+    buffer_free(&path);
+    return status == GLOAM_OK ? GLOAM_OK : GLOAM_ERROR_INPUT;
+}
+
+static gloam_status save(chat_state *chat, text_view name, gloam_error *error) {
+    if (name.length == 0)
+        return FAIL(error, GLOAM_ERROR_INPUT, "/save needs the name of a file");
+    buffer path = path_of(name);
     const gloam_status status =
         path.failed ? FAIL_MEMORY(error) : write_chat(chat, path.data, error);
     buffer_free(status == GLOAM_OK ? &chat->saved_path : &path);
@@ -86,6 +142,7 @@ static const struct {
 } commands[] = {
     {"/clear", "", "Forget the chat, but keep the system message", clear},
     {"/system", "[TEXT]", "Set the system message, or show it", set_system},
+    {"/image", "FILE", "Put a picture before the next message", attach_image},
     {"/save", "FILE", "Write the chat as JSON", save},
     {"/help|/?", "", "Show this list", show_help},
     {"/exit|/bye|/quit", "", "Leave, as Ctrl-D does", leave},

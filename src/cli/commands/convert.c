@@ -17,6 +17,9 @@ static void print_plan(const conversion *plan) {
     }
     printf("%s in %zu %s, %.2f bits a weight\n", size_in_words(plan->bytes).text, plan->n_parts,
            plan->n_parts == 1 ? "file" : "files", 8 * (double)plan->bytes / (double)n_weights);
+    if (plan->vision.bytes > 0)
+        printf("%s for the vision encoder, in a file of its own\n",
+               size_in_words(plan->vision.bytes).text);
 }
 
 static void warn_of_requantising(const conversion *plan) {
@@ -52,6 +55,11 @@ static gloam_status write_plan(const conversion *plan, const char *path, gloam_e
         puts(buffer_text(&part));
         buffer_free(&part);
     }
+    buffer vision = {0};
+    convert_vision_path(&vision, plan, path);
+    if (status == GLOAM_OK && plan->vision.bytes > 0)
+        puts(buffer_text(&vision));
+    buffer_free(&vision);
     return status;
 }
 
@@ -74,6 +82,7 @@ static gloam_status convert_to(const char *mix, const options *args, gloam_error
     convert_options how = {.mtp = args->mtp_alone ? MTP_ALONE
                                   : args->no_mtp  ? MTP_DROP
                                                   : MTP_KEEP,
+                           .no_mmproj = args->no_mmproj,
                            .mix = mix,
                            .overrides = args->overrides.items,
                            .n_overrides = args->overrides.count,
@@ -82,7 +91,7 @@ static gloam_status convert_to(const char *mix, const options *args, gloam_error
                            .n_threads = args->engine.n_threads};
     const char *name = args->operands.items[0];
     if (strcmp(name, DEMO_MODEL) == 0)
-        how.image = demo_file();
+        how.in_memory = demo_file();
     located_model input = {0};
     gloam_status status = locate_files(&input, name, error);
     if (status == GLOAM_OK)

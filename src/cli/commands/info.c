@@ -68,6 +68,10 @@ static void print_shape(const gloam_model *model) {
               !c->has_mtp         ? "none"
               : model->draft_file ? "from --draft-model"
                                   : "yes");
+    if (model->vision_file)
+        PRINT_ROW("vision encoder", "%d blocks of width %d; %d to %d tokens an image",
+                  c->vision.n_blocks, c->vision.width, c->vision.processor.min_tokens,
+                  c->vision.processor.max_tokens);
     PRINT_ROW("trained context", "%d tokens", c->context);
     PRINT_ROW("vocabulary", "%d tokens", c->n_vocabulary);
     PRINT_ROW("chat format", "%s", chat_format_name(model->chat_format));
@@ -205,7 +209,7 @@ static gloam_status print_kernels(engine *e, pass_kind pass, gloam_error *error)
 
 gloam_status command_info(const options *args, gloam_error *error) {
     gloam_model *model;
-    TRY(load_model(&model, args->model, args->draft_model, &args->engine, error));
+    TRY(load_whole_model(&model, args->model, args, error));
     print_shape(model);
     print_types(model->file);
 

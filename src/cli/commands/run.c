@@ -6,7 +6,7 @@
 /* Everything but the engine, so that bad input is refused before a long load. */
 static gloam_status prepare(run_session *s, gloam_error *error) {
     const options *args = s->args;
-    TRY(load_model(&s->model, args->model, args->draft_model, &args->engine, error));
+    TRY(load_whole_model(&s->model, args->model, args, error));
     s->how = sampling_of(args, s->model);
     s->format = s->model->chat_format;
     if (args->format)
@@ -14,6 +14,9 @@ static gloam_status prepare(run_session *s, gloam_error *error) {
     conversation_set_effort(&s->chat, view_of(args->reasoning_effort));
     s->chat.thinking = strcmp(args->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
     s->chat.messages = json_array();
+    s->chat.images = &s->images;
+    for (size_t i = 0; i < args->images.count; i++)
+        TRY(session_attach_image(s, args->images.items[i], error));
     if (args->system_prompt)
         TRY(session_add_message(s, "system", view_of(args->system_prompt), error));
     return GLOAM_OK;
@@ -93,6 +96,7 @@ gloam_status command_run(const options *args, gloam_error *error) {
     run_session s = {.args = args};
     const gloam_status status = run(&s, error);
     conversation_free(&s.chat);
+    image_list_free(&s.images);
     runtime_close(s.runtime);
     engine_close(s.engine);
     model_close(s.model);

@@ -108,7 +108,7 @@ static gloam_status choose_defaults(parameter_defaults *defaults, const options 
 
 gloam_status serve_load(loaded_model *loaded, const char *name, const options *args,
                         gloam_error *error) {
-    TRY(load_model(&loaded->model, name, args->draft_model, &args->engine, error));
+    TRY(load_whole_model(&loaded->model, name, args, error));
     TRY(choose_defaults(&loaded->defaults, args, loaded->model, error));
     if (args->model)
         load_print_notes(args, loaded->model);
@@ -190,9 +190,11 @@ gloam_status serve_with(server_runner *run, const options *args, ready_hook *on_
 }
 
 gloam_status command_serve(const options *args, gloam_error *error) {
-    if (!args->model && (args->alias || args->draft_model))
+    if (!args->model && (args->alias || args->draft_model || args->mmproj))
         return FAIL(error, GLOAM_ERROR_INPUT, "%s is for one model: name it",
-                    args->alias ? "--alias" : "--draft-model");
+                    args->alias    ? "--alias"
+                    : args->mmproj ? "--mmproj"
+                                   : "--draft-model");
     return serve_with(args->model ? serve_one : serve_stored, args, NULL, NULL, error);
 }
 

@@ -1,6 +1,7 @@
 #include "cli/commands/commands.h"
 #include "cli/terminal/input.h"
 #include "cli/terminal/output.h"
+#include "server/images.h"
 #include "server/protocol.h"
 #include "server/translation.h"
 
@@ -28,8 +29,13 @@ gloam_status command_render(const options *args, gloam_error *error) {
     json_t *request = NULL;
     /* Only a chat completion's body has the form that the model's template reads. */
     conversation chat = {.follows_template = api == &chat_protocol};
+    /* Only GLM-5.3's format shows images. */
+    const image_list unread = {0};
+    chat.images = format == CHAT_GLM_5_3 ? &unread : NULL;
     chat_prompt prompt = {0};
     gloam_status status = read_request(&request, api->rules, error);
+    if (status == GLOAM_OK && !chat.images)
+        status = images_leave_out(request, error);
     if (status == GLOAM_OK)
         status = parameters_read_conversation(&chat, request, error);
     if (status == GLOAM_OK)

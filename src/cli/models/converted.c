@@ -102,7 +102,7 @@ typedef struct {
 
 static void list_file(void *user, const char *name, const char *path) {
     const listing *self = user;
-    if (!has_suffix(name, ".gguf"))
+    if (!has_suffix(name, ".gguf") || view_starts_with(view_of(name), view_of("mmproj-")))
         return;
     char source_path[OS_MAX_PATH];
     buffer source = {0};

@@ -9,27 +9,50 @@
 #include "cli/models/locate.h"
 #include "cli/terminal/output.h"
 #include "engine/engine.h"
+#include "model/vision.h"
+#include "model/vision_search.h"
 
 static gloam_status open_named(gloam_model **model, const char *name, const char *draft_path,
-                               const engine_options *limits, gloam_error *error) {
+                               const engine_options *limits, bool finds_vision,
+                               gloam_error *error) {
     located_model found = {0};
     gloam_status status = locate_gguf(&found, name, limits, error);
     if (status == GLOAM_OK)
         status = model_open(model, buffer_text(&found.path), draft_path, error);
+    if (status == GLOAM_OK && finds_vision)
+        vision_search(*model, buffer_text(&found.path));
     located_free(&found);
     return status;
 }
 
-gloam_status load_model(gloam_model **model, const char *name, const char *draft_path,
-                        const engine_options *limits, gloam_error *error) {
+static gloam_status open_any(gloam_model **model, const char *name, const char *draft_path,
+                             const engine_options *limits, bool finds_vision, gloam_error *error) {
     const text_view demo = demo_file();
     if (strcmp(name, DEMO_MODEL) == 0)
         TRY(model_open_memory(model, demo.bytes, demo.length, draft_path, error));
     else
-        TRY(open_named(model, name, draft_path, limits, error));
+        TRY(open_named(model, name, draft_path, limits, finds_vision, error));
     for (int i = 0; i < (*model)->n_warnings; i++)
         fprintf(stderr, "gloam: warning: %s\n", (*model)->warnings[i]);
     return GLOAM_OK;
+}
+
+gloam_status load_model(gloam_model **model, const char *name, const char *draft_path,
+                        const engine_options *limits, gloam_error *error) {
+    return open_any(model, name, draft_path, limits, false, error);
+}
+
+gloam_status load_whole_model(gloam_model **model, const char *name, const options *args,
+                              gloam_error *error) {
+    TRY(open_any(model, name, args->draft_model, &args->engine, !args->mmproj && !args->no_mmproj,
+                 error));
+    const gloam_status status =
+        args->mmproj ? vision_attach(*model, args->mmproj, error) : GLOAM_OK;
+    if (status != GLOAM_OK) {
+        model_close(*model);
+        *model = NULL;
+    }
+    return status;
 }
 
 void load_print_notes(const options *args, const gloam_model *model) {

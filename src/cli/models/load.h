@@ -9,6 +9,9 @@
 gloam_status load_model(gloam_model **, const char *name, const char *draft_path,
                         const engine_options *limits, gloam_error *);
 
+/* The same with the MTP block and the vision encoder that the flags choose. */
+gloam_status load_whole_model(gloam_model **, const char *name, const options *, gloam_error *);
+
 /* What someone who is about to talk to the model should know. */
 void load_print_notes(const options *, const gloam_model *);
 

@@ -1,7 +1,7 @@
 // The conversation and its controls. A turn is a prompt and what came of it, as plain data.
 import { KeyError, fetchModelNames, hasKey, setKey, streamChat } from "./client.js";
 import { copyOnClick, element, followEnd, setText } from "./dom.js";
-import { readTextFile, withFiles } from "./files.js";
+import { readFile, withFiles } from "./files.js";
 import { renderMarkdown } from "./markdown.js";
 import { deleteChat, listChats, loadChat, newChat, saveChat, saveSettings } from "./store.js";
 
@@ -21,6 +21,10 @@ function complain(text) {
 
 function button(label, properties) {
   return element("button", { type: "button", ...properties }, [label]);
+}
+
+function labelOf({ name, image }) {
+  return image ? element("img", { src: image, alt: name, title: name }) : name;
 }
 
 function figuresOf(timings) {
@@ -88,7 +92,7 @@ function allowEditing(article, turn) {
 
 function show(turn) {
   const article = ui.turn.content.firstElementChild.cloneNode(true);
-  article.querySelector(".files").append(...turn.files.map(({ name }) => element("span", {}, [name])));
+  article.querySelector(".files").append(...turn.files.map((file) => element("span", {}, [labelOf(file)])));
   article.querySelector(".prompt").textContent = turn.prompt;
   article.querySelector(".retry").onclick = () => askAgain(turn);
   allowEditing(article, turn);
@@ -120,7 +124,7 @@ function drawAttached() {
       attached = attached.filter((other) => other !== file);
       drawAttached();
     };
-    return element("span", {}, [file.name, button("×", { ariaLabel: `Remove ${file.name}`, onclick })]);
+    return element("span", {}, [labelOf(file), button("×", { ariaLabel: `Remove ${file.name}`, onclick })]);
   });
   ui.attached.replaceChildren(...chips);
 }
@@ -249,7 +253,7 @@ function askAgain(turn, prompt = turn.prompt) {
 }
 
 async function attach(files) {
-  const results = await Promise.allSettled([...files].map(readTextFile));
+  const results = await Promise.allSettled([...files].map(readFile));
   attached.push(...results.flatMap(({ value }) => value ?? []));
   complain(results.flatMap(({ reason }) => reason?.message ?? []).join(" "));
   drawAttached();
@@ -309,6 +313,13 @@ document.ondragover = document.ondrop = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
   if (event.type === "drop") attach(event.dataTransfer.files);
+};
+
+// A copied screenshot comes as a file. What is copied from a document comes as text too.
+ui.prompt.onpaste = (event) => {
+  if (event.clipboardData.files.length === 0 || event.clipboardData.types.includes("text/plain")) return;
+  event.preventDefault();
+  attach(event.clipboardData.files);
 };
 
 ui.new.onclick = () => {

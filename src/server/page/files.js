@@ -1,6 +1,7 @@
-// Text files that are attached to a message.
+// The files that are attached to a message. Each has a name, and a `text` or an `image`'s data URL.
 
 const MAX_BYTES = 1 << 20;
+const MAX_REDRAWN_PIXELS = 2048 * 2048;
 
 function decode(bytes) {
   const mark = (bytes[0] << 8) | bytes[1];
@@ -12,7 +13,7 @@ function decode(bytes) {
   }
 }
 
-export async function readTextFile(file) {
+async function readTextFile(file) {
   if (file.size > MAX_BYTES) throw new Error(`${file.name} is larger than 1 MiB.`);
   const bytes = await file.arrayBuffer().catch(() => {
     throw new Error(`${file.name} cannot be read.`);
@@ -22,12 +23,41 @@ export async function readTextFile(file) {
   return { name: file.name, text: text.replaceAll("\r\n", "\n") };
 }
 
-// The message for the model. Each file has a fence that nothing in it can close.
+function dataUrlOf(file) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+    reader.readAsDataURL(file);
+  });
+}
+
+// A picture that is too large for the browser's storage, or of a type that the server does not
+// read, becomes a JPEG.
+async function readImage(file) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} cannot be read as a picture.`);
+  });
+  if (file.size <= MAX_BYTES && /^image\/(png|jpeg|webp)$/.test(file.type)) {
+    return { name: file.name, image: await dataUrlOf(file) };
+  }
+  const scale = Math.min(Math.sqrt(MAX_REDRAWN_PIXELS / (bitmap.width * bitmap.height)), 1);
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const canvas = Object.assign(document.createElement("canvas"), { width, height });
+  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  context.fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
+  return { name: file.name, image: canvas.toDataURL("image/jpeg", 0.9) };
+}
+
+export const readFile = (file) => (/^image\/(?!svg)/.test(file.type) ? readImage : readTextFile)(file);
+
+// The message for the model. Pictures come first, and each text has a fence that it cannot close.
 export function withFiles(prompt, files) {
-  const fenced = files.map(({ name, text }) => {
+  const images = files.filter(({ image }) => image).map(({ image }) => ({ type: "image_url", image_url: { url: image } }));
+  const fenced = files.filter(({ image }) => !image).map(({ name, text }) => {
     const longest = (text.match(/`+/g) ?? []).reduce((most, run) => Math.max(most, run.length), 2);
     const fence = "`".repeat(longest + 1);
     return `File: ${name}\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
   });
-  return [...fenced, prompt].filter(Boolean).join("\n\n");
+  const text = [...fenced, prompt].filter(Boolean).join("\n\n");
+  return images.length > 0 ? [...images, { type: "text", text }] : text;
 }

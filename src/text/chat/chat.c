@@ -31,6 +31,14 @@ bool conversation_set_effort(conversation *chat, text_view word) {
     return false;
 }
 
+gloam_status message_add_image(json_t *message, size_t offset, size_t index, gloam_error *error) {
+    if (!json_object_get(message, "images"))
+        TRY(set_member(message, "images", json_array(), error));
+    return append_item(
+        json_object_get(message, "images"),
+        json_pack("{sI sI}", "offset", (json_int_t)offset, "index", (json_int_t)index), error);
+}
+
 typedef struct {
     chat_prompt *prompt;
     const format_rules *rules;
@@ -82,6 +90,38 @@ static void put_typed_text(rendering *r, text_view text) {
         text = view_from(text, at + strlen(NO_THINK));
     }
     put_text(r, text);
+}
+
+static void put_image(rendering *r, const json_t *entry) {
+    const json_t *index = json_object_get(entry, "index");
+    if (!r->chat->images) {
+        put_text(r, view_of("<reminder>You are unable to process this image because you don't have "
+                            "multi-modal input ability. Try different methods.</reminder>"));
+        return;
+    }
+    put_markup(r, IMAGE_START);
+    const size_t start = r->prompt->text.length;
+    put_markup(r, IMAGE_PLACEHOLDER);
+    if (index && !is_full(r))
+        buffer_append(&r->prompt->images,
+                      &(chat_image){start, r->chat->images->at[json_integer_value(index)].image},
+                      sizeof(chat_image));
+    put_markup(r, IMAGE_END);
+}
+
+/* Writes a message's images, and with `put` the text around them. */
+static void put_content(rendering *r, const json_t *message, void (*put)(rendering *, text_view)) {
+    const text_view text = view_of_json(json_object_get(message, "content"));
+    const json_t *images = json_object_get(message, "images");
+    size_t n_done = 0;
+    for (size_t i = 0; i < json_array_size(images); i++) {
+        const json_t *entry = json_array_get(images, i);
+        const size_t offset = (size_t)json_integer_value(json_object_get(entry, "offset"));
+        put(r, (text_view){text.bytes + n_done, offset - n_done});
+        put_image(r, entry);
+        n_done = offset;
+    }
+    put(r, view_from(text, n_done));
 }
 
 json_t *tool_function(const json_t *tool) {
@@ -248,13 +288,13 @@ static void put_referenced_tools(rendering *r, const json_t *message) {
     put_markup(r, "</tools>");
 }
 
-static void put_tool_result(rendering *r, const json_t *message, text_view text, bool is_first) {
+static void put_tool_result(rendering *r, const json_t *message, bool is_first) {
     if (is_first)
         put_markup(r, "<|observation|>");
     put_newline(r);
     put_line(r, "<tool_response>");
     put_referenced_tools(r, message);
-    put_text(r, text);
+    put_content(r, message, put_text);
     put_newline(r);
     put_markup(r, "</tool_response>");
 }
@@ -277,18 +317,18 @@ static void put_message(rendering *r, size_t index) {
     if (has_role(r, index, "user")) {
         put_line(r, "<|user|>");
         put_referenced_tools(r, message);
-        put_typed_text(r, text);
+        put_content(r, message, put_typed_text);
         if (r->rules->says_no_think && !r->thinking && !view_ends_with(text, view_of(NO_THINK)))
             put_markup(r, NO_THINK);
         r->turn_has_reasoning = turn_has_reasoning(r, index + 1);
     } else if (has_role(r, index, "assistant")) {
         put_assistant(r, index, text);
     } else if (has_role(r, index, "tool")) {
-        put_tool_result(r, message, text, index == 0 || !has_role(r, index - 1, "tool"));
+        put_tool_result(r, message, index == 0 || !has_role(r, index - 1, "tool"));
     } else {
         put_line(r, "<|system|>");
         put_referenced_tools(r, message);
-        put_typed_text(r, text);
+        put_content(r, message, put_typed_text);
     }
 }
 
@@ -326,8 +366,7 @@ static size_t put_sorted_results(rendering *r, size_t first) {
         const json_t *place = json_object_getn(results, id, id_length);
         const json_t *result = json_array_get(messages, (size_t)json_integer_value(place));
         if (place)
-            put_tool_result(r, result, view_of_json(json_object_get(result, "content")),
-                            next++ == first);
+            put_tool_result(r, result, next++ == first);
     }
     while (next < end)
         put_message(r, next++);
@@ -439,7 +478,7 @@ static void put_chatml_message(rendering *r, size_t index) {
         put_chatml_role(r, has_role(r, index, "system") ? "system" : "user");
     put_markup(r, is_result ? "<tool_response>\n" : "");
     put_referenced_tools(r, message);
-    put_text(r, text);
+    put_content(r, message, put_text);
     put_markup(r, is_result ? "\n</tool_response>" : "");
     put_markup(r, is_result && has_role(r, index + 1, "tool") ? "\n" : r->rules->turn_end);
 }
@@ -451,7 +490,7 @@ static size_t put_chatml_system(rendering *r) {
         return 0;
     put_chatml_role(r, "system");
     if (is_given) {
-        put_text(r, view_of_json(json_object_get(json_array_get(r->chat->messages, 0), "content")));
+        put_content(r, json_array_get(r->chat->messages, 0), put_text);
     } else if (r->rules->default_system) {
         char dated[256];
         clock_format_date(dated, sizeof dated, r->rules->default_system);
@@ -495,6 +534,7 @@ static gloam_status put_conversation(rendering *r, bool is_chatml, gloam_error *
     buffer_truncate(&r->prompt->text, r->max_bytes + 1);
     TRY(buffer_status(&r->prompt->text, error));
     TRY(buffer_status(&r->prompt->turns, error));
+    TRY(buffer_status(&r->prompt->images, error));
     return buffer_status(&r->prompt->markup, error);
 }
 
@@ -518,8 +558,8 @@ gloam_status chat_render(chat_prompt *prompt, chat_format format, const conversa
     return status;
 }
 
-gloam_status chat_encode_span(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
-                              text_span span, gloam_error *error) {
+static gloam_status encode_text(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
+                                text_span span, gloam_error *error) {
     const text_span *markup = (const text_span *)(const void *)prompt->markup.data;
     const size_t n_markup = prompt->markup.length / sizeof *markup;
     size_t first = 0;
@@ -545,6 +585,21 @@ gloam_status chat_encode_span(token_list *tokens, const tokenizer *t, const chat
     return status;
 }
 
+gloam_status chat_encode_span(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
+                              text_span span, gloam_error *error) {
+    const chat_image *images = (const chat_image *)(const void *)prompt->images.data;
+    for (size_t i = 0; i < prompt->images.length / sizeof *images && images[i].start < span.end;
+         i++) {
+        if (images[i].start < span.start)
+            continue;
+        TRY(encode_text(tokens, t, prompt, (text_span){span.start, images[i].start}, error));
+        for (int32_t n = 0; n < images[i].image->summary.n_tokens; n++)
+            TRY(token_list_append(tokens, &(int32_t){image_token(images[i].image, n)}, 1, error));
+        span.start = images[i].start + strlen(IMAGE_PLACEHOLDER);
+    }
+    return encode_text(tokens, t, prompt, span, error);
+}
+
 gloam_status chat_encode(token_list *tokens, const tokenizer *t, const chat_prompt *prompt,
                          gloam_error *error) {
     return chat_encode_span(tokens, t, prompt, (text_span){0, prompt->text.length}, error);
@@ -554,5 +609,6 @@ void chat_prompt_free(chat_prompt *prompt) {
     buffer_free(&prompt->text);
     buffer_free(&prompt->markup);
     buffer_free(&prompt->turns);
+    buffer_free(&prompt->images);
     *prompt = (chat_prompt){0};
 }
