@@ -19,7 +19,7 @@ struct gloam_engine {
 gloam_status api_begin_request(runtime_request *, const gloam_engine *, const int32_t *prompt,
                                size_t n_prompt, const gloam_sampling_options *, gloam_error *);
 
-/* Runs one pass. Fails if none of the engine's requests can go on. */
+/* Runs one batch. Fails if none of the engine's requests can go on. */
 gloam_status api_step(gloam_engine *, gloam_error *);
 
 #endif

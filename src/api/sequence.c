@@ -6,7 +6,7 @@
 struct gloam_sequence {
     gloam_engine *owner;
     runtime_request answer;
-    int32_t n_given; /* of the answer's tokens */
+    int32_t n_given; /* How many of the answer's tokens the caller has had. */
 };
 
 gloam_status gloam_sequence_open(gloam_sequence **opened, gloam_engine *owner, gloam_error *error) {

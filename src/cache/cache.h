@@ -18,11 +18,11 @@ enum { NO_PAGE = -1, NO_CHECKPOINT = -1 };
 typedef struct {
     int32_t n_users;
     int32_t checkpoint;
-    int32_t checkpoint_rows; /* the positions of this page that the checkpoint has seen */
+    int32_t checkpoint_rows; /* How many positions of this page the checkpoint has seen. */
 } cache_page;
 
 typedef struct {
-    int32_t n_users;  /* pages */
+    int32_t n_users;  /* The number of pages that refer to it. */
     int32_t position; /* in its sequence; 0 if it was stored, and so has nothing left to hide */
     uint64_t last_use;
 } cache_checkpoint;

@@ -15,8 +15,9 @@
 
 enum { N_HINTS = 1 << 22 };
 
-static const double LOCK_SECONDS = 10;    /* to wait for another process */
-static const double RECOUNT_SECONDS = 60; /* before a count is too old to evict by */
+static const double LOCK_SECONDS = 10; /* How long to wait for another process's lock. */
+/* An older count of the folder is too stale to evict by. */
+static const double RECOUNT_SECONDS = 60;
 
 typedef struct {
     digest name;
@@ -25,15 +26,15 @@ typedef struct {
 
 struct page_folder {
     disk_options options;
-    os_file *lock;       /* while it is held */
-    atomic_size_t bytes; /* of all pages, when the lock was last held */
+    os_file *lock;       /* NULL unless the lock is held. */
+    atomic_size_t bytes; /* The size of all pages when the lock was last held. */
 
     /* What the last sweep found, least recently used first. Whatever any process has written or
      * touched since is newer than all of these. */
     buffer listed;
     size_t n_evicted;
     double swept_at;
-    atomic_uchar hints[N_HINTS / CHAR_BIT]; /* a Bloom filter of names */
+    atomic_uchar hints[N_HINTS / CHAR_BIT]; /* A Bloom filter of the pages' names. */
 };
 
 typedef struct {

@@ -12,9 +12,9 @@
 #include "base/digest.h"
 
 typedef struct {
-    const char *path;       /* of the cache; the pages are in a folder of their own inside it */
-    size_t max_bytes;       /* of all pages, those of other models and processes included */
-    double max_age_seconds; /* since a page was last used */
+    const char *path; /* The cache's folder. The pages are in a subfolder of it. */
+    size_t max_bytes; /* The limit on all pages, including those of other models and processes. */
+    double max_age_seconds; /* A page expires this long after its last use. */
 } disk_options;
 
 typedef struct page_folder page_folder;
@@ -29,7 +29,7 @@ typedef struct {
 
 /* Creates what is missing of the folder, private to the user, and sweeps it. */
 gloam_status folder_open(page_folder **, const disk_options *, gloam_error *);
-void folder_close(page_folder *); /* accepts NULL */
+void folder_close(page_folder *); /* Accepts NULL. */
 
 /* Deletes expired pages, unfinished ones, and the unencrypted ones of gloam 0.1. */
 gloam_status folder_sweep(page_folder *, gloam_error *);

@@ -86,7 +86,7 @@ gloam_status cache_memory_clear(const cache_memory *self, gloam_error *error) {
     if (!entries)
         return FAIL_MEMORY(error);
     for (size_t i = (size_t)shape->n_sequences * cache_table_length(shape); i < n_entries; i++)
-        entries[i] = shape->n_pages; /* the null slot's page */
+        entries[i] = shape->n_pages; /* This is the null slot's page. */
     self->backend->write(self->backend, self->page_tables, entries, n_entries * sizeof *entries);
     free(entries);
     return GLOAM_OK;

@@ -15,10 +15,10 @@ static const double CLOSE_SECONDS = 5;
 
 /* A page in the engine's pool. */
 typedef struct entry {
-    digest parent, id; /* of the text before it, and up to its end */
+    digest parent, id; /* The hashes of the text before the page, and of the text up to its end. */
     int32_t page, n_tokens;
-    int32_t n_repeatable; /* if not 0, this many of its tokens are also saved as a page */
-    int64_t last_use;     /* in nanoseconds since 1970 */
+    int32_t n_repeatable; /* If not 0, this many of its tokens are also saved as a page. */
+    int64_t last_use;     /* In nanoseconds since 1970. */
     bool is_unsaved;
     uint64_t unsaved_since; /* The cache's n_batches when that was set. */
     LIST_ENTRY(entry) in_bucket;
@@ -29,12 +29,14 @@ typedef struct entry {
 struct prefix_cache {
     page_cache *pages;
     digest identity;
-    store *store; /* or NULL */
+    store *store; /* NULL without a disk cache. */
     size_t n_resident, n_unsaved;
     uint64_t n_batches; /* Calls of prefixes_save_concurrently. */
     logger log;
-    TAILQ_HEAD(entry_list, entry) resident, unsaved; /* the next to go comes first */
-    LIST_HEAD(bucket, entry) buckets[N_BUCKETS];     /* by parent, so that siblings are together */
+    /* In each list, the next entry to be evicted or saved comes first. */
+    TAILQ_HEAD(entry_list, entry) resident, unsaved;
+    /* Entries are hashed by parent, so that siblings share a bucket. */
+    LIST_HEAD(bucket, entry) buckets[N_BUCKETS];
 };
 
 /* ---- Hashes ---- */
@@ -48,7 +50,7 @@ static digest chain_at(const prefix_chain *chain, int32_t index) {
     return ((const digest *)(void *)chain->ids.data)[index];
 }
 
-/* False without memory. */
+/* Returns false if memory runs out. */
 static bool chain_extend(prefix_chain *chain, const int32_t *tokens, int32_t n_tokens) {
     for (int32_t i = (int32_t)(chain->ids.length / sizeof(digest)) - 1;
          i < n_tokens / PAGE_ROWS && !chain->ids.failed; i++) {

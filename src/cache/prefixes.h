@@ -15,9 +15,9 @@ typedef struct prefix_cache prefix_cache;
 
 /* The hashes of one growing text, so that none is computed twice. */
 typedef struct {
-    buffer ids;       /* digests: of the empty text, then of the text up to the end of each page */
-    int32_t n_missed; /* pages up to the last one that the disk did not have */
-    int32_t n_shared; /* whole pages that prefixes_share has offered */
+    buffer ids; /* The digest of the empty text, and then of the text up to the end of each page. */
+    int32_t n_missed; /* The number of pages up to the last one that the disk did not have. */
+    int32_t n_shared; /* The number of whole pages that prefixes_share has offered. */
 } prefix_chain;
 
 /* `identity` stands for the model and its settings. With a NULL disk->path, nothing is saved. The
@@ -66,7 +66,7 @@ bool prefixes_save(prefix_cache *, double deadline);
 void prefixes_save_concurrently(prefix_cache *, double deadline);
 
 typedef struct {
-    size_t n_resident, n_unsaved; /* pages */
+    size_t n_resident, n_unsaved; /* Counts of pages. */
     size_t disk_bytes;
 } prefix_counts;
 

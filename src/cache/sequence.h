@@ -6,28 +6,29 @@
 
 /* Only this folder writes its fields, except where they say otherwise. */
 typedef struct sequence {
-    page_cache *cache; /* NULL while it is free */
+    page_cache *cache; /* NULL while the sequence is free. */
     int32_t slot;
     int32_t n_vocabulary;
-    int32_t *tokens;        /* [context + 1]; those past started_length are scratch */
-    int32_t length;         /* positions that the trunk has computed */
-    int32_t started_length; /* with those of batches that are started and not finished */
+    int32_t *tokens;        /* [context + 1]. Those past started_length are scratch. */
+    int32_t length;         /* The number of positions that the trunk has computed. */
+    int32_t started_length; /* The length once all started batches have finished. */
     /* Positions whose MTP rows are computed too. The slot's stream holds the trunk's output for the
      * others. The drafter advances it. */
     int32_t settled_length;
-    int32_t *pages; /* the host's copy of its page table */
+    int32_t *pages; /* The host's copy of the sequence's page table. */
     int32_t n_pages;
     int32_t n_pages_written; /* The back end's table lacks the rest until the next batch. */
     /* The slot's states can be continued from any position of this range, which may be empty. */
     int32_t state_first, state_last;
-    uint32_t n_cancellations; /* a started segment counts only if this has not changed since */
-    bool met_nan;             /* the engine sets it */
+    /* A started segment's result is dropped if this has changed since its start. */
+    uint32_t n_cancellations;
+    bool met_nan; /* The engine sets this when the sequence's logits hold a NaN. */
 } sequence;
 
 /* Makes a free sequence an empty one. It must stay in place for as long as batches name it. */
 gloam_status sequence_open(sequence *, page_cache *, int32_t slot, int32_t n_vocabulary,
                            gloam_error *);
-void sequence_free(sequence *); /* accepts NULL */
+void sequence_free(sequence *); /* Accepts NULL. */
 
 /* The tokens whose rows are in the cache. */
 int32_t sequence_length(const sequence *);

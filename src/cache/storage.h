@@ -13,10 +13,10 @@ enum { STREAM_ROWS = 32 };
 /* How much a cache holds. Each sequence has a slot, which numbers its page table, its states and
  * its stream. */
 typedef struct {
-    int32_t context; /* positions of one sequence */
+    int32_t context; /* The most positions of one sequence. */
     int32_t n_sequences, n_pages, n_checkpoints;
-    int32_t undo_rows; /* as in model/regions.h */
-    bool has_stream;   /* for an MTP block, whose rows lag behind the trunk's */
+    int32_t undo_rows; /* How many rows a state can go back; see model/regions.h. */
+    bool has_stream;   /* Set for an MTP block, whose rows lag behind the trunk's. */
     /* One more slot and page, of no sequence. They take the rows of a cancelled segment that the
      * executor has still to run. */
     bool has_null_slot;
@@ -33,23 +33,25 @@ static inline int32_t cache_table_length(const cache_shape *shape) {
 
 /* What is copied or stored as a whole. Each region belongs to one kind of unit. */
 typedef enum {
-    UNIT_PAGE,  /* PAGE_ROWS positions of every paged region */
-    UNIT_STATE, /* a row of every state region; those of the slots precede the checkpoints' */
-    UNIT_STREAM /* a slot's STREAM_ROWS rows */
+    UNIT_PAGE,  /* PAGE_ROWS positions of every paged region. */
+    UNIT_STATE, /* One row of every state region. The slots' units precede the checkpoints'. */
+    UNIT_STREAM /* A slot's STREAM_ROWS rows. */
 } cache_unit;
 
 /* Bytes of stored units. Regions follow each other in the order of the layers, so the bytes of a
  * pipeline's stages can be joined, and do not depend on where the layers were divided. */
 typedef struct {
-    size_t page[PAGE_ROWS + 1]; /* by the number of positions */
+    size_t page[PAGE_ROWS + 1]; /* Indexed by the page's number of positions. */
     size_t state;
 } cache_sizes;
 
 typedef enum {
-    CACHE_SET_TABLE, /* `count` entries of the page tables, from the entry `index`, are in `from` */
-    CACHE_COPY,      /* to the unit `index`, from the unit `source` */
-    CACHE_WRITE,     /* the unit `index`, from `from`; of a page, the first `count` positions */
-    CACHE_READ,      /* likewise, into `to` */
+    /* Copies `count` entries from `from` into the page tables, starting at entry `index`. */
+    CACHE_SET_TABLE,
+    CACHE_COPY, /* Copies the unit `source` to the unit `index`. */
+    /* Writes the unit `index` from `from`. Of a page, only the first `count` positions. */
+    CACHE_WRITE,
+    CACHE_READ, /* Reads the unit `index` into `to`, in the same way. */
     /* For benchmarks: random rows in the `count` pages listed in `from`, and zeros in the states of
      * the slot `index`. */
     CACHE_FILL

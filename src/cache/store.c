@@ -13,11 +13,12 @@ enum { MAX_QUEUED_BYTES = 256 << 20, N_READERS = 4 };
 
 /* How long the writer rests after a failure, and how long it is idle before it frees its spares. */
 static const double REST_SECONDS = 0.9;
-static const double MAX_SWEEP_SECONDS = 3600; /* between two searches for expired pages */
+/* The longest time between two searches for expired pages. */
+static const double MAX_SWEEP_SECONDS = 3600;
 
 typedef struct task {
     stored_page page;
-    bool writes; /* otherwise it only records a use, and has no contents */
+    bool writes; /* If false, the task only records a use, and has no contents. */
     STAILQ_ENTRY(task) link;
     _Alignas(16) uint8_t contents[];
 } task;
@@ -31,14 +32,14 @@ struct store {
     logger log;
     thread_pool *readers;
     page_file *read_files[MAX_PAGES_READ];
-    task *next_write; /* whose contents store_buffer has handed out */
+    task *next_write; /* The task whose buffer store_buffer has handed out. */
     os_thread *writer;
-    page_file *written_file; /* the writer's */
+    page_file *written_file; /* Only the writing thread uses this. */
 
     os_mutex lock;
     os_condition changed;
-    task_list queue;  /* the first stays until it is done */
-    task_list spares; /* finished writes, since fresh memory faults on every 4 KB */
+    task_list queue;  /* The first task stays in the queue until it is done. */
+    task_list spares; /* Finished writes are reused, since fresh memory faults on every 4 KB. */
     task_list lost;
     size_t queued_bytes, n_queued_writes, n_failures;
     bool is_failing, is_closing;

@@ -13,9 +13,9 @@ typedef struct store store;
 
 typedef struct {
     digest id;
-    digest parent;    /* the caller's own, which store_take_lost gives back */
-    size_t bytes;     /* of its contents */
-    int64_t last_use; /* in nanoseconds since 1970 */
+    digest parent;    /* The store only keeps this for store_take_lost to give back. */
+    size_t bytes;     /* The size of the page's contents. */
+    int64_t last_use; /* In nanoseconds since 1970. */
 } stored_page;
 
 gloam_status store_open(store **, const disk_options *, size_t max_page_bytes, logger,
@@ -39,13 +39,13 @@ void store_write(store *, const stored_page *);
 
 /* Records a use of a page that was written. If its file has gone, it becomes a lost page. */
 void store_touch(store *, const stored_page *);
-bool store_take_lost(stored_page *, store *); /* false if there is none */
+bool store_take_lost(stored_page *, store *); /* Returns false if no page was lost. */
 
 /* Waits until the queue is empty. False if it cannot be emptied, because writing fails. */
 bool store_flush(store *);
 
 typedef struct {
-    size_t n_queued; /* pages to write */
+    size_t n_queued; /* The number of pages that wait to be written. */
     size_t disk_bytes;
     bool is_failing;
 } store_state;

@@ -4,26 +4,27 @@
 
 #include "check/op_data.h"
 
-/* How a case's contents differ from plain random ones. */
+/* A case's traits say how its contents differ from plain random ones. */
 typedef enum {
-    TRAIT_LARGE = 1 << 0,           /* left out of the small tier */
-    TRAIT_NAN = 1 << 1,             /* in the last row's input */
-    TRAIT_HUGE = 1 << 2,            /* inputs beyond F16's range */
-    TRAIT_HUGE_PRODUCTS = 1 << 3,   /* inputs within it, SwiGLU products beyond it */
-    TRAIT_SUM_131072 = 1 << 4,      /* weights of 16, inputs of 32 */
-    TRAIT_TIES = 1 << 5,            /* keys, router rows or logits repeat exactly */
-    TRAIT_SKEWED = 1 << 6,          /* one expert has every row, and one has none */
-    TRAIT_SLOTS_OFF = 1 << 7,       /* some slots are switched off */
-    TRAIT_FEW_SELECTED = 1 << 8,    /* selections are shorter than they could be */
-    TRAIT_CLOSE_BIASES = 1 << 9,    /* equal logits, biases 7, 7.0005, ... */
-    TRAIT_FALLING_LOGITS = 1 << 10, /* router logits 2, 1, 0, ... */
+    TRAIT_LARGE = 1 << 0,           /* --small leaves the case out. */
+    TRAIT_NAN = 1 << 1,             /* The last row's input has a NaN. */
+    TRAIT_HUGE = 1 << 2,            /* The inputs are beyond F16's range. */
+    TRAIT_HUGE_PRODUCTS = 1 << 3,   /* The inputs fit F16, but SwiGLU's products do not. */
+    TRAIT_SUM_131072 = 1 << 4,      /* Weights of 16 meet inputs of 32. */
+    TRAIT_TIES = 1 << 5,            /* Keys, router rows or logits repeat exactly. */
+    TRAIT_SKEWED = 1 << 6,          /* One expert has every row, and one has none. */
+    TRAIT_SLOTS_OFF = 1 << 7,       /* Some slots are switched off. */
+    TRAIT_FEW_SELECTED = 1 << 8,    /* Selections are shorter than they could be. */
+    TRAIT_CLOSE_BIASES = 1 << 9,    /* Logits are equal, and biases are 7, 7.0005, ... */
+    TRAIT_FALLING_LOGITS = 1 << 10, /* The router's logits are 2, 1, 0, ... */
     TRAIT_GREEDY = 1 << 11,
-    TRAIT_OUTLIERS = 1 << 12, /* a few inputs are far larger than the rest, and have no weight */
+    TRAIT_OUTLIERS = 1 << 12, /* A few inputs are huge, and their weights are zero. */
     TRAIT_TINY_TEMPERATURES = 1 << 13,
     TRAIT_UNMASKED = 1 << 14 /* every row has the last position */
 } case_trait;
 
-/* The rows are dealt evenly to the sequences. The first starts at `depth`, the others below it. */
+/* The rows are divided evenly among the sequences. The first sequence starts at position `depth`,
+ * and the others before it. */
 typedef struct {
     pass_kind pass;
     int32_t n_rows, n_sequences, depth;
@@ -60,11 +61,11 @@ matrix shape_matrix(tensor_type, int32_t n_in, int32_t n_out, int32_t n_planes);
 ffn shape_ffn(tensor_type gate, tensor_type up, tensor_type down, int32_t width, int32_t hidden,
               int32_t n_planes);
 
-/* The operation's own example. */
+/* Returns the example from the operation's definition. */
 check_case shape_example(case_rows, op_kind);
 
-/* The example in other sizes. Each has every optional input, a norm included, and is dense where
- * that is a choice. */
+/* These resize the example. Each has every optional input, a norm included, and its attention is
+ * dense where that is a choice. */
 check_case shape_embed(case_rows, matrix table);
 check_case shape_normalize(case_rows, int32_t width);
 check_case shape_project(case_rows, int32_t n_matrices, const matrix *);
@@ -87,14 +88,14 @@ typedef struct case_list {
     bool out_of_memory;
 } case_list;
 
-/* Every case of the suite. The caller frees `at`. */
+/* Lists every case of the suite. The caller frees `at`. */
 gloam_status case_catalogue(case_list *, gloam_error *);
 
 /* A case with contents, on the host. Outputs, and whatever must not be read, hold NaN. */
 typedef struct {
     op_data start;
     void *weights[MAX_MATRICES];
-    int32_t longest; /* the largest max_length that its page tables cover */
+    int32_t longest; /* The largest max_length that its page tables cover. */
 } case_data;
 
 /* The caller frees the data, after a failure too. */

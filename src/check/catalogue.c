@@ -474,7 +474,7 @@ static void add_streams(case_list *list) {
     }
 }
 
-/* GLM-5.3-Flash's networks are clamped, and its latent attention has no RoPE. */
+/* GLM-5.3-Flash clamps its feed-forward networks, and its latent attention has no RoPE. */
 static void add_clamps_and_plain_latents(case_list *list) {
     const attention_shape tiny = {3, 96, 64, 0, 32}, real = {64, 512, 256, 0, 256};
     ffn routed = plain_ffn(TYPE_Q8_0, 192, 96, 4), shared = plain_ffn(TYPE_F16, 192, 96, 1);

@@ -1,4 +1,4 @@
-/* Seeded contents for a case. */
+/* Fills a case with seeded random contents. */
 #include <assert.h>
 #include <math.h>
 #include <stdlib.h>
@@ -11,14 +11,14 @@
 #include "quant/synthetic.h"
 
 enum {
-    NAN_BYTE = 0xFF,     /* NaN as F32, F16 and BF16, and so as any block's scale */
-    UNSET_BYTE = 0xEE,   /* an integer that no result is */
-    LONGER_BY = 2500,    /* max_length can be raised this much: past the real top_k */
-    N_SOURCE_ROWS = 5,   /* that a gather chooses from */
-    N_DISTINCT_TIED = 3, /* values that tied keys and router rows take */
+    NAN_BYTE = 0xFF,     /* It is a NaN as F32, F16 and BF16, and so as any block's scale. */
+    UNSET_BYTE = 0xEE,   /* No integer result consists of this byte. */
+    LONGER_BY = 2500,    /* max_length can be raised this much, which is past the real top_k. */
+    N_SOURCE_ROWS = 5,   /* A gather chooses among this many rows. */
+    N_DISTINCT_TIED = 3, /* Tied keys and router rows take this many different values. */
     OUTLIER_SPACING = 128,
     OUTLIER_SIZE = 40,
-    UNUSED_PAGE = 0 /* no sequence has it; entries past a sequence's end name it */
+    UNUSED_PAGE = 0 /* No sequence owns it. Entries past a sequence's end point to it. */
 };
 
 typedef struct {
@@ -66,7 +66,7 @@ static void shape_main_input(filler *f, const op_buffer *input) {
     const float size = has(f, TRAIT_HUGE) ? 4e5F : has(f, TRAIT_HUGE_PRODUCTS) ? 2e3F : 1;
     for (size_t r = 0; r < input->n_rows; r++) {
         float *row = buffer_row(f->op, input, r);
-        /* Rows differ in size, so that one row's norm or scale used for another shows. */
+        /* Rows differ in size, so that using one row's norm or scale for another is caught. */
         scale_all(row, width, size * (0.5F + 0.4F * (float)(r % 5)));
         for (size_t i = 0; i < width; i++)
             row[i] *= is_outlier(f, i) ? OUTLIER_SIZE : 1;
@@ -157,7 +157,7 @@ static void fill_cache_row(filler *f, int32_t row, int32_t position) {
     const cache_rows *cache = f->layout.cache;
     unsigned char *blocks = cache_row(cache, f->layout.places, row, position);
     uint64_t tied = (uint64_t)below(f, N_DISTINCT_TIED);
-    if (blocks[0] == NAN_BYTE) /* else another row's selection has it too */
+    if (blocks[0] == NAN_BYTE) /* Otherwise another row's selection has filled it already. */
         quant_fill_random(blocks, cache->type, cache->width, 1,
                           has(f, TRAIT_TIES) ? &tied : &f->rng);
 }
@@ -244,7 +244,8 @@ static void fill_sample(filler *f, const sample_op *o) {
             const float logit = logits[i] * logits[i] * logits[i];
             logits[i] = has(f, TRAIT_TIES) ? roundf(logit) : i % 7 == 5 ? -INFINITY : logit;
         }
-        /* Of four rows, one has a NaN, one an infinity, one no finite logit, and one is sound. */
+        /* Of every four rows, one has a NaN, one an infinity, one no finite logit, and one is
+         * normal. */
         if (has(f, TRAIT_NAN) && r % 4 < 2)
             logits[below(f, o->n_candidates)] = r % 4 ? INFINITY : NAN;
         if (has(f, TRAIT_NAN) && r % 4 == 2)
@@ -263,7 +264,7 @@ static void fill_indices(filler *f, const int32_t *indices, int32_t lowest, int3
         ((int32_t *)indices)[r] = r == 0 ? bound - 1 : r == 1 ? lowest : below(f, bound);
 }
 
-/* Makes valid those inputs that the layout says have a structure. */
+/* Gives valid contents to the inputs that have a structure, such as page tables and routes. */
 static void fill_structures(filler *f, bool has_main_input) {
     const op_layout *l = &f->layout;
     fill_indices(f, l->indices, l->lowest_index, l->index_bound);

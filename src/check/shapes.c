@@ -71,7 +71,8 @@ check_case shape_index(case_rows rows, indexer_shape shape, tensor_type cache) {
     return c;
 }
 
-/* A check runs each decode row again alone, so all of a sequence's rows can be taken back. */
+/* A check runs each decode row again alone, so the state must be able to undo all of a sequence's
+ * rows. */
 static state_rows shape_state(case_rows rows) {
     const int32_t n_own = rows.pass == PASS_DECODE ? CEIL_DIV(rows.n_rows, rows.n_sequences) : 1;
     return (state_rows){OP_PRESENT, .undo_rows = n_own + rows.depth % 3};

@@ -29,11 +29,12 @@ typedef struct {
     ffn routed;
     void *routed_host[3];
     size_t n_timed;
-    /* While types are compared, each variant's time for Q4_K: 0 until it is known. */
+    /* While types are compared, this holds each variant's time for Q4_K, or 0 until it is known. */
     double *q4_k_seconds;
 } timer;
 
-/* Several times what a last-level cache holds, which grows with the cores. */
+/* Returns how much data the repeats cycle through. It is several times a last-level cache, which
+ * grows with the cores. */
 static double rotated_bytes(const timer *t) {
     return 64e6 * MIN(MAX(pool_size(t->pool), 6), 16);
 }
@@ -49,7 +50,7 @@ typedef struct {
     const check_case *steps;
     size_t n_steps, n_repeats;
     instance *instances; /* [n_repeats, n_steps] */
-    op_cost cost;        /* of one repeat */
+    op_cost cost;        /* That of one repeat. */
     double least_seconds;
     char name[OP_TEXT_BYTES + 32];
 } benchmark;
@@ -147,7 +148,7 @@ static gloam_status time_runs(double *seconds, backend *device, program *p, int 
     return GLOAM_OK;
 }
 
-/* The best of a few samples, after a first run that records the program. */
+/* Takes the best of a few samples, after a first run that records the program. */
 static gloam_status time_program(double *best, backend *device, program *p, gloam_error *error) {
     TRY(device->reserve(device, program_scratch_bytes(p, device), error));
     TRY(time_runs(best, device, p, 1, error));
@@ -267,14 +268,14 @@ static gloam_status time_case(timer *t, check_case c, gloam_error *error) {
 
 static const case_rows ONE_ROW = {PASS_DECODE, 1, 1, 0}, PROMPT = {PASS_PREFILL, 512, 1, 0};
 
-/* The whole chain, or the routed experts alone. */
+/* Times the router with all experts or, without `whole`, the routed experts alone. */
 static gloam_status time_chain(timer *t, case_rows rows, ffn routed, int32_t n_slots, bool whole,
                                gloam_error *error) {
     const ffn one_expert = shape_ffn(routed.gate.type, routed.up.type, routed.down.type,
                                      routed.gate.n_in, routed.gate.n_out, 1);
     check_case chain[] = {shape_route(rows, routed.gate.n_in, routed.gate.n_planes, n_slots),
                           shape_experts(rows, routed, n_slots, whole ? one_expert : NO_FFN)};
-    chain[0].shape.route.bias = NULL; /* the roofline counts on uniform routing */
+    chain[0].shape.route.bias = NULL; /* The roofline assumes uniform routing. */
     return whole ? time_steps(t, chain, COUNT_OF(chain), error) : time_case(t, chain[1], error);
 }
 
@@ -290,7 +291,7 @@ static gloam_status time_experts(timer *t, ffn routed, int32_t fewest_slots, int
     return time_chain(t, PROMPT, routed, n_slots, true, error);
 }
 
-/* GLM-5.2's routed experts, as many of them as keep out of the caches. */
+/* Times GLM-5.2's routed experts in one type, with enough of them to overflow the caches. */
 static gloam_status time_type(timer *t, case_rows rows, tensor_type type, gloam_error *error) {
     enum { WIDTH = 6144, HIDDEN = 2048, N_SLOTS = 8, PREFILL_EXPERTS = 16 };
     const double expert_bytes = 3.0 * HIDDEN * (double)quant_row_bytes(type, WIDTH);

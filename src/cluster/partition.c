@@ -48,7 +48,7 @@ static double read_bytes(const gloam_model *model, int32_t layer, double listed_
            (layer == config->n_layers - 1 ? bytes_if_present(&model->weights.output) : 0);
 }
 
-/* Of one sequence, in the default types. */
+/* Returns the size of one sequence's cache in a layer, with the default types. */
 static double cache_bytes(const model_config *config, int32_t layer, double n_positions) {
     const layer_regions regions = model_regions(config, layer, TYPE_F16, TYPE_F16);
     double bytes = 0;
@@ -89,10 +89,10 @@ static double cost_of(const stage_supply *stage, layer_demand sum) {
     return fourth * fourth;
 }
 
-/* The cheapest way for some stages to hold the layers before some end. */
+/* The cheapest way found for the first stages to hold the layers up to a given one. */
 typedef struct {
     double cost;
-    int32_t first; /* layer of the last of them */
+    int32_t first; /* The first layer of the last of those stages. */
 } partial;
 
 gloam_status partition_choose(layer_range *ranges, const stage_supply *stages, int32_t n_stages,

@@ -9,8 +9,8 @@
 
 typedef enum {
     MESSAGE_LOAD,
-    MESSAGE_WAIT,  /* it returns to the leader once every stage has done all that came before */
-    MESSAGE_CACHE, /* the data of `from` follows; for CACHE_READ, each stage adds its bytes */
+    MESSAGE_WAIT,  /* It returns to rank 0 once every stage has done all that came before. */
+    MESSAGE_CACHE, /* The data of `from` follows. For CACHE_READ, each stage adds its bytes. */
     /* The list of its rows follows (executor/passes.h). For the first stage, so do its images'
      * embeddings. For the others, the stream does, and the indexer's selection if the next layer
      * is Shared. */
@@ -21,7 +21,7 @@ typedef struct {
     message_kind kind;
     pass_kind pass;
     int32_t n_rows;
-    cache_command command; /* its pointers mean nothing to the receiver */
+    cache_command command; /* Its pointers mean nothing to the receiver. */
 } message_header;
 
 static message_header header_of(const buffer *message) {
@@ -32,7 +32,7 @@ static const void *data_of(const buffer *message) {
     return message->data + sizeof(message_header);
 }
 
-/* A message that returns is passed on after it is carried out, and any other before. */
+/* A stage forwards a message that returns to rank 0 after carrying it out, and any other before. */
 static bool returns(message_header header) {
     return header.kind == MESSAGE_WAIT || header.kind == MESSAGE_PASS ||
            (header.kind == MESSAGE_CACHE && header.command.action == CACHE_READ);
@@ -47,7 +47,7 @@ static gloam_status receive(rank_link *link, buffer *message, gloam_error *error
                         error);
 }
 
-/* Of a unit's bytes, those of the stages before this one, which come first. */
+/* Returns how many of a cache unit's bytes belong to earlier stages. Theirs come first. */
 static size_t earlier_bytes(const stage_summary *stages, const worker *own,
                             const cache_command *command) {
     const bool is_divided = command->action == CACHE_WRITE || command->action == CACHE_READ;
@@ -66,7 +66,7 @@ typedef struct {
 
 enum { MAX_ARRAYS = 3 };
 
-/* What a pass carries across the cut before `layer`. Returns how many arrays that is. */
+/* Lists the arrays that a pass carries across the cut before `layer`, and returns their number. */
 static size_t list_arrays(activation_array arrays[MAX_ARRAYS], const worker *own, int32_t layer,
                           const buffer *message) {
     const message_header header = header_of(message);
@@ -177,10 +177,10 @@ gloam_status pipeline_follow(worker *own, rank_link *link, const stage_summary *
 typedef struct {
     executor base;
     rank_link *link;
-    int32_t n_away; /* passes that the other stages still have */
+    int32_t n_away; /* Passes that are still with the other stages. */
     /* Passes that have returned before their batch is finished, the oldest first. */
     int32_t n_returned;
-    buffer returned[]; /* two for each stage */
+    buffer returned[]; /* There are two for each stage. */
 } pipeline;
 
 static void send_message(pipeline *self, message_header header, const void *data, size_t bytes) {
@@ -214,7 +214,7 @@ static gloam_status wait_for_stages(pipeline *self, gloam_error *error) {
     return ask(NULL, self, (message_header){.kind = MESSAGE_WAIT}, error);
 }
 
-/* A failure to send shows in the next message that returns. */
+/* A failure to send is reported by the next message that returns. */
 static gloam_status apply(cache_storage *storage, cache_command command, gloam_error *error) {
     pipeline *self = (pipeline *)storage;
     worker *own = self->base.worker;
@@ -277,7 +277,8 @@ static gloam_status finish(executor *base, batch *current, gloam_error *error) {
     for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++) {
         if (current->n_rows[pass] == 0)
             continue;
-        TRY(take_pass((pipeline *)base, error)); /* after a failure too, to stay in step */
+        /* This happens after a failure too, to stay in step. */
+        TRY(take_pass((pipeline *)base, error));
         if (status == GLOAM_OK)
             status = pass_start(base->worker, current, pass, error);
     }

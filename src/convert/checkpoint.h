@@ -10,16 +10,16 @@ typedef struct checkpoint {
     json_t *config, *tokenizer;
     json_t *tokenizer_config, *generation_config;   /* or NULL */
     json_t *processor_config, *preprocessor_config; /* likewise */
-    buffer chat_template;                           /* of chat_template.jinja; may be empty */
+    buffer chat_template; /* The contents of chat_template.jinja, if any. */
 
-    buffer shards;   /* safetensors */
-    json_t *places;  /* the index of each tensor's shard, by its name */
-    json_t *untaken; /* the same, for the tensors that no one has asked for */
+    buffer shards;   /* An array of safetensors. */
+    json_t *places;  /* Maps each tensor's name to the index of its shard. */
+    json_t *untaken; /* The same, for the tensors that nothing has asked for yet. */
 } checkpoint;
 
 /* Close it after a failure too. */
 gloam_status checkpoint_open(checkpoint **, const char *folder, gloam_error *);
-void checkpoint_close(checkpoint *); /* accepts NULL */
+void checkpoint_close(checkpoint *); /* Accepts NULL. */
 
 bool checkpoint_has(const checkpoint *, const char *name);
 

@@ -147,7 +147,7 @@ static void add_model_keys(metadata *keys, const conversion *self) {
 
 typedef struct {
     buffer path;
-    size_t first, end; /* tensors */
+    size_t first, end; /* Its range of tensors. */
     gguf_writer *writer;
 } output_part;
 

@@ -9,24 +9,24 @@
 /* Zero is each field's default. */
 typedef struct {
     text_view in_memory; /* a GGUF file in memory, which the input's path then only names */
-    const char *name;    /* general.name, of a folder */
-    mtp_choice mtp;      /* of a folder */
+    const char *name;    /* The general.name to give a folder's model. */
+    mtp_choice mtp;      /* It applies only to a folder. */
     bool no_mmproj;      /* leaves out a folder's vision encoder */
-    const char *mix;     /* "Q4_K_M"; NULL keeps the types */
+    const char *mix;     /* Such as "Q4_K_M". NULL keeps the types. */
     const char *const *overrides; /* "REGEX=TYPE" */
     size_t n_overrides;
-    const char *importance; /* a path */
-    size_t part_bytes;      /* of tensors in each part of a split file; 0: one file */
+    const char *importance; /* The path of an importance matrix. */
+    size_t part_bytes;      /* The most bytes of tensors in each part. 0 writes one file. */
     int n_threads;
 } convert_options;
 
 typedef struct {
     convert_options options;
-    model_source source; /* with the types to write */
+    model_source source; /* Its tensors have the types that will be written. */
     mmproj vision;
     importance_matrix importance;
     uint32_t file_type;
-    size_t bytes; /* of the tensors and keys */
+    size_t bytes; /* The size of the tensors and the keys. */
     size_t n_parts;
 } conversion;
 

@@ -7,7 +7,7 @@
 #include "format/safetensors.h"
 #include "model/tensors.h"
 
-enum { TENSOR_NAME_BYTES = 64 }; /* the terminator included: llama.cpp reads no longer name */
+enum { TENSOR_NAME_BYTES = 64 }; /* It includes the NUL. llama.cpp reads no longer name. */
 
 typedef struct {
     char name[TENSOR_NAME_BYTES];
@@ -17,19 +17,19 @@ typedef struct {
 
     /* Where it lies among the rows of its pieces, which follow each other from the first. */
     size_t first_piece;
-    size_t stored_plane_rows, first_stored_row; /* of each plane */
+    size_t stored_plane_rows, first_stored_row; /* These apply within each plane. */
     bool is_transposed;
     size_t paired_head_dims; /* Unless 0, the two halves of each head are to be interleaved. */
-    bool is_negated_exp;     /* as in tensor_spec */
+    bool is_negated_exp;     /* See tensor_spec. */
 
-    tensor_type type;        /* to write */
+    tensor_type type;        /* The type to write. */
     const float *importance; /* [n_planes, n_columns], or NULL */
 } source_tensor;
 
 typedef struct {
     metadata keys;
-    buffer tensors; /* source_tensor */
-    buffer pieces;  /* scaled_matrix */
+    buffer tensors; /* An array of source_tensor. */
+    buffer pieces;  /* An array of scaled_matrix. */
 
     /* What a mix needs to know. */
     int n_blocks, heads_per_group;

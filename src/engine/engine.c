@@ -12,12 +12,12 @@
 
 struct engine {
     executor *executor;
-    worker *worker; /* the executor's */
+    worker *worker; /* The executor owns it. */
 
     /* These exist after the load. */
     page_cache cache;
-    sequence *sequences; /* by slot */
-    batch *batches;      /* [n_stages], a circular queue */
+    sequence *sequences; /* [n_sequences], indexed by slot. */
+    batch *batches;      /* [n_stages], a circular queue. */
     int32_t oldest, n_started;
 };
 
@@ -235,7 +235,7 @@ gloam_status engine_start(engine *self, batch *current, gloam_error *error) {
     return GLOAM_OK;
 }
 
-/* Appends to the sequence the rows that count. */
+/* Appends a finished segment's rows to its sequence, without rejected drafts or a NaN. */
 static gloam_status commit(engine *self, const batch *current, const segment *seg,
                            gloam_error *error) {
     sequence *seq = seg->sequence;

@@ -79,7 +79,7 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     activations *buffers = &self->activations;
     const int32_t n_both = plan->decode_rows + plan->chunk_rows;
     const int32_t n_rows = plan->mixes_passes ? n_both : MAX(plan->chunk_rows, plan->decode_rows);
-    /* One value for each row; floats and indices are of one size. */
+    /* A column holds one value for each row. Floats and indices have the same size. */
     const size_t column = n_rows * sizeof(float), decode_column = plan->decode_rows * sizeof(float);
     const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
     const size_t draft_width = plan->mtp ? config->width : 0;

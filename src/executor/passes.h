@@ -1,21 +1,23 @@
-/* The passes of a batch on one worker. Nothing here waits for the back end unless it says so. */
+/* Runs the passes of a batch on one worker. Nothing here waits for the back end unless it says
+ * so. */
 #ifndef GLOAM_EXECUTOR_PASSES_H
 #define GLOAM_EXECUTOR_PASSES_H
 
 #include "executor/batch.h"
 #include "executor/worker.h"
 
-/* Starts the batch's pass of that kind, which has rows. */
+/* Starts the batch's decode or prefill pass, which must have rows. */
 gloam_status pass_start(worker *, batch *, pass_kind, gloam_error *);
 
-/* Whether both of its passes are to be started together, as one program. */
+/* Returns whether the batch's two passes should be started together, as one program. */
 bool pass_is_mixed(const batch *);
 gloam_status pass_start_mixed(worker *, batch *, gloam_error *);
 
 /* Waits for the batch's passes, and gives its segments their outputs. */
 gloam_status pass_finish(worker *, batch *, gloam_error *);
 
-/* The trunk's stream for a segment's rows. It lasts until the next batch's passes start. */
+/* Returns the trunk's hidden states for a segment's rows. They are valid until the next batch
+ * starts. */
 const float *pass_stream(const worker *, const batch *, const segment *);
 
 /* Starts to compute the MTP block's cache rows for the sequence's next n_rows unsettled positions,
@@ -28,12 +30,12 @@ gloam_status pass_store_mtp_rows(worker *, const sequence *, const float *stream
 /* Makes a round's drafts, and waits for them, since the earlier stages need them for the check. */
 gloam_status pass_draft(worker *, batch *, gloam_error *);
 
-/* The tokens, positions and tables of a pass's rows, as one array of pass_row_bytes. It lasts until
- * the worker's next call. */
+/* Returns the tokens, positions and page tables of a pass's rows, as one array of pass_row_bytes.
+ * It is valid until the worker's next call. */
 const int32_t *pass_list_rows(worker *, const batch *, pass_kind);
 size_t pass_row_bytes(int32_t n_rows);
 
-/* The highest position among such rows, plus one. */
+/* Returns the highest position in such a list, plus one. */
 int32_t pass_length(const int32_t *rows, int32_t n_rows);
 
 /* Starts the worker's layers of the trunk over such rows. The first stage needs the `embeddings` of

@@ -11,22 +11,22 @@ enum {
     SMALLEST_DEFAULT_CONTEXT = 512,
     USEFUL_CONTEXT = 32768,
     SMALLEST_DEFAULT_CHUNK = 256,
-    /* For what the host allocates outside the plan: programs, stacks, tokens and logits. */
+    /* The host's memory outside the plan holds programs, stacks, tokens and logits. */
     HOST_SLACK_BYTES = 64 << 20,
-    /* And for a GPU's driver there, as it loads kernels and records graphs. */
+    /* A GPU's driver takes this much more of it, as it loads kernels and records graphs. */
     DRIVER_SLACK_BYTES = 256 << 20
 };
 
-/* A plan in the making. */
+/* The state of the search for a plan that fits. */
 typedef struct {
     placement *placement;
     const engine_options *options;
     int32_t chunk_rows;
-    size_t movable_bytes; /* the weights that can be offloaded */
-    size_t least_bytes;   /* the memory that offloading them takes */
+    size_t movable_bytes; /* The weights that can be offloaded. */
+    size_t least_bytes;   /* The memory that offloading them needs. */
 } fitting;
 
-/* A margin is kept from what is free, and `own_bytes` from a cap. The tighter one counts. */
+/* Takes the tighter of two limits: the free memory less a margin, or the cap less `own_bytes`. */
 static memory_budget budget_of(size_t free_bytes, size_t cap, size_t own_bytes) {
     const size_t margin = MIN(free_bytes / 16, (size_t)1 << 30);
     if (cap && cap + margin < free_bytes + own_bytes)
@@ -70,7 +70,7 @@ static gloam_status size_for_context(placement *self, int32_t context, int32_t c
     return programs_scratch_bytes(&plan->scratch_bytes, self->programs, error);
 }
 
-/* The cache is one allocation. */
+/* The cache is a single allocation, so the back end's limit on those applies. */
 static size_t most_cache_bytes(const placement *self) {
     const size_t most = self->backend->most_allocation_bytes;
     return most ? most : SIZE_MAX;
@@ -86,7 +86,7 @@ static bool suits(const fitting *f) {
                            : MIN(f->movable_bytes, f->least_bytes + plan->cache_bytes));
 }
 
-/* The longest context that suits, in whole pages, when that of the plan does not. */
+/* Shortens the plan's context to the longest that suits, in whole pages. */
 static gloam_status cut_context(const fitting *f, gloam_error *error) {
     int32_t n_too_many = pages_per_sequence(f->placement);
     int32_t n_pages = MIN(SMALLEST_DEFAULT_CONTEXT / PAGE_ROWS, n_too_many);
@@ -155,7 +155,7 @@ static gloam_status open_split(const fitting *f, gloam_error *error) {
     return GLOAM_OK;
 }
 
-/* As many as fit, which are fewer than all. */
+/* Keeps as many experts on the GPU as fit, and leaves the others to the CPU. */
 static void split_experts(const fitting *f) {
     placement *self = f->placement;
     const split_bytes cost = self->backend->split_cost(self->backend, &self->split);
@@ -250,7 +250,7 @@ static gloam_status refuse_plan(const fitting *f, gloam_error *error) {
         mebibytes(weights), can_split(self) ? " without the routed experts" : "",
         mebibytes(plan->cache_bytes), self->pool_tokens ? 1 : plan->n_sequences,
         MAX(plan->context, self->pool_tokens), mebibytes(needed - weights - plan->cache_bytes));
-    /* A shorter context would not help. */
+    /* If the rest does not fit by itself, a shorter context would not help. */
     const bool is_too_large = needed - plan->cache_bytes >= plan->memory.limit ||
                               plan->context <= SMALLEST_DEFAULT_CONTEXT;
     return refuse(&plan->memory, on_host ? "the host" : self->backend->device,
@@ -293,8 +293,8 @@ static bool chunk_is_too_long(const fitting *f) {
                left_after(&plan->memory, plan->weight_bytes) / 4;
 }
 
-/* Gives the pool what is left of the memory. The host's also serves other programs, so there it is
- * a quarter of that. */
+/* Adds the memory that is left to the pool of pages. The host's memory also serves other programs,
+ * so there the pool gets only a quarter of it. */
 static void grow_pool(placement *self) {
     engine_plan *plan = self->plan;
     const bool on_host = self->backend->host_memory;

@@ -14,7 +14,7 @@ enum {
     /* Each draft that can be taken back adds a twentieth to a state of linear attention. */
     MOST_DRAFTS_WITH_STATES = 7,
     LEAST_STATES = 4,
-    USUAL_CHECKPOINTS = 16 /* enough for all those of one request */
+    USUAL_CHECKPOINTS = 16 /* This is enough for all the checkpoints of one request. */
 };
 
 /* By default the sequences' states take at most this much, and so do the checkpoints. */
@@ -75,8 +75,8 @@ static gloam_status choose_cache_types(engine_plan *plan, const model_config *co
                              COUNT_OF(cache_types), config->index_dims, error);
 }
 
-/* As many as a decode pass holds, if the memory is large enough to be worth their buffers. The
- * stages of a pipeline must agree, so they take the least. */
+/* Returns as many sequences as a decode pass holds, if the memory is large enough for their
+ * buffers. The stages of a pipeline must agree, so they take the minimum. */
 static int32_t usual_sequences(backend *device, const engine_options *options) {
     enum { LEAST_SEQUENCES = 32, BYTES_PER_SEQUENCE = 256 << 20 };
     if (options->stage.n_stages > 1)

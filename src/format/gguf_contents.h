@@ -10,15 +10,15 @@
 enum {
     GGUF_MAX_DIMS = 4,
     GGUF_DEFAULT_ALIGNMENT = 32,
-    GGUF_MAX_ENTRIES = 1 << 20 /* keys, or tensors */
+    GGUF_MAX_ENTRIES = 1 << 20 /* The limit on keys, and that on tensors. */
 };
 
 #define GGUF_ALIGNMENT_KEY "general.alignment"
 #define GGUF_SPLIT_ID_KEY                                                                          \
-    "split.id" /* gloam's own: a hash of all parts, and the last key of each */
-#define GGUF_PART_SUFFIX "-%05d-of-%05d.gguf" /* counted from 1 */
+    "split.id" /* gloam's own key: a hash of all parts, which comes last in each. */
+#define GGUF_PART_SUFFIX "-%05d-of-%05d.gguf" /* Parts are counted from 1. */
 
-/* The values are the file's. */
+/* These have the values that files store. */
 typedef enum {
     GGUF_U8,
     GGUF_I8,
@@ -47,10 +47,10 @@ typedef struct {
 
 typedef struct {
     gguf_string key;
-    gguf_type type; /* of an array: its elements'. Never GGUF_ARRAY */
+    gguf_type type; /* For an array, its elements' type. It is never GGUF_ARRAY. */
     bool is_array;
-    size_t count;     /* 1, unless it is an array */
-    const void *data; /* the elements as the file stores them, unaligned; of one string, its text */
+    size_t count;     /* It is 1, unless this is an array. */
+    const void *data; /* The elements as the file stores them, unaligned, or a string's text. */
     size_t bytes;
 } gguf_value;
 
@@ -58,7 +58,7 @@ typedef struct {
     gguf_string name;
     tensor_type type;
     int n_dims;
-    int64_t ne[GGUF_MAX_DIMS]; /* the contiguous dimension first; 1 beyond n_dims */
+    int64_t ne[GGUF_MAX_DIMS]; /* The contiguous dimension is first. Those past n_dims are 1. */
     const void *data;
     size_t bytes;
     /* Unless this is NULL, `data` is not yet rows of `type`, and must be rearranged. */
@@ -66,15 +66,15 @@ typedef struct {
 } gguf_tensor;
 
 typedef struct gguf {
-    gguf_value *values; /* the first part's, in its order */
+    gguf_value *values; /* The keys of the first part, in its order. */
     size_t n_values;
-    gguf_tensor *tensors; /* every part's, in their order */
+    gguf_tensor *tensors; /* The tensors of every part, in their order. */
     size_t n_tensors;
-    size_t bytes; /* of all parts */
+    size_t bytes; /* The size of all parts. */
 
-    size_t header_bytes; /* of the first part */
+    size_t header_bytes; /* The size of the first part's header. */
 
-    mapped_file *parts; /* none for bytes in memory */
+    mapped_file *parts; /* There are none if the file is in memory. */
     size_t n_parts;
     const gguf_string **sorted_keys, **sorted_names;
 } gguf;
@@ -83,7 +83,7 @@ typedef struct gguf {
 gloam_status gguf_index_values(gguf *file, gloam_error *error);
 gloam_status gguf_index_tensors(gguf *file, gloam_error *error);
 
-/* NULL if absent. */
+/* These return NULL for what is absent. */
 const gguf_value *gguf_find(const gguf *file, const char *key);
 const gguf_tensor *gguf_find_tensor(const gguf *file, const char *name);
 
@@ -102,7 +102,7 @@ bool gguf_integer_at(int64_t *integer, const gguf_value *value, size_t index);
 /* Walks an array of strings: start `cursor` at the value's data, and call this `count` times. */
 gguf_string gguf_next_string(const void **cursor);
 
-size_t gguf_type_bytes(gguf_type type); /* 0 for a string */
+size_t gguf_type_bytes(gguf_type type); /* It is 0 for a string. */
 
 /* The alignment of a file whose general.alignment is `stated`, or NULL. */
 gloam_status gguf_alignment(size_t *alignment, const gguf_value *stated, gloam_error *error);

@@ -14,11 +14,11 @@ enum { VERSION = 3 };
 struct gguf_writer {
     os_file *file;
     XXH64_state_t hash;
-    size_t values_end; /* in the file */
+    size_t values_end; /* An offset in the file. */
     size_t alignment;
-    size_t at; /* where the next byte goes. Padding is skipped, and reads as zeros */
+    size_t at; /* Where the next byte goes. Padding is skipped, and reads as zeros. */
     size_t n_tensors, n_complete;
-    size_t bytes_left[]; /* by tensor */
+    size_t bytes_left[]; /* There is an entry for each tensor. */
 };
 
 static void put_u32(buffer *out, uint32_t number) {

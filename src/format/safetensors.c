@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "quant/half.h"
 
-enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* This is the format's own limit. */
 
 static bool size_at(size_t *size, const json_t *array, size_t index) {
     const json_t *number = json_array_get(array, index);

@@ -11,7 +11,7 @@
 typedef struct {
     const uint8_t *data;
     size_t n_rows, n_columns; /* Rows count on through the planes. */
-    tensor_type type;         /* unless is_fp8 */
+    tensor_type type;         /* It is unused if is_fp8 is set. */
     bool is_fp8;              /* E4M3 */
     size_t n_dims, n_planes;  /* as a safetensors file states them */
 } stored_matrix;
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     mapped_file file;
-    json_t *header; /* its keys are the names of the tensors */
+    json_t *header; /* Its keys are the names of the tensors. */
     const uint8_t *data;
 } safetensors;
 

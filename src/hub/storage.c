@@ -27,11 +27,11 @@ static cache_path joined(const char *start, const char *middle, const char *end)
 /* The files in a repository's revisions. */
 typedef struct {
     const char *cache;
-    json_t *links;       /* The paths of the model's. */
+    json_t *links;       /* The paths of the model's files. */
     json_t *own, *other; /* The sets of the model's, and of the rest. */
     bool has_failed;     /* Memory ran out, so the sets are not whole. */
     size_t n_bytes;      /* That a pass over the blobs has counted, or freed. */
-    gloam_status status; /* Of a removal. */
+    gloam_status status; /* The result of a removal. */
     gloam_error *error;
 } census;
 

@@ -12,7 +12,7 @@ enum { VECTOR_ALIGNMENT = 256 };
 struct device_matrix {
     matrix *field;
     matrix host;
-    int32_t n_kept; /* planes */
+    int32_t n_kept; /* How many of its planes are uploaded. */
 };
 
 struct device_vector {

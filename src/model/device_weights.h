@@ -7,16 +7,17 @@
 
 typedef bool upload_progress(void *user, size_t done, size_t total);
 
-/* It points into itself, so it is never copied. */
+/* It points into itself, so never copy it. */
 typedef struct {
     const gloam_model *model;
-    model_weights weights; /* the host's, until they are uploaded */
+    model_weights weights; /* They point to the host's memory until they are uploaded. */
     struct device_matrix *matrices;
     struct device_vector *vectors;
     size_t n_matrices, n_vectors;
     void *vector_memory;
-    size_t largest_part_bytes; /* of the host's matrices: those of one layer, or any other alone */
-    size_t rearranged_bytes;   /* of those matrices that are copies, which cannot be paged */
+    /* The host's size of the largest layer, or of a matrix outside the layers. */
+    size_t largest_part_bytes;
+    size_t rearranged_bytes; /* of those matrices that are copies, which cannot be paged */
 } device_weights;
 
 /* Lists what those layers, and perhaps the MTP block, need; the other layers are left empty. The
@@ -26,20 +27,20 @@ gloam_status device_weights_create(device_weights *, const gloam_model *, layer_
                                    bool with_mtp, gloam_error *);
 void device_weights_free(device_weights *, backend *);
 
-/* Only the first n_kept of these experts, which are a layer's in `weights`, are to be uploaded. */
+/* Limits the upload of one layer's routed experts to the first n_kept. */
 void device_weights_keep_experts(device_weights *, const ffn *routed, int32_t n_kept);
 
-/* The size of all its matrices in the host's layout. */
+/* Returns the size of all its matrices in the host's layout. */
 size_t device_weights_host_bytes(const device_weights *);
 
-/* What device_weights_upload would take of the back end's memory. */
+/* Returns how much of the back end's memory device_weights_upload would take. */
 size_t device_weights_bytes(const device_weights *, const backend *);
 
 /* `progress`, or NULL, counts bytes and cancels by returning false. */
 gloam_status device_weights_upload(device_weights *, backend *, upload_progress *progress,
                                    void *user, gloam_error *);
 
-/* The host's form of an uploaded matrix, or of its first rows; absent if it is none of these. */
+/* Returns the host's copy of an uploaded matrix or of its first rows, or else an absent matrix. */
 matrix device_weights_host_matrix(const device_weights *, const matrix *uploaded);
 
 #endif

@@ -33,10 +33,10 @@ static const name_alias glm5_next_dialects[] = {
     {"hyper_connection.sinkhorn_iterations", "attention.hc.sinkhorn_iters"},
     {"hyper_connection.epsilon", "attention.hc.eps"},
     {"kda.gate_lower_bound", "ssm.gate_lower_bound"},
-    /* That fork and ds4. */
+    /* That fork and ds4 share these. */
     {"swiglu_clamp_exp", "swiglu_limit"},
     {"swiglu_clamp_shexp", "swiglu_limit"},
-    /* ds4. */
+    /* These are ds4's own. */
     {"attn_q.weight", "kda_q.weight"},
     {"attn_k.weight", "kda_k.weight"},
     {"attn_v.weight", "kda_v.weight"},

@@ -5,7 +5,7 @@
 
 #include "model/types.h"
 
-/* Whether a file has a tensor. */
+/* Says whether a file must have a tensor. */
 typedef enum {
     ABSENT,   /* It must not. Tables leave such rows out. */
     UNUSED,   /* It may. Conversion keeps the tensor, and the model does not read it. */
@@ -21,44 +21,45 @@ typedef struct {
 
 typedef struct model_family {
     const char *architecture; /* general.architecture */
-    const char *model_type;   /* in config.json; NULL if gloam never writes this architecture */
+    const char *model_type;   /* As in config.json. It is NULL if gloam never writes this family. */
     mixer_kind mixer;
     bool has_indexer;
-    /* Linear layers between the latent ones, hyper-connections, pooled keys, clamped networks, and
-     * no RoPE. */
+    /* The model has linear layers between the latent ones, hyper-connections, pooled keys and
+     * clamped feed-forward networks, and no RoPE. */
     bool is_hybrid;
-    bool has_experts;        /* in a checkpoint; a GGUF file is judged by its tensors */
-    bool sigmoid_routing;    /* with a bias, dense first layers and a shared expert; else softmax */
-    bool has_mtp;            /* as published; a file may lack the block */
-    bool has_vision;         /* as published, in a file of its own */
-    bool has_multipliers;    /* constant factors on the embedding, scores, residuals and logits */
-    bool rope_halves;        /* as in grouped_op */
-    bool half_rope;          /* by default, RoPE turns only half of each head */
-    bool glm_tokens;         /* the vocabulary has GLM's special tokens */
-    float rope_base;         /* of a file that states none; 0 if it must */
-    presence head;           /* the output matrix; without it, the embedding serves */
-    presence head_norms;     /* of grouped attention's queries and keys */
-    chat_format chat_format; /* unless the file's template is a known one */
-    const name_alias *aliases;  /* ends with an empty entry; may be NULL */
-    const name_alias *dialects; /* likewise: GGUF tensors and keys as other writers name them */
+    bool has_experts;     /* This is for checkpoints. A GGUF file is judged by its tensors. */
+    bool sigmoid_routing; /* It also has a bias, dense first layers and a shared expert. */
+    bool has_mtp;         /* The published model has the block, though a file may lack it. */
+    bool has_vision;      /* as published, in a file of its own */
+    bool has_multipliers; /* Constants scale the embedding, scores, residuals and logits. */
+    bool rope_halves;     /* See grouped_op. */
+    bool half_rope;       /* By default, RoPE rotates only half of each head. */
+    bool glm_tokens;      /* The vocabulary has GLM's special tokens. */
+    float rope_base;      /* The default for a file that states none, or 0 if it must state one. */
+    presence head;        /* The output matrix. Without it, the embedding is used. */
+    presence head_norms;  /* The norms of grouped attention's queries and keys. */
+    chat_format chat_format;   /* It applies unless the file's template is a known one. */
+    const name_alias *aliases; /* The list ends with an empty entry, or is NULL. */
+    /* Such a list, of other writers' names for GGUF tensors and keys. */
+    const name_alias *dialects;
 } model_family;
 
 /* Each fails with the list of the names that it knows. */
 gloam_status family_of_architecture(const model_family **, text_view name, gloam_error *);
 gloam_status family_of_model_type(const model_family **, text_view name, gloam_error *);
 
-/* The family's aliases for a name, in order, then the name itself, then its dialects' names, then
- * NULL. Index 0 is the one to write. */
+/* Returns one spelling of a name: first the family's aliases, then the name itself, then its
+ * dialects' names, and then NULL. Index 0 is the one to write. */
 const char *family_spelling(const model_family *, const char *name, size_t index);
 
-/* The usual name of a tensor that some family's dialect calls `name`; else `name`. */
+/* Translates a tensor's name from any family's dialect. Other names are returned unchanged. */
 text_view family_usual_name(text_view name);
 
-/* A configuration with only what the family implies. */
+/* Returns a configuration with only what the family implies. */
 model_config family_config(const model_family *);
 
-/* Gives each layer, and the place of an MTP block, its mixer and its feed-forward part. A hybrid's
- * linear layers must be marked first. */
+/* Sets the mixer and the feed-forward kind of each layer, and of the MTP block. A hybrid's linear
+ * layers must be marked first. */
 void family_assign_layers(model_config *);
 
 #endif

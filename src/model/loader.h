@@ -8,9 +8,9 @@
 typedef struct {
     gloam_model *model;
     const gguf *file;
-    int32_t layer; /* tensors' names follow "blk.<layer>.", unless it is NO_LAYER */
+    int32_t layer; /* Tensor names get the prefix "blk.<layer>.", unless this is NO_LAYER. */
     gloam_error *error;
-    bool *is_key_read;  /* [file->n_values], which loader_key sets; or NULL */
+    bool *is_key_read;  /* [file->n_values], or NULL. loader_key sets its entries. */
     const char *prefix; /* With NO_LAYER, names follow this, unless it is NULL. */
 } loader;
 
@@ -21,11 +21,12 @@ typedef struct {
 loader loader_at(const loader *from, int32_t layer);
 void loader_warn(const loader *, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Under any of the family's names for it. NULL if it is absent, or if `name` is NULL. */
+/* Finds a tensor under any of the family's names for it. Returns NULL if it is absent, or if `name`
+ * is NULL. */
 const gguf_tensor *loader_find(const loader *, const char *name);
 gloam_status loader_require(const gguf_tensor **tensor, const loader *, const char *name);
 
-/* "<architecture>.<name>", the key that the functions below read, as the file spells it. */
+/* Returns "<architecture>.<name>" as the file spells it. The functions below read that key. */
 full_name loader_key(const loader *, const char *name);
 gloam_status loader_require_key(const loader *, const char *name);
 /* These leave the output as it is if the key is absent. */
@@ -37,14 +38,14 @@ gloam_status loader_real(float *real, const loader *, const char *name, float mi
  * that ends with NULL. */
 void loader_warn_of_unread_keys(const loader *, const char *const *harmless);
 
-/* Dimension `axis` of a tensor, which `key` must equal if it is given and present. */
+/* Reads dimension `axis` of a tensor. If `key` is given and the file has it, it must agree. */
 gloam_status loader_measure(int32_t *size, const loader *, const char *name, int axis,
                             const char *key);
 
-/* In this order. Each fills its part of the model. */
+/* Call these in order. Each fills in its part of the model. */
 gloam_status config_read(const loader *);
 gloam_status weights_bind_trunk(const loader *);
-gloam_status weights_bind_mtp(const loader *); /* does nothing if the file has no such block */
+gloam_status weights_bind_mtp(const loader *); /* It does nothing if there is no such block. */
 
 /* The part of config_read that gives layers their indexer roles, once the layers and the context
  * are known. */

@@ -7,17 +7,17 @@
 
 enum { MAX_TABLE_ROWS = 72 };
 
-/* What a tensor is to a quantisation mix. */
+/* A tensor's role decides which type a quantisation mix gives it. */
 typedef enum {
     ROLE_MATRIX,
     ROLE_EMBEDDING,
     ROLE_HEAD,
-    ROLE_VALUES,           /* makes attention's values */
-    ROLE_ATTENTION_OUTPUT, /* merges attention's heads */
-    ROLE_DOWN,             /* the last matrix of a feed-forward network */
-    ROLE_GATE,             /* a small matrix of linear attention, whose errors a state keeps */
-    ROLE_EXACT,            /* a matrix that stays F32, since its rounding would flip choices */
-    ROLE_FLOATS,           /* stays F32 too, and its field is a `const float *`, not a `matrix` */
+    ROLE_VALUES,           /* It makes attention's values. */
+    ROLE_ATTENTION_OUTPUT, /* It merges attention's heads. */
+    ROLE_DOWN,             /* It is the last matrix of a feed-forward network. */
+    ROLE_GATE,   /* It is a small matrix of linear attention, whose errors a state keeps. */
+    ROLE_EXACT,  /* It stays F32, since its rounding would flip choices. */
+    ROLE_FLOATS, /* It stays F32 too, and its field is a `const float *`. */
     ROLE_COUNT
 } tensor_role;
 
@@ -26,21 +26,21 @@ const char *tensor_role_name(tensor_role); /* "attention output" */
 /* Some files keep several tensors in one. Each plane of that one has `n_rows` rows, and this
  * tensor's start at `first_row`. */
 typedef struct {
-    const char *name, *checkpoint_name; /* either may be NULL */
+    const char *name, *checkpoint_name; /* Either may be NULL. */
     int64_t first_row, n_rows;
-    bool is_transposed; /* the fused tensor's rows are this one's columns */
+    bool is_transposed; /* The fused tensor's rows are this one's columns. */
 } fused_tensor;
 
 typedef struct {
     presence presence;
-    const char *name;            /* in GGUF, after a layer's "blk.N." */
-    const char *checkpoint_name; /* after "model.layers.N."; a * is the plane. May be NULL */
-    int64_t shape[3];            /* columns, rows and planes; 0 for those that it lacks */
+    const char *name;            /* Its name in GGUF, after a layer's "blk.N.". */
+    const char *checkpoint_name; /* It follows "model.layers.N.", or is NULL. A * is the plane. */
+    int64_t shape[3];            /* Columns, rows and planes. Those that it lacks are 0. */
     tensor_role role;
-    size_t field; /* its offset in the table's struct of weights */
+    size_t field; /* Its offset in the table's struct of weights. */
     fused_tensor fused;
-    bool is_rotated;     /* it makes the heads of grouped attention that RoPE turns */
-    bool is_negated_exp; /* GGUF has -exp of the checkpoint's values */
+    bool is_rotated;     /* It makes the heads of grouped attention that RoPE rotates. */
+    bool is_negated_exp; /* GGUF stores -exp of the checkpoint's values. */
 } tensor_spec;
 
 typedef struct {
@@ -48,7 +48,7 @@ typedef struct {
     tensor_spec rows[MAX_TABLE_ROWS];
 } tensor_table;
 
-/* The fields of model_weights, of a layer_weights, and of mtp_weights. */
+/* These list the fields of model_weights, of one layer_weights, and of mtp_weights. */
 tensor_table model_tensors(const model_config *);
 tensor_table layer_tensors(const model_config *, int32_t layer);
 tensor_table mtp_tensors(const model_config *);
@@ -80,7 +80,7 @@ static inline int64_t tensor_planes(const tensor_spec *spec) {
 /* Splits a GGUF name such as "blk.7.attn_q.weight". Returns NO_LAYER if it has no such start. */
 int32_t tensor_layer_of(text_view *rest, text_view name);
 
-/* By its GGUF name, in any family. A tensor that no table has is ROLE_MATRIX. */
+/* Looks up a GGUF name in every family. A tensor that no table has is ROLE_MATRIX. */
 tensor_role tensor_role_of(text_view name);
 
 #endif

@@ -11,24 +11,24 @@
 enum {
     NO_LAYER = -1,
     MAX_LAYERS = 512,
-    MAX_DIMENSION = 1 << 20, /* of any tensor */
+    MAX_DIMENSION = 1 << 20, /* The limit for any axis of a tensor. */
     MAX_MODEL_CONTEXT = 1 << 24,
     MAX_MODEL_WARNINGS = 8
 };
 
-#define INDEX_KEY_EPS 1e-6F /* of the indexer's LayerNorm; no file states it */
+#define INDEX_KEY_EPS 1e-6F /* The indexer's LayerNorm uses it. No file states it. */
 
 typedef enum {
-    INDEXER_NONE,  /* dense attention */
-    INDEXER_FULL,  /* selects positions with its own indexer and key cache */
-    INDEXER_SHARED /* uses the selection of the nearest Full layer below */
+    INDEXER_NONE,  /* Attention is dense. */
+    INDEXER_FULL,  /* The layer selects positions with its own indexer and key cache. */
+    INDEXER_SHARED /* The layer uses the selection of the nearest Full layer below. */
 } indexer_role;
 
-/* The part of a layer through which positions see each other. */
+/* A layer's mixer is the part through which positions see each other. */
 typedef enum {
-    MIXER_LATENT,  /* multi-head latent attention; sparse if the layer has an indexer role */
-    MIXER_GROUPED, /* grouped-query attention */
-    MIXER_LINEAR   /* linear attention, with a state in place of a cache */
+    MIXER_LATENT,  /* Multi-head latent attention, which is sparse with an indexer role. */
+    MIXER_GROUPED, /* Grouped-query attention. */
+    MIXER_LINEAR   /* Linear attention, with a state in place of a cache. */
 } mixer_kind;
 
 typedef enum { FFN_DENSE, FFN_EXPERTS } ffn_kind;
@@ -37,7 +37,7 @@ typedef struct {
     mixer_kind mixer;
     indexer_role indexer;
     ffn_kind ffn;
-    bool has_streams; /* hyper-connections surround its two parts */
+    bool has_streams; /* Hyper-connections surround its two parts. */
 } layer_kind;
 
 /* Layers `first` to `end` - 1 of the trunk. */
@@ -60,30 +60,30 @@ typedef struct {
 } vision_config;
 
 typedef struct {
-    const struct model_family *family; /* for model/ and convert/ alone */
-    const char *architecture;          /* as the file spells it: "deepseek2", "glm-dsa" */
-    int32_t n_layers;                  /* of the trunk */
-    int32_t n_dense_layers;            /* the first ones, which have no routed experts */
-    layer_kind layers[MAX_LAYERS + 1]; /* the MTP block included */
-    bool has_mtp;                      /* layer n_layers is the MTP block */
-    bool trained_with_mtp;             /* so another file may have the block that this one lacks */
+    const struct model_family *family; /* Only model/ and convert/ may look into it. */
+    const char *architecture;          /* As the file spells it, such as "deepseek2". */
+    int32_t n_layers;                  /* The trunk's, without the MTP block. */
+    int32_t n_dense_layers;            /* These come first, and have no routed experts. */
+    layer_kind layers[MAX_LAYERS + 1]; /* The MTP block follows the trunk. */
+    bool has_mtp;                      /* Layer n_layers is the MTP block. */
+    bool trained_with_mtp;             /* Another file may have the block if this one lacks it. */
     int32_t width, n_vocabulary;
-    int32_t context; /* the trained one */
+    int32_t context; /* The length that it was trained for. */
     float rms_eps, rope_base;
     float embedding_scale, attention_scale;
-    float logit_scale; /* already applied to the weights of the last norm */
+    float logit_scale; /* It is already applied to the weights of the last norm. */
 
     int32_t n_heads;
-    int32_t query_rank, latent_rank; /* 0 in grouped attention */
-    int32_t n_groups;                /* heads of keys and values; 0 in latent attention */
-    int32_t cache_width;             /* a position's values in one layer's attention cache */
-    int32_t nope_dims, rope_dims, value_dims; /* of a head: unrotated, rotated, and its value */
-    bool rope_halves, has_head_norms;         /* as in grouped_op */
+    int32_t query_rank, latent_rank; /* Both are 0 in grouped attention. */
+    int32_t n_groups;    /* The heads of keys and values. It is 0 in latent attention. */
+    int32_t cache_width; /* The values that a position takes in one layer's attention cache. */
+    int32_t nope_dims, rope_dims, value_dims; /* A head's unrotated, rotated and value parts. */
+    bool rope_halves, has_head_norms;         /* See grouped_op. */
 
-    int32_t n_linear_heads, linear_dims; /* 0 without linear attention */
-    float decay_bound;                   /* as in linear_op */
+    int32_t n_linear_heads, linear_dims; /* Both are 0 without linear attention. */
+    float decay_bound;                   /* See linear_op. */
 
-    int32_t n_streams; /* of the residual between the trunk's layers: 1 or N_STREAMS */
+    int32_t n_streams; /* The residual streams between layers: 1 or N_STREAMS. */
     int32_t n_sinkhorn_iterations;
     float stream_eps;
 
@@ -91,19 +91,19 @@ typedef struct {
     int32_t dense_width, expert_width, shared_width;
     int32_t n_experts, n_experts_used;
     float expert_scale;
-    float ffn_limit; /* as in ffn */
+    float ffn_limit; /* See ffn.limit. */
     bool normalize_experts, softmax_routing;
 
-    int32_t n_index_heads, index_dims, index_top_k; /* 0 without an indexer */
-    bool pools_keys;                                /* as in index_op */
-    bool mtp_shares_selection; /* a round's later drafts reuse its first selection */
+    int32_t n_index_heads, index_dims, index_top_k; /* All are 0 without an indexer. */
+    bool pools_keys;                                /* See index_op. */
+    bool mtp_shares_selection; /* A round's later drafts reuse its first selection. */
 
     vision_config vision;
 
-    sampling suggested; /* the file's, or the family's defaults; the seed is 0 */
+    sampling suggested; /* The file's settings, or else the defaults. The seed is 0. */
 } model_config;
 
-/* The room for one row's selection. With pools, it also holds the unfinished one. */
+/* Returns the room that one row's selection needs. With pools, that includes the unfinished one. */
 static inline int32_t config_selection_width(const model_config *config) {
     return config->index_top_k + (config->pools_keys ? POOL_SIZE : 0);
 }
@@ -114,22 +114,22 @@ static inline int32_t config_selection_width(const model_config *config) {
 /* The queries, keys or values of grouped attention. */
 typedef struct {
     matrix projection;
-    const float *bias, *norm; /* either may be NULL */
+    const float *bias, *norm; /* Either may be NULL. */
 } grouped_weights;
 
 typedef struct {
     const float *norm;
-    grouped_weights queries, keys, values; /* grouped attention has these, latent those below */
+    grouped_weights queries, keys, values; /* Latent attention has the fields below instead. */
     matrix query_down, query_up, latent_down;
     const float *query_norm, *latent_norm;
-    matrix key_up, value_up; /* a plane per head */
+    matrix key_up, value_up; /* Each has a plane for each head. */
     matrix output;
 } attention_weights;
 
 typedef struct {
     matrix query, key, head_weights;
     const float *key_weight, *key_bias;
-    matrix gate; /* these two only if keys are pooled */
+    matrix gate; /* This and the next exist only if keys are pooled. */
     const float *gate_bias;
 } indexer_weights;
 
@@ -149,16 +149,17 @@ typedef struct {
 
 typedef struct {
     attention_weights attention;
-    indexer_weights indexer; /* in Full layers */
+    indexer_weights indexer; /* Only Full layers have one. */
     linear_weights linear;
     stream_weights attention_streams, ffn_streams;
     const float *ffn_norm;
-    const float *router, *router_bias; /* the bias may be NULL */
-    ffn routed;                        /* a plane per expert */
-    ffn shared;                        /* the shared expert, if any, or a dense layer's network */
+    const float *router, *router_bias; /* The bias may be NULL. */
+    ffn routed;                        /* It has a plane for each expert. */
+    ffn shared;                        /* The shared expert, if any, or a dense layer's network. */
 } layer_weights;
 
-/* What surrounds the MTP block, which reads the trunk's embedding and output matrices. */
+/* The MTP block's weights besides its layer. It shares the trunk's embedding and output
+ * matrices. */
 typedef struct {
     const float *embedding_norm, *hidden_norm;
     matrix projection; /* [embedding ; hidden] -> width */
@@ -191,9 +192,9 @@ typedef struct {
 } vision_weights;
 
 typedef struct {
-    matrix embedding; /* a row per token: n_in is the width */
+    matrix embedding; /* It has a row for each token, so n_in is the width. */
     const float *output_norm;
-    matrix output;                 /* the same data as `embedding` where the two are tied */
+    matrix output;                 /* If the two are tied, it has the same data as `embedding`. */
     const float *rope_frequencies; /* [rope_dims / 2], for attention and indexer alike */
     layer_weights *layers;         /* [n_layers + has_mtp] */
     mtp_weights mtp;
@@ -203,20 +204,20 @@ typedef struct {
 typedef struct gloam_model gloam_model;
 
 struct gloam_model {
-    char name[128]; /* general.name, or the architecture */
+    char name[128]; /* general.name, or else the architecture. */
     model_config config;
     model_weights weights;
     tokenizer *tokenizer;
     chat_format chat_format;
 
-    /* What is odd about the files but does not stop them running, for the caller to print. */
+    /* Oddities of the files that do not stop them from running. The caller prints them. */
     char warnings[MAX_MODEL_WARNINGS][256];
     int n_warnings;
 
     char *path; /* As it was given to model_open. It is empty for a model in memory. */
     gguf *file;
     gguf *draft_file, *vision_file; /* or NULL */
-    struct model_copy *copies;      /* the weights that could not be used where they lie */
+    struct model_copy *copies;      /* Weights that could not be used where they are mapped. */
     struct rearranged *rearranged;  /* and those that are copied only when they are loaded */
 };
 

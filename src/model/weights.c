@@ -97,7 +97,7 @@ static gloam_status bind_floats(const float **bound, const loader *load,
     return GLOAM_OK;
 }
 
-/* Some rows of every plane. */
+/* Returns a range of the rows of every plane. */
 static matrix rows_of(matrix whole, int32_t first, int32_t count) {
     whole.data = (const char *)whole.data + first * quant_row_bytes(whole.type, whole.n_in);
     whole.n_out = count;
@@ -164,7 +164,7 @@ static bool has_shape_but_for_ones(const gguf_tensor *tensor, const tensor_spec 
     return next == COUNT_OF(spec->shape) && tensor->ne[3] == 1;
 }
 
-/* Leaves the field as it is if the file may lack the tensor, and does. */
+/* Leaves the field as it is if the tensor is optional and absent. */
 static gloam_status bind_tensor(void *field, const loader *load, const tensor_spec *spec) {
     const gguf_tensor *tensor = loader_find(load, spec->name);
     const gguf_tensor *fused = loader_find(load, spec->fused.name);
@@ -282,7 +282,8 @@ gloam_status weights_bind_trunk(const loader *load) {
 
 gloam_status weights_bind_mtp(const loader *load) {
     model_config *c = &load->model->config;
-    /* The REAP-50 fork's draft files have the block as layer 0, and its last norm as theirs. */
+    /* The REAP-50 fork's draft files store the block as layer 0, and its last norm as
+     * output_norm. */
     const bool stands_alone =
         load->file != load->model->file && gguf_find(load->file, "glm5-next-mtp.block_count");
     const loader block = loader_at(load, stands_alone ? 0 : c->n_layers);

@@ -57,11 +57,11 @@ void hadamard_apply(float *values, int32_t n) {
         values[i] *= 1 / sqrtf(HADAMARD_SIZE);
 }
 
-/* An integer that sorts as the score does. */
+/* Returns an integer that sorts as the score does. */
 static uint32_t rank_of(float score) {
     if (isnan(score))
         return 0;
-    score += 0.0F; /* -0 becomes +0 */
+    score += 0.0F; /* This turns -0 into +0. */
     uint32_t bits;
     memcpy(&bits, &score, sizeof bits);
     return bits >> 31 ? ~bits : bits | 1U << 31;
@@ -106,7 +106,7 @@ void route_choose(const route_op *route, int32_t row, const float *products) {
     float *weights = route->routes.weights + (size_t)row * n_slots;
     float scores[MAX_EXPERTS] = {0};
     route_scores(scores, route, products);
-    int64_t ranks[MAX_EXPERTS] = {0}; /* -1 once taken */
+    int64_t ranks[MAX_EXPERTS] = {0}; /* A rank becomes -1 once it is taken. */
     for (int32_t e = 0; e < route->n_experts; e++)
         ranks[e] = rank_of(scores[e] + (route->bias ? route->bias[e] : 0));
 
@@ -266,7 +266,7 @@ void attend_latent(float *latent, const attend_op *attend, int32_t row) {
     rope_apply(latent + rank, attend->rope, attend->places.positions[row]);
 }
 
-/* Head `head` of the `n_heads` in a row; turned, unless `turns` is NULL. */
+/* Computes head `head` of the `n_heads` in a row, and rotates it unless `turns` is NULL. */
 static void grouped_head(float *out, const grouped_op *grouped, const head_inputs *from,
                          size_t n_heads, size_t row, size_t head, const float *turns) {
     const size_t n = grouped->head_dims, n_pairs = turns ? grouped->rope.n_dims / 2 : 0;

@@ -6,16 +6,17 @@
 
 enum { HADAMARD_SIZE = 32 };
 
-/* `out` may be `in`. Without a weight it copies. */
+/* Applies an RMS norm, or copies if the norm has no weight. `out` may be `in`. */
 void rms_apply(float *out, const float *in, int32_t n, rms_norm);
 
-/* Turns the first n_dims values in place. */
+/* Rotates the first n_dims values in place. */
 void rope_apply(float *values, rope, int32_t position);
 
-/* The cosine and sine of each pair's angle, [n_dims], for the heads of a row to share. */
+/* Computes the cosine and sine of each pair's angle, [n_dims], for the heads of a row to share. */
 void rope_turns(float *turns, rope, int32_t position);
 
-/* In place; `n` is a multiple of HADAMARD_SIZE. It is its own inverse, and keeps dot products. */
+/* Works in place, on a multiple of HADAMARD_SIZE values. It is its own inverse, and keeps dot
+ * products. */
 void hadamard_apply(float *values, int32_t n);
 
 static inline float silu(float z) {
@@ -26,18 +27,18 @@ static inline float sigmoid(float z) {
     return 1 / (1 + expf(-z));
 }
 
-/* The hidden value of a network whose limit is this. A NaN stays one. */
+/* Returns silu(gate) * up, with the clamps of ffn.limit. A NaN stays a NaN. */
 static inline float clamped_swiglu(float gate, float up, float limit) {
     if (limit == 0)
         return silu(gate) * up;
     return silu(gate > limit ? limit : gate) * (up > limit ? limit : up < -limit ? -limit : up);
 }
 
-/* In place. */
+/* Works in place. */
 void softmax_apply(float *scores, size_t n);
 
-/* The indices of the min(k, n) highest scores in ascending order, the lower index among equals.
- * Returns how many. It takes linear time, and NaN counts as the lowest score. */
+/* Writes the indices of the min(k, n) highest scores in ascending order, and returns how many. A
+ * tie goes to the lower index, and NaN counts as the lowest score. It takes linear time. */
 int32_t select_top(int32_t *indices, const float *scores, int32_t n, int32_t k);
 
 /* Fills the slots of `row` from its router products, [n_experts]. */
@@ -50,16 +51,17 @@ void sample_choose(const sample_op *, int32_t row);
  * `squares` is the sum of the streams' squares. */
 void streams_coefficients(float *mixing, const streams_op *, float squares);
 
-/* What is stored for `row`, before encoding: [cache.width]. */
+/* Computes the key that is stored for `row`, [cache.width], before it is encoded. */
 void index_key(float *key, const index_op *, int32_t row);
 void attend_latent(float *latent, const attend_op *, int32_t row);
 
-/* For a pooled indexer. The key of the pool that `row` completes is left at the start of `keys`,
- * which has room for [POOL_SIZE, cache.width]. All keys are made before the state is updated. */
+/* Computes the key of the pool that `row` completes, at the start of `keys`, which has room for
+ * [POOL_SIZE, cache.width]. All keys must be made before the state is updated. */
 void index_pool_key(float *keys, const index_op *, int32_t row);
 void index_update_state(const index_op *, int32_t n_rows);
 
-/* The positions that share one of the indexer's keys, and the most keys that a row selects. */
+/* These return how many positions share one of the indexer's keys, and the most keys that a row
+ * selects. */
 static inline int32_t index_key_span(const index_op *index) {
     return index->cache.pooled ? POOL_SIZE : 1;
 }
@@ -68,21 +70,21 @@ static inline int32_t index_most_keys(const index_op *index) {
     return index->selected.top_k / index_key_span(index) - index->cache.pooled;
 }
 
-/* Fills the selection of `row` from its keys' scores. They are read only if some key loses. */
+/* Fills the selection of `row` from its keys' scores, which are not read if all keys fit. */
 void index_select(const index_op *, int32_t row, const float *scores);
 
-/* One head's query as it meets the keys: [cache.width]. */
+/* Computes one head's query, [cache.width], ready for its products with the keys. */
 void index_query(float *query, const index_op *, int32_t row, int32_t head);
 
-/* For grouped attention, with the row's rope_turns: what is stored, [cache.width], and all the
- * queries as they meet the keys, [n_heads, head_dims]. */
+/* These are for grouped attention, and take the row's rope_turns. The first computes what is
+ * stored, [cache.width], and the second all queries, [n_heads, head_dims]. */
 void grouped_entry(float *entry, const grouped_op *, int32_t row, const float *turns);
 void grouped_queries(float *queries, const grouped_op *, int32_t row, const float *turns);
 
 /* Applies all steps to the heads of `row`. */
 void epilogue_apply(const epilogue_op *, int32_t row);
 
-/* Where `position` of the sequence of `row` is. */
+/* Returns the address of `position` in the cache of the sequence of `row`. */
 static inline void *cache_row(const cache_rows *cache, const row_places *places, int32_t row,
                               int32_t position) {
     const size_t page = (size_t)places->pages[places->tables[row] + position / PAGE_ROWS];
@@ -90,7 +92,7 @@ static inline void *cache_row(const cache_rows *cache, const row_places *places,
     return (char *)cache->data + (cache->pooled ? index / POOL_SIZE : index) * cache->row_bytes;
 }
 
-/* Whether a row of the cache is stored at this position. */
+/* Returns whether this position has a cache row. In a pooled cache, only a pool's last has. */
 static inline bool cache_stores_at(const cache_rows *cache, int32_t position) {
     return !cache->pooled || position % POOL_SIZE == POOL_SIZE - 1;
 }

@@ -15,20 +15,20 @@
 #include "text/sampling.h"
 
 enum {
-    PAGE_ROWS = 64,      /* positions in a page of the cache */
-    MAX_PROJECTIONS = 4, /* matrices that share an input */
+    PAGE_ROWS = 64,      /* The positions in a page of the cache. */
+    MAX_PROJECTIONS = 4, /* The most matrices that can share an input. */
     MAX_EXPERTS = 1024,
     MAX_EXPERTS_USED = 16,
     NO_EXPERT = -1,
-    POOL_SIZE = 4, /* positions that share a key in a pooled indexer */
-    CONV_TAPS = 4, /* positions that linear attention's convolution sees */
-    N_STREAMS = 4, /* residual streams under hyper-connections */
+    POOL_SIZE = 4, /* The positions that share a key in a pooled indexer. */
+    CONV_TAPS = 4, /* The positions that linear attention's convolution sees. */
+    N_STREAMS = 4, /* The residual streams under hyper-connections. */
     N_MIXING = N_STREAMS * (N_STREAMS + 2)
 };
 
 typedef enum {
-    PASS_DECODE, /* rows of any sequences; those of one sequence are consecutive and in order */
-    PASS_PREFILL /* in an operation with `places`, consecutive positions of one sequence */
+    PASS_DECODE, /* Rows of any sequences. Those of one sequence are adjacent and in order. */
+    PASS_PREFILL /* With `places`, the rows are consecutive positions of one sequence. */
 } pass_kind;
 
 /* `n_planes` matrices (experts, or heads) with y[r] = dot(row r, x). In host memory the rows are
@@ -39,7 +39,7 @@ typedef struct {
     tensor_type type;
     int32_t n_in, n_out, n_planes;
     size_t plane_bytes;
-    bool is_table; /* its rows are looked up, exactly, and never multiplied */
+    bool is_table; /* Its rows are looked up exactly, and never multiplied. */
 } matrix;
 
 /* x / sqrt(mean(x^2) + eps) * weight. Without a weight, the input is used as it is. */
@@ -48,19 +48,20 @@ typedef struct {
     float eps;
 } rms_norm;
 
-/* Pair i, dimensions (2i, 2i + 1), turns by the F32 product position * frequencies[i]. */
+/* Pair i, which is dimensions 2i and 2i + 1, is rotated by the F32 product position *
+ * frequencies[i]. */
 typedef struct rope {
     const float *frequencies; /* [n_dims / 2] */
     int32_t n_dims;
 } rope;
 
-/* Where a pass's rows stand. Position p of row r is cache row
- * pages[tables[r] + p / PAGE_ROWS] * PAGE_ROWS + p % PAGE_ROWS. */
+/* Locates a pass's rows in the cache. Position p of row r is cache row pages[tables[r] + p /
+ * PAGE_ROWS] * PAGE_ROWS + p % PAGE_ROWS. */
 typedef struct {
     const int32_t *positions; /* [n_rows] */
     const int32_t *tables;    /* [n_rows] */
     const int32_t *pages;
-    int32_t max_length; /* above every position; in prefill, exactly the last position + 1 */
+    int32_t max_length; /* It exceeds every position. In prefill it is the last position + 1. */
 } row_places;
 
 /* One layer's rows of a paged cache, `width` values each, encoded as GGUF blocks. Rows that were
@@ -74,7 +75,7 @@ typedef struct {
      * spreads their outliers. Only with Q4_0: for `grouped`, and for `attend` if R is a multiple
      * of 32. */
     bool rotated;
-    bool pooled; /* POOL_SIZE positions share a row, so a page has that many times fewer */
+    bool pooled; /* POOL_SIZE positions share a row, so a page has fewer rows. */
 } cache_rows;
 
 /* One layer's states: a row of `width` floats for each sequence. Row r of a pass has the state
@@ -104,12 +105,12 @@ typedef struct {
 /* down (silu(gate x) * (up x)). The three may differ in type. */
 typedef struct {
     matrix gate, up, down;
-    float limit; /* unless 0, gate x is clamped to at most this, and up x to within +-limit */
+    float limit; /* Unless it is 0, gate x is clamped to at most this, and up x to +-limit. */
 } ffn;
 
 /* out[r] = scale * row tokens[r] of the table. A negative token reads row 0. */
 typedef struct {
-    matrix table;          /* is_table */
+    matrix table;          /* It has is_table set. */
     const int32_t *tokens; /* [n_rows] */
     float *out;            /* [n_rows, table.n_in] */
     float scale;
@@ -148,15 +149,15 @@ typedef struct {
 typedef struct {
     row_places places;
     struct rope rope;
-    cache_rows cache;                   /* `width` is the size of a head */
+    cache_rows cache;                   /* Its `width` is the size of a head. */
     const float *keys;                  /* [n_rows, width] */
     const float *key_weight, *key_bias; /* [width] */
     float key_eps;
     int32_t n_heads;
-    const float *queries;      /* [n_rows, n_heads, width]; NULL: only store the keys */
+    const float *queries;      /* [n_rows, n_heads, width], or NULL to store the keys only. */
     const float *head_weights; /* [n_rows, n_heads] */
     selection selected;
-    const float *gates;     /* [n_rows, width]; these three only with cache.pooled */
+    const float *gates;     /* [n_rows, width]. This and the next two need cache.pooled. */
     const float *gate_bias; /* [POOL_SIZE, width] */
     state_rows state;
 } index_op;
@@ -169,13 +170,13 @@ typedef struct {
 typedef struct {
     row_places places;
     struct rope rope;
-    cache_rows cache;     /* `width` is R + dr */
-    const float *latents; /* [n_rows, R + dr]; NULL: store nothing */
+    cache_rows cache;     /* Its `width` is R + dr. */
+    const float *latents; /* [n_rows, R + dr], or NULL to store nothing. */
     rms_norm latent_norm;
-    const float *queries;    /* [n_rows, n_heads, dn + dr]; NULL: only store */
-    matrix key_up, value_up; /* a plane per head */
+    const float *queries;    /* [n_rows, n_heads, dn + dr], or NULL to store only. */
+    matrix key_up, value_up; /* Each has a plane for each head. */
     float scale;
-    selection selected; /* no positions: dense, but a model that can select still gives top_k */
+    selection selected; /* Without positions attention is dense, though top_k may be set. */
     float *out;         /* [n_rows, n_heads, value_up.n_out] */
 } attend_op;
 
@@ -197,10 +198,10 @@ typedef struct {
 typedef struct {
     row_places places;
     struct rope rope;
-    bool rope_halves; /* pair i is (i, i + n_dims / 2) instead */
-    cache_rows cache; /* `width` is n_groups * 2 * head_dims, and a head is whole blocks */
+    bool rope_halves; /* If set, pair i is dimensions i and i + n_dims / 2. */
+    cache_rows cache; /* Its `width` is n_groups * 2 * head_dims. A head is whole blocks. */
     int32_t n_heads, n_groups, head_dims;
-    head_inputs queries; /* without `in`: only store */
+    head_inputs queries; /* Without `in`, the operation only stores. */
     head_inputs keys, values;
     float scale;
     float *out; /* [n_rows, n_heads, head_dims] */
@@ -217,7 +218,7 @@ enum { LINEAR_QUERIES, LINEAR_KEYS, LINEAR_VALUES, N_LINEAR_INPUTS };
  *     out = norm(M^T q) * sigmoid(gate)
  * ops/states.h says how a state holds M, and what it keeps in order to go back. */
 typedef struct {
-    row_places places; /* without pages */
+    row_places places; /* Its `pages` are not used. */
     state_rows state;
     int32_t n_heads, head_dims;
     const float *inputs[N_LINEAR_INPUTS]; /* [n_rows, n_heads, head_dims] */
@@ -234,7 +235,7 @@ typedef struct {
 enum { MIXING_PRE = 0, MIXING_POST = N_STREAMS, MIXING_C = 2 * N_STREAMS };
 
 typedef enum {
-    STREAMS_START, /* each stream becomes x */
+    STREAMS_START, /* Each stream becomes a copy of x. */
     STREAMS_KEEP,
     /* The sublayer has added y to x, so with the coefficients in `mixing`, y = x - pre . streams.
      * Stream j becomes post[j] * y + the sum over i of C[i][j] * stream i. */
@@ -273,7 +274,7 @@ typedef struct {
     bool normalize;
     float scale, min_share;
     routing routes;
-    bool softmax; /* then there is no bias */
+    bool softmax; /* If set, there is no bias. */
 } route_op;
 
 /* With n = norm(x): x += (sum over slots, in order, of weight * routed[expert](n)) + shared(n).
@@ -284,7 +285,7 @@ typedef struct {
     rms_norm norm;
     int32_t width;
     routing routes;
-    ffn routed; /* a plane per expert */
+    ffn routed; /* It has a plane for each expert. */
     ffn shared;
 } experts_op;
 
@@ -341,8 +342,8 @@ typedef struct {
     op_kind kind;
     pass_kind pass;
     int32_t n_rows;
-    int32_t layer;     /* for reports; -1 outside the layers */
-    const char *label; /* for reports: "attention output" */
+    int32_t layer;     /* This is only for reports. It is -1 outside the layers. */
+    const char *label; /* This too is for reports, such as "attention output". */
     const struct variant *variant;
     union {
         FOR_EACH_OP(LIST_ARGUMENTS)

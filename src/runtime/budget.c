@@ -10,7 +10,7 @@ static const double MOST_STEPS = 6, LEAST_STEPS = 3, UNNOTICED_SECONDS = 0.035;
 /* While nobody decodes, a short prompt may have to wait this long for longer ones in its batch. */
 static const double FIRST_TOKEN_SECONDS = 0.25;
 
-static const double FIRST_WORK = 64; /* before any prefill has been timed */
+static const double FIRST_WORK = 64; /* The work of a batch before any prefill has been timed. */
 
 enum { MAX_MIXED_BATCHES = 32 };
 

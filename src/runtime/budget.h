@@ -11,9 +11,9 @@
 typedef struct {
     double doubling_depth;   /* The position at which a row is about twice the work. */
     double seconds_per_work; /* Of recent prefill; 0 until it is measured. */
-    double decode_seconds;   /* Of a batch without prefill, */
-    int32_t n_decoding;      /* for this many requests. */
-    int32_t n_mixed_batches; /* Since that was measured. */
+    double decode_seconds;   /* The time of a batch without prefill. */
+    int32_t n_decoding;      /* The number of requests that it was measured with. */
+    int32_t n_mixed_batches; /* The batches with prefill since then. */
     double allowed_seconds;  /* For the prefill of the present batch. */
     double debt_seconds;     /* What earlier batches took beyond that. */
 } prefill_budget;

@@ -8,20 +8,20 @@
 
 typedef struct drafter {
     const engine_plan *plan;
-    lookup_table *lookups; /* by slot, if the plan chooses drafts */
+    lookup_table *lookups; /* One for each slot, if the plan lets drafts be chosen. */
     int32_t n_lookups;
-    round_costs *costs; /* by the number of sequences in a round */
+    round_costs *costs; /* Indexed by the number of sequences in a round. */
 
     /* The round that is being put together. */
     draft_proposal *proposals;
     int32_t n_proposals, length;
-    int32_t n_recent; /* How many of its sequences' last tokens were looked at, */
-    int32_t n_rare;   /* and how many of those the short head lacks. */
+    int32_t n_recent; /* How many of the sequences' last tokens were looked at. */
+    int32_t n_rare;   /* How many of those lie outside the drafts' shorter vocabulary. */
 } drafter;
 
 /* How drafts have fared in one text. Starts as {0}. */
 typedef struct {
-    acceptance_stats mtp, lookups[2]; /* the second is of long matches */
+    acceptance_stats mtp, lookups[2]; /* The second of `lookups` is for long matches. */
     /* For its next round: the newest token and look-up's drafts, and the length of their match. */
     int32_t tokens[MAX_DRAFTS + 1];
     int32_t n_matched;
@@ -32,7 +32,7 @@ gloam_status drafter_open(drafter *, const engine_plan *, gloam_error *);
 void drafter_close(drafter *);
 
 /* Adds a sequence to the next round. `next` is its newest token, which it does not hold yet. Its
- * drafts are then offers[i], where i sequences were added before it. */
+ * drafts are then proposals[i], where i sequences were added before it. */
 void drafter_propose(drafter *, draft_history *, sequence *, int32_t next);
 
 /* Chooses that round's drafts, and begins another. `current` is the empty batch that will run it.

@@ -9,13 +9,14 @@ enum { SHORTEST_MATCH = 3, LONGEST_MATCH = 24 };
 
 /* Its entries are only hints, which are checked against the tokens. */
 typedef struct {
-    int32_t *ends; /* by a hash of SHORTEST_MATCH tokens: the position after them */
+    int32_t *ends; /* Maps a hash of SHORTEST_MATCH tokens to the position after them. */
     uint32_t mask;
     int32_t n_indexed;
-    int32_t distance; /* back to the last match, which a copy in progress goes on matching */
+    /* How far back the last match was. A copy in progress goes on matching there. */
+    int32_t distance;
 } lookup_table;
 
-bool lookup_create(lookup_table *, int32_t context); /* false: out of memory */
+bool lookup_create(lookup_table *, int32_t context); /* Returns false if memory runs out. */
 void lookup_free(lookup_table *);
 
 /* Writes n_drafts guesses at what follows `tokens`, and returns how many tokens before them

@@ -16,7 +16,7 @@ static const int32_t draft_counts[] = {1, 2, 3, 4, 5, 7, 11, 15};
 static const double guessed_draft_cost[SOURCE_COUNT] = {[SOURCE_LOOKUP] = 0.2, [SOURCE_MTP] = 0.3};
 
 void costs_adapt(round_costs *costs, int32_t n_sequences, int32_t max_rows, int32_t length) {
-    enum { SHORT_LENGTH = 1024 }; /* below it, length hardly changes the time */
+    enum { SHORT_LENGTH = 1024 }; /* Below this length, a round's time hardly depends on it. */
     length = MAX(length, SHORT_LENGTH);
     if (n_sequences != costs->n_sequences || length > 2 * costs->length ||
         costs->length > 2 * length)
@@ -111,7 +111,7 @@ round_choice policy_choose(const round_costs *costs, const draft_proposal *propo
     return best.n_drafts == 0 && affords_trial(costs, proposals) ? trial_round : best;
 }
 
-static const float memory = 0.9F; /* what is left of a record after a round */
+static const float memory = 0.9F; /* The share of a record that is left after each round. */
 
 void record_round(acceptance_stats *record, int32_t n_drafts, int32_t n_accepted) {
     if (n_drafts == 0) {
@@ -142,7 +142,7 @@ static float with_confidence(float chance, const acceptance_stats *record) {
 
 /* `expected` is the chance to assume while little is known. */
 static float chance_of(const acceptance_stats *record, float expected) {
-    const float weight = 2; /* of `expected`, in drafts */
+    const float weight = 2; /* `expected` counts for this many drafts. */
     return (record->n_right + weight * expected) / (record->n_judged + weight);
 }
 

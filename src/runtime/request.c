@@ -6,7 +6,8 @@
 #include "base/sizes.h"
 #include "text/json.h"
 
-enum { N_PROMPT_END_TOKENS = 16 }; /* enough to spell the opening of any format's turn */
+/* This many tokens can spell the opening of any format's turn. */
+enum { N_PROMPT_END_TOKENS = 16 };
 
 void request_init(runtime_request *self) {
     *self = (runtime_request){

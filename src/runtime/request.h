@@ -15,10 +15,10 @@
 enum { MAX_STOP_BYTES = 1024 };
 
 typedef enum {
-    FINISH_STOP, /* by a stop token */
+    FINISH_STOP, /* A stop token ended it. */
     FINISH_STOP_STRING,
     FINISH_CALLS,
-    FINISH_LENGTH, /* by max_tokens */
+    FINISH_LENGTH, /* It reached max_tokens. */
     FINISH_CONTEXT
 } finish_reason;
 
@@ -43,7 +43,7 @@ typedef struct runtime_request {
     /* The output. If another thread runs the runtime, hold the lock to read it. */
     os_mutex lock;
     transcript transcript;
-    buffer scores;    /* token_scores */
+    buffer scores;    /* An array of token_scores. */
     int32_t n_cached; /* Prompt tokens that were reused. */
     int32_t n_read;   /* Prompt tokens that have been reused or computed so far. */
     int32_t n_generated;

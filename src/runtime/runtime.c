@@ -11,7 +11,7 @@ static const double SAVE_SHARE = 0.02, IDLE_SAVE_SECONDS = 0.005;
 /* If the device can be read while it computes, this much of a batch's expected time costs nothing.
  */
 static const double CONCURRENT_SHARE = 0.75;
-static const double IDLE_SECONDS = 0.1; /* between two calls of `should_stop` */
+static const double IDLE_SECONDS = 0.1; /* The longest wait between two calls of `should_stop`. */
 
 struct runtime {
     const gloam_model *model;
@@ -74,12 +74,12 @@ void runtime_close(runtime *self) {
     free(self);
 }
 
-/* With the lock. */
+/* The caller holds the lock. */
 static size_t n_requests(const runtime *self) {
     return self->n_submitted + self->metrics.requests.n_waiting + self->metrics.requests.n_running;
 }
 
-/* With the lock. */
+/* The caller holds the lock. */
 static gloam_status check_room(const runtime *self, gloam_error *error) {
     const int32_t limit = engine_plan_of(self->engine)->n_sequences + self->options.max_waiting;
     if (self->is_stopping)

@@ -16,7 +16,7 @@ typedef struct {
     int32_t max_waiting; /* Requests beyond the engine's sequences. Negative for no limit. */
     /* If disk.path is set, the prefix cache is saved there, and the next two are needed. */
     disk_options disk;
-    digest identity; /* of the model and of whatever else changes its cache rows */
+    digest identity; /* A hash of the model and of whatever else changes its cache rows. */
     logger log;
 } runtime_options;
 

@@ -19,16 +19,16 @@ struct scheduler {
     scheduler_options options;
     request_list waiting, ended;
     slot *slots;
-    slot **active; /* [n_sequences]: first the n_active that have a request, oldest first */
+    slot **active; /* [n_sequences]. The first n_active have a request, oldest first. */
     int32_t n_active;
-    bool *is_counted; /* [n_pages]: scratch for count_spare_pages */
+    bool *is_counted; /* [n_pages] of scratch for count_spare_pages. */
     drafter drafter;
     prefill_planner prefill;
     double sampling_seconds; /* How long samplers are waited for. */
     scheduler_metrics metrics;
 
     /* These are for the batch that is being made. */
-    slot **decodes; /* [n_sequences]: the slots that can decode */
+    slot **decodes; /* [n_sequences]. The slots that can decode. */
     int32_t n_decoding;
     double started_at;
     gloam_status start_status;

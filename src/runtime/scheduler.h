@@ -15,7 +15,7 @@ typedef struct {
     size_t n_running, n_waiting;
     /* The rest are totals since the start. */
     size_t n_finished, n_failed, n_cancelled, n_preempted;
-    size_t n_computed, n_cached, n_generated, n_proposed, n_accepted; /* tokens */
+    size_t n_computed, n_cached, n_generated, n_proposed, n_accepted; /* Counts of tokens. */
     double prefill_seconds, decode_seconds;
 } scheduler_metrics;
 

@@ -165,7 +165,7 @@ static gloam_status name_in_error(gloam_status status, const json_t *part, gloam
     return status;
 }
 
-/* Anthropic's. */
+/* Reads a document in the form of Anthropic's API. */
 static gloam_status read_document(translation *t, json_t *part, gloam_error *error) {
     const json_t *source = json_object_get(part, "source");
     json_t *data = member_of(source, "data");

@@ -79,7 +79,7 @@ static inline open_choice *exchange_choice(exchange *self, size_t index) {
     return &self->choices[index % MAX_OPEN_CHOICES];
 }
 
-/* NULL without memory. */
+/* Returns NULL if memory has run out. */
 exchange *exchange_create(server *, struct MHD_Connection *, const route *);
 
 /* Cancels its requests, waits until the runtime has let go of them, and logs the outcome. */

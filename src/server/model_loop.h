@@ -1,4 +1,4 @@
-/* The loaded model's stay in the server. All of it happens on the engine's thread. */
+/* Serves requests with one loaded model, until it is unloaded. This runs on the engine's thread. */
 #ifndef GLOAM_SERVER_MODEL_LOOP_H
 #define GLOAM_SERVER_MODEL_LOOP_H
 

@@ -15,11 +15,12 @@
 
 enum {
     MAX_BODY_BYTES = 32 << 20,
-    LARGE_BODY_BYTES = 64 << 10, /* parsed, a body takes ten times its size or more */
+    LARGE_BODY_BYTES = 64 << 10, /* A body takes ten times its size or more once it is parsed. */
     MAX_CONNECTIONS = 512,
-    N_REFUSED_CONNECTIONS = 256, /* further ones that are let in to be told so */
+    /* This many further connections are accepted only to be refused. */
+    N_REFUSED_CONNECTIONS = 256,
     N_OTHER_DESCRIPTORS = 256,
-    LAST_WORDS_SECONDS = 5 /* for slow clients to read their answers before the end */
+    LAST_WORDS_SECONDS = 5 /* Slow clients get this long to read their answers at shutdown. */
 };
 
 static const failure too_large = {413, "request_too_large", "the request is larger than 32 MiB"};
@@ -30,7 +31,7 @@ static const failure no_room = {503, "server_is_overloaded",
 gloam_status server_create(server **created, const server_options *options, gloam_error *error) {
     if (sodium_init() < 0)
         return FAIL(error, GLOAM_ERROR_IO, "cannot start libsodium");
-    json_object_seed(0); /* before there are threads to race for it */
+    json_object_seed(0); /* This must happen before threads can race for it. */
     server *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error);
@@ -198,7 +199,7 @@ static gloam_status serve(server *self, const atomic_bool *stop, gloam_error *er
         MHD_OPTION_LISTEN_SOCKET, (MHD_socket)self->socket,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MAX_CONNECTIONS + N_REFUSED_CONNECTIONS),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)self->options.idle_seconds,
-        MHD_OPTION_THREAD_STACK_SIZE, (size_t)8 << 20, /* JSON is read and written by recursion */
+        MHD_OPTION_THREAD_STACK_SIZE, (size_t)8 << 20, /* JSON is read and written by recursion. */
         MHD_OPTION_NOTIFY_COMPLETED, on_request_end, self,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, self,
         MHD_OPTION_END);

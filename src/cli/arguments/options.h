@@ -21,14 +21,14 @@ typedef struct {
     const char *model, *draft_model, *mmproj;
     bool no_mmproj;
     text_list operands;
-    engine_options engine; /* engine_options_of() adds the next two */
+    engine_options engine; /* engine_options_of() adds the next two to it. */
     text_list kernels;
     const char *placement;
-    number_list layer_counts; /* of gloam-mpi's ranks */
+    number_list layer_counts; /* The layers of each rank, in gloam-mpi. */
     int32_t rank_timeout;
     bool has_forwarded_input; /* mpirun makes a pipe even of a terminal, which never ends. */
-    sampling how;             /* a negative field is the model's own */
-    int64_t seed;             /* negative: a random one */
+    sampling how;             /* A negative field stands for the model's own setting. */
+    int64_t seed;             /* A negative seed asks for a random one. */
     bool json;
 
     const char *prompt, *file;

@@ -20,7 +20,7 @@ engine_options engine_options_of(const options *);
 /* What the flags ask for, and the model's own settings where they ask nothing. */
 sampling sampling_of(const options *, const gloam_model *);
 
-/* engine_open, with a progress bar. */
+/* Calls engine_open, and shows a progress bar. */
 gloam_status load_engine(engine **, const gloam_model *, engine_options, gloam_error *);
 
 /* Also measures the back end's limits: before the load, which may leave no room for that. */

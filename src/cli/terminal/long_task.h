@@ -1,4 +1,5 @@
-/* A long job that writes files. It has a progress bar, and can clear up before a signal ends it. */
+/* A long task that writes files. It has a progress bar, and can clear up before a signal ends it.
+ */
 #ifndef GLOAM_CLI_TERMINAL_LONG_TASK_H
 #define GLOAM_CLI_TERMINAL_LONG_TASK_H
 
