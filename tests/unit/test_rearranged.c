@@ -1,6 +1,7 @@
 /* Models with tensors that are rearranged as they load, against twins with the same values in F32.
  */
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,9 +21,13 @@ static void add_floats(rewrite *edit, const char *name, const float *values, int
                 (gguf_tensor){.type = TYPE_F32, .n_dims = 1, .ne = {n, 1, 1, 1}, .data = values});
 }
 
-/* Layer 1's up matrices become NVFP4, with another scale for each expert. */
-static float *use_nvfp4(rewrite *edit, rewrite *twin) {
-    gguf_tensor *t = rewrite_find(edit, "blk.%d.ffn_up_exps.weight", 1);
+/* A tensor of layer 1 becomes NVFP4, with another scale for each expert. */
+static float *use_nvfp4(rewrite *edit, rewrite *twin, const char *stem) {
+    char names[3][64];
+    const char *const suffixes[] = {"weight", "scale", "input_scale"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        snprintf(names[i], sizeof names[i], "blk.%%d.%s.%s", stem, suffixes[i]);
+    gguf_tensor *t = rewrite_find(edit, names[0], 1);
     const size_t n = t->ne[0], row_bytes = n / 64 * 36;
     uint8_t *blocks = rewrite_allocate(edit, count_rows(t) * row_bytes);
     uint8_t *row = rewrite_allocate(edit, sizeof(float) + row_bytes);
@@ -38,9 +43,9 @@ static float *use_nvfp4(rewrite *edit, rewrite *twin) {
         quant_format_of(TYPE_NVFP4)->decode(values + r * n, row, n);
     }
     t->type = TYPE_NVFP4, t->stored = stored_format_of(TYPE_NVFP4), t->data = blocks;
-    add_floats(edit, "blk.%d.ffn_up_exps.scale", scales, t->ne[2]);
-    add_floats(edit, "blk.%d.ffn_up_exps.input_scale", scales, t->ne[2]);
-    rewrite_encode(twin, rewrite_find(twin, "blk.%d.ffn_up_exps.weight", 1), TYPE_F32, values);
+    add_floats(edit, names[1], scales, t->ne[2]);
+    add_floats(edit, names[2], scales, t->ne[2]);
+    rewrite_encode(twin, rewrite_find(twin, names[0], 1), TYPE_F32, values);
     return scales;
 }
 
@@ -80,9 +85,9 @@ static float *logits_of(size_t *n_values, rewrite *edit) {
 static void rearranged_tensors_give_the_logits_of_their_values(void **state) {
     (void)state;
     rewrite *edit = rewrite_open(TINY_FLASH), *twin = rewrite_open(TINY_FLASH);
-    use_nvfp4(edit, twin);
+    use_nvfp4(edit, twin, "ffn_up_exps");
     use_q8_0_r8(edit, twin, "blk.%d.ffn_down_exps.weight");
-    use_q8_0_r8(edit, twin, "blk.%d.ffn_gate_inp.weight");
+    use_nvfp4(edit, twin, "ffn_gate_inp");
     size_t n;
     float *actual = logits_of(&n, edit), *expected = logits_of(&n, twin);
     assert_memory_equal(actual, expected, n * sizeof *actual);
@@ -92,10 +97,10 @@ static void rearranged_tensors_give_the_logits_of_their_values(void **state) {
 static void scales_that_cannot_be_used_are_refused(void **state) {
     (void)state;
     rewrite *twin = rewrite_open(TINY_FLASH), *edit = rewrite_open(TINY_FLASH);
-    use_nvfp4(edit, twin)[1] = NAN;
+    use_nvfp4(edit, twin, "ffn_up_exps")[1] = NAN;
     assert_edit_is_refused(edit, "blk.1.ffn_up_exps.scale holds a NaN");
 
-    use_nvfp4(edit = rewrite_open(TINY_FLASH), twin);
+    use_nvfp4(edit = rewrite_open(TINY_FLASH), twin, "ffn_up_exps");
     rewrite_find(edit, "blk.%d.ffn_up_exps.scale", 1)->ne[0] = 3;
     assert_edit_is_refused(edit, "one for each expert");
 
