@@ -1,5 +1,5 @@
 /* The tables that say what becomes of each field, content part, input item and tool type of an API.
- * Only what a table honours is read any further. docs/requests.md is made from them. */
+ * Only what a table honours is read any further. The manual lists them. */
 #ifndef GLOAM_SERVER_FIELDS_H
 #define GLOAM_SERVER_FIELDS_H
 

@@ -212,7 +212,7 @@ def refused_fields():
     """From the doc, which a unit test keeps equal to the tables: paths, a name, neutral values."""
     shared = {"Every API": [*APIS.values(), COMPLETIONS], "Every API with messages": APIS.values()}
     shared["Any API that does not honour them"] = []
-    sections = (ROOT / "docs/requests.md").read_text().split("\n### ")[1:]
+    sections = (ROOT / "docs/reference/fields.md").read_text().split("\n## ")[1:]
     for title, table in (section.split("\n", 1) for section in sections):
         for cell in re.findall(r"\| Refused fields \| (.*) \|", table):
             for names, _, neutral in (row.partition(" unless ") for row in cell.split("<br>")):

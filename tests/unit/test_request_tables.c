@@ -1,5 +1,5 @@
-/* docs/requests.md shows the tables that the server reads requests by. When a table changes, this
- * test prints the section to put there. */
+/* docs/reference/fields.md shows the tables that the server reads requests by. When a table
+ * changes, this test prints the section to put there. */
 #include "base/sizes.h"
 #include "server/content.h"
 #include "support/test.h"
@@ -68,16 +68,16 @@ static void the_doc_shows_every_table(void **state) {
     };
     buffer doc = {0}, tables = {0};
     gloam_error error;
-    assert_ok(text_read_file(&doc, "docs/requests.md", 1 << 20, &error), &error);
+    assert_ok(text_read_file(&doc, "docs/reference/fields.md", 1 << 20, &error), &error);
     for (size_t i = 0; i < COUNT_OF(sections); i++) {
-        buffer_format(&tables, "\n### %s\n\n| | |\n|---|---|\n", sections[i].title);
+        buffer_format(&tables, "\n## %s\n\n| | |\n|---|---|\n", sections[i].title);
         add_fields(&tables, sections[i].fields);
         add_types(&tables, sections[i].items_are, sections[i].items);
         add_types(&tables, "tools", sections[i].tools);
     }
     const bool is_shown = view_ends_with(view_of_buffer(&doc), view_of_buffer(&tables));
     if (!is_shown)
-        printf("docs/requests.md must end with:\n%s", buffer_text(&tables));
+        printf("docs/reference/fields.md must end with:\n%s", buffer_text(&tables));
     buffer_free(&doc);
     buffer_free(&tables);
     assert_true(is_shown);
