@@ -112,7 +112,8 @@ static void a_batch_has_every_decode_row_and_several_prompts(void **state) {
 static void neither_long_nor_short_prompts_starve(void **state) {
     (void)state;
     setting self;
-    open_runtime(&self, 0, false);
+    /* A model this small is quick enough for whole chunks, even on a busy machine. */
+    open_with(&self, RANDOM_GLM, (engine_options){.context = 512, .chunk_rows = CHUNK_ROWS}, false);
     const runtime_request *first = submit(&self, make(&self, 2 * CHUNK_ROWS, 0, 1));
     for (int pass = 0; pass < 12; pass++) {
         const runtime_request *shortest = submit(&self, make(&self, 10, 0, 1));
