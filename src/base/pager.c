@@ -4,8 +4,8 @@
 
 #include "base/sizes.h"
 
-/* Linux cuts a request to read ahead down to its window, which is this large by default. */
-enum { PIECE_BYTES = 128 << 10, BLOCK_PIECES = PAGER_BLOCK_BYTES / PIECE_BYTES };
+/* Reads are rounded out to pieces, which is as much as Linux maps around a page fault. */
+enum { PIECE_BYTES = 64 << 10, BLOCK_PIECES = PAGER_BLOCK_BYTES / PIECE_BYTES };
 
 /* The blocks in memory form a circular list, from the least recently used to the most. */
 typedef struct block {
@@ -91,7 +91,9 @@ static void mark_used(pager *self, block *used) {
     self->n_held++;
 }
 
+/* Consecutive missing pieces are prefetched as one range, so that the disk gets large requests. */
 static void need_in_file(pager *self, paged_file *paged, const uint8_t *at, const uint8_t *end) {
+    const uint8_t *missing = NULL, *missing_end = NULL;
     for (; at < end; at += bytes_to_boundary(at, PIECE_BYTES)) {
         block *used = &paged->blocks[block_number(at) - block_number(paged->file.bytes)];
         const uint32_t piece = 1U << (uintptr_t)at / PIECE_BYTES % BLOCK_PIECES;
@@ -100,10 +102,15 @@ static void need_in_file(pager *self, paged_file *paged, const uint8_t *at, cons
             continue;
         used->prefetched |= piece;
         const size_t offset = at - used->bytes;
-        const size_t first = offset - MIN(offset, (uintptr_t)at % PIECE_BYTES);
-        const size_t last = MIN(used->size, offset + bytes_to_boundary(at, PIECE_BYTES));
-        os_prefetch(used->bytes + first, last - first);
+        const uint8_t *first = at - MIN(offset, (uintptr_t)at % PIECE_BYTES);
+        if (missing && first != missing_end)
+            os_prefetch(missing, missing_end - missing);
+        if (first != missing_end)
+            missing = first;
+        missing_end = used->bytes + MIN(used->size, offset + bytes_to_boundary(at, PIECE_BYTES));
     }
+    if (missing)
+        os_prefetch(missing, missing_end - missing);
 }
 
 void pager_need(pager *self, const void *bytes, size_t size) {

@@ -151,9 +151,19 @@ const uint8_t *os_copy_header(const mapped_file *file, size_t size) {
 }
 
 void os_prefetch(const void *bytes, size_t size) {
+    /* Linux cuts a request down to the disk's read-ahead window, which may be as small as this. The
+     * later requests find their pages already on the way if it is larger. */
+    enum { WINDOW_BYTES = 128 << 10 };
     madvise((void *)bytes, size, MADV_WILLNEED);
+    for (size_t at = WINDOW_BYTES; at < size; at += WINDOW_BYTES)
+        madvise((char *)bytes + at, size - at < WINDOW_BYTES ? size - at : WINDOW_BYTES,
+                MADV_WILLNEED);
 }
 
 void os_evict(const void *bytes, size_t size) {
+#ifdef MADV_COLD
+    /* Otherwise they would outlast, in the page cache, pages that are still wanted. */
+    madvise((void *)bytes, size, MADV_COLD);
+#endif
     madvise((void *)bytes, size, MADV_DONTNEED);
 }
