@@ -144,9 +144,33 @@ static program_shape write_rows(worker *self, pass_kind pass, const int32_t *row
     return shape;
 }
 
+/* The index of the segment's first row whose output is wanted. */
+static int32_t first_output(const segment *seg) {
+    if (seg->is_cancelled || seg->outputs == OUTPUT_NONE)
+        return seg->n_rows;
+    return seg->outputs == OUTPUT_ALL ? 0 : seg->n_rows - 1;
+}
+
+/* The prefill rows before the first one whose result is read. The MTP block and observers of
+ * operations read them all, and a GPU runs a few rows hardly faster than a chunk. */
+static int32_t count_unread_rows(const worker *self, const batch *current) {
+    const observer *watcher = &self->programs.observer;
+    if (self->plan.mtp || watcher->before || watcher->after || !self->backend->host_memory)
+        return 0;
+    int32_t n_unread = current->n_rows[PASS_PREFILL];
+    FOR_SEGMENTS (seg, current, PASS_PREFILL) {
+        if (first_output(seg) < seg->n_rows)
+            n_unread = MIN(n_unread, seg->row + first_output(seg));
+    }
+    return n_unread;
+}
+
 static program_shape write_prefill(worker *self, const batch *current) {
-    return write_rows(self, PASS_PREFILL, pass_list_rows(self, current, PASS_PREFILL),
-                      current->n_rows[PASS_PREFILL], current->embeddings.data);
+    program_shape shape =
+        write_rows(self, PASS_PREFILL, pass_list_rows(self, current, PASS_PREFILL),
+                   current->n_rows[PASS_PREFILL], current->embeddings.data);
+    shape.n_unread_rows = count_unread_rows(self, current);
+    return shape;
 }
 
 static program_shape write_decode(worker *self, const batch *current) {
@@ -258,13 +282,6 @@ gloam_status pass_draft(worker *self, batch *current, gloam_error *error) {
     TRY(read_results(&io, self, current->n_rows[PASS_DECODE], error));
     take_drafts(current, &io);
     return GLOAM_OK;
-}
-
-/* The index of the segment's first row whose output is wanted. */
-static int32_t first_output(const segment *seg) {
-    if (seg->is_cancelled || seg->outputs == OUTPUT_NONE)
-        return seg->n_rows;
-    return seg->outputs == OUTPUT_ALL ? 0 : seg->n_rows - 1;
 }
 
 /* Hands the segment n_outputs of its outputs, from the index `output`. The head has left them in

@@ -151,6 +151,7 @@ static gloam_status append_program(program *list, const program_store *self,
     case PROGRAM_DECODE: append_decode(&pass, &io, self, shape); break;
     case PROGRAM_DRAFTS: append_drafts(&pass, &io, buffers->cache.stream, shape); break;
     case PROGRAM_PREFILL:
+        pass.n_unread_rows = shape->n_unread_rows;
         append_prompt_embedding(&pass, io.tokens, shape);
         forward_trunk(&pass);
         break;

@@ -24,6 +24,7 @@ typedef struct program_shape {
     const float *stream;
     const prefill_segment *segments;
     int32_t n_segments;
+    int32_t n_unread_rows; /* See forward_pass. */
     const int32_t *tokens; /* The host's copy, if a prefill's images are already in its stream. */
     vision_step vision;
     const struct program_shape *prefill; /* that goes through the trunk with these decode rows */

@@ -378,10 +378,41 @@ static void mix_streams(forward_pass *pass, int32_t layer, streams_step step, st
         forward_emit(pass, layer, "streams", (op){.kind = OP_STREAMS, .streams = streams});
 }
 
+/* Runs a layer for the pass's last `n_rows`, which are of one segment. The others only store. */
+static void add_layer_for_last_rows(forward_pass *pass, int32_t layer, int32_t n_rows) {
+    add_attention(pass, layer, pass->buffers.x, (attention_parts){.stores = true});
+    const int32_t first = pass->n_rows - n_rows;
+    forward_pass last = *pass;
+    last.buffers = rows_from(pass, first);
+    last.n_rows = n_rows;
+    last.places.positions += first;
+    last.places.tables += first;
+    last.places.max_length = pass->segments[pass->n_segments - 1].length;
+    last.n_segments = 0;
+    if (n_rows == 0)
+        return;
+    add_attention(&last, layer, last.buffers.x,
+                  (attention_parts){true, true, needs_selection(&last, layer)});
+    add_feed_forward(&last, layer, last.buffers.x);
+}
+
+/* The last rows are stored twice, which only a layer without a state or streams allows. */
+static bool can_skip_rows(const forward_pass *pass, int32_t layer) {
+    const model_config *config = pass->network->config;
+    return pass->n_unread_rows > 0 && layer == config->n_layers - 1 &&
+           pass->n_rows - pass->n_unread_rows <= pass->segments[pass->n_segments - 1].n_rows &&
+           config->layers[layer].mixer != MIXER_LINEAR && !config->layers[layer].has_streams &&
+           !config->pools_keys && forward_can_share_rows(config);
+}
+
 void forward_trunk(forward_pass *pass) {
     const layer_range held = pass->network->layers;
     const streams_step first_step = held.first == 0 ? STREAMS_START : STREAMS_KEEP;
     for (int32_t layer = held.first; layer < held.end; layer++) {
+        if (can_skip_rows(pass, layer)) {
+            add_layer_for_last_rows(pass, layer, pass->n_rows - pass->n_unread_rows);
+            return;
+        }
         const attention_parts parts = {true, true, needs_selection(pass, layer)};
         const layer_weights *weights = &pass->network->weights->layers[layer];
         mix_streams(pass, layer, layer == held.first ? first_step : STREAMS_UPDATE,

@@ -62,6 +62,9 @@ typedef struct forward_pass {
     row_places places;
     const prefill_segment *segments; /* in order; without any, all rows attend in one operation */
     int32_t n_segments;
+    /* Nobody reads the trunk's result for this many first rows, so its last layer may only store
+     * them. It needs `segments`. */
+    int32_t n_unread_rows;
     const struct forward_pass *decode; /* within forward_mixed_trunk, the rows before those */
     gloam_status *status; /* once it is a failure nothing more is appended, so it is checked once */
     gloam_error *error;

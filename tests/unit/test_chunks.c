@@ -23,10 +23,31 @@ static void prefill_gives_the_same_bits_in_any_chunks(void **state) {
     free(whole);
 }
 
+/* The last layer only stores the rows whose outputs nobody wants. */
+static void unwanted_outputs_change_no_other(void **state) {
+    enum { N_FIRST = 70, N_SECOND = 120 };
+    rig *self = rig_of(state);
+    float *all = logits_in_chunks(self, N_TOKENS, 1), last[TINY_VOCABULARY];
+    rig_start(self, (engine_options){.context = 256, .chunk_rows = N_TOKENS});
+    rig_prefill(self, self->sequence, self->text, N_FIRST);
+    const segment second = {self->sequence, self->text + N_FIRST, N_SECOND,
+                            PASS_PREFILL,   OUTPUT_LAST,          .logits = last};
+    gloam_error error;
+    assert_ok(engine_step(self->engine, &second, 1, &error), &error);
+    const size_t n_read = N_FIRST + N_SECOND;
+    assert_memory_equal(last, all + (n_read - 1) * TINY_VOCABULARY, sizeof last);
+    float *rest =
+        rig_logits(self, self->sequence, self->text + n_read, N_TOKENS - n_read, PASS_PREFILL);
+    assert_memory_equal(rest, all + n_read * TINY_VOCABULARY, (N_TOKENS - n_read) * sizeof last);
+    free(rest);
+    free(all);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cpu"),
         ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cuda"),
+        ON_BOTH(unwanted_outputs_change_no_other, "cpu"),
         ON_SLOWER_CPUS(prefill_gives_the_same_bits_in_any_chunks, TINY_FLASH),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
