@@ -13,10 +13,23 @@ typedef struct {
     int32_t best; /* The token with the highest logit. */
 } draw;
 
+enum { SCAN_BLOCK = 32 };
+
+/* It has no branch, so that the compiler makes vector code of it. A NaN counts as above. */
+static bool any_above(const float block[SCAN_BLOCK], float floor) {
+    int32_t n_below = 0;
+    for (int i = 0; i < SCAN_BLOCK; i++)
+        n_below += block[i] <= floor;
+    return n_below < SCAN_BLOCK;
+}
+
 static int32_t highest_logit(const float *logits, int32_t n_logits) {
     int32_t best = 0;
     float highest = -INFINITY;
     for (int32_t token = 0; token < n_logits; token++) {
+        while (token % SCAN_BLOCK == 0 && token + SCAN_BLOCK < n_logits &&
+               !any_above(logits + token, highest))
+            token += SCAN_BLOCK;
         if (logits[token] <= highest)
             continue;
         if (!isfinite(logits[token]))
