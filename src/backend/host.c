@@ -16,9 +16,12 @@ static size_t host_free_bytes(backend *device) {
 static gloam_status host_allocate(backend *device, void **address, size_t bytes,
                                   gloam_error *error) {
     (void)device;
-    *address = os_allocate_aligned(bytes, 64);
+    const bool is_huge = bytes >= (size_t)4 * HUGE_PAGE_BYTES;
+    *address = os_allocate_aligned(bytes, is_huge ? HUGE_PAGE_BYTES : 64);
     if (!*address)
         return FAIL(error, GLOAM_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
+    if (is_huge)
+        os_prefer_huge_pages(*address, bytes);
     return GLOAM_OK;
 }
 
@@ -60,7 +63,7 @@ static void host_copy(backend *device, void *to, const void *from, size_t bytes)
     memcpy(to, from, bytes);
 }
 
-static void host_run(backend *device, program *list, double *seconds) {
+void host_run(backend *device, program *list, double *seconds) {
     for (size_t i = 0; i < list->n_ops; i++) {
         const double start = seconds ? clock_seconds() : 0;
         page_in_op(device->pager, &list->ops[i]);

@@ -12,4 +12,7 @@ backend host_backend(void);
 /* Makes `*scratch`, of `*size` bytes, at least `bytes` large. Its contents are not kept. */
 gloam_status host_reserve(void **scratch, size_t *size, size_t bytes, gloam_error *);
 
+/* Runs each operation in turn, as backend.run. */
+void host_run(backend *, program *, double *seconds);
+
 #endif

@@ -199,6 +199,13 @@ static gloam_status page_weights(placement *self, size_t room, gloam_error *erro
     return page_file(self->pager, self->model->draft_file, error);
 }
 
+/* Huge pages spare the CPU a walk of the page tables for every 4 KB of weights. They may bring in
+ * any part of the file, so all of it must fit. */
+static void prefer_huge_pages(const gguf *file, size_t room) {
+    for (size_t i = 0; file->bytes <= room && i < file->n_parts; i++)
+        os_prefer_huge_pages(file->parts[i].bytes, file->parts[i].size);
+}
+
 /* Locked memory is lost to every other program, so a quarter of the room must remain. */
 static void lock_weights(placement *self, size_t room) {
     const gguf *file = self->model->file;
@@ -355,6 +362,8 @@ static gloam_status fit_host(placement *self, gloam_error *error) {
     if (room < plan->mapped_bytes)
         return page_weights(self, room - copied, error);
     plan->held_bytes = plan->mapped_bytes;
+    if (plan->n_stages == 1 && (self->backend->host_memory || self->split.layers))
+        prefer_huge_pages(self->model->file, room - copied);
     if (self->split.layers && plan->n_stages == 1 && !self->backend->most_allocation_bytes &&
         copied == 0)
         lock_weights(self, room);

@@ -71,6 +71,60 @@ static void sleeping_threads_wake(void **state) {
     pool_close(pool);
 }
 
+typedef struct {
+    atomic_int runs[MOST_TASKS];
+    atomic_int n_run, n_strays;
+    size_t n_tasks;
+} range_tally;
+
+static void count_range_run(void *context, size_t index, size_t next, int thread) {
+    (void)thread;
+    range_tally *counts = context;
+    counts->runs[index]++;
+    counts->n_strays +=
+        next != NO_TASK && (next >= counts->n_tasks || (next != index + 1 && next + 1 != index));
+}
+
+static void every_task_of_the_ranges_runs_once(void **state) {
+    (void)state;
+    for (int n_threads = 1; n_threads <= MOST_THREADS; n_threads += 2) {
+        thread_pool *pool = open_pool(n_threads);
+        for (size_t loop = 0; loop < 1000; loop++) {
+            range_tally counts = {.n_tasks = loop % MOST_TASKS};
+            pool_expect(pool, (int)loop % n_threads, NULL, 4096);
+            pool_for_ranges(pool, counts.n_tasks, count_range_run, &counts);
+            for (size_t i = 0; i < MOST_TASKS; i++)
+                assert_int_equal(counts.runs[i], i < counts.n_tasks);
+            assert_int_equal(counts.n_strays, 0);
+            assert_int_equal(pool_range_start(pool, counts.n_tasks, n_threads), counts.n_tasks);
+        }
+        pool_close(pool);
+    }
+}
+
+/* The first task of the range of each thread but the last ends only after all the other tasks. */
+static void stall(void *context, size_t index, size_t next, int thread) {
+    (void)next, (void)thread;
+    enum { RANGE = MOST_TASKS / MOST_THREADS, N_STALLED = MOST_THREADS - 1 };
+    range_tally *counts = context;
+    if (index % RANGE != 0 || index / RANGE == N_STALLED)
+        counts->n_run++;
+    else
+        while (counts->n_run < MOST_TASKS - N_STALLED)
+            clock_sleep(100e-6);
+    counts->runs[index]++;
+}
+
+static void the_ranges_of_stalled_threads_are_taken_over(void **state) {
+    (void)state;
+    thread_pool *pool = open_pool(MOST_THREADS);
+    range_tally counts = {0};
+    pool_for_ranges(pool, MOST_TASKS, stall, &counts);
+    for (size_t i = 0; i < MOST_TASKS; i++)
+        assert_int_equal(counts.runs[i], 1);
+    pool_close(pool);
+}
+
 static void the_thread_count_is_checked(void **state) {
     (void)state;
     gloam_error error;
@@ -85,6 +139,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(sleeping_threads_wake),
+        cmocka_unit_test(every_task_of_the_ranges_runs_once),
+        cmocka_unit_test(the_ranges_of_stalled_threads_are_taken_over),
         cmocka_unit_test(the_thread_count_is_checked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

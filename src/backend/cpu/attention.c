@@ -71,15 +71,17 @@ static void prepare_row(void *context, size_t row, int thread) {
 
 /* out[row][head] = that head's plane times its input; heads lie `width` floats apart. */
 static void multiply_heads(float *out, size_t width, const attention_args *args,
-                           const matrix *weights, const input_rows *inputs, bool accumulate) {
+                           const matrix *weights, const input_rows *inputs,
+                           const input_row *remainders) {
     for (size_t h = 0; h < args->n_heads; h++)
-        args->products[h] = (product){.weights = weights,
-                                      .plane = (int32_t)h,
-                                      .rows = inputs->rows + h * args->n_rows,
-                                      .n_rows = (int32_t)args->n_rows,
-                                      .out = out + h * width,
-                                      .out_stride = args->n_heads * width,
-                                      .accumulate = accumulate};
+        args->products[h] =
+            (product){.weights = weights,
+                      .plane = (int32_t)h,
+                      .rows = inputs->rows + h * args->n_rows,
+                      .n_rows = (int32_t)args->n_rows,
+                      .remainders = remainders ? remainders + h * args->n_rows : NULL,
+                      .out = out + h * width,
+                      .out_stride = args->n_heads * width};
     products_run(args->cpu, args->products, args->n_heads, args->tiles);
 }
 
@@ -132,13 +134,13 @@ void cpu_attend(cpu_context *cpu, const op *operation) {
     pool_for(cpu->pool, args.n_rows, prepare_row, &args);
     if (!attend->queries)
         return;
-    multiply_heads(args.queries, attend->cache.width, &args, &attend->key_up, &args.plain, false);
+    if (cpu->next)
+        products_expect(cpu, &attend->value_up, 1);
+    multiply_heads(args.queries, attend->cache.width, &args, &attend->key_up, &args.plain, NULL);
     if (attend->cache.rotated)
         pool_for(cpu->pool, args.n_rows * args.n_heads, rotate_query, &args);
     softmax_run(&softmax);
+    products_expect_next(cpu);
     multiply_heads(attend->out, attend->value_up.n_out, &args, &attend->value_up, &args.mixed,
-                   false);
-    if (!args.lost.has_values)
-        multiply_heads(attend->out, attend->value_up.n_out, &args, &attend->value_up, &args.lost,
-                       true);
+                   args.lost.has_values ? NULL : args.lost.rows);
 }

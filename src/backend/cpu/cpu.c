@@ -25,8 +25,10 @@ typedef struct {
     backend base;
     thread_pool *pool;
     const instruction_set *best;
+    bool has_amx;
     void *scratch; /* never NULL */
     size_t scratch_bytes;
+    const program *running; /* NULL between programs */
 } cpu_backend;
 
 /* A variant's own kernels, or the best that the machine has. */
@@ -39,8 +41,8 @@ static const kernel_set *kernels_named(const cpu_backend *cpu, const char *name)
 
 static cpu_context context_for(const backend *device, const char *name) {
     const cpu_backend *cpu = (const cpu_backend *)device;
-    return (cpu_context){kernels_named(cpu, name), cpu->pool, pool_size(cpu->pool), cpu->scratch,
-                         0};
+    return (cpu_context){kernels_named(cpu, name), cpu->pool, pool_size(cpu->pool),
+                         .scratch = cpu->scratch, .short_terms = TERMS_INT16};
 }
 
 typedef void cpu_operation(cpu_context *, const op *);
@@ -65,6 +67,27 @@ static size_t unfused_scratch_bytes(const backend *device, const op *operation) 
 
 static void run(backend *device, const op *operation) {
     cpu_context cpu = context_for(device, operation->variant->name);
+    const program *list = ((cpu_backend *)device)->running;
+    if (list && operation->pass == PASS_DECODE && operation + 1 < list->ops + list->n_ops)
+        cpu.next = operation + 1;
+    operations[operation->kind](&cpu, operation);
+}
+
+static void run_program(backend *device, program *list, double *seconds) {
+    cpu_backend *cpu = (cpu_backend *)device;
+    cpu->running = list;
+    host_run(device, list, seconds);
+    cpu->running = NULL;
+}
+
+static const char *lacks_amx(const backend *device, const op *operation) {
+    (void)operation;
+    return ((const cpu_backend *)device)->has_amx ? NULL : "needs AMX";
+}
+
+static void run_amx(backend *device, const op *operation) {
+    cpu_context cpu = context_for(device, "");
+    cpu.short_terms = TERMS_BF16;
     operations[operation->kind](&cpu, operation);
 }
 
@@ -89,6 +112,8 @@ FAMILY_SETS(DEFINE_LACKS, )
     FAMILY_SETS(FAMILY_VARIANT, KIND){KIND, "portable", SERVES_BOTH, NULL, scratch_bytes, run},
 
 static const variant variants[] = {
+    {OP_ATTEND, "amx", SERVES_PREFILL, lacks_amx, scratch_bytes, run_amx},
+    {OP_GROUPED, "amx", SERVES_PREFILL, lacks_amx, scratch_bytes, run_amx},
     FOR_EACH_OP(VARIANTS) /* The baseline comes last, so it runs only when it is forced. */
     {OP_EXPERTS, "unfused", SERVES_BOTH, NULL, unfused_scratch_bytes, run_unfused}};
 
@@ -113,7 +138,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     cpu_backend *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error);
-    *cpu = (cpu_backend){.base = host_backend(), .best = sets};
+    *cpu = (cpu_backend){.base = host_backend(), .best = sets, .has_amx = processor_has(HAS_AMX)};
     while (!processor_has(cpu->best->needs))
         cpu->best++;
     cpu_prepare_grids();
@@ -138,6 +163,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     device->variants = variants;
     device->n_variants = COUNT_OF(variants);
     device->close = cpu_close;
+    device->run = run_program;
     device->reserve = cpu_reserve;
     device->measure_peak = measure_peak;
     *opened = device;

@@ -15,6 +15,8 @@ typedef struct {
     size_t n_threads;
     uint8_t *scratch;
     size_t scratch_used;
+    term_type short_terms; /* What attention rounds a cache to, unless that is F32. */
+    const op *next;        /* In a decode pass, the operation that follows; otherwise NULL. */
 } cpu_context;
 
 /* The result starts on a cache line. */

@@ -3,6 +3,7 @@
  * A use is a pair of a row and one of its experts, the shared one included. Uses are numbered
  * expert by expert, so an expert is read once however many rows chose it, and never if none did. */
 #include "backend/cpu/products.h"
+#include "ops/matrices.h"
 
 #include <string.h>
 
@@ -17,6 +18,7 @@ typedef struct {
     const cpu_context *cpu;
     const experts_op *experts;
     int32_t n_rows, n_groups, n_uses;
+    int32_t task_panels; /* in the second phase */
     expert_group *groups;
     product *gates;     /* for each group */
     input_row *inputs;  /* for each use */
@@ -81,6 +83,14 @@ static void group_rows(experts_args *args) {
     }
 }
 
+/* A task of the second phase reads every use's input. When those outgrow the second-level cache, it
+ * takes several panels for each reading, as long as that leaves each thread two tasks. */
+static int32_t count_task_panels(const cpu_context *cpu, const op *operation) {
+    enum { LEAST_USES = 128, MOST_PANELS = 4 };
+    const int32_t fair = operation->experts.width / PANEL / (int32_t)(2 * cpu->n_threads);
+    return most_uses(operation) < LEAST_USES ? 1 : MAX(MIN(fair, MOST_PANELS), 1);
+}
+
 /* False if there is nothing to run. */
 static bool prepare(experts_args *args, cpu_context *cpu, const op *operation) {
     const experts_op *experts = &operation->experts;
@@ -88,6 +98,7 @@ static bool prepare(experts_args *args, cpu_context *cpu, const op *operation) {
     *args = (experts_args){.cpu = cpu,
                            .experts = experts,
                            .n_rows = operation->n_rows,
+                           .task_panels = count_task_panels(cpu, operation),
                            .normed = {.n_rows = n_rows, .width = experts->width}};
     plan_network(args, &args->routed_hidden, cpu, &experts->routed, n_routed);
     plan_network(args, &args->shared_hidden, cpu, &experts->shared, n_rows);
@@ -97,7 +108,8 @@ static bool prepare(experts_args *args, cpu_context *cpu, const op *operation) {
     args->inputs = cpu_take(cpu, most_uses(operation), sizeof(input_row));
     args->slot_uses = cpu_take(cpu, n_routed, sizeof(int32_t));
     /* A row may name an expert in every slot, and then both its gate and its up need that many. */
-    args->tiles = cpu_take_per_thread(cpu, 2 * most_uses(operation) * PANEL);
+    args->tiles =
+        cpu_take_per_thread(cpu, MAX(args->task_panels, 2) * most_uses(operation) * PANEL);
     if (cpu->scratch)
         group_rows(args);
     return args->n_groups > 0;
@@ -116,6 +128,10 @@ static void gate_up_panel(void *context, const panel_step *step) {
     panel up = panel_at(&group->network->up, p->plane, step->first);
     gate.next = up.data;
     up.next = panel_after(step);
+    const input_run *hidden =
+        group->hidden->rows[group->first_hidden].runs[order_of(group->network->down.type)];
+    up.results = group->hidden->has_values ? NULL : hidden + step->first / RUN;
+    up.result_stride_bytes = group->hidden->width / RUN * sizeof *hidden;
     kernels->multiply(gates, &gate, p->rows, p->n_rows);
     kernels->multiply(ups, &up, p->rows, p->n_rows);
     kernels->activate(gates, ups, group->network->limit, n_values);
@@ -143,39 +159,50 @@ static void add_outputs(float *x, int32_t n, const experts_args *args, int32_t r
     kernels->add_scaled(x, sums, 1, n);
 }
 
-/* The second phase, for one panel of every expert's down. */
-static void down_and_sum_panel(void *context, const panel_step *step) {
+/* The second phase, for some consecutive panels of every expert's down. */
+static void down_and_sum(void *context, size_t task, size_t next, int thread) {
     const experts_args *args = context;
-    const size_t width = args->experts->width;
-    float *tile = floats_of(args->tiles, step->thread);
+    const int32_t width = args->experts->width, task_columns = args->task_panels * PANEL;
+    const int32_t start = (int32_t)task * task_columns, end = MIN(start + task_columns, width);
+    float *tiles = floats_of(args->tiles, thread);
     for (int32_t g = 0; g < args->n_groups; g++) {
         const expert_group *group = &args->groups[g];
-        panel down = down_panel(args, g, step->first);
-        down.next =
-            g + 1 < args->n_groups ? down_panel(args, g + 1, step->first).data : panel_after(step);
-        args->cpu->kernels->multiply(tile + (size_t)group->first_use * PANEL, &down,
-                                     group->hidden->rows + group->first_hidden,
-                                     args->gates[g].n_rows);
+        for (int32_t first = start; first < end; first += PANEL) {
+            panel down = down_panel(args, g, first);
+            if (first + PANEL < end)
+                down.next = down_panel(args, g, first + PANEL).data;
+            else if (g + 1 < args->n_groups)
+                down.next = down_panel(args, g + 1, start).data;
+            else if (next != NO_TASK)
+                down.next = down_panel(args, 0, (int32_t)next * task_columns).data;
+            args->cpu->kernels->multiply(
+                tiles + (size_t)(first - start) * args->n_uses + (size_t)group->first_use * PANEL,
+                &down, group->hidden->rows + group->first_hidden, args->gates[g].n_rows);
+        }
     }
-    const int32_t n = MIN(args->experts->width - step->first, PANEL);
+    enum { ROWS_AHEAD = 4 };
     for (int32_t r = 0; r < args->n_rows; r++)
-        add_outputs(args->experts->x + r * width + step->first, n, args, r, tile);
+        for (int32_t first = start; first < end; first += PANEL) {
+            float *x = args->experts->x + first;
+            __builtin_prefetch(x + (size_t)MIN(r + ROWS_AHEAD, args->n_rows - 1) * width, 1);
+            add_outputs(x + (size_t)r * width, MIN(end - first, PANEL), args, r,
+                        tiles + (size_t)(first - start) * args->n_uses);
+        }
 }
 
 static void run_down(experts_args *args) {
-    /* A task takes the same panel of every expert, so the work is shared out as one product with
-     * all the uses. */
-    const product all = {.weights = &args->groups[0].network->down,
-                         .plane = args->gates[0].plane,
-                         .n_rows = args->n_uses};
-    products_share(args->cpu, &all, 1, down_and_sum_panel, args);
+    pool_for_ranges(args->cpu->pool, CEIL_DIV(args->experts->width, args->task_panels * PANEL),
+                    down_and_sum, args);
 }
 
 void cpu_experts(cpu_context *cpu, const op *operation) {
     experts_args args;
     if (!prepare(&args, cpu, operation))
         return;
+    const matrix first_down = matrix_plane(&args.groups->network->down, args.gates->plane);
+    products_expect(cpu, &first_down, 1);
     products_share(cpu, args.gates, args.n_groups, gate_up_panel, &args);
+    products_expect_next(cpu);
     run_down(&args);
 }
 

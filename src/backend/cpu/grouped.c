@@ -1,4 +1,5 @@
 /* Grouped-query attention: the heads of a group share its keys and values. */
+#include "backend/cpu/products.h"
 #include "backend/cpu/softmax.h"
 #include "ops/formulas.h"
 
@@ -58,6 +59,7 @@ void cpu_grouped(cpu_context *cpu, const op *operation) {
     if (!cpu->scratch)
         return;
     pool_for(cpu->pool, n_rows, prepare_row, &args);
+    products_expect_next(cpu);
     if (grouped->queries.in)
         softmax_run(&softmax);
 }

@@ -19,7 +19,9 @@ enum {
 typedef struct {
     int8_t bytes[RUN];
     float scale;
-    int32_t minus_sum, minus_half_sums[2]; /* of the bytes */
+    float minus_sum; /* of the bytes */
+    /* The same for the whole run and for each half, in the form that dot_begin takes. */
+    int32_t offsets, half_offsets[2];
 } input_run;
 
 /* The IQ1 to IQ3 types decode fastest with each 16 weights transposed as a 4 x 4 matrix, so their
@@ -39,15 +41,23 @@ typedef struct {
     int32_t n_in, n_out;
     size_t row_bytes;
     const uint8_t *next; /* the panel to fetch from memory meanwhile, or NULL */
+    /* Where the caller will write each input's results, or NULL. That is fetched meanwhile too,
+     * since each row's place is another miss of the cache. */
+    const void *results;
+    size_t result_stride_bytes;
 } panel;
 
+/* A set that cannot multiply 16-bit integers faster takes TERMS_INT16 as TERMS_F32. Only avx512
+ * takes TERMS_BF16, and only where the processor has AMX. */
+typedef enum { TERMS_F32, TERMS_INT16, TERMS_BF16 } term_type;
+
 /* Queries, keys or values, packed for the attention kernels. Each row is its scale times its terms.
- * The terms are F32 if the rows are `exact`, and otherwise may be 16-bit integers. */
+ */
 typedef struct {
     float *terms, *scales;
     size_t stride; /* of the terms */
     int32_t n_rows, width;
-    bool exact;
+    term_type type;
 } term_rows;
 
 /* Rows of the cache, and how far the kernels have come in fetching them from memory. */

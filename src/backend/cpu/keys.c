@@ -13,7 +13,7 @@ term_room terms_plan(cpu_context *cpu, size_t count, size_t most_rows, int32_t w
                         .scales = scales,
                         .stride = row_floats,
                         .width = width,
-                        .exact = cache->type == TYPE_F32},
+                        .type = cache->type == TYPE_F32 ? TERMS_F32 : cpu->short_terms},
                        stride};
 }
 
@@ -40,8 +40,14 @@ void keys_find(key_list *keys, const key_source *from, int32_t first, int32_t en
 
 void keys_load(term_rows *parts, size_t n_parts, const kernel_set *kernels, const key_source *from,
                const key_list *keys, float *spare) {
+    enum { KEYS_AHEAD = 2 };
     const bool in_place = from->cache->type == TYPE_F16;
     for (int32_t k = 0; k < keys->n_keys; k++) {
+        /* A span's first block has had nothing to be prefetched behind. */
+        for (size_t at = 0; k + KEYS_AHEAD < keys->n_keys && keys->n_fetched <= k + KEYS_AHEAD &&
+                            at < keys->row_bytes;
+             at += CACHE_LINE)
+            __builtin_prefetch(keys->rows[k + KEYS_AHEAD] + at);
         if (!in_place)
             kernels->decode(spare, from->cache->type, keys->rows[k], from->n_columns);
         const uint8_t *values = in_place ? keys->rows[k] : (const uint8_t *)spare;

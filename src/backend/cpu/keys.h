@@ -10,7 +10,7 @@ typedef struct {
     size_t stride; /* the floats from one to the next */
 } term_room;
 
-/* The terms are exact if the cache is F32. */
+/* The terms are F32 if the cache is F32. */
 term_room terms_plan(cpu_context *, size_t count, size_t most_rows, int32_t width,
                      const cache_rows *);
 term_rows terms_at(const term_room *, size_t index, size_t n_rows);

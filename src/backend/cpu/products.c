@@ -66,71 +66,90 @@ const uint8_t *panel_after(const panel_step *step) {
                       : NULL;
 }
 
-/* Work is counted in products of a weight and an input. Fetching and unpacking a weight costs as
- * much as this many of them, on Zen 4. A task with less than MIN_TASK_WORK costs more to hand out
- * than it saves. */
-enum { UNPACKING_WORK = 4, MIN_TASK_WORK = 1 << 18 };
-
-static size_t panel_work(const product *p) {
-    return (size_t)PANEL * p->weights->n_in * (p->n_rows + UNPACKING_WORK);
-}
-
-static size_t product_work(const product *p) {
-    return panel_work(p) * CEIL_DIV(p->weights->n_out, PANEL);
+static size_t panels_in_plane(const matrix *weights) {
+    return CEIL_DIV((size_t)weights->n_out, PANEL);
 }
 
 typedef struct {
     const product *products;
-    size_t work, n_threads, n_rounds;
+    size_t n_products;
     panel_task *task;
     void *context;
-} panel_sharing;
+} panel_loop;
 
-/* A round has a task for each thread, and takes half of the work left; the last takes it all. */
-static size_t task_start(const panel_sharing *args, size_t task) {
-    const size_t round = task / args->n_threads;
-    if (round == args->n_rounds)
-        return args->work;
-    const size_t left = args->work >> round, later = round + 1 < args->n_rounds ? left / 2 : 0;
-    return args->work - left + (left - later) * (task % args->n_threads) / args->n_threads;
+/* Returns the product that a task belongs to, and sets the first row of its panel. */
+static const product *find_panel(int32_t *first, const panel_loop *loop, size_t task) {
+    const product *found = loop->products;
+    for (size_t n = loop->n_products; n > 1; n -= n / 2)
+        found += found[n / 2].first_task <= task ? n / 2 : 0;
+    *first = (int32_t)(task - found->first_task) * PANEL;
+    return found;
 }
 
-/* A panel belongs to the task in which its work starts. It runs only when the next panel is known,
- * so that it can prefetch that one. */
-static void run_panels(void *context, size_t task, int thread) {
-    const panel_sharing *args = context;
-    const size_t start = task_start(args, task), end = task_start(args, task + 1);
+static void run_panel(void *context, size_t task, size_t next, int thread) {
+    const panel_loop *loop = context;
     panel_step step = {.thread = thread};
-    size_t before = 0;
-    for (const product *p = args->products; before < end; before += product_work(p++)) {
-        const size_t each = panel_work(p);
-        const size_t stop = MIN(end - before, product_work(p));
-        for (size_t i = start > before ? CEIL_DIV(start - before, each) : 0; i * each < stop; i++) {
-            step.next = p;
-            step.next_first = (int32_t)i * PANEL;
-            if (step.of)
-                args->task(args->context, &step);
-            step = (panel_step){.of = p, .first = step.next_first, .thread = thread};
-        }
-    }
-    if (step.of)
-        args->task(args->context, &step);
+    step.of = find_panel(&step.first, loop, task);
+    if (next != NO_TASK)
+        step.next = find_panel(&step.next_first, loop, next);
+    loop->task(loop->context, &step);
 }
 
-void products_share(const cpu_context *cpu, const product *products, size_t n_products,
-                    panel_task *task, void *context) {
-    panel_sharing args = {products, 0, cpu->n_threads, 1, task, context};
-    size_t smallest = SIZE_MAX;
-    for (size_t i = 0; i < n_products; i++) {
-        args.work += product_work(&products[i]);
-        smallest = MIN(smallest, panel_work(&products[i]));
+/* Work is counted in products of a weight and an input. Fetching and unpacking a weight costs as
+ * much as UNPACKING_WORK of them, on Zen 4. Less than MIN_SHARED_WORK is quicker done alone. */
+enum { UNPACKING_WORK = 4, MIN_SHARED_WORK = 1 << 18 };
+
+void products_share(const cpu_context *cpu, product *products, size_t n_products, panel_task *task,
+                    void *context) {
+    size_t n_tasks = 0, work = 0;
+    for (product *p = products; p < products + n_products; p++) {
+        p->first_task = n_tasks;
+        n_tasks += panels_in_plane(p->weights);
+        work += (size_t)p->weights->n_out * p->weights->n_in * (p->n_rows + UNPACKING_WORK);
     }
-    if (args.work < MIN_TASK_WORK)
-        args.n_threads = 1;
-    smallest = MAX(smallest, MIN_TASK_WORK);
-    while (args.n_threads > 1 && (args.work >> args.n_rounds) / args.n_threads >= smallest)
-        args.n_rounds++;
-    pool_for(cpu->pool, args.n_rounds * args.n_threads, run_panels, &args);
+    panel_loop loop = {products, n_products, task, context};
+    if (work >= MIN_SHARED_WORK)
+        pool_for_ranges(cpu->pool, n_tasks, run_panel, &loop);
+    else
+        for (size_t i = 0; i < n_tasks; i++)
+            run_panel(&loop, i, NO_TASK, 0);
+}
+
+/* Half of the smallest second-level cache in use. */
+static const size_t MOST_EXPECTED_BYTES = 256 << 10;
+
+void products_expect(const cpu_context *cpu, const matrix *matrices, size_t n_matrices) {
+    size_t n_tasks = 0, before = 0;
+    for (size_t i = 0; i < n_matrices; i++)
+        n_tasks += panels_in_plane(&matrices[i]) * matrices[i].n_planes;
+    const matrix *weights = matrices;
+    for (int thread = 0; (size_t)thread < MIN(cpu->n_threads, n_tasks); thread++) {
+        const size_t task = pool_range_start(cpu->pool, n_tasks, thread);
+        for (size_t n; task - before >= (n = panels_in_plane(weights) * weights->n_planes);
+             weights++)
+            before += n;
+        const size_t in_plane = panels_in_plane(weights);
+        const panel first = panel_at(weights, (int32_t)((task - before) / in_plane),
+                                     (int32_t)((task - before) % in_plane * PANEL));
+        const size_t bytes = CEIL_DIV(n_tasks, cpu->n_threads) * PANEL * first.row_bytes;
+        pool_expect(cpu->pool, thread, first.data, MIN(bytes, MOST_EXPECTED_BYTES));
+    }
+}
+
+void products_expect_next(const cpu_context *cpu) {
+    const op *next = cpu->next;
+    if (next && next->kind == OP_PROJECT) {
+        products_expect(cpu, next->project.matrices, next->project.n_matrices);
+    } else if (next && next->kind == OP_ATTEND && next->attend.queries) {
+        products_expect(cpu, &next->attend.key_up, 1);
+    } else if (next && next->kind == OP_ROUTE) {
+        const size_t bytes = sizeof(float) * next->route.width * next->route.n_experts;
+        const size_t share = bytes / cpu->n_threads;
+        for (size_t thread = 0; thread < cpu->n_threads; thread++)
+            pool_expect(cpu->pool, (int)thread,
+                        (const uint8_t *)next->route.router + thread * share,
+                        MIN(share, MOST_EXPECTED_BYTES));
+    }
 }
 
 typedef struct {
@@ -138,23 +157,33 @@ typedef struct {
     thread_floats tiles;
 } multiplication;
 
-static void multiply_panel(void *context, const panel_step *step) {
-    const multiplication *args = context;
+static void multiply_into(const multiplication *args, const panel_step *step, const panel *weights,
+                          const input_row *rows, bool accumulate) {
     const product *p = step->of;
     float *tile = floats_of(args->tiles, step->thread);
-    panel weights = panel_at(p->weights, p->plane, step->first);
-    weights.next = panel_after(step);
-    args->kernels->multiply(tile, &weights, p->rows, p->n_rows);
+    args->kernels->multiply(tile, weights, rows, p->n_rows);
     for (int32_t r = 0; r < p->n_rows; r++, tile += PANEL) {
         float *out = p->out + r * p->out_stride + step->first;
-        if (p->accumulate)
-            args->kernels->add_scaled(out, tile, 1, weights.n_out);
+        if (accumulate)
+            args->kernels->add_scaled(out, tile, 1, weights->n_out);
         else
-            memcpy(out, tile, weights.n_out * sizeof *out);
+            memcpy(out, tile, weights->n_out * sizeof *out);
     }
 }
 
-void products_run(const cpu_context *cpu, const product *products, size_t n_products,
+static void multiply_panel(void *context, const panel_step *step) {
+    const product *p = step->of;
+    panel weights = panel_at(p->weights, p->plane, step->first);
+    weights.next = panel_after(step);
+    weights.results = p->out + step->first;
+    weights.result_stride_bytes = p->out_stride * sizeof(float);
+    multiply_into(context, step, &weights, p->rows, p->accumulate);
+    weights.next = NULL;
+    if (p->remainders)
+        multiply_into(context, step, &weights, p->remainders, true);
+}
+
+void products_run(const cpu_context *cpu, product *products, size_t n_products,
                   thread_floats tiles) {
     products_share(cpu, products, n_products, multiply_panel,
                    &(multiplication){cpu->kernels, tiles});

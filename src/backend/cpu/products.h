@@ -34,7 +34,11 @@ typedef struct {
     int32_t plane;
     const input_row *rows;
     int32_t n_rows;
-    float *out; /* for products_run; rows lie `out_stride` apart */
+    size_t first_task; /* Set by products_share. */
+
+    /* The rest is for products_run. */
+    const input_row *remainders; /* Second rows whose products are added to the first, or NULL. */
+    float *out;                  /* Its rows lie `out_stride` apart. */
     size_t out_stride;
     bool accumulate;
 } product;
@@ -54,12 +58,18 @@ const uint8_t *panel_after(const panel_step *);
 
 typedef void panel_task(void *context, const panel_step *);
 
-/* Calls `task` for each panel of each product. A thread gets long stretches of panels first and
- * ever shorter ones later, so that memory is read in streams and all finish together. */
-void products_share(const cpu_context *, const product *, size_t n_products, panel_task *,
-                    void *context);
+/* Calls `task` for each panel of each product. A thread takes consecutive panels, and then helps
+ * the others with theirs. */
+void products_share(const cpu_context *, product *, size_t n_products, panel_task *, void *context);
 
 /* Writes each product's `out`. `tiles` has room for PANEL floats for each of a product's rows. */
-void products_run(const cpu_context *, const product *, size_t n_products, thread_floats tiles);
+void products_run(const cpu_context *, product *, size_t n_products, thread_floats tiles);
+
+/* Announces that every plane of these matrices will be multiplied after the next loop, so that each
+ * thread can fetch its first panels while it waits. */
+void products_expect(const cpu_context *, const matrix *, size_t n_matrices);
+
+/* The same for the first matrices of the next operation, if they are known. */
+void products_expect_next(const cpu_context *);
 
 #endif

@@ -60,40 +60,50 @@ void cpu_sample(cpu_context *cpu, const op *operation) {
     for_each_row(cpu, operation, sample_row);
 }
 
-/* A narrow matrix, such as the router, has too few panels for the threads. Then the inputs are
- * divided as well, into groups that are still worth unpacking a panel for. */
+/* Every panel reads all of its inputs, so they go in groups that stay in the second-level cache. A
+ * narrow matrix, which has too few panels for the threads, gets still more groups, as long as each
+ * is worth unpacking a panel for. */
 static int32_t count_row_groups(const cpu_context *cpu, const project_op *project, int32_t n_rows) {
-    enum { PANELS_PER_THREAD = 2, LEAST_ROWS = 16 };
+    enum { PANELS_PER_THREAD = 2, LEAST_ROWS = 16, GROUP_INPUTS = 512 << 10, GROUP_ROWS = 64 };
+    const int32_t most_rows = MAX(GROUP_INPUTS / project->matrices[0].n_in, GROUP_ROWS);
     int32_t n_panels = 0;
     for (int32_t i = 0; i < project->n_matrices; i++)
-        n_panels += CEIL_DIV(project->matrices[i].n_out, PANEL);
+        n_panels += CEIL_DIV(project->matrices[i].n_out, PANEL) * project->matrices[i].n_planes;
     const int32_t wanted = PANELS_PER_THREAD * (int32_t)cpu->n_threads / MAX(n_panels, 1);
-    return MAX(MIN(wanted, n_rows / LEAST_ROWS), 1);
+    return MAX(MIN(wanted, n_rows / LEAST_ROWS), CEIL_DIV(n_rows, most_rows));
 }
 
+/* The planes of a matrix give consecutive outputs. */
 static void project_rows(cpu_context *cpu, const project_op *project, int32_t n_rows) {
     input_rows inputs = {.n_rows = n_rows, .width = project->matrices[0].n_in};
-    for (int32_t i = 0; i < project->n_matrices; i++)
+    const int32_t n_groups = count_row_groups(cpu, project, n_rows);
+    size_t n_products = 0;
+    for (int32_t i = 0; i < project->n_matrices; i++) {
         inputs_serve(&inputs, &project->matrices[i]);
+        n_products += (size_t)n_groups * project->matrices[i].n_planes;
+    }
     inputs_prepare(&inputs, cpu, project->in, project->norm);
     const thread_floats tiles = cpu_take_per_thread(cpu, (size_t)n_rows * PANEL);
-    const size_t n_groups = count_row_groups(cpu, project, n_rows);
-    const size_t n_products = n_groups * project->n_matrices;
-    product *products = cpu_take(cpu, n_products, sizeof(product));
+    product *products = cpu_take(cpu, n_products, sizeof(product)), *next = products;
     if (!cpu->scratch)
         return;
 
-    for (size_t i = 0; i < n_products; i++) {
-        const matrix *weights = &project->matrices[i / n_groups];
-        const size_t group = i % n_groups, first = n_rows * group / n_groups;
-        products[i] = (product){.weights = weights,
-                                .rows = inputs.rows + first,
-                                .n_rows = (int32_t)(n_rows * (group + 1) / n_groups - first),
-                                .out = project->outs[i / n_groups] + first * weights->n_out,
-                                .out_stride = weights->n_out,
-                                .accumulate = project->accumulate};
-    }
-    products_run(cpu, products, n_products, tiles);
+    const int32_t group_rows = ROUND_UP(CEIL_DIV(n_rows, n_groups), 4); /* whole tiles */
+    for (int32_t first = 0; first < n_rows; first += group_rows)
+        for (int32_t i = 0; i < project->n_matrices; i++) {
+            const matrix *weights = &project->matrices[i];
+            const size_t n_planes = weights->n_planes, n_out = weights->n_out;
+            for (size_t plane = 0; plane < n_planes; plane++)
+                *next++ = (product){.weights = weights,
+                                    .plane = (int32_t)plane,
+                                    .rows = inputs.rows + first,
+                                    .n_rows = MIN(n_rows - first, group_rows),
+                                    .out = project->outs[i] + (first * n_planes + plane) * n_out,
+                                    .out_stride = n_planes * n_out,
+                                    .accumulate = project->accumulate};
+        }
+    products_expect_next(cpu);
+    products_run(cpu, products, next - products, tiles);
 }
 
 void cpu_project(cpu_context *cpu, const op *operation) {
@@ -110,13 +120,19 @@ static void choose_experts(void *context, size_t row, int thread) {
 void cpu_route(cpu_context *cpu, const op *operation) {
     const route_op *route = &operation->route;
     float *products = cpu_take_floats(cpu, (size_t)operation->n_rows * route->n_experts);
+    /* In decode it is cut into thin planes, so that all threads read it. */
+    enum { PLANE_ROWS = 4 };
+    const bool is_cut = operation->pass == PASS_DECODE && route->n_experts % PLANE_ROWS == 0;
+    const int32_t n_out = is_cut ? PLANE_ROWS : route->n_experts;
     const project_op router = {.in = route->in,
                                .norm = route->norm,
                                .n_matrices = 1,
                                .matrices = {{.data = route->router,
                                              .type = TYPE_F32,
                                              .n_in = route->width,
-                                             .n_out = route->n_experts}},
+                                             .n_out = n_out,
+                                             .n_planes = route->n_experts / n_out,
+                                             .plane_bytes = sizeof(float) * route->width * n_out}},
                                .outs = {products}};
     project_rows(cpu, &router, operation->n_rows);
     if (cpu->scratch)

@@ -35,7 +35,8 @@ void softmax_plan(softmax_args *args, cpu_context *cpu) {
                             ? args->n_heads
                             : CEIL_DIV(args->n_heads, CEIL_DIV(n_threads, n_head_groups));
     args->state_heads = args->block_rows * args->n_heads;
-    args->sum_floats = ROUND_UP((size_t)value_width(args), WIDEST_STRIP);
+    /* An odd number of cache lines, so that heads do not compete for the same sets. */
+    args->sum_floats = ROUND_UP((size_t)value_width(args), WIDEST_STRIP) + MAX_LANES;
     args->states = cpu_take_floats(cpu, MAX(n_spans * state_floats(args, args->n_heads),
                                             n_threads * state_floats(args, most_heads)));
     for (size_t i = 0; i < N_KEY_PARTS; i++) {
@@ -60,12 +61,20 @@ typedef struct {
     term_rows queries[N_KEY_PARTS];
 } head_block;
 
-/* Empties the block's state, and takes its queries. */
-static void begin_block(head_block *block, const softmax_args *args, size_t state) {
+/* Moves a state on by some heads. */
+static running_softmax skip_heads(running_softmax state, size_t n_heads) {
+    state.peaks += n_heads;
+    state.totals += n_heads;
+    state.sums += n_heads * state.stride;
+    return state;
+}
+
+/* Gives the block a state, empties it, and takes the block's queries. */
+static void begin_block(head_block *block, const softmax_args *args, running_softmax state) {
     const size_t n_heads = block->n_rows * block->n_heads;
     const size_t width = args->widths[0] + (args->is_latent ? args->widths[1] : 0);
-    block->state = state_at(args, state);
-    memset(block->state.sums, 0, state_floats(args, args->state_heads) * sizeof(float));
+    block->state = state;
+    memset(state.sums, 0, n_heads * state.stride * sizeof(float));
     for (size_t i = 0; i < N_KEY_PARTS; i++)
         block->queries[i] = terms_at(&args->query_terms[i], block->thread, n_heads);
     for (size_t h = 0; h < n_heads; h++) {
@@ -74,6 +83,7 @@ static void begin_block(head_block *block, const softmax_args *args, size_t stat
             args->queries +
             (group * args->n_heads + block->first_head + h % block->n_heads) * width;
         block->state.peaks[h] = -INFINITY;
+        block->state.totals[h] = 0;
         for (size_t i = 0; i < n_query_parts(args); query += args->widths[i++])
             args->cpu->kernels->set_terms(&block->queries[i], (int32_t)h, TYPE_F32, query);
     }
@@ -83,9 +93,7 @@ static head_block row_of_block(head_block block, size_t r) {
     const size_t first = r * block.n_heads;
     block.row += r;
     block.n_rows = 1;
-    block.state.peaks += first;
-    block.state.totals += first;
-    block.state.sums += first * block.state.stride;
+    block.state = skip_heads(block.state, first);
     for (term_rows *part = block.queries; part < block.queries + N_KEY_PARTS; part++) {
         part->terms += first * part->stride;
         part->scales += first;
@@ -165,7 +173,7 @@ static void attend_block(void *context, size_t task, int thread) {
                         .n_heads = MIN(args->n_heads - first_head, args->block_heads),
                         .thread = thread};
     const int32_t n_common = count_keys(args, first) / KEY_BLOCK * KEY_BLOCK;
-    begin_block(&block, args, thread);
+    begin_block(&block, args, state_at(args, thread));
     add_keys(&block, args, 0, n_common);
     for (size_t r = 0; r < block.n_rows; r++) {
         const head_block own = row_of_block(block, r);
@@ -182,25 +190,44 @@ static int32_t keys_per_span(int32_t n_keys) {
 
 static void attend_span(void *context, size_t task, int thread) {
     const softmax_args *args = context;
-    head_block block = {.row = task / MAX_SPANS / args->n_groups,
+    const size_t first_head = task % n_head_parts(args) * args->block_heads;
+    task /= n_head_parts(args);
+    const size_t group = task / args->n_spans, span = task % args->n_spans;
+    head_block block = {.row = group / args->n_groups,
                         .n_rows = 1,
-                        .group = task / MAX_SPANS % args->n_groups,
-                        .n_heads = args->n_heads,
+                        .group = group % args->n_groups,
+                        .first_head = first_head,
+                        .n_heads = MIN(args->n_heads - first_head, args->block_heads),
                         .thread = thread};
-    const int32_t n_keys = count_keys(args, block.row), span = keys_per_span(n_keys);
-    const int32_t first = (int32_t)(task % MAX_SPANS) * span;
+    const int32_t n_keys = count_keys(args, block.row), span_keys = keys_per_span(n_keys);
+    const int32_t first = (int32_t)span * span_keys;
     if (first >= n_keys)
         return;
-    begin_block(&block, args, task);
-    add_keys(&block, args, first, MIN(first + span, n_keys));
+    begin_block(&block, args, skip_heads(state_at(args, group * MAX_SPANS + span), first_head));
+    add_keys(&block, args, first, MIN(first + span_keys, n_keys));
+}
+
+static size_t count_spans(const softmax_args *args, size_t row) {
+    const int32_t n_keys = count_keys(args, row);
+    return CEIL_DIV(n_keys, keys_per_span(n_keys));
+}
+
+/* With fewer spans than threads, the threads share out each span's heads too. Each part converts
+ * the keys again, so it has several heads. */
+static void plan_spans(softmax_args *args) {
+    enum { LEAST_HEADS = 5 };
+    args->n_spans = 1;
+    for (size_t row = 0; row < args->n_rows; row++)
+        args->n_spans = MAX(args->n_spans, count_spans(args, row));
+    const size_t n_parts = args->cpu->n_threads / (args->n_rows * args->n_groups * args->n_spans);
+    args->block_heads = MAX(CEIL_DIV(args->n_heads, MAX(n_parts, 1)), LEAST_HEADS);
 }
 
 static void merge_spans(void *context, size_t task, int thread) {
     const softmax_args *args = context;
     const size_t row_heads = args->n_groups * args->n_heads, row = task / row_heads;
-    const int32_t n_keys = count_keys(args, row), span = keys_per_span(n_keys);
     finish_head(args, row, task % row_heads, task / args->n_heads * MAX_SPANS,
-                CEIL_DIV(n_keys, span), task % args->n_heads, thread);
+                count_spans(args, row), task % args->n_heads, thread);
 }
 
 void softmax_run(softmax_args *args) {
@@ -211,6 +238,8 @@ void softmax_run(softmax_args *args) {
                  attend_block, args);
         return;
     }
-    pool_for(pool, args->n_rows * args->n_groups * MAX_SPANS, attend_span, args);
+    plan_spans(args);
+    pool_for(pool, args->n_rows * args->n_groups * args->n_spans * n_head_parts(args), attend_span,
+             args);
     pool_for(pool, args->n_rows * args->n_groups * args->n_heads, merge_spans, args);
 }

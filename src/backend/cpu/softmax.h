@@ -24,7 +24,8 @@ typedef struct {
 
     /* What follows is set by softmax_plan. */
     const cpu_context *cpu;
-    size_t block_rows, block_heads; /* of a task in prefill; the heads are of each row */
+    size_t block_rows, block_heads; /* of a task; the heads are of each row */
+    size_t n_spans;                 /* in decode, the most that a row has */
     float *states;
     size_t state_heads, sum_floats; /* of each state; of each head's sums */
     term_room query_terms[N_KEY_PARTS], key_terms[N_KEY_PARTS], scores;

@@ -6,6 +6,20 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Linux saves the tiles only for a process that asks: ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA. */
+static bool request_tiles(void) {
+    return syscall(SYS_arch_prctl, 0x1023, 18) == 0;
+}
+#else
+static bool request_tiles(void) {
+    return false;
+}
+#endif
+
 static bool has_extension(processor_feature feature) {
     unsigned a, b, c, d;
     __builtin_cpu_init(); /* A constructor may call this before main. */
@@ -14,6 +28,9 @@ static bool has_extension(processor_feature feature) {
                __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (feature == HAS_AVX512_VBMI)
         return __builtin_cpu_supports("avx512vbmi");
+    if (feature == HAS_AMX) /* AMX-BF16 and AMX-TILE, and then AVX512-BF16. */
+        return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1) && (d >> 24 & 1) &&
+               __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1) && request_tiles();
     if (feature == HAS_FAST_GATHERS) /* Fast gathers came with AVX-VNNI. */
         return __get_cpuid(0, &a, &b, &c, &d) && b == signature_INTEL_ebx &&
                __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
@@ -52,6 +69,8 @@ bool processor_has(processor_feature feature) {
     switch (feature) {
     case HAS_BASELINE: return true;
     case HAS_AVX512_VNNI: return has_extension(HAS_AVX2) && has_extension(feature);
+    case HAS_AMX:
+        return has_extension(HAS_AVX2) && has_extension(HAS_AVX512_VNNI) && has_extension(feature);
     case HAS_I8MM: return has_extension(HAS_DOTPROD) && has_extension(feature);
     default: return has_extension(feature);
     }

@@ -14,6 +14,12 @@ void os_release_pages(void *pages, size_t bytes);
 void *os_allocate_aligned(size_t bytes, size_t alignment);
 void os_release_aligned(void *);
 
+enum { HUGE_PAGE_BYTES = 2 << 20 };
+
+/* Asks for huge pages in a range that starts at a page boundary, for what is not yet in memory. In
+ * a mapped file it also makes the system read that much at a time. Only Linux takes the advice. */
+void os_prefer_huge_pages(const void *pages, size_t bytes);
+
 /* glibc gives threads their own heaps, and each stays as large as it has ever been. The first call
  * makes them shrink at their ends from now on. The second returns their holes to the system, which
  * can take milliseconds. */

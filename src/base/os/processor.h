@@ -20,6 +20,7 @@ typedef enum {
     HAS_AVX2,         /* With FMA and F16C. */
     HAS_AVX512_VNNI,  /* With AVX2, and AVX-512 F, BW, DQ and VL. */
     HAS_AVX512_VBMI,  /* Byte permutes, from Ice Lake and Zen 4 on. */
+    HAS_AMX,          /* With AVX-512 VNNI, tiles of BF16: Xeons from Sapphire Rapids on. */
     HAS_FAST_GATHERS, /* Intel from Alder Lake on. AMD's and older ones' are slow. */
     HAS_DOTPROD,      /* The dot product of bytes on arm64. */
     HAS_I8MM          /* With that, the matrix product of bytes. */

@@ -77,7 +77,7 @@ static float raise_peak(const running_softmax *state, ptrdiff_t head, floats hig
     return state->peaks[head] = peak;
 }
 
-/* Turns a head's scores into the terms that multiply the values' terms. Paired ones are scaled to
+/* Turns a head's scores into the terms that multiply the values' terms. Integers are scaled to
  * a sum of SHORT_LIMIT. */
 static void weigh_keys(const running_softmax *state, const term_rows *scores, ptrdiff_t head,
                        const term_rows *values) {
@@ -85,10 +85,10 @@ static void weigh_keys(const running_softmax *state, const term_rows *scores, pt
     const int32_t n = ROUND_UP(values->n_rows, STRIP);
     floats highest = splat(-INFINITY), total = splat(0), size = splat(0);
     for (int32_t k = 0; k < n; k += LANES) {
-        const floats scaled = choose(lane_numbers() < values->n_rows - k,
-                                     load(row + k) * state->scale, splat(-INFINITY));
-        store(row + k, scaled);
-        highest = choose(scaled > highest, scaled, highest);
+        const floats logit = choose(lane_numbers() < values->n_rows - k,
+                                    load(row + k) * state->scale, splat(-INFINITY));
+        store(row + k, logit);
+        highest = choose(logit > highest, logit, highest);
     }
     const float peak = raise_peak(state, head, highest);
     for (int32_t k = 0; k < n; k += LANES) {
@@ -102,10 +102,12 @@ static void weigh_keys(const running_softmax *state, const term_rows *scores, pt
     scores->scales[head] = 1;
     if (!is_paired(scores))
         return;
-    const float sum = add_lanes(size), factor = short_factor(sum);
-    scores->scales[head] = sum * (1.0F / SHORT_LIMIT);
+    const bool scaled = is_scaled(scores);
+    const float sum = scaled ? add_lanes(size) : 0, factor = short_factor(sum);
+    if (scaled)
+        scores->scales[head] = sum * (1.0F / SHORT_LIMIT);
     for (int32_t k = 0; k < n; k += 2 * LANES)
-        store(row + k / 2, round_pair(load(row + k), load(row + k + LANES), factor));
+        store(row + k / 2, round_pair(load(row + k), load(row + k + LANES), factor, scaled));
 }
 
 /* A strip of the values' columns. Their pairs of columns become pairs of keys. */
@@ -132,14 +134,16 @@ static void mix(const running_softmax *state, const term_rows *scores, const ter
     for (ptrdiff_t h = 0; h < scores->n_rows; h++)
         weigh_keys(state, scores, h, values);
     words strip[KEY_BLOCK * STRIP_VECTORS];
+    /* The weights of the keys past the last are 0, and tiles take a vector of them at a time. */
+    const int32_t n_keys = ROUND_UP(values->n_rows, values->type == TERMS_BF16 ? LANES : 1);
     for (int32_t column = 0; column < values->width; column += STRIP) {
-        const strip_product p = {
-            .out = state->sums + column,
-            .out_stride = state->stride,
-            .rows = scores,
-            .n_words = MIN(count_words(values->n_rows, is_paired(values)), values->n_rows),
-            .strip = strip,
-            .later = later};
+        const strip_product p = {.out = state->sums + column,
+                                 .out_stride = state->stride,
+                                 .rows = scores,
+                                 .n_words =
+                                     MIN(count_words(values->n_rows, is_paired(values)), n_keys),
+                                 .strip = strip,
+                                 .later = later};
         arrange_values(strip, values, column, p.n_words);
         multiply_strip(&p);
     }

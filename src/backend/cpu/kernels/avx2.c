@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define KERNEL_SET avx2_kernels
+#define HAS_AVX2_DOTS
 #define HAS_DOT_SHORTS
 #define HAS_GATHERS
 #define HAS_ZIPS
@@ -96,8 +97,8 @@ INLINE shorts multiply_pairs(words weights, words inputs, byte_range range) {
                                   : _mm256_maddubs_epi16(w, x));
 }
 
-INLINE ints add_pairs(shorts pairs) {
-    return (ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+INLINE ints add_pairs(shorts pairs, int16_t factor) {
+    return (ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
 }
 
 INLINE ints dot_shorts(ints sums, words a, words b) {

@@ -8,6 +8,7 @@
 #define HAS_DOT_SHORTS
 #define HAS_GATHERS
 #define HAS_PERMUTES
+#define HAS_TILES
 enum { LANES = 16, N_REGISTERS = 32, WIDE_FLIP = 0x80 };
 
 #include "backend/cpu/kernels/vector.h"
@@ -79,21 +80,11 @@ INLINE words gather_words(const void *table, words indices) {
                                               8);
 }
 
-INLINE ints dot_begin(ints start, byte_range range) {
-    (void)range;
-    return start;
-}
-
 /* Here and in dot_shorts, the intrinsic makes GCC 12 keep two copies of each sum, and spill. */
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word,
                      byte_range range) {
     (void)range;
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_word(inputs + 4 * word)));
-    return sums;
-}
-
-INLINE ints dot_end(ints sums, ints start, byte_range range) {
-    (void)start, (void)range;
     return sums;
 }
 

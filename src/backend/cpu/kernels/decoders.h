@@ -6,6 +6,10 @@
 #include "quant/blocks.h"
 #include "quant/codebooks.h"
 
+#ifdef HAS_AVX2_DOTS
+#include "backend/cpu/kernels/avx2_dots.h"
+#endif
+
 #define WIDE_FLIP_WORD (0x01010101U * WIDE_FLIP)
 
 /* 16 bytes, each holding weights i and i + 16. */
@@ -20,6 +24,12 @@ INLINE void translate_nibbles(weight_run *run, const int8_t levels[16], uint8_t 
     const words table = (words)((bytes)splat_table(halves[0], halves[1]) + bias);
     FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
         run->bytes[k] = pick_bytes(table, run->bytes[k]);
+}
+
+/* Five-bit weights with a min are given a bias too, since that makes them narrow. */
+INLINE void allow_for_bias(weight_run *run, run_shape shape) {
+    if (shape.has_mins && shape.bias)
+        run->mins[0] = multiply_add(run->scales[0], splat((float)-shape.bias), run->mins[0]);
 }
 
 /* A block of one run: its nibbles and first words. Most begin with a scale and an offset. */
@@ -51,6 +61,7 @@ INLINE void decode_q4_or_q5(block_stream *s, size_t qs, bool has_fifth_bit) {
     if (has_fifth_bit)
         FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
             run.bytes[k] |= spread_bits(bits_at(head, 8 * (int)qs - 32 + 4 * k, 4), 4);
+    allow_for_bias(&run, s->shape);
     emit(s, &run);
 }
 
@@ -154,6 +165,12 @@ INLINE void decode_q4_k_or_q5_k(block_stream *s, bool has_fifth_bit) {
                              move_bits(head[3], 0, 0, 4) | move_bits(head[1], 6, 4, 2)};
     const words mins[2] = {move_bits(head[2], 0, 0, 6),
                            move_bits(head[3], 4, 0, 4) | move_bits(head[2], 6, 4, 2)};
+#ifdef HAS_AVX2_DOTS
+    if (!has_fifth_bit && !s->unpacking) {
+        dot_q4_k_block(s, d, dmin, scales, mins);
+        return;
+    }
+#endif
     if (has_fifth_bit)
         read_8_words(qh, s, offsetof(block_q5_k, qh));
     const size_t first_qs = has_fifth_bit ? offsetof(block_q5_k, qs) : offsetof(block_q4_k, qs);
@@ -169,6 +186,7 @@ INLINE void decode_q4_k_or_q5_k(block_stream *s, bool has_fifth_bit) {
             scale *= take_field(&run, qs, 4 * (j % 2), 4);
         run.scales[0] = scale * number_at(scales, 8 * j, 8);
         run.mins[0] = dmin * number_at(mins, 8 * j, 8);
+        allow_for_bias(&run, s->shape);
         emit(s, &run);
     }
 }
@@ -186,6 +204,12 @@ INLINE void decode_q6_k(block_stream *s) {
     read_4_words(sc, s, offsetof(block_q6_k, sc));
     read_4_words(tail, s, sizeof(block_q6_k) - 16);
     const floats d = low_f16(tail[3] >> 16);
+#ifdef HAS_AVX2_DOTS
+    if (!s->unpacking) {
+        dot_q6_k_block(s, d, sc);
+        return;
+    }
+#endif
     FOR_UNROLLED (int j = 0; j < 8; j++) {
         if (j % 4 == 0)
             read_8_words(qh, s, offsetof(block_q6_k, qh) + 8 * (size_t)j);

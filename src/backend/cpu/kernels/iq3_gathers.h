@@ -52,11 +52,11 @@ INLINE void dot_iq3_by_gathers(block_stream *s, const iq3_block *block, grid g) 
         ints dot = {0};
         FOR_UNROLLED (int i = 0; i < 4; i++) {
             const shorts products = multiply_eight(block, j, i, (const int8_t *)&inputs, g);
-            dot = is_iq3_s(g) ? (ints)((shorts)dot + products) : dot + add_pairs(products);
+            dot = is_iq3_s(g) ? (ints)((shorts)dot + products) : dot + add_pairs(products, 1);
             __asm__("" : "+x"(dot)); /* as in dot_step */
         }
         if (is_iq3_s(g))
-            dot = add_pairs((shorts)dot);
+            dot = add_pairs((shorts)dot, 1);
         s->sum = multiply_add(to_floats(dot) * block->scales[j], splat(x->scale), s->sum);
     }
 }

@@ -62,11 +62,6 @@ INLINE words pick_bytes(words from, words indices) {
     return (words)vqtbl1q_u8((uint8x16_t)from, (uint8x16_t)indices & (NO_BYTE | 15));
 }
 
-INLINE ints dot_begin(ints start, byte_range range) {
-    (void)range;
-    return start;
-}
-
 /* One load serves four steps. An intrinsic's lane must be a literal. */
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word,
                      byte_range range) {
@@ -78,11 +73,6 @@ INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t w
     case 2: return vdotq_laneq_s32(sums, w, x, 2);
     default: return vdotq_laneq_s32(sums, w, x, 3);
     }
-}
-
-INLINE ints dot_end(ints sums, ints start, byte_range range) {
-    (void)start, (void)range;
-    return sums;
 }
 
 #endif

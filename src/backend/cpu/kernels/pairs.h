@@ -2,6 +2,8 @@
 #ifndef GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
 #define GLOAM_BACKEND_CPU_KERNELS_PAIRS_H
 
+#define ADDS_IN_PAIRS
+
 #include "backend/cpu/kernels/vector.h"
 
 enum { WIDE_FLIP = 0 };
@@ -10,18 +12,32 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
 /* Each short is the sum of two neighbouring products. Inputs are never -128, so it fits. */
 INLINE shorts multiply_pairs(words weights, words inputs, byte_range);
-INLINE ints add_pairs(shorts);
+/* Each word is the sum of its two shorts, times `factor`. */
+INLINE ints add_pairs(shorts, int16_t factor);
 
-/* The sums of narrow weights stay in 16 bits until the end. */
-INLINE ints dot_begin(ints start, byte_range range) {
-    return range == NARROW ? (ints){0} : start;
+INLINE int32_t make_offsets(int16_t first, int16_t last) {
+    return (int32_t)((uint16_t)-first | (uint32_t)(uint16_t)-last << 16);
+}
+
+/* The sums of narrow weights stay in 16 bits until the end. They may wrap around on the way, since
+ * with the bias taken off the result fits. */
+INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range range) {
+    if (bias == 0)
+        return (ints){0};
+    words pairs = splat_word(offsets);
+#ifdef __x86_64__
+    /* Without this barrier, GCC multiplies a scalar and takes two more steps to make a vector. */
+    __asm__("" : "+x"(pairs));
+#endif
+    return range == NARROW ? (ints)((unsigned_shorts)pairs * (uint16_t)bias)
+                           : add_pairs((shorts)pairs, (int16_t)bias);
 }
 
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word,
                      byte_range range) {
     const shorts pairs = multiply_pairs(weights, splat_word(inputs + 4 * word), range);
     sums = range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
-                           : sums + add_pairs(pairs);
+                           : sums + add_pairs(pairs, 1);
 #ifdef __x86_64__
     /* Without this barrier, GCC reorders the additions, computes all the products first, and spills
      * them. */
@@ -30,8 +46,8 @@ INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t w
     return sums;
 }
 
-INLINE ints dot_end(ints sums, ints start, byte_range range) {
-    return range == NARROW ? start + add_pairs((shorts)sums) : sums;
+INLINE ints dot_end(ints sums, byte_range range) {
+    return range == NARROW ? add_pairs((shorts)sums, 1) : sums;
 }
 
 #endif

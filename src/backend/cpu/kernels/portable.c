@@ -75,8 +75,8 @@ INLINE shorts multiply_pairs(words weights, words inputs, byte_range range) {
     return even * even_bytes(inputs) + ((shorts)weights >> 8) * ((shorts)inputs >> 8);
 }
 
-INLINE ints add_pairs(shorts pairs) {
-    return ((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16);
+INLINE ints add_pairs(shorts pairs, int16_t factor) {
+    return (((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16)) * factor;
 }
 
 #include "backend/cpu/kernels/set.h"

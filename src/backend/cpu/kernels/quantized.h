@@ -27,15 +27,29 @@ static void quantize_run(input_run *restrict run, const float *restrict values) 
     const float inverse = 127 / largest;
     for (int i = 0; i < RUN; i++)
         run->bytes[i] = (int8_t)f32_to_bits(values[i] * inverse + ROUNDER);
-    int16_t first = 0, second = 0;
-    for (int i = 0; i < RUN / 2; i++) {
-        first -= run->bytes[i];
-        second -= run->bytes[RUN / 2 + i];
-    }
     run->scale = largest * (1.0F / 127);
-    run->minus_sum = first + second;
-    run->minus_half_sums[0] = first;
-    run->minus_half_sums[1] = second;
+}
+
+static void sum_run(input_run *run) {
+    typedef int16_t eight_shorts __attribute__((vector_size(16)));
+    typedef uint16_t eight_unsigned __attribute__((vector_size(16)));
+    typedef int32_t four_words __attribute__((vector_size(16)));
+    eight_shorts halves[2];
+    memcpy(halves, run->bytes, sizeof halves);
+    const four_words a =
+        (four_words)(((eight_shorts)((eight_unsigned)halves[0] << 8) >> 8) + (halves[0] >> 8));
+    const four_words b =
+        (four_words)(((eight_shorts)((eight_unsigned)halves[1] << 8) >> 8) + (halves[1] >> 8));
+    const four_words both = (four_words)((eight_shorts)(four_words){a[0], b[0], a[1], b[1]} +
+                                         (eight_shorts)(four_words){a[2], b[2], a[3], b[3]});
+    /* The first and last pairs of the first half's words, and then those of the second half's. */
+    const eight_shorts sums =
+        (eight_shorts)both + (eight_shorts)(four_words){both[2], both[3], both[0], both[1]};
+    const int16_t first = (int16_t)(sums[0] + sums[2]), last = (int16_t)(sums[1] + sums[3]);
+    run->minus_sum = (float)-(first + last);
+    run->offsets = make_offsets(first, last);
+    run->half_offsets[0] = make_offsets(sums[0], sums[1]);
+    run->half_offsets[1] = make_offsets(sums[2], sums[3]);
 }
 
 static void transpose_run(input_run *run) {
@@ -58,6 +72,7 @@ static void quantize(input_run *runs, float *lost, const float *values, int32_t 
                       runs->scale * to_floats(load_signed_bytes(runs->bytes + i)));
         if (order == TRANSPOSED)
             transpose_run(runs);
+        sum_run(runs);
     }
 }
 
@@ -69,6 +84,8 @@ typedef struct {
     uintptr_t ahead, ahead_end; /* what is left to prefetch of the next panel's first stream */
     size_t ahead_bytes;         /* with each run of each tile */
     size_t stream_bytes;
+    uintptr_t results; /* as in panel; 0 once they have been prefetched */
+    size_t result_stride_bytes;
 } stretch;
 
 /* `later` are TILE_ROWS inputs to prefetch. */
@@ -109,6 +126,10 @@ INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, 
             later[i] =
                 (uintptr_t)rows[MIN(last ? i : r + TILE_ROWS + i, n_rows - 1)].runs[part->order] +
                 later_run * sizeof(input_run);
+        for (ptrdiff_t i = r; part->results && i < MIN(r + TILE_ROWS, n_rows); i++) {
+            prefetch_to_write(part->results + i * part->result_stride_bytes);
+            prefetch_to_write(part->results + i * part->result_stride_bytes + CACHE_LINE);
+        }
         switch (n_rows - r) {
         case 1: multiply_tile(tile + r * PANEL, part, rows + r, 1, later, shape); break;
         case 2: multiply_tile(tile + r * PANEL, part, rows + r, 2, later, shape); break;
@@ -145,6 +166,8 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     part.order = order_of(weights->type);
     part.ahead = (uintptr_t)weights->next;
     part.stream_bytes = weights->next ? PANEL / PANEL_STREAMS * weights->row_bytes : 0;
+    part.results = (uintptr_t)weights->results;
+    part.result_stride_bytes = weights->result_stride_bytes;
     part.ahead_end = part.ahead + part.stream_bytes;
     part.ahead_bytes = CEIL_DIV(part.stream_bytes, n_steps);
     for (int first = 0; first < weights->n_out; first += TILE_WIDTH)
@@ -154,6 +177,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
                 loops->unpack(&part.runs[0][v], rows + first + v * LANES, part.first_run,
                               part.n_runs);
             loops->multiply(tile + first, &part, inputs, n_rows);
+            part.results = 0;
         }
 }
 
@@ -164,12 +188,12 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(narrow_less_8,  1, NARROW, .bias = 8)           \
     X(narrow_mins,    1, NARROW, .has_mins = true)    \
     X(narrow_centred, 1, NARROW, .is_centred = true)  \
-    X(medium_less_16, 1, MEDIUM, .bias = 16)          \
-    X(medium_mins,    1, MEDIUM, .has_mins = true)    \
+    X(narrow_less_16, 1, NARROW, .bias = 16)          \
+    X(offset_mins,    1, NARROW, .bias = 16, .has_mins = true) \
     X(grid,           1, MEDIUM, .bias = GRID_BIAS)   \
     X(halves_mins,    2, NARROW, .has_mins = true)    \
     X(halves_less_4,  2, NARROW, .bias = 4)           \
-    X(halves_less_32, 2, MEDIUM, .bias = 32)          \
+    X(halves_less_32, 2, NARROW, .bias = 32)          \
     X(grid_halves,    2, MEDIUM, .bias = GRID_BIAS)   \
     X(halves_less_12, 2, NARROW, .bias = 12)          \
     X(wide_halves,    2, WIDE,   .bias = WIDE_FLIP)   \
@@ -180,14 +204,14 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_Q8_0,    q8_0,    SMALL_BLOCK, wide)           \
     X(TYPE_Q4_0,    q4_0,    SMALL_BLOCK, narrow_less_8)  \
     X(TYPE_Q4_1,    q4_1,    SMALL_BLOCK, narrow_mins)    \
-    X(TYPE_Q5_0,    q5_0,    SMALL_BLOCK, medium_less_16) \
-    X(TYPE_Q5_1,    q5_1,    SMALL_BLOCK, medium_mins)    \
+    X(TYPE_Q5_0,    q5_0,    SMALL_BLOCK, narrow_less_16) \
+    X(TYPE_Q5_1,    q5_1,    SMALL_BLOCK, offset_mins)    \
     X(TYPE_IQ4_NL,  iq4_nl,  SMALL_BLOCK, wide)           \
-    X(TYPE_MXFP4,   mxfp4,   SMALL_BLOCK, medium_less_16) \
+    X(TYPE_MXFP4,   mxfp4,   SMALL_BLOCK, narrow_less_16) \
     X(TYPE_Q2_K,    q2_k,    SUPER_BLOCK, halves_mins)    \
     X(TYPE_Q3_K,    q3_k,    SUPER_BLOCK, halves_less_4)  \
     X(TYPE_Q4_K,    q4_k,    SUPER_BLOCK, narrow_mins)    \
-    X(TYPE_Q5_K,    q5_k,    SUPER_BLOCK, medium_mins)    \
+    X(TYPE_Q5_K,    q5_k,    SUPER_BLOCK, offset_mins)    \
     X(TYPE_Q6_K,    q6_k,    SUPER_BLOCK, halves_less_32) \
     X(TYPE_IQ4_XS,  iq4_xs,  SUPER_BLOCK, wide)           \
     X(TYPE_IQ2_XXS, iq2_xxs, SUPER_BLOCK, grid)           \

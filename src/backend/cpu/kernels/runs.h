@@ -10,7 +10,7 @@
 
 enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_ROWS = 4, TILE_VECTORS = 2 };
 
-/* RUN weights of each lane's row: scale * (byte - bias), or scale * byte - min. */
+/* RUN weights of each lane's row: scale * (byte - bias) - min. */
 typedef struct {
     words bytes[RUN_WORDS];
     floats scales[2], mins[2]; /* for each part */
@@ -77,19 +77,13 @@ INLINE words spread_bits(words nibble, int to) {
 typedef ints tile_of_ints[TILE_ROWS][TILE_VECTORS];
 typedef floats tile_of_floats[TILE_ROWS][TILE_VECTORS];
 
-INLINE ints minus_sum_of(const input_run *x, run_shape shape, int part) {
-    return (ints)splat_word(shape.n_parts == 1 ? &x->minus_sum : &x->minus_half_sums[part]);
+INLINE const int32_t *offsets_of(const input_run *x, run_shape shape, int part) {
+    return shape.n_parts == 1 ? &x->offsets : &x->half_offsets[part];
 }
 
-INLINE ints start_of(const input_run *x, run_shape shape, int part) {
-    words minus_sum = (words)minus_sum_of(x, shape, part);
-#ifdef __x86_64__
-    /* Without this barrier, GCC multiplies a scalar and takes two more steps to make it a vector.
-     */
-    if (shape.bias)
-        __asm__("" : "+v"(minus_sum));
-#endif
-    return (ints)(minus_sum * (uint32_t)shape.bias);
+INLINE floats minus_sum_of(const input_run *x, run_shape shape, int part) {
+    return shape.n_parts == 1 ? splat(x->minus_sum)
+                              : to_floats(dot_begin(offsets_of(x, shape, part), 1, MEDIUM));
 }
 
 /* The exact dot products of one part of a run. */
@@ -98,7 +92,7 @@ INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
     const int n_words = RUN_WORDS / shape.n_parts;
     FOR_UNROLLED (int r = 0; r < n_rows; r++)
         FOR_UNROLLED (int v = 0; v < n_vectors; v++)
-            dots[r][v] = dot_begin(start_of(x[r], shape, part), shape.range);
+            dots[r][v] = dot_begin(offsets_of(x[r], shape, part), shape.bias, shape.range);
 #ifdef HAS_DOT_SQUARES
     if (n_vectors == TILE_VECTORS) { /* the run was unpacked */
         const ptrdiff_t first = (ptrdiff_t)part * n_words;
@@ -119,7 +113,7 @@ INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
                         dot_step(dots[r][v], w[v].bytes[word], x[r]->bytes, word, shape.range);
     FOR_UNROLLED (int r = 0; r < n_rows; r++)
         FOR_UNROLLED (int v = 0; v < n_vectors; v++)
-            dots[r][v] = dot_end(dots[r][v], start_of(x[r], shape, part), shape.range);
+            dots[r][v] = dot_end(dots[r][v], shape.range);
 }
 
 /* sums[r][v] += w[v] . x[r]. Every quantised product is a chain of these in the order of the runs,
@@ -132,7 +126,8 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
         dot_part(dots, w, n_vectors, x, n_rows, shape, part);
         FOR_UNROLLED (int r = 0; r < n_rows; r++) {
             FOR_UNROLLED (int v = 0; v < n_vectors; v++) {
-                const floats minus_sum = to_floats(minus_sum_of(x[r], shape, part));
+                const floats minus_sum =
+                    shape.has_mins || shape.is_centred ? minus_sum_of(x[r], shape, part) : splat(0);
                 const floats scale = w[v].scales[part];
                 floats dot = to_floats(dots[r][v]);
                 if (shape.is_centred)

@@ -2,26 +2,33 @@
  *
  * A word holds one F32 term or, where that doubles the rate, two of 16 bits: values i and i + LANES
  * of each 2 * LANES. Such a row is scaled to a length of SHORT_LIMIT, so no dot product of two rows
- * overflows, and a typical value is as precise as in F16. */
+ * overflows, and a typical value is as precise as in F16. On AMX the two are BF16, unscaled. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_TERMS_H
 #define GLOAM_BACKEND_CPU_KERNELS_TERMS_H
 
 #include "backend/cpu/kernels/floats.h"
+#include "backend/cpu/kernels/strips.h"
+
+#ifdef HAS_TILES
+#include "backend/cpu/kernels/amx.h"
+#endif
 
 enum {
     SHORT_LIMIT = 32767,
-    TERM_ROWS = 5, /* and STRIP_VECTORS: the sums that fit the registers */
-    STRIP_VECTORS = N_REGISTERS / 8,
-    STRIP = STRIP_VECTORS * LANES
+    TERM_ROWS = 5 /* Their sums with a strip fit the registers. */
 };
 
 INLINE bool is_paired(const term_rows *rows) {
 #ifdef HAS_DOT_SHORTS
-    return !rows->exact;
+    return rows->type != TERMS_F32;
 #else
     (void)rows;
     return false;
 #endif
+}
+
+INLINE bool is_scaled(const term_rows *rows) {
+    return is_paired(rows) && rows->type == TERMS_INT16;
 }
 
 /* Only one of the two is ever used. Kept in one vector, they would be copied at every step. */
@@ -48,7 +55,12 @@ INLINE words join_shorts(words low, words high) {
     return (low & 0xFFFF) | high << 16;
 }
 
-INLINE floats round_pair(floats first, floats second, float factor) {
+INLINE floats round_pair(floats first, floats second, float factor, bool scaled) {
+#ifdef HAS_TILES
+    if (!scaled)
+        return round_pair_to_bf16(first, second);
+#endif
+    (void)scaled;
     return (floats)join_shorts((words)multiply_add(first, splat(factor), splat(ROUNDER)),
                                (words)multiply_add(second, splat(factor), splat(ROUNDER)));
 }
@@ -82,17 +94,17 @@ INLINE float length_of(tensor_type type, const void *row, int32_t n) {
 }
 
 INLINE void set_terms_as(const term_rows *rows, int32_t row, tensor_type type, const void *values) {
-    const bool paired = is_paired(rows);
+    const bool paired = is_paired(rows), scaled = is_scaled(rows);
     const int32_t n = rows->width;
-    const float length = paired ? length_of(type, values, n) : 0, factor = short_factor(length);
-    rows->scales[row] = paired ? length * (1.0F / SHORT_LIMIT) : 1;
+    const float length = scaled ? length_of(type, values, n) : 0, factor = short_factor(length);
+    rows->scales[row] = scaled ? length * (1.0F / SHORT_LIMIT) : 1;
     float *terms = rows->terms + row * rows->stride;
     for (int32_t i = 0; i < n; i += STRIP) {
         floats strip[STRIP_VECTORS];
         load_strip(strip, type, values, i, n);
         if (paired)
             FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v += 2, terms += LANES)
-                store(terms, round_pair(strip[v], strip[v + 1], factor));
+                store(terms, round_pair(strip[v], strip[v + 1], factor, scaled));
         else
             FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++, terms += LANES)
                 store(terms, strip[v]);
@@ -106,17 +118,6 @@ static void set_terms(const term_rows *rows, int32_t row, tensor_type type, cons
         set_terms_as(rows, row, TYPE_F32, values);
 }
 
-/* out[r][c] += scale of row r * column_scales[c] * (n_words of row r . column c of the strip) */
-typedef struct {
-    float *out;
-    size_t out_stride;
-    const term_rows *rows;
-    int32_t first_word, n_words;
-    const words *strip;         /* [n_words, STRIP_VECTORS] */
-    const float *column_scales; /* or NULL */
-    key_list *later;
-} strip_product;
-
 INLINE void multiply_terms(const strip_product *p, ptrdiff_t first, int n_rows, bool paired) {
     const size_t stride = p->rows->stride;
     const float *row = p->rows->terms + first * stride + p->first_word, *end = row + p->n_words;
@@ -128,11 +129,7 @@ INLINE void multiply_terms(const strip_product *p, ptrdiff_t first, int n_rows, 
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
             sums[r][v] = (term_sums){{0}, {0}};
     for (const words *strip = p->strip; row < end; row++, strip += STRIP_VECTORS) {
-        if (key < later->n_keys) { /* a line a step, since a burst of them stalls the arithmetic */
-            prefetch((uintptr_t)later->rows[key] + at);
-            at = at + CACHE_LINE < later->row_bytes ? at + CACHE_LINE : 0;
-            key += at == 0;
-        }
+        prefetch_keys(later, &key, &at);
         FOR_UNROLLED (int r = 0; r < n_rows; r++) {
             const words term = splat_word(row + r * stride);
             FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
@@ -165,6 +162,12 @@ INLINE void multiply_strip_as(const strip_product *p, bool paired) {
 }
 
 static void multiply_strip(const strip_product *p) {
+#ifdef HAS_TILES
+    if (p->rows->type == TERMS_BF16) {
+        multiply_strip_on_tiles(p);
+        return;
+    }
+#endif
     if (is_paired(p->rows))
         multiply_strip_as(p, true);
     else

@@ -17,7 +17,7 @@ INLINE words trellis_pair(words start, int first) {
         dot_step(zero, start * (factor * TRELLIS_MULTIPLIER) & TRELLIS_MASK, ones, 0, NARROW);
     const ints both =
         dot_step((ints)((words)second << 8), start * factor & TRELLIS_MASK, ones, 0, NARROW);
-    return (words)dot_end(both, zero, NARROW);
+    return (words)dot_end(both, NARROW);
 }
 
 /* Sets the words of a run that come from seed `index`, of `n_words` each. */

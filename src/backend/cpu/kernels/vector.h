@@ -3,7 +3,8 @@
  *
  * LANES counts the floats in a vector, and N_REGISTERS the vectors in the processor. WIDE_FLIP is
  * 0x80 where dot_step takes any unsigned byte as a weight, and 0 where wide weights stay signed.
- * On x86, HAS_PERMUTES brings in permutes.h, and HAS_IQ3_GATHERS iq3_gathers.h. */
+ * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS avx2_dots.h, and
+ * HAS_IQ3_GATHERS iq3_gathers.h. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 #define GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 
@@ -43,7 +44,7 @@ enum { NO_BYTE = 0x80 };
 
 /* How large a run's weights are, which decides how their products can be added up. */
 typedef enum {
-    NARROW, /* unsigned; the weights that share a scale sum to at most 512 */
+    NARROW, /* 0 to 127; those that share a scale lie at most 512 from the bias in all */
     MEDIUM, /* 0 to 127 */
     WIDE    /* any signed byte, XORed with WIDE_FLIP */
 } byte_range;
@@ -76,10 +77,12 @@ INLINE words gather_words(const void *table, words indices);
 #endif
 
 /* A dot product of bytes: each step adds, in each lane, four weights times the four inputs of
- * `word`. */
-INLINE ints dot_begin(ints start, byte_range);
+ * `word`. It begins at `bias` times minus the inputs' sum. That comes as a word of offsets, made
+ * from the sums of the inputs that meet the first and the last two weights of each step. */
+INLINE int32_t make_offsets(int16_t first, int16_t last);
+INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range);
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word, byte_range);
-INLINE ints dot_end(ints sums, ints start, byte_range);
+INLINE ints dot_end(ints sums, byte_range);
 
 #ifdef HAS_DOT_SQUARES
 /* Puts two words of weights in the form that dot_squares takes. */
@@ -119,6 +122,28 @@ INLINE words splat_word(const void *from) {
     memcpy(&word, from, sizeof word);
     return word + (words){0};
 }
+
+#ifndef ADDS_IN_PAIRS
+INLINE int32_t make_offsets(int16_t first, int16_t last) {
+    return -(first + last);
+}
+
+INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range range) {
+    (void)range;
+    words minus_sum = splat_word(offsets);
+#ifdef __x86_64__
+    /* Without this barrier, GCC multiplies a scalar and takes two more steps to make a vector. */
+    if (bias)
+        __asm__("" : "+v"(minus_sum));
+#endif
+    return (ints)(minus_sum * (uint32_t)bias);
+}
+
+INLINE ints dot_end(ints sums, byte_range range) {
+    (void)range;
+    return sums;
+}
+#endif
 
 INLINE floats load(const void *from) {
     floats v;
@@ -181,6 +206,15 @@ static void list_rows(const uint8_t *rows[PANEL], const panel *weights) {
 /* Into the second-level cache. The address is an integer because it may lie past the data's end. */
 INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
+}
+
+INLINE void prefetch_to_write(uintptr_t address) {
+#ifdef __x86_64__
+    /* GCC emits it only under a flag, though every x86-64 processor runs or ignores it. */
+    __asm__("prefetchw (%0)" ::"r"(address));
+#else
+    __builtin_prefetch((const void *)address, 1);
+#endif
 }
 
 /* How far each of prefetch_part's streams moves in a step. */

@@ -42,6 +42,14 @@ void os_release_pages(void *pages, size_t bytes) {
         munmap(pages, MAX(bytes, 1));
 }
 
+void os_prefer_huge_pages(const void *pages, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    madvise((void *)pages, bytes, MADV_HUGEPAGE);
+#else
+    (void)pages, (void)bytes;
+#endif
+}
+
 void os_let_heaps_shrink(void) {
 #ifdef __GLIBC__
     mallopt(M_MXFAST, 0); /* Otherwise small blocks do not merge when they are freed. */

@@ -31,6 +31,11 @@ void os_release_pages(void *pages, size_t bytes) {
         VirtualFree(pages, 0, MEM_RELEASE);
 }
 
+/* Windows gives large pages only to a privileged process, and never for a file. */
+void os_prefer_huge_pages(const void *pages, size_t bytes) {
+    (void)pages, (void)bytes;
+}
+
 /* Windows' heap returns free pages by itself. */
 void os_let_heaps_shrink(void) {}
 void os_trim_heaps(void) {}
