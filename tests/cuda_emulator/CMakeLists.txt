@@ -3,10 +3,16 @@ enable_language(CXX)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 set(cxx_flags -std=gnu++17 -mf16c -fno-strict-aliasing -fcf-protection=none -Wno-unknown-pragmas
               -Wno-narrowing)
-add_library(emulated_cuda OBJECT ${PROJECT_SOURCE_DIR}/src/backend/open.c emulator.cpp ${cuda_sources})
+add_library(emulated_cuda OBJECT ${PROJECT_SOURCE_DIR}/src/backend/open.c emulator.cpp
+                                 tensor_cores.cpp ${cuda_sources})
 target_include_directories(emulated_cuda BEFORE PRIVATE .)
 target_compile_definitions(emulated_cuda PRIVATE GLOAM_CUDA)
 target_compile_options(emulated_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER) # ccache does not cache what uses a precompiled header.
+  target_precompile_headers(emulated_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/precompiled.h>)
+endif()
+set_source_files_properties(tensor_cores.cpp PROPERTIES COMPILE_OPTIONS -mfma SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(emulated_cuda PUBLIC test_support fibers)
 
 # Single operations, and whole passes of the smallest models.

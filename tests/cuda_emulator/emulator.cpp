@@ -12,6 +12,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 alignas(1024) uint8_t shared[SHARED_LIMIT];
+uint8_t *warp_board;
 
 namespace {
 
@@ -34,29 +35,32 @@ const std::function<void()> *kernel;
 
 /* Two in turn: some lanes write the next meeting's while others still read the last one's. */
 alignas(64) uint8_t boards[2][2048];
-unsigned meeting;
+unsigned warp_end; /* The first thread after the running warp. */
+
+/* The warp's first thread from `first` on that can run, or NULL if there is none. */
+fiber next_fiber(unsigned first) {
+    for (unsigned i = first; i < warp_end; i++)
+        if (threads[i].state == Thread::READY)
+            return threadIdx.x = i, threads[i].place;
+    return nullptr;
+}
 
 void live() {
     for (Thread &self = threads[threadIdx.x];;) {
         (*kernel)();
         self.committed.clear();
         self.state = Thread::ENDED;
-        fiber_switch(&self.place, scheduler);
+        warp_meet();
     }
 }
 
+/* Each lane hands over to the next, which waits at the same call, so the processor predicts the
+ * return. Only the last lane comes back here. */
 void run_warp(unsigned first) {
-    const unsigned end = min(first + 32, blockDim.x);
-    for (bool ran = true; ran; meeting++) {
-        ran = false;
-        for (unsigned i = first; i < end; i++) {
-            if (threads[i].state != Thread::READY)
-                continue;
-            threadIdx.x = i, ran = true;
-            if (!threads[i].place)
-                threads[i].place = fiber_create(threads[i].stack, sizeof threads[i].stack, live);
-            fiber_switch(&scheduler, threads[i].place);
-        }
+    warp_end = min(first + 32, blockDim.x);
+    while (fiber lane = next_fiber(first)) {
+        warp_board = boards[warp_board == boards[0]];
+        fiber_switch(&scheduler, lane);
     }
 }
 
@@ -78,6 +82,10 @@ void run_block() {
     } while (resume_threads(Thread::WAITING) || resume_threads(Thread::AT_BARRIER));
 }
 
+bool is_untouched(const uint8_t *bytes, size_t n) {
+    return n == 0 || (bytes[0] == 0xFF && memcmp(bytes, bytes + 1, n - 1) == 0);
+}
+
 } // namespace
 
 void run_grid(dim3 grid, unsigned n_threads, size_t shared_bytes,
@@ -85,23 +93,23 @@ void run_grid(dim3 grid, unsigned n_threads, size_t shared_bytes,
     assert(grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
     assert(n_threads && n_threads <= 1024 && shared_bytes <= SHARED_LIMIT);
     gridDim = grid, blockDim = n_threads, kernel = &body;
+    for (Thread *thread = threads; thread < threads + n_threads; thread++)
+        if (!thread->place)
+            thread->place = fiber_create(thread->stack, sizeof thread->stack, live);
     const size_t guarded = min<size_t>(shared_bytes + 4096, SHARED_LIMIT);
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
             for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) {
                 memset(shared, 0xFF, guarded); /* NaN, as F16 and as F32 */
                 run_block();
-                assert(std::all_of(shared + shared_bytes, shared + guarded,
-                                   [](uint8_t byte) { return byte == 0xFF; }));
+                assert(is_untouched(shared + shared_bytes, guarded - shared_bytes));
             }
 }
 
-uint8_t *warp_board() {
-    return boards[meeting % 2];
-}
-
 void warp_meet() {
-    fiber_switch(&threads[threadIdx.x].place, scheduler);
+    fiber *own = &threads[threadIdx.x].place;
+    fiber next = next_fiber(threadIdx.x + 1);
+    fiber_switch(own, next ? next : scheduler);
 }
 
 void block_meet() {

@@ -48,7 +48,7 @@ extern uint8_t shared[SHARED_LIMIT];
 void run_grid(dim3 grid, unsigned n_threads, size_t shared_bytes, const std::function<void()> &);
 
 /* Lanes write to the board, meet, and then read it. */
-uint8_t *warp_board();
+extern uint8_t *warp_board;
 void warp_meet();
 void block_meet();
 void let_other_warps_run();
@@ -58,10 +58,21 @@ void commit_copies();
 void finish_copies(size_t n_pending);
 void finish_oldest_copies();
 
+/* These add a product to the calling lane's share of c. An operand of 64 bits is the descriptor of
+ * a matrix in shared memory, and `n` counts the columns of b. */
+void mma(float *c, uint4 a, uint32_t b0, uint32_t b1);
+void wgmma(float *c, uint4 a, uint64_t b, int n, bool transposed);
+void wgmma(float *c, uint64_t a, uint64_t b, int n, bool transposed);
+
+inline uint32_t nibbles_to_bytes(uint32_t nibbles) {
+    const uint32_t pairs = (nibbles & 0xFF) | (nibbles & 0xFF00) << 8;
+    return (pairs | pairs << 4) & 0x0F0F0F0F;
+}
+
 /* Every lane's value. */
 template <class T>
 const T *gather(T own) {
-    T *all = (T *)warp_board();
+    T *all = (T *)warp_board;
     all[threadIdx.x % 32] = own;
     warp_meet();
     return all;
@@ -121,11 +132,10 @@ T __ldg(const T *from) {
 #define __uint_as_float(x) __builtin_bit_cast(float, (uint32_t)(x))
 
 inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
-    const uint64_t bytes = a | (uint64_t)b << 32;
-    uint32_t picked = 0;
-    for (int i = 0; i < 4; i++)
-        picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
-    return picked;
+    using Words = uint32_t __attribute__((vector_size(16)));
+    using Bytes = char __attribute__((vector_size(16)));
+    const Words indices = {emulator::nibbles_to_bytes(selector) & 0x07070707};
+    return ((Words)__builtin_ia32_pshufb128((Bytes)Words{a, b}, (Bytes)indices))[0];
 }
 inline float rsqrtf(float x) {
     return 1 / sqrtf(x);

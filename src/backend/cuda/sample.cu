@@ -6,7 +6,12 @@
 
 namespace {
 
-constexpr int N_SLICES = 64;
+constexpr int N_SLICES = 64, SLICE_THREADS = 512;
+
+/* A small vocabulary leaves the later slices empty, and they are not launched. */
+HOST_DEVICE int slices_in_use(const sample_op &s) {
+    return MIN(CEIL_DIV(s.n_candidates, SLICE_THREADS), N_SLICES);
+}
 
 /* A score in the high half and the token's complement in the low: the best is the largest. */
 using Candidate = unsigned long long;
@@ -105,7 +110,9 @@ __global__ void __launch_bounds__(1024) decide(sample_op s, const Slice *slices)
     const Row row(s, blockIdx.x);
     static_assert(N_SLICES == 64, "each lane reads two");
     slices += blockIdx.x * N_SLICES + lane_index();
-    const Slice a = slices[0], b = slices[32];
+    const int n_left = slices_in_use(s) - lane_index();
+    const Slice empty = {0, -INFINITY, 0, 0};
+    const Slice a = n_left > 0 ? slices[0] : empty, b = n_left > 32 ? slices[32] : empty;
     const float highest = warp_reduce(fmaxf(a.highest, b.highest), Larger());
     const auto rescored = [&](Candidate best) {
         return best ? row.candidate(token_of(best), row.logits[token_of(best)], highest) : 0;
@@ -146,6 +153,7 @@ size_t sample_bytes(const backend *, const op *o) {
 void run_sample(backend *base, const op *o) {
     Device &device = device_of(base);
     auto *slices = (Slice *)device.scratch;
-    device.launch(survey, dim3(N_SLICES, o->n_rows), 512, 0, o->sample, slices);
+    device.launch(survey, dim3(slices_in_use(o->sample), o->n_rows), SLICE_THREADS, 0, o->sample,
+                  slices);
     device.launch(decide, o->n_rows, 1024, 0, o->sample, slices);
 }

@@ -44,12 +44,11 @@ DEVICE Halves second_twice(Halves a) {
 DEVICE uint32_t blend_bits(uint32_t a, uint32_t b, uint32_t mask) {
     return (a & mask) | (b & ~mask);
 }
-[[gnu::noinline]] DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
-    uint32_t picked = __byte_perm(a, b, selector);
-    for (int i = 0; i < 4; i++)
-        if (selector >> 4 * i & 8)
-            picked = picked >> 8 * i & 128 ? picked | 255U << 8 * i : picked & ~(255U << 8 * i);
-    return picked;
+/* A selector's fourth bit replaces the byte with its sign. */
+DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+    const uint32_t picked = __byte_perm(a, b, selector);
+    const uint32_t is_sign = (emulator::nibbles_to_bytes(selector) >> 3 & 0x01010101) * 255;
+    return blend_bits((picked >> 7 & 0x01010101) * 255, picked, is_sign);
 }
 DEVICE float fast_exp2(float x) {
     return exp2f(x);
@@ -239,73 +238,8 @@ template <bool TRANSPOSED = false>
     return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-namespace emulator {
-
-/* Sixteen values along the dimension that a product sums over. */
-struct Line {
-    float values[16];
-
-    void put(Halves low, Halves high) {
-        ((float2 *)values)[threadIdx.x % 4] = halves_to_floats(low);
-        ((float2 *)values)[threadIdx.x % 4 + 4] = halves_to_floats(high);
-    }
-    float dot(const Line &other) const {
-        const __m128 *a = (const __m128 *)values, *b = (const __m128 *)other.values;
-        const __m128 sum = a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
-        return sum[0] + sum[1] + sum[2] + sum[3];
-    }
-} __attribute__((aligned(16)));
-
-/* Row `row` of the operand that a descriptor names, plain or with a 128-byte swizzle. */
-inline Line described_line(uint64_t descriptor, int row, bool transposed) {
-    const bool swizzled = descriptor >> 62 == 1;
-    assert(swizzled || (descriptor >> 62 == 0 && !transposed));
-    const auto field = [&](int first) { return (int)(descriptor >> first & 0x3FFF) * 16; };
-    const int start = field(0), leading = field(16), stride = field(32);
-    Line line;
-    for (int k = 0; k < 16; k++) {
-        const int at =
-            start + (transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                : row / 8 * stride + row % 8 * 128 + k * 2);
-        const int plain = start + row / 8 * stride + k / 8 * leading + row % 8 * 16 + k % 8 * 2;
-        line.values[k] =
-            widen(*(const uint16_t *)(shared + (swizzled ? at ^ (at >> 3 & 0x70) : plain)))[0];
-    }
-    return line;
-}
-
-/* With the 16 rows of a and 8 columns of b on the board. */
-inline void accumulate(float *c, const Line *lines) {
-    warp_meet();
-    for (int i = 0; i < 4; i++)
-        c[i] +=
-            lines[threadIdx.x % 32 / 4 + i / 2 * 8].dot(lines[16 + threadIdx.x % 4 * 2 + i % 2]);
-}
-
-inline Line *post(uint4 a) {
-    Line *lines = (Line *)warp_board();
-    lines[threadIdx.x % 32 / 4].put(a.x, a.z);
-    lines[threadIdx.x % 32 / 4 + 8].put(a.y, a.w);
-    return lines;
-}
-
-/* c += a b for the warp's 16 rows, of which this lane has `a`, and n columns. */
-[[gnu::noinline]] inline void multiply_described(float *c, const Line (&a)[2], uint64_t b, int n,
-                                                 bool transposed) {
-    for (int first = 0; first < n; first += 32) {
-        const int own = std::min<int>(first + threadIdx.x % 32, n - 1);
-        const Line *columns = gather(described_line(b, own, transposed));
-        for (int i = 0; i < std::min(16, (n - first) / 2); i++)
-            c[first / 2 + i] += a[i / 2 % 2].dot(columns[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2]);
-    }
-}
-
-} // namespace emulator
-
-[[gnu::noinline]] DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
-    emulator::Line *lines = emulator::post(a);
-    lines[16 + threadIdx.x % 32 / 4].put(b0, b1);
-    emulator::accumulate(c, lines);
+DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
+    emulator::mma(c, a, b0, b1);
 }
 
 constexpr bool HAS_WGMMA = true;
@@ -322,19 +256,13 @@ template <int N>
 DEVICE void take_registers() {}
 
 template <int N, bool TRANSPOSED = false, bool ADDS = true>
-[[gnu::noinline]] void wgmma(float *c, uint4 a, uint64_t b) {
+void wgmma(float *c, uint4 a, uint64_t b) {
     if (!ADDS)
         std::fill_n(c, N / 2, 0.0F);
-    const emulator::Line *lines = emulator::post(a);
-    emulator::warp_meet();
-    const int g = threadIdx.x % 32 / 4;
-    emulator::multiply_described(c, {lines[g], lines[g + 8]}, b, N, TRANSPOSED);
+    emulator::wgmma(c, a, b, N, TRANSPOSED);
 }
 
 template <int N, bool TRANSPOSED = false>
 DEVICE void wgmma(float *c, uint64_t a, uint64_t b) {
-    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    emulator::multiply_described(
-        c, {emulator::described_line(a, row, false), emulator::described_line(a, row + 8, false)},
-        b, N, TRANSPOSED);
+    emulator::wgmma(c, a, b, N, TRANSPOSED);
 }
