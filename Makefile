@@ -18,6 +18,7 @@
 #   make wheel      the Python package, in build/package
 #   make windows    gloam.exe and its zip, in build/windows, on Debian or Ubuntu
 #   make windows-check    its tests under Wine; `make windows-quick` has only those of base/os
+#   make arm64-check      every small case of the NEON kernels under QEMU, where `make test` has most
 #   make metal-check      on a Mac, checks and times every Metal kernel
 #   make metal-emulator   build/metal-emulator/gloam, whose Metal kernels run on the CPU
 
@@ -42,7 +43,7 @@ configure_windows = PKG_CONFIG_PATH= \
 	-DCMAKE_PREFIX_PATH=$(WINDOWS)/libraries $(CMAKE_FLAGS) -DGLOAM_CUDA=OFF
 
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
-.PHONY: client-check mpi metal-check metal-emulator installed-files install package wheel clean
+.PHONY: arm64-check client-check mpi metal-check metal-emulator installed-files install package wheel clean
 .PHONY: windows windows-check windows-quick
 .NOTPARALLEL:
 
@@ -71,6 +72,11 @@ metal-check: gloam
 	$(BUILD)/gloam check --backend metal
 	$(BUILD)/gloam check demo --backend metal
 	$(BUILD)/gloam check --time --backend metal
+
+arm64-check:
+	@tools/setup.sh build test
+	@$(configure) -DGLOAM_TESTS=ON >/dev/null
+	@cmake --build $(BUILD) -j $(JOBS) --target arm64_check
 
 metal-emulator:
 	@tools/setup.sh build test

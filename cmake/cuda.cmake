@@ -40,6 +40,7 @@ find_package(CUDAToolkit REQUIRED)
 option(GLOAM_CUDA_QUICK "Only see that the kernels compile, for Turing and Hopper" OFF)
 if(GLOAM_CUDA_QUICK)
   set(GLOAM_CUDA_TARGETS sm_75 sm_90a)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O0") # This is the level of the host's code alone.
   if(nvcc_version VERSION_GREATER_EQUAL 13)
     list(APPEND nvcc_flags --Ofast-compile=max)
   endif()

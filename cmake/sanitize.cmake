@@ -1,20 +1,24 @@
-# AddressSanitizer and UndefinedBehaviorSanitizer on everything.
-add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+# AddressSanitizer and UndefinedBehaviorSanitizer on everything. Warnings are left to the plain
+# build, since instrumented code sets off false ones.
+add_compile_options(-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=address,undefined)
 
-# Fully instrumented kernels are ten times slower, and the tests of whole models spend their time in
-# this machine's best set. So that set keeps its sums in registers, and loses the checks that would
-# prevent it. Its loads and stores are still checked, and the other sets, which are the same source,
-# have every check.
+# Fully instrumented kernels are ten times slower, and whole models spend their time in this
+# machine's best set. So in the library, only that set's stores are checked. The tests of kernels
+# link a copy with every check (tests/CMakeLists.txt).
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   include(CheckCSourceRuns)
   check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"avx512vnni\"); }"
                       host_has_avx512)
-  set(best avx2)
   if(host_has_avx512)
-    set(best avx512)
+    set(best_kernels avx512)
+  else()
+    set(best_kernels avx2)
+    # These can never run here.
+    set_property(SOURCE src/backend/cpu/kernels/avx512.c APPEND PROPERTY COMPILE_OPTIONS
+      -O0 -g0 -fno-sanitize=all)
   endif()
-  set_property(SOURCE src/backend/cpu/kernels/${best}.c APPEND PROPERTY COMPILE_OPTIONS
-    -DKEEP_SPECIALISED -fno-sanitize-address-use-after-scope
-    -fno-sanitize=null,alignment,object-size,pointer-overflow,bounds)
+  set_property(SOURCE src/backend/cpu/kernels/${best_kernels}.c APPEND PROPERTY COMPILE_OPTIONS
+    -O2 -DKEEP_SPECIALISED -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
+    --param=asan-instrument-reads=0 --param=asan-stack=0)
 endif()

@@ -19,14 +19,24 @@ target_sources(test_registry PRIVATE ../src/backend/open.c)
 target_compile_definitions(test_registry PRIVATE GLOAM_CUDA GLOAM_METAL)
 target_link_libraries(test_request_tables PRIVATE gloam_server)
 
-# These run whole models on ref, whose two innermost loops are nine times slower under the
+# These spend their time in the reference, whose two innermost loops are nine times slower under the
 # sanitizers. They get plain copies of those files; every other program checks them in full.
 if(GLOAM_SANITIZE)
   add_library(plain_arithmetic OBJECT ../src/ops/reference.c ../src/quant/decode.c)
   target_compile_options(plain_arithmetic PRIVATE -O3 -fno-sanitize=all)
   target_link_libraries(plain_arithmetic PRIVATE gloam_core)
-  foreach(name batches check_model goldens regions speculation)
+  foreach(name batches check_model goldens kernels regions speculation suite_catches)
     target_link_libraries(test_${name} PRIVATE plain_arithmetic)
+  endforeach()
+endif()
+
+# The library's copy of the best kernels has only some of the checks (cmake/sanitize.cmake).
+if(best_kernels)
+  add_library(checked_kernels OBJECT ../src/backend/cpu/kernels/${best_kernels}.c)
+  target_compile_options(checked_kernels PRIVATE ${${best_kernels}_flags})
+  target_link_libraries(checked_kernels PRIVATE gloam_core)
+  foreach(name kernels cpu grouped hybrid)
+    target_link_libraries(test_${name} PRIVATE checked_kernels)
   endforeach()
 endif()
 

@@ -26,7 +26,13 @@ add_custom_target(arm64_conform ALL DEPENDS conform)
 
 # Each processor has only what its variant needs, so a newer instruction would stop the test.
 # The two NEON sets differ only in the product of several inputs, which decode cases reach too.
-add_test(NAME arm64_i8mm COMMAND ${ARM64_QEMU} -cpu max conform i8mm)
-add_test(NAME arm64_dotprod COMMAND ${ARM64_QEMU} -cpu neoverse-n1 conform dotprod "project decode")
-add_test(NAME arm64_portable COMMAND ${ARM64_QEMU} -cpu cortex-a53 conform portable "project decode Q4_K")
+add_test(NAME arm64_i8mm COMMAND ${ARM64_QEMU} -cpu max conform i8mm 12)
+add_test(NAME arm64_dotprod COMMAND ${ARM64_QEMU} -cpu neoverse-n1 conform dotprod 12 "project decode")
+add_test(NAME arm64_portable COMMAND ${ARM64_QEMU} -cpu cortex-a53 conform portable 12 "project decode Q4_K")
 set_tests_properties(arm64_i8mm PROPERTIES COST 10)
+
+# Those leave out the longer cases, which have more rows of the same kernels. This runs them too.
+add_custom_target(arm64_check USES_TERMINAL
+  COMMAND ${ARM64_QEMU} -cpu max conform i8mm inf
+  COMMAND ${ARM64_QEMU} -cpu neoverse-n1 conform dotprod inf)
+add_dependencies(arm64_check arm64_conform)
