@@ -32,7 +32,7 @@ MPI ?= $(if $(wildcard $(BUILD)/gloam-mpi),ON,OFF)
 JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 CMAKE_FLAGS ?=
 VENV ?= $(BUILD)/venv
-FUZZ ?= gguf safetensors tokenizer calls schema grammar request cache
+FUZZ ?= gguf safetensors tokenizer calls schema grammar request cache image
 FUZZ_SECONDS ?= 600
 WINDOWS = $(abspath $(BUILD))/windows
 

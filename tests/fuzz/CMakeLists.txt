@@ -1,5 +1,5 @@
 # With GLOAM_FUZZ these are libFuzzer's programs; without it they only replay their seeds.
-set(targets gguf safetensors tokenizer calls schema grammar request cache)
+set(targets gguf safetensors tokenizer calls schema grammar request cache image)
 
 add_library(fuzz_support STATIC support.c)
 target_include_directories(fuzz_support PUBLIC ..)
@@ -35,7 +35,7 @@ endforeach()
 
 # Counting the branches of arithmetic would only slow the search.
 file(GLOB_RECURSE guiding ${PROJECT_SOURCE_DIR}/src/*.c)
-list(FILTER guiding INCLUDE REGEX "/src/(format|text|model|engine|runtime|server)/")
+list(FILTER guiding INCLUDE REGEX "/src/(format|text|model|engine|runtime|server|vision)/")
 set_property(SOURCE ${guiding} DIRECTORY ${PROJECT_SOURCE_DIR}
   APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 

@@ -4,6 +4,7 @@
 Usage: seeds.py FOLDER
 """
 
+import base64
 import itertools
 import json
 import re
@@ -157,6 +158,21 @@ def cache() -> Seeds:
         yield f"damage-{damage}", page(0) + page(1, damage=damage)
 
 
+def image() -> Seeds:
+    """Five pixels by three, with EXIF data that turns them."""
+    files = {
+        "png": "iVBORw0KGgoAAAANSUhEUgAAAAUAAAADCAYAAABbNsX4AAAAGmVYSWZNTQAqAAAACAABARIAAwAAAA"
+        "EABgAAAAAAANZnS2kAAAAUSURBVHicY+Tk5ORkQANM6AI4BQEJfgAqIKc8FAAAAABJRU5ErkJggg==",
+        "jpeg": "/9j/4AAQSkZJRgABAQAAAQABAAD/4QAiRXhpZgAATU0AKgAAAAgAAQESAAMAAAABAAYAAAAAAAD/2w"
+        "BDAP//////////////////////////////////////////////////////////////////////////"
+        "////////////wAALCAADAAUBAREA/8QAFAABAAAAAAAAAAAAAAAAAAAAA//EABQQAQAAAAAAAAAAAA"
+        "AAAAAAAAD/2gAIAQEAAD8AN//Z",
+        "webp": "UklGRlIAAABXRUJQVlA4WAoAAAAYAAAABAAAAgAAVlA4TBEAAAAvBIAAEAfQhCY0oQmBiOh/AABFWE"
+        "lGGgAAAE1NACoAAAAIAAEBEgADAAAAAQAGAAAAAAAA",
+    }
+    return ((name, base64.b64decode(text)) for name, text in files.items())
+
+
 # Each target's seeds, and the sources whose string literals make its dictionary.
 TARGETS = {
     gguf: "format/gguf*.c model/*.c text/tokenizer/tokenizer.c text/tokenizer/splitter.c",
@@ -168,6 +184,7 @@ TARGETS = {
     request: "server/*_request.c server/shared_fields.c server/content.c server/tools.c "
     "text/chat/chat.c text/tokenizer/tags.c",
     cache: "server/store.c",
+    image: "vision/*.c",
 }
 
 
