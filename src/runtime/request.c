@@ -150,14 +150,30 @@ float *request_logits(const runtime_request *self) {
 }
 
 /* A prompt has a checkpoint at every multiple of CHECKPOINT_INTERVAL. The end of a long last
- * message, where edits are likely, has one at every multiple of EDIT_INTERVAL. */
-enum { CHECKPOINT_INTERVAL = 8192, EDIT_INTERVAL = 512, EDITABLE_TOKENS = 8 * EDIT_INTERVAL };
+ * message, where edits are likely, has one at every multiple of EDIT_INTERVAL. A page keeps only
+ * its first checkpoint, so those that are kept can lie a page further apart, which makes 512. */
+enum { CHECKPOINT_INTERVAL = 8192, EDIT_INTERVAL = 512 - PAGE_ROWS, EDITABLE_TOKENS = 4032 };
+
+/* The first few tokens cost less to read again than the later checkpoint of their page. */
+enum { LEAST_CHECKPOINT = 32 };
+
+/* Another question about the same picture should not encode it again. Checkpoints that would take
+ * its page move to that page's start. */
+static gloam_status add_image_checkpoint(runtime_request *self, gloam_error *error) {
+    const image_entry *last = &self->images.at[self->images.count - 1];
+    const int32_t end = last->position + last->image->summary.n_tokens;
+    const int32_t page_start = (end - 1) / PAGE_ROWS * PAGE_ROWS;
+    for (size_t i = 0; i < self->checkpoints.count; i++)
+        if (self->checkpoints.ids[i] > page_start && self->checkpoints.ids[i] < end)
+            self->checkpoints.ids[i] = page_start;
+    return token_list_append(&self->checkpoints, &end, 1, error);
+}
 
 /* A later prompt is likely to differ from this one from the end of a message on, and a stop token
  * marks such an end. */
 static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) {
     self->checkpoints.count = 0;
-    for (int32_t i = 0; i < self->n_prompt; i++)
+    for (int32_t i = LEAST_CHECKPOINT; i < self->n_prompt; i++)
         if (tokenizer_is_stop(self->constraints.tokenizer, self->tokens.ids[i]))
             TRY(token_list_append(&self->checkpoints, &i, 1, error));
     /* Each one ends a chunk, so only the first, after the system prompt, and the last are kept. */
@@ -171,7 +187,7 @@ static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) 
     const int32_t start = MAX(last_start + 1, self->n_prompt - EDITABLE_TOKENS);
     for (int32_t i = ROUND_UP(start, EDIT_INTERVAL); i < self->n_prompt; i += EDIT_INTERVAL)
         TRY(token_list_append(&self->checkpoints, &i, 1, error));
-    return GLOAM_OK;
+    return self->images.count > 0 ? add_image_checkpoint(self, error) : GLOAM_OK;
 }
 
 int32_t request_next_checkpoint(const runtime_request *self, int32_t position) {

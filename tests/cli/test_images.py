@@ -22,6 +22,7 @@ GOLDEN = read_json("goldens/tiny-next.json")["images"][0]
 PADDED = DATA / "goldens" / GOLDEN["file"]
 RUN = ("-p", GOLDEN["question"], "-n", 8, "--temp", 0, "--backend", "cpu", "-t", 1, "-c", 128)
 ORIENTATION = 0x112
+N_AFTER_IMAGE = 5  # The tokens of the question "What?" and of the template.
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +62,10 @@ def part(file):
     return {"type": "image_url", "image_url": {"url": url_of(file)}}
 
 
-def look(server, *files, **settings):
+def look(server, *files, question="What?", **settings):
     """The first token's log-probabilities, which tell any two pictures apart, and the number of
-    tokens computed. The question reaches a second page, which has room for a checkpoint."""
-    message = user([*map(part, files), {"type": "text", "text": "What? " * 12}])
+    tokens computed."""
+    message = user([*map(part, files), {"type": "text", "text": question}])
     result = server.chat([message], max_tokens=1, top_logprobs=3, **settings)
     return result["logprobs"], result["prompt_tokens"] - result["cached_tokens"]
 
@@ -101,7 +102,8 @@ def test_a_file_has_the_pixels_that_pillow_gives(server, mode, kind, options):
 def test_a_large_picture_is_resized_as_pillow_does(server):
     large = Image.fromarray(np.random.default_rng(1).integers(0, 256, (450, 700, 3), dtype="u1"))
     expected = look(server, saved(large.resize((217, 140), Image.Resampling.BICUBIC)))[0]
-    assert look(server, saved(large)) == (expected, 1)
+    scores, n_computed = look(server, saved(large))
+    assert scores == expected and n_computed <= N_AFTER_IMAGE
 
 
 def test_only_the_same_picture_is_a_cache_hit(gloam, path, tmp_path):
@@ -109,13 +111,14 @@ def test_only_the_same_picture_is_a_cache_hit(gloam, path, tmp_path):
     other.putpixel((119, 130), (1, 2, 3))
     with Server(gloam, tmp_path, path, "-c", 512) as server:
         scores, n_computed = look(server, saved(first))
-        assert look(server, saved(first, "webp", lossless=True)) == (scores, 1)
+        assert look(server, saved(first, "webp", lossless=True)) == (scores, N_AFTER_IMAGE)
+        assert look(server, saved(first), question="Who?")[1] < 10
         other_scores, n_other = look(server, saved(other))
         assert other_scores != scores and n_other > 25
         assert look(server, saved(first), cache_salt="x") == (scores, n_computed)
     with Server(gloam, tmp_path, path, "-c", 512) as server:
-        assert look(server, saved(first)) == (scores, 1)
-        assert look(server, saved(other)) == (other_scores, 1)
+        assert look(server, saved(first)) == (scores, N_AFTER_IMAGE)
+        assert look(server, saved(other)) == (other_scores, N_AFTER_IMAGE)
         assert look(server, saved(picture(2)))[1] > 25
 
 
@@ -150,9 +153,9 @@ def test_all_apis_put_images_where_the_template_does(server):
     assert server.chat(chat, **settings)["prompt_tokens"] == len(tokens)
     thinking = {"thinking": {"type": "adaptive"}, "max_tokens": 1}
     usage = server.json(MESSAGES, {"messages": messages, **thinking})["usage"]
-    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (1, len(tokens) - 1)
+    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (4, len(tokens) - 4)
     usage = server.json(RESPONSES, {"input": items, "max_output_tokens": 1})["usage"]
-    assert usage["input_tokens_details"]["cached_tokens"] == len(tokens) - 1
+    assert usage["input_tokens_details"]["cached_tokens"] == len(tokens) - 4
     assert server.json("/props")["modalities"]["vision"]
 
 

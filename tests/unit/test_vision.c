@@ -51,7 +51,7 @@ static void embeddings_are_those_of_transformers(void **state) {
     rig *self = rig_with_vision(state);
     worker *only;
     gloam_error error;
-    const engine_options options = {.backend = self->backend, .context = 64, .n_threads = 2};
+    const engine_options options = {.backend = self->backend, .context = 1024, .n_threads = 2};
     assert_ok(worker_create(&only, self->model, &options, &error), &error);
     assert_ok(worker_load(only, &error), &error);
     only->buffers.vision.chunk_rows = 84;
