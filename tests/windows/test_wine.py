@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 from data import FLASH, GREETING, golden
-from mock_hub import BODY, COMMIT
+from mock_hub import COMMIT
 from serving import Server
 from test_pull import (
     NAME,
@@ -37,7 +37,7 @@ from test_serve_apis import (
     test_a_streamed_tool_loop_of_responses,
     test_logprobs_are_the_models,
 )
-from test_terminal import Terminal
+from test_terminal import DIM, Terminal
 
 # Windows 10 has these. Vulkan's loader is opened only if it is there.
 SYSTEM_LIBRARY = r"(kernel32|advapi32|bcrypt|crypt32|ws2_32|api-ms-win-crt-[-\w]+)\.dll"
@@ -92,7 +92,7 @@ def test_a_model_is_quantised_over_itself_while_it_is_served(gloam, tmp_path):
 
 def test_saved_pages_serve_the_next_start(gloam, tmp_path):
     prompt = [300 + i for i in range(200)]
-    for n_cached in (0, 192):
+    for n_cached in (0, 199):
         with Server(gloam, tmp_path, FLASH) as served:
             assert served.complete(prompt, max_tokens=1)["cached_tokens"] == n_cached
 
@@ -112,20 +112,22 @@ def test_a_pull_resumes_and_needs_no_symbolic_link(gloam, hub, cache, monkeypatc
     result = gloam.json("run", NAME, "-p", "Hello!", "--temp", 0)
     assert result["tokens"] == golden(FLASH, "hello")["ids"]
     assert [entry["bytes"] for entry in gloam.json("list")] == [size]
-    assert f"{size / 1e6:.1f} MB" in "".join(
-        vars(gloam("rm", NAME))[s] for s in ("stdout", "stderr")
-    )
+    done = gloam("rm", NAME)
+    assert f"{size / 1e6:.1f} MB" in done.stdout + done.stderr
     assert not list((cache / "hub").iterdir())
 
 
 def test_the_console_takes_any_script_and_ctrl_c_stops_only_the_answer(gloam, tmp_path):
-    command = gloam.command("run", "demo", "--backend", "cpu", "--temp", 0, "--ignore-eos")
+    command = gloam.command("run", "demo", "--backend", "ref", "--ignore-eos", "-c", 100_000)
     console = Terminal(command, os.environ)
     try:
         console.until(">")
         console.type("Zoë 王\r")
-        console.until("The")
+        console.until(DIM)
         console.type("\x03")
+        shown = ""
+        while "stopped]" not in shown:  # Wine puts escape sequences between the letters.
+            shown += re.sub(r"\x1b\[[?\d]*\w", "", console.until("]")) + "]"
         console.until(">")
         console.type(f"/save {windows_path(tmp_path)}\\chat.json\r/exit\r")
         assert console.process.wait(60) == 0
