@@ -3,6 +3,8 @@ set(system windows)
 set(additions ${PROJECT_SOURCE_DIR}/src/base/os/windows/include)
 include_directories(${additions})
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:SHELL:-include ${additions}/extensions.h>")
+# Clang objects to a nested initialiser that leaves its last fields zero, where GCC does not.
+add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wno-missing-field-initializers>)
 add_compile_definitions(WIN32_LEAN_AND_MEAN NOMINMAX NOGDI _USE_MATH_DEFINES
   _CRT_SECURE_NO_WARNINGS _CRT_NONSTDC_NO_WARNINGS)
 set(system_libraries ws2_32 bcrypt advapi32 crypt32 dxguid)

@@ -7,4 +7,5 @@ mkdir -p "$WINEPREFIX"
 # Wine's own processes would otherwise inherit a test's pipes, and keep them open.
 wineserver --persistent </dev/null >/dev/null 2>&1
 trap 'wineserver --kill' EXIT
+trap 'exit 1' INT TERM
 wine cmd /c exit </dev/null >/dev/null 2>&1
