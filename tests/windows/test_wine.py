@@ -5,10 +5,8 @@
 import json
 import os
 import re
-import signal
 import subprocess
 
-import pytest
 from data import FLASH, GREETING, golden
 from mock_hub import COMMIT
 from serving import Server
@@ -41,14 +39,6 @@ from test_terminal import DIM, Terminal
 
 # Windows 10 has these. Vulkan's loader is opened only if it is there.
 SYSTEM_LIBRARY = r"(kernel32|advapi32|bcrypt|crypt32|ws2_32|api-ms-win-crt-[-\w]+)\.dll"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def servers_stop_at_ctrl_c():
-    """Wine makes SIGINT into Ctrl-C, and dies of SIGTERM."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(subprocess.Popen, "terminate", lambda self: self.send_signal(signal.SIGINT))
-        yield
 
 
 def windows_path(path):
