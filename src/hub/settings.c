@@ -38,7 +38,8 @@ static const char *variable_at(size_t *length, const char *text) {
 static gloam_status set_path(char path[OS_MAX_PATH], const char *base, const char *suffix,
                              gloam_error *error) {
     buffer expanded = {0};
-    if (base[0] == '~' && (base[1] == '/' || !base[1])) {
+    /* A separator, like the end of the text, leaves no name after it. */
+    if (base[0] == '~' && !*os_file_name((char[]){base[1], '\0'})) {
         if (!os_home_folder())
             return FAIL(error, GLOAM_ERROR_INPUT,
                         "set HF_HOME to a folder for the cache of models");

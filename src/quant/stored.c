@@ -11,7 +11,7 @@
 
 /* The offset of item 0, and how far each bit of an index moves it. All are in bits. */
 typedef struct {
-    int16_t first, strides[8];
+    int first, strides[8];
 } placing;
 
 struct stored_field {
