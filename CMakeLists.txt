@@ -50,6 +50,7 @@ target_include_directories(gloam_core PUBLIC include src)
 target_link_libraries(gloam_core PUBLIC PkgConfig::LIBS ${system_libraries})
 include(cmake/cuda.cmake)
 include(cmake/metal.cmake)
+include(cmake/vulkan.cmake)
 
 # Only these files hold newer instructions, and they are called only where they exist.
 set(avx2_flags -mavx2 -mfma -mf16c)

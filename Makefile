@@ -19,6 +19,7 @@
 #   make windows    gloam.exe and its zip, in build/windows, on Debian or Ubuntu
 #   make windows-check    its tests under Wine; `make windows-quick` has only those of base/os
 #   make arm64-check      every small case of the NEON kernels under QEMU, where `make test` has most
+#   make vulkan-check     the Vulkan back end on a software device; `make vulkan-quick` is a sample
 #   make metal-check      on a Mac, checks and times every Metal kernel
 #   make metal-emulator   build/metal-emulator/gloam, whose Metal kernels run on the CPU
 
@@ -35,9 +36,11 @@ VENV ?= $(BUILD)/venv
 FUZZ ?= gguf safetensors tokenizer calls schema grammar request cache image
 FUZZ_SECONDS ?= 600
 WINDOWS = $(abspath $(BUILD))/windows
+VULKAN ?= AUTO
 
 has_dpkg = $(shell command -v dpkg)
-configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)
+configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(CUDA) \
+	-DGLOAM_VULKAN=$(VULKAN) $(CMAKE_FLAGS)
 configure_windows = PKG_CONFIG_PATH= \
 	cmake -G Ninja -S . -B $(WINDOWS) --log-level=WARNING --toolchain cmake/windows-toolchain.cmake \
 	-DCMAKE_PREFIX_PATH=$(WINDOWS)/libraries $(CMAKE_FLAGS) -DGLOAM_CUDA=OFF
@@ -45,14 +48,15 @@ configure_windows = PKG_CONFIG_PATH= \
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
 .PHONY: arm64-check client-check mpi metal-check metal-emulator installed-files install package wheel clean
 .PHONY: windows windows-check windows-quick
+.PHONY: vulkan-tools vulkan-check vulkan-quick
 .NOTPARALLEL:
 
-gloam:
+gloam: vulkan-tools
 	@tools/setup.sh build
 	@$(configure) >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS) --target gloam
 
-mpi:
+mpi: vulkan-tools
 	@tools/setup.sh build mpi
 	@$(configure) -DGLOAM_MPI=ON >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS) --target gloam-mpi
@@ -60,7 +64,7 @@ mpi:
 demo: gloam
 	$(BUILD)/gloam run demo -p "Tell me a story." -n 200 </dev/null
 
-test-programs:
+test-programs: vulkan-tools
 	@tools/setup.sh build test $(if $(filter ON,$(TEST_MPI)),mpi)
 	@$(configure) -DGLOAM_TESTS=ON -DGLOAM_MPI=$(TEST_MPI) >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS)
@@ -77,6 +81,14 @@ arm64-check:
 	@tools/setup.sh build test
 	@$(configure) -DGLOAM_TESTS=ON >/dev/null
 	@cmake --build $(BUILD) -j $(JOBS) --target arm64_check
+
+vulkan-tools:
+	@$(if $(filter OFF,$(VULKAN)),,tools/setup_vulkan.sh)
+
+vulkan-check vulkan-quick:
+	@tools/setup_vulkan.sh lavapipe
+	@$(MAKE) --no-print-directory test-programs VULKAN=ON
+	tools/check_vulkan.sh $(BUILD) $(if $(filter %-quick,$@),quick,full)
 
 metal-emulator:
 	@tools/setup.sh build test
@@ -107,7 +119,7 @@ client-check: gloam $(VENV)/clients-tools
 	GLOAM=$(abspath $(BUILD))/gloam $(VENV)/bin/pytest -q -s tests/clients --basetemp=$(BUILD)/clients
 
 sanitize:
-	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF \
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize VENV=$(VENV) CUDA=OFF VULKAN=OFF \
 		CMAKE_FLAGS="$(CMAKE_FLAGS) -DGLOAM_SANITIZE=ON"
 
 fuzz:
@@ -119,7 +131,7 @@ fuzz:
 	cd $(BUILD)/fuzz/tests/fuzz && \
 		echo $(FUZZ) | xargs -n 1 -P $(JOBS) "$(CURDIR)/tests/fuzz/run.sh" $(FUZZ_SECONDS)
 
-lint-tools: $(VENV)/test-tools $(VENV)/lint-tools
+lint-tools: vulkan-tools $(VENV)/test-tools $(VENV)/lint-tools
 	@tools/setup.sh build test lint mpi
 
 lint: lint-tools
@@ -145,13 +157,13 @@ package: installed-files
 	@$(if $(has_dpkg),tools/setup.sh package)
 	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/package -G "TGZ$(if $(has_dpkg),;DEB)"
 
-wheel:
+wheel: vulkan-tools
 	@tools/setup.sh build python
 	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	CMAKE_ARGS="-DGLOAM_CUDA=$(CUDA) $(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=$(BUILD)/wheel \
 		$(VENV)/bin/pip wheel --disable-pip-version-check --wheel-dir $(BUILD)/package .
 
-windows:
+windows: vulkan-tools
 	@tools/setup.sh build windows
 	@tools/windows/libraries.sh $(WINDOWS)/libraries $(JOBS)
 	@$(configure_windows) >/dev/null

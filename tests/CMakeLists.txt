@@ -43,6 +43,10 @@ endif()
 # The longest start first.
 set_tests_properties(test_goldens test_speculation test_check_model test_kernels PROPERTIES COST 10)
 
+if(has_vulkan)
+  add_subdirectory(vulkan)
+endif()
+
 option(GLOAM_FUZZ "Link the fuzz targets with libFuzzer; needs Clang and GLOAM_SANITIZE" OFF)
 if(NOT WIN32)
   add_subdirectory(fuzz)

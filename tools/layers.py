@@ -24,6 +24,7 @@ PRIVATE = (
     "backend/cpu/kernels/",
     "backend/cuda/",
     "backend/metal/",
+    "backend/vulkan/",
     "base/os/posix/",
     "base/os/windows/",
 )

@@ -61,6 +61,10 @@ for group; do
         need wine64 - test -x /usr/lib/wine/wine64
         need wine - wine --version
         ;;
+    vulkan) # setup_vulkan.sh knows whether these are new enough.
+        need glslang-tools - glslang --version
+        need libvulkan-dev - test -f /usr/include/vulkan/vulkan_core.h
+        ;;
     browser) need chromium chromium chromium --version ;;
     python) need python3-venv python python3 -c 'import ensurepip' ;;
     lint)

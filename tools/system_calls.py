@@ -18,7 +18,11 @@ LIBRARIES = """gloam jansson pcre2 utf8proc sodium xxhash microhttpd curl/curl m
     png jpeglib jerror webp/demux"""
 HEADERS = {f"{name}.h" for name in f"{STANDARD} {EXTENSIONS} {LIBRARIES}".split()}
 CPP_HEADER = re.compile(r"(?!(thread|mutex|condition_variable|filesystem|fstream|csignal)$)\w+")
-DRIVERS = {"backend/cuda/": ("cuda",), "backend/metal/": ("Metal/", "Foundation/")}
+DRIVERS = {
+    "backend/cuda/": ("cuda",),
+    "backend/metal/": ("Metal/", "Foundation/"),
+    "backend/vulkan/": ("vulkan/",),
+}
 
 # Functions that a permitted header declares, or brings in on some system.
 CALLS = """open openat creat close read pread write pwrite lseek stat fstat lstat access mkdir

@@ -50,6 +50,7 @@ struct backend {
     char device[128]; /* "NVIDIA H100 80GB HBM3"; "8 threads, AVX2" */
     char driver[128]; /* "CUDA 12.8, compute capability 9.0"; may be empty */
     char card[16];    /* tells one GPU from another; zeros on the host */
+    int n_devices;    /* How many GPUs of this kind there are to choose from. 0 counts as 1. */
     bool host_memory; /* its addresses are the host's, and it reads weights where they are mapped */
     int32_t prefill_rows; /* the chunk size that suits it */
     int32_t decode_rows;  /* the most rows that an operation may have in decode; 32 or more */
@@ -67,6 +68,8 @@ struct backend {
 
     /* Not 0 if its memory is taken from the host's, and one allocation may have only this much. */
     size_t most_allocation_bytes;
+    /* Unless it is 0, a buffer may have only this much, and each layer's cache gets its own. */
+    size_t max_buffer_bytes;
     char memory_advice[96]; /* How the user can give it more memory. It may be empty. */
 
     /* Not 0 if its kernels must pass a check before they are trusted. It changes with them, and
@@ -120,8 +123,9 @@ struct backend {
 };
 
 typedef struct {
-    int n_threads; /* 0: one per usable core */
-    int gpu;       /* which one; past the last, the count starts again */
+    int n_threads;  /* 0: one per usable core */
+    int gpu;        /* which one; past the last, the count starts again */
+    bool needs_gpu; /* A device that software imitates will not do. */
 } backend_options;
 
 gloam_status ref_open(backend **, const backend_options *, gloam_error *);
@@ -131,5 +135,7 @@ gloam_status cuda_open(backend **, const backend_options *, gloam_error *);
 /* Exists only when GLOAM_METAL is defined. Fails, with the reason, without Apple's own GPU.
  * Kernels that do not compile are reported by every `finish`. */
 gloam_status metal_open(backend **, const backend_options *, gloam_error *);
+/* Exists only in a build with Vulkan. Fails, with the reason, without a loader or a device. */
+gloam_status vulkan_open(backend **, const backend_options *, gloam_error *);
 
 #endif

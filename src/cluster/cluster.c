@@ -208,7 +208,7 @@ static gloam_status report_device(const planning *p, backend *device, gloam_erro
 
 static gloam_status gather_reports(planning *p, gloam_error *error) {
     TRY(compare_ranks(p, error));
-    const backend_options settings = {p->options.n_threads, p->options.stage.gpu};
+    const backend_options settings = {p->options.n_threads, .gpu = p->options.stage.gpu};
     backend *device;
     TRY(backend_open(&device, NULL, p->options.backend, &settings, error));
     const gloam_status status = report_device(p, device, error);

@@ -124,28 +124,41 @@ static void lay_out_activations(worker_buffers *self, const engine_plan *plan, a
     self->io[PASS_PREFILL] = arena_take(memory, pass_io_bytes(n_rows));
 }
 
+static arena next_cache_block(worker_buffers *self, void *const *blocks) {
+    const int32_t index = self->n_cache_blocks++;
+    return (arena){blocks ? blocks[index] : (void *)self, 0};
+}
+
 static void lay_out_cache(worker_buffers *self, const engine_plan *plan, backend *device,
-                          arena *memory) {
+                          void *const *blocks) {
     network *net = &self->network;
     const cache_shape shape = plan_cache_shape(plan);
-    cache_memory_begin(&self->cache, memory, device, shape, net->config->width);
+    self->n_cache_blocks = 0;
+    arena memory = next_cache_block(self, blocks);
+    cache_memory_begin(&self->cache, &memory, device, shape, net->config->width);
+    self->cache_block_bytes[0] = memory.used;
     for (int32_t layer = plan->layers.first; layer < plan->layers.end + plan->mtp; layer++) {
         const layer_regions declared =
             self->declare_regions(net->config, layer, plan->cache_type, plan->index_cache_type);
+        if (device->max_buffer_bytes)
+            memory = next_cache_block(self, blocks);
         for (size_t i = 0; i < MAX_LAYER_REGIONS; i++)
             net->regions[layer][i] =
-                cache_memory_add(&self->cache, memory, declared.at[i], layer == plan->layers.end);
+                cache_memory_add(&self->cache, &memory, declared.at[i], layer == plan->layers.end);
+        self->cache_block_bytes[self->n_cache_blocks - 1] = memory.used;
     }
     net->table_length = cache_table_length(&shape);
     net->undo_rows = shape.undo_rows;
 }
 
 void buffers_lay_out(worker_buffers *self, engine_plan *plan, backend *device,
-                     void *activation_block, void *cache_block) {
-    arena for_activations = {activation_block, 0}, for_cache = {cache_block, 0};
+                     void *activation_block, void *const *cache_blocks) {
+    arena for_activations = {activation_block, 0};
     lay_out_activations(self, plan, &for_activations);
-    lay_out_cache(self, plan, device, &for_cache);
+    lay_out_cache(self, plan, device, cache_blocks);
     plan->activation_bytes = for_activations.used;
-    plan->cache_bytes = for_cache.used;
+    plan->cache_bytes = 0;
+    for (int32_t i = 0; i < self->n_cache_blocks; i++)
+        plan->cache_bytes += self->cache_block_bytes[i];
     plan->cache_bytes_per_token = CEIL_DIV(self->cache.sizes.page[PAGE_ROWS], PAGE_ROWS);
 }

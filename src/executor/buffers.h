@@ -30,6 +30,8 @@ typedef struct {
 pass_io pass_io_at(void *block, int32_t n_rows);
 size_t pass_io_bytes(int32_t n_rows);
 
+enum { MAX_CACHE_BLOCKS = MAX_LAYERS + 2 };
+
 typedef struct {
     network network;
     region_declarer *declare_regions;
@@ -43,11 +45,14 @@ typedef struct {
     float *streams[2]; /* [rows, width], indexed by pass_kind. */
     void *io[2];       /* Blocks of pass_io, indexed by pass_kind. */
     float *head_rows;  /* [decode_rows, width]: the prefill rows whose outputs are wanted */
+    /* The cache is one allocation, or one for its tables and then one for each layer. */
+    size_t cache_block_bytes[MAX_CACHE_BLOCKS];
+    int32_t n_cache_blocks;
 } worker_buffers;
 
-/* Assigns every buffer an address within two allocations, and records their sizes in the plan.
- * Before the load any address will do, since choosing a kernel follows no pointer. */
+/* Gives everything its address in the allocations, and tells the plan their sizes. Until the load,
+ * `cache_blocks` is NULL and any address will do, since choosing a kernel follows no pointer. */
 void buffers_lay_out(worker_buffers *, engine_plan *, backend *, void *activation_block,
-                     void *cache_block);
+                     void *const *cache_blocks);
 
 #endif

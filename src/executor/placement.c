@@ -54,7 +54,7 @@ static int32_t pages_per_sequence(const placement *self) {
 }
 
 static void lay_out(placement *self) {
-    buffers_lay_out(self->buffers, self->plan, self->backend, self, self);
+    buffers_lay_out(self->buffers, self->plan, self->backend, self, NULL);
 }
 
 /* Sizes the cache, the activations and the scratch memory. */
@@ -70,10 +70,21 @@ static gloam_status size_for_context(placement *self, int32_t context, int32_t c
     return programs_scratch_bytes(&plan->scratch_bytes, self->programs, error);
 }
 
-/* The cache is a single allocation, so the back end's limit on those applies. */
+/* The cache may be a single allocation, so the back end's limit on those applies. */
 static size_t most_cache_bytes(const placement *self) {
     const size_t most = self->backend->most_allocation_bytes;
     return most ? most : SIZE_MAX;
+}
+
+static bool fits_one_buffer(const placement *self, size_t bytes) {
+    return !self->backend->max_buffer_bytes || bytes <= self->backend->max_buffer_bytes;
+}
+
+static bool cache_fits_buffers(const placement *self) {
+    for (int32_t i = 0; i < self->buffers->n_cache_blocks; i++)
+        if (!fits_one_buffer(self, self->buffers->cache_block_bytes[i]))
+            return false;
+    return true;
 }
 
 /* Whether the context fits. Past USEFUL_CONTEXT, all weights must fit beside it. Below that, those
@@ -81,6 +92,7 @@ static size_t most_cache_bytes(const placement *self) {
 static bool suits(const fitting *f) {
     const engine_plan *plan = f->placement->plan;
     return plan->cache_bytes <= most_cache_bytes(f->placement) &&
+           cache_fits_buffers(f->placement) &&
            has_room(f, plan->context > USEFUL_CONTEXT
                            ? f->movable_bytes
                            : MIN(f->movable_bytes, f->least_bytes + plan->cache_bytes));
@@ -295,9 +307,12 @@ static gloam_status fit_context(fitting *f, gloam_error *error) {
  * memory that could hold experts. */
 static bool chunk_is_too_long(const fitting *f) {
     const engine_plan *plan = f->placement->plan;
-    return !f->options->chunk_rows && f->chunk_rows > SMALLEST_DEFAULT_CHUNK && !holds_all(f) &&
-           plan->activation_bytes + plan->scratch_bytes >
-               left_after(&plan->memory, plan->weight_bytes) / 4;
+    if (f->options->chunk_rows || f->chunk_rows <= SMALLEST_DEFAULT_CHUNK)
+        return false;
+    if (!fits_one_buffer(f->placement, MAX(plan->activation_bytes, plan->scratch_bytes)))
+        return true;
+    return !holds_all(f) && plan->activation_bytes + plan->scratch_bytes >
+                                left_after(&plan->memory, plan->weight_bytes) / 4;
 }
 
 /* Adds the memory that is left to the pool of pages. The host's memory also serves other programs,
@@ -312,8 +327,13 @@ static void grow_pool(placement *self) {
         MIN(on_host || self->backend->most_allocation_bytes ? left / 4 : left,
             most - MIN(most, plan->cache_bytes));
     const size_t n_spare = spare_bytes / (PAGE_ROWS * MAX(plan->cache_bytes_per_token, 1));
-    plan->n_pages += (int32_t)MIN(n_spare, (size_t)plan->n_sequences * pages_per_sequence(self));
-    lay_out(self);
+    const int32_t n_before = plan->n_pages;
+    int32_t n_added = (int32_t)MIN(n_spare, (size_t)plan->n_sequences * pages_per_sequence(self));
+    do {
+        plan->n_pages = n_before + n_added;
+        lay_out(self);
+        n_added /= 2;
+    } while (plan->n_pages > n_before && !cache_fits_buffers(self));
 }
 
 static gloam_status fit_back_end(fitting *f, gloam_error *error) {
@@ -346,10 +366,22 @@ static gloam_status fit_back_end(fitting *f, gloam_error *error) {
     return GLOAM_OK;
 }
 
+/* What an integrated GPU's copies take from the host. Where it has more than the host has free,
+ * that much was set aside for it. */
+static size_t taken_from_host(const placement *self) {
+    const engine_plan *plan = self->plan;
+    if (!self->backend->most_allocation_bytes || self->backend->share_file)
+        return 0;
+    const size_t set_aside = plan->memory.limit - MIN(plan->memory.limit, plan->host.limit);
+    return plan_own_bytes(plan) - MIN(plan_own_bytes(plan), set_aside);
+}
+
 static gloam_status fit_host(placement *self, gloam_error *error) {
     engine_plan *plan = self->plan;
     if (self->backend->host_memory)
         plan->host_bytes = plan_own_bytes(plan);
+    else if (self->split.layers)
+        plan->host_bytes += taken_from_host(self);
     const size_t room = left_after(&plan->host, plan->host_bytes);
     const size_t copied = self->resident.rearranged_bytes;
     if (copied > room)

@@ -31,7 +31,7 @@ static gloam_status check_index_range(const gloam_model *model, const engine_pla
 static gloam_status make_plan(worker *self, const engine_options *options, gloam_error *error) {
     const gloam_model *model = self->model;
     engine_plan *plan = &self->plan;
-    const backend_options device_options = {options->n_threads, options->stage.gpu};
+    const backend_options device_options = {options->n_threads, .gpu = options->stage.gpu};
     backend *device;
     TRY(backend_open(&device, &plan->passed_over, options->backend, &device_options, error));
     self->backend = self->programs.backend = device;
@@ -100,8 +100,10 @@ gloam_status worker_load(worker *self, gloam_error *error) {
     if (!self->host_io || !self->segments)
         return FAIL_MEMORY(error);
     TRY(device->allocate(device, &self->activation_block, plan->activation_bytes, error));
-    TRY(device->allocate(device, &self->cache_block, plan->cache_bytes, error));
-    buffers_lay_out(&self->buffers, plan, device, self->activation_block, self->cache_block);
+    for (int32_t i = 0; i < self->buffers.n_cache_blocks; i++)
+        TRY(device->allocate(device, &self->cache_blocks[i], self->buffers.cache_block_bytes[i],
+                             error));
+    buffers_lay_out(&self->buffers, plan, device, self->activation_block, self->cache_blocks);
     TRY(programs_reserve(&self->programs, plan->scratch_bytes, error));
     share_file(device, self->model->file);
     share_file(device, self->model->draft_file);
@@ -127,8 +129,8 @@ void worker_close(worker *self) {
         device_weights_free(&self->placement.resident, device);
         if (self->activation_block)
             device->release(device, self->activation_block);
-        if (self->cache_block)
-            device->release(device, self->cache_block);
+        for (size_t i = 0; i < MAX_CACHE_BLOCKS && self->cache_blocks[i]; i++)
+            device->release(device, self->cache_blocks[i]);
         device->close(device);
     }
     split_close(&self->placement.split);

@@ -16,7 +16,7 @@ typedef struct worker {
     void *progress_user;
 
     /* These exist after the load. */
-    void *activation_block, *cache_block;
+    void *activation_block, *cache_blocks[MAX_CACHE_BLOCKS];
     void *host_io;             /* A block of pass_io, which serves either pass. */
     prefill_segment *segments; /* [n_sequences], for the pass that is being built. */
     /* A back end reports a failure only once. If it did so to a read of the cache, the failure is

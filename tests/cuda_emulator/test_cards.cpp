@@ -29,7 +29,7 @@ backend *open_card(const Card &card) {
     found.sharedMemPerBlockOptin = (size_t)card.shared_kib << 10;
     backend *opened;
     gloam_error error;
-    const backend_options options = {1, 0};
+    const backend_options options = {1, 0, false};
     assert_ok(backend_open(&opened, nullptr, "cuda", &options, &error), &error);
     device_of(opened).overlaps = card.major >= 9, device_of(opened).has_wgmma = card.major == 9;
     emulator::machine.runs_kernels = false;

@@ -20,7 +20,7 @@ int reset_machine(void **) {
 backend *open_default(gloam_error *passed_over = nullptr, int gpu = 0) {
     backend *opened;
     gloam_error error;
-    const backend_options options = {1, gpu};
+    const backend_options options = {1, gpu, false};
     assert_ok(backend_open(&opened, passed_over, "auto", &options, &error), &error);
     return opened;
 }
@@ -36,7 +36,7 @@ void expect_the_cpu(const char *reason) {
 void expect_an_error(const char *cause) {
     backend *opened;
     gloam_error error;
-    const backend_options options = {1, 0};
+    const backend_options options = {1, 0, false};
     assert_int_not_equal(backend_open(&opened, nullptr, "auto", &options, &error), GLOAM_OK);
     assert_non_null(strstr(error.message, cause));
     assert_non_null(strstr(error.message, "--backend cpu"));

@@ -39,8 +39,9 @@ rig *rig_of(void **state) {
     rig *self = *state;
     backend *device;
     gloam_error error;
-    if (backend_open(&device, NULL, self->backend, &(backend_options){.n_threads = 1}, &error) ==
-        GLOAM_OK) {
+    if (backend_open(&device, NULL, self->backend,
+                     &(backend_options){.n_threads = 1, .needs_gpu = needs_real_gpu()},
+                     &error) == GLOAM_OK) {
         const bool is_wanted = !self->variant || is_slower_variant(device, self->variant);
         device->close(device);
         if (!is_wanted)

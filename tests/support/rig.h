@@ -33,7 +33,8 @@ int rig_tear_down(void **state);
     }
 #define ON_BOTH(test, backend_name)                                                                \
     ON(test, backend_name, TINY_FLASH), ON(test, backend_name, TINY_DSA)
-#define ON_TUNED(test) ON_BOTH(test, "cpu"), ON_BOTH(test, "cuda"), ON_BOTH(test, "metal")
+#define ON_TUNED(test)                                                                             \
+    ON_BOTH(test, "cpu"), ON_BOTH(test, "cuda"), ON_BOTH(test, "metal"), ON_BOTH(test, "vulkan")
 #define ON_ALL(test) ON_BOTH(test, "ref"), ON_TUNED(test)
 
 /* "cpu" runs the best variant that the processor has, and these entries run the slower ones. */

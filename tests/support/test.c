@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/os/process.h"
+
 void assert_ok(gloam_status status, const gloam_error *error) {
     if (status != GLOAM_OK)
         fail_msg("unexpected error: %s", error->message);
@@ -14,6 +16,11 @@ void assert_fails_with(gloam_status status, const gloam_error *error, const char
         fail_msg("expected \"%s\" in: %s", words, error->message);
 }
 
+bool needs_real_gpu(void) {
+    return !os_environment("VK_DRIVER_FILES");
+}
+
 bool is_gpu(const char *backend_name) {
-    return strcmp(backend_name, "cuda") == 0 || strcmp(backend_name, "metal") == 0;
+    return strcmp(backend_name, "cuda") == 0 || strcmp(backend_name, "metal") == 0 ||
+           strcmp(backend_name, "vulkan") == 0;
 }

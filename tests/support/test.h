@@ -17,6 +17,9 @@
 /* Whether a machine may lack this back end. */
 bool is_gpu(const char *backend_name);
 
+/* A software Vulkan device is slow, so tests use one only if its driver was asked for. */
+bool needs_real_gpu(void);
+
 /* Fails the test, with the error's message, unless `status` is GLOAM_OK. */
 void assert_ok(gloam_status status, const gloam_error *error);
 

@@ -183,8 +183,9 @@ static void a_mixed_batch_gives_each_sequence_what_it_gets_alone(void **state) {
     assert_int_equal(n_products[PASS_DECODE], !engine_backend(self->engine)->mixes_passes);
     for (int32_t i = 0; i < N_PARTS; i++) {
         const size_t n = parts[i].n_rows * n_logits;
-        /* Metal may choose its prefill kernels by the number of rows. */
-        if (parts[i].pass == PASS_PREFILL && strcmp(self->backend, "metal") == 0)
+        /* Metal and Vulkan may choose their prefill kernels by the number of rows. */
+        if (parts[i].pass == PASS_PREFILL &&
+            (strcmp(self->backend, "metal") == 0 || strcmp(self->backend, "vulkan") == 0))
             assert_true(largest_difference(logits[1][i], logits[0][i], n) < 0.5);
         else
             assert_memory_equal(logits[1][i], logits[0][i], n * sizeof(float));

@@ -466,7 +466,8 @@ static void a_profile_covers_what_is_described(void **state) {
 }
 
 #define ON_TUNED_WITH(test, model)                                                                 \
-    ON(test, "cpu", model), ON(test, "cuda", model), ON(test, "metal", model)
+    ON(test, "cpu", model), ON(test, "cuda", model), ON(test, "metal", model),                     \
+        ON(test, "vulkan", model)
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {

@@ -206,6 +206,7 @@ int main(int argc, char **argv) {
         ON(the_passkey_is_found_with_every_cache_type, "cpu", TINY_DSA),
         ON(the_passkey_is_found_with_every_cache_type, "cuda", TINY_DSA),
         ON(the_passkey_is_found_with_every_cache_type, "metal", TINY_DSA),
+        ON(the_passkey_is_found_with_every_cache_type, "vulkan", TINY_DSA),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -276,7 +276,7 @@ static void bytes_without_a_token_are_left_out(void **state) {
 
 #define EVERYWHERE(test, model)                                                                    \
     ON(test, "ref", model), ON(test, "cpu", model), ON_SLOWER_CPUS(test, model),                   \
-        ON(test, "cuda", model), ON(test, "metal", model)
+        ON(test, "cuda", model), ON(test, "metal", model), ON(test, "vulkan", model)
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {

@@ -23,7 +23,8 @@ static void every_variant_matches_the_reference(void **state) {
     const request *asked = *state;
     backend *device;
     gloam_error error;
-    if (backend_open(&device, NULL, asked->backend, &(backend_options){0}, &error) != GLOAM_OK) {
+    if (backend_open(&device, NULL, asked->backend,
+                     &(backend_options){.needs_gpu = needs_real_gpu()}, &error) != GLOAM_OK) {
         puts(error.message);
         assert_true(is_gpu(asked->backend));
         skip();
@@ -41,12 +42,13 @@ int main(int argc, char **argv) {
                                  .words = argc > 3 ? argv[3] : NULL,
                                  .small = argc <= 4};
     request ref = {"ref", filter}, cpu = {"cpu", filter}, cuda = {"cuda", filter},
-            metal = {"metal", filter};
+            metal = {"metal", filter}, vulkan = {"vulkan", filter};
     const struct CMUnitTest tests[] = {
         {"ref", every_variant_matches_the_reference, NULL, NULL, &ref},
         {"cpu", every_variant_matches_the_reference, NULL, NULL, &cpu},
         {"cuda", every_variant_matches_the_reference, NULL, NULL, &cuda},
-        {"metal", every_variant_matches_the_reference, NULL, NULL, &metal}};
+        {"metal", every_variant_matches_the_reference, NULL, NULL, &metal},
+        {"vulkan", every_variant_matches_the_reference, NULL, NULL, &vulkan}};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

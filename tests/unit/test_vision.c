@@ -170,7 +170,9 @@ static void the_cache_trusts_no_match_of_an_images_first_ids(void **state) {
             .backend = (backend_name), .path = model_path.text                                     \
         }                                                                                          \
     }
-#define WITH_ALL(test) WITH(test, "ref"), WITH(test, "cpu"), WITH(test, "cuda"), WITH(test, "metal")
+#define WITH_ALL(test)                                                                             \
+    WITH(test, "ref"), WITH(test, "cpu"), WITH(test, "cuda"), WITH(test, "metal"),                 \
+        WITH(test, "vulkan")
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {

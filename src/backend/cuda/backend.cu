@@ -254,6 +254,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     int n_cards = 0, driver = 0;
     TRY(count_cards(&n_cards, &driver, error));
     device.ordinal = options.gpu % n_cards;
+    device.n_devices = n_cards;
     device.note(cudaGetDeviceProperties(&card, device.ordinal));
     TRY(device.report(error));
     snprintf(device.device, sizeof device.device, "%.127s", card.name);

@@ -71,5 +71,6 @@ const float *encode_norm(encoding *, const float *in, int32_t width, rms_norm);
 void encode_add_slots(encoding *, const float *outputs);
 
 weights_layout layout_of(const matrix *);
+route_arguments route_arguments_of(const route_op *);
 
 #endif

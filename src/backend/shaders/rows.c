@@ -80,6 +80,16 @@ void encode_add_slots(encoding *e, const float *outputs) {
                      .n_threads = ELEMENTWISE_THREADS});
 }
 
+route_arguments route_arguments_of(const route_op *o) {
+    return (route_arguments){.n_experts = o->n_experts,
+                             .n_slots = o->routes.n_slots,
+                             .has_bias = o->bias != NULL,
+                             .is_softmax = o->softmax,
+                             .normalizes = o->normalize,
+                             .scale = o->scale,
+                             .min_share = o->min_share};
+}
+
 void encode_route(encoding *e) {
     const route_op *o = &e->op->route;
     float *products = launch_scratch(e, (size_t)e->op->n_rows * o->n_experts);
@@ -90,13 +100,7 @@ void encode_route(encoding *e) {
                            .n_planes = 1};
     encode_matmul(
         e, (matmul){&router, o->in, products, e->op->n_rows, .norm = o->norm, .needs_f32 = true});
-    const route_arguments arguments = {.n_experts = o->n_experts,
-                                       .n_slots = o->routes.n_slots,
-                                       .has_bias = o->bias != NULL,
-                                       .is_softmax = o->softmax,
-                                       .normalizes = o->normalize,
-                                       .scale = o->scale,
-                                       .min_share = o->min_share};
+    const route_arguments arguments = route_arguments_of(o);
     launch_kernel(e, &(launch){KERNEL_choose_experts, ARGUMENTS(arguments),
                                BUFFERS(products, o->bias, o->routes.experts, o->routes.weights),
                                .shared_bytes = o->n_experts * sizeof(uint32_t),

@@ -194,6 +194,8 @@ const flag flags[] = {
     {"--backend", NULL, BACKEND_NAMES, FLAG_CHOICE, AT(engine.backend),
      IN_ENGINE_USERS | IN_PULL | SHARED,
      .help = "where the model runs (default: auto)"},
+    {"--device", NULL, "NAME", FLAG_TEXT, AT(engine.backend), IN_ENGINE_USERS | IN_PULL | SHARED,
+     .help = "one of the devices that `gloam info` lists, such as vulkan1", .excludes = "--backend"},
     {"--threads", "-t", "N", FLAG_INTEGER, AT(engine.n_threads),
      IN_ENGINE_USERS | IN_WRITERS | IN_IMATRIX | SHARED,
      "CPU threads (default: one per core)", .min = -1, .max = 1024},

@@ -1,5 +1,6 @@
 #include <stdio.h>
 
+#include "backend/open.h"
 #include "base/sizes.h"
 #include "cli/commands/commands.h"
 #include "cli/models/load.h"
@@ -207,7 +208,18 @@ static gloam_status print_kernels(engine *e, pass_kind pass, gloam_error *error)
     return failed ? FAIL_MEMORY(error) : GLOAM_OK;
 }
 
+static gloam_status print_devices(gloam_error *error) {
+    buffer lines = {0};
+    backend_list_devices(&lines);
+    printf("Devices\n%s", buffer_text(&lines));
+    const gloam_status status = buffer_status(&lines, error);
+    buffer_free(&lines);
+    return status;
+}
+
 gloam_status command_info(const options *args, gloam_error *error) {
+    if (!args->model)
+        return print_devices(error);
     gloam_model *model;
     TRY(load_whole_model(&model, args->model, args, error));
     print_shape(model);

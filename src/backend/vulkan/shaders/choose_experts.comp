@@ -1,0 +1,17 @@
+#version 460
+/* Chooses a row's experts from the router's products. Grid: rows. */
+#include "common.glsl"
+
+PUSH_CONSTANTS {
+    Codebooks codebooks;
+    ConstFloats products, biases;
+    Ints experts;
+    Floats weights;
+    route_arguments choice;
+};
+
+#include "choice.glsl"
+
+void main() {
+    choose_experts(GROUP.x);
+}

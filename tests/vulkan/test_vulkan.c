@@ -1,0 +1,171 @@
+/* Vulkan's host code, within the limits of other devices, and the tiny models on it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/open.h"
+#include "backend/vulkan/state.h"
+#include "check/check.h"
+#include "support/rig.h"
+
+static vulkan_backend *open_vulkan(void) {
+    backend *device;
+    gloam_error error;
+    assert_ok(backend_open(&device, NULL, "vulkan", &(backend_options){0}, &error), &error);
+    return (vulkan_backend *)device;
+}
+
+static void close_vulkan(vulkan_backend *self) {
+    self->shaders.base.close(&self->shaders.base);
+}
+
+static void print_line(void *context, const char *line) {
+    (void)context;
+    print_message("%s\n", line);
+}
+
+static void assert_passes(vulkan_backend *self, check_filter filter) {
+    check_report report = {.print = print_line};
+    gloam_error error;
+    assert_ok(check_kernels(&report, &self->shaders.base, &filter, &error), &error);
+    assert_int_equal(report.n_failed, 0);
+    assert_true(report.n_passed > 0);
+}
+
+/* ---- Devices ---- */
+
+static void auto_never_takes_software(void **state) {
+    (void)state;
+    vulkan_backend *named = open_vulkan();
+    const bool is_software = named->device.is_software;
+    close_vulkan(named);
+    backend *chosen;
+    gloam_error error;
+    assert_ok(backend_open(&chosen, NULL, "auto", &(backend_options){.n_threads = 1}, &error),
+              &error);
+    assert_int_equal(chosen->host_memory, is_software);
+    chosen->close(chosen);
+}
+
+static void devices_are_listed_and_chosen_by_name(void **state) {
+    (void)state;
+    buffer lines = {0};
+    backend_list_devices(&lines);
+    backend *device;
+    gloam_error error;
+    assert_ok(backend_open(&device, NULL, "Vulkan0", &(backend_options){0}, &error), &error);
+    const char *line = strstr(buffer_text(&lines), "vulkan0");
+    assert_true(line && strstr(line, device->device));
+    device->close(device);
+    buffer_free(&lines);
+    assert_fails_with(backend_open(&device, NULL, "vulkan99", &(backend_options){0}, &error),
+                      &error, "there is no device vulkan99");
+    assert_fails_with(backend_open(&device, NULL, "vulkan0x", &(backend_options){0}, &error),
+                      &error, "unknown back end");
+}
+
+static VKAPI_ATTR VkResult VKAPI_CALL lose_device(VkQueue queue, uint32_t count,
+                                                  const VkSubmitInfo *submits, VkFence fence) {
+    (void)queue, (void)count, (void)submits, (void)fence;
+    return VK_ERROR_DEVICE_LOST;
+}
+
+static void a_lost_device_stays_an_error(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    backend *device = &self->shaders.base;
+    gloam_error error;
+    void *address;
+    int32_t value = 7;
+    assert_ok(device->allocate(device, &address, sizeof value, &error), &error);
+    self->vk.QueueSubmit = lose_device;
+    device->write(device, address, &value, sizeof value);
+    assert_fails_with(device->read(device, &value, address, sizeof value, &error), &error,
+                      "device was lost");
+    assert_fails_with(device->finish(device, &error), &error, "device was lost");
+    device->release(device, address);
+    close_vulkan(self);
+}
+
+/* ---- Memory ---- */
+
+static void transfers_larger_than_the_staging_memory_arrive(void **state) {
+    (void)state;
+    enum { N_WORDS = 5 * MAX_STAGED_BYTES / 8 + 3 };
+    const size_t bytes = N_WORDS * sizeof(uint32_t);
+    vulkan_backend *self = open_vulkan();
+    backend *device = &self->shaders.base;
+    uint32_t *words = test_malloc(bytes);
+    for (uint32_t i = 0; i < N_WORDS; i++)
+        words[i] = i;
+    gloam_error error;
+    void *address;
+    assert_ok(device->allocate(device, &address, bytes, &error), &error);
+    device->write(device, address, words, bytes);
+    memset(words, 0, bytes);
+    assert_ok(device->read(device, words, address, bytes, &error), &error);
+    uint32_t n_right = 0;
+    while (n_right < N_WORDS && words[n_right] == n_right)
+        n_right++;
+    assert_int_equal(n_right, N_WORDS);
+    test_free(words);
+    close_vulkan(self);
+}
+
+/* The routed matrices have 295 KB each. They also pass through staging memory, as on a card. */
+static void a_matrix_larger_than_a_buffer_is_divided(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    backend *device = &self->shaders.base;
+    gloam_error error;
+    assert_ok(device->reserve(device, 4 << 20, &error), &error);
+    self->device.max_allocation_bytes = 240 << 10;
+    self->device.is_unified = false;
+    const size_t before = self->memory.allocations.length;
+    assert_passes(
+        self, (check_filter){"experts", "plain", "width=512 routed=Q4_K/Q4_K/Q4_K", .small = true});
+    assert_true(self->memory.allocations.length == before);
+    void *address;
+    assert_fails_with(device->allocate(device, &address, 1 << 20, &error), &error,
+                      "allows at most");
+    close_vulkan(self);
+}
+
+/* ---- Models ---- */
+
+/* The prompt is longer than the indexer's top_k, so every step of the sparse model selects. */
+static void assert_decodes_the_golden_answer(rig *self, engine_options options) {
+    enum { N_TOKENS = 12 };
+    const golden_case alice = golden_case_named(&self->golden, "alice");
+    int32_t answer[N_TOKENS] = {0};
+    rig_start(self, options);
+    const runtime_request *run = rig_generate(
+        answer, self, (rig_request){alice.tokens, alice.n_prompt, .max_tokens = N_TOKENS});
+    assert_memory_equal(answer, alice.tokens + alice.n_prompt, sizeof answer);
+    assert_true(!options.draft || run->n_accepted > N_TOKENS / 4);
+}
+
+static void the_golden_answer_is_drafted(void **state) {
+    assert_decodes_the_golden_answer(rig_of(state), (engine_options){.draft = 2});
+}
+
+static void the_golden_answer_survives_a_split(void **state) {
+    rig *self = rig_of(state);
+    assert_decodes_the_golden_answer(self, (engine_options){.n_absent_experts = 5});
+    const split_counts counts = engine_split_counts(self->engine);
+    /* The prompt's absent experts were sent, and the CPU computed the others. */
+    assert_in_range(counts.n_computed_uses, 1, counts.n_absent_uses - 1);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(auto_never_takes_software),
+        cmocka_unit_test(devices_are_listed_and_chosen_by_name),
+        cmocka_unit_test(a_lost_device_stays_an_error),
+        cmocka_unit_test(transfers_larger_than_the_staging_memory_arrive),
+        cmocka_unit_test(a_matrix_larger_than_a_buffer_is_divided),
+        ON(the_golden_answer_is_drafted, "vulkan", TINY_DSA),
+        ON(the_golden_answer_survives_a_split, "vulkan", TINY_FLASH)};
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
