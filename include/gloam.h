@@ -119,8 +119,8 @@ typedef struct {
     /* Caps on all that the process takes of the GPU's memory and of the host's; by default, what
      * is free. Routed experts that the GPU has no room for are computed by the CPU. */
     uint64_t vram_bytes, ram_bytes;
-    /* Those on the GPU follow recent use, and an expert's result differs slightly with where it
-     * ran. Set this if seeds and drafts must keep their promises for such a model. */
+    /* The experts on a CUDA card follow recent use, which changes no answer. Set this to keep them
+     * where they are. */
     bool fixed_placement;
 } gloam_engine_options;
 

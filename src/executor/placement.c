@@ -170,6 +170,7 @@ static gloam_status open_split(const fitting *f, gloam_error *error) {
 /* Keeps as many experts on the GPU as fit, and leaves the others to the CPU. */
 static void split_experts(const fitting *f) {
     placement *self = f->placement;
+    self->split.spare_bytes = self->plan->scratch_bytes;
     const split_bytes cost = self->backend->split_cost(self->backend, &self->split);
     self->plan->mixes_passes = false;
     self->plan->split_bytes = cost.own;
@@ -298,6 +299,7 @@ static gloam_status fit_context(fitting *f, gloam_error *error) {
     TRY(size_for_context(self, asked ? asked : self->model->config.context, f->chunk_rows, error));
     if (!holds_all(f) && can_split(self)) {
         TRY(open_split(f, error));
+        self->split.spare_bytes = self->plan->scratch_bytes;
         f->least_bytes = self->backend->split_cost(self->backend, &self->split).own;
     }
     return asked || suits(f) ? GLOAM_OK : cut_context(f, error);

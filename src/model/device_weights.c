@@ -118,6 +118,7 @@ void device_weights_keep_experts(device_weights *resident, const ffn *routed, in
 static matrix kept_part(const struct device_matrix *entry) {
     matrix part = entry->host;
     part.n_planes = entry->n_kept;
+    part.is_table |= entry->n_kept < entry->host.n_planes; /* So it keeps its rows. */
     return part;
 }
 
@@ -158,6 +159,7 @@ gloam_status device_weights_upload(device_weights *resident, backend *device,
             page_in_matrix(device->pager, &part);
         TRY(device->upload(device, entry->field, &part, error));
         entry->field->n_planes = entry->host.n_planes;
+        entry->field->is_table = entry->host.is_table;
         done += matrix_bytes(&entry->host);
         if (progress && !progress(user, done, total))
             return FAIL(error, GLOAM_ERROR_CANCELLED, "the load was cancelled");

@@ -16,7 +16,7 @@ set_source_files_properties(tensor_cores.cpp PROPERTIES COMPILE_OPTIONS -mfma SK
 target_link_libraries(emulated_cuda PUBLIC test_support fibers)
 
 # Single operations, and whole passes of the smallest models.
-foreach(name kernels grouped hybrid vision split)
+foreach(name kernels grouped hybrid vision split split_bits)
   add_executable(test_emulated_${name} ../unit/test_${name}.c)
   target_link_libraries(test_emulated_${name} PRIVATE emulated_cuda)
 endforeach()
@@ -29,6 +29,7 @@ add_test(NAME test_emulated_vision COMMAND test_emulated_vision "*cuda"
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME test_emulated_split COMMAND test_emulated_split
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME test_emulated_split_bits COMMAND test_emulated_split_bits)
 set_tests_properties(test_emulated_kernels test_emulated_grouped PROPERTIES COST 100)
 
 # The decoders alone; machines whose card is missing, broken or unusual; and real cards' limits.

@@ -8,7 +8,7 @@
 
 #define RANDOM_GLM "tests/data/random-glm4moe.gguf"
 
-enum { WIDTH = 32, HIDDEN = 40, VOCABULARY = 272, N_EXPERTS = 24, N_TOKENS = 40 };
+enum { WIDTH = 32, HIDDEN = 48, VOCABULARY = 272, N_EXPERTS = 24, N_TOKENS = 40 };
 enum { N_TRUNK_EXPERTS = 2 * N_EXPERTS, N_FAVOURITES = 3 };
 
 typedef struct {
@@ -21,7 +21,7 @@ static void fill(float *values, size_t n, uint64_t *random) {
         values[i] = (float)(random_next(random) % 2001) / 3000 - 1.0F / 3;
 }
 
-/* Gives all three layers more experts than a convoy takes, whose rows end inside a strip. */
+/* Gives all three layers more experts than a transfer takes. */
 static mixture *add_experts(rig *self) {
     mixture *all = test_calloc(3, sizeof *all);
     uint64_t random = 1;
@@ -124,6 +124,32 @@ static void a_fixed_placement_repeats_its_bits(void **state) {
     test_free(experts);
 }
 
+/* Each start has other experts on the card, which then move. */
+static void the_default_placement_changes_no_bit(void **state) {
+    rig *self = rig_of(state);
+    mixture *experts = add_experts(self);
+    for (size_t i = 0; i < (size_t)2 * N_FAVOURITES; i++)
+        experts[i % 2].bias[N_EXPERTS - 1 - i] = 0.2F;
+    float *first[2] = {0};
+    for (int32_t start = 0; start < 2; start++) {
+        rig_start(self, (engine_options){.n_absent_experts = start ? 14 : 40});
+        for (int turn = 0; turn < 3 - start; turn++) {
+            const pass_kind pass = turn % 2 ? PASS_DECODE : PASS_PREFILL;
+            float *logits = logits_of(self, pass);
+            if (!first[pass]) {
+                first[pass] = logits;
+                continue;
+            }
+            assert_memory_equal(logits, first[pass],
+                                (size_t)N_TOKENS * VOCABULARY * sizeof *logits);
+            free(logits);
+        }
+        assert_true(start > 0 || engine_split_counts(self->engine).n_swaps > 0);
+    }
+    free(first[0]), free(first[1]);
+    test_free(experts);
+}
+
 static engine_plan plan_with(rig *self, engine_options options) {
     gloam_error error;
     rig_stop(self);
@@ -209,6 +235,7 @@ int main(void) {
         ON(every_split_gives_the_reference_logits, "cuda", RANDOM_GLM),
         ON(favourite_experts_move_in_unless_the_placement_is_fixed, "cuda", RANDOM_GLM),
         ON(a_fixed_placement_repeats_its_bits, "cuda", RANDOM_GLM),
+        ON(the_default_placement_changes_no_bit, "cuda", RANDOM_GLM),
         ON(drafts_do_not_change_a_fixed_placement_or_its_text, "cuda", RANDOM_GLM),
         ON(a_cap_keeps_as_many_experts_as_fit, "cuda", RANDOM_GLM),
         ON(a_default_context_gives_way_before_experts_do, "cuda", RANDOM_GLM),

@@ -169,3 +169,7 @@ gloam_status cpu_open(backend **opened, const backend_options *options, gloam_er
     *opened = device;
     return GLOAM_OK;
 }
+
+thread_pool *cpu_pool(const backend *device) {
+    return ((const cpu_backend *)device)->pool;
+}

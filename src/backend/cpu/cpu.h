@@ -52,4 +52,7 @@ void cpu_experts_unfused(cpu_context *, const op *);
 
 gloam_status cpu_measure_peak(const cpu_context *, peak_rates *, gloam_error *);
 
+/* The threads of a back end that cpu_open made. */
+thread_pool *cpu_pool(const backend *);
+
 #endif

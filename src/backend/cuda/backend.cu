@@ -108,10 +108,12 @@ void launch_all(Device &device, const program &p, uint64_t *times) {
         if (i == p.n_ops)
             break;
         device.previous = i > 0 ? &p.ops[i - 1] : nullptr;
-        if (p.ops[i].pass == PASS_DECODE && split_layer_of(device, &p.ops[i]))
+        if (!split_layer_of(device, &p.ops[i]))
+            p.ops[i].variant->run(&device, &p.ops[i]);
+        else if (p.ops[i].pass == PASS_DECODE)
             launch_split_decode(device, p.ops[i], n_split++);
         else
-            p.ops[i].variant->run(&device, &p.ops[i]);
+            run_split_prefill(device, p.ops[i]);
     }
 }
 

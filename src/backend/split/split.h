@@ -1,7 +1,8 @@
 /* Routed experts that a GPU holds only some of: the host's side, and the CPU's part of the work.
  *
  * In an `experts` operation of a split layer, `routed` says how many experts there are, but has
- * planes only for the resident ones, as the layer's residency lists them. */
+ * planes only for the resident ones, as the layer's residency lists them. They keep their GGUF
+ * rows. */
 #ifndef GLOAM_BACKEND_SPLIT_SPLIT_H
 #define GLOAM_BACKEND_SPLIT_SPLIT_H
 
@@ -10,8 +11,8 @@
 #include "backend/split/residency.h"
 #include "base/pager.h"
 
-/* In prefill, the CPU works on at most this many of a chunk's rows. */
-enum { MOST_CPU_ROWS = 1024 };
+/* In prefill, the CPU works on at most this many rows at a time. */
+enum { MOST_CPU_ROWS = 2048 };
 
 typedef struct {
     ffn host;        /* all of the experts, where they are mapped */
@@ -31,7 +32,12 @@ typedef struct expert_split {
     split_layer *layers; /* by an operation's `layer` */
     int32_t n_layers;
     int32_t width, n_slots, chunk_rows, decode_rows;
-    bool fixed; /* nothing depends on earlier passes or on a clock */
+    bool fixed;         /* nothing depends on earlier passes or on a clock */
+    size_t spare_bytes; /* of the back end's scratch memory */
+
+    /* Whether a GPU can give the CPU's very bits, and the lanes in which the CPU adds up floats. */
+    bool sides_agree;
+    int32_t float_lanes;
 
     const mapped_file *files; /* that the back end may lock in memory, to send from them directly */
     size_t n_files;
@@ -39,6 +45,7 @@ typedef struct expert_split {
 
     backend *cpu;
     size_t cpu_scratch_bytes;
+    float *ones; /* [split_cpu_rows] */
     split_pace pace;
     split_counts counts;
 } expert_split;
@@ -67,5 +74,14 @@ bool split_note(expert_split *, split_layer *, const routing *, int32_t n_rows);
 /* x += the weighted outputs of the routes' experts, on the CPU. */
 void split_compute(expert_split *, const split_layer *, pass_kind, float *x, routing,
                    int32_t n_rows);
+
+/* Row i of x += expert i of that row, with no norm and no weight, on the CPU. */
+void split_compute_pairs(expert_split *, const split_layer *, pass_kind, float *x, int32_t *experts,
+                         int32_t n_rows);
+
+/* Fetches the absent ones among the experts that a layer will probably choose into the CPU's
+ * caches, until `stop` is not 0. */
+void split_prefetch(expert_split *, const split_layer *, const int32_t *likely,
+                    const uint32_t *stop);
 
 #endif

@@ -207,7 +207,7 @@ const flag flags[] = {
     {"--ram", NULL, "SIZE", FLAG_MEMORY, AT(engine.ram_bytes), IN_ENGINE_USERS | IN_PULL | SHARED,
      .help = "most main memory to use, mapped weights included (default: what is free)"},
     {"--placement", NULL, "auto|fixed", FLAG_CHOICE, AT(placement), IN_ENGINE_USERS | SHARED,
-     .help = "whether experts on the GPU follow use, or stay for repeatable output",
+     .help = "whether experts on the GPU follow use, or stay where they are",
      .fallback = "auto"},
     {"--layers", NULL, "N,..", FLAG_NUMBERS, AT(layer_counts), IN_STAGES | SHARED,
      "in gloam-mpi, how many layers each rank holds (default: by memory and speed)",

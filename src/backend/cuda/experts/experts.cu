@@ -5,7 +5,6 @@
 #include "backend/cuda/clamp.cuh"
 #include "backend/cuda/products/product_layout.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
-#include "backend/cuda/split/split.cuh"
 
 namespace {
 
@@ -196,13 +195,10 @@ size_t experts_unfused_bytes(const backend *base, const op *o) {
 
 void run_experts(Device &device, const op &o, Cores cores, bool fused) {
     const experts_op &what = o.experts;
-    const bool is_split_prefill = o.pass == PASS_PREFILL && split_layer_of(device, &o);
-    if (fused && !is_split_prefill && experts_suit_strips(device, o))
+    if (fused && experts_suit_strips(device, o))
         return run_experts_by_strips(device, o);
     GroupedExperts steps(device, o, cores, fused);
     steps.take_input();
-    if (is_split_prefill)
-        return run_split_prefill(device, o, steps);
     if (what.routes.n_slots)
         steps.multiply_routed(what.routed, what.routes.experts, what.routed.gate.n_planes,
                               o.n_rows * what.routes.n_slots);

@@ -7,18 +7,25 @@
 
 Split::Split(Device &device, expert_split &split, Scratch &on_host, Scratch &on_card)
     : shared(split), transfers(device, split, on_host, on_card) {
-    const size_t n_cpu_rows = split_cpu_rows(&split), width = split.width;
     const size_t n_pairs = (size_t)MAX(split.chunk_rows, split.decode_rows) * split.n_slots;
     /* A round passes through the MTP block once for each of its rows at most. */
-    requests = on_host.take<Request>(split.n_layers + MIN(split.decode_rows, 32));
+    n_requests = split.n_layers + MIN(split.decode_rows, 32);
+    requests = on_host.take<Request>(n_requests);
     abandoned = on_host.take<uint32_t>(1);
-    cpu_x = on_host.take<float>(n_cpu_rows * width);
-    cpu_sources = on_host.take<int32_t>(n_cpu_rows);
-    host_routes = {on_host.take<int32_t>(n_pairs), on_host.take<float>(n_pairs), split.n_slots};
+    n_cpu_rows = (int)MIN(n_pairs, (size_t)MAX(MOST_CPU_ROWS, split.decode_rows * split.n_slots));
+    cpu_x = on_host.take<float>((size_t)n_cpu_rows * split.width);
+    host_routes = {on_host.take<int32_t>(n_pairs), nullptr, split.n_slots};
+    lists = {on_host.take<int32_t>(n_pairs), on_host.take<int32_t>(n_pairs),
+             on_host.take<PairItem>(n_pairs), 0};
     tables = on_card.take<plane_table>(split.n_layers);
-    routes = {on_card.take<int32_t>(n_pairs), on_card.take<float>(n_pairs), split.n_slots};
-    asked_x = on_card.take<float>(split.decode_rows * width);
-    waits = on_card.take<int32_t>(split.decode_rows);
+    guessed_weights = on_card.take<float>(MAX_EXPERTS_USED);
+    own_buffers = on_card.take<uint8_t>(0);
+    PairBuffers(split, on_card, Scratch(nullptr));
+}
+
+PairBuffers Split::buffers(const Device &device) const {
+    Scratch own(own_buffers);
+    return {shared, own, Scratch(device)};
 }
 
 void Split::side_by_side(const std::function<void()> &first, const std::function<void()> &second) {
@@ -84,7 +91,8 @@ split_bytes split_cost(const backend *base, const expert_split *shared) {
 
 gloam_status split_start(backend *base, expert_split *shared, gloam_error *error) {
     Device &device = device_of(base);
-    device.int8_ops |= 1U << OP_EXPERTS; /* The CPU runs some of them. */
+    device.int8_ops |= 1U << OP_EXPERTS; /* They round as the CPU does. */
+    shared->fixed |= !shared->sides_agree;
     const split_bytes cost = split_cost(base, shared);
     void *host_memory = nullptr, *card_memory = nullptr;
     device.note(cudaMallocHost(&host_memory, cost.host));
@@ -94,6 +102,8 @@ gloam_status split_start(backend *base, expert_split *shared, gloam_error *error
     split.host_memory = host_memory, split.card_memory = card_memory;
     TRY(device.report(error));
     memset(host_memory, 0, cost.host);
+    for (int i = 0; i < split.n_requests; i++)
+        std::fill_n(split.requests[i].guess, MAX_EXPERTS_USED, Request::NOT_GUESSED);
     split.card = device.ordinal;
     device.note(cudaEventCreateWithFlags(&split.rows_sent, cudaEventDisableTiming));
     split.transfers.open();

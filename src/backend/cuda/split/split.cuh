@@ -1,10 +1,11 @@
-/* `experts` in layers that the card holds only in part. The kernels are those of any layer: they
- * are given routes that name planes, and in which the absent experts are switched off. */
+/* `experts` in layers that the card holds only in part. A routed expert gives the same bits on the
+ * card as on the CPU, so where it runs, and whether it moves, changes no answer. */
 #pragma once
 
 #include <atomic>
 #include <functional>
 
+#include "backend/cuda/split/exact_experts.cuh"
 #include "backend/cuda/split/transfer_queue.cuh"
 #include "base/pool.h"
 
@@ -13,7 +14,17 @@ struct Request {
     enum : uint32_t { ANSWERED, ASKED };
     uint32_t states[MOST_DECODE_ROWS]; /* by row */
     int32_t experts[MOST_DECODE_ROWS * MAX_EXPERTS_USED];
-    float weights[MOST_DECODE_ROWS * MAX_EXPERTS_USED];
+
+    /* A layer earlier, the card guesses the first row's routes. It may be late, or wrong. */
+    static constexpr int32_t NOT_GUESSED = NO_EXPERT - 1;
+    alignas(64) int32_t guess[MAX_EXPERTS_USED];
+};
+
+/* What the host works out for PairBuffers in prefill. */
+struct PairLists {
+    int32_t *order, *cpu_rows;
+    PairItem *items;
+    int n_items;
 };
 
 struct Split {
@@ -21,17 +32,18 @@ struct Split {
     TransferQueue transfers;
 
     /* In pinned memory, which kernels reach over the link. */
-    Request *requests;    /* one for each split operation of a program */
-    uint32_t *abandoned;  /* set if the card has tired of waiting for an answer */
-    float *cpu_x;         /* [split_cpu_rows, width] */
-    int32_t *cpu_sources; /* the row of a chunk that each of those is */
-    routing host_routes;  /* of a chunk */
+    int n_requests;
+    Request *requests;   /* one for each split operation of a program */
+    uint32_t *abandoned; /* set if the card has tired of waiting for an answer */
+    int n_cpu_rows;
+    float *cpu_x;        /* [n_cpu_rows, width]: a row for each pair that the CPU computes */
+    routing host_routes; /* of a chunk, without weights */
+    PairLists lists;
 
     /* On the card. */
-    plane_table *tables; /* by layer */
-    routing routes;      /* that name planes */
-    float *asked_x;      /* [MOST_DECODE_ROWS, width], as the CPU got them */
-    int32_t *waits;      /* [MOST_DECODE_ROWS]: whether a row has absent experts */
+    plane_table *tables;    /* by layer */
+    float *guessed_weights; /* which nothing reads */
+    const void *own_buffers;
 
     void *host_memory = nullptr, *card_memory = nullptr;
     thread_pool *pair = nullptr;
@@ -40,6 +52,8 @@ struct Split {
     int next_layer = 0; /* whose turn it is to swap */
 
     Split(Device &, expert_split &, Scratch &on_host, Scratch &on_card);
+
+    PairBuffers buffers(const Device &) const;
 
     /* The second starts even if the first blocks. Only one of them may launch kernels. */
     void side_by_side(const std::function<void()> &first, const std::function<void()> &second);
@@ -70,6 +84,5 @@ void settle_transfer(Device &);
 void launch_split_decode(Device &, const op &, int index);
 void serve_split_decode(Device &, const program &, const std::atomic<bool> &all_launched);
 
-/* split_prefill.cu: the routed experts of an operation whose input has been taken. */
-class GroupedExperts;
-void run_split_prefill(Device &, const op &, GroupedExperts &);
+/* split_prefill.cu. */
+void run_split_prefill(Device &, const op &);

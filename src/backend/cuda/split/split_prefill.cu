@@ -1,8 +1,9 @@
 /* A split `experts` in prefill. The host reads the routes, and divides the absent experts between
  * the link and the CPU. The card multiplies its own experts while the others travel, and then
  * theirs as they land. The link goes on to the next layer's experts while that layer attends. */
-#include "backend/cuda/experts/experts.cuh"
-#include "backend/cuda/split/split.cuh"
+#include <vector>
+
+#include "backend/cuda/split/handover.cuh"
 
 extern "C" {
 #include "base/os/clock.h"
@@ -10,27 +11,22 @@ extern "C" {
 
 namespace {
 
-__global__ void look_up_planes(int32_t *planes, const int32_t *experts, int n_pairs,
-                               const __grid_constant__ plane_table table) {
-    await_earlier_kernels();
-    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
-    if (pair < n_pairs)
-        planes[pair] = experts[pair] != NO_EXPERT ? table.of[experts[pair]] : (int)NO_EXPERT;
-}
-
-/* Row i of cpu_x is row sources[i] of x. */
-__global__ void copy_rows(float *x, float *cpu_x, const int32_t *sources, int width, bool to_cpu) {
-    await_earlier_kernels();
-    float4 *here = (float4 *)(x + (size_t)__ldcv(sources + blockIdx.x) * width);
-    float4 *there = (float4 *)(cpu_x + (size_t)blockIdx.x * width);
-    for (int i = threadIdx.x; i < width / 4; i += blockDim.x)
-        to_cpu ? there[i] = here[i] : here[i] = __ldcv(there + i);
-}
-
-plane_table empty_table() {
-    plane_table table;
-    std::fill_n(table.of, MAX_EXPERTS, NO_EXPERT);
-    return table;
+/* A block for each row. It also brings in the host's lists, since a copy would wait behind the
+ * experts that are on the link. */
+__global__ void __launch_bounds__(HANDOVER_THREADS)
+    take_rows(const __grid_constant__ Handover h, PairLists lists) {
+    __shared__ int32_t cpu_rows[MAX_EXPERTS_USED];
+    take_turn();
+    if (const int slot = threadIdx.x, pair = blockIdx.x * h.routes.n_slots + slot;
+        slot < h.routes.n_slots) {
+        const int32_t *item = &lists.items[pair].plane;
+        h.buffers.items[pair] = pair < lists.n_items
+                                    ? PairItem{__ldcv(item), __ldcv(item + 1), __ldcv(item + 2)}
+                                    : PairItem{};
+        h.buffers.order[pair] = __ldcv(lists.order + pair);
+        h.buffers.cpu_rows[pair] = cpu_rows[slot] = __ldcv(lists.cpu_rows + pair);
+    }
+    h.take_row(cpu_rows, [] {});
 }
 
 class SplitPrefill {
@@ -39,19 +35,20 @@ class SplitPrefill {
     TransferQueue &transfers;
     const op &o;
     split_layer &layer;
-    GroupedExperts &steps;
+    const Handover handover;
+    PairLists lists;
     const int n_experts, n_pairs;
 
-    int32_t rows[MAX_EXPERTS] = {};      /* that chose each expert */
-    division absent;                     /* but for those that were sent ahead */
-    plane_table on_card = empty_table(); /* any plane for the experts that the card multiplies */
-    int n_cpu_rows = 0;
-    int n_ahead = 0; /* of the next layer's experts */
+    int32_t rows[MAX_EXPERTS] = {}; /* that chose each expert */
+    division absent;                /* but for those that were sent ahead */
+    int n_ahead = 0;                /* of the next layer's experts */
+
+    int32_t next_place[MAX_EXPERTS]; /* in the card's list; -1 for the CPU's experts */
+    std::vector<PairRange> ranges;   /* of the resident experts, and then of each transfer */
 
     void read_routes() {
         const routing &from = o.experts.routes, &to = split.host_routes;
         device.copy(&device, to.experts, from.experts, n_pairs * sizeof *to.experts);
-        device.copy(&device, to.weights, from.weights, n_pairs * sizeof *to.weights);
         device.note(cudaStreamSynchronize(device.stream));
         if (device.fault != cudaSuccess)
             std::fill_n(to.experts, n_pairs, NO_EXPERT);
@@ -62,7 +59,7 @@ class SplitPrefill {
     }
 
     void divide() {
-        const int most_rows = o.n_rows <= MOST_CPU_ROWS ? n_pairs : (int)MOST_CPU_ROWS;
+        const int most_rows = split.shared.sides_agree ? split.n_cpu_rows : 0;
         int32_t unplaced[MAX_EXPERTS];
         for (int e = 0; e < n_experts; e++)
             unplaced[e] = residency_lacks(&layer.residents, e) ? rows[e] : 0;
@@ -77,9 +74,6 @@ class SplitPrefill {
         }
         division_make(&absent, unplaced, n_experts, n_on_the_way, most_rows, split.shared.pace);
         std::sort(absent.experts + absent.n_computed, absent.experts + absent.n_experts);
-        std::fill_n(on_card.of, n_experts, 0);
-        for (int i = 0; i < absent.n_computed; i++)
-            on_card.of[absent.experts[i]] = NO_EXPERT;
     }
 
     /* Takes the next layer to be like this one, and leaves twice the CPU's share to be divided by
@@ -93,56 +87,63 @@ class SplitPrefill {
             n_ahead = absent.n_experts - 2 * absent.n_computed - n_unused;
     }
 
-    /* Leaves in the host's routes only the CPU's rows and experts. */
-    void list_cpu_rows() {
-        const routing &routes = split.host_routes;
-        const auto is_cpus = [&](int expert) {
-            return expert != NO_EXPERT && on_card.of[expert] == NO_EXPERT;
-        };
-        for (int row = 0; row < o.n_rows; row++) {
-            const int32_t *experts = routes.experts + row * routes.n_slots;
-            if (std::none_of(experts, experts + routes.n_slots, is_cpus))
-                continue;
-            for (int slot = 0, to = n_cpu_rows * routes.n_slots; slot < routes.n_slots;
-                 slot++, to++) {
-                routes.weights[to] =
-                    is_cpus(experts[slot]) ? routes.weights[row * routes.n_slots + slot] : 0;
-                routes.experts[to] = is_cpus(experts[slot]) ? experts[slot] : (int)NO_EXPERT;
-            }
-            split.cpu_sources[n_cpu_rows++] = row;
+    /* Lists the items of experts whose planes lie together. */
+    void add_range(const int32_t *experts, int count, const plane_table *planes) {
+        const int capacity = item_capacity(device);
+        PairRange range = {lists.n_items, 0,
+                           ranges.empty() ? 0 : ranges.back().first + ranges.back().count};
+        for (int i = 0; i < count; i++) {
+            const int expert = experts[i], n = rows[expert];
+            const int each = n ? ROUND_UP(CEIL_DIV(n, CEIL_DIV(n, capacity)), 32) : 0;
+            next_place[expert] = range.first + range.count;
+            for (int done = 0; done < n; done += each)
+                lists.items[lists.n_items++] = {planes ? planes->of[expert] : i,
+                                                next_place[expert] + done, MIN(each, n - done)};
+            range.count += n;
+            range.most_item_pairs = MAX(range.most_item_pairs, MIN(each, n));
         }
+        range.n_items = lists.n_items - range.first_item;
+        ranges.push_back(range);
     }
 
-    void copy_cpu_rows(bool to_cpu) {
-        device.launch(copy_rows, n_cpu_rows, 256, 0, o.experts.x, split.cpu_x, split.cpu_sources,
-                      o.experts.width, to_cpu);
+    /* Leaves in the host's routes the expert of each of the CPU's rows. */
+    void make_lists() {
+        int32_t residents[MAX_EXPERTS], n_residents = 0, *experts = split.host_routes.experts;
+        for (int e = 0; e < n_experts; e++)
+            if (!residency_lacks(&layer.residents, e))
+                residents[n_residents++] = e;
+        std::fill_n(next_place, n_experts, -1);
+        add_range(residents, n_residents, &layer.residents.planes);
+        for (int i = 0; i < transfers.count(); i++)
+            add_range(transfers[i].experts, transfers[i].n_experts, nullptr);
+        const int each = transfers.sizes.transfer_experts;
+        for (int i = absent.n_computed; i < absent.n_experts; i += each)
+            add_range(absent.experts + i, MIN(each, absent.n_experts - i), nullptr);
+        for (int pair = 0, n_cpu_rows = 0; pair < n_pairs; pair++) {
+            const int expert = experts[pair];
+            lists.cpu_rows[pair] = -1;
+            if (expert != NO_EXPERT && next_place[expert] >= 0)
+                lists.order[next_place[expert]++] = pair;
+            else if (expert != NO_EXPERT)
+                experts[lists.cpu_rows[pair] = n_cpu_rows++] = expert;
+        }
     }
 
     void compute_on_cpu() {
         if (cudaEventSynchronize(split.rows_sent) != cudaSuccess)
             return;
         const double start = clock_seconds();
-        split_compute(&split.shared, &layer, PASS_PREFILL, split.cpu_x, split.host_routes,
-                      n_cpu_rows);
+        split_compute_pairs(&split.shared, &layer, PASS_PREFILL, split.cpu_x,
+                            split.host_routes.experts, absent.n_computed_rows);
         const double work =
             division_work(absent.n_computed, absent.n_computed_rows) * split_expert_bytes(&layer);
         if (!split.shared.fixed)
             pace_follow(&split.shared.pace.computing_a_row, (clock_seconds() - start) / work);
     }
 
-    const int32_t *planes_by(const plane_table &table) {
-        device.launch(look_up_planes, CEIL_DIV(n_pairs, 256), 256, 0, split.routes.experts,
-                      o.experts.routes.experts, n_pairs, table);
-        return split.routes.experts;
-    }
-
-    void multiply(const ffn &planes, const plane_table &table) {
-        int n_used = 0, n_used_pairs = 0;
-        for (int e = 0; e < n_experts; e++)
-            if (table.of[e] != NO_EXPERT)
-                n_used += rows[e] > 0, n_used_pairs += rows[e];
-        if (n_used > 0)
-            steps.multiply_routed(planes, planes_by(table), n_used, n_used_pairs);
+    void multiply(const ffn &planes, const PairRange &range) {
+        launch_exact_experts(device, split.shared, handover.buffers, planes,
+                             o.experts.routes.n_slots, range);
     }
 
     /* Sends as many as the ring takes, and returns their number. In order, they travel faster. */
@@ -165,15 +166,17 @@ class SplitPrefill {
     }
 
     void multiply_on_card() {
-        multiply(o.experts.routed, layer.residents.planes);
-        for (int next = absent.n_computed;;) {
-            next += send(&layer, absent.experts + next, absent.n_experts - next);
-            if (transfers.count() == 0)
-                break;
-            plane_table temporary = empty_table();
-            for (int i = 0; i < transfers[0].n_experts; i++)
-                temporary.of[transfers[0].experts[i]] = i;
-            multiply(transfers.unload_temporary(), temporary);
+        int n_placed = absent.n_computed;
+        const auto fill_ring = [&] {
+            n_placed += send(&layer, absent.experts + n_placed, absent.n_experts - n_placed);
+        };
+        fill_ring();
+        launch_shared_expert(device, o);
+        multiply(o.experts.routed, ranges[0]);
+        for (size_t i = 1; i < ranges.size(); i++) {
+            multiply(transfers.await_first(), ranges[i]);
+            transfers.drop();
+            fill_ring();
         }
         if (split_layer *next = n_ahead > 0 ? next_layer() : nullptr) {
             int32_t likely[N_TRANSFERS * MOST_TRANSFER_EXPERTS];
@@ -185,31 +188,30 @@ class SplitPrefill {
     }
 
   public:
-    SplitPrefill(Device &card, const op &operation, GroupedExperts &its_steps)
+    SplitPrefill(Device &card, const op &operation)
         : device(card), split(*card.split), transfers(split.transfers), o(operation),
-          layer(*split_layer_of(card, &o)), steps(its_steps), n_experts(layer.residents.n_experts),
-          n_pairs(o.n_rows * o.experts.routes.n_slots) {}
+          layer(*split_layer_of(card, &o)), handover(card, o, nullptr), lists(split.lists),
+          n_experts(layer.residents.n_experts), n_pairs(o.n_rows * o.experts.routes.n_slots) {}
 
     void run() {
         if (transfers.count() > 0 && transfers[0].stays)
             settle_transfer(device);
         read_routes();
         divide();
-        list_cpu_rows();
-        if (n_cpu_rows > 0) {
-            copy_cpu_rows(true);
+        make_lists();
+        device.launch(take_rows, o.n_rows, HANDOVER_THREADS, 0, handover, lists);
+        if (absent.n_computed > 0) {
             device.note(cudaEventRecord(split.rows_sent, device.stream));
             split.side_by_side([&] { compute_on_cpu(); }, [&] { multiply_on_card(); });
-            copy_cpu_rows(false); /* the card has added nothing to x so far */
         } else {
             multiply_on_card();
         }
-        steps.add_outputs(planes_by(on_card));
+        launch_pair_sums(device, handover, o.n_rows);
     }
 };
 
 } // namespace
 
-void run_split_prefill(Device &device, const op &o, GroupedExperts &steps) {
-    SplitPrefill(device, o, steps).run();
+void run_split_prefill(Device &device, const op &o) {
+    SplitPrefill(device, o).run();
 }

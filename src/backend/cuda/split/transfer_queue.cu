@@ -15,24 +15,22 @@ constexpr size_t ALIGNMENT = 256;
 using Part = matrix ffn::*;
 constexpr Part PARTS[] = {&ffn::gate, &ffn::up, &ffn::down};
 
-using PlaneBytes = size_t(const matrix &);
-
 /* The layer's experts with room for n_experts in one piece of memory: all gates, all ups, and then
  * all downs. Returns its size. */
-size_t lay_out(ffn &planes, uintptr_t base, int n_experts, PlaneBytes plane_bytes) {
+size_t lay_out(ffn &planes, uintptr_t base, int n_experts) {
     size_t used = 0;
     for (const auto part : PARTS) {
         matrix &m = planes.*part;
-        m.plane_bytes = plane_bytes(m), m.n_planes = n_experts;
+        m.plane_bytes = travelling_plane_bytes(m), m.n_planes = n_experts;
         m.data = (const void *)(base + used);
         used += ROUND_UP(n_experts * m.plane_bytes, ALIGNMENT);
     }
     return used;
 }
 
-ffn planes_at(const uint8_t *base, const Transfer &transfer, PlaneBytes plane_bytes) {
+ffn planes_at(const uint8_t *base, const Transfer &transfer) {
     ffn planes = transfer.layer->host;
-    lay_out(planes, (uintptr_t)base, transfer.n_experts, plane_bytes);
+    lay_out(planes, (uintptr_t)base, transfer.n_experts);
     return planes;
 }
 
@@ -51,27 +49,24 @@ int n_neighbours(const Transfer &transfer, int first) {
 } // namespace
 
 TransferSizes::TransferSizes(const expert_split &split) {
-    const auto largest = [&](int n_experts, PlaneBytes plane_bytes) {
+    const auto largest = [&](int n_experts) {
         size_t bytes = 0;
         for (int i = 0; i < split.n_layers; i++)
             if (ffn planes = split.layers[i].host; planes.gate.data)
-                bytes = std::max(bytes, lay_out(planes, 0, n_experts, plane_bytes));
+                bytes = std::max(bytes, lay_out(planes, 0, n_experts));
         return bytes;
     };
     int n_experts = 0;
     for (int i = 0; i < split.n_layers; i++)
         n_experts = MAX(n_experts, split.layers[i].host.gate.n_planes);
     transfer_experts = MIN(transfer_experts, CEIL_DIV(n_experts, 2 * N_TRANSFERS));
-    while (transfer_experts > 1 &&
-           largest(transfer_experts, travelling_plane_bytes) > TRANSFER_BYTES)
+    while (transfer_experts > 1 && largest(transfer_experts) > TRANSFER_BYTES)
         transfer_experts--;
-    landing_bytes = largest(transfer_experts, travelling_plane_bytes);
-    temporary_bytes = largest(transfer_experts, packed_plane_bytes);
+    landing_bytes = largest(transfer_experts);
 }
 
 TransferQueue::TransferQueue(Device &card, expert_split &shared, Scratch &on_host, Scratch &on_card)
-    : sizes(shared), device(card), split(shared),
-      temporary(on_card.take<uint8_t>(sizes.temporary_bytes)) {
+    : sizes(shared), device(card), split(shared) {
     for (Place &p : places) {
         p.staged = on_host.take<uint8_t>(sizes.landing_bytes);
         p.landed = on_card.take<uint8_t>(sizes.landing_bytes);
@@ -135,8 +130,8 @@ void TransferQueue::send(const Transfer &transfer) {
     Place &p = places[n_sent++ % N_TRANSFERS];
     p.transfer = transfer;
     const ffn &host = transfer.layer->host;
-    const ffn staged = planes_at(p.staged, transfer, travelling_plane_bytes);
-    const ffn landed = planes_at(p.landed, transfer, travelling_plane_bytes);
+    const ffn staged = planes_at(p.staged, transfer);
+    const ffn landed = planes_at(p.landed, transfer);
     const bool direct =
         can_send_directly(host.gate) && can_send_directly(host.up) && can_send_directly(host.down);
     p.staging_seconds = 0;
@@ -162,29 +157,22 @@ void TransferQueue::send(const Transfer &transfer) {
     p.untimed_bytes = transfer.n_experts * split_expert_bytes(transfer.layer);
 }
 
-void TransferQueue::repack(const ffn &to, int first_plane, int first_expert, int n_experts) {
-    const ffn landed = planes_at(place(0).landed, place(0).transfer, travelling_plane_bytes);
-    for (const auto part : PARTS)
-        repack_planes(device, plane_of(to.*part, first_plane), plane_of(landed.*part, first_expert),
-                      to.*part, n_experts);
-}
-
-ffn TransferQueue::unload_temporary() {
-    const Transfer &transfer = place(0).transfer;
-    const ffn planes = planes_at(temporary, transfer, packed_plane_bytes);
+ffn TransferQueue::await_first() {
     device.note(cudaStreamWaitEvent(device.stream, place(0).arrived, 0));
-    repack(planes, 0, 0, transfer.n_experts);
-    drop();
-    return planes;
+    return planes_at(place(0).landed, place(0).transfer);
 }
 
 void TransferQueue::unload_residents() {
     const Transfer &transfer = place(0).transfer;
     residency &residents = transfer.layer->residents;
-    device.note(cudaStreamWaitEvent(device.stream, place(0).arrived, 0));
+    const ffn landed = await_first();
     for (int i = 0; i < transfer.n_experts; i++) {
         residency_swap(&residents, {transfer.experts[i], transfer.replaced[i]});
-        repack(*transfer.layer->held, residents.planes.of[transfer.experts[i]], i, 1);
+        for (const auto part : PARTS)
+            device.copy(
+                &device,
+                plane_of(transfer.layer->held->*part, residents.planes.of[transfer.experts[i]]),
+                plane_of(landed.*part, i), (landed.*part).plane_bytes);
     }
     split.counts.n_swaps += transfer.n_experts;
     drop();

@@ -1,5 +1,5 @@
 /* Absent experts on their way to the card. They travel as GGUF blocks, on a stream of their own and
- * a few at a time, and wait in a ring of landing places until the main stream repacks them. */
+ * a few at a time, and wait in a ring of landing places until the main stream has used them. */
 #pragma once
 
 #include "backend/cuda/device.cuh"
@@ -23,8 +23,7 @@ struct Transfer {
 /* What suits the experts of every layer. */
 struct TransferSizes {
     int transfer_experts = MOST_TRANSFER_EXPERTS;
-    size_t landing_bytes = 0;   /* of a transfer as it travels */
-    size_t temporary_bytes = 0; /* and as the kernels read it */
+    size_t landing_bytes = 0; /* of a transfer */
 
     explicit TransferSizes(const expert_split &);
 };
@@ -50,11 +49,10 @@ class TransferQueue {
     /* There must be fewer than N_TRANSFERS. */
     void send(const Transfer &);
 
-    /* These end the first transfer's trip, once it has arrived, in the order of the main stream.
-     * Temporary experts lie in planes 0, 1 and so on of what is returned, until the next ones come.
-     */
-    ffn unload_temporary();
-    void unload_residents();
+    /* These act on the first transfer, in the order of the main stream. Once it has arrived, its
+     * experts lie in planes 0, 1 and so on of what is returned, until it is dropped. */
+    ffn await_first();
+    void unload_residents(); /* It drops the transfer too. */
     void drop();
 
   private:
@@ -70,7 +68,6 @@ class TransferQueue {
     expert_split &split;
     cudaStream_t stream = nullptr;
     Place places[N_TRANSFERS] = {};
-    uint8_t *temporary;
     unsigned n_sent = 0, n_unloaded = 0;
     size_t n_locked = 0; /* of the split's files */
 
@@ -79,5 +76,4 @@ class TransferQueue {
     }
     bool can_send_directly(const matrix &) const;
     void learn_pace(Place &);
-    void repack(const ffn &to, int first_plane, int first_expert, int n_experts);
 };

@@ -102,6 +102,7 @@ void fill_table(Codebook &book, tensor_type type) {
 void upload_codebooks(Device &device) {
     for (const Source &source : SOURCES) {
         Codebook book = {};
+        std::copy_n(source.levels, source.n_levels, book.plain_levels);
         if (source.levels)
             source.grid ? fill_grid(book, source) : fill_magnitudes(book, source);
         else

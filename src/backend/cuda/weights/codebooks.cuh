@@ -12,7 +12,7 @@ struct Codebook {
      * then their high bytes. Of a single copy, ptxas would know that all lanes agree; it would keep
      * that in uniform registers, and move it out before every use. */
     uint4 levels[2];
-    /* For the functions of quant/subblocks.h: a table type's levels or a trellis type's scales. */
+    /* The type's levels as quant/codebooks.h has them, or a trellis type's scales. */
     int8_t plain_levels[64];
     uint8_t iq2_kl_pairs[32];
     /* A GridTile's: a nibble for each weight, which names its level. A wide TableTile's: for each

@@ -50,11 +50,11 @@ size_t strip_bytes(const matrix &m) {
     return (size_t)CEIL_DIV(m.n_in, TILE_COLUMNS) * tile_bytes(m.type);
 }
 
-} // namespace
-
 size_t packed_plane_bytes(const matrix &m) {
     return CEIL_DIV(m.n_out, STRIP_ROWS) * strip_bytes(m);
 }
+
+} // namespace
 
 size_t travelling_plane_bytes(const matrix &m) {
     return ROUND_UP(m.n_out, STRIP_ROWS) * quant_row_bytes(m.type, m.n_in);
@@ -68,11 +68,6 @@ void gather_planes(Device &device, uint8_t *to, const matrix &m, const int32_t *
                    int n_planes) {
     Piece piece = {m, quant_row_bytes(m.type, m.n_in), 0, to, planes};
     pool_for(device.uploader->pool, n_planes * CEIL_DIV(m.n_out, STRIP_ROWS), gather_strip, &piece);
-}
-
-void repack_planes(Device &device, uint8_t *to, const uint8_t *from, const matrix &m,
-                   int n_planes) {
-    launch_repack(device, to, from, m.type, m.n_in, n_planes * CEIL_DIV(m.n_out, STRIP_ROWS));
 }
 
 void touch_pages(Device &device, const mapped_file &file) {

@@ -14,12 +14,10 @@ gloam_status upload_matrix(backend *, matrix *uploaded, const matrix *host, gloa
 void discard_matrix(backend *, matrix *uploaded);
 size_t upload_bytes(const backend *, const matrix *host);
 
-/* The steps of an upload, for planes that come later. A plane travels as whole strips of rows. */
+/* For planes that come later, and keep their rows. A plane travels as whole strips of rows. */
 size_t travelling_plane_bytes(const matrix &);
-size_t packed_plane_bytes(const matrix &);
 bool travels_unchanged(const matrix &); /* it needs no gathering */
 void gather_planes(Device &, uint8_t *to, const matrix &, const int32_t *planes, int n_planes);
-void repack_planes(Device &, uint8_t *to, const uint8_t *from, const matrix &, int n_planes);
 
 /* Brings a file into memory with all threads, where the driver would do so with one. */
 void touch_pages(Device &, const mapped_file &);

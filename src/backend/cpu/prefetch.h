@@ -1,0 +1,19 @@
+/* Uses the time in which the CPU waits for a GPU to fetch weights into its caches. */
+#ifndef GLOAM_BACKEND_CPU_PREFETCH_H
+#define GLOAM_BACKEND_CPU_PREFETCH_H
+
+#include "base/pool.h"
+#include "ops/ops.h"
+
+typedef struct {
+    const ffn *network;
+    const int32_t *experts; /* the likeliest first */
+    int32_t n_experts;
+    const uint32_t *stop; /* Prefetching ends early once this is not 0. */
+} expert_guess;
+
+/* Each thread fetches the rows of the experts' down matrices that it would multiply. Which of their
+ * gate and up rows it would get depends on the other experts. */
+void prefetch_experts(thread_pool *, const expert_guess *);
+
+#endif

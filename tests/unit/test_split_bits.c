@@ -1,0 +1,144 @@
+/* A routed expert of any type gives the same bits on the card as on the CPU. If this fails after a
+ * change to backend/cpu/kernels, make the same change in backend/cuda/split. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "backend/open.h"
+#include "backend/selector.h"
+#include "backend/split/split.h"
+#include "base/sizes.h"
+#include "quant/synthetic.h"
+#include "support/test.h"
+
+enum { N_EXPERTS = 2, N_SLOTS = 2, MAX_ROWS = 134, MAX_WIDTH = 512 };
+
+typedef struct {
+    tensor_type types[3];
+    int32_t width, n_hidden, n_rows;
+    pass_kind card_pass;
+    float limit;
+} comparison;
+
+static matrix random_planes(tensor_type type, int32_t n_in, int32_t n_out, uint64_t *rng) {
+    const size_t plane_bytes = quant_row_bytes(type, n_in) * n_out;
+    void *data = malloc(N_EXPERTS * plane_bytes);
+    quant_fill_random_rows(data, type, n_in, (size_t)N_EXPERTS * n_out, 2 / sqrtf((float)n_in),
+                           rng);
+    return (matrix){data, type, n_in, n_out, N_EXPERTS, plane_bytes, true};
+}
+
+static void *copy_to(backend *card, const void *data, size_t bytes) {
+    gloam_error error;
+    void *copy;
+    assert_ok(card->allocate(card, &copy, bytes, &error), &error);
+    card->write(card, copy, data, bytes);
+    return copy;
+}
+
+/* Runs layer 0, which the card holds, or layer 1, which it lacks. The first row has a slot off. */
+static void run_layer(float *x, backend *card, int32_t layer, const ffn *held,
+                      const comparison *c) {
+    int32_t experts[MAX_ROWS * N_SLOTS];
+    float weights[MAX_ROWS * N_SLOTS];
+    for (int32_t i = 0; i < c->n_rows * N_SLOTS; i++) {
+        experts[i] = i == 0 ? NO_EXPERT : (i + i / 6) % N_EXPERTS;
+        weights[i] = i == 0 ? 0 : 1 / (float)(i % 5 + 2);
+    }
+    const size_t bytes = (size_t)c->n_rows * c->width * sizeof *x;
+    op o = {.kind = OP_EXPERTS,
+            .pass = layer == 0 ? c->card_pass : PASS_DECODE,
+            .n_rows = c->n_rows,
+            .layer = layer,
+            .experts = {.x = copy_to(card, x, bytes),
+                        .width = c->width,
+                        .routes = {copy_to(card, experts, sizeof experts),
+                                   copy_to(card, weights, sizeof weights), N_SLOTS},
+                        .routed = *held}};
+    gloam_error error;
+    card->run(card, &(program){.ops = &o, .n_ops = 1}, NULL);
+    assert_ok(card->read(card, x, o.experts.x, bytes, &error), &error);
+    card->release(card, o.experts.x);
+    card->release(card, o.experts.routes.experts);
+    card->release(card, o.experts.routes.weights);
+}
+
+static void assert_sides_agree(comparison c) {
+    gloam_error error;
+    backend *card;
+    if (backend_open(&card, NULL, "cuda", &(backend_options){.n_threads = 1}, &error) != GLOAM_OK)
+        skip();
+    uint64_t rng = c.types[0];
+    ffn host = {.limit = c.limit}, held = host;
+    matrix *parts[][2] = {{&host.gate, &held.gate}, {&host.up, &held.up}, {&host.down, &held.down}};
+    for (size_t i = 0; i < 3; i++) {
+        *parts[i][0] = random_planes(c.types[i], i < 2 ? c.width : c.n_hidden,
+                                     i < 2 ? c.n_hidden : c.width, &rng);
+        assert_ok(card->upload(card, parts[i][1], parts[i][0], &error), &error);
+        parts[i][0]->is_table = parts[i][1]->is_table = false;
+    }
+    expert_split split = {.n_layers = 2,
+                          .width = c.width,
+                          .n_slots = N_SLOTS,
+                          .chunk_rows = c.n_rows,
+                          .decode_rows = c.n_rows,
+                          .fixed = true};
+    assert_ok(split_open(&split, 1, &error), &error);
+    for (int32_t i = 0; i < 2; i++) {
+        assert_ok(split_add_layer(&split, i, &host, (rms_norm){0}, &error), &error);
+        split.layers[i].held = &held;
+        residency_start(&split.layers[i].residents, N_EXPERTS, i == 0 ? N_EXPERTS : 0);
+    }
+    assert_ok(split.cpu->reserve(split.cpu, split.cpu_scratch_bytes, &error), &error);
+    assert_ok(card->start_split(card, &split, &error), &error);
+
+    static float rows[3][MAX_ROWS * MAX_WIDTH];
+    const size_t n = (size_t)c.n_rows * c.width;
+    for (size_t i = 0; i < 3; i++)
+        quant_fill_random(rows[i], TYPE_F32, n, 1, &(uint64_t){1});
+    run_layer(rows[0], card, 0, &held, &c);
+    assert_int_equal(split.counts.n_computed_uses, 0);
+    run_layer(rows[1], card, 1, &held, &c);
+    assert_int_equal(split.counts.n_computed_uses, c.n_rows * N_SLOTS - 1);
+    assert_memory_not_equal(rows[0], rows[2], n * sizeof(float));
+    for (size_t i = 0; split.sides_agree && i < n; i++)
+        if (rows[0][i] != rows[1][i])
+            fail_msg("%s, %s and %s: value %zu is %a on the card and %a on the CPU",
+                     quant_format_of(c.types[0])->name, quant_format_of(c.types[1])->name,
+                     quant_format_of(c.types[2])->name, i, rows[0][i], rows[1][i]);
+    card->close(card);
+    split_close(&split);
+    for (size_t i = 0; i < 3; i++)
+        free((void *)parts[i][0]->data);
+}
+
+/* Only `down` shows a difference in the last bit, since the hidden values are rounded to bytes. */
+static void every_type_gives_the_same_bits(void **state) {
+    (void)state;
+    for (tensor_type type = 0; type < TYPE_ID_LIMIT; type++)
+        if (quant_format_of(type))
+            assert_sides_agree(
+                (comparison){{TYPE_Q8_0, TYPE_Q4_0, type}, 32, 512, 2, PASS_DECODE, 0});
+}
+
+static void mixed_types_ragged_shapes_and_clamps_give_the_same_bits(void **state) {
+    (void)state;
+    assert_sides_agree(
+        (comparison){{TYPE_Q4_K, TYPE_IQ4_KS, TYPE_F32}, 512, 80, 3, PASS_DECODE, 0});
+    assert_sides_agree((comparison){{TYPE_BF16, TYPE_Q5_0, TYPE_F16}, 96, 48, 11, PASS_PREFILL, 1});
+}
+
+static void more_pairs_than_an_item_holds_give_the_same_bits(void **state) {
+    (void)state;
+    for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++)
+        assert_sides_agree(
+            (comparison){{TYPE_Q8_0, TYPE_Q4_1, TYPE_Q5_1}, 32, 32, MAX_ROWS, pass, 0});
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_type_gives_the_same_bits),
+        cmocka_unit_test(mixed_types_ragged_shapes_and_clamps_give_the_same_bits),
+        cmocka_unit_test(more_pairs_than_an_item_holds_give_the_same_bits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
