@@ -466,11 +466,12 @@ static void read_model(reading *r) {
     if (c->family->has_indexer)
         read_indexer(r);
     family_assign_layers(c);
-    const json_t *const places[] = {r->json, setting(r, "text_config"), setting(r, "rope_scaling"),
-                                    setting(r, "rope_parameters"),
-                                    setting(r, "linear_attn_config")};
-    for (size_t i = 0; i < COUNT_OF(places); i++)
-        record_unknown_settings(r, places[i]);
+    /* Inner objects come first, since asking for one makes its own name known. */
+    record_unknown_settings(r, setting(r, "rope_scaling"));
+    record_unknown_settings(r, setting(r, "rope_parameters"));
+    record_unknown_settings(r, setting(r, "linear_attn_config"));
+    record_unknown_settings(r, setting(r, "text_config"));
+    record_unknown_settings(r, r->json);
 }
 
 gloam_status checkpoint_read_config(model_config *config, model_source *source, const json_t *json,

@@ -266,10 +266,11 @@ static bool is_intact(download *self, hub_file file) {
     const cache_path path = hub_cache_file(self->cache, self->model, file.path);
     buffer blob = {0};
     if (!file.hash && os_real_path(&blob, path.text, NULL) == GLOAM_OK) {
-        const char *name = blob.data + view_after_last(view_of_buffer(&blob), '/');
+        const char *name = os_file_name(blob.data);
         file.hash = is_hash(name, SHA1_DIGITS) || is_hash(name, SHA256_DIGITS) ? name : NULL;
     }
     const bool matches = is_sound(self, &file, path.text);
+    self->file = NULL;
     buffer_free(&blob);
     return matches;
 }
