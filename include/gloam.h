@@ -22,13 +22,13 @@ extern "C" {
 /* Later versions may add failures: treat anything but GLOAM_OK as one. */
 typedef enum {
     GLOAM_OK = 0,
-    GLOAM_ERROR_INPUT = 1,       /* a malformed file, text or option */
-    GLOAM_ERROR_UNSUPPORTED = 2, /* well formed, but not something gloam runs */
+    GLOAM_ERROR_INPUT = 1,       /* A file, text or option is malformed. */
+    GLOAM_ERROR_UNSUPPORTED = 2, /* The input is well formed, but gloam cannot run it. */
     GLOAM_ERROR_IO = 3,
     GLOAM_ERROR_MEMORY = 4,
-    GLOAM_ERROR_CONTEXT = 5, /* the tokens do not fit the context */
+    GLOAM_ERROR_CONTEXT = 5, /* The tokens do not fit the context. */
     GLOAM_ERROR_DEVICE = 6,
-    GLOAM_ERROR_NUMERIC = 7, /* the model produced a NaN or an infinity */
+    GLOAM_ERROR_NUMERIC = 7, /* The model produced a NaN or an infinity. */
     GLOAM_ERROR_CANCELLED = 8
 } gloam_status;
 
@@ -45,16 +45,16 @@ typedef struct gloam_model gloam_model;
 
 typedef struct {
     size_t size;
-    const char *draft_path; /* a GGUF file with the MTP block, for a model that lacks it */
+    const char *draft_path; /* A GGUF file with the MTP block, for a model that lacks it. */
     /* The file of GLM-5.3-Flash's vision encoder. By default one beside the model's is taken. */
     const char *mmproj_path;
-    bool no_mmproj; /* saves the encoder's memory, and images are then refused */
+    bool no_mmproj; /* Saves the encoder's memory. Images are then refused. */
 } gloam_model_options;
 
 /* `path` is a GGUF file, or any part of a split one. */
 gloam_status gloam_model_open(gloam_model **model, const char *path,
                               const gloam_model_options *options, gloam_error *error);
-void gloam_model_close(gloam_model *model); /* accepts NULL, as all that close or free do */
+void gloam_model_close(gloam_model *model); /* Like all that close or free, it accepts NULL. */
 
 /* ---- Text ---- */
 
@@ -80,22 +80,22 @@ gloam_status gloam_text_prompt(gloam_tokens *tokens, const gloam_model *model, c
 const char *gloam_token_text(size_t *length, const gloam_model *model, int32_t token);
 
 typedef struct {
-    const char *role;    /* "system", "user" or "assistant" */
-    const char *content; /* UTF-8; none of it becomes a control token */
+    const char *role;    /* "system", "user" or "assistant". */
+    const char *content; /* UTF-8. None of it becomes a control token. */
 } gloam_message;
 
-typedef struct gloam_image gloam_image; /* see Images, below */
+typedef struct gloam_image gloam_image; /* See Images, below. */
 
 typedef struct {
     const gloam_image *image;
-    size_t message; /* its index; the assistant's cannot have images */
-    size_t offset;  /* in the bytes of its content; 0, before the text, suits a lone image */
+    size_t message; /* The index of its message, which cannot be the assistant's. */
+    size_t offset;  /* Its byte offset in the content. 0 puts it before the text. */
 } gloam_chat_image;
 
 typedef struct {
     size_t size;
-    bool no_thinking; /* otherwise the answer starts with reasoning, which ends at "</think>" */
-    const gloam_chat_image *images; /* those of one message in their order */
+    bool no_thinking; /* If false, the answer starts with reasoning, which ends at "</think>". */
+    const gloam_chat_image *images; /* The images of one message must be in order. */
     size_t n_images;
 } gloam_chat_options;
 
@@ -110,12 +110,12 @@ typedef struct gloam_engine gloam_engine;
 
 typedef struct {
     size_t size;
-    const char *backend;    /* "cpu", "cuda", "metal" or "ref"; by default the GPU, if any */
-    const char *cache_type; /* "F16" by default; "Q8_0" and "Q4_0" are smaller */
-    int32_t n_threads;      /* by default one for each core */
-    int32_t context;        /* tokens of a sequence; by default the model's, cut to what fits */
-    int32_t n_sequences;    /* that may be open, or running requests; by default one */
-    bool no_drafts;         /* drafts change the speed, and never the text */
+    const char *backend;    /* "cpu", "cuda", "metal", "vulkan" or "ref". By default, any GPU. */
+    const char *cache_type; /* "F16" by default. "Q8_0" and "Q4_0" are smaller. */
+    int32_t n_threads;      /* By default, one for each core. */
+    int32_t context;        /* Tokens in a sequence. By default the model's, cut to what fits. */
+    int32_t n_sequences;    /* How many sequences or requests can run at once. By default, one. */
+    bool no_drafts;         /* Drafts change the speed, and never the text. */
     /* Caps on all that the process takes of the GPU's memory and of the host's; by default, what
      * is free. Routed experts that the GPU has no room for are computed by the CPU. */
     uint64_t vram_bytes, ram_bytes;
@@ -131,9 +131,9 @@ void gloam_engine_close(gloam_engine *);
 /* Later versions may add fields at the end, as they may to gloam_event. */
 typedef struct {
     const char *backend, *device;
-    const char *no_gpu_reason; /* why the default back end is the CPU; otherwise empty */
+    const char *no_gpu_reason; /* Why the default back end is the CPU, or else empty. */
     int32_t context, n_sequences;
-    int32_t n_running, n_waiting; /* requests, and sequences with an answer */
+    int32_t n_running, n_waiting; /* These count requests, and sequences that are answering. */
     /* Totals since it was opened. Drafts are counted when their answer ends. */
     uint64_t n_prompt_tokens_computed, n_prompt_tokens_cached, n_tokens_generated;
     uint64_t n_drafts_proposed, n_drafts_accepted;
@@ -160,10 +160,10 @@ void gloam_sequence_close(gloam_sequence *);
 
 typedef struct {
     size_t size;
-    uint64_t seed;     /* the same seed gives the same text */
-    float temperature; /* 0 is greedy */
+    uint64_t seed;     /* The same seed gives the same text. */
+    float temperature; /* 0 is greedy. */
     float top_p, min_p;
-    int32_t top_k; /* 0 switches each of these three off */
+    int32_t top_k; /* 0 switches each of these three off. */
 } gloam_sampling_options;
 
 /* Reads a prompt, which is all of the text so far, and starts an answer to it. What the sequence
@@ -187,13 +187,13 @@ typedef struct gloam_request gloam_request;
 typedef struct {
     size_t size;
     const gloam_sampling_options *sampling;
-    int32_t max_tokens;              /* by default, until the context is full */
-    const char *const *stop_strings; /* up to 16; they end the answer, and are no part of it */
+    int32_t max_tokens;              /* By default, it runs until the context is full. */
+    const char *const *stop_strings; /* Up to 16. They end the answer, and are left out of it. */
     size_t n_stop_strings;
     /* One of these may bind the answer: a JSON schema, or a grammar in GBNF. Reasoning is free. */
     const char *json_schema, *grammar;
-    const char *cache_salt; /* requests with different salts reuse nothing of each other's */
-    void *user;             /* given back in its events */
+    const char *cache_salt; /* Requests with different salts share no prefix. */
+    void *user;             /* It is given back in the request's events. */
 } gloam_request_options;
 
 /* Copies the prompt and the options, and computes nothing yet. */
@@ -208,10 +208,10 @@ void gloam_request_close(gloam_request *);
 typedef enum { GLOAM_EVENT_TEXT, GLOAM_EVENT_REASONING, GLOAM_EVENT_END } gloam_event_kind;
 
 typedef enum {
-    GLOAM_FINISH_NONE, /* the event is not the end */
-    GLOAM_FINISH_STOP, /* the model ended its turn */
+    GLOAM_FINISH_NONE, /* The event is not the end. */
+    GLOAM_FINISH_STOP, /* The model ended its turn. */
     GLOAM_FINISH_STOP_STRING,
-    GLOAM_FINISH_LENGTH, /* by max_tokens */
+    GLOAM_FINISH_LENGTH, /* It reached max_tokens. */
     GLOAM_FINISH_CONTEXT,
     GLOAM_FINISH_ERROR
 } gloam_finish;
@@ -224,11 +224,11 @@ typedef struct {
      * the message of a failure, or nothing. */
     const char *text;
     size_t length;
-    const int32_t *tokens; /* all that the request has generated so far, with any stop token */
+    const int32_t *tokens; /* All that the request has generated so far, with any stop token. */
     size_t n_tokens;
-    size_t n_cached; /* tokens of its prompt that were reused */
+    size_t n_cached; /* How many tokens of its prompt were reused. */
     gloam_finish finish;
-    gloam_status status; /* a request that fails ends with its own status, and the others go on */
+    gloam_status status; /* A request that fails ends with its own status, and the others go on. */
 } gloam_event;
 
 /* Runs the engine until one of its requests has an event, which lasts until the next call on the

@@ -17,7 +17,7 @@ typedef void pool_task(void *context, size_t index, int thread);
 
 /* `n_threads` counts the caller's thread; 0 is one per usable core. */
 gloam_status pool_open(thread_pool **, int n_threads, gloam_error *);
-void pool_close(thread_pool *); /* accepts NULL */
+void pool_close(thread_pool *); /* Accepts NULL. */
 int pool_size(const thread_pool *);
 
 /* Runs tasks 0 to n_tasks - 1, which start in about that order, and returns when all have ended.

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     int32_t n_users;  /* The number of pages that refer to it. */
-    int32_t position; /* in its sequence; 0 if it was stored, and so has nothing left to hide */
+    int32_t position; /* In its sequence, or 0 if it was stored and so has nothing to hide. */
     uint64_t last_use;
 } cache_checkpoint;
 

@@ -12,8 +12,8 @@ typedef struct {
     const op_data *start;
     simulation rounding;
     op_data result;
-    int32_t
-        row_stride; /* Only the rows that row_is_sampled names have results. The cache has all. */
+    /* Only the rows that row_is_sampled names have results. The cache has all. */
+    int32_t row_stride;
     int32_t n_samples;
     double *spreads; /* [outputs that are floats, n_rows]: the largest L2 distance of any sample. */
 } expectation;

@@ -8,8 +8,8 @@
 typedef struct checkpoint {
     buffer folder;
     json_t *config, *tokenizer;
-    json_t *tokenizer_config, *generation_config;   /* or NULL */
-    json_t *processor_config, *preprocessor_config; /* likewise */
+    json_t *tokenizer_config, *generation_config;   /* Either may be NULL. */
+    json_t *processor_config, *preprocessor_config; /* Either may be NULL. */
     buffer chat_template; /* The contents of chat_template.jinja, if any. */
 
     buffer shards;   /* An array of safetensors. */

@@ -8,11 +8,11 @@
 
 /* Zero is each field's default. */
 typedef struct {
-    text_view in_memory; /* a GGUF file in memory, which the input's path then only names */
-    const char *name;    /* The general.name to give a folder's model. */
-    mtp_choice mtp;      /* It applies only to a folder. */
-    bool no_mmproj;      /* leaves out a folder's vision encoder */
-    const char *mix;     /* Such as "Q4_K_M". NULL keeps the types. */
+    text_view in_memory;          /* A GGUF file in memory. The input's path then only names it. */
+    const char *name;             /* The general.name to give a folder's model. */
+    mtp_choice mtp;               /* It applies only to a folder. */
+    bool no_mmproj;               /* Leaves out a folder's vision encoder. */
+    const char *mix;              /* Such as "Q4_K_M". NULL keeps the types. */
     const char *const *overrides; /* "REGEX=TYPE" */
     size_t n_overrides;
     const char *importance; /* The path of an importance matrix. */

@@ -37,8 +37,8 @@ typedef struct {
     region_declarer *declare_regions;
     cache_memory cache;
     activations activations;
-    vision_activations
-        vision; /* They overlap attention's, so only an image's programs keep them. */
+    /* These overlap attention's, so only an image's programs keep them. */
+    vision_activations vision;
     /* A batch's two passes share the activations above, but each has its own of the next two, since
      * they are read after both have run. The streams are adjacent, so a mixed pass can put its
      * decode rows at the end of the first. */

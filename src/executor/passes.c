@@ -23,7 +23,7 @@ static int32_t token_of(const segment *seg, int32_t index) {
                                  : seg->drafts[index - seg->n_tokens];
 }
 
-/* Describes a row that stands at `position` and predicts the token `ahead` of it. */
+/* Describes a row at `position` that predicts the token `ahead` positions later. */
 static void set_row(const row_inputs *rows, int32_t row, const worker *self, const segment *seg,
                     int32_t position, int32_t ahead) {
     rows->positions[row] = position;
@@ -43,7 +43,7 @@ static pass_io list_trunk_rows(worker *self, const batch *current, pass_kind pas
     return io;
 }
 
-/* Where a round's `tokens` has a segment's token (step 0) and its drafts (the steps after it). */
+/* Returns the index in a round's `tokens` of a segment's token (step 0) or of one of its drafts. */
 static int32_t round_row(const batch *current, const segment *seg, int32_t step) {
     const int32_t n_steps = current->n_drafts + 1;
     return step * (current->n_rows[PASS_DECODE] / n_steps) + seg->row / n_steps;
@@ -78,7 +78,7 @@ const int32_t *pass_list_rows(worker *self, const batch *current, pass_kind pass
     return list_trunk_rows(self, current, pass).tokens;
 }
 
-/* The three arrays of a list of rows are those of a pass_io. */
+/* A list of rows has three arrays of this length, laid out as in a pass_io. */
 static int32_t column_of(int32_t n_rows) {
     return ROUND_UP(n_rows, 4);
 }
@@ -97,7 +97,7 @@ int32_t pass_length(const int32_t *rows, int32_t n_rows) {
 
 /* ---- Starting ---- */
 
-/* A segment is a run of consecutive positions in one page table. Returns their number. */
+/* Finds the runs of consecutive positions that share a page table, and returns their number. */
 static int32_t find_segments(prefill_segment *segments, const int32_t *rows, int32_t n_rows) {
     const int32_t *positions = rows + column_of(n_rows), *tables = positions + column_of(n_rows);
     int32_t n = 0;
@@ -144,7 +144,7 @@ static program_shape write_rows(worker *self, pass_kind pass, const int32_t *row
     return shape;
 }
 
-/* The index of the segment's first row whose output is wanted. */
+/* Returns the index of the segment's first row whose output is wanted. */
 static int32_t first_output(const segment *seg) {
     if (seg->is_cancelled || seg->outputs == OUTPUT_NONE)
         return seg->n_rows;
@@ -284,8 +284,8 @@ gloam_status pass_draft(worker *self, batch *current, gloam_error *error) {
     return GLOAM_OK;
 }
 
-/* Hands the segment n_outputs of its outputs, from the index `output`. The head has left them in
- * its rows from `row`. */
+/* Copies n_outputs results, from row `row` of the head, to the segment's outputs from `output`
+ * on. */
 static gloam_status deliver(worker *self, segment *seg, size_t output, int32_t n_outputs,
                             const pass_io *io, size_t row, gloam_error *error) {
     const size_t n_logits = self->model->config.n_vocabulary;
@@ -327,10 +327,10 @@ static gloam_status finish_decode(worker *self, batch *current, gloam_error *err
     return GLOAM_OK;
 }
 
-/* The prefill outputs of a batch are numbered through its segments. This is a segment's share of
- * those from `first` to `end` - 1, where `before` have gone before its own. */
+/* A batch's prefill outputs are numbered across its segments, and the head runs over a range of
+ * them at a time. This is the part of such a range that belongs to one segment. */
 typedef struct {
-    int32_t output, n_outputs; /* of the segment */
+    int32_t output, n_outputs; /* Counted within the segment. */
     int32_t head_row;
 } head_share;
 
@@ -340,7 +340,7 @@ static head_share share_of(const segment *seg, int32_t *before, int32_t first, i
     return (head_share){start - own_first, MIN(*before, end) - start, start - first};
 }
 
-/* Runs the head over those outputs, which fit a decode pass. */
+/* Runs the head over the outputs from `first` to `end` - 1, which must fit a decode pass. */
 static gloam_status run_head(worker *self, batch *current, int32_t first, int32_t end,
                              gloam_error *error) {
     const worker_buffers *buffers = &self->buffers;

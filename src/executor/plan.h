@@ -66,7 +66,7 @@ typedef struct {
 /* Sizes count the back end's own memory, so weights that stay mapped count nothing. */
 typedef struct {
     gloam_error passed_over; /* Why "auto" found no GPU. Otherwise it is empty. */
-    char memory_advice[96];  /* the back end's; empty if a cap is what limits the memory */
+    char memory_advice[96];  /* The back end's advice, or empty if a cap limits the memory. */
     layer_range layers;      /* The layers of the trunk that the worker holds. */
     int32_t n_stages;        /* It is 1 unless the worker is part of a pipeline. */
     int32_t context, n_sequences;
@@ -79,7 +79,7 @@ typedef struct {
     int32_t n_experts_used;
     tensor_type cache_type, index_cache_type;
     bool mtp;                  /* The MTP block is loaded. */
-    int32_t vision_chunk_rows; /* of the vision encoder; 0 if the worker has none */
+    int32_t vision_chunk_rows; /* The vision encoder's chunk, or 0 if the worker has none. */
     memory_budget memory;
     size_t weight_bytes, cache_bytes, activation_bytes, scratch_bytes;
     size_t cache_bytes_per_token;
@@ -111,7 +111,7 @@ gloam_status plan_begin(engine_plan *, const model_config *, backend *, const en
                         gloam_error *);
 
 cache_shape plan_cache_shape(const engine_plan *);
-int32_t plan_most_patches(const engine_plan *, const model_config *); /* of an image */
+int32_t plan_most_patches(const engine_plan *, const model_config *); /* For one image. */
 size_t plan_own_bytes(const engine_plan *); /* All that the back end allocates. */
 
 #endif

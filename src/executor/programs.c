@@ -76,7 +76,7 @@ static void append_checked_rows(forward_pass *pass, const pass_io *io, const pro
     forward_draft(pass, checked, DRAFT_STORE);
 }
 
-/* A later stage of a pipeline is given its stream. */
+/* Only the first stage of a pipeline embeds tokens. The others are sent hidden states. */
 static void append_embedding(forward_pass *pass, const int32_t *tokens, const int32_t *sources) {
     if (pass->network->layers.first == 0)
         forward_embed(pass, tokens, sources);
@@ -221,7 +221,7 @@ gloam_status programs_scratch_bytes(size_t *bytes, program_store *self, gloam_er
         TRY(build(&self->transient, self, &step, error));
         *bytes = MAX(*bytes, program_scratch_bytes(&self->transient, self->backend));
     }
-    if (top_k > 0 && top_k < context) /* the longest dense attention */
+    if (top_k > 0 && top_k < context) /* Dense attention is longest at this length. */
         TRY(raise_to_scratch(bytes, self, top_k, error));
     return raise_to_scratch(bytes, self, context, error);
 }
@@ -241,7 +241,8 @@ gloam_status programs_reserve(program_store *self, size_t bytes, gloam_error *er
 
 /* ---- Keeping and running ---- */
 
-/* The load reserved for the largest passes, but a smaller prefill may choose a hungrier variant. */
+/* The load reserved scratch memory for the largest passes, but a smaller prefill may choose a
+ * kernel that needs more. */
 static gloam_status build_to_run(program *list, program_store *self, const program_shape *shape,
                                  gloam_error *error) {
     TRY(build(list, self, shape, error));
@@ -254,7 +255,7 @@ static bool same_shape(const program_shape *a, const program_shape *b) {
            a->short_head == b->short_head && a->drafts_given == b->drafts_given;
 }
 
-/* The program for a shape that repeats. The least recently used one makes room for it. */
+/* Finds or builds the cached program for a shape. A new one replaces the least recently used. */
 static gloam_status find_kept(program **found, program_store *self, program_shape shape,
                               gloam_error *error) {
     struct kept_program *entry = self->kept, *oldest = entry;

@@ -17,7 +17,7 @@ typedef struct {
     void *vector_memory;
     /* The host's size of the largest layer, or of a matrix outside the layers. */
     size_t largest_part_bytes;
-    size_t rearranged_bytes; /* of those matrices that are copies, which cannot be paged */
+    size_t rearranged_bytes; /* The size of the matrices that are copies, which cannot be paged. */
 } device_weights;
 
 /* Lists what those layers, and perhaps the MTP block, need; the other layers are left empty. The

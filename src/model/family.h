@@ -30,7 +30,7 @@ typedef struct model_family {
     bool has_experts;     /* This is for checkpoints. A GGUF file is judged by its tensors. */
     bool sigmoid_routing; /* It also has a bias, dense first layers and a shared expert. */
     bool has_mtp;         /* The published model has the block, though a file may lack it. */
-    bool has_vision;      /* as published, in a file of its own */
+    bool has_vision;      /* The published model has an encoder, in a file of its own. */
     bool has_multipliers; /* Constants scale the embedding, scores, residuals and logits. */
     bool rope_halves;     /* See grouped_op. */
     bool half_rope;       /* By default, RoPE rotates only half of each head. */

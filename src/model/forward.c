@@ -4,9 +4,9 @@
 
 /* Which parts of a layer's attention a pass runs. */
 typedef struct {
-    bool stores;  /* puts its rows in the cache */
-    bool attends; /* and goes on to the end of the layer */
-    bool sparse;  /* attends to a selection, which a Full layer makes as it stores */
+    bool stores;  /* It puts its rows in the cache. */
+    bool attends; /* It attends, and goes on to the end of the layer. */
+    bool sparse;  /* It attends to a selection, which a Full layer makes as it stores. */
 } attention_parts;
 
 void forward_emit(forward_pass *pass, int32_t layer, const char *label, op operation) {
@@ -42,7 +42,7 @@ static void emit_project(forward_pass *pass, int32_t layer, const char *label, p
 
 /* ---- Parts of a pass ---- */
 
-/* The buffers that attention and routing use, from that row on. */
+/* Returns the buffers of attention and routing, advanced to that row. */
 static activations rows_from(const forward_pass *pass, size_t row) {
     const model_config *config = pass->network->config;
     const size_t n_heads = config->n_heads, n_index_heads = config->n_index_heads;
@@ -87,7 +87,7 @@ bool forward_can_share_rows(const model_config *config) {
     return true;
 }
 
-/* The pass without the decode rows that it may have first. */
+/* Returns the pass without the decode rows that a mixed pass starts with. */
 static forward_pass own_rows(const forward_pass *pass) {
     const int32_t n_before = pass->decode ? pass->decode->n_rows : 0;
     forward_pass own = *pass;

@@ -5,14 +5,14 @@
 #include "backend/program.h"
 #include "model/regions.h"
 
-/* What a layer with linear attention derives from x. */
+/* The activations of a layer with linear attention. */
 typedef struct {
     float *inputs[N_LINEAR_INPUTS], *decays, *gates, *out; /* [n_linear_heads, linear_dims] */
     float *decay_latent, *gate_latent;                     /* [linear_dims] */
     float *betas;                                          /* [n_linear_heads] */
 } linear_activations;
 
-/* What operations hand to each other, with a row for each row of the largest pass. */
+/* The buffers that pass between operations. Each has a row for each row of the largest pass. */
 typedef struct {
     float *x; /* [width], the trunk's residual stream */
     /* With hyper-connections the residual is `streams`, and x is each sublayer's mix of them. */
@@ -24,7 +24,7 @@ typedef struct {
     float *queries;       /* [n_heads, nope_dims + rope_dims] */
     float *attended;      /* [n_heads, value_dims] */
     float *index_key, *index_queries, *index_head_weights, *index_gate;
-    linear_activations linear; /* it may overlap the buffers of the other kinds of attention */
+    linear_activations linear; /* It may overlap the buffers of the other kinds of attention. */
     selection selected;
     routing routes;
     float *logits;  /* [n_vocabulary], only for as many rows as a decode pass has */
@@ -33,16 +33,16 @@ typedef struct {
     float *draft_x; /* [width], the MTP block's residual stream */
 } activations;
 
-/* A model made ready to run: everything here points into one back end's memory. */
+/* A model that is ready to run. Everything here points into one back end's memory. */
 typedef struct {
     const model_config *config;
     const model_weights *weights;
-    layer_range layers; /* that it holds: all, unless it is a stage of a pipeline */
+    layer_range layers; /* It holds all of them, unless it is a stage of a pipeline. */
     cache_rows regions[MAX_LAYERS + 1][MAX_LAYER_REGIONS];
     /* Row r of a pass has the row places.tables[r] / table_length of each state region. */
     int32_t table_length;
-    int32_t undo_rows;    /* as in regions.h */
-    int32_t n_candidates; /* the tokens that may be sampled */
+    int32_t undo_rows;    /* See regions.h. */
+    int32_t n_candidates; /* How many tokens may be sampled. */
     float min_expert_share;
 } network;
 
@@ -60,32 +60,32 @@ typedef struct forward_pass {
     pass_kind pass;
     int32_t n_rows;
     row_places places;
-    const prefill_segment *segments; /* in order; without any, all rows attend in one operation */
+    const prefill_segment *segments; /* If there are none, all rows attend in one operation. */
     int32_t n_segments;
     /* Nobody reads the trunk's result for this many first rows, so its last layer may only store
      * them. It needs `segments`. */
     int32_t n_unread_rows;
-    const struct forward_pass *decode; /* within forward_mixed_trunk, the rows before those */
-    gloam_status *status; /* once it is a failure nothing more is appended, so it is checked once */
+    const struct forward_pass *decode; /* In a mixed pass, the decode rows that come first. */
+    gloam_status *status; /* After a failure nothing more is appended, so one check will do. */
     gloam_error *error;
 } forward_pass;
 
 /* Appends an operation over the pass's rows. */
 void forward_emit(forward_pass *, int32_t layer, const char *label, op);
 
-/* Whether every row of the activations is aligned as an operation's first row must be. If not, a
- * pass cannot have several segments, or be mixed. */
+/* Returns whether every row of the activations is aligned as an operation's first row must be. If
+ * not, a pass cannot have several segments, or be mixed. */
 bool forward_can_share_rows(const model_config *);
 
 /* x[r] = the embedding of tokens[sources ? sources[r] : r], where `sources` is a permutation. */
 void forward_embed(forward_pass *, const int32_t *tokens, const int32_t *sources);
 
-/* The network's layers of the trunk, over x. With hyper-connections, the first layer starts the
- * streams from x, a later one is given them, and x is left as their mean. */
+/* Appends the network's layers, over x. With hyper-connections, the first layer starts the streams
+ * from x, a later stage is sent them, and x ends as their mean. */
 void forward_trunk(forward_pass *);
 
-/* The same over two passes, for a back end that mixes them. The x of `prefill` follows that of
- * `decode`, and the buffers have room for both. */
+/* Does the same for two passes at once, on a back end that mixes them. The x of `prefill` follows
+ * that of `decode`, and the buffers have room for both. */
 void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill);
 
 /* Rows of a residual stream, of the trunk or of the MTP block, before their last norm. */
@@ -94,13 +94,13 @@ typedef struct {
     bool of_draft;
 } stream_rows;
 
-/* Leaves the logits of the vocabulary's first n_logits tokens in the buffers, and chooses among
- * them; `sample` supplies `how`, `positions` and its outputs. For a decode pass. */
+/* Computes the logits of the vocabulary's first n_logits tokens, and samples from them. `sample`
+ * supplies `how`, `positions` and the outputs. The pass must be a decode pass. */
 void forward_head(forward_pass *, stream_rows, int32_t n_logits, sample_op sample);
 
 typedef enum {
-    DRAFT_STORE, /* only stores the block's cache rows */
-    DRAFT_FIRST, /* the first draft of a round */
+    DRAFT_STORE, /* It only stores the block's cache rows. */
+    DRAFT_FIRST, /* It makes the first draft of a round. */
     DRAFT_LATER
 } draft_step;
 
@@ -112,7 +112,7 @@ typedef struct {
     const int32_t *stream_sources;
 } draft_inputs;
 
-/* The MTP block, over draft_x. */
+/* Appends the MTP block, over draft_x. */
 void forward_draft(forward_pass *, draft_inputs, draft_step);
 
 #endif

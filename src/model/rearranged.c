@@ -10,7 +10,7 @@
 struct rearranged {
     struct rearranged *next;
     stored_tensor source;
-    size_t mapped_bytes; /* of the source; 0 if it is in the caller's memory */
+    size_t mapped_bytes; /* The source's size, or 0 if it is in the caller's memory. */
     uint8_t *rows;
     size_t bytes;
     atomic_bool is_filled; /* Two engines that load at once would both write the same bytes. */

@@ -51,9 +51,9 @@ enum { PATCH_INPUTS = 608 };
 /* It is all zero unless a vision encoder is attached. */
 typedef struct {
     int32_t n_blocks, width, n_heads, head_dims;
-    int32_t ffn_width, merger_width; /* of the blocks' networks, and of the last one */
+    int32_t ffn_width, merger_width; /* The widths of the blocks' networks, and of the last one. */
     int32_t out_width;               /* It is the text model's. */
-    bool has_biases;                 /* in the blocks */
+    bool has_biases;                 /* Whether the blocks have biases. */
     float eps, ffn_limit;
     int32_t placeholder; /* The MTP block reads this token in place of an image's embeddings. */
     image_processor processor;
@@ -168,7 +168,7 @@ typedef struct {
 
 typedef struct {
     matrix weights;
-    const float *bias; /* or NULL */
+    const float *bias; /* May be NULL. */
 } affine;
 
 typedef struct {
@@ -182,10 +182,10 @@ typedef struct {
 } vision_block;
 
 typedef struct {
-    affine patch;         /* from PATCH_INPUTS values */
+    affine patch;         /* Projects a patch's PATCH_INPUTS values. */
     vision_block *blocks; /* [n_blocks] */
     const float *output_norm;
-    affine merge; /* from a token's patches, one after another */
+    affine merge; /* Projects a token's patches, laid one after another. */
     affine projection;
     const float *merger_norm, *merger_norm_bias;
     vision_ffn network;
@@ -216,7 +216,7 @@ struct gloam_model {
 
     char *path; /* As it was given to model_open. It is empty for a model in memory. */
     gguf *file;
-    gguf *draft_file, *vision_file; /* or NULL */
+    gguf *draft_file, *vision_file; /* Either may be NULL. */
     struct model_copy *copies;      /* Weights that could not be used where they are mapped. */
     struct rearranged *rearranged;  /* and those that are copied only when they are loaded */
 };

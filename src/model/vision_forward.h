@@ -9,7 +9,7 @@ typedef struct {
     int32_t chunk_rows; /* It is whole tokens. */
     float *x;           /* [patches, width] */
     float *rotations;   /* [patches, head_dims], as in epilogue_op */
-    cache_rows cache;   /* one block's keys and values */
+    cache_rows cache;   /* One block's keys and values. */
     int32_t *numbers;   /* [patches]: 0, 1, 2 and so on, as positions and as the page table */
     int32_t *zeros, *last_positions; /* [chunk_rows] */
     float *work[3];                  /* [chunk_rows, vision_work_width] */
@@ -18,15 +18,15 @@ typedef struct {
 int32_t vision_work_width(const vision_config *);
 
 typedef enum {
-    VISION_PATCHES, /* from a chunk's patches in work[0], as rows of PATCH_INPUTS, to its x */
-    VISION_BLOCKS,  /* all blocks, over all chunks */
-    VISION_MERGER   /* from a chunk's x to its tokens' embeddings in work[0] */
+    VISION_PATCHES, /* Turns a chunk's patches in work[0], as rows of PATCH_INPUTS, into its x. */
+    VISION_BLOCKS,  /* Runs all blocks over all chunks. */
+    VISION_MERGER   /* Turns a chunk's x into its tokens' embeddings in work[0]. */
 } vision_stage;
 
 typedef struct {
     vision_stage stage;
-    int32_t n_patches; /* of the image */
-    int32_t first;     /* patch of the chunk */
+    int32_t n_patches; /* The number of patches in the image. */
+    int32_t first;     /* The chunk's first patch. */
 } vision_step;
 
 void forward_vision(const forward_pass *, const vision_activations *, vision_step);

@@ -309,13 +309,13 @@ typedef struct {
  *     x  = silu(gate + gate_bias) * x, clamped as in ffn */
 typedef struct {
     float *x;                   /* [n_rows, n_heads, head_dims] */
-    int32_t n_heads, head_dims; /* head_dims is even */
+    int32_t n_heads, head_dims; /* head_dims is even. */
     const float *bias;          /* [n_heads, head_dims] */
     rms_norm norm;              /* [head_dims] */
     const float *norm_bias;     /* [head_dims] */
     const float *rotations;     /* [n_rows, head_dims / 2, 2]: each angle's cosine and sine */
     bool gelu;
-    const float *gates, *gate_bias; /* as x and bias */
+    const float *gates, *gate_bias; /* These are laid out like x and bias. */
     float limit;
 } epilogue_op;
 

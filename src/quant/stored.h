@@ -8,14 +8,14 @@
 #include "quant/quant.h"
 
 typedef struct {
-    uint32_t id; /* GGUF's */
+    uint32_t id; /* GGUF's type id. */
     const char *name;
-    tensor_type type;      /* what it becomes */
-    int32_t n_rows;        /* that are interleaved */
-    int32_t block_weights; /* a row's length is a multiple of this */
-    int32_t block_bytes;   /* for each of those rows */
+    tensor_type type;      /* The plain type that it becomes. */
+    int32_t n_rows;        /* This many rows are interleaved. */
+    int32_t block_weights; /* A row's length is a multiple of this. */
+    int32_t block_bytes;   /* A block's size for each of those rows. */
     int32_t row_scale_bytes;
-    const struct stored_field *fields; /* NULL if the blocks stay as they are */
+    const struct stored_field *fields; /* NULL if the blocks stay as they are. */
 } stored_format;
 
 /* NULL for a type that needs no rearranging, or that gloam cannot read. */
@@ -27,7 +27,7 @@ size_t stored_row_bytes(const stored_format *, size_t n);
 typedef struct {
     const stored_format *format;
     const void *data;
-    size_t n_in, n_rows; /* multiples of the format's block_weights and n_rows */
+    size_t n_in, n_rows; /* Multiples of the format's block_weights and n_rows. */
     /* NVFP4's scales, each for an equal share of the rows. With none, the scale is 1. */
     const float *scales;
     size_t n_scales;

@@ -39,9 +39,9 @@ QUANT_INLINE float f16_from(const uint8_t *data) {
 /* ---- Table types ---- */
 
 typedef struct {
-    uint8_t code_bits;     /* 0 if it is not a table type */
-    uint8_t scale_weights; /* 16, or 32 if two sub-blocks share their scale and their shift */
-    uint8_t shift;         /* what a sub-block may add to its levels */
+    uint8_t code_bits;     /* 0 if it is not a table type. */
+    uint8_t scale_weights; /* 16, or 32 if two sub-blocks share their scale and their shift. */
+    uint8_t shift;         /* What a sub-block may add to its levels. */
 } table_format;
 
 static inline table_format table_format_with(uint8_t code_bits, uint8_t scale_weights,

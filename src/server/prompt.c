@@ -13,8 +13,8 @@
 #include "text/utf8.h"
 
 enum {
-    BYTES_PER_TOKEN =
-        8, /* More than prose or code has, so that one pass is nearly always enough. */
+    /* More than prose or code has, so that one pass is nearly always enough. */
+    BYTES_PER_TOKEN = 8,
     EXTRA_BYTES = 256 << 10, /* So that a small context, too, reports most prompts' exact length. */
     CUT_TOKENS = 256         /* Far more than cutting a text can add to its start's tokens. */
 };

@@ -6,7 +6,7 @@
 #include "vision/bitmap.h"
 
 enum {
-    PATCH_SIDE = 14, /* in pixels */
+    PATCH_SIDE = 14, /* In pixels. */
     PATCH_VALUES = RGB * PATCH_SIDE * PATCH_SIDE,
     MERGE_SIDE = 2, /* A token has this many patches each way. */
     TOKEN_PATCHES = MERGE_SIDE * MERGE_SIDE,
@@ -26,7 +26,7 @@ typedef struct {
 /* The picture lies in the top left corner, and the rest is black. */
 typedef struct {
     bitmap picture;
-    int32_t n_rows, n_columns; /* of tokens */
+    int32_t n_rows, n_columns; /* The canvas's size in tokens. */
 } canvas;
 
 /* Decodes a file and resizes it. Free the picture after a failure too. */

@@ -7,7 +7,7 @@ typedef struct {
     const cpu_context *cpu;
     const attend_op *attend;
     size_t n_rows, n_heads;
-    input_rows plain, mixed; /* the inputs of key_up and value_up: [n_heads, n_rows] */
+    input_rows plain, mixed; /* The inputs of key_up and value_up, each [n_heads, n_rows]. */
     /* What rounding `mixed` to bytes lost. Trained latents have a large part that value_up cancels,
      * so with one rounding alone the output can be 2 % off. */
     input_rows lost;

@@ -26,9 +26,9 @@ typedef struct {
     thread_pool *pool;
     const instruction_set *best;
     bool has_amx;
-    void *scratch; /* never NULL */
+    void *scratch; /* Never NULL. */
     size_t scratch_bytes;
-    const program *running; /* NULL between programs */
+    const program *running; /* NULL between programs. */
 } cpu_backend;
 
 /* A variant's own kernels, or the best that the machine has. */

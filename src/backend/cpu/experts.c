@@ -10,7 +10,7 @@
 /* An expert that is in use. */
 typedef struct {
     const ffn *network;
-    const input_rows *hidden; /* of all the network's experts */
+    const input_rows *hidden; /* The hidden rows of all the network's experts. */
     int32_t first_hidden, first_use;
 } expert_group;
 
@@ -18,11 +18,11 @@ typedef struct {
     const cpu_context *cpu;
     const experts_op *experts;
     int32_t n_rows, n_groups, n_uses;
-    int32_t task_panels; /* in the second phase */
+    int32_t task_panels; /* The panels of one task in the second phase. */
     expert_group *groups;
-    product *gates;     /* for each group */
-    input_row *inputs;  /* for each use */
-    int32_t *slot_uses; /* for each slot that is on; the shared expert's uses are the last */
+    product *gates;     /* One for each group. */
+    input_row *inputs;  /* One for each use of an expert. */
+    int32_t *slot_uses; /* One for each active slot. The shared expert's uses come last. */
     input_rows normed, routed_hidden, shared_hidden;
     thread_floats tiles;
 } experts_args;

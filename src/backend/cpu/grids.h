@@ -36,12 +36,12 @@ typedef struct {
     /* From a nibble to a weight plus GRID_BIAS, repeated to fill a vector. For weight k of four,
      * an IQ2 nibble has its number in one half, and two of the four signs in the other. */
     alignas(WIDEST_VECTOR) uint8_t iq2_weights[4][WIDEST_VECTOR];
-    uint8_t iq3_xxs_weights[WIDEST_VECTOR]; /* in rising order */
+    uint8_t iq3_xxs_weights[WIDEST_VECTOR]; /* In rising order. */
 
     /* IQ3's entries as their four levels, the last one first, for iq3_gathers.h. */
     uint8_t iq3_levels[IQ3_ENTRIES][4];
 
-    bool gathers, permutes_bytes; /* how to look up, which changes no result */
+    bool gathers, permutes_bytes; /* These choose how to look up, which changes no result. */
 } grid_tables;
 
 extern grid_tables cpu_grids;

@@ -8,11 +8,11 @@ enum { GROUP_ROWS = 16, TASK_KEYS = 8 * KEY_BLOCK };
 typedef struct {
     const kernel_set *kernels;
     const index_op *index;
-    int32_t first_row, n_rows; /* of the group */
+    int32_t first_row, n_rows; /* The rows of the group. */
     size_t total_stride;
-    float *totals;          /* each key's score, for each row of the group */
-    term_room queries;      /* for each row of the group */
-    term_room keys, scores; /* for each thread */
+    float *totals;          /* Each key's score, for each row of the group. */
+    term_room queries;      /* Room for each row of the group. */
+    term_room keys, scores; /* Room for each thread. */
     thread_floats spare;
 } index_args;
 

@@ -6,11 +6,11 @@
 #include "ops/ops.h"
 
 enum {
-    RUN = 32,          /* inputs that share a scale */
-    PANEL = 32,        /* rows of a matrix that are worked on together */
-    KEY_BLOCK = 64,    /* and keys */
-    MAX_LANES = 16,    /* floats in the widest vector */
-    WIDEST_STRIP = 64, /* terms and sums have room up to a multiple of this */
+    RUN = 32,          /* This many inputs share a scale. */
+    PANEL = 32,        /* This many rows of a matrix are worked on together. */
+    KEY_BLOCK = 64,    /* So are this many keys. */
+    MAX_LANES = 16,    /* The floats in the widest vector. */
+    WIDEST_STRIP = 64, /* Terms and sums are padded to a multiple of this. */
     CACHE_LINE = 64
 };
 
@@ -19,7 +19,7 @@ enum {
 typedef struct {
     int8_t bytes[RUN];
     float scale;
-    float minus_sum; /* of the bytes */
+    float minus_sum; /* The negated sum of the bytes. */
     /* The same for the whole run and for each half, in the form that dot_begin takes. */
     int32_t offsets, half_offsets[2];
 } input_run;
@@ -40,7 +40,7 @@ typedef struct {
     tensor_type type;
     int32_t n_in, n_out;
     size_t row_bytes;
-    const uint8_t *next; /* the panel to fetch from memory meanwhile, or NULL */
+    const uint8_t *next; /* The panel to fetch from memory meanwhile, or NULL. */
     /* Where the caller will write each input's results, or NULL. That is fetched meanwhile too,
      * since each row's place is another miss of the cache. */
     const void *results;
@@ -55,7 +55,7 @@ typedef enum { TERMS_F32, TERMS_INT16, TERMS_BF16 } term_type;
  */
 typedef struct {
     float *terms, *scales;
-    size_t stride; /* of the terms */
+    size_t stride; /* From one row of terms to the next. */
     int32_t n_rows, width;
     term_type type;
 } term_rows;
@@ -71,7 +71,7 @@ typedef struct {
  * totals[h], and the values weighted by the same shares in row h of `sums`. */
 typedef struct {
     float *peaks, *totals, *sums;
-    size_t stride; /* of `sums` */
+    size_t stride; /* From one row of `sums` to the next. */
     float scale;
 } running_softmax;
 

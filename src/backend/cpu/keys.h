@@ -7,7 +7,7 @@
 /* Room for several term_rows of one size. */
 typedef struct {
     term_rows first;
-    size_t stride; /* the floats from one to the next */
+    size_t stride; /* The floats from one key to the next. */
 } term_room;
 
 /* The terms are F32 if the cache is F32. */
@@ -20,7 +20,7 @@ typedef struct {
     const cache_rows *cache;
     const row_places *places;
     int32_t row;
-    const int32_t *positions; /* of each key; NULL: key k is the cache's row k */
+    const int32_t *positions; /* Each key's position. If NULL, key k is the cache's row k. */
     int32_t first_column, n_columns;
 } key_source;
 

@@ -11,7 +11,7 @@ enum { PIECE_BYTES = 1 << 21, PIECE_PRODUCTS = 1 << 26, N_TRIES = 4 };
 typedef struct {
     const kernel_set *kernels;
     uint8_t *memory;
-    atomic_uint results; /* so that no work can be left out */
+    atomic_uint results; /* Results go here, so that the compiler can drop no work. */
 } trial;
 
 static void fill_piece(void *context, size_t piece, int thread) {

@@ -7,7 +7,7 @@
 
 typedef struct {
     const ffn *network;
-    const int32_t *experts; /* the likeliest first */
+    const int32_t *experts; /* The likeliest comes first. */
     int32_t n_experts;
     const uint32_t *stop; /* Prefetching ends early once this is not 0. */
 } expert_guess;

@@ -5,7 +5,7 @@
 typedef struct {
     const kernel_set *kernels;
     const op *operation;
-    const float *products; /* the router's */
+    const float *products; /* The router's logits. */
 } row_args;
 
 static void for_each_row(const cpu_context *cpu, const op *operation, pool_task *task) {

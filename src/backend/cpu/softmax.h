@@ -11,8 +11,8 @@ enum { N_KEY_PARTS = 2 };
 typedef struct {
     const cache_rows *cache;
     const row_places *places;
-    selection selected;               /* no positions: dense */
-    size_t n_rows, n_groups, n_heads; /* `n_heads` in each group */
+    selection selected;               /* Without positions, attention is dense. */
+    size_t n_rows, n_groups, n_heads; /* `n_heads` counts one group's. */
     int32_t widths[N_KEY_PARTS];
     pass_kind pass;
     bool is_latent;
@@ -24,10 +24,10 @@ typedef struct {
 
     /* What follows is set by softmax_plan. */
     const cpu_context *cpu;
-    size_t block_rows, block_heads; /* of a task; the heads are of each row */
-    size_t n_spans;                 /* in decode, the most that a row has */
+    size_t block_rows, block_heads; /* A task's rows, and its heads of each row. */
+    size_t n_spans;                 /* The most spans that a decode row has. */
     float *states;
-    size_t state_heads, sum_floats; /* of each state; of each head's sums */
+    size_t state_heads, sum_floats; /* The heads of a state, and the floats of a head's sums. */
     term_room query_terms[N_KEY_PARTS], key_terms[N_KEY_PARTS], scores;
     thread_floats spare;
 } softmax_args;

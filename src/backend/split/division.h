@@ -20,9 +20,9 @@ double division_work(int32_t n_experts, int32_t n_rows);
 void pace_follow(double *pace, double measured);
 
 typedef struct {
-    int32_t experts[MAX_EXPERTS]; /* first those for the CPU, and then those to send */
+    int32_t experts[MAX_EXPERTS]; /* Those for the CPU come first, and then those to send. */
     int32_t n_experts, n_computed;
-    int32_t n_computed_rows; /* summed over the CPU's experts */
+    int32_t n_computed_rows; /* The rows of all the CPU's experts together. */
 } division;
 
 /* Divides the experts that have rows so that the later of the two ends soonest. `n_on_the_way`

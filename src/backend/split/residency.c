@@ -19,7 +19,7 @@ int32_t residency_note(residency *self, const routing *routes, int32_t n_rows) {
     const float kept = powf(FADE, (float)n_rows);
     const float mean_weight = (1 - kept) / ((1 - FADE) * (float)n_rows);
     int32_t n_absent = 0;
-    for (int32_t e = 0; e < self->n_experts; e++) /* the floor keeps denormal numbers away */
+    for (int32_t e = 0; e < self->n_experts; e++) /* The floor keeps denormal numbers away. */
         self->uses[e] = fmaxf(self->uses[e] * kept, 1e-6F);
     for (int32_t i = 0; i < n_rows * routes->n_slots; i++) {
         if (routes->experts[i] != NO_EXPERT)

@@ -12,11 +12,11 @@ typedef struct {
 typedef struct {
     int32_t n_experts;
     plane_table planes;
-    float uses[MAX_EXPERTS]; /* each row that chose the expert counts 1, and then fades */
+    float uses[MAX_EXPERTS]; /* Each row that chose the expert adds 1, which then fades. */
 } residency;
 
 typedef struct {
-    int32_t in, out; /* experts: the first takes the second's plane */
+    int32_t in, out; /* The expert `in` takes the plane of the expert `out`. */
 } expert_swap;
 
 /* The first n_resident experts lie in the planes of their own numbers. */

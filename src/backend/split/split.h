@@ -15,33 +15,33 @@
 enum { MOST_CPU_ROWS = 2048 };
 
 typedef struct {
-    ffn host;        /* all of the experts, where they are mapped */
-    const ffn *held; /* the GPU's planes; NULL unless the layer is split */
+    ffn host;        /* All of the experts, where they are mapped. */
+    const ffn *held; /* The GPU's planes, or NULL unless the layer is split. */
     residency residents;
-    op on_cpu[2]; /* by pass; it lacks rows and routes */
+    op on_cpu[2]; /* The CPU's operation for each pass, without rows and routes. */
 } split_layer;
 
 /* Since the load. A use is a pair of a row and one of its experts, in a split layer. */
 typedef struct {
     uint64_t n_uses, n_absent_uses;
-    uint64_t n_computed_uses; /* by the CPU; the other absent experts were sent */
+    uint64_t n_computed_uses; /* The CPU computed these. The other absent experts were sent. */
     uint64_t n_swaps;
 } split_counts;
 
 typedef struct expert_split {
-    split_layer *layers; /* by an operation's `layer` */
+    split_layer *layers; /* Indexed by an operation's `layer`. */
     int32_t n_layers;
     int32_t width, n_slots, chunk_rows, decode_rows;
-    bool fixed;         /* nothing depends on earlier passes or on a clock */
-    size_t spare_bytes; /* of the back end's scratch memory */
+    bool fixed;         /* If set, nothing depends on earlier passes or on a clock. */
+    size_t spare_bytes; /* How much of the back end's scratch memory is free for this. */
 
     /* Whether a GPU can give the CPU's very bits, and the lanes in which the CPU adds up floats. */
     bool sides_agree;
     int32_t float_lanes;
 
-    const mapped_file *files; /* that the back end may lock in memory, to send from them directly */
+    const mapped_file *files; /* The back end may lock these in memory, to send from them. */
     size_t n_files;
-    pager *pager; /* or NULL */
+    pager *pager; /* May be NULL. */
 
     backend *cpu;
     size_t cpu_scratch_bytes;
@@ -52,7 +52,7 @@ typedef struct expert_split {
 
 /* Completes one whose sizes and `fixed` are set. Close it after a failure too. */
 gloam_status split_open(expert_split *, int n_threads, gloam_error *);
-void split_close(expert_split *); /* accepts {0} */
+void split_close(expert_split *); /* Accepts {0}. */
 
 /* Gives a layer its experts, and the host's form of the norm before them. */
 gloam_status split_add_layer(expert_split *, int32_t index, const ffn *host, rms_norm,

@@ -34,42 +34,42 @@ typedef struct {
     const char *prompt, *file;
     const char *format, *api;
 
-    /* run */
+    /* These are for run. */
     const char *system_prompt, *reasoning, *reasoning_effort;
     const char *json_schema, *grammar;
     text_list stops, images;
     int32_t max_tokens;
     bool raw, ignore_eos;
 
-    /* bench */
+    /* These are for bench. */
     number_list prompt_lengths, generation_lengths, depths, sequence_counts;
     int32_t repetitions;
     bool profile, report;
 
-    /* check, which also takes `depths` and `max_tokens` */
+    /* These are for check, which also takes `depths` and `max_tokens`. */
     check_filter filter;
     bool time, verbose;
 
-    /* serve, which also takes `reasoning` and `reasoning_effort` */
+    /* These are for serve, which also takes `reasoning` and `reasoning_effort`. */
     const char *host, *alias, *api_key_file, *cache_folder;
     text_list api_keys, other_hosts, origins;
     int32_t port, max_waiting, idle_seconds, reasoning_budget;
     float disk_gigabytes, cache_days;
     bool keep_reasoning, clear_reasoning;
 
-    /* launch, which also takes most of serve's */
+    /* These are for launch, which also takes most of serve's. */
     char **passed_on; /* What follows "--", up to a NULL. It is NULL itself without "--". */
 
-    /* convert and quantize; imatrix also takes `max_windows` */
+    /* These are for convert and quantize. imatrix also takes `max_windows`. */
     const char *mix, *importance, *output;
     size_t part_bytes;
     text_list overrides;
     bool mtp_alone, no_mtp, dry_run;
 
-    /* completion and manual */
+    /* These are for completion and manual. */
     const struct command *commands; /* The table of them all. */
 
-    /* perplexity */
+    /* These are for perplexity. */
     const char *against, *against_backend;
     int32_t max_windows;
     bool decode;

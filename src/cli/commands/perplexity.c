@@ -6,10 +6,8 @@
 #include "cli/terminal/input.h"
 #include "cli/terminal/output.h"
 
-enum {
-    PREFILL_STEP_ROWS = 256,
-    DECODE_STEP_ROWS = 32
-}; /* These bound the logits that are held at once. */
+/* These bound the logits that are held at once. */
+enum { PREFILL_STEP_ROWS = 256, DECODE_STEP_ROWS = 32 };
 
 typedef struct {
     gloam_model *model;

@@ -78,7 +78,7 @@ INLINE void emit_iq3(block_stream *s, const iq3_block *block, grid g) {
         set_ranks(&run, planes, block->signs[j]);
         run.scales[0] = block->scales[j];
         if (is_iq3_s(g))
-            run.scales[0] *= 2; /* its levels are the odd numbers: twice the centred ranks */
+            run.scales[0] *= 2; /* Its levels are the odd numbers, twice the centred ranks. */
         else
             FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
                 run.bytes[k] = pick_bytes((words)load(cpu_grids.iq3_xxs_weights), run.bytes[k]);

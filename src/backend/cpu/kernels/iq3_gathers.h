@@ -46,7 +46,7 @@ INLINE void dot_iq3_by_gathers(block_stream *s, const iq3_block *block, grid g) 
     FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         const input_run *x = next_input(s);
         words inputs = pick_bytes((words)load(x->bytes), in_order_backwards);
-        __asm__("" : "+m"(inputs)); /* a word is cheaper to repeat from memory */
+        __asm__("" : "+m"(inputs)); /* A word is cheaper to broadcast from memory. */
 
         /* A short holds 16 of IQ3_S's products, but only 4 of IQ3_XXS's. */
         ints dot = {0};

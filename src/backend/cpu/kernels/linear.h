@@ -5,7 +5,7 @@
 #include "backend/cpu/kernels/floats.h"
 #include "ops/states.h"
 
-enum { MEMORY_VECTORS = 4 }; /* columns of M that are worked on together */
+enum { MEMORY_VECTORS = 4 }; /* This many columns of M are worked on together. */
 
 /* The vectors of the scratch memory have zeros from `n` up to `stride`. */
 typedef struct {

@@ -17,7 +17,7 @@ INLINE __m512i permute_128_shorts(const uint16_t *table, __m512i wanted) {
                                            quarters[3]);
 }
 
-enum { MOST_PERMUTED_SHORTS = 512 }; /* plain loads are as fast for more */
+enum { MOST_PERMUTED_SHORTS = 512 }; /* For a larger table, plain loads are as fast. */
 
 INLINE words permute_shorts(words indices, grid g) {
     const __m512i wanted = (__m512i)indices;
