@@ -26,10 +26,10 @@
 
 enum {
     GUARD_BYTES = 1 << 20,
-    POISON = 0xFF,                /* NaN, or -1 */
-    WATCHED_BYTES = 64,           /* before a buffer that starts inside a page */
-    PROMISED_THREADS = 256,       /* a kernel's registers may allow no more, unless it asks */
-    MAX_POISONED_BYTES = 4 << 20, /* larger buffers are left untouched, and cost nothing */
+    POISON = 0xFF,                /* It reads as NaN, or as -1. */
+    WATCHED_BYTES = 64,           /* They precede a buffer that starts inside a page. */
+    PROMISED_THREADS = 256,       /* A kernel may get no more, unless it asks. */
+    MAX_POISONED_BYTES = 4 << 20, /* Larger buffers are untouched, and cost nothing. */
     MAX_ARGUMENT_BYTES = 256,
     SMALL_WORKING_SET_BYTES = 5 << 20
 };

@@ -1,4 +1,4 @@
-/* Flash attention, and the indexer's scores. */
+/* Launches flash attention, and the indexer's scores. */
 #include "backend/metal/products.h"
 #include "base/sizes.h"
 

@@ -1,14 +1,15 @@
-/* The experts in two phases: gate, up and SiLU; then down, the weighted sum and the residual. */
+/* The experts run in two phases: gate, up and SiLU; then down, the weighted sum and the residual.
+ */
 #include "backend/metal/products.h"
 #include "base/sizes.h"
 
-/* The routed experts over their slots, or the shared one over the rows. */
+/* A batch has a row for each slot of the routed experts, or for each token of the shared one. */
 typedef struct {
     const ffn *weights;
     int32_t n_rows, slots_per_input;
-    const int32_t *experts; /* [n_rows]; NULL for the shared one */
-    float *hidden, *ups;    /* [n_rows, gate.n_out]; `ups` only when unfused */
-    expert_tile *tiles;     /* in prefill */
+    const int32_t *experts; /* [n_rows]. It is NULL for the shared expert. */
+    float *hidden, *ups;    /* [n_rows, gate.n_out]. `ups` is NULL when fused. */
+    expert_tile *tiles;     /* Only a prefill has tiles. */
     int32_t *sorted_slots;
     int32_t n_tiles;
 } ffn_batch;

@@ -1,9 +1,8 @@
-/* Matrix products. */
+/* Launches matrix products: matvec in decode, and tiles in prefill. */
 #include "backend/metal/products.h"
 #include "base/sizes.h"
 
-/* How many lanes share a row of weights: the most that leave no more than an eighth of them idle.
- */
+/* A row of weights gets the most lanes that leave no more than an eighth of them idle. */
 int32_t lanes_per_row(int32_t n_in) {
     const int32_t n_subblocks = CEIL_DIV(n_in, SUBBLOCK_WEIGHTS);
     int32_t lanes = SIMD_LANES;

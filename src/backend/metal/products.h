@@ -1,4 +1,4 @@
-/* The dispatches that are Metal's own: all that multiplies matrices. */
+/* Metal has its own kernels for everything that multiplies matrices. */
 #ifndef GLOAM_BACKEND_METAL_PRODUCTS_H
 #define GLOAM_BACKEND_METAL_PRODUCTS_H
 
@@ -19,7 +19,7 @@ void encode_experts_unrolled(encoding *);
 /* Gate, up and SiLU are three dispatches. */
 void encode_experts_unfused(encoding *);
 
-/* How many lanes share a dot product of this length. */
+/* Returns how many lanes share a dot product of this length. */
 int32_t lanes_per_row(int32_t n_in);
 
 /* Fills in the back end's variants and its product_kernels. */
