@@ -66,6 +66,10 @@ foreach(isa ${instruction_sets})
   set_property(SOURCE src/backend/cpu/kernels/${isa}.c src/quant/search/${isa}.c
     APPEND PROPERTY COMPILE_OPTIONS ${${isa}_flags})
 endforeach()
+set(GLOAM_UNOPTIMISED "" CACHE STRING "Sets of CPU kernels that need only compile, such as avx512")
+foreach(isa ${GLOAM_UNOPTIMISED})
+  set_property(SOURCE src/backend/cpu/kernels/${isa}.c APPEND PROPERTY COMPILE_OPTIONS -O0)
+endforeach()
 
 # The loops that unpack and pack weights are worth vectorising whatever their length.
 set_property(SOURCE src/quant/decode.c src/quant/search.c src/convert/encoder.c

@@ -8,7 +8,9 @@ list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} conform.c)
 list(FILTER sources EXCLUDE REGEX "/(open|self_test|model|masked|watch|timing|search|digest|sha|line_editor|socket|library|avx2|avx512)\\.c$")
 
-set(portable_flags -O0) # the slowest to compile, and tested in full on the host
+# Optimising a set takes longer than its few cases here, and i8mm is nearly the same source.
+set(portable_flags -O0)
+list(APPEND dotprod_flags -O0)
 foreach(source ${sources})
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
   string(MAKE_C_IDENTIFIER ${path} object)
@@ -34,5 +36,5 @@ set_tests_properties(arm64_i8mm PROPERTIES COST 10)
 # Those leave out the longer cases, which have more rows of the same kernels. This runs them too.
 add_custom_target(arm64_check USES_TERMINAL
   COMMAND ${ARM64_QEMU} -cpu max conform i8mm inf
-  COMMAND ${ARM64_QEMU} -cpu neoverse-n1 conform dotprod inf)
+  COMMAND ${ARM64_QEMU} -cpu neoverse-n1 conform dotprod inf "project")
 add_dependencies(arm64_check arm64_conform)
