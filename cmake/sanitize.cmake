@@ -1,6 +1,6 @@
 # AddressSanitizer and UndefinedBehaviorSanitizer on everything. Warnings are left to the plain
 # build, since instrumented code sets off false ones.
-add_compile_options(-O1 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
+add_compile_options(-g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=address,undefined)
 
 # Fully instrumented kernels are ten times slower, and whole models spend their time in this
@@ -19,6 +19,6 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND CMAKE_C_COMPILER_ID STREQUAL GNU)
       -O0 -g0 -fno-sanitize=all)
   endif()
   set_property(SOURCE src/backend/cpu/kernels/${best_kernels}.c APPEND PROPERTY COMPILE_OPTIONS
-    -O2 -DKEEP_SPECIALISED -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
+    -DKEEP_SPECIALISED -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
     --param=asan-instrument-reads=0 --param=asan-stack=0)
 endif()
