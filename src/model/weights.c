@@ -210,9 +210,9 @@ static gloam_status bind_layer(const loader *block, int32_t layer) {
 static void mark_tensor(bool *is_known, const gguf *file, const gguf_tensor *tensor) {
     if (!tensor)
         return;
-    const gguf_tensor *all[] = {tensor, rearranged_companion(file, tensor, "scale"),
-                                rearranged_companion(file, tensor, "input_scale")};
-    for (size_t i = 0; i < COUNT_OF(all); i++)
+    const gguf_tensor *all[3] = {tensor, rearranged_companion(file, tensor, "scale"),
+                                 rearranged_companion(file, tensor, "input_scale")};
+    for (size_t i = 0; i < 3; i++)
         if (all[i])
             is_known[all[i] - file->tensors] = true;
 }

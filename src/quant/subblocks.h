@@ -90,7 +90,7 @@ typedef struct {
 QUANT_INLINE void take_codes(table_subblock *sub, int to, const uint8_t *data, int n_bits,
                              int stripe, int j) {
     const int first = j * SUBBLOCK, per_byte = 8 / n_bits;
-    data += first / (stripe * per_byte) * stripe;
+    data += (size_t)(first / (stripe * per_byte)) * stripe;
     for (int i = 0; i < SUBBLOCK; i++)
         sub->codes[i] |=
             packed_item(data + (first + i) % stripe, n_bits, (first + i) / stripe % per_byte) << to;

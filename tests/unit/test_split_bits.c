@@ -10,7 +10,7 @@
 #include "quant/synthetic.h"
 #include "support/test.h"
 
-enum { N_EXPERTS = 2, N_SLOTS = 2, MAX_ROWS = 134, MAX_WIDTH = 512 };
+enum { N_EXPERTS = 2, N_SLOTS = 2, MAX_ROWS = 134, MAX_WIDTH = 256 };
 
 typedef struct {
     tensor_type types[3];
@@ -35,7 +35,7 @@ static void *copy_to(backend *card, const void *data, size_t bytes) {
     return copy;
 }
 
-/* Runs layer 0, which the card holds, or layer 1, which it lacks. The first row has a slot off. */
+/* The card holds the even layers, and lacks the odd ones. The first row has a slot off. */
 static void run_layer(float *x, backend *card, int32_t layer, const ffn *held,
                       const comparison *c) {
     int32_t experts[MAX_ROWS * N_SLOTS];
@@ -46,7 +46,7 @@ static void run_layer(float *x, backend *card, int32_t layer, const ffn *held,
     }
     const size_t bytes = (size_t)c->n_rows * c->width * sizeof *x;
     op o = {.kind = OP_EXPERTS,
-            .pass = layer == 0 ? c->card_pass : PASS_DECODE,
+            .pass = layer % 2 == 0 ? c->card_pass : PASS_DECODE,
             .n_rows = c->n_rows,
             .layer = layer,
             .experts = {.x = copy_to(card, x, bytes),
@@ -62,76 +62,99 @@ static void run_layer(float *x, backend *card, int32_t layer, const ffn *held,
     card->release(card, o.experts.routes.weights);
 }
 
-static void assert_sides_agree(comparison c) {
+static void compare_layers(backend *card, const expert_split *split, int32_t first,
+                           const comparison *c) {
+    static float rows[3][MAX_ROWS * MAX_WIDTH];
+    const size_t n = (size_t)c->n_rows * c->width;
+    for (size_t i = 0; i < 3; i++)
+        quant_fill_random(rows[i], TYPE_F32, n, 1, &(uint64_t){1});
+    const uint64_t n_before = split->counts.n_computed_uses;
+    run_layer(rows[0], card, first, split->layers[first].held, c);
+    assert_int_equal(split->counts.n_computed_uses, n_before);
+    run_layer(rows[1], card, first + 1, split->layers[first].held, c);
+    assert_int_equal(split->counts.n_computed_uses - n_before, c->n_rows * N_SLOTS - 1);
+    assert_memory_not_equal(rows[0], rows[2], n * sizeof(float));
+    for (size_t i = 0; split->sides_agree && i < n; i++)
+        if (rows[0][i] != rows[1][i])
+            fail_msg("%s, %s and %s: value %zu is %a on the card and %a on the CPU",
+                     quant_format_of(c->types[0])->name, quant_format_of(c->types[1])->name,
+                     quant_format_of(c->types[2])->name, i, rows[0][i], rows[1][i]);
+}
+
+/* Adds two layers with the same experts. */
+static void add_layers(ffn *held, backend *card, expert_split *split, int32_t first,
+                       const comparison *c) {
+    gloam_error error;
+    uint64_t rng = first;
+    ffn host = {.limit = c->limit};
+    *held = host;
+    matrix *parts[][2] = {
+        {&host.gate, &held->gate}, {&host.up, &held->up}, {&host.down, &held->down}};
+    for (size_t i = 0; i < 3; i++) {
+        *parts[i][0] = random_planes(c->types[i], i < 2 ? c->width : c->n_hidden,
+                                     i < 2 ? c->n_hidden : c->width, &rng);
+        assert_ok(card->upload(card, parts[i][1], parts[i][0], &error), &error);
+        parts[i][0]->is_table = parts[i][1]->is_table = false;
+    }
+    for (int32_t i = first; i < first + 2; i++) {
+        assert_ok(split_add_layer(split, i, &host, (rms_norm){0}, &error), &error);
+        split->layers[i].held = held;
+        residency_start(&split->layers[i].residents, N_EXPERTS, i == first ? N_EXPERTS : 0);
+    }
+}
+
+/* All have the same width and rows. */
+static void assert_sides_agree(const comparison *list, int32_t count) {
     gloam_error error;
     backend *card;
     if (backend_open(&card, NULL, "cuda", &(backend_options){.n_threads = 1}, &error) != GLOAM_OK)
         skip();
-    uint64_t rng = c.types[0];
-    ffn host = {.limit = c.limit}, held = host;
-    matrix *parts[][2] = {{&host.gate, &held.gate}, {&host.up, &held.up}, {&host.down, &held.down}};
-    for (size_t i = 0; i < 3; i++) {
-        *parts[i][0] = random_planes(c.types[i], i < 2 ? c.width : c.n_hidden,
-                                     i < 2 ? c.n_hidden : c.width, &rng);
-        assert_ok(card->upload(card, parts[i][1], parts[i][0], &error), &error);
-        parts[i][0]->is_table = parts[i][1]->is_table = false;
-    }
-    expert_split split = {.n_layers = 2,
-                          .width = c.width,
+    expert_split split = {.n_layers = 2 * count,
+                          .width = list->width,
                           .n_slots = N_SLOTS,
-                          .chunk_rows = c.n_rows,
-                          .decode_rows = c.n_rows,
+                          .chunk_rows = list->n_rows,
+                          .decode_rows = list->n_rows,
                           .fixed = true};
     assert_ok(split_open(&split, 1, &error), &error);
-    for (int32_t i = 0; i < 2; i++) {
-        assert_ok(split_add_layer(&split, i, &host, (rms_norm){0}, &error), &error);
-        split.layers[i].held = &held;
-        residency_start(&split.layers[i].residents, N_EXPERTS, i == 0 ? N_EXPERTS : 0);
-    }
+    ffn held[TYPE_ID_LIMIT];
+    for (int32_t i = 0; i < count; i++)
+        add_layers(&held[i], card, &split, 2 * i, &list[i]);
     assert_ok(split.cpu->reserve(split.cpu, split.cpu_scratch_bytes, &error), &error);
     assert_ok(card->start_split(card, &split, &error), &error);
-
-    static float rows[3][MAX_ROWS * MAX_WIDTH];
-    const size_t n = (size_t)c.n_rows * c.width;
-    for (size_t i = 0; i < 3; i++)
-        quant_fill_random(rows[i], TYPE_F32, n, 1, &(uint64_t){1});
-    run_layer(rows[0], card, 0, &held, &c);
-    assert_int_equal(split.counts.n_computed_uses, 0);
-    run_layer(rows[1], card, 1, &held, &c);
-    assert_int_equal(split.counts.n_computed_uses, c.n_rows * N_SLOTS - 1);
-    assert_memory_not_equal(rows[0], rows[2], n * sizeof(float));
-    for (size_t i = 0; split.sides_agree && i < n; i++)
-        if (rows[0][i] != rows[1][i])
-            fail_msg("%s, %s and %s: value %zu is %a on the card and %a on the CPU",
-                     quant_format_of(c.types[0])->name, quant_format_of(c.types[1])->name,
-                     quant_format_of(c.types[2])->name, i, rows[0][i], rows[1][i]);
+    for (int32_t i = 0; i < count; i++)
+        compare_layers(card, &split, 2 * i, &list[i]);
     card->close(card);
+    for (int32_t i = 0; i < split.n_layers; i += 2) {
+        const ffn *host = &split.layers[i].host;
+        free((void *)host->gate.data), free((void *)host->up.data), free((void *)host->down.data);
+    }
     split_close(&split);
-    for (size_t i = 0; i < 3; i++)
-        free((void *)parts[i][0]->data);
 }
 
 /* Only `down` shows a difference in the last bit, since the hidden values are rounded to bytes. */
 static void every_type_gives_the_same_bits(void **state) {
     (void)state;
+    comparison list[TYPE_ID_LIMIT];
+    int32_t count = 0;
     for (tensor_type type = 0; type < TYPE_ID_LIMIT; type++)
         if (quant_format_of(type))
-            assert_sides_agree(
-                (comparison){{TYPE_Q8_0, TYPE_Q4_0, type}, 32, 512, 2, PASS_DECODE, 0});
+            list[count++] = (comparison){{TYPE_F16, TYPE_F32, type}, 64, 512, 2, PASS_DECODE, 0};
+    assert_sides_agree(list, count);
 }
 
 static void mixed_types_ragged_shapes_and_clamps_give_the_same_bits(void **state) {
     (void)state;
-    assert_sides_agree(
-        (comparison){{TYPE_Q4_K, TYPE_IQ4_KS, TYPE_F32}, 512, 80, 3, PASS_DECODE, 0});
-    assert_sides_agree((comparison){{TYPE_BF16, TYPE_Q5_0, TYPE_F16}, 96, 48, 11, PASS_PREFILL, 1});
+    const comparison list[] = {{{TYPE_Q4_K, TYPE_IQ4_KS, TYPE_F32}, 256, 80, 11, PASS_DECODE, 0},
+                               {{TYPE_BF16, TYPE_Q5_0, TYPE_Q4_0}, 256, 96, 11, PASS_PREFILL, 1}};
+    assert_sides_agree(list, COUNT_OF(list));
 }
 
 static void more_pairs_than_an_item_holds_give_the_same_bits(void **state) {
     (void)state;
-    for (pass_kind pass = PASS_DECODE; pass <= PASS_PREFILL; pass++)
-        assert_sides_agree(
-            (comparison){{TYPE_Q8_0, TYPE_Q4_1, TYPE_Q5_1}, 32, 32, MAX_ROWS, pass, 0});
+    const comparison list[] = {
+        {{TYPE_Q8_0, TYPE_Q4_1, TYPE_Q5_1}, 32, 32, MAX_ROWS, PASS_DECODE, 0},
+        {{TYPE_Q8_0, TYPE_Q4_1, TYPE_Q5_1}, 32, 32, MAX_ROWS, PASS_PREFILL, 0}};
+    assert_sides_agree(list, COUNT_OF(list));
 }
 
 int main(void) {

@@ -228,7 +228,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ4_K,   iq4_k,   SUPER_BLOCK, wide_halves)    \
     X(TYPE_IQ5_K,   iq5_k,   SUPER_BLOCK, wide_halves)    \
     X(TYPE_IQ6_K,   iq6_k,   SUPER_BLOCK, wide_halves)    \
-    X(TYPE_IQ2_KS,  iq2_ks,  SUPER_BLOCK, halves_mins)    \
+    X(TYPE_IQ2_KS,  iq2_ks,  SUPER_BLOCK, offset_mins)    \
     X(TYPE_IQ3_KS,  iq3_ks,  SUPER_BLOCK, grid)           \
     X(TYPE_IQ4_KS,  iq4_ks,  SUPER_BLOCK, wide)           \
     X(TYPE_IQ5_KS,  iq5_ks,  SUPER_BLOCK, wide)           \

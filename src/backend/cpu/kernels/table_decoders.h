@@ -65,9 +65,11 @@ INLINE void take_iq2_levels(weight_run *run, const words qs[8], int j) {
         run->bytes[k] = pick_bytes(table, move_bits(qs[k], j / 2 * 4, 0, 4));
 }
 
-INLINE void set_iq2_scale(weight_run *run, int part, floats scale, words shifted) {
+INLINE void set_iq2_scale(const block_stream *s, weight_run *run, int part, floats scale,
+                          words shifted) {
+    const float lowest = (float)(31 - 2 * s->shape.bias);
     run->scales[part] = 2 * scale;
-    run->mins[part] = scale * choose((ints)shifted, splat(26), splat(31));
+    run->mins[part] = scale * choose((ints)shifted, splat(lowest - 5), splat(lowest));
 }
 
 INLINE void decode_iq2_k(block_stream *s) {
@@ -81,7 +83,7 @@ INLINE void decode_iq2_k(block_stream *s) {
             weight_run run;
             take_iq2_levels(&run, qs, j);
             FOR_UNROLLED (int i = 2 * j; i < 2 * j + 2; i++)
-                set_iq2_scale(&run, i % 2, d * (number_at(&sl, 4 * i, 4) - 8),
+                set_iq2_scale(s, &run, i % 2, d * (number_at(&sl, 4 * i, 4) - 8),
                               lanes_with_bit(extra, i));
             emit(s, &run);
         }
@@ -99,8 +101,7 @@ INLINE void decode_iq2_ks(block_stream *s) {
             weight_run run;
             take_iq2_levels(&run, qs, j);
             const words scale = bits_at(&sl, 4 * j, 4) | (~lanes_with_bit(extra, 8 + j) << 4);
-            FOR_UNROLLED (int part = 0; part < 2; part++)
-                set_iq2_scale(&run, part, d * to_floats((ints)scale), lanes_with_bit(extra, j));
+            set_iq2_scale(s, &run, 0, d * to_floats((ints)scale), lanes_with_bit(extra, j));
             emit(s, &run);
         }
     }

@@ -32,9 +32,10 @@ struct RowMatrix {
     explicit RowMatrix(const matrix &m)
         : data((const uint8_t *)m.data), plane_bytes(m.plane_bytes),
           row_bytes((int)quant_row_bytes(m.type, m.n_in)), n_in(m.n_in), n_out(m.n_out),
-          type(m.type), has_halves(is_among({TYPE_Q2_K, TYPE_Q3_K, TYPE_Q6_K, TYPE_IQ1_M,
-                                             TYPE_IQ2_XS, TYPE_IQ2_S, TYPE_IQ2_KS}) ||
-                                   table_format_of(type).scale_weights == 16),
+          type(m.type),
+          has_halves(
+              is_among({TYPE_Q2_K, TYPE_Q3_K, TYPE_Q6_K, TYPE_IQ1_M, TYPE_IQ2_XS, TYPE_IQ2_S}) ||
+              table_format_of(type).scale_weights == 16),
           has_minimums(is_among({TYPE_Q4_1, TYPE_Q5_1, TYPE_Q2_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_IQ1_S,
                                  TYPE_IQ2_K, TYPE_IQ2_KS})),
           shift(table_format_of(type).shift), codebook(codebook_of(type)) {}
@@ -201,12 +202,12 @@ DEVICE HalfRun grid_half(const RowMatrix &m, const uint8_t *row, int index) {
 DEVICE HalfRun table_half(const RowMatrix &m, const uint8_t *row, int index) {
     const table_subblock sub = table_subblock_at(m.type, row, index, m.codebook->iq2_kl_pairs);
     const float scale = sub.d * sub.scale;
-    const int shift = sub.is_shifted ? m.shift : 0;
+    const int shift = sub.is_shifted ? m.shift : 0, lift = m.has_halves ? 31 : -1;
     const uint4 bytes = pack([&](int i) {
         const int level = __ldg(m.codebook->plain_levels + sub.codes[i]);
-        return m.has_minimums ? (level + 31) >> 1 : level + shift;
+        return m.has_minimums ? (level + lift) >> 1 : level + shift;
     });
-    return {bytes, m.has_minimums ? 2 * scale : scale, scale * (31 - shift)};
+    return {bytes, m.has_minimums ? 2 * scale : scale, scale * (lift - shift)};
 }
 
 DEVICE HalfRun trellis_half(const RowMatrix &m, const uint8_t *row, int index) {
