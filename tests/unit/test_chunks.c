@@ -48,7 +48,9 @@ int main(void) {
         ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cpu"),
         ON_BOTH(prefill_gives_the_same_bits_in_any_chunks, "cuda"),
         ON_BOTH(unwanted_outputs_change_no_other, "cpu"),
+#ifndef __SANITIZE_ADDRESS__ /* There this is slow, and shorter tests run those kernels. */
         ON_SLOWER_CPUS(prefill_gives_the_same_bits_in_any_chunks, TINY_FLASH),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

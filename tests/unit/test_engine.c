@@ -472,7 +472,9 @@ static void a_profile_covers_what_is_described(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_TUNED(a_row_has_the_same_bits_in_any_batch),
+#ifndef __SANITIZE_ADDRESS__ /* There this is slow, and shorter tests run those kernels. */
         ON_SLOWER_CPUS(a_row_has_the_same_bits_in_any_batch, TINY_DSA),
+#endif
         ON_TUNED(a_long_decode_segment_equals_its_tokens_one_by_one),
         ON(a_step_mixes_prefill_and_decode, "ref", TINY_DSA),
         ON_TUNED(sequences_that_share_pages_do_not_disturb_each_other),

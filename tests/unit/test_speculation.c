@@ -391,9 +391,9 @@ static void sampled_tokens_follow_the_models_distribution(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_ALL(draft_logits_are_the_goldens),
-        ON_SLOWER_CPUS(draft_logits_are_the_goldens, TINY_DSA),
         ON_TUNED(acceptance_is_the_goldens),
 #ifndef __SANITIZE_ADDRESS__ /* There these take a minute, and shorter tests run those kernels. */
+        ON_SLOWER_CPUS(draft_logits_are_the_goldens, TINY_DSA),
         ON_SLOWER_CPUS(acceptance_is_the_goldens, TINY_FLASH),
         ON_SLOWER_CPUS(the_text_is_the_same_with_any_drafting, TINY_DSA),
 #endif
