@@ -5,7 +5,7 @@
 class Gloam < Formula
   desc "Inference engine for the GLM mixture-of-experts models"
   license "MIT"
-  head "file://#{File.dirname(__dir__)}", using: :git
+  head "file://#{File.dirname(__dir__)}", using: :git, branch: "main"
 
   depends_on "cmake" => :build
   depends_on "ninja" => :build

@@ -114,3 +114,8 @@ def test_the_formula_has_every_dependency_of_the_build():
     needed = set(re.findall(r"need \S+ (\w\S*)", group))
     listed = re.findall(r'depends_on "(\S+)"', (ROOT / "Formula/gloam.rb").read_text())
     assert "jansson" in needed and needed <= set(listed)
+
+
+def test_the_formula_names_its_branch():
+    """Homebrew clones `master` otherwise, whatever the repository's default is."""
+    assert re.search(r'^  head .*branch: "main"', (ROOT / "Formula/gloam.rb").read_text(), re.M)
