@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from data import GREETING
+from data import GREETING, NEXT
 
 # It finds the server as that agent would, asks it, and prints what it was given.
 AGENT = """
@@ -20,10 +20,15 @@ elif name == "codex":
     url, key = re.search('base_url="(.*?)"', " ".join(words))[1], env["GLOAM_API_KEY"]
     catalog = json.load(open(re.search('catalog_json="(.*?)"', " ".join(words))[1]))
     context = catalog["models"][0]["context_window"]
+    inputs = catalog["models"][0]["input_modalities"]
 else:
     gloam = json.loads(env["OPENCODE_CONFIG_CONTENT"])["provider"]["gloam"]
     url, key = gloam["options"]["baseURL"], gloam["options"]["apiKey"]
     context = gloam["models"]["local"]["limit"]["context"]
+    inputs = gloam["models"]["local"]["modalities"]["input"]
+if words[-1] == "inputs":
+    print(*inputs)
+    sys.exit()
 assert key not in " ".join(words) and env["no_proxy"].endswith("127.0.0.1")
 if words[-1] == "wait":
     print("ready", flush=True)
@@ -60,6 +65,12 @@ def test_each_agent_gets_a_private_server_and_the_cache_of_the_last(gloam, flags
         assert "/v1/chat" not in done.stderr
     files = {path.name: path.stat().st_mode & 0o777 for path in (flags[-1] / "launch").iterdir()}
     assert files == {"key": 0o600, "server.log": 0o600}
+
+
+@pytest.mark.parametrize("name", ["codex", "opencode"])
+def test_an_agent_is_told_whether_the_model_reads_images(gloam, flags, cache, name):
+    for model, inputs in ("demo", "text\n"), (NEXT, "text image\n"):
+        assert gloam("launch", name, model, *flags[1:], "--", "inputs").stdout == inputs
 
 
 def test_ctrl_c_is_the_agents_and_a_signal_to_end_is_passed_on(gloam, flags):

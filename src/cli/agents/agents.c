@@ -12,6 +12,11 @@ static int32_t output_tokens(const agent_server *server) {
     return MIN(MOST_OUTPUT_TOKENS, server->context / 4);
 }
 
+/* Codex and OpenCode send no image unless they are told that the model reads them. */
+static json_t *input_modalities(const agent_server *server) {
+    return json_pack("[s s*]", "text", server->has_vision ? "image" : NULL);
+}
+
 static void set_each(json_t **object, const char *names, json_t *value) {
     for (size_t length; *names; names += length + (names[length] == ' ')) {
         length = strcspn(names, " ");
@@ -60,7 +65,7 @@ static const char codex_instructions[] =
 
 static json_t *codex_catalog(const agent_server *server) {
     // clang-format off
-    return json_pack("{s[{sO sO ss s[] ss ss sb si sb ss s{ss si} si s[] s[s] sb}]}", "models",
+    return json_pack("{s[{sO sO ss s[] ss ss sb si sb ss s{ss si} si s[] so sb}]}", "models",
         "slug", server->model,
         "display_name", server->model,
         "base_instructions", codex_instructions,
@@ -74,7 +79,7 @@ static json_t *codex_catalog(const agent_server *server) {
         "truncation_policy", "mode", "tokens", "limit", MIN(10000, server->context / 8),
         "context_window", server->context,
         "experimental_supported_tools",
-        "input_modalities", "text",
+        "input_modalities", input_modalities(server),
         "supports_parallel_tool_calls", true);
     // clang-format on
 }
@@ -106,7 +111,8 @@ static agent_recipe write_codex(const agent_server *server) {
 /* OpenCode merges these settings over the user's own. */
 static agent_recipe write_opencode(const agent_server *server) {
     // clang-format off
-    json_t *settings = json_pack("{ss ss s{s{ss ss s{so ss sb si} s{s{sO sb sb s{si si}}}}}}",
+    json_t *settings = json_pack(
+        "{ss ss s{s{ss ss s{so ss sb si} s{s{sO sb sb sb s{so s[s]} s{si si}}}}}}",
         "model", "gloam/local",
         "small_model", "gloam/local",
         "provider", "gloam",
@@ -115,6 +121,8 @@ static agent_recipe write_opencode(const agent_server *server) {
             "options", "baseURL", json_sprintf("%s/v1", server->url), "apiKey", server->key,
                        "timeout", false, "chunkTimeout", TIMEOUT_MS,
             "models", "local", "name", server->model, "tool_call", true, "reasoning", true,
+                      "attachment", server->has_vision,
+                      "modalities", "input", input_modalities(server), "output", "text",
                       "limit", "context", server->context, "output", output_tokens(server));
     // clang-format on
     char *text = json_dumps(settings, JSON_COMPACT);

@@ -10,6 +10,7 @@ typedef struct {
     json_t *model;
     int32_t context;
     const char *file; /* Where the recipe's file will be. */
+    bool has_vision;
 } agent_server;
 
 /* A NULL member stands for a lack of memory, but a recipe may have JSON's null for its file. The

@@ -149,9 +149,12 @@ static gloam_status start_agent(void *user, os_address address, gloam_error *err
     char url[128];
     snprintf(url, sizeof url, "http://" LOOPBACK ":%s", address.port);
     const char *name = self->args.alias ? self->args.alias : self->loaded.model->name;
-    const agent_server target = {url, self->key.data, json_of_any_bytes(view_of(name)),
+    const agent_server target = {url,
+                                 self->key.data,
+                                 json_of_any_bytes(view_of(name)),
                                  engine_plan_of(self->loaded.engine)->context,
-                                 self->recipe_path.data};
+                                 self->recipe_path.data,
+                                 self->loaded.model->vision_file != NULL};
     if (target.context < SMALL_CONTEXT)
         fprintf(stderr, "gloam: warning: %d tokens of context are few for an agent; see -c\n",
                 target.context);
