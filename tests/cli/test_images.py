@@ -221,6 +221,15 @@ def test_a_chat_keeps_its_images(gloam, path, server, tmp_path):
     assert server.json("/tokenize", chat)["tokens"].count(2038) == 24
 
 
+def test_a_chat_takes_dropped_files_and_clears_unsent_ones(gloam, path, tmp_path):
+    file = str(shutil.copy(PADDED, tmp_path / "my shot.png"))
+    names = [f"'{file}' ", f'"{file}"', file.replace("\\", "/").replace(" ", "\\ ")]
+    typed = f"/image {file}\n/clear\n" + "".join(f"/image {name}\n" for name in names)
+    gloam("run", path, *RUN[2:], stdin=f"{typed}What?\n/save {tmp_path}/chat.json\n".encode())
+    content = json.loads((tmp_path / "chat.json").read_text())["messages"][0]["content"]
+    assert content[:-1] == 3 * [part(PADDED.read_bytes())]
+
+
 def write_gguf(target, architecture, keys, tensors):
     writer = gguf.GGUFWriter(target, architecture)
     for name, value in keys.items():

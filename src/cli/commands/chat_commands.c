@@ -22,6 +22,7 @@ static json_t *system_message(const chat_state *chat) {
 static gloam_status clear(chat_state *chat, text_view unused, gloam_error *error) {
     (void)unused, (void)error;
     session_keep_messages(chat->session, system_message(chat) ? 1 : 0);
+    chat->session->n_sent_images = chat->session->images.count;
     return GLOAM_OK;
 }
 
@@ -102,7 +103,11 @@ static gloam_status write_chat(const chat_state *chat, const char *path, gloam_e
     return status;
 }
 
+/* Most terminals put quotes around the name of a file that is dropped on them. */
 static buffer path_of(text_view name) {
+    const char first = name.bytes[0];
+    if (name.length > 2 && (first == '"' || first == '\'') && name.bytes[name.length - 1] == first)
+        name = (text_view){name.bytes + 1, name.length - 2};
     const bool is_in_home = view_starts_with(name, view_of("~/")) && os_home_folder();
     buffer path = {0};
     buffer_append_text(&path, is_in_home ? os_home_folder() : "");
@@ -110,11 +115,26 @@ static buffer path_of(text_view name) {
     return path;
 }
 
+/* Those of macOS escape its spaces instead. A backslash also separates folders on Windows, so the
+ * plain name is taken only if it is the one that exists. */
+static void remove_escapes(buffer *path) {
+    buffer plain = {0};
+    for (size_t i = 0; i < path->length; i++) {
+        i += path->data[i] == '\\' && i + 1 < path->length;
+        buffer_append(&plain, path->data + i, 1);
+    }
+    const bool is_meant = !os_exists(buffer_text(path)) && os_exists(buffer_text(&plain));
+    buffer_free(is_meant ? path : &plain);
+    if (is_meant)
+        *path = plain;
+}
+
 /* Another file may do, so every failure lets the chat go on. */
 static gloam_status attach_image(chat_state *chat, text_view name, gloam_error *error) {
     if (name.length == 0)
         return FAIL(error, GLOAM_ERROR_INPUT, "/image needs the name of a file");
     buffer path = path_of(name);
+    remove_escapes(&path);
     const gloam_status status = session_attach_image(chat->session, buffer_text(&path), error);
     buffer_free(&path);
     return status == GLOAM_OK ? GLOAM_OK : GLOAM_ERROR_INPUT;
