@@ -143,7 +143,9 @@ static void the_cache_trusts_no_match_of_an_images_first_ids(void **state) {
     rig *self = rig_with_vision(state);
     rig_start(self, (engine_options){.context = 64, .pool_tokens = 512});
     prompt asked = golden_prompt(self);
-    const int32_t start = asked.images.at->position;
+    int32_t start = 0;
+    while (!is_image_token(asked.tokens[start]))
+        start++;
     prefix_cache *cache;
     prefix_chain chain;
     assert_ok(prefixes_open(&cache, engine_cache(self->engine), (digest){0}, &(disk_options){0},
