@@ -43,7 +43,8 @@ configure = cmake -G Ninja -S . -B $(BUILD) --log-level=WARNING -DGLOAM_CUDA=$(C
 	-DGLOAM_VULKAN=$(VULKAN) $(CMAKE_FLAGS)
 configure_windows = PKG_CONFIG_PATH= \
 	cmake -G Ninja -S . -B $(WINDOWS) --log-level=WARNING --toolchain cmake/windows-toolchain.cmake \
-	-DCMAKE_PREFIX_PATH=$(WINDOWS)/libraries $(CMAKE_FLAGS) -DGLOAM_CUDA=OFF
+	-DCMAKE_PREFIX_PATH=$(WINDOWS)/libraries -DGLOAM_VULKAN=$(VULKAN:AUTO=ON) $(CMAKE_FLAGS) \
+	-DGLOAM_CUDA=OFF --no-warn-unused-cli
 
 .PHONY: gloam demo test-programs test test-page real-check eval-check sanitize fuzz lint-tools lint bundle
 .PHONY: arm64-check client-check mpi metal-check metal-emulator installed-files install package wheel clean

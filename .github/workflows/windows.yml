@@ -14,8 +14,9 @@ jobs:
     container: debian:12
     timeout-minutes: 60
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git make
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2 # Debian 12's glslang is too old.
       - run: make windows-check
       - uses: actions/upload-artifact@v4
         with:

@@ -5,6 +5,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 
 from data import FLASH, GREETING, golden
@@ -51,6 +52,10 @@ def test_the_program_needs_nothing_but_windows(gloam):
     libraries = re.findall(r"DLL Name: (\S+)", headers)
     assert libraries
     assert [name for name in libraries if not re.fullmatch(SYSTEM_LIBRARY, name.lower())] == []
+
+
+def test_vulkan_is_built_in_and_its_absence_leaves_the_cpu(gloam):
+    assert "vulkan-1.dll" in gloam.complaint("run", "demo", "-p", "Hi", "--backend", "vulkan")
 
 
 def test_arguments_and_pipes_carry_any_text(gloam):
@@ -108,18 +113,20 @@ def test_a_pull_resumes_and_needs_no_symbolic_link(gloam, hub, cache, monkeypatc
 
 
 def test_the_console_takes_any_script_and_ctrl_c_stops_only_the_answer(gloam, tmp_path):
-    command = gloam.command("run", "demo", "--backend", "ref", "--ignore-eos", "-c", 100_000)
+    command = gloam.command("run", "demo", "--backend", "ref", "--ignore-eos", "-n", 2000)
     console = Terminal(command, os.environ)
     try:
         console.until(">")
         console.type("Zoë 王\r")
         console.until(DIM)
-        console.type("\x03")
+        console.process.send_signal(signal.SIGINT)  # Wine reads no keys during an answer.
         shown = ""
         while "stopped]" not in shown:  # Wine puts escape sequences between the letters.
             shown += re.sub(r"\x1b\[[?\d]*\w", "", console.until("]")) + "]"
         console.until(">")
-        console.type(f"/save {windows_path(tmp_path)}\\chat.json\r/exit\r")
+        console.type(f"/save {windows_path(tmp_path)}\\chat.json\r")
+        console.until(">")
+        console.type("/exit\r")
         assert console.process.wait(60) == 0
     finally:
         console.process.kill()

@@ -1,7 +1,8 @@
 # shellcheck shell=sh
 # Sourced, with $folder set: starts Wine with its files in $folder/wine, until the script ends.
 export WINEPREFIX="$folder/wine" WINEDEBUG=-all LC_ALL=C.UTF-8
-export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe="
+# Without a display Wine has no Vulkan, and its loader would only start a desktop.
+export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,vulkan-1="
 unset DISPLAY
 mkdir -p "$WINEPREFIX"
 # Wine's own processes would otherwise inherit a test's pipes, and keep them open.

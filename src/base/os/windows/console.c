@@ -37,11 +37,15 @@ static BOOL WINAPI restore_before_ending(DWORD event) {
     return FALSE;
 }
 
+static void make_binary(FILE *stream) {
+    if (_fileno(stream) >= 0)
+        _setmode(_fileno(stream), _O_BINARY);
+}
+
 void console_prepare(void) {
-    FILE *const streams[] = {stdin, stdout, stderr};
-    for (size_t i = 0; i < COUNT_OF(streams); i++)
-        if (_fileno(streams[i]) >= 0)
-            _setmode(_fileno(streams[i]), _O_BINARY);
+    make_binary(stdin);
+    make_binary(stdout);
+    make_binary(stderr);
     setvbuf(stderr, NULL, _IONBF, 0);
     earlier.input_page = GetConsoleCP();
     earlier.output_page = GetConsoleOutputCP();

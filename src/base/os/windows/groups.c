@@ -8,9 +8,9 @@
 
 typedef SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX record;
 
-#define FOR_EACH_RECORD(r, records, size)                                                          \
-    for (const record *r = (records); (const char *)r < (const char *)(records) + (size);          \
-         r = (const record *)((const char *)r + r->Size))
+static const record *advance(const void *from, size_t bytes) {
+    return (const record *)((const char *)from + bytes);
+}
 
 /* It follows Flags, where mingw-w64 10 has reserved bytes. A higher class is faster. */
 static int efficiency_class(const record *core) {
@@ -23,7 +23,7 @@ static KAFFINITY allowed_part(GROUP_AFFINITY threads, const group_masks *allowed
 
 /* A node that spans groups is listed with only one of them, so its other cores count as node 0. */
 static int node_of(GROUP_AFFINITY core, const void *records, size_t size) {
-    FOR_EACH_RECORD(r, records, size) {
+    for (const record *r = records; r < advance(records, size); r = advance(r, r->Size)) {
         if (r->Relationship == RelationNumaNode && r->NumaNode.GroupMask.Group == core.Group &&
             (r->NumaNode.GroupMask.Mask & core.Mask))
             return (int)r->NumaNode.NodeNumber;
@@ -34,13 +34,13 @@ static int node_of(GROUP_AFFINITY core, const void *records, size_t size) {
 void groups_read_records(processor_topology *topology, const void *records, size_t size,
                          const group_masks *allowed) {
     int best_class = 0, n_cores = 0;
-    FOR_EACH_RECORD(r, records, size) {
+    for (const record *r = records; r < advance(records, size); r = advance(r, r->Size)) {
         if (r->Relationship == RelationProcessorCore &&
             allowed_part(r->Processor.GroupMask[0], allowed))
             best_class = MAX(best_class, efficiency_class(r));
     }
     *topology = (processor_topology){0};
-    FOR_EACH_RECORD(r, records, size) {
+    for (const record *r = records; r < advance(records, size); r = advance(r, r->Size)) {
         if (r->Relationship != RelationProcessorCore)
             continue;
         /* Windows ranks cores but gives no speeds. These are typical of Intel's three kinds. */

@@ -8,10 +8,11 @@
 #include "base/os/windows/system.h"
 #include "base/sizes.h"
 
-#ifdef __MINGW32__ /* Version 10 does not declare these. */
-enum { _crt_argv_unexpanded_arguments = 1 };
-int _configure_wide_argv(int mode);
+#ifdef __MINGW32__                  /* Version 10 does not declare it. */
+int _configure_wide_argv(int mode); // NOLINT
 #endif
+
+enum { WITHOUT_WILDCARDS = 1 };
 
 /* Otherwise Windows 11 moves a program to the slow cores while its window is in the background. */
 static void refuse_throttling(void) {
@@ -24,7 +25,7 @@ static void refuse_throttling(void) {
 char **os_start_program(char **arguments) {
     console_prepare();
     refuse_throttling();
-    _configure_wide_argv(_crt_argv_unexpanded_arguments);
+    _configure_wide_argv(WITHOUT_WILDCARDS);
     arguments = calloc((size_t)__argc + 1, sizeof *arguments);
     for (int i = 0; arguments && i < __argc; i++)
         if (!(arguments[i] = utf8_of(__wargv[i])))
