@@ -176,7 +176,10 @@ static void split_experts(const fitting *f) {
     self->plan->split_bytes = cost.own;
     self->plan->host_bytes = cost.host + self->split.cpu_scratch_bytes;
     int32_t n_fitting = 0;
-    int32_t n_too_many = self->plan->n_routed_experts + 1 - MAX(f->options->n_absent_experts, 1);
+    /* A layer that lacked no expert would take other kernels, and round differently. */
+    const int32_t n_layers = self->plan->n_routed_experts / self->model->config.n_experts;
+    const int32_t n_absent = f->options->n_absent_experts ? f->options->n_absent_experts : n_layers;
+    int32_t n_too_many = self->plan->n_routed_experts + 1 - n_absent;
     while (n_too_many - n_fitting > 1) {
         const int32_t middle = (n_fitting + n_too_many) / 2;
         keep_experts(self, middle);

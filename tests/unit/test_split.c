@@ -187,16 +187,21 @@ static void a_cap_keeps_as_many_experts_as_fit(void **state) {
     const size_t whole = cap_for(self, options);
     options.n_absent_experts = N_TRUNK_EXPERTS;
     const size_t least = cap_for(self, options);
+    options.n_absent_experts = 2; /* one in each layer, which is the fewest */
+    const size_t most = cap_for(self, options);
     options.n_absent_experts = 0;
     int32_t n_before = 0;
     for (size_t step = 0; step <= 8; step++) {
-        options.vram_bytes = least + (whole - least) * step / 8;
+        options.vram_bytes = step < 8 ? least + (most - least) * step / 7 : whole;
         assert_true(cap_for(self, options) <= options.vram_bytes);
         const int32_t n_resident = engine_plan_of(self->engine)->n_resident_experts;
         assert_true(step == 0 ? n_resident == 0 : n_resident > n_before);
         assert_int_equal(n_resident == N_TRUNK_EXPERTS, step == 8);
         n_before = n_resident;
     }
+    options.vram_bytes = whole - 1;
+    assert_int_equal(plan_with(self, options).n_resident_experts, N_TRUNK_EXPERTS - 2);
+    rig_stop(self);
     engine *refused;
     gloam_error error;
     options.vram_bytes = least - 1;
