@@ -13,7 +13,7 @@ typedef struct {
     int32_t best; /* The token with the highest logit. */
 } draw;
 
-enum { SCAN_BLOCK = 32 };
+enum { SCAN_BLOCK = 128 };
 
 /* It has no branch, so that the compiler makes vector code of it. A NaN counts as above. */
 static bool any_above(const float block[SCAN_BLOCK], float floor) {

@@ -219,7 +219,8 @@ static void plan_spans(softmax_args *args) {
     args->n_spans = 1;
     for (size_t row = 0; row < args->n_rows; row++)
         args->n_spans = MAX(args->n_spans, count_spans(args, row));
-    const size_t n_parts = args->cpu->n_threads / (args->n_rows * args->n_groups * args->n_spans);
+    const size_t n_all_spans = args->n_rows * args->n_groups * args->n_spans;
+    const size_t n_parts = args->cpu->n_threads / MAX(n_all_spans, 1);
     args->block_heads = MAX(CEIL_DIV(args->n_heads, MAX(n_parts, 1)), LEAST_HEADS);
 }
 
