@@ -23,7 +23,7 @@ static const double SPIN_SECONDS = 1e-3;
 static const double CALLER_SPIN_SECONDS = 300e-6;
 /* The time between a worker's offers, while it works and while it waits. A time slice of Linux is
  * 0.7 to 3 ms. */
-static const double YIELD_SECONDS = 500e-6, IDLE_YIELD_SECONDS = 50e-6;
+static const double YIELD_SECONDS = 1e-3, IDLE_YIELD_SECONDS = 50e-6;
 
 enum { CACHE_LINE = 64, PREFETCH_STEP_BYTES = 1024, SHARE_END_SHIFT = 32 };
 

@@ -13,10 +13,13 @@ typedef struct {
     int32_t best; /* The token with the highest logit. */
 } draw;
 
-enum { SCAN_BLOCK = 128 };
+enum { SCAN_BLOCK = 128, LINE_FLOATS = 16, SCAN_AHEAD_BYTES = 4096 };
 
 /* It has no branch, so that the compiler makes vector code of it. A NaN counts as above. */
 static bool any_above(const float block[SCAN_BLOCK], float floor) {
+    /* The logits lie in the caches of the cores that computed them. */
+    for (int i = 0; i < SCAN_BLOCK; i += LINE_FLOATS)
+        __builtin_prefetch((const void *)((uintptr_t)(block + i) + SCAN_AHEAD_BYTES));
     int32_t n_below = 0;
     for (int i = 0; i < SCAN_BLOCK; i++)
         n_below += block[i] <= floor;

@@ -43,10 +43,9 @@ void keys_load(term_rows *parts, size_t n_parts, const kernel_set *kernels, cons
     enum { KEYS_AHEAD = 2 };
     const bool in_place = from->cache->type == TYPE_F16;
     for (int32_t k = 0; k < keys->n_keys; k++) {
-        /* A span's first block has had nothing to be prefetched behind. */
-        for (size_t at = 0; k + KEYS_AHEAD < keys->n_keys && keys->n_fetched <= k + KEYS_AHEAD &&
-                            at < keys->row_bytes;
-             at += CACHE_LINE)
+        /* A span's first block has not been prefetched. */
+        const bool is_cold = k + KEYS_AHEAD >= keys->n_fetched && k + KEYS_AHEAD < keys->n_keys;
+        for (size_t at = 0; is_cold && at < keys->row_bytes; at += CACHE_LINE)
             __builtin_prefetch(keys->rows[k + KEYS_AHEAD] + at);
         if (!in_place)
             kernels->decode(spare, from->cache->type, keys->rows[k], from->n_columns);

@@ -88,7 +88,7 @@ static void project_rows(cpu_context *cpu, const project_op *project, int32_t n_
     if (!cpu->scratch)
         return;
 
-    const int32_t group_rows = ROUND_UP(CEIL_DIV(n_rows, n_groups), 4); /* whole tiles */
+    const int32_t group_rows = ROUND_UP(CEIL_DIV(n_rows, n_groups), 4);
     for (int32_t first = 0; first < n_rows; first += group_rows)
         for (int32_t i = 0; i < project->n_matrices; i++) {
             const matrix *weights = &project->matrices[i];

@@ -81,16 +81,17 @@ typedef struct {
     weight_run runs[STRETCH_RUNS][TILE_VECTORS];
     int32_t first_run, n_runs;
     run_order order;
-    uintptr_t ahead, ahead_end; /* what is left to prefetch of the next panel's first stream */
-    size_t ahead_bytes;         /* with each run of each tile */
+    /* The next panel is prefetched in several streams. The first has come to `ahead`, and is `due`
+     * to move by `ahead_bytes` with each run of each tile. */
+    uintptr_t ahead, due, ahead_end;
+    size_t ahead_bytes;
     size_t stream_bytes;
     uintptr_t results; /* as in panel; 0 once they have been prefetched */
     size_t result_stride_bytes;
 } stretch;
 
-/* `later` are TILE_ROWS inputs to prefetch. */
 INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
-                          const uintptr_t *later, run_shape shape) {
+                          run_shape shape) {
     tile_of_floats sums;
     const input_run *x[TILE_ROWS];
     FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++) {
@@ -98,19 +99,19 @@ INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int
         FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
             sums[r][v] = part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
     }
-    uintptr_t ahead = part->ahead;
+    uintptr_t ahead = part->ahead, due = part->due;
     for (int32_t i = 0; i < part->n_runs; i++) {
-        for (const uintptr_t end = MIN(ahead + part->ahead_bytes, part->ahead_end); ahead < end;
-             ahead += CACHE_LINE)
+        for (due = MIN(due + part->ahead_bytes, part->ahead_end); ahead < due; ahead += CACHE_LINE)
             FOR_UNROLLED (int stream = 0; stream < PANEL_STREAMS; stream++)
                 prefetch(ahead + stream * part->stream_bytes);
-        FOR_UNROLLED (int r = 0; r < TILE_ROWS; r++)
-            prefetch(later[r] + i * sizeof(input_run));
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
+            prefetch((uintptr_t)x[r] + STRETCH_RUNS * sizeof(input_run));
         add_run(sums, part->runs[i], TILE_VECTORS, x, n_rows, shape);
         FOR_UNROLLED (int r = 0; r < n_rows; r++)
             x[r]++;
     }
     part->ahead = ahead;
+    part->due = due;
     FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++)
         FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
             store(tile + r * PANEL + v * LANES, sums[r][v]);
@@ -118,30 +119,30 @@ INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int
 
 INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, int32_t n_rows,
                              run_shape shape) {
-    for (ptrdiff_t r = 0; r < n_rows; r += TILE_ROWS) {
-        const bool last = r + TILE_ROWS >= n_rows;
-        const size_t later_run = part->first_run + (last ? STRETCH_RUNS : 0);
-        uintptr_t later[TILE_ROWS];
-        FOR_UNROLLED (int i = 0; i < TILE_ROWS; i++)
-            later[i] =
-                (uintptr_t)rows[MIN(last ? i : r + TILE_ROWS + i, n_rows - 1)].runs[part->order] +
-                later_run * sizeof(input_run);
-        for (ptrdiff_t i = r; part->results && i < MIN(r + TILE_ROWS, n_rows); i++) {
+    for (ptrdiff_t r = 0, n = 0; r < n_rows; r += n) {
+        n = MIN(n_rows - r, TILE_ROWS);
+        n = n == 5 ? 3 : n; /* Each size is compiled for every shape, and this one is rare. */
+        for (ptrdiff_t i = r; part->results && i < r + n; i++) {
             prefetch_to_write(part->results + i * part->result_stride_bytes);
             prefetch_to_write(part->results + i * part->result_stride_bytes + CACHE_LINE);
         }
-        switch (n_rows - r) {
-        case 1: multiply_tile(tile + r * PANEL, part, rows + r, 1, later, shape); break;
-        case 2: multiply_tile(tile + r * PANEL, part, rows + r, 2, later, shape); break;
-        case 3: multiply_tile(tile + r * PANEL, part, rows + r, 3, later, shape); break;
-        default: multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, later, shape);
-        }
+        if (n == TILE_ROWS)
+            multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, shape);
+        else if (TILE_ROWS > 4 && n == 4)
+            multiply_tile(tile + r * PANEL, part, rows + r, 4, shape);
+        else if (n == 3)
+            multiply_tile(tile + r * PANEL, part, rows + r, 3, shape);
+        else if (n == 2)
+            multiply_tile(tile + r * PANEL, part, rows + r, 2, shape);
+        else
+            multiply_tile(tile + r * PANEL, part, rows + r, 1, shape);
     }
 }
 
 /* The three loops that each type has a copy of. `rows` are LANES rows of weights. */
 typedef struct {
-    floats (*dot)(const uint8_t *const *rows, size_t row_bytes, const input_run *, uintptr_t ahead);
+    floats (*dot)(const uint8_t *const *rows, size_t row_bytes, const input_run *,
+                  uintptr_t *ahead);
     void (*unpack)(weight_run *, const uint8_t *const *rows, size_t first_run, size_t n_runs);
     void (*multiply)(float *tile, stretch *, const input_row *, int32_t n_rows);
 } type_loops;
@@ -150,10 +151,9 @@ static void multiply_one(float *tile, const panel *weights, const input_run *inp
                          const type_loops *loops) {
     const uint8_t *rows[PANEL];
     list_rows(rows, weights);
-    const uintptr_t ahead = (uintptr_t)(weights->next ? weights->next : weights->data);
+    uintptr_t ahead = (uintptr_t)(weights->next ? weights->next : weights->data);
     for (int first = 0; first < weights->n_out; first += LANES)
-        store(tile + first, loops->dot(rows + first, weights->row_bytes, input,
-                                       ahead + first * weights->row_bytes));
+        store(tile + first, loops->dot(rows + first, weights->row_bytes, input, &ahead));
 }
 
 static void multiply_many(float *tile, const panel *weights, const input_row *inputs,
@@ -164,7 +164,7 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     const size_t n_steps = (size_t)n_runs * CEIL_DIV(n_rows, TILE_ROWS) * (PANEL / TILE_WIDTH);
     stretch part;
     part.order = order_of(weights->type);
-    part.ahead = (uintptr_t)weights->next;
+    part.ahead = part.due = (uintptr_t)weights->next;
     part.stream_bytes = weights->next ? PANEL / PANEL_STREAMS * weights->row_bytes : 0;
     part.results = (uintptr_t)weights->results;
     part.result_stride_bytes = weights->result_stride_bytes;
@@ -253,16 +253,17 @@ INLINE size_t first_block_at(tensor_type type) {
     }
 #define DEFINE_LOOPS(type, name, n_weights, runs_are)                                              \
     static floats dot_##name(const uint8_t *const *rows, size_t row_bytes, const input_run *input, \
-                             uintptr_t ahead) {                                                    \
+                             uintptr_t *ahead) {                                                   \
         block_stream s = {.rows = rows,                                                            \
                           .row_bytes = row_bytes,                                                  \
                           .at = first_block_at(type),                                              \
                           .shape = runs_are##_shape,                                               \
                           .input = input,                                                          \
-                          .ahead = ahead,                                                          \
+                          .ahead = *ahead,                                                         \
                           .ahead_bytes = sizeof(block_##name) * LANES * RUN / (n_weights)};        \
         for (; s.at < row_bytes; s.at += sizeof(block_##name))                                     \
             decode_##name(&s);                                                                     \
+        *ahead = s.ahead;                                                                          \
         return s.sum;                                                                              \
     }                                                                                              \
     static void unpack_##name(weight_run *runs, const uint8_t *const *rows, size_t first_run,      \

@@ -8,7 +8,10 @@
 #include "backend/cpu/kernels/vector.h"
 #include "quant/blocks.h"
 
-enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_ROWS = 4, TILE_VECTORS = 2 };
+enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_VECTORS = 2 };
+
+/* The inputs of a tile. With AVX-512, six are 12 % faster than four on Sapphire Rapids. */
+enum { TILE_ROWS = LANES == 16 ? 6 : 4 };
 
 /* RUN weights of each lane's row: scale * (byte - bias) - min. */
 typedef struct {
@@ -36,7 +39,7 @@ typedef struct {
     weight_run *unpacked;
     const input_run *input;
     floats sum;
-    uintptr_t ahead; /* moves through LANES rows to prefetch, `ahead_bytes` with each run */
+    uintptr_t ahead; /* moves through the panel to prefetch, `ahead_bytes` with each run */
     size_t ahead_bytes;
 } block_stream;
 
@@ -146,7 +149,7 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
 
 /* Moves a product with one input on by a run. */
 INLINE const input_run *next_input(block_stream *s) {
-    prefetch_part(s->ahead, LANES * s->row_bytes, 0, s->ahead_bytes);
+    prefetch_part(s->ahead, PANEL * s->row_bytes, 0, s->ahead_bytes);
     s->ahead += stream_step(s->ahead_bytes);
     /* Without this barrier, GCC gathers a whole block's prefetches into a burst, which halves the
      * speed on Zen 4. */

@@ -223,7 +223,8 @@ INLINE size_t stream_step(size_t step_bytes) {
 }
 
 /* Part `step` of a region that is prefetched `step_bytes` at a time. Each of its lines comes from
- * another stream, as a core that follows several fetches a quarter more in the same time. */
+ * another stream, as a core that follows several fetches a quarter more in the same time. That
+ * holds only while the streams are in different pages, so the region should be large. */
 INLINE void prefetch_part(uintptr_t region, size_t region_bytes, size_t step, size_t step_bytes) {
     const size_t n_streams = CEIL_DIV(step_bytes, CACHE_LINE);
     FOR_UNROLLED (size_t i = 0; i < n_streams; i++)
