@@ -60,7 +60,7 @@ void finish_oldest_copies();
 
 /* These add a product to the calling lane's share of c. An operand of 64 bits is the descriptor of
  * a matrix in shared memory, and `n` counts the columns of b. */
-void mma(float *c, uint4 a, uint32_t b0, uint32_t b1);
+void mma(float *c, uint4 a, uint32_t b0, uint32_t b1, bool is_bf16 = false);
 void wgmma(float *c, uint4 a, uint64_t b, int n, bool transposed);
 void wgmma(float *c, uint64_t a, uint64_t b, int n, bool transposed);
 

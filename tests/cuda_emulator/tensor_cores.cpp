@@ -13,11 +13,15 @@ constexpr int ROWS = 16, DEPTH = 16, MAX_COLUMNS = 256;
 
 using Floats = float __attribute__((vector_size(32)));
 
-/* The operands are F16. The last two are held in groups of eight columns. */
+/* The operands are F16 or BF16. The last two are held in groups of eight columns. */
 alignas(32) uint16_t a_rows[ROWS][DEPTH], b_groups[MAX_COLUMNS / 8][DEPTH][8];
 Floats products[MAX_COLUMNS / 8][ROWS];
 
+template <bool BF16>
 Floats widen(const uint16_t *eight) {
+    using Words = uint32_t __attribute__((vector_size(32)));
+    if (BF16)
+        return (Floats)(__builtin_convertvector(*(const __v8hu *)eight, Words) << 16);
     return __builtin_ia32_vcvtph2ps256(*(const __v8hi *)eight);
 }
 
@@ -25,15 +29,16 @@ bool is_last_lane() {
     return threadIdx.x % 32 == 31;
 }
 
+template <bool BF16>
 void multiply(int n) {
     Floats a[ROWS][DEPTH / 8];
     for (int row = 0; row < ROWS; row++)
-        a[row][0] = widen(a_rows[row]), a[row][1] = widen(a_rows[row] + 8);
+        a[row][0] = widen<BF16>(a_rows[row]), a[row][1] = widen<BF16>(a_rows[row] + 8);
     for (int group = 0; group < n / 8; group++)
         for (int first = 0; first < ROWS; first += 8) {
             Floats sums[8] = {};
             for (int k = 0; k < DEPTH; k++) {
-                const Floats b = widen(b_groups[group][k]);
+                const Floats b = widen<BF16>(b_groups[group][k]);
 #pragma GCC unroll 8
                 for (int row = 0; row < 8; row++)
                     sums[row] += ((const float *)a[first + row])[k] * b;
@@ -42,9 +47,9 @@ void multiply(int n) {
         }
 }
 
-void add_product(float *c, int n) {
+void add_product(float *c, int n, bool is_bf16 = false) {
     if (is_last_lane())
-        multiply(n);
+        is_bf16 ? multiply<true>(n) : multiply<false>(n);
     warp_meet();
     const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
     for (int group = 0; group < n / 8; group++, c += 4) {
@@ -88,12 +93,12 @@ void read_b(uint64_t b, int n, bool transposed) {
 
 } // namespace
 
-void mma(float *c, uint4 a, uint32_t b0, uint32_t b1) {
+void mma(float *c, uint4 a, uint32_t b0, uint32_t b1, bool is_bf16) {
     write_a(a);
     uint16_t(*b)[8] = b_groups[0] + threadIdx.x % 4 * 2;
     const int column = threadIdx.x % 32 / 4;
     b[0][column] = b0, b[1][column] = b0 >> 16, b[8][column] = b1, b[9][column] = b1 >> 16;
-    add_product(c, 8);
+    add_product(c, 8, is_bf16);
 }
 
 void wgmma(float *c, uint4 a, uint64_t b, int n, bool transposed) {

@@ -44,6 +44,11 @@ void launch(backend *device, const check_case &recipe) {
     gloam_error error;
     assert_ok(selector_choose(&o, &choice, &error), &error);
     o.variant->run(device, &o);
+    if (o.pass == PASS_DECODE && o.n_rows <= 4) { /* Recorded, it may become a megakernel. */
+        program recorded = {&o, 1, 1, true};
+        device->run(device, &recorded, nullptr);
+        device->forget(device, &recorded);
+    }
     if (device->finish(device, &error) != GLOAM_OK) {
         char name[OP_TEXT_BYTES];
         case_describe(name, &recipe);

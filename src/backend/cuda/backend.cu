@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "backend/cuda/megakernel/megakernel.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/split/split.cuh"
 #include "backend/cuda/weights/codebooks.cuh"
@@ -18,6 +19,7 @@ namespace {
 struct Recording {
     cudaGraphExec_t graph;
     size_t scratch_bytes; /* when that grows, the addresses in the graph are stale */
+    std::vector<Megakernel> megakernels;
 };
 
 __global__ void stamp(uint64_t *time) {
@@ -27,15 +29,15 @@ __global__ void stamp(uint64_t *time) {
 
 /* What the code that the driver chose for this card can do. */
 struct Features {
-    bool overlaps, has_wgmma;
+    bool overlaps, has_wgmma, has_bf16;
 };
 
 __global__ void probe(Features *features) {
-    *features = {CAN_OVERLAP, HAS_WGMMA};
+    *features = {CAN_OVERLAP, HAS_WGMMA, HAS_BF16};
 }
 
 size_t free_bytes(backend *base) {
-    constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, and graphs */
+    constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, graphs and mailboxes */
     size_t n_free = 0, n_total = 0;
     if (base->most_allocation_bytes)
         n_free = os_free_bytes(); /* the driver would count the page cache as used */
@@ -99,7 +101,9 @@ gloam_status read_concurrently(backend *base, void *to, const void *address, siz
 }
 
 /* With `times`, [n_ops + 1], the card notes its clock around each operation. */
-void launch_all(Device &device, const program &p, uint64_t *times) {
+void launch_all(Device &device, const program &p, uint64_t *times,
+                const std::vector<Megakernel> &megakernels = {}) {
+    auto fused = megakernels.begin();
     int n_split = 0;
     device.end = p.ops + p.n_ops;
     for (size_t i = 0; i <= p.n_ops; i++) {
@@ -108,20 +112,25 @@ void launch_all(Device &device, const program &p, uint64_t *times) {
         if (i == p.n_ops)
             break;
         device.previous = i > 0 ? &p.ops[i - 1] : nullptr;
-        if (!split_layer_of(device, &p.ops[i]))
+        if (fused != megakernels.end() && fused->first_op == i) {
+            launch_megakernel(device, *fused);
+            i += fused++->n_ops - 1;
+        } else if (!split_layer_of(device, &p.ops[i])) {
             p.ops[i].variant->run(&device, &p.ops[i]);
-        else if (p.ops[i].pass == PASS_DECODE)
+        } else if (p.ops[i].pass == PASS_DECODE) {
             launch_split_decode(device, p.ops[i], n_split++);
-        else
+        } else {
             run_split_prefill(device, p.ops[i]);
+        }
     }
 }
 
-cudaGraphExec_t record(Device &device, const program &p, uint64_t *times) {
+cudaGraphExec_t record(Device &device, const program &p, uint64_t *times,
+                       const std::vector<Megakernel> &megakernels = {}) {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t runnable = nullptr;
     device.note(cudaStreamBeginCapture(device.stream, cudaStreamCaptureModeRelaxed));
-    launch_all(device, p, times);
+    launch_all(device, p, times, megakernels);
     device.note(cudaStreamEndCapture(device.stream, &graph));
     if (graph) {
         device.note(cudaGraphInstantiate(&runnable, graph, 0));
@@ -165,8 +174,13 @@ void run_timed(Device &device, const program &p, double *seconds) {
 
 void forget(backend *base, program *p) {
     auto *recording = (Recording *)p->recording;
-    if (recording && recording->graph)
+    if (!recording)
+        return;
+    if (recording->graph)
         device_of(base).note(cudaGraphExecDestroy(recording->graph));
+    for (const Megakernel &m : recording->megakernels) {
+        release(base, m.tables);
+    }
     delete recording;
     p->recording = nullptr;
 }
@@ -177,8 +191,9 @@ void prepare_program(backend *base, program *p) {
     if (recording && recording->scratch_bytes == device.scratch_bytes)
         return;
     forget(base, p);
-    const cudaGraphExec_t graph = record(device, *p, nullptr);
-    p->recording = new Recording{graph, device.scratch_bytes};
+    const std::vector<Megakernel> megakernels = plan_megakernels(device, *p);
+    const cudaGraphExec_t graph = record(device, *p, nullptr, megakernels);
+    p->recording = new Recording{graph, device.scratch_bytes, megakernels};
     if (graph)
         device.note(cudaGraphUpload(graph, device.stream));
 }
@@ -204,6 +219,8 @@ void close_device(backend *base) {
     uploader_close(*device);
     if (device->scratch)
         cudaFree(device->scratch);
+    if (device->mailboxes)
+        cudaFree(device->mailboxes);
     if (device->stream)
         cudaStreamDestroy(device->stream);
     if (device->read_stream)
@@ -248,6 +265,7 @@ gloam_status try_card(Device &device, const cudaDeviceProp &card, gloam_error *e
     Features features = {};
     TRY(read_back(&device, &features, device.scratch, sizeof features, error));
     device.overlaps = features.overlaps, device.has_wgmma = features.has_wgmma;
+    device.has_bf16 = features.has_bf16;
     return GLOAM_OK;
 }
 
@@ -269,7 +287,8 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     memcpy(device.luid, card.luid, sizeof device.luid);
     device.self_test_key = random_hash(driver, GLOAM_CUDA_BUILD);
     device.n_multiprocessors = card.multiProcessorCount;
-    device.shared_limit = (int)card.sharedMemPerBlockOptin;
+    device.shared_limit = device.card_shared_limit = (int)card.sharedMemPerBlockOptin;
+    device.cooperates = card.cooperativeLaunch, device.l2_bytes = card.l2CacheSize;
     /* Much of a context is the stacks of all the threads that the card can run at once. */
     device.driver_bytes = ((size_t)400 << 20) + device.n_multiprocessors * ((size_t)5 << 19);
     /* Where the card's memory is the host's, leaving experts to the CPU would gain none. */

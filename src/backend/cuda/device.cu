@@ -15,7 +15,7 @@ void Device::configure(const void *kernel) {
     cudaFuncAttributes attributes = {};
     note(cudaFuncGetAttributes(&attributes, kernel));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                              shared_limit - (int)attributes.sharedSizeBytes));
+                              card_shared_limit - (int)attributes.sharedSizeBytes));
     note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                               100 /* percent */));
 }

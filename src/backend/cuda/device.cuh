@@ -22,19 +22,24 @@ struct Device : backend {
     char luid[8];                     /* Windows' number for it */
     cudaStream_t stream, read_stream; /* The second is for backend.read_concurrently. */
     int n_multiprocessors;
-    int shared_limit;  /* bytes of shared memory that a block may have */
-    bool overlaps;     /* a kernel can start while its predecessor runs */
-    bool has_wgmma;    /* the card is a Hopper, and the build has code for it */
+    int shared_limit; /* bytes of shared memory that a block may have */
+    bool overlaps;    /* a kernel can start while its predecessor runs */
+    bool has_wgmma;   /* the card is a Hopper, and the build has code for it */
+    bool has_bf16;
+    bool cooperates; /* it can promise that all blocks of a launch run at once */
+    int l2_bytes;
     cudaError_t fault; /* the first one, until it is reported */
 
     uint8_t *scratch;
     size_t scratch_bytes;
+    uint8_t *mailboxes; /* the megakernel's; NULL until it is first planned */
     const op *previous; /* the operation before the one that is being launched, or NULL */
     const op *end;      /* of its program */
     Split *split;       /* NULL if the card holds all experts */
     Uploader *uploader;
     bool uploading; /* weights may still be on their way, and kernels read them before they wait */
     std::unordered_set<const void *> uploads, prepared_kernels;
+    int card_shared_limit; /* which shared_limit is, except while `mma` imitates an older card */
 
     void note(cudaError_t result) {
         if (fault == cudaSuccess)
@@ -44,13 +49,18 @@ struct Device : backend {
     template <class... Parameters, class... Arguments>
     void launch(void (*kernel)(Parameters...), dim3 grid, int n_threads, size_t shared_bytes,
                 Arguments... arguments) {
-        if (prepared_kernels.insert((const void *)kernel).second)
-            configure((const void *)kernel);
         cudaLaunchAttribute overlap = {};
         overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         overlap.val.programmaticStreamSerializationAllowed = 1;
-        const cudaLaunchConfig_t config = {grid,   dim3(n_threads), shared_bytes,
-                                           stream, &overlap,        overlaps ? 1U : 0U};
+        launch_as({grid, dim3(n_threads), shared_bytes, stream, &overlap, overlaps ? 1U : 0U},
+                  kernel, arguments...);
+    }
+
+    template <class... Parameters, class... Arguments>
+    void launch_as(const cudaLaunchConfig_t &config, void (*kernel)(Parameters...),
+                   Arguments... arguments) {
+        if (prepared_kernels.insert((const void *)kernel).second)
+            configure((const void *)kernel);
         note(cudaLaunchKernelEx(&config, kernel, arguments...));
     }
 
@@ -65,6 +75,11 @@ struct Device : backend {
   private:
     void configure(const void *kernel);
 };
+
+/* So that what a newer card measures for the `mma` variants holds for an RTX 3090's memory too. */
+inline int older_shared_limit(const Device &device) {
+    return device.overlaps ? MIN(device.shared_limit, 99 << 10) : device.shared_limit;
+}
 
 inline Device &device_of(backend *base) {
     return *static_cast<Device *>(base);

@@ -80,6 +80,61 @@ DEVICE uint32_t hear_host(const uint32_t *word) {
     return value;
 }
 
+/* Blocks of one launch that wait for each other must all be on the card at once. */
+constexpr int MOST_COOPERATING_BLOCKS = 1024;
+
+/* Values that another running block writes or reads. Each word arrives whole, in no set order. */
+DEVICE uint32_t load_live(const uint32_t *from) {
+    uint32_t v;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(from) : "memory");
+    return v;
+}
+DEVICE uint2 load_live(const uint2 *from) {
+    uint2 v;
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "l"(from)
+                 : "memory");
+    return v;
+}
+DEVICE uint4 load_live(const uint4 *from) {
+    uint4 v;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
+}
+DEVICE void store_live(uint32_t *to, uint32_t value) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+DEVICE void store_live(uint4 *to, uint4 v) {
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x),
+                 "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+}
+
+/* What a block wrote before a barrier and this increment is there for a block that has seen the
+ * increment and passed a barrier. */
+DEVICE void increment_after_writes(uint32_t *word) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
+}
+DEVICE uint32_t load_before_reads(const uint32_t *word) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+/* Whether this holds for any lane that is running together with this one. */
+DEVICE bool any_active_lane(bool condition) {
+    return __any_sync(__activemask(), condition);
+}
+
+/* Ends the launch with an error. */
+DEVICE void abandon_launch() {
+    __trap();
+}
+
 DEVICE uint64_t clock_nanoseconds() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -218,9 +273,14 @@ DEVICE void warp_prefetch(const uint8_t *from, int bytes, [[maybe_unused]] CopyM
 #define BULK_DESTINATION "shared::cluster"
 #endif
 
+/* A barrier among a block's first eight warps. */
+DEVICE void eight_warps_barrier() {
+    asm volatile("bar.sync 3, 256;" ::: "memory");
+}
+
 /* In shared memory: tells when a set of copies into it is complete, and then serves for the next.
  * Each copy is made by LANES neighbouring threads. A warp awaits its own copies; those of smaller
- * teams are awaited by the whole block. */
+ * teams are awaited by the block's first eight warps. */
 template <int LANES>
 struct Arrival {
     uint64_t barrier;
@@ -273,6 +333,13 @@ struct Arrival {
 #endif
     }
 
+    /* By one thread, after a barrier, if the memory is to serve for something else. */
+    DEVICE void retire() {
+#if __CUDA_ARCH__ >= 800
+        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+#endif
+    }
+
     /* `phase` is the number of earlier sets, modulo 2. */
     DEVICE void await([[maybe_unused]] int phase) {
 #if __CUDA_ARCH__ >= 800
@@ -287,7 +354,7 @@ struct Arrival {
             "r"(phase)
             : "memory");
 #else
-        LANES == 32 ? __syncwarp() : __syncthreads();
+        LANES == 32 ? __syncwarp() : eight_warps_barrier();
 #endif
     }
 };
@@ -441,6 +508,28 @@ DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #endif
 }
+
+/* Two BF16 values in a register, and the same product for them, which needs Ampere. */
+DEVICE uint32_t bf16_pair_from(float first, float second) {
+    uint32_t pair = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+#endif
+    return pair;
+}
+DEVICE void mma_bf16(float *c, uint4 a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+                 "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : SUMS_4(c, 0)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_BF16 = true;
+#else
+constexpr bool HAS_BF16 = false;
+#endif
 
 /* A block-wide barrier that warps may reach from different places in the code. */
 DEVICE void block_barrier() {

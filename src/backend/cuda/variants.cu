@@ -20,7 +20,7 @@ const char *shape_unsupported(const backend *base, const op *o) {
     switch (o->kind) {
     case OP_PROJECT: return odd_widths({o->project.matrices[0].n_in});
     case OP_INDEX:
-        return o->index.cache.pooled ? "it is for single keys" : index_unsupported(base, o);
+        return (o->index.cache.pooled ? pooled_index_unsupported : index_unsupported)(base, o);
     case OP_ROUTE: return odd_widths({o->route.width});
     case OP_EXPERTS:
         return odd_widths(
@@ -43,17 +43,18 @@ const char *bulk_unsupported(const backend *base, const op *o) {
 /* As on cards before Hopper: each kernel starts when the last has ended, and copies piecemeal. */
 template <auto RUN>
 void in_turn(backend *base, const op *o) {
-    const bool overlaps = std::exchange(device_of(base).overlaps, false);
+    Device &device = device_of(base);
+    device.shared_limit = older_shared_limit(device);
+    const bool overlaps = std::exchange(device.overlaps, false);
     RUN(base, o);
-    device_of(base).overlaps = overlaps;
+    device.overlaps = overlaps, device.shared_limit = device.card_shared_limit;
 }
 
 const char *wgmma_unsupported(const backend *base, const op *o) {
     if (!device_of(base).has_wgmma)
         return "it needs a Hopper card";
-    if (o->kind == OP_ATTEND &&
-        (o->attend.cache.width != MOST_WIDTH || o->attend.rope.n_dims != MOST_WIDTH - MOST_RANK))
-        return "it needs cache rows of 512 + 64 values";
+    if (o->kind == OP_ATTEND && o->attend.cache.width - o->attend.rope.n_dims != MOST_RANK)
+        return "it needs latents of 512 values";
     if (o->kind == OP_INDEX && o->index.n_heads > HEADS_AT_ONCE)
         return "it needs at most 32 heads";
     return shape_unsupported(base, o);
@@ -67,6 +68,14 @@ size_t either_form_bytes(const backend *base, const op *o) {
 
 void run_either_form(Device &device, const op &o, Cores cores) {
     (expanded_unsupported(o) ? run_attend_absorbed : run_attend_expanded)(device, o, cores);
+}
+
+size_t either_index_bytes(const backend *base, const op *o) {
+    return (o->index.cache.pooled ? pooled_index_bytes : index_bytes)(base, o);
+}
+
+void run_either_index(Device &device, const op &o, Cores cores) {
+    (o.index.cache.pooled ? run_pooled_index : run_index)(device, o, cores);
 }
 
 void run_attend_on_best_cores(Device &device, const op &o) {
@@ -90,10 +99,10 @@ const variant variants[] = {
     {OP_PROJECT, "mma", SERVES_BOTH, shape_unsupported, project_bytes,
      in_turn<with<run_project, MMA>>},
 
-    {OP_INDEX, "wgmma", SERVES_PREFILL, wgmma_unsupported, index_bytes, with<run_index, WGMMA>},
-    {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, index_bytes, with<run_index, MMA>},
-    {OP_INDEX, "pooled", SERVES_BOTH, pooled_index_unsupported, pooled_index_bytes,
-     run_pooled_index},
+    {OP_INDEX, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_index_bytes,
+     with<run_either_index, WGMMA>},
+    {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, either_index_bytes,
+     with<run_either_index, MMA>},
 
     {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes,
      with<run_attend_on_best_cores>},
@@ -106,6 +115,8 @@ const variant variants[] = {
 
     {OP_GROUPED, "mma", SERVES_BOTH, grouped_unsupported, grouped_bytes, run_grouped},
 
+    {OP_LINEAR, "chunked", SERVES_PREFILL, linear_chunked_unsupported, linear_chunked_bytes,
+     run_linear_chunked},
     {OP_LINEAR, "recurrent", SERVES_BOTH, linear_unsupported, nullptr, run_linear},
     {OP_STREAMS, "f32", SERVES_BOTH, streams_unsupported, streams_bytes, run_streams},
 

@@ -97,5 +97,5 @@ struct AttentionTile : QueryRange, KeyRange {
 };
 
 void launch_absorbed_mma(Device &, const AbsorbedAttention &);
-/* For MOST_RANK and MOST_WIDTH only. */
+/* For MOST_RANK only. */
 void launch_absorbed_wgmma(Device &, const AbsorbedAttention &);

@@ -115,7 +115,7 @@ struct KeyLoader {
     DEVICE void start(Tile to) const {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            tile.load(to, i * 32 + threadIdx.x / 8, rows[i], MOST_WIDTH);
+            tile.load(to, i * 32 + threadIdx.x / 8, rows[i], tile.a.cache.width);
     }
 };
 
@@ -124,7 +124,7 @@ DEVICE void mix(const AttentionTile &tile, Shared &shared) {
     KeyLoader loader = {tile, {}};
     loader.locate(0);
     if (n_turns > 0) {
-        tile.load_queries(shared.arriving_queries(), MOST_WIDTH);
+        tile.load_queries(shared.arriving_queries(), tile.a.cache.width);
         loader.start(shared.keys(0));
     }
     loader.locate(1);

@@ -1,13 +1,12 @@
 /* `attend` in decode: absorb the queries and store the latent; attend, split over the keys; apply
  * value_up. That last kernel merges a few splits as it reads them, and many get a launch between.
  */
-#include "backend/cuda/attention/attention_decode.cuh"
+#include "backend/cuda/attention/merge.cuh"
 #include "backend/cuda/products/product.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
 
-constexpr int ROW_QUADS = MOST_RANK / 4;
 constexpr int MOST_STRIP_QUERIES = 640; /* beyond that, an H100 gains from two more launches */
 
 /* The grid is (groups of rows, blocks of strips, heads). Planes past the heads prepare rows. */
@@ -40,12 +39,8 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
 
 /* A warp puts some of a query's merged values in order, each lane four of them. */
 DEVICE void merge_quad(float *merged, const DecodeAttention &a, int query, int quad, int n_splits) {
-    const Mix mix =
-        merge_splits<FEW_SPLITS>(a, query, quad * 4, 0, n_splits > FEW_SPLITS ? 1 : n_splits);
-    const float4 mean = mix.sum * __fdividef(1, mix.mass);
-    float *to = merged + a.mix_column(quad * 4);
-    to[0] = mean.x, to[a.mix_column(1)] = mean.y;
-    to[a.mix_column(2)] = mean.z, to[a.mix_column(3)] = mean.w;
+    put_in_order(quad * 4, merge_few(a, query, quad * 4, n_splits > FEW_SPLITS ? 1 : n_splits),
+                 [&](int column, float value) { merged[column] = value; });
 }
 
 template <class Supply>
@@ -178,7 +173,5 @@ void run_attend_decode(Device &device, const op &o, Cores cores) {
     const bool by_strips = o.n_rows <= GROUP_ROWS || o.n_rows * a.n_heads <= MOST_STRIP_QUERIES;
     by_strips ? launch_absorb(device, what, a) : absorb_by_product(device, what, b, cores);
     launch_attention_decode(device, a);
-    if (a.n_splits > FEW_SPLITS)
-        launch_merge(device, a);
     by_strips ? launch_expand(device, what, a) : expand_by_product(device, what, b, cores);
 }

@@ -1,7 +1,6 @@
 /* `attend` in prefill, in the expanded form: store the latents and turn the queries; then, for a
  * few splits of the cache at a time, expand their rows, attend to them and fold the results. */
 #include "backend/cuda/attention/expanded.cuh"
-#include "backend/cuda/products/product.cuh"
 
 namespace {
 
@@ -10,7 +9,7 @@ constexpr int FOLD_WARPS = 8, MOST_SPLITS_AT_ONCE = 4;
 __global__ void prepare(const __grid_constant__ attend_op o,
                         const __grid_constant__ ExpandedAttention a) {
     const int row = blockIdx.x;
-    store_latent(o, a, row, await_earlier_kernels);
+    store_latent(o, a, row, take_turn);
     rotate_queries(o, a, row, PLAIN_DIMS, [] {});
 #pragma unroll 4
     for (int i = threadIdx.x * 4; i < a.n_heads * PLAIN_DIMS; i += LATENT_THREADS * 4) {
@@ -21,40 +20,18 @@ __global__ void prepare(const __grid_constant__ attend_op o,
     }
 }
 
-/* Of an 8 x 8 matrix, as mma() takes it. */
-DEVICE Halves transposed(Halves matrix) {
-    const int g = lane_index() / 4, source = lane_index() % 4 * 8 + g / 2;
-    return permute_bytes(__shfl_sync(ALL_LANES, matrix, source),
-                         __shfl_sync(ALL_LANES, matrix, source + 4), g % 2 ? 0x7632 : 0x5410);
-}
-
-/* key_up takes queries into the latent space, so its transpose takes latents to keys. A warp turns
- * one of its strips into a step of each strip of the result. The grid is (strips, heads). */
-__global__ void transpose(uint4 *to, const __grid_constant__ Weights key_up) {
-    constexpr int N_STRIPS = PLAIN_DIMS / STRIP_ROWS;
-    await_earlier_kernels();
-    with_tile(key_up.type, key_up, [&](auto tile) {
-        tile.load(key_up.strip(blockIdx.y, blockIdx.x), READ_AGAIN);
-#pragma unroll
-        for (int strip = 0; strip < N_STRIPS; strip++) {
-            const uint4 a = tile.operand(strip);
-            to[((blockIdx.y * N_STRIPS + strip) * gridDim.x + blockIdx.x) * 32 + lane_index()] = {
-                transposed(a.x), transposed(a.z), transposed(a.y), transposed(a.w)};
-        }
-    });
-}
-
-/* Eight threads put each cache row of the splits in `latents`. */
+/* Eight threads put each cache row of the splits in `latents`. The kernel before has taken its
+ * turn and does not use them, so the two run together. */
 __global__ void gather(const __grid_constant__ ExpandedAttention a) {
     const int key = blockIdx.x * (blockDim.x / 8) + threadIdx.x / 8, position = a.first_key + key;
     const int32_t *pages = a.places.pages + a.places.tables[0];
     const uint8_t *row =
         position < a.places.max_length ? cache_row(a.cache, pages, position) : nullptr;
-    await_earlier_kernels();
     decode_cache_row(a.cache, row, MOST_WIDTH, [&](int slab, uint4 values) {
         *(uint4 *)(a.latents + key * MOST_WIDTH + slab * SLAB_COLUMNS + threadIdx.x % 8 * 8) =
             values;
     });
+    take_turn();
 }
 
 /* A warp folds a launch's splits of one query into its result, each lane eight values. */
@@ -116,31 +93,12 @@ int best_n_splits(const Device &device, const op &o, int n_left) {
 
 struct Buffers {
     ExpandedAttention attention;
-    matrix latents_to_keys;
+    uint8_t *weights; /* as F16, in the form that the cores want */
 
     Buffers(Scratch &scratch, const Device &device, const op &o)
-        : attention(scratch, o, most_splits_at_once(device, o)) {
-        constexpr size_t PLANE = (size_t)MOST_RANK * PLAIN_DIMS;
-        latents_to_keys = {scratch.take<Half>(attention.n_heads * PLANE),
-                           TYPE_F16,
-                           MOST_RANK,
-                           PLAIN_DIMS,
-                           attention.n_heads,
-                           PLANE * sizeof(Half)};
-    }
+        : attention(scratch, o, most_splits_at_once(device, o)),
+          weights((uint8_t *)scratch.take<Half>(attention.n_heads * MOST_RANK * EXPANDED_DIMS)) {}
 };
-
-void expand_by_product(Device &device, const ExpandedAttention &a, const matrix &latents_to_keys,
-                       const matrix &value_up, int n_keys) {
-    const auto part = [&](const matrix &m, int column) {
-        const Output out = {a.expanded + column, EXPANDED_DIMS, Write::HALVES,
-                            a.room_keys * EXPANDED_DIMS};
-        return ProductPart(m, {a.latents, MOST_WIDTH}, out, n_keys).for_heads(a.n_heads, false);
-    };
-    launch_product(device,
-                   Product().with(part(latents_to_keys, 0)).with(part(value_up, PLAIN_DIMS)),
-                   Cores::MMA);
-}
 
 } // namespace
 
@@ -166,21 +124,14 @@ void run_attend_expanded(Device &device, const op &o, Cores cores) {
     Buffers b(scratch, device, o);
     ExpandedAttention &a = b.attention;
     device.launch(prepare, o.n_rows, LATENT_THREADS, 0, what, a);
-    if (cores == Cores::MMA)
-        device.launch(transpose, dim3(MOST_RANK / STRIP_ROWS, a.n_heads), 32, 0,
-                      (uint4 *)b.latents_to_keys.data, Weights(what.key_up));
+    launch_decode_weights(device, cores, b.weights, what);
     for (; a.first_key < a.places.max_length; a.first_key += a.n_splits * SPLIT_KEYS) {
         const int n_keys_left = a.places.max_length - a.first_key;
         a.n_splits = best_n_splits(device, o, CEIL_DIV(n_keys_left, SPLIT_KEYS));
         const int n_keys = MIN(ROUND_UP(n_keys_left, MOST_TURN_KEYS), a.n_splits * SPLIT_KEYS);
         device.launch(gather, n_keys / 32, 32 * 8, 0, a);
-        if (cores == Cores::WGMMA) {
-            launch_expand_wgmma(device, a, what, n_keys);
-            launch_expanded_wgmma(device, a);
-        } else {
-            expand_by_product(device, a, b.latents_to_keys, what.value_up, n_keys);
-            launch_expanded_mma(device, a);
-        }
+        launch_expansion(device, cores, a, b.weights, n_keys);
+        cores == Cores::WGMMA ? launch_expanded_wgmma(device, a) : launch_expanded_mma(device, a);
         if (!a.writes_directly())
             device.launch(fold, CEIL_DIV(a.n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32, 0, a);
     }

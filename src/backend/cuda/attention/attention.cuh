@@ -48,6 +48,7 @@ struct Attention {
     Half *mixes;       /* [queries, n_splits, mix_width]: the weighted mean of a split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
 
+    Attention() = default;
     Attention(Scratch &scratch, const op &o, size_t n_partials, int width_of_mix)
         : places(o.attend.places), cache(o.attend.cache), selected(o.attend.selected),
           n_rows(o.n_rows), n_heads(o.attend.key_up.n_planes),
@@ -110,10 +111,21 @@ DEVICE void decode_cache_row(const cache_rows &cache, const uint8_t *row, int wi
 
 constexpr int LATENT_THREADS = MOST_RANK / 2;
 
+/* How attention reads what the kernel before it wrote: reader(use) calls use(load), and
+ * load(address) gives a value. The megakernel's reader calls it again until all the values are
+ * there. */
+struct PlainRead {
+    template <class Use>
+    DEVICE void operator()(Use use) const {
+        use([](const auto *from) { return *from; });
+    }
+};
+
 /* A block of at least LATENT_THREADS stores a row's latent in the cache. It calls `wait` before it
  * reads the latent. */
-template <class Wait>
-DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait wait) {
+template <class Wait, class Read = PlainRead>
+DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait wait,
+                         Read reader = {}) {
     const int position = a.places.positions[row], width = a.cache.width;
     uint8_t *to = cache_row(a.cache, a.places.pages + a.places.tables[row], position);
     /* Each thread has two columns of the normed part and one of the rotated, which starts at the
@@ -132,11 +144,15 @@ DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait w
     wait();
     if (!o.latents)
         return;
+    reader([&](auto &&load) {
 #pragma unroll
-    for (int i = 0; i < 3; i++) {
-        values[i] = has(i) && column(i) < width ? o.latents[(size_t)row * width + column(i)] : 0;
+        for (int i = 0; i < 3; i++)
+            values[i] =
+                has(i) && column(i) < width ? load(o.latents + (size_t)row * width + column(i)) : 0;
+    });
+#pragma unroll
+    for (int i = 0; i < 3; i++)
         squares += column(i) < a.rank ? values[i] * values[i] : 0;
-    }
     const float factor = norm_factor(o.latent_norm, block_reduce(squares, Add()), a.rank);
 #pragma unroll
     for (int i = 0; i < 3; i++)
@@ -152,9 +168,9 @@ DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait w
 }
 
 /* A block rotates the ends of a row's queries into place, a pair of dimensions to each thread. */
-template <class Layout, class Wait>
+template <class Layout, class Wait, class Read = PlainRead>
 DEVICE void rotate_queries(const attend_op &o, const Layout &a, int row, int first_column,
-                           Wait wait) {
+                           Wait wait, Read reader = {}) {
     const int n_pairs = max(o.rope.n_dims / 2, 1), n_plain = o.key_up.n_in;
     const int i = threadIdx.x % n_pairs * 2, heads_at_once = blockDim.x / n_pairs;
     const int first_head = threadIdx.x / n_pairs;
@@ -163,43 +179,24 @@ DEVICE void rotate_queries(const attend_op &o, const Layout &a, int row, int fir
     wait();
     if (!o.queries || i >= o.rope.n_dims || first_head >= heads_at_once)
         return;
-#pragma unroll 4
-    for (int head = first_head; head < a.n_heads; head += heads_at_once) {
-        const size_t query = (size_t)row * a.n_heads + head;
-        const float2 v =
-            *(const float2 *)(o.queries + query * (n_plain + o.rope.n_dims) + n_plain + i);
-        *(Halves *)a.query_at(row, head, first_column + i) =
-            halves_from((v.x * turn.cosine - v.y * turn.sine) * scale,
-                        (v.x * turn.sine + v.y * turn.cosine) * scale);
+    constexpr int AT_ONCE = 4;
+#pragma unroll 1
+    for (int first = first_head; first < a.n_heads; first += AT_ONCE * heads_at_once) {
+        float2 pairs[AT_ONCE];
+        reader([&](auto &&load) {
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++) {
+                const size_t query =
+                    (size_t)row * a.n_heads + min(first + k * heads_at_once, a.n_heads - 1);
+                pairs[k] = load(
+                    (const float2 *)(o.queries + query * (n_plain + o.rope.n_dims) + n_plain + i));
+            }
+        });
+#pragma unroll
+        for (int k = 0; k < AT_ONCE; k++)
+            if (const float2 v = pairs[k]; first + k * heads_at_once < a.n_heads)
+                store_live((Halves *)a.query_at(row, first + k * heads_at_once, first_column + i),
+                           halves_from((v.x * turn.cosine - v.y * turn.sine) * scale,
+                                       (v.x * turn.sine + v.y * turn.cosine) * scale));
     }
 }
-
-/* Four columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
-struct Mix {
-    float4 sum;
-    float reference, mass;
-};
-
-/* By a warp: of a query's splits from `first` to below `end`, which are at most MOST. */
-template <int MOST>
-DEVICE Mix merge_splits(const Attention &a, size_t query, int column, int first, int end) {
-    const size_t partial = query * a.n_splits + first;
-    const float log = first + lane_index() < end ? a.log_masses[partial + lane_index()] : -INFINITY;
-    const Half *mixes = a.mixes + partial * a.mix_width + column;
-    uint2 means[MOST];
-#pragma unroll
-    for (int i = 0; i < MOST; i++)
-        means[i] = first + i < end ? *(const uint2 *)(mixes + i * a.mix_width) : uint2{};
-    Mix all = {{}, from_sort_key(warp_max(sort_key(fmaxf(log, NO_SCORE_YET)))), 0};
-    const float own_mass = fast_exp2(log - all.reference);
-#pragma unroll
-    for (int i = 0; i < MOST; i++) {
-        const float mass = __shfl_sync(ALL_LANES, own_mass, i);
-        all.sum = all.sum + floats_from(means[i].x, means[i].y) * mass;
-        all.mass += mass;
-    }
-    return all;
-}
-
-/* For decode. It leaves alone the rows that have FEW_SPLITS or fewer. */
-void launch_merge(Device &, const Attention &);

@@ -122,8 +122,12 @@ struct ExpandedRows : RunningSoftmax {
     }
 };
 
+/* `images` gets every head's key_up and value_up as F16, for the expansion. */
+void launch_decode_weights(Device &, Cores, uint8_t *images, const attend_op &);
+
 /* Fills `expanded` from the first n_keys latents, a multiple of MOST_TURN_KEYS. */
-void launch_expand_wgmma(Device &, const ExpandedAttention &, const attend_op &, int n_keys);
+void launch_expansion(Device &, Cores, const ExpandedAttention &, const uint8_t *images,
+                      int n_keys);
 
 void launch_expanded_mma(Device &, const ExpandedAttention &);
 void launch_expanded_wgmma(Device &, const ExpandedAttention &);

@@ -114,7 +114,7 @@ DEVICE void attend_rows(const Block &block) {
 __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ ExpandedAttention a) {
     if constexpr (HAS_WGMMA) {
         const Block block = {{a}};
-        await_earlier_kernels();
+        take_turn();
         if (block.n_all_turns <= 0)
             return;
         if (uniform_warp_index() < ROWS / 16) {

@@ -1,10 +1,6 @@
 /* `index`: store the keys, score them straight from the cache on tensor cores, and select. */
 #include "backend/cuda/attention/index.cuh"
 
-#include "backend/cuda/attention/cache.cuh"
-#include "backend/cuda/attention/select.cuh"
-#include "backend/cuda/operations.cuh"
-
 namespace {
 
 constexpr int WARPS = 4;
@@ -116,14 +112,13 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
 
     const int job = blockIdx.x * WARPS + warp_index(), row = s.first_row + job % s.n_rows;
     const int first_key = job / s.n_rows * keys_per_warp, t = lane_index() % 4;
-    const int end_key = min(first_key + keys_per_warp, o.places.positions[row] + 1);
-    const int32_t *pages = o.places.pages + o.places.tables[row];
-    static_assert(PAGE_ROWS % 32 == 0, "32 keys lie together");
+    const IndexKeys all(o, row);
+    const int end_key = min(first_key + keys_per_warp, all.count);
     const auto prefetch = [&](int first) {
-        if (streams && first < end_key && first % 32 == 0)
-            warp_prefetch(cache_row(o.cache, pages, first), 32 * o.cache.row_bytes);
+        if (streams && first < end_key)
+            warp_prefetch(all.at(first), 16 * o.cache.row_bytes);
     };
-    prefetch(first_key);
+    prefetch(first_key), prefetch(first_key + 16);
     take_turn();
 
     uint32_t *scores = s.scores + (size_t)(row - s.first_row) * s.stride;
@@ -133,7 +128,7 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
 #pragma unroll 1
             for (int first = first_key; first < end_key; first += 16) {
                 prefetch(first + 32);
-                const uint8_t *rows = cache_row(o.cache, pages, first);
+                const uint8_t *rows = all.at(first);
                 uint4 keys[2][MOST_RUNS];
 #pragma unroll
                 for (int i = 0; i < 2 * MOST_RUNS; i++) {
@@ -163,7 +158,7 @@ void launch_mma(Device &device, const op &o, const Scoring &s) {
 }
 
 size_t score_stride(const op &o) {
-    return ROUND_UP(o.index.places.max_length, 16);
+    return ROUND_UP(CEIL_DIV(o.index.places.max_length, o.index.cache.pooled ? POOL_SIZE : 1), 16);
 }
 size_t score_room(const op &o) {
     return o.index.queries ? MIN(o.n_rows * score_stride(o), MAX(SCORE_ROOM, score_stride(o))) : 0;
@@ -175,10 +170,29 @@ struct Buffers {
 
     Buffers(Scratch &scratch, const op &o)
         : queries(scratch.take<Half>((size_t)o.n_rows * o.index.n_heads * o.index.cache.width)),
-          tournament(scratch, score_room(o), score_stride(o)) {}
+          tournament(index_tournament(scratch, o)) {}
 };
 
 } // namespace
+
+Tournament index_tournament(Scratch &scratch, const op &o) {
+    return {scratch, score_room(o), (int)score_stride(o)};
+}
+
+void score_and_select(Device &device, const op &o, Cores cores, const Half *queries,
+                      const Tournament &tournament, const selection &selected,
+                      const int32_t *last_keys) {
+    const int stride = tournament.stride, rows_at_once = score_room(o) / stride;
+    for (int first = 0; first < o.n_rows; first += rows_at_once) {
+        const int n_rows = MIN(rows_at_once, o.n_rows - first);
+        const Scoring scoring = {queries, tournament.keys[0], stride, first, n_rows};
+        cores == Cores::WGMMA ? launch_index_wgmma(device, o.index, scoring)
+                              : launch_mma(device, o, scoring);
+        const selection rows = {selected.positions + (size_t)first * selected.top_k,
+                                selected.counts + first, selected.top_k};
+        launch_select(device, tournament, rows, last_keys + first, n_rows);
+    }
+}
 
 const char *index_unsupported(const backend *, const op *o) {
     if (o->index.cache.width > MOST_RUNS * 32 || o->index.cache.width % 8)
@@ -197,17 +211,7 @@ void run_index(Device &device, const op &o, Cores cores) {
     const int n_vectors = 1 + (what.queries ? what.n_heads : 0);
     device.launch(prepare, dim3(o.n_rows, CEIL_DIV(n_vectors, WARPS)), WARPS * 32, 0, what,
                   b.queries);
-    if (!what.queries)
-        return;
-
-    const int stride = b.tournament.stride, rows_at_once = score_room(o) / stride;
-    for (int first = 0; first < o.n_rows; first += rows_at_once) {
-        const int n_rows = MIN(rows_at_once, o.n_rows - first);
-        const Scoring scoring = {b.queries, b.tournament.keys[0], stride, first, n_rows};
-        cores == Cores::WGMMA ? launch_index_wgmma(device, what, scoring)
-                              : launch_mma(device, o, scoring);
-        const selection rows = {what.selected.positions + (size_t)first * what.selected.top_k,
-                                what.selected.counts + first, what.selected.top_k};
-        launch_select(device, b.tournament, rows, what.places.positions + first, n_rows);
-    }
+    if (what.queries)
+        score_and_select(device, o, cores, b.queries, b.tournament, what.selected,
+                         what.places.positions);
 }

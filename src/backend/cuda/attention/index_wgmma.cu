@@ -1,14 +1,14 @@
 /* The indexer's scores in prefill, on Hopper. A block keeps some rows' queries in shared memory.
- * Each warpgroup takes a page of keys into its registers, and multiplies it by four rows at a time,
+ * Each warpgroup takes 64 keys into its registers, and multiplies it by four rows at a time,
  * so the others have the tensor cores while it weighs the heads. */
-#include "backend/cuda/attention/cache.cuh"
 #include "backend/cuda/attention/index.cuh"
 #include "backend/cuda/tiles.cuh"
 
 namespace {
 
-constexpr int GROUPS = 4, THREADS = GROUPS * 128, ROWS = 16, AT_ONCE = 4, STEPS = MOST_RUNS * 2;
-static_assert(PAGE_ROWS == 64 && THREADS == ROWS * HEADS_AT_ONCE);
+constexpr int GROUPS = 4, THREADS = GROUPS * 128, ROWS = 16, AT_ONCE = 4, STEPS = MOST_RUNS * 2,
+              KEYS = 64;
+static_assert(THREADS == ROWS * HEADS_AT_ONCE);
 
 using Tile = SharedTile<AT_ONCE * HEADS_AT_ONCE>;
 
@@ -44,22 +44,21 @@ DEVICE void load_queries(Shared &shared, const index_op &o, const Scoring &s, in
     __syncthreads();
 }
 
-/* A lane has this key of a page, and the one eight further. */
+/* A lane has this one of a warpgroup's keys, and the one eight further. */
 DEVICE int own_key() {
     return warp_index() % 4 * 16 + lane_index() / 4;
 }
 
-/* The last of the page's n_keys stands in for those past it. */
-DEVICE void load_keys(uint4 (&keys)[STEPS], const cache_rows &cache, const uint8_t *page,
-                      int n_keys) {
+/* The last key stands in for those past it. */
+DEVICE void load_keys(uint4 (&keys)[STEPS], const IndexKeys &all, int first) {
+    const cache_rows &cache = all.cache;
+    const uint8_t *top = all.at(min(first + own_key(), all.count - 1));
+    const uint8_t *bottom = all.at(min(first + own_key() + 8, all.count - 1));
     with_cache_type(cache.type, [&](auto type) {
 #pragma unroll
         for (int run = 0; run < MOST_RUNS; run++) {
             const int column = min(run * 32 + lane_index() % 4 * 8, cache.width - 8);
-            const auto load = [&](int key) {
-                return cache_load_8(type, page + min(key, n_keys - 1) * cache.row_bytes, column);
-            };
-            const uint4 a = load(own_key()), b = load(own_key() + 8);
+            const uint4 a = cache_load_8(type, top, column), b = cache_load_8(type, bottom, column);
             keys[2 * run] = {a.x, b.x, a.y, b.y}, keys[2 * run + 1] = {a.z, b.z, a.w, b.w};
         }
     });
@@ -92,23 +91,23 @@ DEVICE float2 weigh_heads(const float (&dots)[AT_ONCE * 16], const Shared &share
     return {total(0), total(1)};
 }
 
-/* The grid is (blocks of rows, blocks that share out the pages). */
+/* The grid is (blocks of rows, blocks that share out the keys). */
 __global__ void __launch_bounds__(THREADS, 1)
     score(const __grid_constant__ index_op o, const __grid_constant__ Scoring s) {
     if constexpr (HAS_WGMMA) {
         Shared &shared = *(Shared *)shared_memory();
         const int first_row = blockIdx.x * ROWS, n_rows = min(ROWS, s.n_rows - first_row);
         const int last_row = s.first_row + first_row + n_rows - 1;
-        const int n_keys = __shfl_sync(ALL_LANES, o.places.positions[last_row] + 1, 0);
-        const int32_t *pages = o.places.pages + o.places.tables[last_row];
-        const int stride = gridDim.y * GROUPS * PAGE_ROWS;
+        const IndexKeys all(o, last_row);
+        const int n_keys = __shfl_sync(ALL_LANES, all.count, 0);
+        const int stride = gridDim.y * GROUPS * KEYS;
         take_turn();
         load_queries(shared, o, s, first_row);
 #pragma unroll 1
-        for (int first = (blockIdx.y * GROUPS + uniform_warp_index() / 4) * PAGE_ROWS;
-             first < n_keys; first += stride) {
+        for (int first = (blockIdx.y * GROUPS + uniform_warp_index() / 4) * KEYS; first < n_keys;
+             first += stride) {
             uint4 keys[STEPS];
-            load_keys(keys, o.cache, cache_row(o.cache, pages, first), n_keys - first);
+            load_keys(keys, all, first);
 #pragma unroll 1
             for (int row = 0; row < n_rows; row += AT_ONCE) {
                 const Tile queries = {shared.queries[row / AT_ONCE]};
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 void launch_index_wgmma(Device &device, const index_op &o, const Scoring &s) {
     const int n_row_blocks = CEIL_DIV(s.n_rows, ROWS);
-    const int most = CEIL_DIV(o.places.max_length, GROUPS * PAGE_ROWS);
+    const int most = CEIL_DIV(s.stride, GROUPS * KEYS);
     const int n_key_blocks = MAX(MIN(device.n_multiprocessors / n_row_blocks, most), 1);
     device.launch(score, dim3(n_row_blocks, n_key_blocks), THREADS, sizeof(Shared), o, s);
 }

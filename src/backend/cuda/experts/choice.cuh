@@ -3,6 +3,11 @@
 
 #include "backend/cuda/operations.cuh"
 
+DEVICE float score_of(const route_op &r, float product, float squares) {
+    const float logit = product * norm_factor(r.norm, squares, r.width);
+    return r.softmax ? logit : 1 / (1 + expf(-logit));
+}
+
 /* One slot of a row. */
 struct Slot {
     int expert;
@@ -15,10 +20,26 @@ struct Slot {
     }
 };
 
-/* By a warp, whose lane i gets slot i. It calls wait() before it asks for score_of(expert). Lane i
- * compares experts i, i + 32, and so on. */
+/* By a warp, whose lanes have the keys of experts lane, lane + 32, and so on. It takes out the
+ * highest, or the first among equals, and gives its expert. */
+template <int PER_LANE>
+DEVICE int take_best(uint32_t (&keys)[PER_LANE]) {
+    uint32_t best = 0, where = 0;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        if (keys[i] > best)
+            best = keys[i], where = i * 32 + lane_index();
+    const int winner = (int)~warp_max(best == warp_max(best) ? ~where : 0);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        keys[i] = i * 32 + lane_index() == winner ? 0 : keys[i];
+    return winner;
+}
+
+/* By a warp, whose lane i gets slot i. It calls wait() before it asks for score_at(k), that of
+ * the lane's own expert 32 k + i. */
 template <int PER_LANE, class Wait, class Score>
-DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_of) {
+DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {
     const int lane = lane_index(), n_slots = r.routes.n_slots;
     float scores[PER_LANE], biases[PER_LANE], highest = -INFINITY, total = 0;
     uint32_t keys[PER_LANE];
@@ -29,7 +50,7 @@ DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_of) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         const int e = i * 32 + lane;
-        scores[i] = e < r.n_experts ? score_of(e) : -INFINITY;
+        scores[i] = e < r.n_experts ? score_at(i) : -INFINITY;
         keys[i] = e < r.n_experts ? sort_key(scores[i] + biases[i]) : 0;
         highest = fmaxf(highest, scores[i]);
     }
@@ -37,17 +58,12 @@ DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_of) {
     float score = 0;
 #pragma unroll 1
     for (int slot = 0; slot < n_slots; slot++) {
-        uint32_t best = 0, where = 0;
-        float its_score = 0;
+        const int winner = take_best(keys);
+        float its_score = scores[0];
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++)
-            if (keys[i] > best)
-                best = keys[i], where = i * 32 + lane, its_score = scores[i];
-        const int winner = (int)~warp_max(best == warp_max(best) ? ~where : 0);
+        for (int i = 1; i < PER_LANE; i++)
+            its_score = winner / 32 == i ? scores[i] : its_score;
         its_score = __shfl_sync(ALL_LANES, its_score, winner % 32);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++)
-            keys[i] = i * 32 + lane == winner ? 0 : keys[i];
         if (lane == slot)
             own = winner, score = its_score;
     }

@@ -40,7 +40,7 @@ template <class Wait>
 DEVICE Slot slot_of(const Experts &e, int row, Wait wait) {
     if (e.scores)
         return choose_among<MOST_QUICKLY_CHOSEN / 32>(
-            e.route, wait, [&](int expert) { return __ldcg(e.scores + expert); });
+            e.route, wait, [&](int k) { return __ldcg(e.scores + k * 32 + lane_index()); });
     wait();
     const int pair = row * e.routes.n_slots + lane_index();
     if (lane_index() >= e.routes.n_slots)

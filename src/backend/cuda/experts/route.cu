@@ -5,11 +5,6 @@ namespace {
 
 constexpr int WARPS = 8;
 
-DEVICE float score_of(const route_op &r, float product, float squares) {
-    const float logit = product * norm_factor(r.norm, squares, r.width);
-    return r.softmax ? logit : 1 / (1 + expf(-logit));
-}
-
 /* For decode: a block scores ROWS rows against EXPERTS experts, its threads along the width. The
  * order of the sums depends on neither. The grid is (blocks of experts, blocks of rows). */
 template <int ROWS, int EXPERTS>
@@ -71,7 +66,7 @@ __global__ void __launch_bounds__(WARPS * 32)
     }
 }
 
-/* For prefill: a block multiplies SIDE rows by SIDE experts, over one of N_SLICES slices of the
+/* For prefill: a block multiplies ROW_SIDE rows by SIDE experts, over one of N_SLICES slices of the
  * width. The grid is (blocks of experts, blocks of rows, slices). */
 constexpr int SIDE = 64, N_SLICES = 8, SLICE_THREADS = 128, CHUNK = 32;
 
@@ -80,15 +75,17 @@ DEVICE float *slice_sums(float *all, const route_op &r, int row, int slice) {
     return all + ((size_t)row * N_SLICES + slice) * (r.n_experts + 1);
 }
 
+template <int ROW_SIDE>
 __global__ void __launch_bounds__(SLICE_THREADS)
     score_slices(const __grid_constant__ route_op r, int n_rows, float *all_sums) {
-    constexpr int LOADS = SIDE * CHUNK / 4 / SLICE_THREADS, ROWS = 8, EXPERTS = 4;
-    __shared__ float4 inputs[SIDE][CHUNK / 4 + 1], weights[SIDE][CHUNK / 4 + 1];
-    const int first_row = blockIdx.y * SIDE, first_expert = blockIdx.x * SIDE;
+    constexpr int LOADS = SIDE * CHUNK / 4 / SLICE_THREADS, ROW_LOADS = ROW_SIDE / 16,
+                  ROWS = ROW_SIDE / 8, EXPERTS = 4;
+    __shared__ float4 inputs[ROW_SIDE][CHUNK / 4 + 1], weights[SIDE][CHUNK / 4 + 1];
+    const int first_row = blockIdx.y * ROW_SIDE, first_expert = blockIdx.x * SIDE;
     const int slice_width = ROUND_UP(CEIL_DIV(r.width, N_SLICES), CHUNK);
     const int end = min(((int)blockIdx.z + 1) * slice_width, r.width);
     const int line = threadIdx.x / 8, quad = threadIdx.x % 8; /* loads lines line + 16 i */
-    float4 x[LOADS], w[LOADS], norm_weight;
+    float4 x[ROW_LOADS], w[LOADS], norm_weight;
     const auto fetch = [&](int first) {
         const int column = first + quad * 4;
         const auto at = [&](const float *rows, int index) {
@@ -96,23 +93,26 @@ __global__ void __launch_bounds__(SLICE_THREADS)
         };
         norm_weight = r.norm.weight ? at(r.norm.weight, 0) : float4{1, 1, 1, 1};
 #pragma unroll
-        for (int i = 0; i < LOADS; i++) {
+        for (int i = 0; i < ROW_LOADS; i++)
             x[i] = at(r.in, min(first_row + line + i * 16, n_rows - 1));
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
             w[i] = at(r.router, min(first_expert + line + i * 16, r.n_experts - 1));
-        }
     };
     take_turn();
 
-    float sums[ROWS][EXPERTS] = {}, squares[LOADS] = {}; /* rows quad + 8 i, experts line + 16 j */
+    float sums[ROWS][EXPERTS] = {},
+          squares[ROW_LOADS] = {}; /* rows quad + 8 i, experts line + 16 j */
     fetch(blockIdx.z * slice_width);
 #pragma unroll 1
     for (int first = blockIdx.z * slice_width; first < end; first += CHUNK) {
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            inputs[line + i * 16][quad] = x[i], weights[line + i * 16][quad] = w[i] * norm_weight;
-            squares[i] = add_dot(squares[i], x[i], x[i]);
-        }
+        for (int i = 0; i < ROW_LOADS; i++)
+            inputs[line + i * 16][quad] = x[i], squares[i] = add_dot(squares[i], x[i], x[i]);
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            weights[line + i * 16][quad] = w[i] * norm_weight;
         __syncthreads();
         fetch(first + CHUNK);
 #pragma unroll
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(SLICE_THREADS)
             slice_sums(all_sums, r, row, blockIdx.z)[expert] = sums[i / EXPERTS][i % EXPERTS];
     }
 #pragma unroll
-    for (int i = 0; i < LOADS; i++) {
+    for (int i = 0; i < ROW_LOADS; i++) {
         const float total = warp_sum<8>(squares[i]);
         if (const int row = first_row + line + i * 16; row < n_rows && quad == 0 && blockIdx.x == 0)
             slice_sums(all_sums, r, row, blockIdx.z)[r.n_experts] = total;
@@ -154,7 +154,8 @@ template <int PER_LANE, bool SLICED>
 __global__ void choose(const __grid_constant__ route_op r, float *scores) {
     let_next_kernel_start();
     const int row = blockIdx.x;
-    choose_among<PER_LANE>(r, await_earlier_kernels, [&](int expert) {
+    choose_among<PER_LANE>(r, await_earlier_kernels, [&](int k) {
+        const int expert = k * 32 + lane_index();
         return SLICED ? score_from_slices(scores, r, row, expert)
                       : scores[row * r.n_experts + expert];
     }).store(r.routes, row);
@@ -171,6 +172,7 @@ void launch_choose(Device &device, const op &o, float *scores) {
     const int n = o.route.n_experts;
     device.launch(n <= 64    ? choose<2, SLICED>
                   : n <= 256 ? choose<8, SLICED>
+                  : n <= 384 ? choose<12, SLICED>
                              : choose<MAX_EXPERTS / 32, SLICED>,
                   o.n_rows, 32, 0, o.route, scores);
 }
@@ -187,8 +189,11 @@ void run_route(backend *base, const op *o) {
     Device &device = device_of(base);
     float *scores = (float *)device.scratch;
     if (o->pass == PASS_PREFILL) {
-        const dim3 grid(CEIL_DIV(o->route.n_experts, SIDE), CEIL_DIV(o->n_rows, SIDE), N_SLICES);
-        device.launch(score_slices, grid, SLICE_THREADS, 0, o->route, o->n_rows, scores);
+        dim3 grid(CEIL_DIV(o->route.n_experts, SIDE), CEIL_DIV(o->n_rows, SIDE), N_SLICES);
+        const bool fills_card = (int)(grid.x * grid.y * grid.z) >= device.n_multiprocessors;
+        grid.y = fills_card ? grid.y : CEIL_DIV(o->n_rows, SIDE / 4);
+        device.launch(fills_card ? score_slices<SIDE> : score_slices<SIDE / 4>, grid, SLICE_THREADS,
+                      0, o->route, o->n_rows, scores);
         return launch_choose<true>(device, *o, scores);
     }
     /* Larger blocks read less, once there are enough of them for the card. */

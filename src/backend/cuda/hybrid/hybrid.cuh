@@ -1,8 +1,8 @@
-/* The operations that only GLM-5.3-Flash has. Each gives a row the same bits in any batch and
- * under any cuts of its prompt. */
+/* The operations that only GLM-5.3-Flash has. Each gives a row the same bits in any batch, and
+ * under any cuts of its prompt at multiples of 16. */
 #pragma once
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/operations.cuh"
 
 extern "C" {
 #include "ops/states.h"
@@ -11,11 +11,15 @@ extern "C" {
 void run_linear(backend *, const op *);
 const char *linear_unsupported(const backend *, const op *);
 
+void run_linear_chunked(backend *, const op *);
+const char *linear_chunked_unsupported(const backend *, const op *);
+size_t linear_chunked_bytes(const backend *, const op *);
+
 void run_streams(backend *, const op *);
 const char *streams_unsupported(const backend *, const op *);
 size_t streams_bytes(const backend *, const op *);
 
-void run_pooled_index(backend *, const op *);
+void run_pooled_index(Device &, const op &, Cores);
 const char *pooled_index_unsupported(const backend *, const op *);
 size_t pooled_index_bytes(const backend *, const op *);
 

@@ -4,102 +4,12 @@
  * independent, so eight lanes walk with each pair of them and never wait for the others. In decode
  * a block has a whole head. In prefill two blocks share it, to fill the card, and a second kernel
  * does what needs both halves. */
-#include "backend/cuda/hybrid/hybrid.cuh"
+#include "backend/cuda/hybrid/linear.cuh"
 
 namespace {
 
-constexpr int MOST_DIMS = 128, COLUMN_LANES = 8, OWN_QUADS = MOST_DIMS / COLUMN_LANES / 4;
-constexpr int RUN = 8, TILE = 2 * RUN; /* positions that a warp, and a block, prepares at once */
-constexpr int DECAYS = N_LINEAR_INPUTS, N_PARTS = DECAYS + 1;
+constexpr int COLUMN_LANES = 8, OWN_QUADS = MOST_DIMS / COLUMN_LANES / 4;
 constexpr int FINISHING_WARPS = 8;
-
-/* One head of one segment. */
-struct Segment {
-    const linear_op &o;
-    const head_state &at;
-    int head, n, first_row, first, end; /* the last two are positions */
-    float *state;
-
-    DEVICE Segment(const linear_op &linear, const head_state &layout, int row, int n_rows)
-        : o(linear), at(layout), head(blockIdx.x), n(o.head_dims), first_row(row),
-          first(o.places.positions[row]), end(first + n_rows),
-          state(state_of(o.state, o.places, row) + (size_t)head * at.size) {}
-
-    DEVICE size_t index(int position) const {
-        return (size_t)(first_row + position - first) * o.n_heads + head;
-    }
-    DEVICE float *recent(int position, int part) const {
-        return state + at.recent + (position % at.n_recent * N_LINEAR_INPUTS + part) * n;
-    }
-    DEVICE float *logged(int position) const {
-        return state + at.log + position % o.state.undo_rows * N_LOG_PARTS * n;
-    }
-    DEVICE const float *inputs(int part) const {
-        return part == LINEAR_QUERIES  ? o.inputs[LINEAR_QUERIES]
-               : part == LINEAR_KEYS   ? o.inputs[LINEAR_KEYS]
-               : part == LINEAR_VALUES ? o.inputs[LINEAR_VALUES]
-                                       : o.decays;
-    }
-};
-
-struct Tile {
-    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
-    float4 results[TILE][MOST_DIMS / 4];
-    float betas[TILE];
-};
-
-DEVICE float convolved(float4 taps, float a, float b, float c, float d) {
-    const float sum = add_dot(0, taps, {a, b, c, d});
-    return sum * logistic(sum);
-}
-
-/* By a warp, with four channels to a lane: one part of RUN positions, from `start` of the tile. */
-DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int part) {
-    constexpr int BEFORE = CONV_TAPS - 1;
-    const int first = tile_first + start, channel = lane_index() * 4;
-    const bool exists = channel < s.n;
-    float4 in[BEFORE + RUN];
-#pragma unroll
-    for (int i = 0; i < BEFORE + RUN; i++) {
-        const int p = first + i - BEFORE;
-        in[i] = {};
-        if (exists && p >= 0 && p < s.end && (part != DECAYS || i >= BEFORE))
-            in[i] = load_4((p < s.first ? s.recent(p, part) : s.inputs(part) + s.index(p) * s.n) +
-                           channel);
-    }
-    const size_t own = (size_t)s.head * s.n + (exists ? channel : 0);
-    if (part == DECAYS) {
-        const float4 bias = load_4(s.o.decay_bias + own);
-        const float rate = s.o.rates[s.head], bound = s.o.decay_bound;
-        const auto decay = [&](float z) { return __expf(bound * logistic(rate * z)); };
-#pragma unroll
-        for (int i = 0; i < RUN; i++) {
-            const float4 z = in[BEFORE + i] + bias;
-            tile.vectors[start + i][part][lane_index()] = {decay(z.x), decay(z.y), decay(z.z),
-                                                           decay(z.w)};
-        }
-        if (lane_index() < min(RUN, s.end - first))
-            tile.betas[start + lane_index()] = logistic(s.o.betas[s.index(first + lane_index())]);
-        return;
-    }
-    const float *all_taps = part == LINEAR_QUERIES ? s.o.taps[LINEAR_QUERIES]
-                            : part == LINEAR_KEYS  ? s.o.taps[LINEAR_KEYS]
-                                                   : s.o.taps[LINEAR_VALUES];
-    const float4 *from = (const float4 *)all_taps + own;
-    const float4 taps[4] = {from[0], from[1], from[2], from[3]};
-#pragma unroll
-    for (int i = 0; i < RUN; i++) {
-        if (first + i >= s.end)
-            break;
-        const float4 a = in[i], b = in[i + 1], c = in[i + 2], d = in[i + 3];
-        float4 v = {convolved(taps[0], a.x, b.x, c.x, d.x), convolved(taps[1], a.y, b.y, c.y, d.y),
-                    convolved(taps[2], a.z, b.z, c.z, d.z), convolved(taps[3], a.w, b.w, c.w, d.w)};
-        if (part != LINEAR_VALUES)
-            v = v * rsqrtf((warp_sum(add_dot(0, v, v)) + LINEAR_NORM_EPS) *
-                           (part == LINEAR_QUERIES ? (float)s.n : 1));
-        tile.vectors[start + i][part][lane_index()] = v;
-    }
-}
 
 /* A lane's part of two columns of M: every eighth group of four rows. */
 struct Memory {
@@ -204,43 +114,34 @@ struct Memory {
     }
 };
 
-/* By a warp: the norm and the gate of one position's result, which may be its output. */
-DEVICE void write_output(const Segment &s, int position, const float *result) {
-    const int channel = lane_index() * 4;
-    const float4 v = channel < s.n ? load_4(result + channel) : float4{};
-    const float factor = norm_factor(s.o.norm, warp_sum(add_dot(0, v, v)), s.n);
-    if (channel >= s.n)
-        return;
-    const size_t place = s.index(position) * s.n + channel;
-    const float4 z = load_4(s.o.gates + place);
-    *(float4 *)(s.o.out + place) =
-        v * factor * load_4(s.o.norm.weight + channel) *
-        float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};
-}
-
-/* By a block, once nothing reads the state's earlier contents. */
-DEVICE void close_segment(const Segment &s, int settled) {
-    const int row_quads = s.n / 4, first = max(s.first, s.end - s.at.n_recent);
-    for (int i = threadIdx.x; i < (s.end - first) * N_LINEAR_INPUTS * row_quads; i += blockDim.x) {
-        const int p = first + i / row_quads / N_LINEAR_INPUTS;
-        const int part = i / row_quads % N_LINEAR_INPUTS, channel = i % row_quads * 4;
-        *(float4 *)(s.recent(p, part) + channel) =
-            load_4(s.inputs(part) + s.index(p) * s.n + channel);
-    }
-    if (threadIdx.x == 0)
-        s.state[s.at.mark] = (float)(settled % (s.o.state.undo_rows + 1));
+/* By a block. Otherwise each of these would be a wait for main memory in turn. */
+DEVICE void prefetch_head(const Segment &s) {
+    const auto prefetch = [](const float *first, int count) {
+        for (int i = threadIdx.x * 16; i < count; i += blockDim.x * 16)
+            prefetch_line((const uint8_t *)(first + i));
+    };
+    prefetch(s.state, s.at.size);
+#pragma unroll
+    for (int part = 0; part < N_LINEAR_INPUTS; part++)
+        prefetch(s.o.taps[part] + s.head * s.n * CONV_TAPS, s.n * CONV_TAPS);
+    prefetch(s.o.decay_bias + s.head * s.n, s.n);
+    prefetch(s.o.rates + s.head, 1);
+    prefetch(s.o.norm.weight, s.n);
 }
 
 /* Grid: heads; and the rows in decode, or the halves of a head in prefill. */
 template <bool DECODES>
 __global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
     walk(const __grid_constant__ linear_op o, const __grid_constant__ head_state at, int n_all) {
+    constexpr int AT_ONCE = DECODES ? 1 : RUN; /* in decode, fetching more code would be slower */
     __shared__ Tile tile;
     const int row = DECODES ? blockIdx.y : 0;
     int n_rows = DECODES ? 1 : n_all;
     while (row + n_rows < n_all && !row_starts_segment(o.places, row + n_rows))
         n_rows++;
-    const Segment s(o, at, row, n_rows);
+    const Segment s(o, at, blockIdx.x, row, n_rows);
+    if (DECODES)
+        prefetch_head(s);
     take_turn();
     if (!row_starts_segment(o.places, row))
         return;
@@ -253,16 +154,13 @@ __global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
     memory.column = first_column + threadIdx.x / COLUMN_LANES * 2;
     if (s.first > 0)
         memory.load(s);
-    const float mark = s.state[at.mark]; /* as in steps_to_replay */
-    const int stored = mark >= 0 && mark <= (float)undo_rows ? (int)mark : 0;
-    const int n_replayed = min((s.first + undo_rows + 1 - stored) % (undo_rows + 1), s.first);
-    for (int p = s.first - n_replayed; p < s.first; p++)
+    for (int p = s.first - s.n_replayed(); p < s.first; p++)
         memory.replay(s, p);
 
     for (int first = s.first; first < s.end; first += TILE) {
         const int count = min(TILE, s.end - first);
-        for (int job = warp_index(); job / N_PARTS * RUN < count; job += warp_count())
-            prepare(tile, s, first, job / N_PARTS * RUN, job % N_PARTS);
+        for (int job = warp_index(); job / N_PARTS * AT_ONCE < count; job += warp_count())
+            prepare<AT_ONCE>(tile, s, first, job / N_PARTS * AT_ONCE, job % N_PARTS);
         __syncthreads();
         for (int t = 0; t < count; t++) {
             if (DECODES && first + t == settled)
@@ -274,7 +172,7 @@ __global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
             const int p = first + t, channel = first_column + lane_index() * 4;
             const bool is_own = lane_index() * 4 < n_columns;
             if (DECODES)
-                write_output(s, p, (const float *)tile.results[t]);
+                write_output(s, p, (const float *)tile.results[t], load_gates(s, p));
             else if (is_own)
                 *(float4 *)(o.out + s.index(p) * s.n + channel) = tile.results[t][channel / 4];
             if (p < settled || !is_own)
@@ -295,11 +193,11 @@ __global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
 /* Grid: heads, positions. */
 __global__ void finish_prefill(const __grid_constant__ linear_op o,
                                const __grid_constant__ head_state at, int n_rows) {
-    const Segment s(o, at, 0, n_rows);
+    const Segment s(o, at, blockIdx.x, 0, n_rows);
     const int position = s.first + blockIdx.y * FINISHING_WARPS + warp_index();
     take_turn();
     if (position < s.end)
-        write_output(s, position, o.out + s.index(position) * s.n);
+        write_output(s, position, o.out + s.index(position) * s.n, load_gates(s, position));
     if (blockIdx.y == 0)
         close_segment(s, s.end);
 }

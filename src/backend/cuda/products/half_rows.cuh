@@ -35,6 +35,11 @@ class InputTile {
         }
     }
 
+    /* Replaces the inputs: those from the lane's first column on, and those 128 further. */
+    DEVICE void refill(const float4 (&inputs)[2]) {
+        x[0] = inputs[0], x[1] = inputs[1];
+    }
+
     /* Writes the tile's first n_columns as F16. */
     DEVICE TileScale round(const rms_norm &norm, Half *to, int n_columns) const {
         const float4 weighted[2] = {x[0] * weight[0], x[1] * weight[1]};

@@ -3,8 +3,8 @@
  * Its first warpgroup only loads: two warps bring the weights and two the rows, a tile of columns
  * at a time, into rings in shared memory. They run ahead into the next item while this one is
  * finished. In the other warpgroups, each warp decodes a whole tile of its strip into registers,
- * multiplies it by the rows, and adds the scaled result to its sums. With wgmma the two groups take
- * turns, so that one decodes while the other has the tensor cores. */
+ * multiplies it by the rows, and adds the scaled result to its sums. With wgmma and many rows the
+ * two groups take turns, so that one decodes while the other has the tensor cores. */
 #include "backend/cuda/products/product.cuh"
 
 #include "backend/cuda/clamp.cuh"
@@ -258,29 +258,6 @@ DEVICE void add_scaled(float *sums, const float (&c)[N], float2 factors, const f
     }
 }
 
-/* A tile of any type, decoded into registers, so that the code that multiplies it exists once. */
-struct DecodedTile {
-    uint4 operands[TILE_STEPS];
-    float2 factors;
-
-    DEVICE DecodedTile(tensor_type type, const Weights &w, const uint8_t *slot) {
-        with_tile(type, w, [&](auto empty) {
-            auto tile = scaled(empty);
-            tile.load(slot, 0);
-#pragma unroll
-            for (int step = 0; step < TILE_STEPS; step++)
-                operands[step] = tile.operand(step);
-            factors = tile.row_factors();
-        });
-    }
-    DEVICE uint4 operand(int step) const {
-        return operands[step];
-    }
-    DEVICE float2 row_factors() const {
-        return factors;
-    }
-};
-
 /* Multiplies the fewest rows that cover n_rows. `issued` is called once the last product is. */
 template <int ROWS, int MOST_ROWS, class Issued>
 DEVICE void add_by_wgmma(float *sums, DecodedTile &tile, const RowStage &stage, uint32_t start,
@@ -472,8 +449,7 @@ DEVICE void multiply(const Launch &l, const Shared &shared, int group, int warp)
 #pragma unroll 1
         for (int n_left = w.n_tiles;;) {
             const RowStage stage(shared, rows.stage);
-            const auto *slot = (const uint8_t *)__builtin_assume_aligned(
-                shared.weight_slot(weights.stage, group, warp), 16);
+            const uint8_t *slot = shared.weight_slot(weights.stage, group, warp);
             if constexpr (MOST_ROWS <= FEW_ITEM_ROWS) {
                 /* Few rows leave the tensor cores' latency exposed, so decoding fills the waits. */
                 barriers.rows.filled[rows.stage].await(rows.parity);
@@ -486,7 +462,8 @@ DEVICE void multiply(const Launch &l, const Shared &shared, int group, int warp)
                 ring.emptied[weights.stage].warp_arrive();
             } else {
                 const uint32_t start = stage.start();
-                DecodedTile tile(type, w, slot);
+                DecodedTile tile;
+                tile.decode(type, w, slot, 0);
                 ring.emptied[weights.stage].warp_arrive();
                 barriers.rows.filled[rows.stage].await(rows.parity);
                 if constexpr (CORES == Cores::WGMMA) {

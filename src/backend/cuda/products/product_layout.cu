@@ -26,18 +26,13 @@ bool ProductLayout::fits_well(const Device &device) {
     return fits(device, rows > 64 ? 3 : 2, 1);
 }
 
-int ProductLayout::count_items(Product &p) const {
-    int total = 0;
-    for (int i = 0; i < p.n_parts; i++) {
-        ProductPart &part = p.parts[i];
-        const int n_strips = n_groups * GROUP_WARPS / (part.gated ? 2 : 1);
-        const int n_row_blocks =
-            part.groups.blocks ? part.groups.n_blocks : CEIL_DIV(part.n_rows, rows) * part.n_planes;
-        part.n_columns = CEIL_DIV(part.weights->n_strips, n_strips);
-        part.n_items = part.n_columns * n_row_blocks;
-        total += part.n_items;
-    }
-    return total;
+int ProductLayout::count_columns(const ProductPart &part) const {
+    return CEIL_DIV(part.weights->n_strips, n_groups * GROUP_WARPS / (part.gated ? 2 : 1));
+}
+
+int ProductLayout::count_items(const ProductPart &part) const {
+    return count_columns(part) * (part.groups.blocks ? part.groups.n_blocks
+                                                     : CEIL_DIV(part.n_rows, rows) * part.n_planes);
 }
 
 /* Tiles of under four bits take longer to decode than to read, which a second block hides. Each
@@ -50,43 +45,39 @@ int ProductLayout::blocks_per_multiprocessor(const Device &device) const {
 
 /* In cycles. A tile takes as long as the slowest of the tensor cores, one warp's chain of
  * instructions, and the way from the L2 cache. */
-double ProductLayout::estimate(const Device &device, Product &p, Cores cores) const {
+double ProductLayout::estimate(const Device &device, const Product &p) const {
     const int per_row = cores == Cores::WGMMA ? 8 : 16;
     const int bytes = rows * TILE_ROW_BYTES + n_groups * GROUP_WARPS * slot_bytes;
     const int chain = rows <= FEW_ITEM_ROWS ? 800 + 8 * rows : 1100 + per_row * rows;
     const int per_tile = std::max({n_groups * per_row * rows, chain, bytes / 28});
     const int per_item = p.parts[0].weights->n_tiles * per_tile + 200 + 8 * rows;
-    const int n_waves = CEIL_DIV(count_items(p), device.n_multiprocessors);
-    return (double)n_waves * per_item;
+    int n_items = 0;
+    for (int i = 0; i < p.n_parts; i++)
+        n_items += count_items(p.parts[i]);
+    return (double)CEIL_DIV(n_items, device.n_multiprocessors) * per_item;
 }
 
-ProductLayout::ProductLayout(const Device &device, Product &p, Cores cores) : ProductLayout() {
-    bool is_read_once = true;
-    slot_bytes = 0;
-    for (int i = 0; i < p.n_parts; i++)
-        for (const Weights &w : p.parts[i].weights)
-            slot_bytes = MAX(slot_bytes, w.bytes_per_tile);
-
-    /* The smallest shape fits every card. */
+/* The smallest shape fits every card. */
+void ProductLayout::choose_shape(const Device &device, const Product &p) {
     ProductLayout trial = *this;
-    rows = MAX(p.item_rows, ROW_STEP), n_groups = 1;
+    const int fewest_rows = MAX(p.item_rows, ROW_STEP),
+              most_rows = p.item_rows ? p.item_rows : most_item_rows(cores);
+    rows = fewest_rows, n_groups = 1;
     double least = INFINITY;
-    const int most_rows = p.item_rows ? p.item_rows : most_item_rows(cores);
     for (trial.n_groups = MOST_GROUPS; trial.n_groups > 0; trial.n_groups--)
-        for (trial.rows = MAX(p.item_rows, ROW_STEP); trial.rows <= most_rows;
-             trial.rows += ROW_STEP)
-            if (const double cycles = trial.estimate(device, p, cores);
+        for (trial.rows = fewest_rows; trial.rows <= most_rows; trial.rows += ROW_STEP)
+            if (const double cycles = trial.estimate(device, p);
                 cycles < least && trial.fits_well(device))
                 least = cycles, rows = trial.rows, n_groups = trial.n_groups;
+}
 
-    const int n_items = count_items(p);
-    n_blocks = MIN(n_items, device.n_multiprocessors * blocks_per_multiprocessor(device));
-    /* With few rows, a neighbouring kernel's blocks need a little shared memory too. */
+/* With few rows, a neighbouring kernel's blocks need a little shared memory too. */
+void ProductLayout::grow_rings(const Device &device) {
     const int room = n_blocks > device.n_multiprocessors
                          ? half_room(device)
                          : device.shared_limit - (rows <= FEW_ITEM_ROWS ? 20 << 10 : 0);
     const auto grows = [&](int n_row_stages, int n_weight_stages) {
-        trial = *this;
+        ProductLayout trial = *this;
         if (trial.fits(device, n_row_stages, n_weight_stages) && trial.shared_bytes <= room)
             *this = trial;
     };
@@ -98,18 +89,36 @@ ProductLayout::ProductLayout(const Device &device, Product &p, Cores cores) : Pr
         if (n == 4)
             grows(MOST_ROW_STAGES, weight_stages);
     }
+}
 
+ProductLayout::ProductLayout(const Device &device, Product &p, Cores which) : ProductLayout() {
+    cores = which;
     for (int i = 0; i < p.n_parts; i++)
-        is_read_once = p.parts[i].groups.blocks ? rows < most_item_rows(cores) - ROW_STEP
-                                                : p.parts[i].n_rows <= rows;
+        for (const Weights &w : p.parts[i].weights)
+            slot_bytes = MAX(slot_bytes, w.bytes_per_tile);
+    choose_shape(device, p);
+    int n_items = 0;
+    for (int i = 0; i < p.n_parts; i++) {
+        ProductPart &part = p.parts[i];
+        part.n_columns = count_columns(part), part.n_items = count_items(part);
+        n_items += part.n_items;
+    }
+    n_blocks = MIN(n_items, device.n_multiprocessors * blocks_per_multiprocessor(device));
+    grow_rings(device);
+
+    const ProductPart &last = p.parts[p.n_parts - 1]; /* the routed experts, if there are any */
+    const bool is_read_once =
+        last.groups.blocks ? rows < most_item_rows(cores) - ROW_STEP : last.n_rows <= rows;
     copies = {device.overlaps, is_read_once ? READ_ONCE : READ_AGAIN};
     lets_next_start = rows <= FEW_ITEM_ROWS || n_blocks >= device.n_multiprocessors;
 }
 
 int expert_item_rows(const Device &device, Cores cores, int average_rows, int bytes_per_tile) {
     ProductLayout layout = ProductLayout();
-    layout.n_groups = MOST_GROUPS, layout.slot_bytes = bytes_per_tile;
+    layout.cores = cores, layout.n_groups = MOST_GROUPS, layout.slot_bytes = bytes_per_tile;
     layout.rows = MIN(ROUND_UP(2 * average_rows + 8, ROW_STEP), most_item_rows(cores));
+    if (cores == Cores::MMA && average_rows <= FEW_ITEM_ROWS / 2)
+        layout.rows = MIN(layout.rows, FEW_ITEM_ROWS);
     while (layout.rows > ROW_STEP && !layout.fits_well(device))
         layout.rows -= ROW_STEP;
     return layout.rows;

@@ -43,6 +43,7 @@ using ResultRows = float[ROW_STEP][GROUP_WARPS * STRIP_ROWS + 4];
 /* An item is `rows` rows or fewer by a strip for each multiplying warp. In shared memory come the
  * stages of rows, then those of weights, and then the rest. */
 struct ProductLayout {
+    Cores cores;
     int rows, n_groups;
     int row_stages, weight_stages, slot_bytes;
     int weights_at, scales_at, targets_at, results_at, barriers_at, shared_bytes;
@@ -59,9 +60,12 @@ struct ProductLayout {
 
     bool fits(const Device &, int n_row_stages, int n_weight_stages);
     bool fits_well(const Device &);
+    void choose_shape(const Device &, const Product &);
+    void grow_rings(const Device &);
     int blocks_per_multiprocessor(const Device &) const;
-    int count_items(Product &) const;
-    double estimate(const Device &, Product &, Cores) const;
+    int count_columns(const ProductPart &) const;
+    int count_items(const ProductPart &) const;
+    double estimate(const Device &, const Product &) const;
 };
 
 /* The item_rows that suits groups of this average size, and leaves room for tiles of this size. */

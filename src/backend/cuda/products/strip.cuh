@@ -24,8 +24,7 @@ struct Share {
 
 /* A warp's only tile, decoded into its registers. */
 class HeldTile {
-    uint4 operands[TILE_STEPS];
-    float2 factors;
+    DecodedTile tile;
 
   public:
     static constexpr int MOST_THREADS = 20 * 32; /* so 96 registers, which fit beside others */
@@ -35,27 +34,14 @@ class HeldTile {
 
     DEVICE void fetch(const StripLayout &layout, const Weights &w, const uint8_t *tiles,
                       const Share &share) {
-        with_scaled_tile(w, [&](auto tile) {
-            tile.load(tiles + min(share.next, share.count - 1) * tile.bytes(),
-                      layout.copies.policy);
-#pragma unroll
-            for (int step = 0; step < TILE_STEPS; step++)
-                operands[step] = tile.operand(step);
-            factors = tile.row_factors();
-        });
-    }
-
-    DEVICE uint4 operand(int step) const {
-        return operands[step];
-    }
-    DEVICE float2 row_factors() const {
-        return factors;
+        tile.decode(w.type, w, tiles + min(share.next, share.count - 1) * w.bytes_per_tile,
+                    layout.copies.policy);
     }
 
     template <class Use>
     DEVICE void take_until(const StripLayout &, const Weights &, Share &share, int end, Use use) {
         if (share.next < end)
-            use(*this);
+            use(tile);
     }
 };
 

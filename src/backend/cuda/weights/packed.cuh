@@ -100,3 +100,27 @@ template <class Use>
 DEVICE void with_scaled_tile(const Weights &w, Use use) {
     with_tile(w.type, w, [&](const auto &tile) { use(scaled(tile)); });
 }
+
+/* Such a tile of any type, decoded into registers, so that the code that multiplies it exists once.
+ */
+struct DecodedTile {
+    uint4 operands[TILE_STEPS];
+    float2 factors;
+
+    DEVICE void decode(tensor_type type, const Weights &w, const uint8_t *bytes, uint64_t policy) {
+        with_tile(type, w, [&](auto empty) {
+            auto tile = scaled(empty);
+            tile.load(bytes, policy);
+#pragma unroll
+            for (int step = 0; step < TILE_STEPS; step++)
+                operands[step] = tile.operand(step);
+            factors = tile.row_factors();
+        });
+    }
+    DEVICE uint4 operand(int step) const {
+        return operands[step];
+    }
+    DEVICE float2 row_factors() const {
+        return factors;
+    }
+};

@@ -9,7 +9,6 @@
 #include "emulator.h"
 
 #define DEVICE inline
-#define NOT_INLINED
 
 using Halves = uint32_t;
 
@@ -71,7 +70,8 @@ template <class T>
 T load_live(const T *from) {
     return *from;
 }
-DEVICE void store_live(uint32_t *to, uint32_t value) {
+template <class T>
+void store_live(T *to, T value) {
     *to = value;
 }
 DEVICE void increment_after_writes(uint32_t *word) {
@@ -81,7 +81,9 @@ DEVICE uint32_t load_before_reads(const uint32_t *word) {
     emulator::let_other_warps_run();
     return *word;
 }
-DEVICE void order_bulk_copies() {}
+DEVICE bool any_active_lane(bool condition) {
+    return condition;
+}
 DEVICE void abandon_launch() {
     abort();
 }
@@ -240,6 +242,18 @@ template <bool TRANSPOSED = false>
 
 DEVICE void mma(float *c, uint4 a, Halves b0, Halves b1) {
     emulator::mma(c, a, b0, b1);
+}
+
+constexpr bool HAS_BF16 = true;
+DEVICE uint32_t bf16_pair_from(float first, float second) {
+    const auto round = [](float value) {
+        const uint32_t bits = __float_as_uint(value);
+        return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+    };
+    return round(first) | round(second) << 16;
+}
+DEVICE void mma_bf16(float *c, uint4 a, uint32_t b0, uint32_t b1) {
+    emulator::mma(c, a, b0, b1, true);
 }
 
 constexpr bool HAS_WGMMA = true;

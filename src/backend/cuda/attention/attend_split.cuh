@@ -1,11 +1,13 @@
-/* Flash attention in decode: a block takes 24 heads of a row through one split, 32 keys a turn.
+/* Flash attention in decode: eight warps take 24 heads of a row through one split, 32 keys a turn.
  *
  * Keys are the long side of the products and heads the short, so each value of a cache row is read
  * from shared memory once for the scores and once for the mix. The warps share out the columns.
  * Their partial scores meet in shared memory, where eight threads do each head's softmax. */
+#pragma once
+
 #include "backend/cuda/attention/attention_decode.cuh"
 
-namespace {
+namespace split_attention {
 
 constexpr int KEYS = FEWEST_DECODE_SPLIT_KEYS, WARPS = 8, HEAD_TILES = 3, HEADS = HEAD_TILES * 8;
 constexpr int SCORE_STEPS = CEIL_DIV(QUERY_STEPS, WARPS), MIX_STEPS = MOST_RANK / 16 / WARPS;
@@ -61,7 +63,7 @@ struct KeyQueue {
         /* The last step may reach eight columns past a row. */
         if (const int width = keys.a.cache.width; width % 16 && lane_index() % 8 < n_stages)
             *(uint4 *)(own_row(lane_index() % 8) + width * sizeof(Half)) = {};
-        __syncthreads();
+        eight_warps_barrier();
     }
 
     DEVICE void load_until(int end) {
@@ -71,7 +73,7 @@ struct KeyQueue {
             slot = slot + 1 == n_stages ? 0 : slot + 1;
             if (n_loaded % 8 == 7)
                 locate(n_loaded + 1);
-            if (!COPIED)
+            if (!COPIED || n_stages == 1)
                 keys.prefetch(source(n_loaded + 1));
         }
     }
@@ -93,29 +95,34 @@ struct KeyQueue {
     }
 
     DEVICE void await(int index, int phase) const {
-        COPIED ? exchange.arrivals[index].await(phase) : __syncthreads();
+        COPIED ? exchange.arrivals[index].await(phase) : eight_warps_barrier();
     }
 };
 
 /* A warp's steps of 16 columns are every WARPS-th. */
 DEVICE int step_of(int i) {
-    return i * WARPS + warp_index();
+    return i * WARPS + warp_index() % WARPS;
 }
 
 struct Queries {
     uint2 operands[SCORE_STEPS][HEAD_TILES];
 
-    DEVICE Queries(const DecodeAttention &a, int row, int first_head) {
+    /* Heads and columns that do not exist are zeros. */
+    template <class Load>
+    DEVICE void fetch(const DecodeAttention &a, int row, int first_head, Load &&load) {
+        const uint2 *from = a.operands_of(row, first_head) + warp_index() * 32 + lane_index();
+        const int n_heads = a.n_heads - first_head - lane_index() / 4;
+        const int n_columns = a.cache.width - warp_index() * 16;
 #pragma unroll
-        for (int n = 0; n < HEAD_TILES; n++) {
-            const uint2 *from = a.operands_of(row, min(first_head + n * 8, a.n_heads - 1));
+        for (int n = 0; n < HEAD_TILES; n++)
 #pragma unroll
             for (int i = 0; i < SCORE_STEPS; i++) {
-                const int n_inside = a.cache.width - step_of(i) * 16;
-                operands[i][n] = n_inside > 0 ? from[step_of(i) * 32 + lane_index()] : uint2{};
-                operands[i][n].y = n_inside > 8 ? operands[i][n].y : 0;
+                const uint2 *own = from + (n * QUERY_STEPS + i * WARPS) * 32;
+                const int n_inside = n * 8 < n_heads ? n_columns - i * WARPS * 16 : 0;
+                operands[i][n] = n_inside > 8 ? load(own) : uint2{};
+                if (n_inside == 8)
+                    operands[i][n].x = load(&own->x);
             }
-        }
     }
 
     DEVICE void score(Exchange &exchange, const uint8_t *stage, int width) const {
@@ -212,74 +219,96 @@ struct Mixes {
                 return halves_from(sums[i][n][j] * share, sums[i][n][j + 2] * share);
             };
             if (head < n_heads)
-                ((uint4 *)(first + head * stride))[threadIdx.x / 4] = {pair(0), pair(1), pair(2),
-                                                                       pair(3)};
+                store_live((uint4 *)(first + head * stride) + threadIdx.x % (WARPS * 32) / 4,
+                           uint4{pair(0), pair(1), pair(2), pair(3)});
         }
     }
 };
 
-/* The grid is (tiles of heads, rows, splits). */
-template <bool COPIED>
-__global__ void __launch_bounds__(WARPS * 32, COPIED ? 2 : 1)
-    attend(const __grid_constant__ DecodeAttention a, int n_stages, CopyMode copies) {
-    let_next_kernel_start();
-    const int row = blockIdx.y, first_head = blockIdx.x * HEADS, n_keys = a.n_keys(row);
+/* A block's first eight warps bring the keys and score them. They mix the values too, or else eight
+ * more do, while the next turn is scored. */
+enum class Role { BOTH, SCORER, MIXER };
+
+/* The scorers call wait() before they read what this pass has written. */
+template <Role ROLE, bool COPIED, class Wait, class Read = PlainRead>
+DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int split, int n_stages,
+                         CopyMode copies, Wait wait, Read reader = {}) {
+    constexpr bool SCORES = ROLE != Role::MIXER, MIXES = ROLE != Role::SCORER;
+    const int n_keys = a.n_keys(row);
     auto &exchange = *(Exchange *)shared_memory();
-    KeyQueue<COPIED> queue = {KeyRange(a, row, blockIdx.z, decode_split_keys(n_keys)), exchange,
+    KeyQueue<COPIED> queue = {KeyRange(a, row, split, decode_split_keys(n_keys)), exchange,
                               n_stages, copies};
     const int n_own = queue.keys.end_key - queue.keys.first_key, n_turns = CEIL_DIV(n_own, KEYS);
     if (n_own <= 0)
-        return await_earlier_kernels();
-    queue.prepare();
+        return;
+    Queries queries;
+    if constexpr (SCORES) {
+        queue.prepare();
+        /* Keys that this pass cannot be storing need not wait for it. */
+        const int n_settled = (n_keys - a.n_rows - queue.keys.first_key) / KEYS;
+        queue.load_until(min(min(n_stages, n_settled), n_turns));
+        if (n_settled < 1)
+            queue.keys.prefetch(queue.source(0));
+        wait();
+        queue.load_until(min(n_stages, n_turns));
+        reader([&](auto &&load) { queries.fetch(a, row, first_head, load); });
+    }
 
-    /* Keys that this pass cannot be storing need not wait for it. */
-    const int n_settled = (n_keys - a.n_rows - queue.keys.first_key) / KEYS;
-    queue.load_until(min(min(n_stages, n_settled), n_turns));
-    if (n_settled < 1)
-        queue.keys.prefetch(queue.source(0));
-    await_earlier_kernels();
-
-    const Queries queries(a, row, first_head);
     const bool loads_ahead = COPIED && n_stages > 1;
+    const int width = a.cache.width, rank = a.rank;
     Softmax softmax;
     Mixes mixes;
 #pragma unroll 1
     for (int turn = 0, index = 0, phase = 0; turn < n_turns; turn++) {
-        if (turn > 0 && !loads_ahead)
-            __syncthreads();
-        if (turn == 0 || !loads_ahead)
+        if (turn > 0 && !loads_ahead) {
+            block_barrier();
+            if (SCORES)
+                queue.load_until(min(turn + n_stages, n_turns));
+        }
+        if constexpr (SCORES) {
+            queue.await(index, phase);
+            queries.score(exchange, queue.stage(index), width);
+        }
+        block_barrier();
+        if (SCORES && loads_ahead)
             queue.load_until(min(turn + n_stages, n_turns));
-        queue.await(index, phase);
-        queries.score(exchange, queue.stage(index), a.cache.width);
-        __syncthreads();
-        if (loads_ahead)
-            queue.load_until(min(turn + n_stages, n_turns));
-        if (threadIdx.x < HEADS * 8)
+        if (SCORES && threadIdx.x < HEADS * 8)
             softmax.advance(exchange, n_own - turn * KEYS);
-        __syncthreads();
-        mixes.add(exchange, queue.stage(index), a.rank);
+        block_barrier();
+        if constexpr (MIXES)
+            mixes.add(exchange, queue.stage(index), rank);
         if (++index == n_stages)
             index = 0, phase ^= 1;
     }
 
-    const size_t first = (size_t)(row * a.n_heads + first_head) * a.n_splits + blockIdx.z;
+    const size_t first = (size_t)(row * a.n_heads + first_head) * a.n_splits + split;
     const int n_heads = min(HEADS, a.n_heads - first_head), head = threadIdx.x / 8;
-    mixes.store(exchange, a.mixes + first * MOST_RANK, a.n_splits * MOST_RANK, n_heads);
-    if (threadIdx.x % 8 == 0 && head < n_heads)
-        a.log_masses[first + head * a.n_splits] = softmax.highest + __log2f(softmax.mass);
+    if constexpr (MIXES)
+        mixes.store(exchange, a.mixes + first * MOST_RANK, a.n_splits * MOST_RANK, n_heads);
+    if (SCORES && threadIdx.x % 8 < MIX_STRETCHES && head < n_heads)
+        store_live((uint32_t *)a.log_masses + (first + head * a.n_splits) * MIX_STRETCHES +
+                       threadIdx.x % 8,
+                   __float_as_uint(softmax.highest + __log2f(softmax.mass)));
+    if (SCORES && (int)threadIdx.x < n_stages)
+        exchange.arrivals[threadIdx.x].retire();
 }
 
-} // namespace
+/* How a block brings its keys, given this much shared memory. No stages: it is too little. */
+struct KeyStages {
+    int count;
+    CopyMode copies;
 
-void launch_attention_decode(Device &device, const DecodeAttention &a) {
-    const dim3 grid(CEIL_DIV(a.n_heads, HEADS), a.n_rows, a.n_splits);
-    const bool in_waves = (int)(grid.x * grid.y * grid.z) > device.n_multiprocessors;
-    const int n_turns = decode_split_keys(most_keys(a.selected, a.places)) / KEYS;
-    const int room = (device.shared_limit - (int)sizeof(Exchange)) / STAGE_BYTES;
-    const int wanted = a.cache.type != TYPE_F16 ? 1 : in_waves ? 2 : MOST_STAGES;
-    const int n_stages = MIN(MIN(wanted, room), n_turns);
-    /* The rows of a round of drafts, and the tiles of heads, read the same keys. */
-    const CopyMode copies = {device.overlaps, grid.x * grid.y == 1 ? READ_ONCE : READ_AGAIN};
-    device.launch(a.cache.type == TYPE_F16 ? attend<true> : attend<false>, grid, WARPS * 32,
-                  sizeof(Exchange) + n_stages * STAGE_BYTES, a, n_stages, copies);
-}
+    KeyStages() = default;
+    KeyStages(const DecodeAttention &a, int room, int most, bool bulk) {
+        const int n_turns = decode_split_keys(most_keys(a.selected, a.places)) / KEYS;
+        count = std::min({a.cache.type == TYPE_F16 ? most : 1,
+                          (room - (int)sizeof(Exchange)) / STAGE_BYTES, n_turns});
+        /* The rows of a round of drafts, and the tiles of heads, read the same keys. */
+        copies = {bulk, a.n_rows == 1 && a.n_heads <= HEADS ? READ_ONCE : READ_AGAIN};
+    }
+    int shared_bytes() const {
+        return (int)sizeof(Exchange) + count * STAGE_BYTES;
+    }
+};
+
+} // namespace split_attention

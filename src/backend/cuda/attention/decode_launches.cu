@@ -1,0 +1,45 @@
+/* Decode's flash attention and the merging of its splits, as launches of their own. */
+#include "backend/cuda/attention/attend_split.cuh"
+#include "backend/cuda/attention/merge.cuh"
+
+using namespace split_attention;
+
+namespace {
+
+/* The grid is (tiles of heads, rows, splits). Every row has a first split, whose block waits. */
+template <bool COPIED>
+__global__ void __launch_bounds__(WARPS * 32, COPIED ? 2 : 1)
+    attend(const __grid_constant__ DecodeAttention a, KeyStages stages) {
+    let_next_kernel_start();
+    attend_split<Role::BOTH, COPIED>(a, blockIdx.y, blockIdx.x * HEADS, blockIdx.z, stages.count,
+                                     stages.copies, await_earlier_kernels);
+}
+
+/* Merges into each query's first split. The grid is (queries, stretches of columns). */
+__global__ void __launch_bounds__(MOST_MERGE_WARPS * 32)
+    merge(const __grid_constant__ DecodeAttention a) {
+    let_next_kernel_start();
+    const int n_splits = a.splits_of(blockIdx.x / a.n_heads),
+              column = blockIdx.y * MERGE_COLUMNS + lane_index() * 4;
+    await_earlier_kernels();
+    if (n_splits <= FEW_SPLITS)
+        return;
+    const uint2 mean = merge_many(a, blockIdx.x, column, n_splits);
+    if (warp_index() == 0)
+        *(uint2 *)(a.mixes + (size_t)blockIdx.x * a.n_splits * MOST_RANK + column) = mean;
+}
+
+} // namespace
+
+void launch_attention_decode(Device &device, const DecodeAttention &a) {
+    const dim3 grid(CEIL_DIV(a.n_heads, HEADS), a.n_rows, a.n_splits);
+    const bool in_waves = (int)(grid.x * grid.y * grid.z) > device.n_multiprocessors;
+    const KeyStages stages(a, device.shared_limit, in_waves ? 2 : MOST_STAGES, device.overlaps);
+    device.launch(a.cache.type == TYPE_F16 ? attend<true> : attend<false>, grid, WARPS * 32,
+                  stages.shared_bytes(), a, stages);
+    if (a.n_splits <= FEW_SPLITS)
+        return;
+    const int n_threads = CEIL_DIV(a.n_splits, MERGE_WARP_SPLITS) * 32;
+    device.launch(merge, dim3(a.n_rows * a.n_heads, MIX_STRETCHES), n_threads,
+                  n_threads * sizeof(Mix), a);
+}

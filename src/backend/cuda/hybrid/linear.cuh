@@ -1,0 +1,138 @@
+/* What the two forms of `linear` share: the inputs' convolutions and norms, and the output's. */
+#pragma once
+
+#include "backend/cuda/hybrid/hybrid.cuh"
+
+constexpr int MOST_DIMS = 128;
+constexpr int RUN = 8, TILE = 2 * RUN; /* positions that a warp, and a block, prepares at once */
+constexpr int DECAYS = N_LINEAR_INPUTS, N_PARTS = DECAYS + 1;
+
+/* One head of one segment. */
+struct Segment {
+    const linear_op &o;
+    const head_state &at;
+    int head, n, first_row, first, end; /* the last two are positions */
+    float *state;
+
+    DEVICE Segment(const linear_op &linear, const head_state &layout, int its_head, int row,
+                   int n_rows)
+        : o(linear), at(layout), head(its_head), n(o.head_dims), first_row(row),
+          first(o.places.positions[row]), end(first + n_rows),
+          state(state_of(o.state, o.places, row) + (size_t)head * at.size) {}
+
+    DEVICE size_t index(int position) const {
+        return (size_t)(first_row + position - first) * o.n_heads + head;
+    }
+    DEVICE float *recent(int position, int part) const {
+        return state + at.recent + (position % at.n_recent * N_LINEAR_INPUTS + part) * n;
+    }
+    DEVICE float *logged(int position) const {
+        return state + at.log + position % o.state.undo_rows * N_LOG_PARTS * n;
+    }
+    /* As steps_to_replay(). */
+    DEVICE int n_replayed() const {
+        const float mark = state[at.mark];
+        const int period = o.state.undo_rows + 1,
+                  stored = mark >= 0 && mark <= (float)(period - 1) ? (int)mark : 0;
+        return min((first + period - stored) % period, first);
+    }
+    DEVICE const float *inputs(int part) const {
+        return part == LINEAR_QUERIES  ? o.inputs[LINEAR_QUERIES]
+               : part == LINEAR_KEYS   ? o.inputs[LINEAR_KEYS]
+               : part == LINEAR_VALUES ? o.inputs[LINEAR_VALUES]
+                                       : o.decays;
+    }
+};
+
+struct Tile {
+    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
+    float4 results[TILE][MOST_DIMS / 4];
+    float betas[TILE];
+};
+
+DEVICE float convolved(float4 taps, float a, float b, float c, float d) {
+    const float sum = add_dot(0, taps, {a, b, c, d});
+    return sum * logistic(sum);
+}
+
+/* By a warp, with four channels to a lane: one part of N positions, from `start` of the tile.
+ * Those outside the segment may get anything. */
+template <int N>
+DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int part) {
+    constexpr int BEFORE = CONV_TAPS - 1;
+    const int first = tile_first + start, channel = lane_index() * 4;
+    const bool exists = channel < s.n;
+    float4 in[BEFORE + N];
+#pragma unroll
+    for (int i = 0; i < BEFORE + N; i++) {
+        const int p = first + i - BEFORE;
+        in[i] = {};
+        if (exists && p >= 0 && p < s.end &&
+            p >= (part == DECAYS ? max(first, s.first) : s.first - BEFORE))
+            in[i] = load_4((p < s.first ? s.recent(p, part) : s.inputs(part) + s.index(p) * s.n) +
+                           channel);
+    }
+    const size_t own = (size_t)s.head * s.n + (exists ? channel : 0);
+    if (part == DECAYS) {
+        const float4 bias = load_4(s.o.decay_bias + own);
+        const float rate = s.o.rates[s.head], bound = s.o.decay_bound;
+        const auto decay = [&](float z) { return __expf(bound * logistic(rate * z)); };
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            const float4 z = in[BEFORE + i] + bias;
+            tile.vectors[start + i][part][lane_index()] = {decay(z.x), decay(z.y), decay(z.z),
+                                                           decay(z.w)};
+        }
+        if (lane_index() < min(N, s.end - first) && first + lane_index() >= s.first)
+            tile.betas[start + lane_index()] = logistic(s.o.betas[s.index(first + lane_index())]);
+        return;
+    }
+    const float *all_taps = part == LINEAR_QUERIES ? s.o.taps[LINEAR_QUERIES]
+                            : part == LINEAR_KEYS  ? s.o.taps[LINEAR_KEYS]
+                                                   : s.o.taps[LINEAR_VALUES];
+    const float4 *from = (const float4 *)all_taps + own;
+    const float4 taps[4] = {from[0], from[1], from[2], from[3]};
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        if (first + i >= s.end)
+            break;
+        const float4 a = in[i], b = in[i + 1], c = in[i + 2], d = in[i + 3];
+        float4 v = {convolved(taps[0], a.x, b.x, c.x, d.x), convolved(taps[1], a.y, b.y, c.y, d.y),
+                    convolved(taps[2], a.z, b.z, c.z, d.z), convolved(taps[3], a.w, b.w, c.w, d.w)};
+        if (part != LINEAR_VALUES)
+            v = v * rsqrtf((warp_sum(add_dot(0, v, v)) + LINEAR_NORM_EPS) *
+                           (part == LINEAR_QUERIES ? (float)s.n : 1));
+        tile.vectors[start + i][part][lane_index()] = v;
+    }
+}
+
+/* By a warp, with four channels to a lane. */
+DEVICE float4 load_gates(const Segment &s, int position) {
+    const int channel = lane_index() * 4;
+    return channel < s.n ? load_4(s.o.gates + s.index(position) * s.n + channel) : float4{};
+}
+
+/* By a warp: the norm and the gate of one position's result, which may be its output. */
+DEVICE void write_output(const Segment &s, int position, const float *result, float4 z) {
+    const int channel = lane_index() * 4;
+    const float4 v = channel < s.n ? load_4(result + channel) : float4{};
+    const float factor = norm_factor(s.o.norm, warp_sum(add_dot(0, v, v)), s.n);
+    if (channel >= s.n)
+        return;
+    *(float4 *)(s.o.out + s.index(position) * s.n + channel) =
+        v * factor * load_4(s.o.norm.weight + channel) *
+        float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};
+}
+
+/* By a block, once nothing reads the state's earlier contents. */
+DEVICE void close_segment(const Segment &s, int settled) {
+    const int row_quads = s.n / 4, first = max(s.first, s.end - s.at.n_recent);
+    for (int i = threadIdx.x; i < (s.end - first) * N_LINEAR_INPUTS * row_quads; i += blockDim.x) {
+        const int p = first + i / row_quads / N_LINEAR_INPUTS;
+        const int part = i / row_quads % N_LINEAR_INPUTS, channel = i % row_quads * 4;
+        *(float4 *)(s.recent(p, part) + channel) =
+            load_4(s.inputs(part) + s.index(p) * s.n + channel);
+    }
+    if (threadIdx.x == 0)
+        s.state[s.at.mark] = (float)(settled % (s.o.state.undo_rows + 1));
+}

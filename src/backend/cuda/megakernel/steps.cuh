@@ -1,0 +1,127 @@
+/* What the megakernel is told to do. An operation becomes a few steps, and a step is cut into jobs,
+ * each for one block. Addresses of activations are those of mailboxes. */
+#pragma once
+
+#include "backend/cuda/attention/attend_split.cuh"
+#include "backend/cuda/megakernel/mailbox.cuh"
+#include "backend/cuda/products/strip_layout.cuh"
+
+constexpr int MEGA_WARPS = 16, MEGA_THREADS = MEGA_WARPS * 32;
+constexpr int MOST_MEGA_ROWS = 4, MOST_MEGA_EXPERTS = 256;
+constexpr int MOST_QUEUED_TILES = 4;       /* of a warp */
+constexpr int MEGA_STATIC_BYTES = 5 << 10; /* of shared memory */
+constexpr int SCORE_JOB_EXPERTS = 4;
+
+/* The cards that it is for have no bulk copies. */
+DEVICE CopyMode piecemeal() {
+    return {false, READ_ONCE};
+}
+
+/* Between the program's buffers and mailboxes, MEGA_THREADS values to a job. */
+struct CopyStep {
+    const float *from;
+    float *to;
+    int count;
+};
+
+/* The mailbox of a row's slot. */
+struct PostedSlot {
+    float expert, weight;
+
+    DEVICE void post(int its_expert, float its_weight) {
+        ::post(&expert, (float)its_expert), ::post(&weight, its_weight);
+    }
+};
+
+struct RoutesStep {
+    routing from;
+    PostedSlot *to;
+    int count;
+};
+
+/* A job multiplies a few strips of one group's plane. A group is a head, or a row's slot. */
+struct ProductStep {
+    enum Plane { OF_GROUP, TO_CHOOSE, CHOSEN };
+
+    Plane plane;
+    int n_matrices;             /* 2: gate and up */
+    int job_tiles, plane_tiles; /* of each matrix */
+    Weights weights[2];
+    int depth, slot_bytes;
+    int row_bytes, scales_at, sums_at, queues_at; /* in shared memory */
+    Divisor n_rows, n_columns, groups_per_input;  /* a group's rows, and a strip's tiles */
+    const float *in, *residual;                   /* the residual may be NULL */
+    float *out;
+    int in_stride, in_group_stride, out_stride, out_group_stride;
+    rms_norm norm;
+    int strips_per_job, most_prefetch_bytes;
+    float limit;
+    float query_scale; /* unless 0, `out` takes attention's queries, as F16 */
+
+    const PostedSlot *slots;
+    const uint32_t *keys; /* to choose among: [rows, n_experts] */
+    int n_experts, down_job_bytes;
+    const uint8_t *down; /* which the jobs prefetch, that much each */
+    size_t down_plane_bytes;
+};
+
+/* SCORE: a job scores a few experts for one row. CHOOSE: a job posts one row's slots. */
+struct RouteStep {
+    route_op route; /* its routes are stored unless they are NULL */
+    float *scores;
+    uint32_t *keys; /* by which the experts are ranked */
+    PostedSlot *slots;
+};
+
+/* out = x + the slots' weighted outputs + the shared expert's; a job has a stretch of one row. */
+struct AddStep {
+    const float *x, *routed, *shared;
+    const PostedSlot *slots;
+    float *out;
+    int width, n_slots;
+};
+
+struct AttentionStep {
+    attend_op what;
+    DecodeAttention attention;
+    split_attention::KeyStages stages;
+    float *means; /* [queries, MOST_RANK] */
+};
+
+struct alignas(16) Step {
+    enum Kind {
+        END,
+        IMPORT,
+        IMPORT_ROUTES,
+        EXPORT,
+        PRODUCT,
+        SCORE,
+        CHOOSE,
+        ADD,
+        STORE_LATENT,
+        ROTATE,
+        ATTEND,
+        MERGE
+    };
+
+    Kind kind;
+    Counter after;  /* what its jobs wait for, besides their mailboxes */
+    uint32_t *ends; /* NULL, or the counter that each of them adds to */
+    union {
+        CopyStep copy;
+        RoutesStep routes;
+        ProductStep product;
+        RouteStep route;
+        AddStep add;
+        AttentionStep attend;
+    };
+};
+
+/* Step 0 is an END. */
+struct alignas(4) Job {
+    static constexpr int MOST_STEPS = 1 << 12, MOST_GROUPS = 1 << 9, MOST_PARTS = 1 << 11;
+    uint32_t step : 12, group : 9, part : 11;
+};
+
+/* A block requests a job's step this many jobs ahead, and each list ends with two more ENDs. */
+constexpr int STEPS_AHEAD = 5;
