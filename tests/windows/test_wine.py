@@ -112,6 +112,13 @@ def test_a_pull_resumes_and_needs_no_symbolic_link(gloam, hub, cache, monkeypatc
     assert not list((cache / "hub").iterdir())
 
 
+def await_prompt(console, after):
+    """Wine wraps lines, redraws them, and puts escape sequences between the letters."""
+    shown = ""
+    while after not in shown:
+        shown += re.sub(r"\x1b\[[?\d]*\w|\s", "", console.until(">"))
+
+
 def test_the_console_takes_any_script_and_ctrl_c_stops_only_the_answer(gloam, tmp_path):
     command = gloam.command("run", "demo", "--backend", "ref", "--ignore-eos", "-n", 2000)
     console = Terminal(command, os.environ)
@@ -120,12 +127,9 @@ def test_the_console_takes_any_script_and_ctrl_c_stops_only_the_answer(gloam, tm
         console.type("Zoë 王\r")
         console.until(DIM)
         console.process.send_signal(signal.SIGINT)  # Wine reads no keys during an answer.
-        shown = ""
-        while "stopped]" not in shown:  # Wine puts escape sequences between the letters.
-            shown += re.sub(r"\x1b\[[?\d]*\w", "", console.until("]")) + "]"
-        console.until(">")
+        await_prompt(console, after="stopped]")
         console.type(f"/save {windows_path(tmp_path)}\\chat.json\r")
-        console.until(">")
+        await_prompt(console, after="Saved")
         console.type("/exit\r")
         assert console.process.wait(60) == 0
     finally:
