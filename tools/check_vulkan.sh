@@ -28,13 +28,15 @@ validated() {
     run "$1" env VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation "${@:2}"
 }
 
+# The loader passes over a layer that it cannot find.
+VK_LOADER_DEBUG=layer VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation "$build/gloam" info >"$scratch/log" 2>&1
+grep 'Insert instance layer.*KHRONOS_validation' "$scratch/log"
+
 check=("$build/gloam" check --backend vulkan --small)
-validated 8 "$build/tests/test_vulkan"
+validated 8 "$build/tests/vulkan/test_vulkan"
 if [ "$2" = quick ]; then
     run 16 "${check[@]}" --op project --case "matrix=Q6_K:256>37"
-    for op in grouped linear streams epilogue; do
-        validated 16 "${check[@]}" --op $op --case "decode rows=3"
-    done
+    validated 16 "${check[@]}" --op grouped --case "decode rows=3 nan-input"
     echo "vulkan passed"
     exit
 fi

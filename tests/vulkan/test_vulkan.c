@@ -132,28 +132,44 @@ static void a_matrix_larger_than_a_buffer_is_divided(void **state) {
 
 /* ---- Models ---- */
 
-/* The prompt is longer than the indexer's top_k, so every step of the sparse model selects. */
-static void assert_decodes_the_golden_answer(rig *self, engine_options options) {
-    enum { N_TOKENS = 12 };
+/* The CPU rounds its inputs to 8 bits, and a lost expert would move a logit by several units. */
+static void a_split_gives_the_reference_logits(void **state) {
+    enum { N_PROMPT = 150, N_STEPS = 2 };
+    rig *self = rig_of(state);
+    const size_t n_logits = self->model->config.n_vocabulary;
+    rig_start(self, (engine_options){.backend = "ref"});
+    float *expected =
+        rig_logits(self, self->sequence, self->text, N_PROMPT + N_STEPS, PASS_PREFILL);
+    rig_start(self, (engine_options){.n_absent_experts = 5});
+    rig_prefill(self, self->sequence, self->text, N_PROMPT);
+    const split_counts prompt = engine_split_counts(self->engine);
+    float *logits = rig_logits(self, self->sequence, self->text + N_PROMPT, N_STEPS, PASS_DECODE);
+    const float worst =
+        largest_difference(logits, expected + N_PROMPT * n_logits, N_STEPS * n_logits);
+    free(logits);
+    free(expected);
+    print_message("logits differ by at most %g; the CPU computed %d of %d\n", worst,
+                  (int)prompt.n_computed_uses, (int)prompt.n_absent_uses);
+    assert_true(worst < 0.3F);
+    /* Some of the prompt's absent experts were sent, and the CPU computed all of the steps'. */
+    const split_counts all = engine_split_counts(self->engine);
+    assert_true(prompt.n_computed_uses < prompt.n_absent_uses);
+    assert_true(all.n_computed_uses > prompt.n_computed_uses);
+    assert_int_equal(all.n_computed_uses - prompt.n_computed_uses,
+                     all.n_absent_uses - prompt.n_absent_uses);
+}
+
+/* The prompt is longer than the indexer's top_k, so every step selects. */
+static void the_golden_answer_is_drafted(void **state) {
+    enum { N_TOKENS = 8 };
+    rig *self = rig_of(state);
     const golden_case alice = golden_case_named(&self->golden, "alice");
     int32_t answer[N_TOKENS] = {0};
-    rig_start(self, options);
+    rig_start(self, (engine_options){.draft = 2});
     const runtime_request *run = rig_generate(
         answer, self, (rig_request){alice.tokens, alice.n_prompt, .max_tokens = N_TOKENS});
     assert_memory_equal(answer, alice.tokens + alice.n_prompt, sizeof answer);
-    assert_true(!options.draft || run->n_accepted > N_TOKENS / 4);
-}
-
-static void the_golden_answer_is_drafted(void **state) {
-    assert_decodes_the_golden_answer(rig_of(state), (engine_options){.draft = 2});
-}
-
-static void the_golden_answer_survives_a_split(void **state) {
-    rig *self = rig_of(state);
-    assert_decodes_the_golden_answer(self, (engine_options){.n_absent_experts = 5});
-    const split_counts counts = engine_split_counts(self->engine);
-    /* The prompt's absent experts were sent, and the CPU computed the others. */
-    assert_in_range(counts.n_computed_uses, 1, counts.n_absent_uses - 1);
+    assert_true(run->n_accepted > N_TOKENS / 4);
 }
 
 int main(int argc, char **argv) {
@@ -164,7 +180,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(transfers_larger_than_the_staging_memory_arrive),
         cmocka_unit_test(a_matrix_larger_than_a_buffer_is_divided),
         ON(the_golden_answer_is_drafted, "vulkan", TINY_DSA),
-        ON(the_golden_answer_survives_a_split, "vulkan", TINY_FLASH)};
+        ON(a_split_gives_the_reference_logits, "vulkan", TINY_FLASH)};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -143,7 +143,9 @@ static const char *examine(vulkan_device *d, const vulkan_api *vk, VkPhysicalDev
         !has.v12.storageBuffer8BitAccess || !has.v12.scalarBlockLayout)
         return "integers of 8, 16 and 64 bits";
     d->has_budget = has_extension(vk, physical, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-    if (has.matrices.cooperativeMatrix && has.v12.shaderFloat16)
+    /* lavapipe reports matrices at any subgroup size, and crashes on them unless that is 8. */
+    const bool crashes = d->driver_id == VK_DRIVER_ID_MESA_LLVMPIPE && d->subgroup_size != 8;
+    if (has.matrices.cooperativeMatrix && has.v12.shaderFloat16 && !crashes)
         d->matrices = largest_matrices(vk, d);
     return find_queue_family(d, vk) ? NULL : "a compute queue";
 }

@@ -5,49 +5,65 @@
 enum {
     MIN_LANES = 4,
     MAX_LANES = 32,
+    MAX_LANE_SUBBLOCKS = 5,
     MAX_INPUTS = 4,
-    OTHER_SHARED_BYTES = 5 << 10, /* The choice of experts takes the most. */
-    RUN_SUBBLOCKS = 4,            /* A lane takes a multiple of this many at a time. */
-    /* With fewer threads than this, a large GPU idles, so each takes only one output. */
-    ENOUGH_THREADS = 1 << 17,
+    OTHER_SHARED_BYTES = 9 << 10, /* The choice of experts takes the most. */
+    /* So many workgroups fill a large GPU several times over. Further rows become rounds. */
+    ENOUGH_GROUPS = 1024,
+    MAX_ROUNDS = 8,
     /* Reading a weight takes as long as this many operations of a tiled product. */
     FLOPS_PER_WEIGHT = 16
 };
 
-/* In Q4_K and Q5_K, four sub-blocks lie in the same 32 bytes. Most types have a scale for two. */
-static int32_t adjacent_for(tensor_type type) {
-    return type == TYPE_Q4_K || type == TYPE_Q5_K ? 4 : is_quantized(type) ? 2 : 1;
-}
-
 /* matvec.glsl says what these mean. */
 typedef struct {
-    int32_t lanes, lane_subblocks, adjacent, n_threads, n_inputs, n_outputs;
+    int32_t lanes, lane_subblocks, adjacent, n_threads, n_inputs, n_outputs, n_rounds;
 } matvec_layout;
+
+/* The most lanes that each have two sub-blocks or more, and leave at most an eighth of them idle.
+ */
+static int32_t lanes_for(int32_t n_subblocks, int32_t max_lanes) {
+    int32_t lanes = max_lanes;
+    while (lanes > MIN_LANES &&
+           (n_subblocks < 2 * lanes || 7 * ROUND_UP(n_subblocks, lanes) > 8 * n_subblocks))
+        lanes /= 2;
+    return lanes;
+}
 
 /* The first four fix the order of the sums, so they follow from the matrix alone. */
 static matvec_layout layout_for(const vulkan_device *device, const matvec_shape *s,
                                 bool is_integer) {
-    if (device->is_software)
-        return (matvec_layout){device->subgroup_size, 1, 1, 4 * device->subgroup_size,
-                               MIN(s->n_rows, 2),     1};
-    const int32_t n_runs = CEIL_DIV(s->weights->n_in, RUN_SUBBLOCKS * SUBBLOCK_WEIGHTS);
-    matvec_layout l = {.lanes = MIN_LANES};
-    while (l.lanes < MIN(n_runs, MIN(MAX_LANES, device->subgroup_size)))
-        l.lanes *= 2;
-    const int32_t per_lane = CEIL_DIV(n_runs, l.lanes),
-                  max_runs = is_integer && !s->is_gated ? 3 : 1;
-    l.lane_subblocks = RUN_SUBBLOCKS * CEIL_DIV(per_lane, CEIL_DIV(per_lane, max_runs));
-    l.adjacent = adjacent_for(s->weights->type);
-    l.n_threads = l.lanes == MAX_LANES && s->weights->n_out > 256 ? 256 : 128;
+    const int32_t n_subblocks = CEIL_DIV(s->weights->n_in, SUBBLOCK_WEIGHTS);
+    const bool has_rounds = s->is_gated || !s->second; /* The down projection has none. */
+    if (device->is_software) {
+        const int32_t lanes = device->subgroup_size;
+        return (matvec_layout){lanes,
+                               1,
+                               1,
+                               4 * lanes,
+                               MIN(s->n_rows, 2),
+                               1,
+                               has_rounds && n_subblocks <= lanes ? 2 : 1};
+    }
+    matvec_layout l = {.lanes = lanes_for(n_subblocks, MIN(MAX_LANES, device->subgroup_size)),
+                       .adjacent = 1,
+                       .n_outputs = 1};
+    const int32_t per_lane = CEIL_DIV(n_subblocks, l.lanes),
+                  max_at_once = MAX_LANE_SUBBLOCKS - (!is_integer || s->is_gated);
+    l.lane_subblocks = CEIL_DIV(per_lane, CEIL_DIV(per_lane, max_at_once));
+    l.n_threads = l.lanes * l.lane_subblocks > 64 && s->weights->n_out > 256 ? 256 : 128;
 
     const size_t input_bytes = (size_t)l.lanes * l.lane_subblocks * (is_integer ? 40 : 64);
     l.n_inputs = s->n_rows > 2 ? MAX_INPUTS : s->n_rows;
-    while (l.n_inputs * input_bytes + OTHER_SHARED_BYTES >
-           device->properties.limits.maxComputeSharedMemorySize)
+    while (l.n_inputs > 1 && l.n_inputs * input_bytes + OTHER_SHARED_BYTES >
+                                 device->properties.limits.maxComputeSharedMemorySize)
         l.n_inputs /= 2;
-    const int64_t n_weight_rows =
-        (int64_t)s->weights->n_out * CEIL_DIV(s->n_rows, l.n_inputs) * s->n_products;
-    l.n_outputs = !s->is_gated && n_weight_rows * l.lanes >= ENOUGH_THREADS ? 2 : 1;
+    const int64_t n_groups = (int64_t)CEIL_DIV(s->weights->n_out, l.n_threads / l.lanes) *
+                             CEIL_DIV(s->n_rows, l.n_inputs) * s->n_products;
+    const bool can_go_on = per_lane == l.lane_subblocks && has_rounds;
+    l.n_rounds = 1;
+    while (can_go_on && l.n_rounds < MAX_ROUNDS && n_groups > l.n_rounds * ENOUGH_GROUPS)
+        l.n_rounds *= 2;
     return l;
 }
 
@@ -64,10 +80,12 @@ void vulkan_shape_matvec(launch *l, const encoding *e, matvec_shape s) {
     l->constants[MATVEC_LANES] = layout.lanes;
     l->constants[MATVEC_LANE_SUBBLOCKS] = layout.lane_subblocks;
     l->constants[MATVEC_ADJACENT] = layout.adjacent;
+    l->constants[MATVEC_ROUNDS] = layout.n_rounds;
     l->constants[MATVEC_HAS_NORM] = s.has_norm;
     l->n_threads = layout.n_threads;
     l->n_groups[0] = CEIL_DIV(s.n_rows, layout.n_inputs);
-    l->n_groups[1] = CEIL_DIV(m->n_out, layout.n_threads / layout.lanes * layout.n_outputs);
+    l->n_groups[1] =
+        CEIL_DIV(m->n_out, layout.n_threads / layout.lanes * layout.n_outputs * layout.n_rounds);
     l->flops = (double)FLOPS_PER_WEIGHT * l->n_groups[0] * s.n_products * m->n_out * m->n_in *
                (1 + s.is_gated);
 }

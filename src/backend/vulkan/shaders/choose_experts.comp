@@ -13,5 +13,6 @@ PUSH_CONSTANTS {
 #include "choice.glsl"
 
 void main() {
-    choose_experts(GROUP.x);
+    if (gl_SubgroupID == 0)
+        choose_experts(GROUP.x);
 }

@@ -5,6 +5,9 @@
  * inputs in shared memory. With INTEGER_DOT, each 16 inputs are staged as 16-bit integers with one
  * scale, and meet the codes as a high and a low byte.
  *
+ * If one chunk holds the whole row, the lanes may go on to further rows of weights, in ROUNDS
+ * without a barrier. A shader then gets each round's totals in finish_round.
+ *
  * The order of a row's sums follows from its width alone, and every operation is `precise`, so a
  * row has the same bits in any batch. A shader that defines GATED has a second matrix. */
 #ifdef INTEGER_DOT
@@ -17,12 +20,14 @@ layout(constant_id = MATVEC_OUTPUTS) const int OUTPUTS = 1;
 layout(constant_id = MATVEC_LANES) const int LANES = 4;
 layout(constant_id = MATVEC_LANE_SUBBLOCKS) const int LANE_SUBBLOCKS = 1;
 layout(constant_id = MATVEC_ADJACENT) const int ADJACENT = 1;
+layout(constant_id = MATVEC_ROUNDS) const int ROUNDS = 1;
 layout(constant_id = MATVEC_HAS_NORM) const bool HAS_NORM = false;
 
 const int CHUNK_SUBBLOCKS = LANES * LANE_SUBBLOCKS, CHUNK_EIGHTS = 2 * CHUNK_SUBBLOCKS;
 
 #define LANE (THREAD % LANES)
-#define FIRST_OUTPUT (int(gl_WorkGroupID.y * (THREADS / LANES) + THREAD / LANES) * OUTPUTS)
+#define FIRST_OUTPUT(round)                                                                        \
+    (int((gl_WorkGroupID.y * ROUNDS + (round)) * (THREADS / LANES) + THREAD / LANES) * OUTPUTS)
 
 /* A lane has LANE_SUBBLOCKS of a chunk, in runs of ADJACENT, which share loads and scales. */
 uint own_subblock(int s) {
@@ -135,6 +140,8 @@ struct InputRows {
 void stage_chunk(InputRows inputs, uint first_eight, uint n_eights) {
     FOR_UNROLLED (round, (CHUNK_EIGHTS + THREADS - 1) / THREADS) {
         const uint eight = round * THREADS + THREAD;
+        if (THREADS > CHUNK_EIGHTS && gl_SubgroupID * SUBGROUP_SIZE >= CHUNK_EIGHTS)
+            continue;
         const uint at = 2 * min(first_eight + eight, n_eights - 1);
         const bool exists = eight < CHUNK_EIGHTS && first_eight + eight < n_eights;
         FOR_UNROLLED (r, INPUTS) {
@@ -155,11 +162,9 @@ void stage_chunk(InputRows inputs, uint first_eight, uint n_eights) {
 }
 
 void clear_totals() {
-    FOR_UNROLLED (r, INPUTS) {
-        squares[r] = 0.0;
+    FOR_UNROLLED (r, INPUTS)
         FOR_UNROLLED (o, OUTPUTS)
             totals[r][o] = second_totals[r][o] = 0.0;
-    }
 }
 
 void add_to(inout float total, float factor, float term) {
@@ -173,51 +178,98 @@ struct Plane {
     weights_layout shape;
 };
 
-/* Adds `factor` times the products to the totals. With GATED, so does `second`, of SECOND_TYPE. */
+Subblock fetched[LANE_SUBBLOCKS][OUTPUTS], second_fetched[LANE_SUBBLOCKS][OUTPUTS];
+
+/* With GATED, it fetches from `second` too, which is of SECOND_TYPE. */
+void fetch_weights(int type, Plane plane, Plane second, uint chunk, int round) {
+    FOR_UNROLLED (s, LANE_SUBBLOCKS)
+        FOR_UNROLLED (o, OUTPUTS) {
+            const uint index = chunk * CHUNK_SUBBLOCKS + own_subblock(s);
+            const int row = FIRST_OUTPUT(round) + o;
+            fetched[s][o] = load_subblock(type, weight_row(plane.address, plane.shape, row), index);
+#ifdef GATED
+            second_fetched[s][o] =
+                load_subblock(SECOND_TYPE, weight_row(second.address, second.shape, row), index);
+#endif
+        }
+}
+
+/* Adds `factor` times the products of the fetched weights with the staged inputs to the totals. */
+void add_fetched(int type, float factor) {
+    FOR_UNROLLED (s, LANE_SUBBLOCKS)
+        FOR_UNROLLED (r, INPUTS) {
+            const Inputs x = staged_inputs(r, s * LANES + LANE);
+            FOR_UNROLLED (o, OUTPUTS) {
+                add_to(totals[r][o], factor, product(type, fetched[s][o], x));
+#ifdef GATED
+                add_to(second_totals[r][o], factor, product(SECOND_TYPE, second_fetched[s][o], x));
+#endif
+            }
+        }
+}
+
+/* It leaves the last chunk staged. */
 void add_products(int type, Plane plane, Plane second, InputRows inputs, float factor) {
     const uint n_eights = uint(plane.shape.n_in) / 8;
     [[dont_unroll]] for (uint chunk = 0; chunk * CHUNK_EIGHTS < n_eights; chunk++) {
-        Subblock weights[LANE_SUBBLOCKS][OUTPUTS], second_weights[LANE_SUBBLOCKS][OUTPUTS];
-        FOR_UNROLLED (s, LANE_SUBBLOCKS)
-            FOR_UNROLLED (o, OUTPUTS) {
-                const uint index = chunk * CHUNK_SUBBLOCKS + own_subblock(s);
-                const int row = FIRST_OUTPUT + o;
-                weights[s][o] = load_subblock(type, weight_row(plane.address, plane.shape, row), index);
-#ifdef GATED
-                second_weights[s][o] =
-                    load_subblock(SECOND_TYPE, weight_row(second.address, second.shape, row), index);
-#endif
-            }
+        fetch_weights(type, plane, second, chunk, 0);
         stage_chunk(inputs, chunk * CHUNK_EIGHTS, n_eights);
         barrier();
-        FOR_UNROLLED (s, LANE_SUBBLOCKS)
-            FOR_UNROLLED (r, INPUTS) {
-                const Inputs x = staged_inputs(r, s * LANES + LANE);
-                FOR_UNROLLED (o, OUTPUTS) {
-                    add_to(totals[r][o], factor, product(type, weights[s][o], x));
-#ifdef GATED
-                    add_to(second_totals[r][o], factor, product(SECOND_TYPE, second_weights[s][o], x));
-#endif
-                }
-            }
+        add_fetched(type, factor);
         barrier();
     }
+}
+
+shared float subgroup_totals[N_SUBGROUPS];
+
+/* The sum over a row's lanes, which may be several subgroups. */
+float row_sum(float own) {
+    if (LANES <= SUBGROUP_SIZE)
+        return lanes_sum(own, LANES);
+    own = subgroupAdd(own);
+    if (gl_SubgroupInvocationID == 0)
+        subgroup_totals[gl_SubgroupID] = own;
+    barrier();
+    precise float total = 0.0;
+    FOR_UNROLLED (i, LANES / SUBGROUP_SIZE)
+        total += subgroup_totals[THREAD / LANES * (LANES / SUBGROUP_SIZE) + i];
+    barrier();
+    return total;
 }
 
 /* Lane `o` gets the whole sum for output `o`. */
 float own_total(float parts[OUTPUTS]) {
     float own = 0.0;
     FOR_UNROLLED (o, OUTPUTS) {
-        const float total = lanes_sum(parts[o], LANES);
+        const float total = row_sum(parts[o]);
         own = LANE == o ? total : own;
     }
     return own;
 }
 
-/* The products were taken before the norm's division, which this makes up for. */
-float norm_factor(int row, int n_in, float eps) {
-    if (!HAS_NORM)
-        return 1.0;
-    precise const float mean = fma(group_sum(squares[row]), 1.0 / float(n_in), eps);
-    return inversesqrt(mean);
+/* The products are taken before the norm's division, which these make up for. */
+float norm_factors[INPUTS];
+
+/* Lane `o` has to write output `first_output + o`. */
+void finish_round(int first_output);
+
+void multiply_rows(int type, Plane plane, Plane second, InputRows inputs, float eps) {
+    FOR_UNROLLED (r, INPUTS)
+        squares[r] = 0.0;
+    clear_totals();
+    add_products(type, plane, second, inputs, 1.0);
+    FOR_UNROLLED (r, INPUTS) {
+        norm_factors[r] = 1.0;
+        if (HAS_NORM) {
+            precise const float mean = fma(group_sum(squares[r]), 1.0 / float(plane.shape.n_in), eps);
+            norm_factors[r] = inversesqrt(mean);
+        }
+    }
+    [[dont_unroll]] for (int round = 1; round < ROUNDS; round++) {
+        fetch_weights(type, plane, second, 0, round);
+        finish_round(FIRST_OUTPUT(round - 1));
+        clear_totals();
+        add_fetched(type, 1.0);
+    }
+    finish_round(FIRST_OUTPUT(ROUNDS - 1));
 }

@@ -26,23 +26,26 @@ PUSH_CONSTANTS {
 
 shared bool is_last;
 
-void main() {
-    const int first_row = GROUP.x * INPUTS, count = min(n_rows - first_row, INPUTS);
-    const int expert = FIRST_OUTPUT + int(LANE);
-    const Plane plane = Plane(router, weights_layout(0UL, 4 * width, 0, width, choice.n_experts));
-    clear_totals();
-    add_products(TYPE_F32, plane, plane, InputRows(inputs + 4UL * uint(first_row * width), width, count, norm), 1.0);
+void finish_round(int first_output) {
+    const int first_row = GROUP.x * INPUTS, expert = first_output + int(LANE);
     FOR_UNROLLED (r, INPUTS) {
-        precise const float product = norm_factor(r, width, eps) * own_total(totals[r]);
-        if (LANE < OUTPUTS && expert < choice.n_experts && r < count)
+        precise const float product = norm_factors[r] * own_total(totals[r]);
+        if (LANE < OUTPUTS && expert < choice.n_experts && first_row + r < n_rows)
             products.at[(first_row + r) * choice.n_experts + expert] = product;
     }
+}
+
+void main() {
+    const int first_row = GROUP.x * INPUTS, count = min(n_rows - first_row, INPUTS);
+    const Plane plane = Plane(router, weights_layout(0UL, 4 * width, 0, width, choice.n_experts));
+    multiply_rows(TYPE_F32, plane, plane,
+                  InputRows(inputs + 4UL * uint(first_row * width), width, count, norm), eps);
     memoryBarrierBuffer();
     barrier();
     if (THREAD == 0)
         is_last = atomicAdd(counters.at[GROUP.x], 1) == gl_NumWorkGroups.y - 1;
     barrier();
-    if (!is_last)
+    if (!is_last || gl_SubgroupID != 0)
         return;
     memoryBarrierBuffer();
     if (THREAD == 0)
