@@ -62,7 +62,7 @@ static matvec_layout layout_for(const vulkan_device *device, const matvec_shape 
                              CEIL_DIV(s->n_rows, l.n_inputs) * s->n_products;
     const bool can_go_on = per_lane == l.lane_subblocks && has_rounds;
     l.n_rounds = 1;
-    while (can_go_on && l.n_rounds < MAX_ROUNDS && n_groups > l.n_rounds * ENOUGH_GROUPS)
+    while (can_go_on && l.n_rounds < MAX_ROUNDS && n_groups / l.n_rounds > ENOUGH_GROUPS)
         l.n_rounds *= 2;
     return l;
 }
