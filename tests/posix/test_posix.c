@@ -14,7 +14,7 @@
 static void a_failed_write_keeps_the_old_file_and_leaves_no_other(void **state) {
     (void)state;
     static const float weights[4096];
-    const gguf_tensor tensor = {gguf_string_of("w"), TYPE_F32, 1, {4096, 1, 1, 1}, NULL, 0};
+    const gguf_tensor tensor = {gguf_string_of("w"), TYPE_F32, 1, {4096, 1, 1, 1}, .data = NULL};
     const scratch_name path = scratch_write("model.gguf", "<html>", 6);
     gloam_error error;
     gguf_writer *writer;
