@@ -6,9 +6,10 @@ set -euo pipefail
 build=$(realpath "$1") tools=$(realpath "${VULKAN_TOOLS:-build/vulkan-tools}")
 scratch=$build/vulkan/check
 
-# conda-forge has its own copies of gloam's libraries, so its folder stays off the search path.
+# conda-forge has its own copies of gloam's libraries, so its folder stays off the search path. The
+# layer needs its C++ runtime, which must take the place of the one that a build with CUDA links.
 mkdir -p "$scratch"
-ln -sf "$tools/lib/libvulkan.so.1" "$scratch"
+ln -sf "$tools"/lib/{libvulkan.so.1,libstdc++.so.6,libgcc_s.so.1} "$scratch"
 sed "s|\"libVkLayer|\"$tools/lib/libVkLayer|" "$tools"/share/vulkan/explicit_layer.d/*validation.json >"$scratch/layer.json"
 VK_DRIVER_FILES=$(echo "$tools"/share/vulkan/icd.d/lvp_icd*.json)
 export VK_DRIVER_FILES LD_LIBRARY_PATH=$scratch XDG_CACHE_HOME=$scratch VK_LAYER_PATH=$scratch

@@ -34,7 +34,9 @@ def test_a_profile_sums_the_layers_of_one_step(gloam):
     weights = 3 * 4 * 256  # layers with experts, experts, width
     assert [entry["calls"] for entry in router] == [3, 3]
     assert [entry["bytes"] for entry in router] == [4 * weights] * 2
-    assert [entry["flops"] for entry in router] == [2 * 16 * weights, 2 * weights]
+    # In the last layer, only the row whose logits are read reaches the experts.
+    n_routed = 2 * 16 + 1
+    assert [entry["flops"] for entry in router] == [2 * n_routed * weights // 3, 2 * weights]
     assert all(entry["seconds"] > 0 for entry in router)
 
 

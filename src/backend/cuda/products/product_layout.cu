@@ -54,7 +54,8 @@ double ProductLayout::estimate(const Device &device, const Product &p) const {
     int n_items = 0;
     for (int i = 0; i < p.n_parts; i++)
         n_items += count_items(p.parts[i]);
-    return (double)CEIL_DIV(n_items, device.n_multiprocessors) * per_item;
+    const int n_waves = CEIL_DIV(n_items, device.n_multiprocessors);
+    return (double)n_waves * per_item;
 }
 
 /* The smallest shape fits every card. */
