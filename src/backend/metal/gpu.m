@@ -15,7 +15,6 @@
 #define WITH_RESIDENCY(state, ...)                                                                 \
     if (@available(macOS 15.0, *)) {                                                               \
         @synchronized(state) {                                                                     \
-            id<MTLResidencySet> set = state.residency;                                             \
             __VA_ARGS__;                                                                           \
         }                                                                                          \
     }
@@ -23,15 +22,28 @@
 #define WITH_RESIDENCY(state, ...)
 #endif
 
+/* When the desktop uses the GPU, macOS 27 may unwire a whole residency set, and the next token
+ * waits until it is wired again. So a set is full once it has this fraction of the working set.
+ * That needs at most 21 sets, and a queue may have 32. */
+enum { SETS_PER_WORKING_SET = 20 };
+
+@interface GloamResidency : NSObject
+@property(nonatomic, strong) id set;
+@property(nonatomic) size_t bytes;
+@property(nonatomic) BOOL hasUncommittedBuffers;
+@end
+
+@implementation GloamResidency
+@end
+
 @interface GloamGpu : NSObject
 @property(nonatomic, strong) id<MTLDevice> device;
 @property(nonatomic, strong) id<MTLCommandQueue> queue;
 @property(nonatomic, strong) id<MTLLibrary> library;
-@property(nonatomic, strong) id residency;
-@property(nonatomic, strong) NSMutableArray *pipelines, *committed;
+@property(nonatomic, strong) NSMutableArray *pipelines, *committed, *residencies;
 @property(nonatomic, strong) id<MTLCommandBuffer> commands;
 @property(nonatomic, strong) id<MTLComputeCommandEncoder> encoder;
-@property(nonatomic) BOOL lostCommands, hasUncommittedBuffers;
+@property(nonatomic) BOOL lostCommands;
 @end
 
 @implementation GloamGpu
@@ -93,13 +105,7 @@ gloam_status gpu_open(gpu **opened, gpu_properties *properties, gloam_error *err
             return FAIL(error, GLOAM_ERROR_DEVICE, "Metal gave no command queue");
         state.pipelines = [NSMutableArray new];
         state.committed = [NSMutableArray new];
-        WITH_RESIDENCY(state, {
-            set = [state.device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new]
-                                                        error:NULL];
-            state.residency = set;
-            if (set)
-                [state.queue addResidencySet:set];
-        })
+        state.residencies = [NSMutableArray new];
         *properties = properties_of(state.device);
         *opened = (gpu *)(__bridge_retained void *)state;
         return GLOAM_OK;
@@ -111,9 +117,11 @@ void gpu_close(gpu *handle) {
         GloamGpu *state = (__bridge_transfer GloamGpu *)(void *)handle;
         [state.encoder endEncoding];
         WITH_RESIDENCY(state, {
-            [set endResidency];
-            if (set)
+            for (GloamResidency *residency in state.residencies) {
+                id<MTLResidencySet> set = residency.set;
+                [set endResidency];
                 [state.queue removeResidencySet:set];
+            }
         })
     }
 }
@@ -171,14 +179,37 @@ gloam_status gpu_specialize(gpu_pipeline **pipeline, int32_t *max_threads, gpu *
     }
 }
 
-/* A model has a thousand buffers, so the residency set is committed once, when they are needed. */
+#if __MAC_OS_X_VERSION_MAX_ALLOWED >= 150000
+/* Returns the first set that is not full, or a new one, or nil if Metal gives none. */
+__attribute__((availability(macos, introduced = 15.0))) static GloamResidency *
+residency_with_room(GloamGpu *state) {
+    const size_t full_bytes = state.device.recommendedMaxWorkingSetSize / SETS_PER_WORKING_SET;
+    for (GloamResidency *residency in state.residencies)
+        if (residency.bytes < full_bytes)
+            return residency;
+    id<MTLResidencySet> set =
+        [state.device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new] error:NULL];
+    if (!set)
+        return nil;
+    GloamResidency *added = [GloamResidency new];
+    added.set = set;
+    [state.queue addResidencySet:set];
+    [state.residencies addObject:added];
+    return added;
+}
+#endif
+
+/* A model has a thousand buffers, so each residency set is committed once, when they are needed. */
 static gpu_buffer *hold(GloamGpu *state, id<MTLBuffer> buffer) {
     (void)state;
     if (!buffer)
         return NULL;
     WITH_RESIDENCY(state, {
+        GloamResidency *residency = residency_with_room(state);
+        id<MTLResidencySet> set = residency.set;
         [set addAllocation:buffer];
-        state.hasUncommittedBuffers = YES;
+        residency.bytes += buffer.length;
+        residency.hasUncommittedBuffers = YES;
     })
     return (gpu_buffer *)(__bridge_retained void *)buffer;
 }
@@ -207,7 +238,16 @@ void gpu_release(gpu *handle, gpu_buffer *held) {
     @autoreleasepool {
         GloamGpu *state = state_of(handle);
         id<MTLBuffer> buffer = (__bridge_transfer id<MTLBuffer>)(void *)held;
-        WITH_RESIDENCY(state, [set removeAllocation:buffer];[set commit])
+        WITH_RESIDENCY(state, {
+            for (GloamResidency *residency in state.residencies) {
+                id<MTLResidencySet> set = residency.set;
+                if (![set containsAllocation:buffer])
+                    continue;
+                [set removeAllocation:buffer];
+                [set commit];
+                residency.bytes -= buffer.length;
+            }
+        })
         (void)state, (void)buffer;
     }
 }
@@ -216,10 +256,13 @@ void gpu_request_residency(gpu *handle) {
     @autoreleasepool {
         GloamGpu *state = state_of(handle);
         WITH_RESIDENCY(state, {
-            if (state.hasUncommittedBuffers)
-                [set commit];
-            state.hasUncommittedBuffers = NO;
-            [set requestResidency];
+            for (GloamResidency *residency in state.residencies) {
+                id<MTLResidencySet> set = residency.set;
+                if (residency.hasUncommittedBuffers)
+                    [set commit];
+                residency.hasUncommittedBuffers = NO;
+                [set requestResidency];
+            }
         })
         (void)state;
     }

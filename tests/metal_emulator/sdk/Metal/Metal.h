@@ -32,6 +32,7 @@ MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth);
 @end
 
 @protocol MTLBuffer <MTLAllocation>
+@property(readonly) NSUInteger length;
 - (void *)contents;
 @end
 
@@ -43,6 +44,7 @@ SINCE_MACOS_15
 @protocol MTLResidencySet <NSObject>
 - (void)addAllocation:(id<MTLAllocation>)allocation;
 - (void)removeAllocation:(id<MTLAllocation>)allocation;
+- (BOOL)containsAllocation:(id<MTLAllocation>)allocation;
 - (void)commit;
 - (void)requestResidency;
 - (void)endResidency;
