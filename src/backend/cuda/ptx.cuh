@@ -278,6 +278,22 @@ DEVICE void eight_warps_barrier() {
     asm volatile("bar.sync 3, 256;" ::: "memory");
 }
 
+#if __CUDA_ARCH__ >= 800
+/* Waits for the end of an mbarrier's latest phase whose number has this parity. */
+DEVICE void await_phase(const void *barrier, int parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier."
+#if __CUDA_ARCH__ >= 900
+        "try_wait"
+#else
+        "test_wait"
+#endif
+        ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(barrier)),
+        "r"(parity)
+        : "memory");
+}
+#endif
+
 /* In shared memory: tells when a set of copies into it is complete, and then serves for the next.
  * Each copy is made by LANES neighbouring threads. A warp awaits its own copies; those of smaller
  * teams are awaited by the block's first eight warps. */
@@ -343,16 +359,7 @@ struct Arrival {
     /* `phase` is the number of earlier sets, modulo 2. */
     DEVICE void await([[maybe_unused]] int phase) {
 #if __CUDA_ARCH__ >= 800
-        asm volatile(
-            "{ .reg .pred done; again: mbarrier."
-#if __CUDA_ARCH__ >= 900
-            "try_wait"
-#else
-            "test_wait"
-#endif
-            ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
-            "r"(phase)
-            : "memory");
+        await_phase(this, phase);
 #else
         LANES == 32 ? __syncwarp() : eight_warps_barrier();
 #endif
@@ -440,16 +447,7 @@ struct Barrier {
     /* Waits for the end of the latest phase whose number has this parity. Phase -1 has ended. */
     DEVICE void await(int parity) {
 #if __CUDA_ARCH__ >= 800
-        asm volatile(
-            "{ .reg .pred done; again: mbarrier."
-#if __CUDA_ARCH__ >= 900
-            "try_wait"
-#else
-            "test_wait"
-#endif
-            ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
-            "r"(parity)
-            : "memory");
+        await_phase(this, parity);
 #else
         const volatile uint32_t *counts = (const volatile uint32_t *)&word;
         while ((int)(counts[1] / counts[0] % 2) == parity)
