@@ -80,7 +80,7 @@ static int32_t checkpoint_unit(const page_cache *self, int32_t page) {
     return cache_n_slots(&self->shape) + self->pages[page].checkpoint;
 }
 
-static void mark_used(page_cache *self, int32_t page) {
+void cache_touch_checkpoint(page_cache *self, int32_t page) {
     self->checkpoints[self->pages[page].checkpoint].last_use = ++self->n_checkpoint_uses;
 }
 
@@ -94,26 +94,58 @@ void cache_limit_checkpoint(page_cache *self, int32_t page, int32_t n_rows) {
     entry->checkpoint = NO_CHECKPOINT;
 }
 
-/* Gives the page an unused checkpoint, or else the least recently used, to be written. */
-static void attach_checkpoint(page_cache *self, int32_t page, int32_t n_rows, int32_t position) {
-    int32_t oldest = 0;
-    for (int32_t i = 1; i < self->shape.n_checkpoints; i++)
-        if (self->checkpoints[i].last_use < self->checkpoints[oldest].last_use)
+static int32_t n_reserved_checkpoints(const page_cache *self) {
+    return MIN(PRIMARY_CHECKPOINTS * self->shape.n_sequences, self->shape.n_checkpoints * 2 / 5);
+}
+
+int32_t cache_n_secondary_checkpoints(const page_cache *self) {
+    return self->shape.n_checkpoints - n_reserved_checkpoints(self);
+}
+
+bool cache_has_secondary_checkpoint(const page_cache *self, int32_t page) {
+    const int32_t index = self->pages[page].checkpoint;
+    return index != NO_CHECKPOINT && self->checkpoints[index].is_secondary;
+}
+
+static bool is_primary(const cache_checkpoint *checkpoint) {
+    return checkpoint->n_users > 0 && !checkpoint->is_secondary;
+}
+
+/* Returns an unused checkpoint, or else the least recently used of those that are not reserved. */
+static int32_t checkpoint_to_replace(const page_cache *self, bool is_for_secondary) {
+    const cache_checkpoint *all = self->checkpoints;
+    int32_t n_primary = !is_for_secondary, oldest = NO_CHECKPOINT;
+    for (int32_t i = 0; i < self->shape.n_checkpoints; i++)
+        n_primary += is_primary(&all[i]);
+    for (int32_t i = 0; i < self->shape.n_checkpoints; i++)
+        if ((!is_primary(&all[i]) || n_primary > n_reserved_checkpoints(self)) &&
+            (oldest == NO_CHECKPOINT || all[i].last_use < all[oldest].last_use))
             oldest = i;
+    return oldest;
+}
+
+/* Gives the page a checkpoint that is still to be written. */
+static void attach_checkpoint(page_cache *self, int32_t page, int32_t n_rows, int32_t position,
+                              bool is_secondary) {
+    const int32_t oldest = checkpoint_to_replace(self, is_secondary);
     for (int32_t other = 0; self->checkpoints[oldest].n_users > 0; other++)
         if (self->pages[other].checkpoint == oldest)
             cache_limit_checkpoint(self, other, 0);
-    self->checkpoints[oldest].n_users = 1;
-    self->checkpoints[oldest].position = position;
+    self->checkpoints[oldest] =
+        (cache_checkpoint){.n_users = 1, .position = position, .is_secondary = is_secondary};
     self->pages[page].checkpoint = oldest;
     self->pages[page].checkpoint_rows = n_rows;
-    mark_used(self, page);
+    cache_touch_checkpoint(self, page);
 }
 
-void cache_save_checkpoint(page_cache *self, int32_t page, int32_t length, int32_t slot) {
-    if (self->pages[page].checkpoint != NO_CHECKPOINT)
+void cache_save_checkpoint(page_cache *self, int32_t page, int32_t length, int32_t slot,
+                           bool is_secondary) {
+    if (self->pages[page].checkpoint != NO_CHECKPOINT) {
+        self->checkpoints[self->pages[page].checkpoint].is_secondary &= is_secondary;
+        cache_touch_checkpoint(self, page);
         return;
-    attach_checkpoint(self, page, (length - 1) % PAGE_ROWS + 1, length);
+    }
+    attach_checkpoint(self, page, (length - 1) % PAGE_ROWS + 1, length, is_secondary);
     copy_unit(self, UNIT_STATE, checkpoint_unit(self, page), slot);
 }
 
@@ -127,7 +159,7 @@ void cache_share_checkpoint(page_cache *self, int32_t page, int32_t from) {
 }
 
 void cache_load_checkpoint(page_cache *self, int32_t page, int32_t slot) {
-    mark_used(self, page);
+    cache_touch_checkpoint(self, page);
     copy_unit(self, UNIT_STATE, slot, checkpoint_unit(self, page));
 }
 
@@ -185,7 +217,8 @@ int32_t cache_write_page(page_cache *self, const void *bytes, size_t n_bytes, in
     storage->apply(storage, rows, NULL);
     if (checkpoint_rows == 0)
         return page;
-    attach_checkpoint(self, page, checkpoint_rows, 0);
+    /* Those at intervals in a prompt lie at the end of their page. */
+    attach_checkpoint(self, page, checkpoint_rows, 0, checkpoint_rows == PAGE_ROWS);
     const cache_command states = {CACHE_WRITE, UNIT_STATE, checkpoint_unit(self, page),
                                   .from = (const char *)bytes + row_bytes};
     storage->apply(storage, states, NULL);

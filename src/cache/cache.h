@@ -4,7 +4,8 @@
  *
  * A model with states (model/regions.h) also needs those as they were at some position. A page may
  * carry such a checkpoint, for one of its own positions, and it is shared, stored and released with
- * the page. When checkpoints run out, the least recently used one is dropped.
+ * the page. When checkpoints run out, the least recently used one is dropped. But some are reserved
+ * for primary checkpoints, so that the many secondary ones of a long text cannot displace them all.
  *
  * A cache with a pool, or whose pages are held, can run out of pages. Its user must leave free
  * those that a step fills, and two more for each of its sequences. */
@@ -14,6 +15,13 @@
 #include "cache/storage.h"
 
 enum { NO_PAGE = -1, NO_CHECKPOINT = -1 };
+
+enum {
+    /* A page keeps only its first checkpoint, so those at multiples of this lie up to 512 apart. */
+    EDIT_INTERVAL = 512 - PAGE_ROWS,
+    PRIMARY_CHECKPOINTS = 5, /* The most that a request makes. */
+    LEAST_ANSWER_CHECKPOINTS = 2
+};
 
 typedef struct {
     int32_t n_users;
@@ -25,6 +33,7 @@ typedef struct {
     int32_t n_users;  /* The number of pages that refer to it. */
     int32_t position; /* In its sequence, or 0 if it was stored and so has nothing to hide. */
     uint64_t last_use;
+    bool is_secondary;
 } cache_checkpoint;
 
 /* Its fields are for this folder. */
@@ -57,8 +66,16 @@ void cache_release_page(page_cache *, int32_t page);
 /* ---- Checkpoints ---- */
 
 /* Gives the page a checkpoint of the slot's states, which have seen `length` positions, the last of
- * them in this page. A page that has one keeps it. */
-void cache_save_checkpoint(page_cache *, int32_t page, int32_t length, int32_t slot);
+ * them in this page. A page that has one keeps it, in place of the new one. */
+void cache_save_checkpoint(page_cache *, int32_t page, int32_t length, int32_t slot,
+                           bool is_secondary);
+
+/* How many secondary checkpoints are sure to fit beside the primary ones. */
+int32_t cache_n_secondary_checkpoints(const page_cache *);
+bool cache_has_secondary_checkpoint(const page_cache *, int32_t page);
+
+/* Makes the page's checkpoint the most recently used. */
+void cache_touch_checkpoint(page_cache *, int32_t page);
 
 /* Gives the page the checkpoint of another page of the same text, unless it has one. */
 void cache_share_checkpoint(page_cache *, int32_t page, int32_t from);

@@ -140,6 +140,10 @@ static int32_t rewind_states(sequence *self, int32_t limit) {
         const cache_page *page = &self->cache->pages[self->pages[i]];
         const int32_t position = i * PAGE_ROWS + page->checkpoint_rows;
         if (page->checkpoint != NO_CHECKPOINT && position > undone && position <= limit) {
+            /* The earlier ones of this text are worth more than those that it leaves behind. */
+            for (int32_t earlier = 0; earlier < i; earlier++)
+                if (cache_has_secondary_checkpoint(self->cache, self->pages[earlier]))
+                    cache_touch_checkpoint(self->cache, self->pages[earlier]);
             cache_load_checkpoint(self->cache, self->pages[i], self->slot);
             set_state_range(self, position, position);
             return position;
@@ -165,12 +169,29 @@ void sequence_abort(sequence *self) {
     sequence_truncate(self, self->length);
 }
 
-void sequence_checkpoint(sequence *self) {
-    if (!cache_has_states(self->cache) || sequence_is_started(self) || self->length == 0 ||
-        self->state_last != self->length)
-        return;
+static bool can_checkpoint(const sequence *self) {
+    return cache_has_states(self->cache) && !sequence_is_started(self) && self->length > 0 &&
+           self->state_last == self->length;
+}
+
+static void save_checkpoint(sequence *self, bool is_secondary) {
     cache_save_checkpoint(self->cache, self->pages[(self->length - 1) / PAGE_ROWS], self->length,
-                          self->slot);
+                          self->slot, is_secondary);
+}
+
+void sequence_checkpoint(sequence *self) {
+    if (can_checkpoint(self))
+        save_checkpoint(self, false);
+}
+
+void sequence_checkpoint_secondary(sequence *self, int32_t start, int32_t n_most) {
+    if (!can_checkpoint(self) || n_most < 1)
+        return;
+    int32_t n_kept = 1;
+    for (int32_t i = (self->length - 1) / PAGE_ROWS - 1; i >= CEIL_DIV(start, PAGE_ROWS); i--)
+        if (cache_has_secondary_checkpoint(self->cache, self->pages[i]) && ++n_kept > n_most)
+            cache_limit_checkpoint(self->cache, self->pages[i], 0);
+    save_checkpoint(self, true);
 }
 
 /* ---- Pages of the prefix cache ---- */

@@ -66,6 +66,9 @@ void sequence_abort(sequence *);
  * states, or if rows are started. */
 void sequence_checkpoint(sequence *);
 
+/* The same with a secondary checkpoint. Of those after position `start`, the last n_most stay. */
+void sequence_checkpoint_secondary(sequence *, int32_t start, int32_t n_most);
+
 /* ---- Pages of the prefix cache ---- */
 
 /* Its page of that index, held until cache_release_page. */

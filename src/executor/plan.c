@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "cache/cache.h"
 #include "model/forward.h"
 
 enum {
@@ -14,7 +15,7 @@ enum {
     /* Each draft that can be taken back adds a twentieth to a state of linear attention. */
     MOST_DRAFTS_WITH_STATES = 7,
     LEAST_STATES = 4,
-    USUAL_CHECKPOINTS = 16 /* This is enough for all the checkpoints of one request. */
+    MOST_EDITABLE_TOKENS = 1 << 18 /* By default, however small the states are. */
 };
 
 /* By default the sequences' states take at most this much, and so do the checkpoints. */
@@ -107,9 +108,12 @@ gloam_status plan_begin(engine_plan *plan, const model_config *config, backend *
     plan->n_sequences = options->n_sequences == SEQUENCES_AUTO
                             ? MIN(usual_sequences(device, options), most_states)
                             : MAX(options->n_sequences, 1);
-    plan->n_checkpoints = options->n_checkpoints
-                              ? options->n_checkpoints
-                              : MIN(MAX(2 * plan->n_sequences, USUAL_CHECKPOINTS), most_states);
+    const int32_t n_editable =
+        MIN(options->context ? options->context : config->context, MOST_EDITABLE_TOKENS);
+    const int32_t n_useful = PRIMARY_CHECKPOINTS * plan->n_sequences + n_editable / EDIT_INTERVAL +
+                             2 * LEAST_ANSWER_CHECKPOINTS;
+    plan->n_checkpoints =
+        options->n_checkpoints ? options->n_checkpoints : MIN(n_useful, most_states);
     const int32_t n_usable = plan->n_sequences * (plan->max_drafts + 1);
     plan->decode_rows = MIN(device->decode_rows, MAX(n_usable, LEAST_DECODE_ROWS));
     plan->shares_chunks = forward_can_share_rows(config);

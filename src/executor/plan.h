@@ -34,7 +34,7 @@ typedef struct engine_options {
     /* By default every sequence has pages for the whole context. Otherwise they share a pool of
      * this many positions, and at least one context. POOL_AUTO takes what the memory can spare. */
     int32_t pool_tokens;
-    int32_t n_checkpoints; /* For a model with states. The default is a few for each sequence. */
+    int32_t n_checkpoints; /* For a model with states. By default they take up to 4 GiB. */
     int32_t chunk_rows;    /* Rows in a prefill pass. The default suits the back end. */
     /* Such as "Q8_0". The default is F16, or F32 on ref. */
     const char *cache_type, *index_cache_type;

@@ -19,7 +19,8 @@ void request_init(runtime_request *self) {
 void request_free(runtime_request *self) {
     token_list_free(&self->tokens);
     image_list_free(&self->images);
-    token_list_free(&self->checkpoints);
+    token_list_free(&self->primary_checkpoints);
+    token_list_free(&self->secondary_checkpoints);
     json_decref(self->stops);
     prefix_chain_free(&self->chain);
     constraints_free(&self->constraints);
@@ -149,59 +150,6 @@ float *request_logits(const runtime_request *self) {
     return self->wants_logits ? self->logits + tokenizer_size(self->constraints.tokenizer) : NULL;
 }
 
-/* A prompt has a checkpoint at every multiple of CHECKPOINT_INTERVAL. The end of a long last
- * message, where edits are likely, has one at every multiple of EDIT_INTERVAL. A page keeps only
- * its first checkpoint, so those that are kept can lie a page further apart, which makes 512. */
-enum { CHECKPOINT_INTERVAL = 8192, EDIT_INTERVAL = 512 - PAGE_ROWS, EDITABLE_TOKENS = 4032 };
-
-/* The first few tokens cost less to read again than the later checkpoint of their page. */
-enum { LEAST_CHECKPOINT = 32 };
-
-/* Another question about the same picture should not encode it again. Checkpoints that would take
- * its page move to that page's start. */
-static gloam_status add_image_checkpoint(runtime_request *self, gloam_error *error) {
-    const image_entry *last = &self->images.at[self->images.count - 1];
-    const int32_t end = last->position + last->image->summary.n_tokens;
-    const int32_t page_start = (end - 1) / PAGE_ROWS * PAGE_ROWS;
-    for (size_t i = 0; i < self->checkpoints.count; i++)
-        if (self->checkpoints.ids[i] > page_start && self->checkpoints.ids[i] < end)
-            self->checkpoints.ids[i] = page_start;
-    return token_list_append(&self->checkpoints, &end, 1, error);
-}
-
-/* A later prompt is likely to differ from this one from the end of a message on, and a stop token
- * marks such an end. */
-static gloam_status find_checkpoints(runtime_request *self, gloam_error *error) {
-    self->checkpoints.count = 0;
-    for (int32_t i = LEAST_CHECKPOINT; i < self->n_prompt; i++)
-        if (tokenizer_is_stop(self->constraints.tokenizer, self->tokens.ids[i]))
-            TRY(token_list_append(&self->checkpoints, &i, 1, error));
-    /* Each one ends a chunk, so only the first, after the system prompt, and the last are kept. */
-    int32_t *positions = self->checkpoints.ids;
-    if (self->checkpoints.count > 2) {
-        positions[1] = positions[self->checkpoints.count - 1];
-        self->checkpoints.count = 2;
-    }
-    /* An edit can part from it anywhere in the last message. */
-    const int32_t last_start = self->checkpoints.count ? positions[self->checkpoints.count - 1] : 0;
-    const int32_t start = MAX(last_start + 1, self->n_prompt - EDITABLE_TOKENS);
-    for (int32_t i = ROUND_UP(start, EDIT_INTERVAL); i < self->n_prompt; i += EDIT_INTERVAL)
-        TRY(token_list_append(&self->checkpoints, &i, 1, error));
-    return self->images.count > 0 ? add_image_checkpoint(self, error) : GLOAM_OK;
-}
-
-int32_t request_next_checkpoint(const runtime_request *self, int32_t position) {
-    int32_t next = ROUND_UP(position + 1, CHECKPOINT_INTERVAL);
-    /* A repeat of the request resumes before the last token, as it needs that token's logits. */
-    const int32_t last = (int32_t)self->tokens.count - 1;
-    if (last > position)
-        next = MIN(next, last);
-    for (size_t i = 0; i < self->checkpoints.count; i++)
-        if (self->checkpoints.ids[i] > position)
-            next = MIN(next, self->checkpoints.ids[i]);
-    return next;
-}
-
 static int32_t n_scores(const runtime_request *self) {
     return (int32_t)(self->scores.length / sizeof(token_scores));
 }
@@ -235,7 +183,6 @@ logits_reader request_prompt_reader(runtime_request *self) {
 gloam_status request_start(runtime_request *self, gloam_error *error) {
     if (self->started_at == 0)
         self->started_at = clock_seconds();
-    TRY(find_checkpoints(self, error));
     return reserve_logits(self, error);
 }
 

@@ -63,10 +63,11 @@ typedef struct runtime_request {
     bool is_submitted;
     atomic_bool is_cancelled;
     prefix_chain chain;
-    json_t *stops;          /* The stop strings of request_set_up. */
-    token_list checkpoints; /* The positions that request_next_checkpoint adds to its usual ones. */
-    float *logits;          /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
-    bool wants_logits;      /* The next batch is to write them. */
+    json_t *stops;                                         /* The stop strings of request_set_up. */
+    token_list primary_checkpoints, secondary_checkpoints; /* Positions: see checkpoints.h. */
+    int32_t n_answer_checkpoints;                          /* The most that its answer keeps. */
+    float *logits;     /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
+    bool wants_logits; /* The next batch is to write them. */
     draft_history drafts;
     TAILQ_ENTRY(runtime_request) link;
 } runtime_request;
@@ -106,9 +107,6 @@ void request_end(runtime_request *, gloam_status, const gloam_error *);
 
 /* Prepares a request that is about to get a sequence, for the first time or after a preemption. */
 gloam_status request_start(runtime_request *, gloam_error *);
-
-/* For a model with states: the first position after `position` at which to save a checkpoint. */
-int32_t request_next_checkpoint(const runtime_request *, int32_t position);
 
 /* Where its next segment is to write its logits, or NULL if it needs none. */
 float *request_logits(const runtime_request *);

@@ -5,6 +5,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
+#include "runtime/checkpoints.h"
 #include "runtime/prefill.h"
 
 /* The next batch waits for samplers this long, or for this share of the last one's time. */
@@ -238,6 +239,8 @@ static void start_request(scheduler *self, runtime_request *request, bool must_s
                                                 (int32_t)request->tokens.count, &error);
     if (status == GLOAM_OK)
         status = request_start(request, &error);
+    if (status == GLOAM_OK)
+        status = checkpoints_choose(request, free_slot->sequence->cache, &error);
     if (status != GLOAM_OK) {
         end(self, request, status, &error);
         return;
@@ -302,9 +305,8 @@ void scheduler_admit(scheduler *self) {
 /* ---- Starting batches ---- */
 
 static int32_t next_checkpoint(const slot *prefill, int32_t position) {
-    return cache_has_states(prefill->sequence->cache)
-               ? request_next_checkpoint(prefill->request, position)
-               : INT32_MAX;
+    return cache_has_states(prefill->sequence->cache) ? checkpoints_next(prefill->request, position)
+                                                      : INT32_MAX;
 }
 
 static bool is_checkpoint(const slot *prefill, int32_t position) {
@@ -510,13 +512,13 @@ static step_output read_segment(scheduler *self, slot *running, const batch *fin
                           .context = self->plan->context};
     if (seg->has_drafts) {
         drafter_record_acceptance(&request->drafts, finished, seg);
+        checkpoints_save_in_answer(request, running->sequence, seg->first);
         output.n_tokens = 1 + seg->n_accepted;
         output.n_proposed = seg->n_rows - 1;
         output.is_decode = true;
         return output;
     }
-    if (is_checkpoint(running, output.length))
-        sequence_checkpoint(running->sequence);
+    checkpoints_save_in_prompt(request, running->sequence);
     prefixes_share(self->prefixes, running->sequence, &request->chain);
     self->metrics.n_computed += seg->n_rows;
     running->prefill_work += budget_work(&self->prefill.budget, seg->first, seg->n_rows);

@@ -260,6 +260,21 @@ def test_a_turn_a_retry_and_an_edit_start_from_checkpoints(gloam, tmp_path, path
         assert ask(server, turn, second["prompt_tokens"])[0] == next_tokens
 
 
+def test_a_long_message_or_answer_can_change_anywhere(gloam, tmp_path, path):
+    def n_cached(prompt, n_tokens=1):
+        body = {"prompt": prompt, "max_tokens": n_tokens, "logit_bias": {"9": 100}}
+        usage = server.json("/v1/completions", body)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    text = np.random.default_rng(1).integers(0, 2000, 5000).tolist()
+    with Server(gloam, tmp_path, path, "-c", 5120, "-np", 1, "--cache-tokens", 8192) as server:
+        n_cached(text)
+        for n_shared in 4700, 2300, 900:
+            assert n_shared - 512 <= n_cached([*text[:n_shared], 2001, 5]) <= n_shared
+        n_cached([7], 600)
+        assert n_cached([7, *590 * [9], 2001, 5]) >= 384
+
+
 def test_the_published_template_is_recognised(gloam, tmp_path):
     folder = folder_with(tmp_path / "m")
     shutil.copy(DATA / "templates/GLM-5.3-Flash.jinja", folder / "chat_template.jinja")

@@ -263,6 +263,25 @@ static void the_least_recently_used_checkpoint_gives_way(void **state) {
     free(expected);
 }
 
+static void secondary_checkpoints_leave_room_for_primary_ones(void **state) {
+    rig *self = rig_of(state);
+    start_with_states(self, (engine_options){.n_checkpoints = 3});
+    sequence *seq = self->sequence;
+    prefill_and_checkpoint(self, 10);
+    for (int32_t length = 70; length <= 70 + 2 * PAGE_ROWS; length += PAGE_ROWS) {
+        rig_prefill(self, seq, self->text, length - sequence_length(seq));
+        sequence_checkpoint_secondary(seq, 0, INT32_MAX);
+    }
+    assert_int_equal(sequence_truncate(seq, 197), 134);
+    assert_int_equal(sequence_truncate(seq, 133), 10);
+
+    for (int32_t length = 70; length <= 70 + PAGE_ROWS; length += PAGE_ROWS) {
+        rig_prefill(self, seq, self->text, length - sequence_length(seq));
+        sequence_checkpoint_secondary(seq, 10, 1);
+    }
+    assert_int_equal(sequence_truncate(seq, 133), 10);
+}
+
 static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state) {
     enum { N_CHECKPOINT = 101, N_STORED = 110 };
     rig *self = rig_of(state);
@@ -428,6 +447,7 @@ int main(int argc, char **argv) {
     struct CMUnitTest tests[] = {
         ON(going_back_reaches_a_decoded_row_or_a_checkpoint, "ref", TINY_DSA),
         ON(the_least_recently_used_checkpoint_gives_way, "ref", TINY_FLASH),
+        ON(secondary_checkpoints_leave_room_for_primary_ones, "ref", TINY_FLASH),
         ON(a_stored_page_brings_its_pooled_rows_and_its_checkpoint, "ref", TINY_DSA),
         ON(rejected_drafts_leave_no_trace_in_a_state, "ref", TINY_FLASH),
         ON(a_retry_and_an_edit_start_from_checkpoints, "ref", TINY_FLASH),
