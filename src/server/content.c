@@ -4,6 +4,7 @@
 #include "server/data_url.h"
 #include "text/file.h"
 #include "text/utf8.h"
+#include "vision/bitmap.h"
 
 /* How OpenAI's ciphertexts start. Other providers' clients put plain text in the same members. */
 #define FERNET_START "gAAAA"
@@ -56,6 +57,23 @@ static gloam_status remind_of_media(translation *t, json_t *part, gloam_error *e
     return GLOAM_OK;
 }
 
+/* A format without a decoder is refused here, where a tool's result can still do without it. */
+static gloam_status add_image(translation *t, const json_t *part, json_t *source,
+                              gloam_error *error) {
+    enum { MARK_DIGITS = 32 };
+    const text_view data = view_of_json(source);
+    /* Base64 can be cut after a multiple of four digits. */
+    const size_t n_header = view_starts_with(data, view_of("data:")) ? view_find(data, ",") + 1 : 0;
+    buffer start = {0};
+    data_url_decode(&start, &(text_view){0},
+                    (text_view){data.bytes, MIN(data.length, n_header + MARK_DIGITS)});
+    const gloam_status status =
+        bitmap_refuse_other_formats((const uint8_t *)start.data, start.length, error);
+    buffer_free(&start);
+    TRY(status);
+    return translation_add_image(t, member_of(part, "type"), source, error);
+}
+
 /* Each API keeps the data under a name of its own, and MCP tools under another. It is checked once
  * the model is known. */
 static gloam_status read_image(translation *t, json_t *part, gloam_error *error) {
@@ -64,7 +82,7 @@ static gloam_status read_image(translation *t, json_t *part, gloam_error *error)
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (member_of(source, keys[i]))
             source = member_of(source, keys[i]);
-    return translation_add_image(t, member_of(part, "type"), source, error);
+    return add_image(t, part, source, error);
 }
 
 gloam_status content_read_encrypted(translation *t, json_t *holder, gloam_error *error) {
@@ -186,7 +204,7 @@ static gloam_status read_file(translation *t, json_t *part, gloam_error *error) 
     const text_view start = view_of_json(data);
     if (view_starts_with(start, view_of("data:image/")) &&
         !view_starts_with(start, view_of("data:image/svg")))
-        return translation_add_image(t, member_of(part, "type"), data, error);
+        return add_image(t, part, data, error);
     return name_in_error(read_encoded(t, file, data, view_of(""), error), part, error);
 }
 

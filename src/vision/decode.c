@@ -1,6 +1,7 @@
 /* From a file of any format to an upright, opaque bitmap. */
 #include <string.h>
 
+#include "base/sizes.h"
 #include "vision/decoders.h"
 
 /* ---- EXIF ---- */
@@ -78,6 +79,22 @@ static bool has_mark(const uint8_t *file, size_t size, size_t at, const char *ma
     return size >= at + strlen(mark) && memcmp(file + at, mark, strlen(mark)) == 0;
 }
 
+gloam_status bitmap_refuse_other_formats(const uint8_t *file, size_t size, gloam_error *error) {
+    static const struct {
+        size_t at;
+        const char *mark, *name;
+    } formats[] = {
+        {0, "GIF8", "a GIF"},       {4, "ftyp", "a HEIC or AVIF"}, {0, "BM", "a BMP"},
+        {0, "II*", "a TIFF"},       {0, "MM", "a TIFF"},           {4, "JXL ", "a JPEG XL"},
+        {0, "\xFF\n", "a JPEG XL"}, {4, "jP  ", "a JPEG 2000"},    {0, "<svg", "an SVG"},
+        {0, "<?xml", "an SVG"},     {0, "%PDF", "a PDF"}};
+    for (size_t i = 0; i < COUNT_OF(formats); i++)
+        if (has_mark(file, size, formats[i].at, formats[i].mark))
+            return FAIL(error, GLOAM_ERROR_INPUT, "the image is %s file; use PNG, JPEG or WebP",
+                        formats[i].name);
+    return GLOAM_OK;
+}
+
 /* A file's first bytes decide, since clients often state the wrong media type. */
 static gloam_status find_decoder(image_decoder **decode, const uint8_t *file, size_t size,
                                  gloam_error *error) {
@@ -87,11 +104,9 @@ static gloam_status find_decoder(image_decoder **decode, const uint8_t *file, si
                                                         : NULL;
     if (*decode)
         return GLOAM_OK;
+    TRY(bitmap_refuse_other_formats(file, size, error));
     return FAIL(error, GLOAM_ERROR_INPUT, "the image is %s; use PNG, JPEG or WebP",
-                size == 0                         ? "empty"
-                : has_mark(file, size, 0, "GIF8") ? "a GIF file"
-                : has_mark(file, size, 4, "ftyp") ? "a HEIC or AVIF file"
-                                                  : "in an unknown format");
+                size == 0 ? "empty" : "in an unknown format");
 }
 
 gloam_status bitmap_decode(bitmap *self, const uint8_t *file, size_t size, gloam_error *error) {

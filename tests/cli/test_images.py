@@ -175,7 +175,7 @@ def test_a_bad_image_is_refused(server):
     cases = [
         *[(url_of(saved(picture(1), kind)[:700]), "damaged") for kind in ("png", "jpeg", "webp")],
         (url_of(huge_png()), "9000 x 9000 pixels, and the limit is 67108864"),
-        (url_of(saved(picture(1), "gif")), "a GIF file"),
+        (url_of(b"no picture"), "unknown format"),
         ("data:image/png;base64,", "empty"),
         ("data:image/png;base64,$$", "not base64"),
         (f"{server.url}/page/icon.svg", "fetches no URL"),
@@ -188,6 +188,17 @@ def test_a_bad_image_is_refused(server):
     many = {"messages": [user(30 * [part(saved(picture(1)))])]}
     assert "only its first images" in server.fetch(CHAT, many, status=400)
     assert "/page/icon.svg" not in server.log()
+
+
+@pytest.mark.parametrize("kind", ["gif", "bmp", "tiff"])
+def test_another_format_is_refused_except_in_a_result(server, kind):
+    content, words = [part(saved(picture(1), kind)), part(PADDED.read_bytes())], kind.upper()
+    assert words in server.fetch(CHAT, {"messages": [user(content)]}, status=400)
+    result = {"messages": [{"role": "tool", "content": content}], "max_tokens": 1}
+    headers = server.send(CHAT, result).getresponse().headers
+    assert headers["X-Gloam-Left-Out"] == "tool_result.image_url"
+    text = server.json("/detokenize", server.json("/tokenize", result))["content"]
+    assert f"left out: the image is a {words} file" in text and text.count("<|image|>") == 24
 
 
 def test_a_model_without_vision_refuses_an_image(gloam, path, tmp_path):
