@@ -320,6 +320,16 @@ static bool chunk_is_too_long(const fitting *f) {
                                 left_after(&plan->memory, plan->weight_bytes) / 4;
 }
 
+/* A large card reads a long prompt about 5 % faster in chunks of twice the usual length. Back ends
+ * whose allocations are limited keep the usual one. */
+static bool affords_longer_chunk(const fitting *f) {
+    const engine_plan *plan = f->placement->plan;
+    const backend *device = f->placement->backend;
+    return !f->options->chunk_rows && !device->host_memory && !device->max_buffer_bytes &&
+           !device->most_allocation_bytes && plan->n_stages == 1 &&
+           has_room(f, 16 * (plan->activation_bytes + plan->scratch_bytes));
+}
+
 /* Adds the memory that is left to the pool of pages. The host's memory also serves other programs,
  * so there the pool gets only a quarter of it. */
 static void grow_pool(placement *self) {
@@ -366,6 +376,8 @@ static gloam_status fit_back_end(fitting *f, gloam_error *error) {
     }
     split_close(&self->split);
     keep_experts(self, plan->n_routed_experts);
+    if (affords_longer_chunk(f))
+        TRY(size_for_context(self, plan->context, 2 * f->chunk_rows, error));
     if (self->pool_tokens == POOL_AUTO)
         grow_pool(self);
     return GLOAM_OK;

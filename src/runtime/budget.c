@@ -35,13 +35,19 @@ double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_pref
         return is_measured ? fmax(2 * least_work, FIRST_TOKEN_SECONDS / self->seconds_per_work)
                            : INFINITY;
     /* When more requests wait for a first token than for a further one, they get more time. */
-    self->allowed_seconds = fmax(fmin(MOST_STEPS * self->decode_seconds, UNNOTICED_SECONDS),
-                                 LEAST_STEPS * self->decode_seconds) *
-                            fmax((double)n_prefills / n_decoding, 1);
+    const double n_steps = MOST_STEPS * fmax((double)n_prefills / n_decoding, 1);
+    self->allowed_seconds = fmax(fmin(n_steps * self->decode_seconds, UNNOTICED_SECONDS),
+                                 LEAST_STEPS * self->decode_seconds);
     if (!knows_decode_time(self, n_decoding) || self->n_mixed_batches >= MAX_MIXED_BATCHES ||
         self->debt_seconds > self->allowed_seconds)
         return 0;
     return is_measured ? self->allowed_seconds / self->seconds_per_work : FIRST_WORK;
+}
+
+double budget_grant(prefill_budget *self, double seconds) {
+    self->allowed_seconds = seconds;
+    self->debt_seconds = 0;
+    return seconds / self->seconds_per_work;
 }
 
 double budget_expected_seconds(const prefill_budget *self, int32_t n_decoding, double work) {

@@ -28,6 +28,10 @@ int32_t budget_rows(const prefill_budget *, int32_t first_position, double work)
 double budget_allowance(prefill_budget *, int32_t n_decoding, int32_t n_prefills,
                         double least_work);
 
+/* Allows the next batch that much time instead, and returns its work. Prefill must have been timed.
+ */
+double budget_grant(prefill_budget *, double seconds);
+
 /* About the least time that such a batch takes, or 0 if that is not known. */
 double budget_expected_seconds(const prefill_budget *, int32_t n_decoding, double work);
 

@@ -11,8 +11,18 @@ static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits fo
 /* A smaller chunk would take about as long as one of this much work. */
 static const double LEAST_CHUNK_WORK = 32;
 
-/* A request waits at most this long for its burst, and for no prompt over twice its own work. */
+/* No batch on a GPU is meant to take longer than this, unless a usual chunk does. */
+static const double LONGEST_BATCH_SECONDS = 0.45;
+
+/* A request belongs to a burst for its first few tokens, if the other prompts have at most twice
+ * its work and will all be read this soon after its first token. */
 static const double BURST_SECONDS = 2, BURST_WORK_RATIO = 2;
+enum { BURST_TOKENS = 16 };
+
+/* A new prompt whose chunk will stall those who decode first waits for this share of that time. */
+static const double GATHER_SHARE = 1.0 / 3;
+
+enum { MOST_REPAYING_ROWS = 1024 };
 
 /* A GPU's linear attention takes this many positions at a time, and other cuts change its bits. */
 enum { STATE_ALIGNMENT = 16 };
@@ -33,6 +43,7 @@ gloam_status prefill_open(prefill_planner *self, const model_config *config, eng
     *self = (prefill_planner){.plan = plan,
                               .prefixes = prefixes,
                               .is_on_host = engine_backend(eng)->host_memory,
+                              .usual_rows = engine_backend(eng)->prefill_rows,
                               .budget.doubling_depth = doubling_depth(config),
                               .prompts = calloc(plan->n_sequences, sizeof(slot *))};
     self->alignment = !self->is_on_host && cache_has_states(engine_cache(eng)) &&
@@ -82,41 +93,11 @@ void prefill_restore_all(prefill_planner *self) {
     }
 }
 
-/* ---- Bursts ---- */
+/* ---- Chunks ---- */
 
 static double work_left(const prefill_planner *self, const slot *prompt) {
     return budget_work(&self->budget, prompt->sequence->started_length, slot_n_rows_left(prompt));
 }
-
-static bool has_only_first_token(const slot *decode) {
-    return decode->request->n_generated == 1;
-}
-
-/* Beside so much prefill, a request would get only a token for each chunk. It would also make the
- * chunks smaller, which delays the first tokens of all the others. */
-int32_t prefill_hold_burst(const prefill_planner *self, slot *const *decodes, int32_t n_decodes) {
-    int32_t n_streaming = 0, n_held = 0;
-    for (int32_t i = 0; i < n_decodes; i++)
-        n_streaming += !has_only_first_token(decodes[i]);
-    if (n_streaming >= self->n_prompts)
-        return 0;
-    double total_work = 0, most_work = 0;
-    for (int32_t i = 0; i < self->n_prompts; i++) {
-        total_work += work_left(self, self->prompts[i]);
-        most_work = fmax(most_work, work_left(self, self->prompts[i]));
-    }
-    const double end = clock_seconds() + total_work * self->budget.seconds_per_work;
-    for (int32_t i = 0; i < n_decodes; i++) {
-        slot *decode = decodes[i];
-        decode->is_held = has_only_first_token(decode) &&
-                          most_work <= BURST_WORK_RATIO * decode->prefill_work &&
-                          end <= decode->request->first_token_at + BURST_SECONDS;
-        n_held += decode->is_held;
-    }
-    return n_held;
-}
-
-/* ---- Chunks ---- */
 
 static int by_rows_left(const void *a, const void *b) {
     const slot *first = *(slot *const *)a, *second = *(slot *const *)b;
@@ -145,13 +126,25 @@ static bool awaits_shared_page(const prefill_planner *self, const slot *prompt) 
 typedef struct {
     int32_t n_rows;
     double work;
+    bool is_beside_streams; /* Requests decode in the batch, and its time is limited for them. */
 } prefill_room;
 
 /* A GPU may expand all of a prompt's cache for each chunk. Deep in a prompt, only a chunk of this
  * many rows repays that. */
 static int32_t least_chunk_rows(const prefill_planner *self, const slot *prompt) {
-    const int32_t repaying = MIN(prompt->sequence->started_length / 16, self->plan->chunk_rows / 4);
+    const int32_t repaying = MIN(prompt->sequence->started_length / 16,
+                                 MIN(self->plan->chunk_rows / 4, MOST_REPAYING_ROWS));
     return self->is_on_host || repaying < LEAST_CHUNK_WORK ? 1 : repaying;
+}
+
+/* Agents that finish their turns a few steps apart would each stall the last tokens of the others.
+ * After a short wait those have finished too, and the new prompts are read as one burst. */
+static bool awaits_others(const prefill_planner *self, const prefill_room *room, const slot *prompt,
+                          int32_t n_rows) {
+    const double work = budget_work(&self->budget, prompt->sequence->started_length, n_rows);
+    const double seconds = GATHER_SHARE * work * self->budget.seconds_per_work;
+    return room->is_beside_streams && work > room->work &&
+           clock_seconds() < prompt->request->started_at + seconds;
 }
 
 /* Such a chunk also takes a remainder that would not repay another. It is not cut short to fill up
@@ -161,8 +154,9 @@ static int32_t fit_deep_chunk(const prefill_planner *self, const prefill_room *r
     const int32_t n_least = least_chunk_rows(self, prompt), n_left = slot_n_rows_left(prompt);
     if (room->n_rows < self->plan->chunk_rows)
         return n_left <= MIN(n_timely, room->n_rows) ? n_left : 0;
-    const int32_t n_rows = MAX(n_timely, n_least);
-    return MIN(n_left - n_rows < n_least ? n_left : n_rows, room->n_rows);
+    const int32_t n_wanted = MAX(n_timely, n_least);
+    const int32_t n_rows = MIN(n_left - n_wanted < n_least ? n_left : n_wanted, room->n_rows);
+    return awaits_others(self, room, prompt, n_rows) ? 0 : n_rows;
 }
 
 /* Gives a prompt up to that share of the room, on top of any rows that it has. */
@@ -184,28 +178,63 @@ static void give_rows(prefill_planner *self, prefill_room *room, slot *prompt, d
                                : MIN(MIN(slot_n_rows_left(prompt) - prompt->chunk_rows, n_timely),
                                      MAX((int32_t)(share * room->n_rows), 1));
     prompt->chunk_rows += n_rows;
-    room->n_rows = self->plan->shares_chunks ? room->n_rows - n_rows : 0;
+    room->n_rows = self->plan->shares_chunks || n_rows == 0 ? room->n_rows - n_rows : 0;
     room->work -= budget_work(&self->budget, first, n_rows);
 }
 
-/* While nobody decodes, a prompt gets whole chunks. On a CPU, a whole chunk deep in a prompt would
- * keep a new request waiting for minutes, and gains nothing unless weights are read from the disk.
- */
-static double most_lone_work(const prefill_planner *self) {
+/* ---- A batch's time ---- */
+
+/* While nobody decodes, a new request still has to wait for the running chunk, which deep in a
+ * prompt could take minutes on a CPU. Only weights that are brought in for each chunk, or a
+ * pipeline, make whole chunks worth that. */
+static double most_lone_work(const prefill_planner *self, const slot *prompt) {
     const engine_plan *plan = self->plan;
-    const bool is_bounded = self->is_on_host && plan->n_sequences > 1 && plan->n_stages == 1 &&
-                            plan->held_bytes >= plan->mapped_bytes;
-    return is_bounded ? plan->chunk_rows : (double)INFINITY;
+    const bool holds_weights = self->is_on_host
+                                   ? plan->held_bytes >= plan->mapped_bytes
+                                   : plan->n_resident_experts == plan->n_routed_experts;
+    if (plan->n_sequences == 1 || plan->n_stages > 1 || !holds_weights)
+        return INFINITY;
+    if (self->is_on_host)
+        return plan->chunk_rows;
+    return fmax(budget_work(&self->budget, prompt->sequence->started_length, self->usual_rows),
+                LONGEST_BATCH_SECONDS / self->budget.seconds_per_work);
+}
+
+/* Deep prompts cannot be read in pauses that nobody notices. So if all who decode have only just
+ * come with the same burst, a few long batches serve them better than many that are shorter. */
+static bool is_burst(const prefill_planner *self, slot *const *decodes, int32_t n_decodes) {
+    double total_work = 0, most_work = 0;
+    for (int32_t i = 0; i < self->n_prompts; i++) {
+        total_work += work_left(self, self->prompts[i]);
+        most_work = fmax(most_work, work_left(self, self->prompts[i]));
+    }
+    const double end = clock_seconds() + total_work * self->budget.seconds_per_work;
+    for (int32_t i = 0; i < n_decodes; i++)
+        if (decodes[i]->request->n_generated > BURST_TOKENS ||
+            most_work > BURST_WORK_RATIO * decodes[i]->prefill_work ||
+            end > decodes[i]->request->first_token_at + BURST_SECONDS)
+            return false;
+    return n_decodes > 0 && least_chunk_rows(self, self->prompts[0]) > 1;
+}
+
+/* The shortest prompt is listed first. */
+static prefill_room find_room(prefill_planner *self, slot *const *decodes, int32_t n_decodes) {
+    const int32_t n_rows = self->plan->chunk_rows;
+    if (is_burst(self, decodes, n_decodes))
+        return (prefill_room){n_rows, budget_grant(&self->budget, LONGEST_BATCH_SECONDS), false};
+    const slot *shortest = self->prompts[0];
+    const double most_work = most_lone_work(self, shortest);
+    const double work = budget_allowance(&self->budget, n_decodes, self->n_prompts,
+                                         fmin(work_left(self, shortest), most_work));
+    return (prefill_room){n_rows, self->is_on_host ? work : fmin(work, most_work), n_decodes > 0};
 }
 
 /* The oldest prompt is sure of half of the room, or of every second batch, so none starves. The
  * rest goes to the shortest first, which keeps the mean wait for a first token low. */
-void prefill_choose(prefill_planner *self, int32_t n_decoding) {
+void prefill_choose(prefill_planner *self, slot *const *decodes, int32_t n_decodes) {
     slot *oldest = self->prompts[0];
     qsort(self->prompts, self->n_prompts, sizeof(slot *), by_rows_left);
-    const double least_work = fmin(work_left(self, self->prompts[0]), most_lone_work(self));
-    prefill_room room = {self->plan->chunk_rows,
-                         budget_allowance(&self->budget, n_decoding, self->n_prompts, least_work)};
+    prefill_room room = find_room(self, decodes, n_decodes);
     if (room.work == 0)
         return;
     self->favours_oldest = !self->favours_oldest;

@@ -10,7 +10,8 @@ typedef struct {
     const engine_plan *plan;
     prefix_cache *prefixes;
     bool is_on_host;
-    int32_t alignment; /* A chunk that is cut for time or room ends at a multiple of this. */
+    int32_t usual_rows; /* The chunk that suits the back end. The plan's may be longer. */
+    int32_t alignment;  /* A chunk that is cut for time or room ends at a multiple of this. */
     prefill_budget budget;
     bool favours_oldest; /* It alternates, for batches that can hold only one prompt. */
     size_t n_cached;     /* Prompt tokens that have been restored so far. */
@@ -32,12 +33,7 @@ void prefill_restore(prefill_planner *, slot *, double deadline);
 /* Does that for all listed prompts, in a short time. This comes first for each batch. */
 void prefill_restore_all(prefill_planner *);
 
-/* Prompts that arrive together are read together, and then decode together. So this holds those of
- * the `decodes` that have only their first token, if the listed prompts are like theirs and will
- * soon be read. Returns how many it holds. */
-int32_t prefill_hold_burst(const prefill_planner *, slot *const *decodes, int32_t n_decodes);
-
-/* Sets the chunk_rows of the listed prompts, for a batch in which that many requests decode. */
-void prefill_choose(prefill_planner *, int32_t n_decoding);
+/* Sets the chunk_rows of the listed prompts, for a batch in which those slots decode. */
+void prefill_choose(prefill_planner *, slot *const *decodes, int32_t n_decodes);
 
 #endif

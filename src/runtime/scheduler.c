@@ -387,8 +387,8 @@ static int32_t list_waiting_decodes(scheduler *self) {
     int32_t n_listed = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
-        if (is_live(running) && running->is_decoding && !running->is_held &&
-            !running->has_had_turn && !sequence_is_started(running->sequence))
+        if (is_live(running) && running->is_decoding && !running->has_had_turn &&
+            !sequence_is_started(running->sequence))
             self->decodes[n_listed++] = running;
     }
     qsort(self->decodes, n_listed, sizeof(slot *), by_page_table);
@@ -447,7 +447,6 @@ bool scheduler_start_batch(scheduler *self) {
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
         running->chunk_rows = 0;
-        running->is_held = false;
         if (!is_live(running))
             continue;
         n_live++;
@@ -461,8 +460,7 @@ bool scheduler_start_batch(scheduler *self) {
     if (prefill->n_prompts > 0) {
         scheduler_wake_callers(self); /* Prefill can take long even to start. */
         prefill_restore_all(prefill);
-        self->n_decoding -= prefill_hold_burst(prefill, self->decodes, self->n_decoding);
-        prefill_choose(prefill, self->n_decoding);
+        prefill_choose(prefill, self->decodes, self->n_decoding);
     }
     make_room(self);
     self->started_at = clock_seconds();

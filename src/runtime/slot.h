@@ -12,7 +12,6 @@ typedef struct {
     int32_t chunk_rows;             /* The prefill that it has been given for each new batch. */
     double prefill_work;            /* What it has computed of its prompt, as in budget.h. */
     bool is_decoding;  /* The sequence holds all of the request's tokens but the newest. */
-    bool is_held;      /* It could decode, but waits for the prompts that came with it. */
     bool has_had_turn; /* It has decoded in this turn, when not all that decode fit one batch. */
     bool is_restored;  /* It has all that the prefix cache had for it when it was last asked. */
     bool is_sampling;  /* Its sampler has the request, so it is in no batch. */

@@ -349,24 +349,37 @@ static void a_crowded_pool_changes_no_answer(void **state) {
     assert_true(n_preempted > 0);
 }
 
-/* Whether a request that has read 100 rows waits for two prompts that are like it, or longer. */
-static bool is_held(int32_t n_generated, int32_t n_rows, double seconds_per_row) {
-    runtime_request done = {.n_generated = n_generated, .first_token_at = clock_seconds()};
-    runtime_request waiting = {.tokens.count = n_rows};
-    slot decode = {.request = &done, .prefill_work = 100};
-    slot prompt = {&(sequence){0}, .request = &waiting};
-    const prefill_planner planner = {.budget = {1e9, .seconds_per_work = seconds_per_row},
-                                     .prompts = (slot *[]){&prompt, &prompt},
-                                     .n_prompts = 2};
-    return prefill_hold_burst(&planner, &(slot *){&decode}, 1) == 1 && decode.is_held;
+/* The rows that a GPU's batch gives three prompts of 1,000 rows at that depth, beside one request.
+ * A row takes 0.1 ms, and a decode step 5 ms. */
+static int32_t rows_beside(int32_t n_generated, double own_work, int32_t depth, double waited) {
+    runtime_request decoding = {.n_generated = n_generated,
+                                .first_token_at = clock_seconds() + 1e3};
+    runtime_request waiting = {.tokens.count = depth + 1000,
+                               .started_at = clock_seconds() - waited};
+    /* A sequence that has started rows is not looked up in the prefix cache. */
+    slot prompts[3], decode = {.request = &decoding, .prefill_work = own_work};
+    sequence seq = {.started_length = depth};
+    for (int i = 0; i < 3; i++)
+        prompts[i] = (slot){&seq, &waiting, .is_restored = true};
+    const engine_plan plan = {.n_sequences = 8, .chunk_rows = 8192, .shares_chunks = true};
+    prefill_planner planner = {
+        &plan,
+        .usual_rows = 4096,
+        .alignment = 1,
+        .budget = {1e9, .seconds_per_work = 1e-4, .decode_seconds = 0.005, .n_decoding = 1},
+        .prompts = (slot *[]){&prompts[0], &prompts[1], &prompts[2]},
+        .n_prompts = 3};
+    prefill_choose(&planner, &(slot *){&decode}, 1);
+    return prompts[0].chunk_rows + prompts[1].chunk_rows + prompts[2].chunk_rows;
 }
 
-static void only_a_request_that_has_just_begun_waits_and_only_for_a_short_burst(void **state) {
+static void only_a_burst_of_deep_prompts_gets_long_batches(void **state) {
     (void)state;
-    assert_true(is_held(1, 150, 0));
-    assert_false(is_held(2, 150, 0));
-    assert_false(is_held(1, 250, 0));
-    assert_false(is_held(1, 150, 0.01));
+    assert_int_equal(rows_beside(1, 1000, 20000, 1), 3000);
+    assert_int_equal(rows_beside(100, 1000, 20000, 1), 1000); /* The request has been streaming. */
+    assert_int_equal(rows_beside(1, 100, 20000, 1), 1000);    /* Its prompt was much shorter. */
+    assert_int_equal(rows_beside(1, 1000, 64, 1), 350);       /* Short chunks cost little more. */
+    assert_int_equal(rows_beside(100, 1000, 20000, -1e3), 0); /* The prompts have only just come. */
 }
 
 /* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
@@ -419,7 +432,7 @@ int main(void) {
         cmocka_unit_test(requests_that_share_a_start_share_the_pool_and_sit_together),
         cmocka_unit_test(a_stalled_sampler_holds_up_nobody_and_changes_nothing),
         scratch_test(pages_that_are_saved_beside_batches_can_be_restored),
-        cmocka_unit_test(only_a_request_that_has_just_begun_waits_and_only_for_a_short_burst),
+        cmocka_unit_test(only_a_burst_of_deep_prompts_gets_long_batches),
         cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches),
         cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
     };
