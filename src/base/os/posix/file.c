@@ -4,30 +4,15 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/os/native.h"
 #include "base/os/posix/descriptor.h"
 #include "base/sizes.h"
 
 enum { MAX_TRANSFER_BYTES = 1 << 30 }; /* macOS refuses 2 GiB in one call. */
 
-struct os_file {
-    int descriptor, flags;
-    buffer partial_path; /* Empty unless this is a replacement that awaits its commit. */
-    char path[];
-};
-
 gloam_status os_open_stream(FILE **stream, const char *path, gloam_error *error) {
     *stream = fopen(path, "rbe");
     return *stream ? GLOAM_OK : FAIL_ERRNO(error, "open", path);
-}
-
-static os_file *allocate_file(const char *path, int flags) {
-    const size_t path_bytes = strlen(path) + 1;
-    os_file *file = malloc(sizeof *file + path_bytes);
-    if (file) {
-        *file = (os_file){.descriptor = -1, .flags = flags};
-        memcpy(file->path, path, path_bytes);
-    }
-    return file;
 }
 
 /* Without O_NONBLOCK, opening a named pipe would wait for its other end. */
@@ -37,31 +22,20 @@ static int open_descriptor(const char *path, int mode, int flags) {
                 is_private ? 0600 : 0666);
 }
 
-static gloam_status close_on_failure(os_file **file, gloam_status status) {
-    if (status != GLOAM_OK) {
-        os_file_close(*file);
-        *file = NULL;
-    }
-    return status;
-}
-
-gloam_status os_file_open(os_file **opened, const char *path, int flags, gloam_error *error) {
-    os_file *file = *opened = allocate_file(path, flags);
-    if (!file)
-        return FAIL_MEMORY(error);
-    file->descriptor = open_descriptor(path, flags & OS_WRITE ? O_RDWR | O_CREAT : O_RDONLY, flags);
-    if (file->descriptor >= 0)
-        return GLOAM_OK;
-    return close_on_failure(opened, FAIL_ERRNO(error, flags & OS_WRITE ? "write" : "open", path));
+gloam_status native_open(os_file *file, gloam_error *error) {
+    const bool writes = file->flags & OS_WRITE;
+    file->descriptor =
+        open_descriptor(file->path, writes ? O_RDWR | O_CREAT : O_RDONLY, file->flags);
+    return file->descriptor >= 0 ? GLOAM_OK
+                                 : FAIL_ERRNO(error, writes ? "write" : "open", file->path);
 }
 
 void os_file_close(os_file *file) {
     if (!file)
         return;
-    if (file->descriptor >= 0 && file->partial_path.length > 0)
+    if (file->partial_path.length > 0)
         unlink(file->partial_path.data);
-    if (file->descriptor >= 0)
-        close(file->descriptor);
+    close(file->descriptor);
     buffer_free(&file->partial_path);
     free(file);
 }
@@ -126,7 +100,7 @@ static bool has_name(const os_file *file, const char *path) {
 
 /* A writer holds the lock of its partial file, so one that is not locked was left by a process that
  * died. Only the holder of the lock renames or removes the file. */
-static gloam_status create_partial(os_file *file, gloam_error *error) {
+gloam_status native_create_partial(os_file *file, gloam_error *error) {
     const char *partial = file->partial_path.data;
     for (;;) {
         file->descriptor = open_descriptor(partial, O_RDWR | O_CREAT | O_EXCL, file->flags);
@@ -148,19 +122,8 @@ static gloam_status create_partial(os_file *file, gloam_error *error) {
                 status = FAIL_ERRNO(error, "remove", partial);
         }
         close(file->descriptor);
-        file->descriptor = -1;
         TRY(status);
     }
-}
-
-gloam_status os_replacement_open(os_file **opened, const char *path, int flags,
-                                 gloam_error *error) {
-    os_file *file = *opened = allocate_file(path, flags);
-    if (!file)
-        return FAIL_MEMORY(error);
-    buffer_format(&file->partial_path, "%s" OS_PARTIAL_SUFFIX, path);
-    return close_on_failure(opened, file->partial_path.failed ? FAIL_MEMORY(error)
-                                                              : create_partial(file, error));
 }
 
 gloam_status os_replacement_commit(os_file *file, gloam_error *error) {

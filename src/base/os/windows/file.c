@@ -2,9 +2,9 @@
 #include <fcntl.h>
 #include <io.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/os/clock.h"
+#include "base/os/native.h"
 #include "base/os/windows/privacy.h"
 #include "base/sizes.h"
 
@@ -14,13 +14,6 @@ static const double RETRY_SECONDS = 0.01;
 
 /* A lock keeps others from reading its range, so it lies past the end of any file. */
 static const uint64_t LOCKED_OFFSET = 1ULL << 62;
-
-struct os_file {
-    HANDLE handle;
-    int flags;
-    buffer partial_path; /* Empty unless this is a replacement that awaits its commit. */
-    char path[];
-};
 
 gloam_status os_open_stream(FILE **stream, const char *path, gloam_error *error) {
     *stream = NULL;
@@ -37,34 +30,13 @@ gloam_status os_open_stream(FILE **stream, const char *path, gloam_error *error)
     return *stream ? GLOAM_OK : FAIL(error, GLOAM_ERROR_IO, "cannot open %s: too many files", path);
 }
 
-static os_file *allocate_file(const char *path, int flags) {
-    const size_t path_bytes = strlen(path) + 1;
-    os_file *file = malloc(sizeof *file + path_bytes);
-    if (file) {
-        *file = (os_file){.handle = INVALID_HANDLE_VALUE, .flags = flags};
-        memcpy(file->path, path, path_bytes);
-    }
-    return file;
-}
-
-static gloam_status close_on_failure(os_file **file, gloam_status status) {
-    if (status != GLOAM_OK) {
-        os_file_close(*file);
-        *file = NULL;
-    }
-    return status;
-}
-
-gloam_status os_file_open(os_file **opened, const char *path, int flags, gloam_error *error) {
-    os_file *file = *opened = allocate_file(path, flags);
-    if (!file)
-        return FAIL_MEMORY(error);
-    const bool writes = flags & OS_WRITE;
-    file->handle = create_file(path, GENERIC_READ | (writes ? GENERIC_WRITE : 0), SHARE_ALL,
-                               writes ? OPEN_ALWAYS : OPEN_EXISTING, flags);
-    if (file->handle != INVALID_HANDLE_VALUE)
-        return GLOAM_OK;
-    return close_on_failure(opened, fail_with_last_error(error, writes ? "write" : "open", path));
+gloam_status native_open(os_file *file, gloam_error *error) {
+    const bool writes = file->flags & OS_WRITE;
+    file->handle = create_file(file->path, GENERIC_READ | (writes ? GENERIC_WRITE : 0), SHARE_ALL,
+                               writes ? OPEN_ALWAYS : OPEN_EXISTING, file->flags);
+    return file->handle != INVALID_HANDLE_VALUE
+               ? GLOAM_OK
+               : fail_with_last_error(error, writes ? "write" : "open", file->path);
 }
 
 static bool delete_at_close(HANDLE file) {
@@ -75,7 +47,7 @@ static bool delete_at_close(HANDLE file) {
 void os_file_close(os_file *file) {
     if (!file)
         return;
-    if (file->handle != INVALID_HANDLE_VALUE && file->partial_path.length > 0)
+    if (file->partial_path.length > 0)
         delete_at_close(file->handle);
     if (file->handle != INVALID_HANDLE_VALUE)
         CloseHandle(file->handle);
@@ -150,7 +122,7 @@ static HANDLE open_partial(const os_file *file, DWORD disposition) {
 
 /* A writer lets nobody else write its partial file, so one that opens was left by a process that
  * died. Access is refused for a moment while another writer deletes such a file. */
-static gloam_status create_partial(os_file *file, gloam_error *error) {
+gloam_status native_create_partial(os_file *file, gloam_error *error) {
     for (int n_refusals = 0;;) {
         file->handle = open_partial(file, CREATE_NEW);
         if (file->handle != INVALID_HANDLE_VALUE)
@@ -173,16 +145,6 @@ static gloam_status create_partial(os_file *file, gloam_error *error) {
         }
         clock_sleep(RETRY_SECONDS);
     }
-}
-
-gloam_status os_replacement_open(os_file **opened, const char *path, int flags,
-                                 gloam_error *error) {
-    os_file *file = *opened = allocate_file(path, flags);
-    if (!file)
-        return FAIL_MEMORY(error);
-    buffer_format(&file->partial_path, "%s" OS_PARTIAL_SUFFIX, path);
-    return close_on_failure(opened, file->partial_path.failed ? FAIL_MEMORY(error)
-                                                              : create_partial(file, error));
 }
 
 gloam_status os_replacement_commit(os_file *file, gloam_error *error) {

@@ -1,35 +1,30 @@
 /* Windows lets no program write to a file while it is mapped here. A disk can still fail or be
  * unplugged, and another machine can change a file that it shares. */
-#include "base/os/mapping.h"
-
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
 
+#include "base/os/native.h"
 #include "base/os/windows/system.h"
 
-typedef struct mapping_watch {
+struct native_view {
     HANDLE file;
     const uint8_t *bytes;
     size_t size;
-    uint8_t *header;
     atomic_bool is_lost; /* A read has failed, and reserved addresses have replaced the view. */
-    _Atomic(const char *) fault; /* What happened to the file, once a check has failed. */
-    LIST_ENTRY(mapping_watch) link;
-    char path[];
-} mapping_watch;
+    LIST_ENTRY(native_view) link;
+};
 
-static LIST_HEAD(, mapping_watch) views;
+static LIST_HEAD(, native_view) views;
 static SRWLOCK lock = SRWLOCK_INIT; /* Of `views` and `handler`. */
 static void *handler;
 
 /* Pages of zeros are committed one by one, since a whole model's could exceed the memory. */
-static bool absorb(mapping_watch *watch, void *address) {
-    if (!watch->is_lost) {
-        watch->is_lost = true;
-        UnmapViewOfFile(watch->bytes);
-        VirtualAlloc((void *)watch->bytes, watch->size, MEM_RESERVE, PAGE_READONLY);
+static bool absorb(native_view *view, void *address) {
+    if (!view->is_lost) {
+        view->is_lost = true;
+        UnmapViewOfFile(view->bytes);
+        VirtualAlloc((void *)view->bytes, view->size, MEM_RESERVE, PAGE_READONLY);
     }
     return VirtualAlloc(address, 1, MEM_COMMIT, PAGE_READONLY) != NULL;
 }
@@ -43,114 +38,78 @@ static LONG CALLBACK handle_exception(EXCEPTION_POINTERS *exception) {
     const uintptr_t address = record->ExceptionInformation[1];
     bool is_absorbed = false;
     AcquireSRWLockExclusive(&lock);
-    for (mapping_watch *watch = LIST_FIRST(&views); watch; watch = LIST_NEXT(watch, link))
-        if (address - (uintptr_t)watch->bytes < watch->size)
-            is_absorbed = absorb(watch, (void *)address);
+    for (native_view *view = LIST_FIRST(&views); view; view = LIST_NEXT(view, link))
+        if (address - (uintptr_t)view->bytes < view->size)
+            is_absorbed = absorb(view, (void *)address);
     ReleaseSRWLockExclusive(&lock);
     return is_absorbed ? EXCEPTION_CONTINUE_EXECUTION : EXCEPTION_CONTINUE_SEARCH;
 }
 
-static void guard(mapping_watch *watch) {
+static void guard(native_view *view) {
     AcquireSRWLockExclusive(&lock);
     if (LIST_EMPTY(&views))
         handler = AddVectoredExceptionHandler(TRUE, handle_exception);
-    LIST_INSERT_HEAD(&views, watch, link);
+    LIST_INSERT_HEAD(&views, view, link);
     ReleaseSRWLockExclusive(&lock);
 }
 
-static void release(mapping_watch *watch) {
+static void release(native_view *view) {
     AcquireSRWLockExclusive(&lock);
-    LIST_REMOVE(watch, link);
+    LIST_REMOVE(view, link);
     if (LIST_EMPTY(&views) && handler)
         RemoveVectoredExceptionHandler(handler);
     ReleaseSRWLockExclusive(&lock);
-    if (watch->is_lost)
-        VirtualFree((void *)watch->bytes, 0, MEM_RELEASE);
+    if (view->is_lost)
+        VirtualFree((void *)view->bytes, 0, MEM_RELEASE);
     else
-        UnmapViewOfFile(watch->bytes);
+        UnmapViewOfFile(view->bytes);
 }
 
-static gloam_status map(mapped_file *file, mapping_watch *watch, gloam_error *error) {
-    watch->file = CreateFileW(native_path_of(watch->path).text, GENERIC_READ,
-                              FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
-                              FILE_FLAG_BACKUP_SEMANTICS, NULL);
-    if (watch->file == INVALID_HANDLE_VALUE)
-        return fail_with_last_error(error, "open", watch->path);
-    file->info = file_info_of(watch->file);
+gloam_status native_map(native_view **made, mapped_file *file, const char *path,
+                        gloam_error *error) {
+    native_view *view = *made = calloc(1, sizeof *view);
+    if (!view)
+        return FAIL_MEMORY(error);
+    view->file =
+        CreateFileW(native_path_of(path).text, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE,
+                    NULL, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, NULL);
+    if (view->file == INVALID_HANDLE_VALUE)
+        return fail_with_last_error(error, "open", path);
+    file->info = file_info_of(view->file);
     if (file->info.kind != OS_REGULAR)
-        return FAIL(error, GLOAM_ERROR_INPUT, "%s is %s, not a regular file", watch->path,
+        return FAIL(error, GLOAM_ERROR_INPUT, "%s is %s, not a regular file", path,
                     file->info.kind == OS_FOLDER ? "a directory" : "a pipe or a device");
     if (file->info.size == 0)
         return GLOAM_OK;
-    HANDLE section = CreateFileMappingW(watch->file, NULL, PAGE_READONLY, 0, 0, NULL);
+    HANDLE section = CreateFileMappingW(view->file, NULL, PAGE_READONLY, 0, 0, NULL);
     if (!section)
-        return fail_with_last_error(error, "map", watch->path);
-    file->bytes = watch->bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
-    const gloam_status status =
-        file->bytes ? GLOAM_OK : fail_with_last_error(error, "map", watch->path);
+        return fail_with_last_error(error, "map", path);
+    file->bytes = view->bytes = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
+    const gloam_status status = file->bytes ? GLOAM_OK : fail_with_last_error(error, "map", path);
     CloseHandle(section);
     TRY(status);
-    file->size = watch->size = file->info.size;
-    guard(watch);
+    file->size = view->size = file->info.size;
+    guard(view);
     return GLOAM_OK;
 }
 
-gloam_status os_map_file(mapped_file *file, const char *path, gloam_error *error) {
-    const size_t path_bytes = strlen(path) + 1;
-    *file = (mapped_file){.watch = calloc(1, sizeof(mapping_watch) + path_bytes)};
-    if (!file->watch)
-        return FAIL_MEMORY(error);
-    memcpy(file->watch->path, path, path_bytes);
-    const gloam_status status = map(file, file->watch, error);
-    if (status != GLOAM_OK)
-        os_unmap_file(file);
-    return status;
+void native_unmap(native_view *view, const mapped_file *file) {
+    if (file->bytes)
+        release(view);
+    if (view->file != INVALID_HANDLE_VALUE)
+        CloseHandle(view->file);
+    free(view);
 }
 
-void os_unmap_file(mapped_file *file) {
-    mapping_watch *watch = file->watch;
-    if (!watch)
-        return;
-    if (watch->bytes)
-        release(watch);
-    if (watch->file != INVALID_HANDLE_VALUE)
-        CloseHandle(watch->file);
-    free(watch->header);
-    free(watch);
-    *file = (mapped_file){0};
-}
-
-static const char *find_fault(const mapped_file *file) {
-    const os_file_info now = file_info_of(file->watch->file);
+const char *native_find_fault(native_view *view, const mapped_file *file) {
+    const os_file_info now = file_info_of(view->file);
     if (now.kind != OS_REGULAR)
         return "became unreadable";
     if (now.size < file->info.size)
         return "was truncated";
     if (now.size != file->info.size || now.modified_ns != file->info.modified_ns)
         return "was changed or touched";
-    return file->watch->is_lost ? "became unreadable" : NULL;
-}
-
-gloam_status os_check_mapping(const mapped_file *file, gloam_error *error) {
-    if (!file->bytes)
-        return GLOAM_OK;
-    mapping_watch *watch = file->watch;
-    const char *fault = watch->fault ? watch->fault : find_fault(file);
-    if (!fault)
-        return GLOAM_OK;
-    watch->fault = fault;
-    return FAIL(error, GLOAM_ERROR_IO,
-                "%s %s while it was in use, and must be loaded again; to replace a file that is in "
-                "use, rename the new one over it",
-                watch->path, fault);
-}
-
-const uint8_t *os_copy_header(const mapped_file *file, size_t size) {
-    uint8_t *copy = file->watch->header = malloc(size);
-    if (copy)
-        memcpy(copy, file->bytes, size);
-    os_evict(file->bytes, size);
-    return copy;
+    return view->is_lost ? "became unreadable" : NULL;
 }
 
 void os_prefetch(const void *bytes, size_t size) {

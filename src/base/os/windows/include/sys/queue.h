@@ -7,7 +7,6 @@
 // clang-format off
 #define LIST_HEAD(name, type) struct name { struct type *first; }
 #define LIST_ENTRY(type) struct { struct type *next, **back; }
-#define LIST_INIT(head) ((head)->first = NULL)
 #define LIST_FIRST(head) ((head)->first)
 #define LIST_EMPTY(head) ((head)->first == NULL)
 #define LIST_NEXT(item, link) ((item)->link.next)
@@ -36,7 +35,6 @@
 #define TAILQ_FIRST LIST_FIRST
 #define TAILQ_EMPTY LIST_EMPTY
 #define TAILQ_NEXT LIST_NEXT
-#define TAILQ_FOREACH LIST_FOREACH
 
 #define TAILQ_JOIN(head, left, right, link) do {                                                   \
     *((left) ? &(left)->link.next : &(head)->first) = (right);                                     \
@@ -59,7 +57,6 @@
 
 #define STAILQ_HEAD TAILQ_HEAD
 #define STAILQ_HEAD_INITIALIZER TAILQ_HEAD_INITIALIZER
-#define STAILQ_INIT TAILQ_INIT
 #define STAILQ_ENTRY TAILQ_ENTRY
 #define STAILQ_FIRST TAILQ_FIRST
 #define STAILQ_EMPTY TAILQ_EMPTY
