@@ -12,7 +12,7 @@ add_custom_command(OUTPUT ${metal_generated}/kernels.metal ${metal_generated}/so
           -P ${CMAKE_CURRENT_LIST_DIR}/metal_source.cmake
   DEPENDS ${metal_kernels} cmake/metal_source.cmake src/backend/shaders/arguments.h src/ops/ops.h
           src/ops/states.h src/quant/blocks.h src/quant/codebooks.c src/quant/tensor_type.h
-          src/text/sampling.h src/backend/metal/arguments.h
+          src/text/sampling.h src/backend/metal/arguments.h cmake/shared_definitions.cmake
   VERBATIM)
 add_library(gloam_metal OBJECT EXCLUDE_FROM_ALL ${metal_sources} ${metal_generated}/source.c)
 target_include_directories(gloam_metal PRIVATE include src)

@@ -2,16 +2,14 @@
 # since Metal's compiler finds no files at run time. Writes it as kernels.metal and as source.c.
 # Usage: cmake -DROOT=CHECKOUT -DOUT=FOLDER -P metal_source.cmake
 
+cmake_minimum_required(VERSION 3.22)
 set(text "#include <metal_stdlib>\nusing namespace metal;\n")
 
-# The part of a C header that matches the pattern.
-function(add_definition path pattern)
-  file(READ "${ROOT}/src/${path}" header)
-  string(REGEX MATCH "${pattern}" definition "${header}")
-  if(NOT definition)
-    message(FATAL_ERROR "src/${path} no longer matches ${pattern}")
+function(add_definition kind body name)
+  if(name)
+    set(kind "typedef ${kind}")
   endif()
-  set(text "${text}${definition}\n" PARENT_SCOPE)
+  set(text "${text}${kind} {${body}} ${name};\n" PARENT_SCOPE)
 endfunction()
 
 # Without its includes, and with its tables in constant memory.
@@ -22,16 +20,7 @@ function(add_file path)
   set(text "${text}#line 1 \"${path}\"\n${body}" PARENT_SCOPE)
 endfunction()
 
-add_definition(quant/tensor_type.h "typedef enum {[^}]*} tensor_type;")
-add_definition(text/sampling.h "typedef struct {[^}]*} sampling;")
-add_definition(text/sampling.h "enum { TOKEN_NOT_FINITE[^}]*};")
-add_definition(ops/ops.h "enum {[^}]*PAGE_ROWS[^}]*};")
-add_definition(ops/ops.h "enum { LINEAR_QUERIES[^}]*};")
-add_definition(ops/ops.h "enum { MIXING_PRE[^}]*};")
-add_definition(ops/ops.h "typedef enum {[^}]*} streams_step;")
-add_definition(ops/states.h "#define LINEAR_NORM_EPS[^\n]*")
-add_definition(ops/states.h "enum { LOG_DECAY[^}]*};")
-add_definition(ops/states.h "typedef struct {[^}]*} head_state;")
+include(${CMAKE_CURRENT_LIST_DIR}/shared_definitions.cmake)
 foreach(path quant/blocks.h quant/codebooks.c backend/shaders/arguments.h backend/metal/arguments.h)
   add_file(${path})
 endforeach()

@@ -35,7 +35,7 @@ add_custom_command(OUTPUT ${vulkan_generated}/definitions.glsl
           -P ${CMAKE_CURRENT_LIST_DIR}/vulkan_definitions.cmake
   DEPENDS cmake/vulkan_definitions.cmake src/backend/shaders/arguments.h
           src/backend/vulkan/arguments.h src/ops/ops.h src/ops/states.h src/quant/blocks.h
-          src/quant/tensor_type.h src/text/sampling.h
+          src/quant/tensor_type.h src/text/sampling.h cmake/shared_definitions.cmake
   VERBATIM)
 
 # Compiles a shader into the array NAME_words, with any further arguments as glslang's flags. The
