@@ -3,6 +3,12 @@
 add_compile_options(-g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=address,undefined)
 
+# Tests spend next to no time in these folders, which compile twice as fast unoptimised.
+set(cold_sources api cli cluster engine executor hub runtime server)
+list(TRANSFORM cold_sources REPLACE ".+" "src/\\0/*.c")
+file(GLOB_RECURSE cold_sources ${cold_sources})
+set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS -Og)
+
 # Fully instrumented kernels are ten times slower, and whole models spend their time in this
 # machine's best set. So in the library, only that set's stores are checked. The tests of kernels
 # link a copy with every check (tests/CMakeLists.txt).
