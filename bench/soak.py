@@ -55,6 +55,8 @@ FATES = {
 TEXT = re.compile(
     r'"(text|content|thinking|reasoning_content|arguments|partial_json|delta)": ("(?:[^"\\]|\\.)*")'
 )
+# These show a change of any bit, and also work with a model that writes no text.
+LOGPROBS = re.compile(r'"token_logprobs": \[([^]]+)\]')
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ def request_of(seed: int, fate: str) -> Request:
     settings = {"max_tokens": n_tokens, "max_output_tokens": n_tokens, **rng.choice(EXTRAS)}
     if path == "/v1/completions":
         settings.pop("tools", None)
+        settings["logprobs"] = rng.choice([None, 0])
     stream = rng.random() < 0.5 or fate == "left midway"
     data = json.dumps({**body, **settings, "stream": stream}).encode()
     return Request(path, data[: rng.randrange(len(data))] if fate == "malformed" else data)
@@ -85,6 +88,7 @@ def written_text(reply: bytes) -> Json:
     texts: Json = collections.defaultdict(str)
     for name, piece in TEXT.findall(reply.decode()):
         texts[name] += json.loads(piece)
+    texts["logprobs"] = ", ".join(LOGPROBS.findall(reply.decode()))
     return {name: text for name, text in texts.items() if text}
 
 
