@@ -6,7 +6,7 @@ namespace {
 constexpr int WARPS = 4;
 
 /* Rows are scored a few at a time, so that their scores take no more room than this. */
-constexpr size_t SCORE_ROOM = 16 << 20;
+constexpr size_t SCORE_ROOM = 18 << 20;
 
 DEVICE void layer_norm(float (&values)[MOST_RUNS], const index_op &o) {
     const int width = o.cache.width;
@@ -166,31 +166,32 @@ size_t score_room(const op &o) {
 
 struct Buffers {
     Half *queries;
-    Tournament tournament;
+    ScoreBuffers scored;
 
     Buffers(Scratch &scratch, const op &o)
         : queries(scratch.take<Half>((size_t)o.n_rows * o.index.n_heads * o.index.cache.width)),
-          tournament(index_tournament(scratch, o)) {}
+          scored(index_score_buffers(scratch, o)) {}
 };
 
 } // namespace
 
-Tournament index_tournament(Scratch &scratch, const op &o) {
+ScoreBuffers index_score_buffers(Scratch &scratch, const op &o) {
     return {scratch, score_room(o), (int)score_stride(o)};
 }
 
 void score_and_select(Device &device, const op &o, Cores cores, const Half *queries,
-                      const Tournament &tournament, const selection &selected,
+                      const ScoreBuffers &scored, const selection &selected,
                       const int32_t *last_keys) {
-    const int stride = tournament.stride, rows_at_once = score_room(o) / stride;
+    const int stride = scored.stride, n_turns = CEIL_DIV(o.n_rows, score_room(o) / stride);
+    const int rows_at_once = CEIL_DIV(o.n_rows, n_turns);
     for (int first = 0; first < o.n_rows; first += rows_at_once) {
         const int n_rows = MIN(rows_at_once, o.n_rows - first);
-        const Scoring scoring = {queries, tournament.keys[0], stride, first, n_rows};
+        const Scoring scoring = {queries, scored.scores, stride, first, n_rows};
         cores == Cores::WGMMA ? launch_index_wgmma(device, o.index, scoring)
                               : launch_mma(device, o, scoring);
         const selection rows = {selected.positions + (size_t)first * selected.top_k,
                                 selected.counts + first, selected.top_k};
-        launch_select(device, tournament, rows, last_keys + first, n_rows);
+        launch_select(device, scored, rows, last_keys + first, n_rows);
     }
 }
 
@@ -212,6 +213,6 @@ void run_index(Device &device, const op &o, Cores cores) {
     device.launch(prepare, dim3(o.n_rows, CEIL_DIV(n_vectors, WARPS)), WARPS * 32, 0, what,
                   b.queries);
     if (what.queries)
-        score_and_select(device, o, cores, b.queries, b.tournament, what.selected,
+        score_and_select(device, o, cores, b.queries, b.scored, what.selected,
                          what.places.positions);
 }

@@ -34,10 +34,10 @@ struct Scoring {
     int stride, first_row, n_rows;
 };
 
-Tournament index_tournament(Scratch &, const op &);
+ScoreBuffers index_score_buffers(Scratch &, const op &);
 
 /* Row r has the keys up to last_keys[r]. */
-void score_and_select(Device &, const op &, Cores, const Half *queries, const Tournament &,
+void score_and_select(Device &, const op &, Cores, const Half *queries, const ScoreBuffers &,
                       const selection &selected, const int32_t *last_keys);
 
 /* For prefill, with up to HEADS_AT_ONCE heads. */

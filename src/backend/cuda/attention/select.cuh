@@ -3,25 +3,24 @@
 
 #include "backend/cuda/device.cuh"
 
-/* A block selects among this many scores. Longer rows go through a tournament, whose rounds
- * shrink only if top_k is well below that. */
-constexpr int SEGMENT = 16384, MOST_TOP_K = SEGMENT / 4;
+/* If there are few rows and they are long, blocks first select within splits of this many scores.
+ */
+constexpr int SPLIT_SCORES = 32768, MOST_TOP_K = SPLIT_SCORES / 8;
 
-/* Buffers for the rounds of some rows of up to `stride` scores, which is a multiple of 4. */
-struct Tournament {
-    uint32_t *keys[3];     /* sort_key() of the scores; then of the winners, in turns */
-    int32_t *positions[2]; /* of the winners */
+/* Room for some rows of up to `stride` scores, which is a multiple of 4. */
+struct ScoreBuffers {
+    uint32_t *scores;       /* as sort_key() */
+    uint32_t *split_scores; /* of those that each split selects */
+    int32_t *split_positions;
     int stride;
 
-    Tournament(Scratch &scratch, size_t n_scores, int row_stride) : stride(row_stride) {
-        keys[0] = scratch.take<uint32_t>(n_scores);
-        for (int i = 0; i < 2; i++) {
-            keys[i + 1] = scratch.take<uint32_t>(n_scores / 2);
-            positions[i] = scratch.take<int32_t>(n_scores / 2);
-        }
-    }
+    ScoreBuffers(Scratch &scratch, size_t n_scores, int row_stride)
+        : scores(scratch.take<uint32_t>(n_scores)),
+          split_scores(scratch.take<uint32_t>(n_scores / 4)),
+          split_positions(scratch.take<int32_t>(n_scores / 4)), stride(row_stride) {}
 };
 
-/* Row r has row_positions[r] + 1 scores in keys[0], and its result goes to row r of `selected`. */
-void launch_select(Device &, const Tournament &, const selection &selected,
-                   const int32_t *row_positions, int n_rows);
+/* Row r has last_keys[r] + 1 scores, and its result goes to row r of `selected`, in ascending
+ * order. The lower position wins a tie. */
+void launch_select(Device &, const ScoreBuffers &, const selection &selected,
+                   const int32_t *last_keys, int n_rows);

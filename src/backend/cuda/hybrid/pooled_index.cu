@@ -93,14 +93,14 @@ struct Buffers {
     Half *queries;
     int32_t *last_pools;
     selection pools;
-    Tournament tournament;
+    ScoreBuffers scored;
 
     Buffers(Scratch &scratch, const op &o)
         : queries(scratch.take<Half>((size_t)o.n_rows * o.index.n_heads * o.index.cache.width)),
           last_pools(scratch.take<int32_t>(o.n_rows)),
           pools{scratch.take<int32_t>((size_t)o.n_rows * most_pools(o.index)),
                 scratch.take<int32_t>(o.n_rows), most_pools(o.index)},
-          tournament(index_tournament(scratch, o)) {}
+          scored(index_score_buffers(scratch, o)) {}
 };
 
 } // namespace
@@ -125,6 +125,6 @@ void run_pooled_index(Device &device, const op &o, Cores cores) {
     if (!what.queries)
         return;
 
-    score_and_select(device, o, cores, b.queries, b.tournament, b.pools, b.last_pools);
+    score_and_select(device, o, cores, b.queries, b.scored, b.pools, b.last_pools);
     device.launch(list_positions, o.n_rows, 256, 0, what, (const int32_t *)b.pools.positions);
 }
