@@ -27,6 +27,10 @@ DEVICE float logistic(float z) {
     return __fdividef(1.0F, 1.0F + __expf(-z));
 }
 
+DEVICE float4 add_scaled(float4 sum, float4 v, float by) {
+    return {fmaf(v.x, by, sum.x), fmaf(v.y, by, sum.y), fmaf(v.z, by, sum.z), fmaf(v.w, by, sum.w)};
+}
+
 DEVICE bool row_starts_segment(const row_places &places, int row) {
     return row == 0 || places.tables[row] != places.tables[row - 1] ||
            places.positions[row] != places.positions[row - 1] + 1;

@@ -1,9 +1,8 @@
-/* `linear`, a position at a time, with M in registers.
+/* `linear` in prefill, a position at a time, with M in registers.
  *
  * A block prepares a tile of positions in parallel, and then walks through them. M's columns are
- * independent, so eight lanes walk with each pair of them and never wait for the others. In decode
- * a block has a whole head. In prefill two blocks share it, to fill the card, and a second kernel
- * does what needs both halves. */
+ * independent, so eight lanes walk with each pair of them and never wait for the others. Two blocks
+ * share a head, to fill the card, and a second kernel does what needs both halves. */
 #include "backend/cuda/hybrid/linear.cuh"
 
 namespace {
@@ -47,7 +46,6 @@ struct Memory {
         }
     }
 
-    /* A replayed step must round as the first did, so these two leave the compiler no choice. */
     DEVICE void decay(int q, float4 by) {
 #pragma unroll
         for (int c = 0; c < 2; c++) {
@@ -90,7 +88,7 @@ struct Memory {
                 warp_sum<COLUMN_LANES>(sums[1][0] + sums[1][1])};
     }
 
-    /* Takes position t of the tile. Its update replaces its values. */
+    /* Takes position t of the tile. */
     DEVICE void step(Tile &tile, int t) {
         float4 keys[OWN_QUADS], queries[OWN_QUADS];
 #pragma unroll
@@ -99,57 +97,26 @@ struct Memory {
             keys[q] = tile.vectors[t][LINEAR_KEYS][quad(q)];
             queries[q] = tile.vectors[t][LINEAR_QUERIES][quad(q)];
         }
-        float2 *own = (float2 *)tile.vectors[t][LINEAR_VALUES] + column / 2;
-        const float2 values = *own, recalled = times(keys);
+        const float2 values = ((const float2 *)tile.vectors[t][LINEAR_VALUES])[column / 2];
+        const float2 recalled = times(keys);
         const float2 update = {tile.betas[t] * (values.x - recalled.x),
                                tile.betas[t] * (values.y - recalled.y)};
 #pragma unroll
         for (int q = 0; q < OWN_QUADS; q++)
             add(q, keys[q], update);
         const float2 result = times(queries);
-        if (lane_index() % COLUMN_LANES == 0) {
-            *own = update;
+        if (lane_index() % COLUMN_LANES == 0)
             ((float2 *)tile.results[t])[column / 2] = result;
-        }
     }
 };
 
-/* By a block. Otherwise each of these would be a wait for main memory in turn. */
-DEVICE void prefetch_head(const Segment &s) {
-    const auto prefetch = [](const float *first, int count) {
-        for (int i = threadIdx.x * 16; i < count; i += blockDim.x * 16)
-            prefetch_line((const uint8_t *)(first + i));
-    };
-    prefetch(s.state, s.at.size);
-#pragma unroll
-    for (int part = 0; part < N_LINEAR_INPUTS; part++)
-        prefetch(s.o.taps[part] + s.head * s.n * CONV_TAPS, s.n * CONV_TAPS);
-    prefetch(s.o.decay_bias + s.head * s.n, s.n);
-    prefetch(s.o.rates + s.head, 1);
-    prefetch(s.o.norm.weight, s.n);
-}
-
-/* Grid: heads; and the rows in decode, or the halves of a head in prefill. */
-template <bool DECODES>
-__global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
-    walk(const __grid_constant__ linear_op o, const __grid_constant__ head_state at, int n_all) {
-    constexpr int AT_ONCE = DECODES ? 1 : RUN; /* in decode, fetching more code would be slower */
+/* Grid: heads, halves of a head. */
+__global__ void __launch_bounds__(2 * MOST_DIMS)
+    walk(const __grid_constant__ linear_op o, const __grid_constant__ head_state at, int n_rows) {
     __shared__ Tile tile;
-    const int row = DECODES ? blockIdx.y : 0;
-    int n_rows = DECODES ? 1 : n_all;
-    while (row + n_rows < n_all && !row_starts_segment(o.places, row + n_rows))
-        n_rows++;
-    const Segment s(o, at, blockIdx.x, row, n_rows);
-    if (DECODES)
-        prefetch_head(s);
+    const Segment s(o, at, blockIdx.x, 0, n_rows);
     take_turn();
-    if (!row_starts_segment(o.places, row))
-        return;
-    const int undo_rows = o.state.undo_rows;
-    const int settled = DECODES ? max(s.first, s.end - undo_rows) : s.end;
-    const int n_columns = DECODES ? s.n : s.n / 2,
-              first_column = DECODES ? 0 : blockIdx.y * n_columns;
-
+    const int n_columns = s.n / 2, first_column = blockIdx.y * n_columns;
     Memory memory;
     memory.column = first_column + threadIdx.x / COLUMN_LANES * 2;
     if (s.first > 0)
@@ -159,35 +126,18 @@ __global__ void __launch_bounds__(DECODES ? 4 * MOST_DIMS : 2 * MOST_DIMS)
 
     for (int first = s.first; first < s.end; first += TILE) {
         const int count = min(TILE, s.end - first);
-        for (int job = warp_index(); job / N_PARTS * AT_ONCE < count; job += warp_count())
-            prepare<AT_ONCE>(tile, s, first, job / N_PARTS * AT_ONCE, job % N_PARTS);
+        for (int job = warp_index(); job / N_PARTS * RUN < count; job += warp_count())
+            prepare<RUN>(tile, s, first, job / N_PARTS * RUN, job % N_PARTS);
         __syncthreads();
-        for (int t = 0; t < count; t++) {
-            if (DECODES && first + t == settled)
-                memory.store(s);
+        for (int t = 0; t < count; t++)
             memory.step(tile, t);
-        }
         __syncthreads();
-        for (int t = warp_index(); t < count; t += warp_count()) {
-            const int p = first + t, channel = first_column + lane_index() * 4;
-            const bool is_own = lane_index() * 4 < n_columns;
-            if (DECODES)
-                write_output(s, p, (const float *)tile.results[t], load_gates(s, p));
-            else if (is_own)
-                *(float4 *)(o.out + s.index(p) * s.n + channel) = tile.results[t][channel / 4];
-            if (p < settled || !is_own)
-                continue;
-            float *step = s.logged(p) + channel;
-            *(float4 *)(step + LOG_DECAY * s.n) = tile.vectors[t][DECAYS][lane_index()];
-            *(float4 *)(step + LOG_KEY * s.n) = tile.vectors[t][LINEAR_KEYS][lane_index()];
-            *(float4 *)(step + LOG_UPDATE * s.n) = tile.vectors[t][LINEAR_VALUES][lane_index()];
-        }
+        const int channel = first_column + lane_index() * 4;
+        for (int t = warp_index(); t < count && lane_index() * 4 < n_columns; t += warp_count())
+            *(float4 *)(o.out + s.index(first + t) * s.n + channel) = tile.results[t][channel / 4];
         __syncthreads();
     }
-    if (DECODES)
-        close_segment(s, settled);
-    else
-        memory.store(s);
+    memory.store(s);
 }
 
 /* Grid: heads, positions. */
@@ -214,12 +164,10 @@ void run_linear(backend *base, const op *o) {
     Device &device = device_of(base);
     const linear_op &what = o->linear;
     const head_state at = head_state_of(what.head_dims, what.state.undo_rows);
-    const int n_threads = what.head_dims / 2 * COLUMN_LANES;
-    if (o->pass == PASS_DECODE) {
-        device.launch(walk<true>, dim3(what.n_heads, o->n_rows), n_threads, 0, what, at, o->n_rows);
-        return;
-    }
-    device.launch(walk<false>, dim3(what.n_heads, 2), n_threads / 2, 0, what, at, o->n_rows);
+    if (o->pass == PASS_DECODE)
+        return launch_linear_decode(device, what, at, o->n_rows);
+    device.launch(walk, dim3(what.n_heads, 2), what.head_dims / 4 * COLUMN_LANES, 0, what, at,
+                  o->n_rows);
     device.launch(finish_prefill, dim3(what.n_heads, CEIL_DIV(o->n_rows, FINISHING_WARPS)),
                   FINISHING_WARPS * 32, 0, what, at, o->n_rows);
 }

@@ -1,4 +1,4 @@
-/* What the two forms of `linear` share: the inputs' convolutions and norms, and the output's. */
+/* What the kernels of `linear` share: the inputs' convolutions and norms, and the output's. */
 #pragma once
 
 #include "backend/cuda/hybrid/hybrid.cuh"
@@ -36,6 +36,11 @@ struct Segment {
                   stored = mark >= 0 && mark <= (float)(period - 1) ? (int)mark : 0;
         return min((first + period - stored) % period, first);
     }
+    DEVICE const float *taps(int part) const {
+        return part == LINEAR_QUERIES ? o.taps[LINEAR_QUERIES]
+               : part == LINEAR_KEYS  ? o.taps[LINEAR_KEYS]
+                                      : o.taps[LINEAR_VALUES];
+    }
     DEVICE const float *inputs(int part) const {
         return part == LINEAR_QUERIES  ? o.inputs[LINEAR_QUERIES]
                : part == LINEAR_KEYS   ? o.inputs[LINEAR_KEYS]
@@ -43,6 +48,8 @@ struct Segment {
                                        : o.decays;
     }
 };
+
+void launch_linear_decode(Device &, const linear_op &, const head_state &, int n_rows);
 
 struct Tile {
     float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
@@ -53,6 +60,24 @@ struct Tile {
 DEVICE float convolved(float4 taps, float a, float b, float c, float d) {
     const float sum = add_dot(0, taps, {a, b, c, d});
     return sum * logistic(sum);
+}
+
+/* By a warp, with four channels to a lane: a query, key or value from its last four inputs. */
+DEVICE float4 convolve(const Segment &s, int part, const float4 (&taps)[4], const float4 *in) {
+    const float4 a = in[0], b = in[1], c = in[2], d = in[3];
+    const float4 v = {
+        convolved(taps[0], a.x, b.x, c.x, d.x), convolved(taps[1], a.y, b.y, c.y, d.y),
+        convolved(taps[2], a.z, b.z, c.z, d.z), convolved(taps[3], a.w, b.w, c.w, d.w)};
+    if (part == LINEAR_VALUES)
+        return v;
+    return v * rsqrtf((warp_sum(add_dot(0, v, v)) + LINEAR_NORM_EPS) *
+                      (part == LINEAR_QUERIES ? (float)s.n : 1));
+}
+
+/* `z` includes the bias. */
+DEVICE float4 decays_of(const linear_op &o, float rate, float4 z) {
+    const auto decay = [&](float of) { return __expf(o.decay_bound * logistic(rate * of)); };
+    return {decay(z.x), decay(z.y), decay(z.z), decay(z.w)};
 }
 
 /* By a warp, with four channels to a lane: one part of N positions, from `start` of the tile.
@@ -75,34 +100,22 @@ DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int
     const size_t own = (size_t)s.head * s.n + (exists ? channel : 0);
     if (part == DECAYS) {
         const float4 bias = load_4(s.o.decay_bias + own);
-        const float rate = s.o.rates[s.head], bound = s.o.decay_bound;
-        const auto decay = [&](float z) { return __expf(bound * logistic(rate * z)); };
+        const float rate = s.o.rates[s.head];
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            const float4 z = in[BEFORE + i] + bias;
-            tile.vectors[start + i][part][lane_index()] = {decay(z.x), decay(z.y), decay(z.z),
-                                                           decay(z.w)};
-        }
+        for (int i = 0; i < N; i++)
+            tile.vectors[start + i][part][lane_index()] =
+                decays_of(s.o, rate, in[BEFORE + i] + bias);
         if (lane_index() < min(N, s.end - first) && first + lane_index() >= s.first)
             tile.betas[start + lane_index()] = logistic(s.o.betas[s.index(first + lane_index())]);
         return;
     }
-    const float *all_taps = part == LINEAR_QUERIES ? s.o.taps[LINEAR_QUERIES]
-                            : part == LINEAR_KEYS  ? s.o.taps[LINEAR_KEYS]
-                                                   : s.o.taps[LINEAR_VALUES];
-    const float4 *from = (const float4 *)all_taps + own;
+    const float4 *from = (const float4 *)s.taps(part) + own;
     const float4 taps[4] = {from[0], from[1], from[2], from[3]};
 #pragma unroll
     for (int i = 0; i < N; i++) {
         if (first + i >= s.end)
             break;
-        const float4 a = in[i], b = in[i + 1], c = in[i + 2], d = in[i + 3];
-        float4 v = {convolved(taps[0], a.x, b.x, c.x, d.x), convolved(taps[1], a.y, b.y, c.y, d.y),
-                    convolved(taps[2], a.z, b.z, c.z, d.z), convolved(taps[3], a.w, b.w, c.w, d.w)};
-        if (part != LINEAR_VALUES)
-            v = v * rsqrtf((warp_sum(add_dot(0, v, v)) + LINEAR_NORM_EPS) *
-                           (part == LINEAR_QUERIES ? (float)s.n : 1));
-        tile.vectors[start + i][part][lane_index()] = v;
+        tile.vectors[start + i][part][lane_index()] = convolve(s, part, taps, in + i);
     }
 }
 
@@ -112,16 +125,20 @@ DEVICE float4 load_gates(const Segment &s, int position) {
     return channel < s.n ? load_4(s.o.gates + s.index(position) * s.n + channel) : float4{};
 }
 
-/* By a warp: the norm and the gate of one position's result, which may be its output. */
+/* By a warp: the norm and the gate of a result, which has zeros past its end. */
+DEVICE float4 gated_output(const Segment &s, float4 result, float4 weights, float4 z) {
+    return result * norm_factor(s.o.norm, warp_sum(add_dot(0, result, result)), s.n) * weights *
+           float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};
+}
+
+/* By a warp: the output of one position, which may take the place of its result. */
 DEVICE void write_output(const Segment &s, int position, const float *result, float4 z) {
     const int channel = lane_index() * 4;
-    const float4 v = channel < s.n ? load_4(result + channel) : float4{};
-    const float factor = norm_factor(s.o.norm, warp_sum(add_dot(0, v, v)), s.n);
-    if (channel >= s.n)
-        return;
-    *(float4 *)(s.o.out + s.index(position) * s.n + channel) =
-        v * factor * load_4(s.o.norm.weight + channel) *
-        float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};
+    const bool exists = channel < s.n;
+    const float4 out = gated_output(s, exists ? load_4(result + channel) : float4{},
+                                    exists ? load_4(s.o.norm.weight + channel) : float4{}, z);
+    if (exists)
+        *(float4 *)(s.o.out + s.index(position) * s.n + channel) = out;
 }
 
 /* By a block, once nothing reads the state's earlier contents. */

@@ -12,10 +12,6 @@ HOST_DEVICE int slice_count(const streams_op &o) {
     return CEIL_DIV(o.width, SLICE);
 }
 
-DEVICE float4 add_scaled(float4 sum, float4 v, float by) {
-    return {fmaf(v.x, by, sum.x), fmaf(v.y, by, sum.y), fmaf(v.z, by, sum.z), fmaf(v.w, by, sum.w)};
-}
-
 /* Four columns of a row's streams, after the step. */
 DEVICE void take_step(float4 (&now)[N_STREAMS], const streams_op &o, size_t row, int column) {
     float *streams = o.streams + row * N_STREAMS * o.width + column;
@@ -94,62 +90,107 @@ __global__ void __launch_bounds__(WARPS * 32)
     }
 }
 
-/* By a warp, in which each 16 lanes hold C. */
-DEVICE float balanced(const streams_op &o, float score) {
-    const auto column_sum = [](float c) {
-        c += __shfl_xor_sync(ALL_LANES, c, N_STREAMS);
-        return c + __shfl_xor_sync(ALL_LANES, c, 2 * N_STREAMS);
+/* Sinkhorn's iterations, by a warp whose first 16 lanes hold the scores of C and get C. The matrix
+ * stays as it is, and only the factors of its rows and columns change. Every lane computes all of
+ * them, which is quicker than to exchange sums in each iteration. */
+DEVICE float sinkhorn(const streams_op &o, float score) {
+    float own = __expf(score - warp_reduce<N_STREAMS>(score, Larger()));
+    own = __fdividef(own, warp_sum<N_STREAMS>(own)) + o.eps;
+    float c[N_STREAMS * N_STREAMS];
+#pragma unroll
+    for (int i = 0; i < N_STREAMS * N_STREAMS; i++)
+        c[i] = __shfl_sync(ALL_LANES, own, i);
+
+    struct Factors {
+        float values[N_STREAMS] = {1, 1, 1, 1}, inverses[N_STREAMS] = {1, 1, 1, 1};
+    } rows, columns;
+    const auto normalize = [&](Factors &lines, const Factors &across, int stride, int step) {
+#pragma unroll
+        for (int i = 0; i < N_STREAMS; i++) {
+            lines.inverses[i] *= o.eps;
+#pragma unroll
+            for (int j = 0; j < N_STREAMS; j++)
+                lines.inverses[i] =
+                    fmaf(c[i * stride + j * step], across.values[j], lines.inverses[i]);
+            lines.values[i] = __fdividef(1, lines.inverses[i]);
+        }
     };
-    float c = __expf(score - warp_reduce<N_STREAMS>(score, Larger()));
-    c = __fdividef(c, warp_sum<N_STREAMS>(c)) + o.eps;
+#pragma unroll 1
     for (int i = 0; i < o.n_iterations; i++) {
         if (i > 0)
-            c = __fdividef(c, warp_sum<N_STREAMS>(c) + o.eps);
-        c = __fdividef(c, column_sum(c) + o.eps);
+            normalize(rows, columns, N_STREAMS, 1);
+        normalize(columns, rows, 1, N_STREAMS);
     }
-    return c;
+#pragma unroll
+    for (int i = 0; i < N_STREAMS; i++) {
+        own *= lane_index() / N_STREAMS == i ? rows.values[i] : 1;
+        own *= lane_index() % N_STREAMS == i ? columns.values[i] : 1;
+    }
+    return own;
 }
 
-/* Every warp finds the coefficients for itself, a lane for each. Grid: rows, columns. */
-__global__ void mix(const __grid_constant__ streams_op o, const float *sums) {
+/* A block mixes a row's streams into x, a lane having four columns at a time. Each warp finds the
+ * coefficients for itself, a lane for each, and the last one only stores them for the next step.
+ * Grid: rows, and blocks that share out the columns. */
+__global__ void __launch_bounds__((WARPS + 1) * 32)
+    mix(const __grid_constant__ streams_op o, const float *sums) {
     const size_t row = blockIdx.x;
-    const int lane = lane_index(), column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
+    const int lane = lane_index(), n_warps = warp_count() - 1;
+    const bool keeps_mixing = warp_index() == n_warps;
     const bool has_coefficient = o.weights && lane < N_MIXING;
     const float scale = has_coefficient ? o.scales[min(lane / N_STREAMS, 2)] : 0;
     const float bias = has_coefficient ? o.bias[lane] : 0;
     take_turn();
-    float4 streams[N_STREAMS] = {}, x = {};
+    if (keeps_mixing && (!o.weights || blockIdx.y > 0))
+        return;
+    int column = keeps_mixing ? o.width : (blockIdx.y * n_warps + warp_index()) * SLICE + lane * 4;
+    float4 streams[N_STREAMS] = {};
+    const auto load_streams = [&] {
 #pragma unroll
-    for (int i = 0; i < N_STREAMS; i++)
-        if (column < o.width)
-            streams[i] = load_4(o.streams + (row * N_STREAMS + i) * o.width + column);
+        for (int i = 0; i < N_STREAMS; i++)
+            if (column < o.width)
+                streams[i] = load_4(o.streams + (row * N_STREAMS + i) * o.width + column);
+    };
+    load_streams();
 
     float score = 0, pre = 1.0F / N_STREAMS;
     if (o.weights) {
         const int n_slices = slice_count(o);
+        const float *own_sums = sums + row * n_slices * 32 + min(lane, SQUARES);
         float sum = 0;
-#pragma unroll 16
+#pragma unroll 32
         for (int slice = 0; slice < n_slices; slice++)
-            sum += sums[(row * n_slices + slice) * 32 + min(lane, SQUARES)];
+            sum += own_sums[slice * 32];
         const float squares = __shfl_sync(ALL_LANES, sum, SQUARES);
         score = sum * rsqrtf(squares / (float)(N_STREAMS * o.width) + o.rms_eps) * scale + bias;
         pre = logistic(score) + o.eps;
     }
+    if (keeps_mixing) {
+        constexpr int N_ENTRIES = N_STREAMS * N_STREAMS;
+        float *mixing = o.mixing + row * N_MIXING;
+        if (lane < MIXING_C)
+            mixing[lane] = lane < MIXING_POST ? pre : 2 * logistic(score);
+        const float c = sinkhorn(o, __shfl_sync(ALL_LANES, score, MIXING_C + lane % N_ENTRIES));
+        if (lane < N_ENTRIES)
+            mixing[MIXING_C + lane] = c;
+        return;
+    }
+
+    float shares[N_STREAMS];
 #pragma unroll
     for (int i = 0; i < N_STREAMS; i++)
-        x = add_scaled(x, streams[i], __shfl_sync(ALL_LANES, pre, MIXING_PRE + i));
-    if (column < o.width)
-        *(float4 *)(o.x + row * o.width + column) = x;
-
-    if (!o.weights || blockIdx.y > 0 || warp_index() > 0)
-        return;
-    constexpr int N_ENTRIES = N_STREAMS * N_STREAMS;
-    float *mixing = o.mixing + row * N_MIXING;
-    const float c = balanced(o, __shfl_sync(ALL_LANES, score, MIXING_C + lane % N_ENTRIES));
-    if (lane < MIXING_C)
-        mixing[lane] = lane < MIXING_POST ? pre : 2 * logistic(score);
-    if (lane < N_ENTRIES)
-        mixing[MIXING_C + lane] = c;
+        shares[i] = __shfl_sync(ALL_LANES, pre, MIXING_PRE + i);
+#pragma unroll 1
+    while (column < o.width) {
+        float4 x = {};
+#pragma unroll
+        for (int i = 0; i < N_STREAMS; i++)
+            x = add_scaled(x, streams[i], shares[i]);
+        float *to = o.x + row * o.width + column;
+        column += gridDim.y * n_warps * SLICE;
+        load_streams();
+        *(float4 *)to = x;
+    }
 }
 
 struct Buffers {
@@ -177,6 +218,7 @@ void run_streams(backend *base, const op *o) {
     const int n_slices = slice_count(what), n_warps = MIN(n_slices, WARPS);
     device.launch(step_and_multiply, dim3(n_slices, CEIL_DIV(o->n_rows, BLOCK_ROWS)), WARPS * 32, 0,
                   what, b.sums, o->n_rows);
-    device.launch(mix, dim3(o->n_rows, CEIL_DIV(n_slices, n_warps)), n_warps * 32, 0, what,
-                  (const float *)b.sums);
+    const bool fills_card = o->n_rows >= 4 * device.n_multiprocessors;
+    device.launch(mix, dim3(o->n_rows, fills_card ? 1 : CEIL_DIV(n_slices, n_warps)),
+                  (n_warps + 1) * 32, 0, what, (const float *)b.sums);
 }
