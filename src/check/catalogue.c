@@ -465,6 +465,7 @@ static void add_linear(case_list *list) {
         add(list, shape_linear(rows, 2, 16), TRAIT_NAN);
     }
     add(list, shape_linear(prefill_at(100, 300), 8, 128), TRAIT_LARGE);
+    add(list, shape_linear(prefill_at(7, 1600), 24, 32), TRAIT_LARGE);
 }
 
 static void add_streams(case_list *list) {

@@ -89,7 +89,7 @@ struct Memory {
     }
 
     /* Takes position t of the tile. */
-    DEVICE void step(Tile &tile, int t) {
+    DEVICE void step(const Tile &tile, int t, float4 *results) {
         float4 keys[OWN_QUADS], queries[OWN_QUADS];
 #pragma unroll
         for (int q = 0; q < OWN_QUADS; q++) {
@@ -106,7 +106,7 @@ struct Memory {
             add(q, keys[q], update);
         const float2 result = times(queries);
         if (lane_index() % COLUMN_LANES == 0)
-            ((float2 *)tile.results[t])[column / 2] = result;
+            ((float2 *)results)[column / 2] = result;
     }
 };
 
@@ -114,6 +114,7 @@ struct Memory {
 __global__ void __launch_bounds__(2 * MOST_DIMS)
     walk(const __grid_constant__ linear_op o, const __grid_constant__ head_state at, int n_rows) {
     __shared__ Tile tile;
+    __shared__ float4 results[TILE][MOST_DIMS / 4];
     const Segment s(o, at, blockIdx.x, 0, n_rows);
     take_turn();
     const int n_columns = s.n / 2, first_column = blockIdx.y * n_columns;
@@ -130,11 +131,11 @@ __global__ void __launch_bounds__(2 * MOST_DIMS)
             prepare<RUN>(tile, s, first, job / N_PARTS * RUN, job % N_PARTS);
         __syncthreads();
         for (int t = 0; t < count; t++)
-            memory.step(tile, t);
+            memory.step(tile, t, results[t]);
         __syncthreads();
         const int channel = first_column + lane_index() * 4;
         for (int t = warp_index(); t < count && lane_index() * 4 < n_columns; t += warp_count())
-            *(float4 *)(o.out + s.index(first + t) * s.n + channel) = tile.results[t][channel / 4];
+            *(float4 *)(o.out + s.index(first + t) * s.n + channel) = results[t][channel / 4];
         __syncthreads();
     }
     memory.store(s);

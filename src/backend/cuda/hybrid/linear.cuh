@@ -53,7 +53,6 @@ void launch_linear_decode(Device &, const linear_op &, const head_state &, int n
 
 struct Tile {
     float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
-    float4 results[TILE][MOST_DIMS / 4];
     float betas[TILE];
 };
 

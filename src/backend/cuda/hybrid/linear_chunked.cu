@@ -8,7 +8,9 @@
  *     M   = M + K-^T U
  *
  * One kernel works out all that does not need M, for every chunk at once. In the second, a block
- * walks through a head's chunks, and each warp keeps 16 columns of M in its registers.
+ * walks through a head's chunks, and each warp keeps 16 columns of M in its registers. That leaves
+ * multiprocessors free, so a long prompt is cut into stretches, and each is prepared while the one
+ * before is walked.
  *
  * D can be as small as e^-48, and the state lasts for a whole context. So each operand is the sum
  * of two BF16 values, which have F32's range and together 16 bits. Chunks start at multiples of 16.
@@ -18,7 +20,7 @@
 namespace {
 
 constexpr int WARPS = MOST_DIMS / 16, STEPS = MOST_DIMS / 16;
-constexpr int MOST_CHUNKS = 64; /* of each head, in scratch memory at once */
+constexpr int STRETCH_CHUNKS = 32;
 constexpr float STEEPEST_DECAY = -6;
 static_assert(TILE == 16 && WARPS == TILE / RUN * N_PARTS);
 
@@ -83,9 +85,9 @@ struct SplitRows {
 /* What the walk needs of one head's chunk. */
 struct alignas(16) Chunk {
     SplitRows<MOST_DIMS> keys_plus, queries_plus, keys_minus;
-    SplitRows<TILE> solution, overlaps; /* (1 + beta A)^-1 beta, and P */
     float values[TILE][MOST_DIMS + 4];
-    float decays[2][MOST_DIMS]; /* up to the middle, and from there on */
+    float decays[2][MOST_DIMS];         /* up to the middle, and from there on */
+    SplitRows<TILE> solution, overlaps; /* (1 + beta A)^-1 beta, and P */
 };
 constexpr int CHUNK_PIECES = sizeof(Chunk) / sizeof(uint4);
 
@@ -169,25 +171,36 @@ DEVICE void find_overlaps(Chunk &chunk) {
 }
 
 /* The grid is (heads, chunks from `first_position` on). */
-__global__ void __launch_bounds__(WARPS * 32, 2)
+__global__ void __launch_bounds__(WARPS * 32, 3)
     prepare_chunks(const __grid_constant__ linear_op o, const __grid_constant__ head_state at,
                    int n_rows, int first_position, Chunk *chunks) {
     auto &p = *(Preparation *)shared_memory();
     const Segment s(o, at, blockIdx.x, 0, n_rows);
     const int first = first_position + blockIdx.y * TILE;
-    await_earlier_kernels();
+    if (first_position <= s.first)
+        await_earlier_kernels();
     prepare<RUN>(p.tile, s, first, warp_index() / N_PARTS * RUN, warp_index() % N_PARTS);
     __syncthreads();
     apply_decays(p, s, first);
     __syncthreads();
+    const auto write_out = [&](int first_piece, int end_piece, int first_thread) {
+        uint4 *to = (uint4 *)(chunks + blockIdx.x * gridDim.y + blockIdx.y);
+        for (int i = first_piece + threadIdx.x - first_thread; i < end_piece;
+             i += WARPS * 32 - first_thread)
+            to[i] = ((const uint4 *)&p.chunk)[i];
+    };
+    constexpr int EARLY_PIECES = CHUNK_PIECES - 2 * sizeof(SplitRows<TILE>) / sizeof(uint4);
     if (warp_index() == 0)
         solve(p, s, first);
-    if (warp_index() == 1)
+    else if (warp_index() == 1)
         find_overlaps(p.chunk);
+    else
+        write_out(0, EARLY_PIECES, 2 * 32);
     __syncthreads();
-    uint4 *to = (uint4 *)(chunks + blockIdx.x * gridDim.y + blockIdx.y);
-    for (int i = threadIdx.x; i < CHUNK_PIECES; i += WARPS * 32)
-        to[i] = ((const uint4 *)&p.chunk)[i];
+    write_out(EARLY_PIECES, CHUNK_PIECES, 0);
+    /* A later stretch needs nothing of the walk beside it, but must not end before that has. */
+    if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y)
+        await_earlier_kernels();
 }
 
 struct Walk {
@@ -287,7 +300,7 @@ __global__ void __launch_bounds__(WARPS * 32, 1)
             copy_async((uint4 *)&walk.chunks[index % 2] + i, from + i, true);
         copies_commit();
     };
-    await_earlier_kernels();
+    take_turn();
     request(0), request(1);
     Columns columns;
     if (first_position > 0 || s.first > 0)
@@ -315,11 +328,15 @@ __global__ void __launch_bounds__(WARPS * 32, 1)
 }
 
 struct Buffers {
-    Chunk *chunks;
+    Chunk *stretches[2]; /* in turns */
 
-    Buffers(Scratch &scratch, const op &o)
-        : chunks(scratch.take<Chunk>((size_t)o.linear.n_heads *
-                                     MIN(o.n_rows / TILE + 2, MOST_CHUNKS))) {}
+    Buffers(Scratch &scratch, const op &o) {
+        const int n_chunks = o.n_rows / TILE + 2;
+        const auto take = [&](int count) {
+            return scratch.take<Chunk>((size_t)o.linear.n_heads * MIN(count, STRETCH_CHUNKS));
+        };
+        stretches[0] = take(n_chunks), stretches[1] = take(MAX(n_chunks - STRETCH_CHUNKS, 0));
+    }
 };
 
 } // namespace
@@ -342,11 +359,13 @@ void run_linear_chunked(backend *base, const op *o) {
     Scratch scratch(device);
     const Buffers b(scratch, *o);
     const int end = what.places.max_length;
-    for (int first = (end - o->n_rows) / TILE * TILE; first < end; first += MOST_CHUNKS * TILE) {
-        const int n_chunks = MIN(CEIL_DIV(end - first, TILE), MOST_CHUNKS);
+    for (int first = (end - o->n_rows) / TILE * TILE, turn = 0; first < end;
+         first += STRETCH_CHUNKS * TILE, turn++) {
+        const int n_chunks = MIN(CEIL_DIV(end - first, TILE), STRETCH_CHUNKS);
+        Chunk *chunks = b.stretches[turn % 2];
         device.launch(prepare_chunks, dim3(what.n_heads, n_chunks), WARPS * 32, sizeof(Preparation),
-                      what, at, o->n_rows, first, b.chunks);
+                      what, at, o->n_rows, first, chunks);
         device.launch(walk_chunks, what.n_heads, WARPS * 32, sizeof(Walk), what, at, o->n_rows,
-                      first, (const Chunk *)b.chunks, n_chunks);
+                      first, (const Chunk *)chunks, n_chunks);
     }
 }
