@@ -137,9 +137,9 @@ DEVICE int list_candidates(Candidates &candidates, const uint32_t *scores, int c
     return n_listed;
 }
 
-/* Calls write(slot, i) for each selected score. A thread has a stretch of them. */
-template <class Write>
-DEVICE void write_selected(const uint32_t *scores, int count, Threshold t, Write write) {
+/* Calls put(slot, i) for each selected score. A thread has a stretch of them. */
+template <class Put>
+DEVICE void write_selected(const uint32_t *scores, int count, Threshold t, Put put) {
     const int stretch = CEIL_DIV(count, THREADS), first = threadIdx.x * stretch;
     const int end = min(first + stretch, count);
     int n_above = 0, n_equal = 0;
@@ -155,7 +155,7 @@ DEVICE void write_selected(const uint32_t *scores, int count, Threshold t, Write
 #pragma unroll 1
     for (int i = first; i < end; i++)
         if (scores[i] > t.score || (scores[i] == t.score && n_ties_left-- > 0))
-            write(slot++, i);
+            put(slot++, i);
 }
 
 HOST_DEVICE int n_selected_in_splits(int count, int top_k) {
