@@ -371,7 +371,7 @@ static void add_decodes(scheduler *self, batch *current, int32_t n_decodes) {
         segment seg = segment_of(decode, PASS_DECODE, decode->request->drafts.tokens, 1 + n_drafts);
         seg.has_drafts = true;
         batch_add(current, seg);
-        decode->has_had_turn = true;
+        decode->awaits_turn = false;
     }
 }
 
@@ -387,7 +387,7 @@ static int32_t list_waiting_decodes(scheduler *self) {
     int32_t n_listed = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
-        if (is_live(running) && running->is_decoding && !running->has_had_turn &&
+        if (is_live(running) && running->is_decoding && running->awaits_turn &&
             !sequence_is_started(running->sequence))
             self->decodes[n_listed++] = running;
     }
@@ -396,12 +396,14 @@ static int32_t list_waiting_decodes(scheduler *self) {
 }
 
 /* If more sequences decode than a batch holds, each decodes once in a turn of several batches.
- * These are all of about one size, and in a pipeline there is one for each stage. */
+ * These are all of about one size, and in a pipeline there is one for each stage. A sequence that
+ * becomes ready waits for the next turn, or a stream of new ones would keep this one from ending.
+ */
 static void fill_batch(scheduler *self, batch *current) {
     int32_t n_waiting = list_waiting_decodes(self);
     if (n_waiting == 0) {
         for (int32_t i = 0; i < self->n_active; i++)
-            self->active[i]->has_had_turn = false;
+            self->active[i]->awaits_turn = is_live(self->active[i]) && self->active[i]->is_decoding;
         n_waiting = list_waiting_decodes(self);
     }
     const int32_t n_batches =

@@ -109,6 +109,19 @@ static void a_batch_has_every_decode_row_and_several_prompts(void **state) {
     close_runtime(&self);
 }
 
+static void a_stream_of_new_requests_stalls_no_older_one(void **state) {
+    (void)state;
+    setting self;
+    open_with(&self, RANDOM_GLM, (engine_options){.context = 512}, false);
+    const runtime_request *first = submit(&self, make(&self, 4, 0, 100));
+    for (int32_t n_passes = 1; n_passes <= 8; n_passes++) {
+        assert_true(runtime_step(self.runtime));
+        assert_int_equal(first->n_generated, n_passes);
+        submit(&self, make(&self, 4, 0, 100));
+    }
+    close_runtime(&self);
+}
+
 static void neither_long_nor_short_prompts_starve(void **state) {
     (void)state;
     setting self;
@@ -422,6 +435,7 @@ static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches(void **s
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_batch_has_every_decode_row_and_several_prompts),
+        cmocka_unit_test(a_stream_of_new_requests_stalls_no_older_one),
         cmocka_unit_test(neither_long_nor_short_prompts_starve),
         cmocka_unit_test(a_shared_start_is_computed_once),
         cmocka_unit_test(a_preempted_prompt_does_not_count_its_own_pages_as_cached),
