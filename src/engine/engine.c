@@ -203,10 +203,11 @@ static gloam_status check_segment(const batch *current, const segment *seg, gloa
 }
 
 static gloam_status start_batch(engine *self, batch *current, gloam_error *error) {
+    TRY(mtp_begin_batch(self->worker, current, error));
     for (segment *seg = current->segments; seg < current->segments + current->n_segments; seg++) {
         sequence *seq = seg->sequence;
         if (is_in_round(current, seg)) {
-            TRY(mtp_begin_round(self->worker, seq, error));
+            sequence_own_pages(seq, seq->length - 1, seq->length); /* For its first MTP row. */
             if (seg->forced_drafts)
                 memcpy(seg->drafts, seg->forced_drafts, current->n_drafts * sizeof *seg->drafts);
         }

@@ -7,15 +7,16 @@
 #ifndef GLOAM_ENGINE_MTP_H
 #define GLOAM_ENGINE_MTP_H
 
-#include "cache/sequence.h"
+#include "executor/batch.h"
 #include "executor/worker.h"
 
 /* Saves the hidden states of the n_rows positions that were just appended. */
 gloam_status mtp_keep_stream(worker *, sequence *, const float *stream, int32_t n_rows,
                              gloam_error *);
 
-/* Leaves only the last position unsettled, since a round starts with that one. */
-gloam_status mtp_begin_round(worker *, sequence *, gloam_error *);
+/* Settles all but the last position of the batch's decode segments, if they are about to draft from
+ * that one or to run out of room. */
+gloam_status mtp_begin_batch(worker *, const batch *, gloam_error *);
 
 /* Saves the hidden state of a round's last accepted row. The round has settled the others. */
 void mtp_end_round(worker *, sequence *, const float *stream, int32_t n_accepted);

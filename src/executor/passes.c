@@ -233,18 +233,24 @@ gloam_status pass_start_rows(worker *self, pass_kind pass, const int32_t *rows, 
     return programs_run(&self->programs, write_rows(self, pass, rows, n_rows, embeddings), error);
 }
 
-gloam_status pass_store_mtp_rows(worker *self, const sequence *seq, const float *stream,
-                                 int32_t n_rows, gloam_error *error) {
-    const pass_io io = pass_io_at(self->host_io, n_rows);
-    const int32_t first = seq->settled_length;
-    for (int32_t r = 0; r < n_rows; r++) {
-        const int32_t next = seq->tokens[first + r + 1];
-        io.tokens[r] = is_image_token(next) ? self->model->config.vision.placeholder : next;
-        io.trunk.positions[r] = first + r;
-        io.trunk.tables[r] = seq->slot * self->buffers.network.table_length;
+gloam_status pass_store_mtp_rows(worker *self, const mtp_run *runs, size_t n_runs,
+                                 const float *stream, gloam_error *error) {
+    program_shape shape = {PROGRAM_MTP_ROWS, .stream = stream};
+    for (size_t i = 0; i < n_runs; i++)
+        shape.n_rows += runs[i].n_rows;
+    const pass_io io = pass_io_at(self->host_io, shape.n_rows);
+    for (int32_t row = 0; n_runs-- > 0; runs++) {
+        const sequence *seq = runs->sequence;
+        for (int32_t r = 0; r < runs->n_rows; r++, row++) {
+            const int32_t position = seq->settled_length + r, next = seq->tokens[position + 1];
+            io.tokens[row] = is_image_token(next) ? self->model->config.vision.placeholder : next;
+            io.trunk.positions[row] = position;
+            io.trunk.tables[row] = seq->slot * self->buffers.network.table_length;
+            io.trunk.stream_sources[row] = seq->slot * STREAM_ROWS + r;
+            shape.length = MAX(shape.length, position + 1);
+        }
     }
-    write_inputs(self, PASS_PREFILL, &io, io.trunk.predicted);
-    const program_shape shape = {PROGRAM_MTP_ROWS, n_rows, first + n_rows, .stream = stream};
+    write_inputs(self, PASS_PREFILL, &io, io.trunk.how);
     return programs_run(&self->programs, shape, error);
 }
 

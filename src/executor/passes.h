@@ -20,9 +20,16 @@ gloam_status pass_finish(worker *, batch *, gloam_error *);
  * starts. */
 const float *pass_stream(const worker *, const batch *, const segment *);
 
-/* Starts to compute the MTP block's cache rows for the sequence's next n_rows unsettled positions,
- * from the trunk's stream at those positions and the tokens after them. */
-gloam_status pass_store_mtp_rows(worker *, const sequence *, const float *stream, int32_t n_rows,
+/* The next n_rows unsettled positions of a sequence. */
+typedef struct {
+    sequence *sequence;
+    int32_t n_rows;
+} mtp_run;
+
+/* Starts to compute the MTP block's cache rows for those positions, from the tokens after them and
+ * the trunk's hidden states. These are either `stream`, for one run, or else those that the slots
+ * keep, for up to a decode pass's rows. */
+gloam_status pass_store_mtp_rows(worker *, const mtp_run *, size_t n_runs, const float *stream,
                                  gloam_error *);
 
 /* ---- For the stages of a pipeline ---- */

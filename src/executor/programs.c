@@ -6,9 +6,10 @@
 
 enum {
     SMALLEST_BUCKET = 512,
-    /* A step of more rows than this is long enough to hide its launches, and such counts come and
-     * go with a server's load. It is recorded only after this many runs. */
-    MOST_ROWS_RECORDED_AT_ONCE = 32,
+    /* Recording a step takes as long as running several. Larger steps and rounds of drafts hide
+     * their launches, and their shapes come and go, so they are recorded once they have recurred.
+     */
+    MOST_ROWS_RECORDED_AT_ONCE = 4,
     RUNS_BEFORE_RECORDING = 8
 };
 
@@ -76,6 +77,14 @@ static void append_checked_rows(forward_pass *pass, const pass_io *io, const pro
     forward_draft(pass, checked, DRAFT_STORE);
 }
 
+static void append_mtp_rows(forward_pass *pass, const pass_io *io, const worker_buffers *buffers,
+                            const program_shape *shape) {
+    const draft_inputs given = {io->tokens, NULL, {shape->stream, false}, NULL};
+    const draft_inputs kept = {
+        io->tokens, NULL, {buffers->cache.stream, false}, io->trunk.stream_sources};
+    forward_draft(pass, shape->stream ? given : kept, DRAFT_STORE);
+}
+
 /* Only the first stage of a pipeline embeds tokens. The others are sent hidden states. */
 static void append_embedding(forward_pass *pass, const int32_t *tokens, const int32_t *sources) {
     if (pass->network->layers.first == 0)
@@ -102,7 +111,7 @@ static pass_io take_shape(forward_pass *pass, const worker_buffers *buffers,
     const bool is_mtp = shape->kind == PROGRAM_MTP_ROWS;
     const pass_kind inputs = shape->kind == PROGRAM_PREFILL || is_mtp ? PASS_PREFILL : PASS_DECODE;
     const pass_io io = pass_io_at(buffers->io[inputs], shape->n_rows);
-    pass->pass = is_mtp && shape->n_rows <= STREAM_ROWS ? PASS_DECODE : inputs;
+    pass->pass = is_mtp && !shape->stream ? PASS_DECODE : inputs;
     pass->n_rows = shape->n_rows;
     pass->places = (row_places){io.trunk.positions, io.trunk.tables, buffers->cache.page_tables,
                                 shape->length};
@@ -157,10 +166,7 @@ static gloam_status append_program(program *list, const program_store *self,
         break;
     case PROGRAM_HEAD: append_head(&pass, &io, buffers->head_rows); break;
     case PROGRAM_VISION: forward_vision(&pass, &buffers->vision, shape->vision); break;
-    case PROGRAM_MTP_ROWS:
-        forward_draft(&pass, (draft_inputs){io.tokens, NULL, {shape->stream, false}, NULL},
-                      DRAFT_STORE);
-        break;
+    case PROGRAM_MTP_ROWS: append_mtp_rows(&pass, &io, buffers, shape); break;
     }
     return status;
 }
@@ -200,7 +206,7 @@ static gloam_status raise_to_scratch(size_t *bytes, program_store *self, int32_t
         /* The others need the MTP block. */
         {PROGRAM_DECODE, n_round, bucket, .n_drafts = 1},
         {PROGRAM_DRAFTS, n_round, bucket, .n_drafts = 1},
-        {PROGRAM_MTP_ROWS, STREAM_ROWS, length, .stream = x},
+        {PROGRAM_MTP_ROWS, plan->decode_rows, .length = length},
         {PROGRAM_MTP_ROWS, n_chunk, length, .stream = x}};
     for (size_t i = 0; i < (plan->mtp ? COUNT_OF(shapes) : 3); i++) {
         if (shapes[i].prefill && !plan->mixes_passes)
@@ -256,7 +262,7 @@ static bool same_shape(const program_shape *a, const program_shape *b) {
 }
 
 /* Finds or builds the cached program for a shape. A new one replaces the least recently used. */
-static gloam_status find_kept(program **found, program_store *self, program_shape shape,
+static gloam_status find_kept(struct kept_program **found, program_store *self, program_shape shape,
                               gloam_error *error) {
     struct kept_program *entry = self->kept, *oldest = entry;
     shape.length = length_bucket(self, shape.length);
@@ -269,13 +275,13 @@ static gloam_status find_kept(program **found, program_store *self, program_shap
         TRY(build_to_run(&entry->program, self, &shape, error));
         entry->shape = shape;
         entry->n_uses = 0;
+        entry->program.replayed = shape.n_rows <= MOST_ROWS_RECORDED_AT_ONCE && shape.n_drafts == 0;
     }
-    const bool replayed =
-        shape.n_rows <= MOST_ROWS_RECORDED_AT_ONCE || entry->n_uses >= RUNS_BEFORE_RECORDING;
-    self->n_prepared += entry->n_uses++ == 0 || replayed != entry->program.replayed;
-    entry->program.replayed = replayed;
+    /* A round that is not recorded yet would be timed unfairly against a plain step that is. */
+    const bool awaits_recording = self->backend->prepare && !entry->program.replayed;
+    self->n_prepared += entry->n_uses++ == 0 || (awaits_recording && shape.n_drafts > 0);
     entry->last_use = ++self->n_uses;
-    *found = &entry->program;
+    *found = entry;
     return GLOAM_OK;
 }
 
@@ -301,27 +307,37 @@ static gloam_status run_observed(program_store *self, const program *list, doubl
     return GLOAM_OK;
 }
 
+/* Whether a program can be recorded while the back end is at work on others. */
+static bool records_meanwhile(const program_store *self) {
+    return self->backend->prepare && self->plan->n_resident_experts == self->plan->n_routed_experts;
+}
+
 gloam_status programs_run(program_store *self, program_shape shape, gloam_error *error) {
-    program *list = &self->transient;
+    struct kept_program *kept = NULL;
     if ((shape.kind == PROGRAM_DECODE && !shape.prefill) || shape.kind == PROGRAM_DRAFTS)
-        TRY(find_kept(&list, self, shape, error));
+        TRY(find_kept(&kept, self, shape, error));
     else
-        TRY(build_to_run(list, self, &shape, error));
+        TRY(build_to_run(&self->transient, self, &shape, error));
+    program *list = kept ? &kept->program : &self->transient;
     if (self->observer.before || self->observer.after || self->observer.timed)
         return run_observed(self, list, shape.mean_length, error);
     self->backend->run(self->backend, list, NULL);
+    if (kept && !list->replayed && kept->n_uses >= RUNS_BEFORE_RECORDING) {
+        list->replayed = true;
+        self->n_prepared++;
+        if (records_meanwhile(self))
+            self->backend->prepare(self->backend, list);
+    }
     return GLOAM_OK;
 }
 
 gloam_status programs_expect_decode(program_store *self, int32_t length, gloam_error *error) {
-    const engine_plan *plan = self->plan;
-    const bool is_split = plan->n_resident_experts < plan->n_routed_experts;
-    if (!self->backend->prepare || is_split || length > plan->context)
+    if (!records_meanwhile(self) || length > self->plan->context)
         return GLOAM_OK;
-    program *list;
-    TRY(find_kept(&list, self, (program_shape){PROGRAM_DECODE, 1, length, .with_head = true},
+    struct kept_program *kept;
+    TRY(find_kept(&kept, self, (program_shape){PROGRAM_DECODE, 1, length, .with_head = true},
                   error));
-    self->backend->prepare(self->backend, list);
+    self->backend->prepare(self->backend, &kept->program);
     return GLOAM_OK;
 }
 

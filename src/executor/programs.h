@@ -11,7 +11,7 @@ typedef enum {
     PROGRAM_PREFILL, /* The trunk. */
     PROGRAM_HEAD,    /* The head, over head_rows. It uses the decode pass's inputs. */
     PROGRAM_VISION,  /* One step of the vision encoder. */
-    PROGRAM_MTP_ROWS /* The MTP block's cache rows for `stream`. It uses the prefill's inputs. */
+    PROGRAM_MTP_ROWS /* The MTP block's cache rows. It uses the prefill's inputs. */
 } program_kind;
 
 /* Everything that a program depends on. */
@@ -21,7 +21,7 @@ typedef struct program_shape {
     int32_t length; /* The last position plus one. */
     int32_t n_drafts;
     bool with_head, short_head, drafts_given;
-    const float *stream;
+    const float *stream; /* If it is NULL, the MTP block's rows are made from the slots' streams. */
     const prefill_segment *segments;
     int32_t n_segments;
     int32_t n_unread_rows; /* See forward_pass. */
