@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "backend/cuda/copies.cuh"
 #include "backend/cuda/megakernel/megakernel.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/split/split.cuh"
@@ -15,6 +16,10 @@ extern "C" {
 }
 
 namespace {
+
+struct QueuingDevice : Device {
+    CopyQueue copies;
+};
 
 struct Recording {
     cudaGraphExec_t graph;
@@ -225,7 +230,7 @@ void close_device(backend *base) {
         cudaStreamDestroy(device->stream);
     if (device->read_stream)
         cudaStreamDestroy(device->read_stream);
-    delete device;
+    delete static_cast<QueuingDevice *>(device);
 }
 
 /* The runtime gives the same error for a driver that is too old as for none at all. */
@@ -300,17 +305,25 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     return uploader_open(device, options.n_threads, error);
 }
 
-/* Each thread has its own current card, so every call into the back end selects this one. */
+/* Each thread has its own current card, so every call into the back end selects this one. It also
+ * starts the copies that are queued, which keeps the calls in order. */
 template <auto CALL, class... Arguments>
 auto on_card(backend *base, Arguments... arguments) {
     device_of(base).note(cudaSetDevice(device_of(base).ordinal));
+    static_cast<QueuingDevice *>(base)->copies.flush(device_of(base));
     return CALL(base, arguments...);
+}
+
+void queue_copy(backend *base, void *to, const void *from, size_t bytes) {
+    QueuingDevice &device = *static_cast<QueuingDevice *>(base);
+    device.note(cudaSetDevice(device.ordinal));
+    device.copies.add(device, to, from, bytes);
 }
 
 } // namespace
 
 gloam_status cuda_open(backend **opened, const backend_options *options, gloam_error *error) {
-    Device *device = new Device();
+    Device *device = new QueuingDevice();
     device->name = "cuda";
     device->prefill_rows = 4096;
     device->decode_rows = MOST_DECODE_ROWS;
@@ -325,7 +338,7 @@ gloam_status cuda_open(backend **opened, const backend_options *options, gloam_e
     device->upload_bytes = upload_bytes;
     device->reserve = on_card<reserve>;
     device->write = on_card<copy>;
-    device->copy = on_card<copy>;
+    device->copy = queue_copy;
     device->run = on_card<run>;
     device->prepare = on_card<prepare_program>;
     device->read = on_card<read_back>;
