@@ -26,7 +26,7 @@ from serve import WORDS, Json, Server, parse_options, serving
 CONTEXT = 512
 # Both tiers of the cache are small, so that the run is spent evicting, and requests give way.
 FLAGS = f"-c {CONTEXT} --cache-tokens {CONTEXT + 128} -np 8 --queue 32 --cache-disk 0.005".split()
-N_SAMPLES, N_REQUESTS = 60, 200
+N_PARTS, N_REQUESTS = 12, 200
 ALLOWED_GROWTH = 0.02
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -124,13 +124,13 @@ def visit(port: int, rng: random.Random, fate: str, expected: list[Json]) -> str
 
 
 def client(
-    port: int, seed: int, end: float, pause: float, expected: list[Json]
+    port: int, index: int, end: float, pause: float, expected: list[Json]
 ) -> collections.Counter[str]:
     """Clients that pause wake in groups of 32, so that the server is crowded at any rate."""
-    rng, seen = random.Random(seed), collections.Counter[str]()
+    rng, seen = random.Random(f"{index} {end}"), collections.Counter[str]()
     weights = [weight for weight, _ in FATES.values()]
     while True:
-        wait = pause and (seed // 32 * 0.618 * pause - time.monotonic()) % pause
+        wait = pause and (index // 32 * 0.618 * pause - time.monotonic()) % pause
         if time.monotonic() + wait > end:
             return seen
         time.sleep(wait)
@@ -151,28 +151,31 @@ def leftovers(server: Server) -> Json:
     }
 
 
-def soak(server: Server, options: argparse.Namespace) -> bool:
-    expected = [answer_alone(server, seed) for seed in range(N_REQUESTS)]
-    before, start, samples = leftovers(server), time.monotonic(), []
+def run_clients(server: Server, options: argparse.Namespace, expected: list[Json]) -> None:
+    """Runs one part of the soak, and waits until its clients are done."""
+    end = time.monotonic() + options.seconds / N_PARTS
     with ThreadPoolExecutor(options.clients) as threads:
-        end = start + options.seconds
-        clients = [
-            threads.submit(client, server.port, seed, end, options.pause, expected)
-            for seed in range(options.clients)
-        ]
-        print("seconds  MiB, not counting mapped files")
-        for i in range(1, N_SAMPLES + 1):
-            time.sleep(max(start + options.seconds * i / N_SAMPLES - time.monotonic(), 0))
-            samples.append(server.process_figure("RssAnon") / 1024)
-            print(f"{time.monotonic() - start:7.0f}  {samples[-1]:.2f}", flush=True)
-    print(dict(sum((done.result() for done in clients), collections.Counter[str]())))
-    after = leftovers(server)
+        seen = threads.map(
+            lambda index: client(server.port, index, end, options.pause, expected),
+            range(options.clients),
+        )
+    print(dict(sum(seen, collections.Counter[str]())))
+
+
+def soak(server: Server, options: argparse.Namespace) -> bool:
+    """Memory is measured between the parts, when it does not depend on the requests in flight."""
+    expected = [answer_alone(server, seed) for seed in range(N_REQUESTS)]
+    before, mebibytes, is_clean = leftovers(server), [], True
+    for _ in range(N_PARTS):
+        run_clients(server, options, expected)
+        after = leftovers(server)
+        is_clean &= after == before
+        mebibytes.append(server.process_figure("RssAnon") / 1024)
+        print(f"{mebibytes[-1]:.2f} MiB, not counting mapped files; {after}", flush=True)
     print({name: value for name, value in server.metrics().items() if name.endswith("_total")})
-    print(f"before: {before}\nafter:  {after}")
-    size = N_SAMPLES // 4
-    quarters = [statistics.median(samples[i * size : (i + 1) * size]) for i in range(4)]
-    print("median MiB by quarter:", *(f"{median:.2f}" for median in quarters))
-    return after == before and quarters[3] <= quarters[2] * (1 + ALLOWED_GROWTH)
+    size = N_PARTS // 4
+    third, last = (statistics.median(mebibytes[i * size : (i + 1) * size]) for i in (2, 3))
+    return is_clean and last <= third * (1 + ALLOWED_GROWTH)
 
 
 def main() -> None:
