@@ -20,7 +20,8 @@ typedef enum {
     TRAIT_GREEDY = 1 << 11,
     TRAIT_OUTLIERS = 1 << 12, /* A few inputs are huge, and their weights are zero. */
     TRAIT_TINY_TEMPERATURES = 1 << 13,
-    TRAIT_UNMASKED = 1 << 14 /* Every row has the last position. */
+    TRAIT_UNMASKED = 1 << 14,     /* Every row has the last position. */
+    TRAIT_SHARED_PREFIX = 1 << 15 /* Neighbouring sequences begin with the same pages. */
 } case_trait;
 
 /* The rows are divided evenly among the sequences. The first sequence starts at position `depth`,

@@ -310,6 +310,12 @@ static void add_attend(case_list *list) {
     const attention_shape one_head = {1, 512, 192, 64, 256};
     add(list, shape_attend(prefill_at(3950, 300), one_head, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
     add(list, shape_attend(prefill_at(65500, 3), one_head, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
+    add(list, shape_attend(decode_at(4400, 5, 4), one_head, TYPE_F16, TYPE_Q8_0),
+        TRAIT_SHARED_PREFIX);
+    const case_rows teams[] = {decode_at(5000, 12, 6), decode_at(20000, 9, 9)};
+    for (size_t i = 0; i < COUNT_OF(teams); i++)
+        add(list, shape_attend(teams[i], FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0),
+            TRAIT_SHARED_PREFIX | TRAIT_LARGE);
     add(list, shape_attend(decode_at(200, 1, 1), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0),
         TRAIT_LARGE);
     add(list, shape_attend(prefill(70), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);

@@ -81,8 +81,10 @@ static int32_t first_row(const check_case *c, int32_t sequence) {
     return sequence * c->shape.n_rows / c->n_sequences;
 }
 
-/* The second sequence is new, and the others end anywhere in a page. */
+/* Unless they share a prefix, the second sequence is new, and the others end anywhere in a page. */
 static int32_t first_position(const check_case *c, int32_t sequence) {
+    if (c->traits & TRAIT_SHARED_PREFIX)
+        return c->depth - sequence * c->depth / (4 * c->n_sequences);
     if (sequence < 2)
         return sequence ? 0 : c->depth;
     return (int32_t)(random_at((uint64_t)c->depth, (uint64_t)sequence) % (c->depth + 1U));
@@ -141,6 +143,16 @@ static void fill_states(filler *f, state_rows *state) {
             set_all(state->data + (size_t)s * state->width, state->width, NAN);
 }
 
+/* Of every four sequences, one has no page in common with the one before it, one has some, and two
+ * have all of their whole pages. */
+static void share_pages(int32_t *pages, const check_case *c) {
+    for (int32_t s = 1; s < c->n_sequences; s++) {
+        const int32_t n_shared = first_position(c, s) / PAGE_ROWS * MIN(s % 4, 2) / 2;
+        int32_t *own = pages + (size_t)s * table_entries(c);
+        memcpy(own, own - table_entries(c), n_shared * sizeof *own);
+    }
+}
+
 static void fill_pages(filler *f, const row_places *places, const rope *turn) {
     const check_case *c = f->recipe;
     int32_t *pages = (int32_t *)places->pages, next_page = UNUSED_PAGE + 1;
@@ -149,6 +161,8 @@ static void fill_pages(filler *f, const row_places *places, const rope *turn) {
             pages[s * table_entries(c) + i] =
                 i * PAGE_ROWS < end_position(c, s) ? next_page++ : UNUSED_PAGE;
     shuffle_pages(f, pages, c->n_sequences * table_entries(c));
+    if (has(f, TRAIT_SHARED_PREFIX))
+        share_pages(pages, c);
     for (int32_t i = 0; i < turn->n_dims / 2; i++)
         ((float *)turn->frequencies)[i] = powf(1e6F, -2.0F * (float)i / (float)turn->n_dims);
 }

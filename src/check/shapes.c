@@ -164,7 +164,8 @@ void case_describe(char name[OP_TEXT_BYTES], const check_case *c) {
     static const char *const traits[] = {
         "large",          "nan-input", "huge-inputs", "huge-products",     "sum-131072",
         "ties",           "skewed",    "slots-off",   "few-selected",      "close-biases",
-        "falling-logits", "greedy",    "outliers",    "tiny-temperatures", "unmasked"};
+        "falling-logits", "greedy",    "outliers",    "tiny-temperatures", "unmasked",
+        "shared-prefix"};
     op_describe(name, &c->shape);
     if (op_places(&c->shape))
         describe_format(name, " depth=%d sequences=%d", c->depth, c->n_sequences);

@@ -16,13 +16,14 @@ set_source_files_properties(tensor_cores.cpp PROPERTIES COMPILE_OPTIONS -mfma SK
 target_link_libraries(emulated_cuda PUBLIC test_support fibers)
 
 # Single operations, and whole passes of the smallest models.
-foreach(name kernels few_rows grouped hybrid vision split split_bits)
+foreach(name kernels few_rows segments grouped hybrid vision split split_bits)
   add_executable(test_emulated_${name} ../unit/test_${name}.c)
   target_link_libraries(test_emulated_${name} PRIVATE emulated_cuda)
 endforeach()
 add_test(NAME test_emulated_kernels COMMAND test_emulated_kernels cuda)
 add_test(NAME test_emulated_few_rows COMMAND test_emulated_few_rows
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME test_emulated_segments COMMAND test_emulated_segments)
 add_test(NAME test_emulated_grouped COMMAND test_emulated_grouped "*cuda*"
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME test_emulated_hybrid COMMAND test_emulated_hybrid "*cuda"

@@ -86,6 +86,7 @@ using std::min;
 inline void __syncthreads() {
     emulator::block_meet();
 }
+inline void __threadfence() {}
 inline void __syncwarp() {
     emulator::warp_meet();
 }

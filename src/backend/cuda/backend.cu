@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "backend/cuda/attention/decode_jobs.cuh"
 #include "backend/cuda/copies.cuh"
 #include "backend/cuda/megakernel/megakernel.cuh"
 #include "backend/cuda/operations.cuh"
@@ -110,12 +111,12 @@ void launch_all(Device &device, const program &p, uint64_t *times,
                 const std::vector<Megakernel> &megakernels = {}) {
     auto fused = megakernels.begin();
     int n_split = 0;
-    device.end = p.ops + p.n_ops;
+    device.end = p.ops + p.n_ops, device.launched_until = p.ops, device.jobs_owner = nullptr;
     for (size_t i = 0; i <= p.n_ops; i++) {
         if (times)
             device.launch(stamp, 1, 1, 0, times + i);
-        if (i == p.n_ops)
-            break;
+        if (i == p.n_ops || &p.ops[i] < device.launched_until)
+            continue;
         device.previous = i > 0 ? &p.ops[i - 1] : nullptr;
         if (fused != megakernels.end() && fused->first_op == i) {
             launch_megakernel(device, *fused);
@@ -224,6 +225,8 @@ void close_device(backend *base) {
     uploader_close(*device);
     if (device->scratch)
         cudaFree(device->scratch);
+    if (device->decode_jobs)
+        cudaFree(device->decode_jobs);
     if (device->mailboxes)
         cudaFree(device->mailboxes);
     if (device->stream)
@@ -301,6 +304,8 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
         device.most_allocation_bytes = card.totalGlobalMem, device.start_split = nullptr;
 
     TRY(try_card(device, card, error));
+    if (device.has_wgmma)
+        device.note(cudaMalloc((void **)&device.decode_jobs, sizeof(DecodeJobs)));
     upload_codebooks(device);
     return uploader_open(device, options.n_threads, error);
 }

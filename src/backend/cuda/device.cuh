@@ -14,6 +14,7 @@ extern "C" {
 
 constexpr int MOST_DECODE_ROWS = 256;
 
+struct DecodeJobs;
 struct Split;
 struct Uploader;
 
@@ -32,10 +33,13 @@ struct Device : backend {
 
     uint8_t *scratch;
     size_t scratch_bytes;
-    uint8_t *mailboxes; /* the megakernel's; NULL until it is first planned */
-    const op *previous; /* the operation before the one that is being launched, or NULL */
-    const op *end;      /* of its program */
-    Split *split;       /* NULL if the card holds all experts */
+    uint8_t *mailboxes;       /* the megakernel's; NULL until it is first planned */
+    const op *previous;       /* the operation before the one that is being launched, or NULL */
+    const op *end;            /* of its program */
+    const op *launched_until; /* Operations before this one were launched with an earlier one. */
+    DecodeJobs *decode_jobs;  /* They are in the card's memory, and serve all layers of a step. */
+    const op *jobs_owner;     /* This operation of the program listed them, if any has. */
+    Split *split;             /* NULL if the card holds all experts */
     Uploader *uploader;
     bool uploading; /* weights may still be on their way, and kernels read them before they wait */
     std::unordered_set<const void *> uploads, prepared_kernels;

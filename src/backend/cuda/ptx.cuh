@@ -226,7 +226,25 @@ DEVICE void copy_async(void *to, const void *from, bool valid) {
     *(uint4 *)to = valid ? *(const uint4 *)from : uint4{};
 #endif
 }
-/* The same for one value. */
+/* Starts copying N such pieces, `to_step` and `from_step` bytes apart, which the L2 cache need not
+ * keep. All lanes of a warp call it. The shuffle hides from ptxas that a part of the address is
+ * uniform, which is the case that it gets wrong. */
+template <int N>
+DEVICE void copy_async_once(uint8_t *to, int to_step, const uint8_t *from, int from_step,
+                            bool valid) {
+    [[maybe_unused]] const uint32_t at = __shfl_sync(~0U, shared_address(to), threadIdx.x % 32);
+#pragma unroll
+    for (int i = 0; i < N; i++)
+#if __CUDA_ARCH__ >= 800
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                         at + i * to_step),
+                     "l"(from + i * from_step), "r"(valid ? 16 : 0), "l"(READ_ONCE)
+                     : "memory");
+#else
+        copy_async(to + i * to_step, from + i * from_step, valid);
+#endif
+}
+/* Starts copying one value to shared memory. */
 DEVICE void copy_async(float *to, const float *from) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)

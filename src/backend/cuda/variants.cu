@@ -78,10 +78,6 @@ void run_either_index(Device &device, const op &o, Cores cores) {
     (o.index.cache.pooled ? run_pooled_index : run_index)(device, o, cores);
 }
 
-void run_attend_on_best_cores(Device &device, const op &o) {
-    run_attend_decode(device, o, device.has_wgmma ? Cores::WGMMA : Cores::MMA);
-}
-
 template <auto RUN, auto... HOW>
 void with(backend *base, const op *o) {
     RUN(device_of(base), *o, HOW...);
@@ -104,8 +100,10 @@ const variant variants[] = {
     {OP_INDEX, "mma", SERVES_BOTH, shape_unsupported, either_index_bytes,
      with<run_either_index, MMA>},
 
+    {OP_ATTEND, "wgmma", SERVES_DECODE, wgmma_unsupported, attend_decode_bytes,
+     with<run_attend_decode, WGMMA>},
     {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes,
-     with<run_attend_on_best_cores>},
+     with<run_attend_decode, MMA>},
     {OP_ATTEND, "mma", SERVES_DECODE, shape_unsupported, attend_decode_bytes,
      in_turn<with<run_attend_decode, MMA>>},
     {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_form_bytes,

@@ -166,12 +166,13 @@ size_t attend_decode_bytes(const backend *base, const op *o) {
 void run_attend_decode(Device &device, const op &o, Cores cores) {
     const attend_op &what = o.attend;
     Scratch scratch(device);
-    const Buffers b(scratch, o);
+    Buffers b(scratch, o);
+    b.attention.by_pages = cores == Cores::WGMMA && suits_pages(what);
     const DecodeAttention &a = b.attention;
     if (!what.queries)
         return launch_absorb(device, what, a);
     const bool by_strips = o.n_rows <= GROUP_ROWS || o.n_rows * a.n_heads <= MOST_STRIP_QUERIES;
     by_strips ? launch_absorb(device, what, a) : absorb_by_product(device, what, b, cores);
-    launch_attention_decode(device, a);
+    launch_attention_decode(device, o, a);
     by_strips ? launch_expand(device, what, a) : expand_by_product(device, what, b, cores);
 }

@@ -1,104 +1,184 @@
-/* `attend` in prefill, in the expanded form: store the latents and turn the queries; then, for a
- * few splits of the cache at a time, expand their rows, attend to them and fold the results. */
+/* `attend` in prefill, in the expanded form. It stores the latents, and then works in rounds, each
+ * of which expands a few splits of the cache, attends to them and folds the results. */
 #include "backend/cuda/attention/expanded.cuh"
 
 namespace {
 
-constexpr int FOLD_WARPS = 8, MOST_SPLITS_AT_ONCE = 4;
+constexpr int FOLD_WARPS = 8, MOST_FOLDED_SPLITS = 4, GATHER_KEYS = 32;
 
-__global__ void prepare(const __grid_constant__ attend_op o,
-                        const __grid_constant__ ExpandedAttention a) {
-    const int row = blockIdx.x;
+/* A block stores a row's latent, and notes how its queries turn. */
+__global__ void prepare(const __grid_constant__ attend_op o, const __grid_constant__ Attention a,
+                        float2 *rotations) {
+    const int row = blockIdx.x, pair = threadIdx.x;
     store_latent(o, a, row, take_turn);
-    rotate_queries(o, a, row, PLAIN_DIMS, [] {});
-#pragma unroll 4
-    for (int i = threadIdx.x * 4; i < a.n_heads * PLAIN_DIMS; i += LATENT_THREADS * 4) {
-        const int head = i / PLAIN_DIMS, column = i % PLAIN_DIMS;
-        const float4 query =
-            load_4(o.queries + ((size_t)row * a.n_heads + head) * KEY_DIMS + column);
-        *(uint2 *)a.query_at(row, head, column) = halves_from(query * (o.scale * (float)M_LOG2E));
+    if (pair < N_ROTATED_PAIRS) {
+        const Turn turn(o.rope, a.places.positions[row], pair * 2);
+        rotations[row * N_ROTATED_PAIRS + pair] = {turn.cosine, turn.sine};
     }
 }
 
-/* Eight threads put each cache row of the splits in `latents`. The kernel before has taken its
- * turn and does not use them, so the two run together. */
+/* Eight threads decode each cache row of the round. The kernel before has taken its turn and does
+ * not use what this one writes, so the two run together. */
 __global__ void gather(const __grid_constant__ ExpandedAttention a) {
-    const int key = blockIdx.x * (blockDim.x / 8) + threadIdx.x / 8, position = a.first_key + key;
-    const int32_t *pages = a.places.pages + a.places.tables[0];
+    const int key = blockIdx.x * GATHER_KEYS + threadIdx.x / 8, index = threadIdx.x % 8;
+    const int tile = key / TILE_KEYS;
+    const KeySplit &split = a.splits[a.split_at(&KeySplit::first_tile, tile)];
+    const int32_t *pages = a.places.pages + a.places.tables[split.first_row];
+    const int own = key - split.first_tile * TILE_KEYS;
     const uint8_t *row =
-        position < a.places.max_length ? cache_row(a.cache, pages, position) : nullptr;
+        own < split.n_keys() ? cache_row(a.cache, pages, split.first_position + own) : nullptr;
+    const KeyTile rotated = {a.rotated + (size_t)tile * KeyTile::SLAB_BYTES};
     decode_cache_row(a.cache, row, MOST_WIDTH, [&](int slab, uint4 values) {
-        *(uint4 *)(a.latents + key * MOST_WIDTH + slab * SLAB_COLUMNS + threadIdx.x % 8 * 8) =
-            values;
+        if (slab * SLAB_COLUMNS < MOST_RANK)
+            *(uint4 *)(a.latents + key * MOST_RANK + slab * SLAB_COLUMNS + index * 8) = values;
+        else
+            for (int pair = 0; pair < 4; pair++) {
+                const unsigned dim = stored_dim(index * 8 + pair * 2);
+                ((Halves *)rotated.piece(0, key % TILE_KEYS, dim / 8))[dim % 8 / 2] =
+                    word_of(values, pair);
+            }
     });
+    if (blockIdx.x == 0 && threadIdx.x == 0)
+        *a.n_jobs_taken = 0;
     take_turn();
 }
 
-/* A warp folds a launch's splits of one query into its result, each lane eight values. */
+/* A warp folds a round's splits of one query into its result, each lane eight values. */
 __global__ void __launch_bounds__(FOLD_WARPS * 32)
     fold(const __grid_constant__ ExpandedAttention a) {
     const size_t query = blockIdx.x * FOLD_WARPS + warp_index();
-    const int row = (int)query / a.n_heads,
-              n_splits = min(CEIL_DIV(a.n_seen(row), SPLIT_KEYS), a.n_splits);
+    const int row = (int)query / a.n_heads, n_splits = a.split_at(&KeySplit::first_row, row) + 1;
+    const bool continues = a.splits[0].first_position > 0;
     take_turn();
-    if (row >= a.n_rows || n_splits <= 0)
+    if (row >= a.n_rows || row < a.splits[0].first_row)
         return;
-    const auto result = [&](int pair) {
-        return (float2 *)(a.out + query * VALUE_DIMS + column_of_pair(lane_index(), pair));
-    };
-    float log_mass = a.first_key > 0 ? a.out_log_masses[query] : -INFINITY;
-    float2 means[4];
-#pragma unroll
-    for (int pair = 0; pair < 4; pair++)
-        means[pair] = a.first_key > 0 ? *result(pair) : float2{};
+    float4 *result =
+        (float4 *)(a.out + query * VALUE_DIMS) + lane_index() / 4 * 8 + lane_index() % 4;
+    float log_mass = continues ? a.out_log_masses[query] : -INFINITY;
+    float4 means[2] = {continues ? result[0] : float4{}, continues ? result[4] : float4{}};
 #pragma unroll 4
     for (size_t partial = query * a.n_splits; partial < query * a.n_splits + n_splits; partial++) {
         const uint4 mix = ((const uint4 *)(a.mixes + partial * VALUE_DIMS))[lane_index()];
         const float added = a.log_masses[partial], top = fmaxf(log_mass, added);
         const float before = fast_exp2(log_mass - top), own = fast_exp2(added - top);
         const float kept = before / (before + own), share = own / (before + own);
-#pragma unroll
-        for (int pair = 0; pair < 4; pair++) {
-            const float2 v = halves_to_floats(word_of(mix, pair));
-            means[pair] = {fmaf(v.x, share, means[pair].x * kept),
-                           fmaf(v.y, share, means[pair].y * kept)};
-        }
+        const auto blend = [&](float4 mean, float4 v) {
+            return float4{fmaf(v.x, share, mean.x * kept), fmaf(v.y, share, mean.y * kept),
+                          fmaf(v.z, share, mean.z * kept), fmaf(v.w, share, mean.w * kept)};
+        };
+        means[0] = blend(means[0], floats_from(mix.x, mix.y));
+        means[1] = blend(means[1], floats_from(mix.z, mix.w));
         log_mass = top + log2f(before + own);
     }
     __syncwarp();
-#pragma unroll
-    for (int pair = 0; pair < 4; pair++)
-        *result(pair) = means[pair];
+    result[0] = means[0], result[4] = means[1];
     if (lane_index() == 0)
         a.out_log_masses[query] = log_mass;
 }
 
 /* Several splits at once fill a large card even with few rows, but each takes its memory. */
-int most_splits_at_once(const Device &device, const op &o) {
+int most_folded_splits(const Device &device, const op &o) {
     const int wanted = CEIL_DIV(device.n_multiprocessors, 2 * o.attend.key_up.n_planes);
-    return std::min(
-        {wanted, MOST_SPLITS_AT_ONCE, CEIL_DIV(o.attend.places.max_length, SPLIT_KEYS)});
+    return std::min({wanted, MOST_FOLDED_SPLITS, CEIL_DIV(o.attend.places.max_length, SPLIT_KEYS)});
 }
 
 /* The number whose blocks leave the fewest multiprocessors idle in their last wave. */
 int best_n_splits(const Device &device, const op &o, int n_left) {
-    const int n_blocks = o.attend.key_up.n_planes * CEIL_DIV(o.n_rows, BLOCK_ROWS);
+    const int n_blocks = o.attend.key_up.n_planes * CEIL_DIV(o.n_rows, JOB_ROWS);
     const auto n_waves = [&](int n) { return CEIL_DIV(n * n_blocks, device.n_multiprocessors); };
-    int best = MIN(most_splits_at_once(device, o), n_left);
+    int best = MIN(most_folded_splits(device, o), n_left);
     for (int n = best - 1; n > 0; n--)
-        if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* more launches must gain 5 % */
+        if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* more rounds must gain 5 % */
             best = n;
     return best;
 }
+
+bool has_one_split(const op &o) {
+    return o.attend.places.max_length <= SPLIT_KEYS;
+}
+
+/* The segments of a pass are operations that follow each other, on consecutive rows. */
+bool continues_rows(const op &first, int n_rows, const op &next) {
+    if (next.variant != first.variant || next.pass != first.pass)
+        return false;
+    const attend_op &a = first.attend, &b = next.attend;
+    const size_t n_queries = (size_t)n_rows * a.key_up.n_planes;
+    return b.cache.data == a.cache.data && b.key_up.data == a.key_up.data && a.latents &&
+           b.latents == a.latents + (size_t)n_rows * MOST_WIDTH &&
+           b.queries == a.queries + n_queries * KEY_DIMS &&
+           b.out == a.out + n_queries * VALUE_DIMS &&
+           b.places.positions == a.places.positions + n_rows &&
+           b.places.tables == a.places.tables + n_rows;
+}
+
+/* One long segment, or some short ones that make one round. */
+struct Segments {
+    op whole; /* It has the rows of all. */
+    int count = 1, n_folded, room_tiles;
+
+    Segments(const Device &device, const op &o)
+        : whole(o), n_folded(has_one_split(o) ? 0 : most_folded_splits(device, o)),
+          room_tiles(MIN(CEIL_DIV(o.attend.places.max_length, TILE_KEYS),
+                         MAX(n_folded, 1) * SPLIT_KEYS / TILE_KEYS)) {}
+
+    Segments with(const op &next) const {
+        Segments more = *this;
+        more.whole.n_rows += next.n_rows, more.count++;
+        more.room_tiles += CEIL_DIV(next.attend.places.max_length, TILE_KEYS);
+        return more;
+    }
+};
 
 struct Buffers {
     ExpandedAttention attention;
     uint8_t *weights; /* as F16, in the form that the cores want */
 
-    Buffers(Scratch &scratch, const Device &device, const op &o)
-        : attention(scratch, o, most_splits_at_once(device, o)),
+    Buffers(Scratch &scratch, const Segments &s)
+        : attention(scratch, s.whole, s.room_tiles, s.n_folded),
           weights((uint8_t *)scratch.take<Half>(attention.n_heads * MOST_RANK * EXPANDED_DIMS)) {}
 };
+
+size_t bytes_for(const Segments &segments) {
+    Scratch scratch(nullptr);
+    Buffers(scratch, segments);
+    return scratch.used;
+}
+
+/* Short segments would each leave most of the card idle, so they join the first of them. */
+Segments join_segments(const Device &device, const op &first) {
+    Segments joined(device, first);
+    for (const op *next = &first + 1; next < device.end && has_one_split(first); next++) {
+        if (joined.count == MOST_ROUND_SPLITS ||
+            !continues_rows(first, joined.whole.n_rows, *next) || !has_one_split(*next) ||
+            bytes_for(joined.with(*next)) > device.scratch_bytes)
+            break;
+        joined = joined.with(*next);
+    }
+    return joined;
+}
+
+/* Adds a split of the segment that starts at this row to the round. */
+void add_split(ExpandedAttention &a, const op &segment, int first_row, int first_position) {
+    const int n_seen = segment.attend.places.max_length - segment.n_rows + 1 - first_position;
+    const int n_before = MAX(1 - n_seen, 0);
+    const KeySplit split = {first_row + n_before,
+                            segment.n_rows - n_before,
+                            first_position,
+                            n_seen + n_before,
+                            a.n_tiles,
+                            a.n_jobs};
+    a.splits[a.n_splits++] = split;
+    a.n_tiles += CEIL_DIV(split.n_keys(), TILE_KEYS);
+    a.n_jobs += a.n_heads * CEIL_DIV(split.n_rows, JOB_ROWS);
+}
+
+void launch_round(Device &device, Cores cores, const ExpandedAttention &a, const uint8_t *weights) {
+    device.launch(gather, a.n_tiles * TILE_KEYS / GATHER_KEYS, GATHER_KEYS * 8, 0, a);
+    launch_expansion(device, cores, a, weights);
+    cores == Cores::WGMMA ? launch_expanded_wgmma(device, a) : launch_expanded_mma(device, a);
+    if (a.folds)
+        device.launch(fold, CEIL_DIV(a.n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32, 0, a);
+}
 
 } // namespace
 
@@ -113,26 +193,28 @@ const char *expanded_unsupported(const op &o) {
 }
 
 size_t attend_expanded_bytes(const backend *base, const op *o) {
-    Scratch scratch(device_of(base));
-    Buffers(scratch, device_of(base), *o);
-    return scratch.used;
+    return bytes_for(Segments(device_of(base), *o));
 }
 
 void run_attend_expanded(Device &device, const op &o, Cores cores) {
-    const attend_op &what = o.attend;
+    const Segments segments = join_segments(device, o);
     Scratch scratch(device);
-    Buffers b(scratch, device, o);
+    Buffers b(scratch, segments);
     ExpandedAttention &a = b.attention;
-    device.launch(prepare, o.n_rows, LATENT_THREADS, 0, what, a);
-    launch_decode_weights(device, cores, b.weights, what);
-    for (; a.first_key < a.places.max_length; a.first_key += a.n_splits * SPLIT_KEYS) {
-        const int n_keys_left = a.places.max_length - a.first_key;
-        a.n_splits = best_n_splits(device, o, CEIL_DIV(n_keys_left, SPLIT_KEYS));
-        const int n_keys = MIN(ROUND_UP(n_keys_left, MOST_TURN_KEYS), a.n_splits * SPLIT_KEYS);
-        device.launch(gather, n_keys / 32, 32 * 8, 0, a);
-        launch_expansion(device, cores, a, b.weights, n_keys);
-        cores == Cores::WGMMA ? launch_expanded_wgmma(device, a) : launch_expanded_mma(device, a);
-        if (!a.writes_directly())
-            device.launch(fold, CEIL_DIV(a.n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32, 0, a);
+    device.launched_until = &o + segments.count;
+    device.launch(prepare, a.n_rows, LATENT_THREADS, 0, o.attend, a, a.rotations);
+    launch_decode_weights(device, cores, b.weights, o.attend);
+    if (!a.folds) {
+        a.n_splits = 0;
+        for (int i = 0, row = 0; i < segments.count; row += (&o)[i++].n_rows)
+            add_split(a, (&o)[i], row, 0);
+        return launch_round(device, cores, a, b.weights);
+    }
+    const int n_all = CEIL_DIV(a.places.max_length, SPLIT_KEYS);
+    for (int split = 0; split < n_all;) {
+        a.n_splits = a.n_tiles = a.n_jobs = 0;
+        for (const int end = split + best_n_splits(device, o, n_all - split); split < end; split++)
+            add_split(a, o, 0, split * SPLIT_KEYS);
+        launch_round(device, cores, a, b.weights);
     }
 }

@@ -254,6 +254,7 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
         reader([&](auto &&load) { queries.fetch(a, row, first_head, load); });
     }
 
+    const auto barrier = [] { ROLE == Role::BOTH ? eight_warps_barrier() : block_barrier(); };
     const bool loads_ahead = COPIED && n_stages > 1;
     const int width = a.cache.width, rank = a.rank;
     Softmax softmax;
@@ -261,7 +262,7 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
 #pragma unroll 1
     for (int turn = 0, index = 0, phase = 0; turn < n_turns; turn++) {
         if (turn > 0 && !loads_ahead) {
-            block_barrier();
+            barrier();
             if (SCORES)
                 queue.load_until(min(turn + n_stages, n_turns));
         }
@@ -269,12 +270,12 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
             queue.await(index, phase);
             queries.score(exchange, queue.stage(index), width);
         }
-        block_barrier();
+        barrier();
         if (SCORES && loads_ahead)
             queue.load_until(min(turn + n_stages, n_turns));
         if (SCORES && threadIdx.x < HEADS * 8)
             softmax.advance(exchange, n_own - turn * KEYS);
-        block_barrier();
+        barrier();
         if constexpr (MIXES)
             mixes.add(exchange, queue.stage(index), rank);
         if (++index == n_stages)

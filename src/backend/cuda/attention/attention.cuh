@@ -59,11 +59,6 @@ struct Attention {
     DEVICE int n_keys(int row) const {
         return selected.positions ? __ldcg(selected.counts + row) : places.positions[row] + 1;
     }
-    /* In decode. */
-    DEVICE int splits_of(int row) const {
-        const int n = n_keys(row);
-        return CEIL_DIV(n, decode_split_keys(n));
-    }
 };
 
 /* One split of a row's keys. A selection may be read before the wait: the kernel that made it has

@@ -29,14 +29,21 @@ __global__ void __launch_bounds__(MOST_MERGE_WARPS * 32)
         *(uint2 *)(a.mixes + (size_t)blockIdx.x * a.n_splits * MOST_RANK + column) = mean;
 }
 
-} // namespace
-
-void launch_attention_decode(Device &device, const DecodeAttention &a) {
+void launch_splits(Device &device, const DecodeAttention &a) {
     const dim3 grid(CEIL_DIV(a.n_heads, HEADS), a.n_rows, a.n_splits);
     const bool in_waves = (int)(grid.x * grid.y * grid.z) > device.n_multiprocessors;
     const KeyStages stages(a, device.shared_limit, in_waves ? 2 : MOST_STAGES, device.overlaps);
     device.launch(a.cache.type == TYPE_F16 ? attend<true> : attend<false>, grid, WARPS * 32,
                   stages.shared_bytes(), a, stages);
+}
+
+} // namespace
+
+void launch_attention_decode(Device &device, const op &o, const DecodeAttention &a) {
+    if (a.by_pages && a.places.max_length > MOST_SHORT_KEYS)
+        launch_decode_wgmma(device, o, a);
+    else
+        launch_splits(device, a);
     if (a.n_splits <= FEW_SPLITS)
         return;
     const int n_threads = CEIL_DIV(a.n_splits, MERGE_WARP_SPLITS) * 32;

@@ -4,9 +4,9 @@
 
 namespace {
 
-constexpr int KEYS = 32, THREADS = BLOCK_ROWS * 2, SLABS = KEY_DIMS / SLAB_COLUMNS,
+constexpr int KEYS = 32, THREADS = JOB_ROWS * 2, SLABS = KEY_DIMS / SLAB_COLUMNS,
               STEPS = KEY_DIMS / 16;
-static_assert(THREADS == KEYS * 8, "eight threads copy each key");
+static_assert(THREADS == KEYS * 8, "each thread copies one piece of a slab");
 
 using Tile = SharedTile<KEYS>;
 
@@ -14,26 +14,16 @@ struct Stage {
     uint8_t keys[SLABS * Tile::SLAB_BYTES], values[sizeof keys];
 };
 
-DEVICE void start_loading(const ExpandedBlock &block, Stage &stage, int turn) {
-    const int row = threadIdx.x / 8, index = threadIdx.x % 8, key = turn * KEYS + row;
+DEVICE void start_loading(const ExpandedJob &job, Stage &stage, int turn) {
+    const int tile = turn * KEYS / TILE_KEYS, own = threadIdx.x * 16;
+    const int at = turn * KEYS % TILE_KEYS * 128 + own;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
-        copy_async(Tile{stage.keys}.piece(slab, row, index), block.key_slab(key, slab) + index * 8,
-                   true);
-        copy_async(Tile{stage.values}.piece(slab, row, index),
-                   block.value_slab(key, slab) + index * 8, true);
+        const uint8_t *from = job.expanded(tile) + slab * KeyTile::SLAB_BYTES + at;
+        copy_async(stage.keys + slab * Tile::SLAB_BYTES + own,
+                   slab + 1 < SLABS ? from : job.rotated(tile) + at, true);
+        copy_async(stage.values + slab * Tile::SLAB_BYTES + own, from + PLAIN_BYTES, true);
     }
-}
-
-DEVICE void load_queries(uint4 (&queries)[STEPS], const ExpandedBlock &block) {
-    const auto row_at = [&](int row) {
-        return (const Halves *)block.a.query_at(min(row, block.a.n_rows - 1), block.head,
-                                                lane_index() % 4 * 2);
-    };
-    const Halves *top = row_at(block.own_row()), *bottom = row_at(block.own_row() + 8);
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-        queries[step] = {top[step * 8], bottom[step * 8], top[step * 8 + 4], bottom[step * 8 + 4]};
 }
 
 DEVICE void take_keys(ExpandedRows &rows, const uint4 (&queries)[STEPS], Stage &stage,
@@ -64,17 +54,15 @@ DEVICE void take_keys(ExpandedRows &rows, const uint4 (&queries)[STEPS], Stage &
 
 /* Two stages fit every card, and a turn is long enough to bring the next. */
 __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ ExpandedAttention a) {
-    const ExpandedBlock block = {a};
+    const ExpandedJob job(a, blockIdx.x);
     Stage *stages = (Stage *)shared_memory();
-    const int n_turns = block.n_turns(KEYS), warp_row = block.first_row + uniform_warp_index() * 16;
-    const int n_warp_keys = warp_row < a.n_rows ? block.n_seen(warp_row + 15) : 0;
-    const int limits[2] = {block.n_seen(block.own_row()), block.n_seen(block.own_row() + 8)};
+    const int n_turns = job.n_turns(KEYS), warp_row = uniform_warp_index() * 16;
+    const int n_warp_keys = warp_row < job.n_rows ? job.n_seen(warp_row + 15) : 0;
+    const int limits[2] = {job.n_seen(job.own_row()), job.n_seen(job.own_row() + 8)};
     await_earlier_kernels();
-    if (n_turns <= 0)
-        return;
-    start_loading(block, stages[0], 0);
+    start_loading(job, stages[0], 0);
     uint4 queries[STEPS];
-    load_queries(queries, block);
+    job.load_queries(queries);
     ExpandedRows rows;
 #pragma unroll 1
     for (int turn = 0; turn < n_turns; turn++) {
@@ -82,15 +70,15 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Exp
         copies_wait<0>();
         __syncthreads();
         if (turn + 1 < n_turns)
-            start_loading(block, stages[(turn + 1) % 2], turn + 1);
+            start_loading(job, stages[(turn + 1) % 2], turn + 1);
         if (turn * KEYS < n_warp_keys)
             take_keys(rows, queries, stages[turn % 2], turn * KEYS, limits);
     }
-    rows.store(block);
+    rows.store(job);
 }
 
 } // namespace
 
 void launch_expanded_mma(Device &device, const ExpandedAttention &a) {
-    device.launch(attend, a.grid(), THREADS, 2 * sizeof(Stage), a);
+    device.launch(attend, a.n_jobs, THREADS, 2 * sizeof(Stage), a);
 }

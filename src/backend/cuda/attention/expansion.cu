@@ -7,8 +7,10 @@
 
 namespace {
 
-constexpr int GROUPS = 3, THREADS = GROUPS * 128, KEYS = MOST_TURN_KEYS;
+constexpr int GROUPS = 3, THREADS = GROUPS * 128, KEYS = TILE_KEYS;
 constexpr int SLABS = MOST_RANK / SLAB_COLUMNS;
+constexpr int KEY_UP_TILES = MOST_RANK / STRIP_ROWS, DECODING_WARPS = 4;
+constexpr int VALUE_UP_TILES = VALUE_DIMS / STRIP_ROWS * MOST_RANK / TILE_COLUMNS;
 constexpr int MMA_BLOCK_TURNS = 4; /* which repay a block's loading of its weights */
 
 /* A part is as many of a head's outputs as shared memory holds. With mma(), a warp takes two tiles
@@ -29,70 +31,59 @@ struct Part {
     DEVICE static unsigned place_of(unsigned i) {
         return i / 32 * 32 + i % 8 / 2 * 8 + i % 32 / 8 * 2 + i % 2;
     }
-    /* The same for the lane's pair among an operand's eight columns. */
-    DEVICE static unsigned place_of_pair(unsigned eight) {
-        return place_of(eight * 8) + threadIdx.x % 4 * 8;
-    }
-    /* By places. */
-    DEVICE static Half *weight_at(unsigned dim, unsigned latent) {
-        return (Half *)(shared_memory() + latent / SLAB_COLUMNS * SharedTile<DIMS>::SLAB_BYTES +
-                        dim * 128 + (latent / 8 ^ dim) % 8 * 16) +
-               latent % 8;
+    /* Where a weight lies among the images of a head's parts. The latent is given by its place. */
+    DEVICE static unsigned offset_of(unsigned dim, unsigned latent) {
+        const unsigned row = place_of(stored_dim(dim)) % DIMS;
+        return dim / DIMS * BYTES + latent / SLAB_COLUMNS * SharedTile<DIMS>::SLAB_BYTES +
+               row * 128 + (latent / 8 ^ row) % 8 * 16 + latent % 8 * sizeof(Half);
     }
 };
 
-/* Writes a part's weights as they are to lie in shared memory. key_up takes queries into the latent
- * space, so its transpose takes latents to keys. The grid is (parts, heads). The kernel before has
- * taken its turn and leaves `images` alone, so the two run together. */
+/* Each warp decodes a tile of a head's weights, and writes it as it is to lie in shared memory. The
+ * kernel before has taken its turn and leaves `images` alone, so the two run together. */
 template <Cores CORES>
-__global__ void __launch_bounds__(THREADS, 1)
+__global__ void __launch_bounds__(DECODING_WARPS * 32)
     decode_weights(uint8_t *images, const __grid_constant__ Weights key_up,
                    const __grid_constant__ Weights value_up) {
     using P = Part<CORES>;
-    const int head = blockIdx.y, first_dim = blockIdx.x * P::DIMS,
-              first_value = first_dim - PLAIN_DIMS;
-    const int n_key_tiles = first_value < 0 ? key_up.n_strips : 0;
-    const int first_tile = max(first_value, 0) / STRIP_ROWS * 2,
-              end_tile = max(first_value + P::DIMS, 0) / STRIP_ROWS * 2;
-#pragma unroll 1
-    for (int job = uniform_warp_index(); job < n_key_tiles + end_tile - first_tile;
-         job += THREADS / 32) {
-        const bool of_keys = job < n_key_tiles;
-        const Weights &w = of_keys ? key_up : value_up;
-        const int index = of_keys ? job : first_tile + job - n_key_tiles;
-        uint4 operands[TILE_STEPS];
-        with_tile(w.type, w, [&](auto tile) {
-            tile.load(w.strip(head, 0) + index * w.bytes_per_tile, READ_AGAIN);
+    const int head = blockIdx.y, job = blockIdx.x * DECODING_WARPS + uniform_warp_index();
+    const bool of_keys = job < KEY_UP_TILES;
+    const Weights &w = of_keys ? key_up : value_up;
+    const unsigned index = of_keys ? job : job - KEY_UP_TILES, g = lane_index() / 4,
+                   t = lane_index() % 4;
+    uint4 operands[TILE_STEPS];
+    with_tile(w.type, w, [&](auto tile) {
+        tile.load(w.strip(head, 0) + index * w.bytes_per_tile, READ_AGAIN);
 #pragma unroll
-            for (int step = 0; step < TILE_STEPS; step++)
-                operands[step] = tile.operand(step);
-        });
-        const unsigned top = (of_keys ? index * STRIP_ROWS : index / 2 * STRIP_ROWS - first_value) +
-                             lane_index() / 4;
-        const unsigned rows[2] = {P::place_of(top), P::place_of(top + 8)};
-        if (of_keys) {
+        for (int step = 0; step < TILE_STEPS; step++)
+            operands[step] = tile.operand(step);
+    });
+    uint8_t *image = images + head * P::PER_HEAD * P::BYTES;
+    if (of_keys) {
+        /* key_up takes queries into the latent space, so its transpose takes latents to keys. A
+         * product with the identity transposes it. */
+        const Halves diagonal = halves_from(g == 2 * t, g == 2 * t + 1);
+        const unsigned latent = index / 2 * 32 + t * 8 + index % 2 * 4;
 #pragma unroll
-            for (int i = 0; i < PLAIN_DIMS / 4; i++) {
-                const Halves pair = word_of(operands[i / 4], i % 4);
-                const unsigned dim = P::place_of_pair(i / 2) - blockIdx.x * P::DIMS;
-                if (dim < P::DIMS)
-                    *P::weight_at(dim, rows[i % 2]) = (Half)pair,
-                                                *P::weight_at(dim + 1, rows[i % 2]) = pair >> 16;
-            }
-        } else {
-            const unsigned first = (index & 1) * TILE_COLUMNS / SLAB_COLUMNS *
-                                   SharedTile<P::DIMS>::SLAB_BYTES / sizeof(Half);
+        for (int step = 0; step < PLAIN_DIMS / 16; step++) {
+            float c[8] = {};
+            mma(c, {diagonal, 0, 0, diagonal}, operands[step].x, operands[step].z);
+            mma(c + 4, {diagonal, 0, 0, diagonal}, operands[step].y, operands[step].w);
 #pragma unroll
-            for (int i = 0; i < TILE_STEPS * 4; i++)
-                *(Halves *)(P::weight_at(rows[i % 2], P::place_of_pair(i / 2)) + first) =
-                    word_of(operands[i / 4], i % 4);
+            for (int i = 0; i < 4; i += 2)
+                *(uint2 *)(image + P::offset_of(step * 16 + i * 4 + g, latent)) =
+                    halves_from(float4{c[i], c[i + 1], c[i + 4], c[i + 5]});
+        }
+    } else {
+        const unsigned dim = PLAIN_DIMS + index / 2 * STRIP_ROWS + g;
+#pragma unroll
+        for (int step = 0; step < TILE_STEPS; step += 2) {
+            const unsigned latent = index % 2 * TILE_COLUMNS + step * 16 + t * 8;
+            const uint4 a = operands[step], b = operands[step + 1];
+            *(uint4 *)(image + P::offset_of(dim, latent)) = {a.x, a.z, b.x, b.z};
+            *(uint4 *)(image + P::offset_of(dim + 8, latent)) = {a.y, a.w, b.y, b.w};
         }
     }
-    __syncthreads();
-    uint4 *image = (uint4 *)(images + (head * P::PER_HEAD + blockIdx.x) * P::BYTES);
-#pragma unroll 4
-    for (int i = threadIdx.x; i < P::BYTES / 16; i += THREADS)
-        image[i] = ((const uint4 *)shared_memory())[i];
     take_turn();
 }
 
@@ -104,7 +95,7 @@ struct Latents {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             runs[i / 2][i % 2] = __ldcg(
-                (const uint4 *)(top + i % 2 * 8 * MOST_WIDTH + slab * SLAB_COLUMNS + i / 2 * 32));
+                (const uint4 *)(top + i % 2 * 8 * MOST_RANK + slab * SLAB_COLUMNS + i / 2 * 32));
     }
     DEVICE uint4 operand(int step) const {
         const uint4 a = runs[step / 2][0], b = runs[step / 2][1];
@@ -147,15 +138,18 @@ DEVICE void expand_keys(const ExpandedAttention &a, const uint8_t *images, int p
     using P = Part<CORES>;
     constexpr int TILES = P::KEY_TILES;
     const int own_key = warp_index() % 4 * 16 + lane_index() / 4, own_column = lane_index() % 4 * 8;
-    const Half *latents = a.latents + own_key * MOST_WIDTH + own_column;
-    Half *expanded = a.expanded +
-                     ((size_t)(part / P::PER_HEAD) * a.room_keys + own_key) * EXPANDED_DIMS +
-                     part % P::PER_HEAD * P::DIMS + own_column;
+    const Half *latents = a.latents + own_key * MOST_RANK + own_column;
+    /* A part is whole runs of 32 dimensions, of which a slab has two. */
+    const int first_run = part % P::PER_HEAD * (P::DIMS / 32);
+    const auto place = [&](int first_key, int row, int run) {
+        const KeyTile tile = {a.expanded_tile(part / P::PER_HEAD, first_key / KEYS)};
+        return (uint4 *)tile.piece(run / 2, own_key, run % 2 * 4 + lane_index() % 4) + row * 8;
+    };
     Latents next[TILES];
     const auto load = [&](int key, int slab) {
 #pragma unroll
         for (int t = 0; t < TILES; t++)
-            next[t].load(latents + min(key + t * KEYS, n_keys - KEYS) * MOST_WIDTH, slab);
+            next[t].load(latents + min(key + t * KEYS, n_keys - KEYS) * MOST_RANK, slab);
     };
     for (int at = threadIdx.x * 16; at < P::BYTES; at += THREADS * 16)
         copy_async(shared_memory() + at, images + (size_t)part * P::BYTES + at, true);
@@ -180,9 +174,8 @@ DEVICE void expand_keys(const ExpandedAttention &a, const uint8_t *images, int p
             for (int i = 0; i < P::DIMS / 16; i++)
                 if (const float *c = sums[t] + i / 2 * 16 + i % 2 * 2;
                     t == 0 || first + t * KEYS < n_keys)
-                    *(uint4 *)(expanded + (first + t * KEYS + i % 2 * 8) * EXPANDED_DIMS +
-                               i / 2 * 32) = halves_from(float4{c[0], c[1], c[4], c[5]},
-                                                         float4{c[8], c[9], c[12], c[13]});
+                    *place(first + t * KEYS, i % 2 * 8, first_run + i / 2) = halves_from(
+                        float4{c[0], c[1], c[4], c[5]}, float4{c[8], c[9], c[12], c[13]});
     }
 }
 
@@ -211,15 +204,17 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 template <Cores CORES>
 void decode_parts(Device &device, uint8_t *images, const attend_op &o) {
-    device.launch(decode_weights<CORES>, dim3(Part<CORES>::PER_HEAD, o.key_up.n_planes), THREADS,
-                  Part<CORES>::BYTES, images, Weights(o.key_up), Weights(o.value_up));
+    device.launch(decode_weights<CORES>,
+                  dim3((KEY_UP_TILES + VALUE_UP_TILES) / DECODING_WARPS, o.key_up.n_planes),
+                  DECODING_WARPS * 32, 0, images, Weights(o.key_up), Weights(o.value_up));
 }
 
 /* The small parts come in many waves of blocks. The large ones have one, which is to end together.
  */
 template <Cores CORES>
-void expand_parts(Device &device, const ExpandedAttention &a, const uint8_t *images, int n_keys) {
+void expand_parts(Device &device, const ExpandedAttention &a, const uint8_t *images) {
     using P = Part<CORES>;
+    const int n_keys = a.n_tiles * KEYS;
     const int n_parts = P::PER_HEAD * a.n_heads, n_turns = CEIL_DIV(n_keys, P::TURN_KEYS);
     const int n_sharers = CORES == Cores::MMA
                               ? CEIL_DIV(n_turns, MMA_BLOCK_TURNS)
@@ -241,7 +236,7 @@ void launch_decode_weights(Device &device, Cores cores, uint8_t *images, const a
 }
 
 void launch_expansion(Device &device, Cores cores, const ExpandedAttention &a,
-                      const uint8_t *images, int n_keys) {
+                      const uint8_t *images) {
     (cores == Cores::WGMMA ? expand_parts<Cores::WGMMA> : expand_parts<Cores::MMA>)(device, a,
-                                                                                    images, n_keys);
+                                                                                    images);
 }

@@ -278,7 +278,9 @@ class Planner {
 
     /* Kernels that start while the one before runs are faster than the megakernel. */
     bool overlaps(const op &o) const {
-        return device.overlaps && strcmp(o.variant->name, "mma") != 0;
+        const auto is = [&](const char *name) { return strcmp(o.variant->name, name) == 0; };
+        return (device.overlaps && !is("mma")) ||
+               (o.kind == OP_ATTEND && is("wgmma") && suits_pages(o.attend));
     }
 
     bool can_run(const op &o, const route_op *route) const {

@@ -120,6 +120,11 @@ DEVICE uint32_t shared_address(const void *pointer) {
 DEVICE void copy_async(void *to, const void *from, bool valid) {
     emulator::copy_later(to, valid ? from : nullptr);
 }
+template <int N>
+void copy_async_once(uint8_t *to, int to_step, const uint8_t *from, int from_step, bool valid) {
+    for (int i = 0; i < N; i++)
+        copy_async(to + i * to_step, from + i * from_step, valid);
+}
 DEVICE void copy_async(float *to, const float *from) {
     *to = *from;
 }
