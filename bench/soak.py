@@ -138,6 +138,8 @@ def client(
 
 
 def leftovers(server: Server) -> Json:
+    # After a large body the server gives its free memory back, which leaves only what it holds.
+    server.n_tokens(" ".join(WORDS * 1000))
     time.sleep(1)
     # Asking for the metrics takes a thread and a descriptor, which outlast the answer.
     threads = server.process_figure("Threads")
