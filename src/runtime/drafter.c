@@ -69,11 +69,13 @@ round_choice drafter_choose(drafter *self, batch *current) {
     return picked;
 }
 
-void drafter_record_acceptance(draft_history *history, const batch *current, const segment *seg) {
+void drafter_record_acceptance(drafter *self, draft_history *history, const batch *current,
+                               const segment *seg) {
     const int32_t n_accepted = seg->n_accepted;
     if (current->n_drafts > 0)
         record_confidence(&history->mtp, seg->confidences, current->n_drafts);
     record_round(&history->mtp, current->n_drafts, n_accepted);
+    self->latest = history->mtp;
     if (history->n_matched == 0)
         return;
     /* Look-up's drafts can be judged whether or not they were used. */
@@ -92,6 +94,7 @@ void drafter_record_time(drafter *self, const batch *current, double seconds) {
                  current->n_rows[PASS_DECODE] - n, seconds);
 }
 
-void drafter_reset(drafter *self, const sequence *seq) {
+void drafter_reset(drafter *self, draft_history *history, const sequence *seq) {
+    history->mtp = self->latest;
     self->lookups[seq->slot].n_indexed = 0;
 }

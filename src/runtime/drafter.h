@@ -11,6 +11,9 @@ typedef struct drafter {
     lookup_table *lookups; /* One for each slot, if the plan lets drafts be chosen. */
     int32_t n_lookups;
     round_costs *costs; /* Indexed by the number of sequences in a round. */
+    /* The MTP block's record in the text that decoded last. A new request starts from it, so that
+     * each need not find out again that drafts do not pay, or how many do. */
+    acceptance_stats latest;
 
     /* The round that is being put together. */
     draft_proposal *proposals;
@@ -40,12 +43,12 @@ void drafter_propose(drafter *, draft_history *, sequence *, int32_t next);
 round_choice drafter_choose(drafter *, batch *current);
 
 /* Learns from a finished segment of such a round. */
-void drafter_record_acceptance(draft_history *, const batch *, const segment *);
+void drafter_record_acceptance(drafter *, draft_history *, const batch *, const segment *);
 
 /* Learns from the time that a finished batch took. */
 void drafter_record_time(drafter *, const batch *, double seconds);
 
-/* Forgets the tokens of a sequence that is about to serve another request. */
-void drafter_reset(drafter *, const sequence *);
+/* Starts the history of a request, and forgets the tokens that its sequence had before. */
+void drafter_reset(drafter *, draft_history *, const sequence *);
 
 #endif

@@ -115,7 +115,7 @@ static const float memory = 0.9F; /* The share of a record that is left after ea
 
 void record_round(acceptance_stats *record, int32_t n_drafts, int32_t n_accepted) {
     if (n_drafts == 0) {
-        record->n_idle++;
+        record->n_idle += record->n_idle < INT32_MAX;
         return;
     }
     record->n_right = memory * record->n_right + (float)n_accepted;

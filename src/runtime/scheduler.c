@@ -245,7 +245,7 @@ static void start_request(scheduler *self, runtime_request *request, bool must_s
         end(self, request, status, &error);
         return;
     }
-    drafter_reset(&self->drafter, free_slot->sequence);
+    drafter_reset(&self->drafter, &request->drafts, free_slot->sequence);
     free_slot->request = request;
     self->n_active++;
     if (must_share)
@@ -511,7 +511,7 @@ static step_output read_segment(scheduler *self, slot *running, const batch *fin
     step_output output = {running->chosen, .length = sequence_length(running->sequence),
                           .context = self->plan->context};
     if (seg->has_drafts) {
-        drafter_record_acceptance(&request->drafts, finished, seg);
+        drafter_record_acceptance(&self->drafter, &request->drafts, finished, seg);
         checkpoints_save_in_answer(request, running->sequence, seg->first);
         output.n_tokens = 1 + seg->n_accepted;
         output.n_proposed = seg->n_rows - 1;

@@ -201,6 +201,19 @@ static void requests_that_need_logits_draft_with_the_others(void **state) {
     close_runtime(&drafted);
 }
 
+static void a_new_request_starts_from_what_drafts_have_shown(void **state) {
+    (void)state;
+    setting self;
+    open_runtime(&self, 1, false);
+    const runtime_request *first = submit(&self, make(&self, 12, 0, 8));
+    run_all(&self);
+    const runtime_request *second = submit(&self, make(&self, 12, 0, 1));
+    run_all(&self);
+    assert_true(first->drafts.mtp.n_judged > 1);
+    assert_memory_equal(&second->drafts.mtp, &first->drafts.mtp, sizeof first->drafts.mtp);
+    close_runtime(&self);
+}
+
 /* The test holds a request's lock, which stalls its sampler as an ambiguous grammar would. */
 static void a_stalled_sampler_holds_up_nobody_and_changes_nothing(void **state) {
     (void)state;
@@ -442,6 +455,7 @@ int main(void) {
         cmocka_unit_test(a_running_requests_start_outlasts_newer_pages_that_nobody_uses),
         cmocka_unit_test(a_crowded_pool_changes_no_answer),
         cmocka_unit_test(requests_that_need_logits_draft_with_the_others),
+        cmocka_unit_test(a_new_request_starts_from_what_drafts_have_shown),
         cmocka_unit_test(a_batch_that_is_started_ahead_survives_cancelling_and_pausing),
         cmocka_unit_test(requests_that_share_a_start_share_the_pool_and_sit_together),
         cmocka_unit_test(a_stalled_sampler_holds_up_nobody_and_changes_nothing),
