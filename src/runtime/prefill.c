@@ -11,8 +11,9 @@ static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits fo
 /* A smaller chunk would take about as long as one of this much work. */
 static const double LEAST_CHUNK_WORK = 32;
 
-/* No batch on a GPU is meant to take longer than this, unless a usual chunk does. */
-static const double LONGEST_BATCH_SECONDS = 0.45;
+/* The longest that a GPU's batch is meant to take while some requests decode, and while none does.
+ * A chunk that would not repay being shorter may take longer. */
+static const double LONGEST_BATCH_SECONDS = 0.45, LONGEST_LONE_SECONDS = 0.6;
 
 /* A request belongs to a burst for its first few tokens, if the other prompts have at most twice
  * its work and will all be read this soon after its first token. */
@@ -147,14 +148,25 @@ static bool awaits_others(const prefill_planner *self, const prefill_room *room,
            clock_seconds() < prompt->request->started_at + seconds;
 }
 
-/* Such a chunk also takes a remainder that would not repay another. It is not cut short to fill up
+/* The expansion is paid for by every deep prompt that waits, so more of them make longer chunks. */
+static int32_t rows_for_backlog(const prefill_planner *self, const slot *prompt) {
+    int32_t n_rows = 0;
+    for (int32_t i = 0; i < self->n_prompts; i++)
+        if (least_chunk_rows(self, self->prompts[i]) > 1)
+            n_rows += least_chunk_rows(self, prompt);
+    const double most_work = LONGEST_BATCH_SECONDS / self->budget.seconds_per_work;
+    return MIN(MIN(n_rows, self->usual_rows),
+               budget_rows(&self->budget, prompt->sequence->started_length, most_work));
+}
+
+/* A deep chunk also takes a remainder that would not repay another. It is not cut short to fill up
  * a batch, since the next batch can take more of it for the same expansion. */
 static int32_t fit_deep_chunk(const prefill_planner *self, const prefill_room *room,
                               const slot *prompt, int32_t n_timely) {
     const int32_t n_least = least_chunk_rows(self, prompt), n_left = slot_n_rows_left(prompt);
     if (room->n_rows < self->plan->chunk_rows)
         return n_left <= MIN(n_timely, room->n_rows) ? n_left : 0;
-    const int32_t n_wanted = MAX(n_timely, n_least);
+    const int32_t n_wanted = MAX(MAX(n_timely, n_least), rows_for_backlog(self, prompt));
     const int32_t n_rows = MIN(n_left - n_wanted < n_least ? n_left : n_wanted, room->n_rows);
     return awaits_others(self, room, prompt, n_rows) ? 0 : n_rows;
 }
@@ -197,7 +209,7 @@ static double most_lone_work(const prefill_planner *self, const slot *prompt) {
     if (self->is_on_host)
         return plan->chunk_rows;
     return fmax(budget_work(&self->budget, prompt->sequence->started_length, self->usual_rows),
-                LONGEST_BATCH_SECONDS / self->budget.seconds_per_work);
+                LONGEST_LONE_SECONDS / self->budget.seconds_per_work);
 }
 
 /* Deep prompts cannot be read in pauses that nobody notices. So if all who decode have only just

@@ -375,12 +375,13 @@ static void a_crowded_pool_changes_no_answer(void **state) {
     assert_true(n_preempted > 0);
 }
 
-/* The rows that a GPU's batch gives three prompts of 1,000 rows at that depth, beside one request.
+/* The rows that a GPU's batch gives three prompts of n_rows at that depth, beside one request.
  * A row takes 0.1 ms, and a decode step 5 ms. */
-static int32_t rows_beside(int32_t n_generated, double own_work, int32_t depth, double waited) {
+static int32_t rows_beside(int32_t n_generated, double own_work, int32_t n_rows, int32_t depth,
+                           double waited) {
     runtime_request decoding = {.n_generated = n_generated,
                                 .first_token_at = clock_seconds() + 1e3};
-    runtime_request waiting = {.tokens.count = depth + 1000,
+    runtime_request waiting = {.tokens.count = depth + n_rows,
                                .started_at = clock_seconds() - waited};
     /* A sequence that has started rows is not looked up in the prefix cache. */
     slot prompts[3], decode = {.request = &decoding, .prefill_work = own_work};
@@ -401,11 +402,14 @@ static int32_t rows_beside(int32_t n_generated, double own_work, int32_t depth, 
 
 static void only_a_burst_of_deep_prompts_gets_long_batches(void **state) {
     (void)state;
-    assert_int_equal(rows_beside(1, 1000, 20000, 1), 3000);
-    assert_int_equal(rows_beside(100, 1000, 20000, 1), 1000); /* The request has been streaming. */
-    assert_int_equal(rows_beside(1, 100, 20000, 1), 1000);    /* Its prompt was much shorter. */
-    assert_int_equal(rows_beside(1, 1000, 64, 1), 350);       /* Short chunks cost little more. */
-    assert_int_equal(rows_beside(100, 1000, 20000, -1e3), 0); /* The prompts have only just come. */
+    assert_int_equal(rows_beside(1, 1000, 1000, 20000, 1), 3000);
+    assert_int_equal(rows_beside(100, 1000, 1000, 20000, 1),
+                     1000); /* The request has been streaming. */
+    assert_int_equal(rows_beside(1, 100, 1000, 20000, 1), 1000); /* Its prompt was much shorter. */
+    assert_int_equal(rows_beside(1, 1000, 1000, 64, 1), 500); /* Short chunks cost little more. */
+    assert_int_equal(rows_beside(100, 1000, 1000, 20000, -1e3),
+                     0); /* The prompts have only just come. */
+    assert_int_equal(rows_beside(100, 1000, 9000, 20000, 1), 3 * 1024);
 }
 
 /* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
@@ -425,9 +429,9 @@ static double settled_pause(double decode_seconds, double fixed_seconds, double 
 static void prefill_is_sized_by_time_on_any_machine_and_at_any_depth(void **state) {
     (void)state;
     for (int32_t depth = 0; depth <= 100000; depth += 50000) {
-        assert_true(fabs(settled_pause(0.006, 0.008, 20e-6, depth) - 0.035) < 0.003);
+        assert_true(fabs(settled_pause(0.006, 0.008, 20e-6, depth) - 0.025) < 0.0025);
         assert_true(fabs(settled_pause(0.0005, 0, 2e-6, depth) - 0.003) < 0.0003);
-        assert_true(fabs(settled_pause(0.2, 0.1, 1e-3, depth) - 0.6) < 0.06);
+        assert_true(fabs(settled_pause(0.2, 0.1, 1e-3, depth) - 0.4) < 0.04);
     }
     prefill_budget slow = {.doubling_depth = 5000, .seconds_per_work = 1};
     assert_true(budget_allowance(&slow, 0, 1, 512) >= 512); /* One user's chunks are whole. */
@@ -442,7 +446,7 @@ static void a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches(void **s
         budget_record(&budget, 1, reads ? 32 : 0, reads ? 31 : 1);
         n_chunks += reads;
     }
-    assert_in_range(n_chunks, 10, 11);
+    assert_in_range(n_chunks, 6, 7);
 }
 
 int main(void) {
