@@ -21,7 +21,7 @@ struct AbsorbedAttention : Attention {
     HOST_DEVICE bool is_causal() const {
         return !selected.positions;
     }
-    int n_tiles(int tile_queries) const {
+    HOST_DEVICE int n_tiles(int tile_queries) const {
         return is_causal() ? CEIL_DIV(n_rows * n_heads, tile_queries)
                            : n_rows * CEIL_DIV(n_heads, tile_queries);
     }
@@ -30,8 +30,7 @@ struct AbsorbedAttention : Attention {
 struct QueryRange {
     int first_query, n_queries;
 
-    DEVICE QueryRange(const AbsorbedAttention &a, int tile_queries) {
-        const int tile = gridDim.x - 1 - blockIdx.x; /* those with the most keys first */
+    DEVICE QueryRange(const AbsorbedAttention &a, int tile_queries, int tile) {
         if (a.is_causal()) {
             first_query = tile * tile_queries;
             n_queries = min(tile_queries, a.n_rows * a.n_heads - first_query);
@@ -42,13 +41,17 @@ struct QueryRange {
             n_queries = min(tile_queries, a.n_heads - first_head);
         }
     }
+
+    DEVICE int last_row(const AbsorbedAttention &a) const {
+        return (first_query + n_queries - 1) / a.n_heads;
+    }
 };
 
-/* One block's queries and keys. */
+/* A tile of queries, and their keys. Later tiles have more of those. */
 struct AttentionTile : QueryRange, KeyRange {
-    DEVICE AttentionTile(const AbsorbedAttention &attention, int tile_queries)
-        : QueryRange(attention, tile_queries),
-          KeyRange(attention, (first_query + n_queries - 1) / attention.n_heads, 0, INT32_MAX) {}
+    DEVICE AttentionTile(const AbsorbedAttention &attention, int tile_queries, int tile)
+        : QueryRange(attention, tile_queries, tile),
+          KeyRange(attention, last_row(attention), 0, INT32_MAX) {}
 
     /* One past the last key that this query of the tile may see. */
     DEVICE int limit(int query) const {

@@ -37,7 +37,7 @@ template <bool FULL>
 __global__ void __launch_bounds__(WARPS * 32)
     attend(const __grid_constant__ AbsorbedAttention a, int n_stages) {
 
-    const AttentionTile tile(a, MMA_QUERIES);
+    const AttentionTile tile(a, MMA_QUERIES, gridDim.x - 1 - blockIdx.x); /* the longest first */
     const int width = FULL ? MOST_WIDTH : a.cache.width, rank = FULL ? MOST_RANK : a.rank;
     const int lane = lane_index(), own_key = threadIdx.x / 8;
     const int quarter = warp_index() % QUARTERS, query = warp_index() / QUARTERS * 16 + lane / 4;

@@ -1,9 +1,11 @@
-/* Flash attention for prefill on Hopper, with 64 queries, and 64 keys in each turn.
+/* Flash attention for prefill on Hopper. A block takes one tile of 64 queries after another, and
+ * all that they need passes through a ring of stages, a turn at a time: first the queries
+ * themselves, and then 64 keys in each turn.
  *
- * One warpgroup holds the queries in its registers, and scores the keys. Two others each multiply
- * the weights by half of the values' columns. A selection's keys are shared with no other block, so
- * the L2 cache's bandwidth is the limit. Those two therefore start copying the keys of two turns
- * ahead while their products run, and some copies are always under way. */
+ * One warpgroup, the scorer, holds the queries in its registers and scores the keys. The two mixers
+ * each multiply the weights by half of the values' columns. A selection's keys are shared with no
+ * other block, so the L2 cache's bandwidth is the limit. The mixers therefore start the copies of
+ * two turns ahead while their products run, and some copies are always under way. */
 #include "backend/cuda/attention/absorbed.cuh"
 
 namespace {
@@ -17,49 +19,49 @@ static_assert(WGMMA_QUERIES == KEYS, "queries and keys have tiles of one shape")
 
 using Tile = SharedTile<KEYS>;
 
+/* Turns are numbered through all of a block's tiles. */
+DEVICE int stage_of(unsigned turn) {
+    return turn % N_STAGES;
+}
+DEVICE int parity_of(unsigned turn) {
+    return turn / N_STAGES % 2;
+}
+
 struct Shared {
     uint8_t stages[N_STAGES][MOST_SLABS * Tile::SLAB_BYTES];
     SharedOperand query_ends[STEPS - HELD_STEPS];
-    /* What the sums of each pair of queries are multiplied by, before a turn or after the last. */
-    float2 rescales[N_STAGES][GROUP / 4];
+    /* What the sums of each pair of queries are multiplied by: before a turn of keys, or in a turn
+     * of queries to finish the tile before. */
+    float2 factors[N_STAGES][GROUP / 4];
     Barrier loaded[N_STAGES], scored[N_STAGES];
+    int n_key_turns[N_STAGES]; /* that follow a turn of queries */
 
-    DEVICE Tile keys(int turn) {
-        return {stages[turn % N_STAGES]};
-    }
-    DEVICE Tile arriving_queries() {
-        return keys(N_STAGES - 1);
+    DEVICE Tile rows(int turn) {
+        return {stages[stage_of(turn)]};
     }
     /* They take the place of the rotated keys, which are no part of the values. */
     DEVICE SharedOperand *weights(int turn) {
-        return (SharedOperand *)keys(turn).piece(ROPE_SLAB, 0, 0);
+        return (SharedOperand *)rows(turn).piece(ROPE_SLAB, 0, 0);
+    }
+    /* A thread has a pair of the tile's queries: own_query(), and the one eight further. */
+    DEVICE float2 &own_factors(int turn) {
+        return factors[stage_of(turn)][threadIdx.x % GROUP / 4];
     }
 };
 
-/* A thread has this query of the tile, and the one eight further. */
 DEVICE int own_query() {
     return warp_index() % 4 * 16 + lane_index() / 4;
 }
-DEVICE int own_pair() {
-    return threadIdx.x % GROUP / 4;
+
+/* A block starts with the tile that has most keys, and goes down until the number is negative. */
+DEVICE int first_tile(const AbsorbedAttention &a) {
+    return a.n_tiles(WGMMA_QUERIES) - 1 - blockIdx.x;
 }
 
-DEVICE int parity_of(int turn) {
-    return turn / N_STAGES % 2;
-}
-DEVICE int count_turns(const AttentionTile &tile) {
-    return CEIL_DIV(tile.end_key, KEYS);
-}
-
-DEVICE void score(const AttentionTile &tile, Shared &shared) {
-    const int n_turns = count_turns(tile);
-    const int limits[2] = {tile.limit(own_query()), tile.limit(own_query() + 8)};
-    shared.loaded[0].await(0);
-    uint4 queries[HELD_STEPS];
+DEVICE void take_queries(uint4 (&queries)[HELD_STEPS], Shared &shared, int turn) {
 #pragma unroll
     for (int step = STEPS - 1; step >= 0; step--) {
-        const uint4 square =
-            shared.arriving_queries().square(step / 4, warp_index() % 4 * 16, step % 4);
+        const uint4 square = shared.rows(turn).square(step / 4, warp_index() % 4 * 16, step % 4);
         const uint4 operand = {square.x, square.z, square.y, square.w};
         if (step < HELD_STEPS)
             queries[step] = operand;
@@ -68,13 +70,24 @@ DEVICE void score(const AttentionTile &tile, Shared &shared) {
     }
     wgmma_publish();
     warpgroup_barrier(0);
+}
+
+/* Returns the turn after the tile's last. */
+DEVICE int score_tile(const AttentionTile &tile, Shared &shared, int turn) {
+    const int n_turns = __shfl_sync(ALL_LANES, CEIL_DIV(tile.end_key, KEYS), 0);
+    const int limits[2] = {tile.limit(own_query()), tile.limit(own_query() + 8)};
+    uint4 queries[HELD_STEPS];
+    shared.loaded[stage_of(turn)].await(parity_of(turn));
+    shared.n_key_turns[stage_of(turn)] = n_turns;
+    take_queries(queries, shared, turn);
+    shared.scored[stage_of(turn++)].warp_arrive();
 
     RunningSoftmax softmax;
 #pragma unroll 1
-    for (int turn = 0; turn < n_turns; turn++) {
-        shared.loaded[turn % N_STAGES].await(parity_of(turn));
+    for (int first_key = 0; first_key < n_turns * KEYS; first_key += KEYS, turn++) {
+        shared.loaded[stage_of(turn)].await(parity_of(turn));
         wgmma_publish(); /* the mixers' copies, which this thread has now seen */
-        const Tile keys = shared.keys(turn);
+        const Tile keys = shared.rows(turn);
         float scores[KEYS / 2] = {};
         wgmma_begin(scores, queries);
 #pragma unroll
@@ -87,115 +100,154 @@ DEVICE void score(const AttentionTile &tile, Shared &shared) {
         wgmma_commit();
         wgmma_wait(scores);
 
-        mask_scores(scores, turn * KEYS, limits);
-        shared.rescales[turn % N_STAGES][own_pair()] = softmax.weigh(scores);
+        mask_scores(scores, first_key, limits);
+        shared.own_factors(turn) = softmax.weigh(scores);
         warpgroup_barrier(0); /* No warp reads the rotated keys any more. */
 #pragma unroll
         for (int step = 0; step < KEYS / 16; step++)
             shared.weights(turn)[step].store(operand_from(scores + step * 8));
         wgmma_publish();
-        shared.scored[turn % N_STAGES].warp_arrive();
+        shared.scored[stage_of(turn)].warp_arrive();
     }
-
-    shared.rescales[n_turns % N_STAGES][own_pair()] = {reciprocal_of_mass(softmax.total(0)),
-                                                       reciprocal_of_mass(softmax.total(1))};
-    shared.scored[n_turns % N_STAGES].warp_arrive();
+    shared.own_factors(turn) = {reciprocal_of_mass(softmax.total(0)),
+                                reciprocal_of_mass(softmax.total(1))};
+    return turn;
 }
 
-/* Each warp of the mixers copies eight keys in a turn, and a lane looks up one of them. A key's
+DEVICE void score(const AbsorbedAttention &a, Shared &shared) {
+    int turn = 0;
+#pragma unroll 1
+    for (int tile = first_tile(a); tile >= 0; tile -= gridDim.x)
+        turn = score_tile(AttentionTile(a, WGMMA_QUERIES, tile), shared, turn);
+    shared.loaded[stage_of(turn)].await(parity_of(turn));
+    shared.scored[stage_of(turn)].warp_arrive();
+}
+
+/* Each warp of the mixers copies eight rows in a turn, and a lane looks up one of them. A key's
  * position, and then its page, are each read a turn ahead, so that nothing waits for them. */
 template <bool IS_F16>
-struct KeyLoader {
-    const AttentionTile &tile;
-    int next_position = -1, position = -1, page = 0; /* A position is -1 past the last key. */
+struct Loader {
+    /* A source is a key's position or its row in the cache, or ~query for a query, or NOTHING. */
+    static constexpr int NOTHING = INT32_MIN;
+    const AbsorbedAttention &a;
+    const int table;
+    int tile, row = 0, first_key = 0, end_key = 0; /* of the turn that is looked up next */
+    int next_source = NOTHING, source = NOTHING, page = 0;
 
-    DEVICE static int row_of(int key_of_warp) {
-        return warp_index() * 8 + key_of_warp;
-    }
+    DEVICE explicit Loader(const AbsorbedAttention &attention)
+        : a(attention), table(__shfl_sync(ALL_LANES, a.places.tables[0], 0)),
+          tile(first_tile(a) + gridDim.x) {}
 
-    /* Moves on by a turn, and starts looking up the keys of this one. */
-    DEVICE void advance(int turn) {
-        const int key = turn * KEYS + row_of(lane_index() % 8);
-        position = next_position;
-        page = tile.pages[max(position, 0) / PAGE_ROWS];
-        next_position = key >= tile.end_key ? -1
-                        : tile.positions    ? __ldcg(tile.positions + key)
-                                            : key;
-    }
-
-    /* By eight lanes. An index of -1 gives zeros. */
-    DEVICE void copy_row(Tile to, int row, int index) const {
-        const cache_rows &cache = tile.a.cache;
-        const uint8_t *from = (const uint8_t *)cache.data + (size_t)max(index, 0) * cache.row_bytes;
-        const int piece = lane_index() % 8;
-        if constexpr (IS_F16) {
-            const Half *own = (const Half *)from + piece * 8;
-#pragma unroll
-            for (int slab = 0; slab < ROPE_SLAB; slab++)
-                copy_async(to.piece(slab, row, piece), own + slab * SLAB_COLUMNS, index >= 0);
-            const bool is_rotated = MOST_RANK + piece * 8 < cache.width;
-            copy_async(to.piece(ROPE_SLAB, row, piece), own + (is_rotated ? MOST_RANK : 0),
-                       index >= 0 && is_rotated);
-        } else {
-            decode_cache_row(
-                cache, index < 0 ? nullptr : from, cache.width,
-                [&](int slab, uint4 values) { *(uint4 *)to.piece(slab, row, piece) = values; });
+    DEVICE void advance() {
+        source = next_source;
+        page = a.places.pages[table + max(source, 0) / PAGE_ROWS];
+        const int own = warp_index() * 8 + lane_index() % 8, key = first_key + own;
+        next_source = NOTHING;
+        if (first_key < end_key) {
+            const int32_t *selected = a.selected.positions + (size_t)row * a.selected.top_k;
+            if (key < end_key)
+                next_source = a.is_causal() ? key : __ldcg(selected + key);
+            first_key += KEYS;
+        } else if ((tile -= gridDim.x) >= 0) {
+            const QueryRange queries(a, WGMMA_QUERIES, tile);
+            if (own < queries.n_queries)
+                next_source = ~(queries.first_query + own);
+            row = queries.last_row(a), first_key = 0, end_key = a.n_keys(row);
         }
     }
 
+    /* By eight lanes. */
+    DEVICE void copy_row(Tile to, int to_row, int from) const {
+        const int piece = lane_index() % 8, width = a.cache.width;
+        const bool is_query = from < 0 && from != NOTHING;
+        const uint8_t *bytes =
+            is_query ? (const uint8_t *)(a.queries + (size_t)~from * width)
+                     : (const uint8_t *)a.cache.data + (size_t)max(from, 0) * a.cache.row_bytes;
+        if (!IS_F16 && from >= 0)
+            return decode_cache_row(a.cache, bytes, width, [&](int slab, uint4 values) {
+                *(uint4 *)to.piece(slab, to_row, piece) = values;
+            });
+        const Half *own = (const Half *)bytes + piece * 8;
+#pragma unroll
+        for (int slab = 0; slab < ROPE_SLAB; slab++)
+            copy_async(to.piece(slab, to_row, piece), own + slab * SLAB_COLUMNS, from != NOTHING);
+        const bool is_rotated = MOST_RANK + piece * 8 < width;
+        copy_async(to.piece(ROPE_SLAB, to_row, piece), own + (is_rotated ? MOST_RANK : 0),
+                   from != NOTHING && is_rotated);
+    }
+
+    /* The turn's stage must be free once all mixers are here. */
     DEVICE void start_copies(Shared &shared, int turn) {
-        const int cache_index = position < 0 ? -1 : page * PAGE_ROWS + position % PAGE_ROWS;
-        advance(turn + 2);
+        const int from = source < 0 ? source : page * PAGE_ROWS + source % PAGE_ROWS;
+        advance();
+        eight_warps_barrier();
 #pragma unroll 1
-        for (int key = lane_index() / 8; key < 8; key += 4)
-            copy_row(shared.keys(turn), row_of(key), __shfl_sync(ALL_LANES, cache_index, key));
-        shared.loaded[turn % N_STAGES].attach_copies();
-        shared.loaded[turn % N_STAGES].warp_arrive();
+        for (int i = lane_index() / 8; i < 8; i += 4)
+            copy_row(shared.rows(turn), warp_index() * 8 + i, __shfl_sync(ALL_LANES, from, i));
+        shared.loaded[stage_of(turn)].attach_copies();
+        shared.loaded[stage_of(turn)].warp_arrive();
     }
 };
 
-template <bool IS_F16>
-DEVICE void mix(const AttentionTile &tile, Shared &shared) {
-    constexpr int AHEAD = N_STAGES - 1;
-    const int group = uniform_warp_index() / 4, n_turns = count_turns(tile);
-    KeyLoader<IS_F16> loader = {tile};
-    loader.advance(0);
-    tile.load_queries(shared.arriving_queries(), tile.a.cache.width);
-    loader.advance(1);
-#pragma unroll 1
-    for (int turn = 0; turn < min(AHEAD, max(n_turns, 1)); turn++)
-        loader.start_copies(shared, turn);
-
-    float sums[OWN_COLUMNS / 2] = {};
-#pragma unroll 1
-    for (int turn = 0; turn < n_turns; turn++) {
-        shared.scored[turn % N_STAGES].await(parity_of(turn));
-        if (const float2 by = shared.rescales[turn % N_STAGES][own_pair()]; warp_must_rescale(by))
-            rescale_sums(sums, by);
-        wgmma_begin(sums);
-#pragma unroll
-        for (int i = 0; i < KEYS / 16 * 2; i++)
-            wgmma<128, true>(sums + i % 2 * 64, shared.weights(turn)[i / 2].descriptor(),
-                             shared.keys(turn).descriptor(group * 4 + i % 2 * 2, i / 2 * 16, 0));
-        wgmma_commit();
-        eight_warps_barrier(); /* All have finished the turn before, whose stage is now free. */
-        if (turn + AHEAD < n_turns)
-            loader.start_copies(shared, turn + AHEAD);
-        wgmma_wait(sums);
-    }
-
-    shared.scored[n_turns % N_STAGES].await(parity_of(n_turns));
-    const float2 shares = shared.rescales[n_turns % N_STAGES][own_pair()];
+/* Two lanes trade pairs of columns, so that each store fills whole sectors. */
+DEVICE void write_mixes(const AbsorbedAttention &a, int tile, const float (&sums)[OWN_COLUMNS / 2],
+                        float2 shares) {
+    const QueryRange queries(a, WGMMA_QUERIES, tile);
+    const bool is_odd = lane_index() % 2;
+    const int column = warp_index() / 4 * OWN_COLUMNS + is_odd * 8 + lane_index() % 4 / 2 * 4;
 #pragma unroll
     for (int q = 0; q < 2; q++) {
-        if (own_query() + 8 * q >= tile.n_queries)
-            continue;
         const float share = q ? shares.y : shares.x;
-        Half *out = tile.mix_of(own_query() + 8 * q) + group * OWN_COLUMNS + lane_index() % 4 * 2;
+        const int query = own_query() + 8 * q;
+        Half *out = a.mixes + (size_t)(queries.first_query + query) * MOST_RANK + column;
 #pragma unroll
-        for (int i = 2 * q; i < OWN_COLUMNS / 2; i += 4)
-            *(Halves *)(out + i / 4 * 8) = halves_from(sums[i] * share, sums[i + 1] * share);
+        for (int i = 2 * q; i < OWN_COLUMNS / 2; i += 8) {
+            const Halves first = halves_from(sums[i] * share, sums[i + 1] * share);
+            const Halves second = halves_from(sums[i + 4] * share, sums[i + 5] * share);
+            const Halves traded = __shfl_xor_sync(ALL_LANES, is_odd ? first : second, 1);
+            if (query < queries.n_queries)
+                *(uint2 *)(out + i / 8 * 16) =
+                    is_odd ? uint2{traded, second} : uint2{first, traded};
+        }
     }
+}
+
+template <bool IS_F16>
+DEVICE void mix(const AbsorbedAttention &a, Shared &shared) {
+    constexpr int AHEAD = N_STAGES - 1;
+    const int group = uniform_warp_index() / 4;
+    Loader<IS_F16> loader(a);
+    loader.advance(), loader.advance();
+#pragma unroll 1
+    for (int turn = 0; turn <= AHEAD; turn++)
+        loader.start_copies(shared, turn);
+    shared.scored[0].await(0);
+#pragma unroll 1
+    for (int tile = first_tile(a), turn = 0; tile >= 0; tile -= gridDim.x) {
+        const int end = turn + 1 + __shfl_sync(ALL_LANES, shared.n_key_turns[stage_of(turn)], 0);
+        float sums[OWN_COLUMNS / 2] = {};
+#pragma unroll 1
+        for (turn++; turn < end; turn++) {
+            shared.scored[stage_of(turn)].await(parity_of(turn));
+            if (const float2 by = shared.own_factors(turn); warp_must_rescale(by))
+                rescale_sums(sums, by);
+            wgmma_begin(sums);
+#pragma unroll
+            for (int i = 0; i < KEYS / 16 * 2; i++)
+                wgmma<128, true>(
+                    sums + i % 2 * 64, shared.weights(turn)[i / 2].descriptor(),
+                    shared.rows(turn).descriptor(group * 4 + i % 2 * 2, i / 2 * 16, 0));
+            wgmma_commit();
+            loader.start_copies(shared, turn + AHEAD);
+            wgmma_wait(sums);
+        }
+        shared.scored[stage_of(turn)].await(parity_of(turn));
+        const float2 shares = shared.own_factors(turn);
+        loader.start_copies(shared, turn + AHEAD);
+        write_mixes(a, tile, sums, shares);
+    }
+    copies_commit();
+    copies_wait<0>();
 }
 
 /* Decoding other types needs registers, whose lack would slow the copies of F16 rows too. */
@@ -211,10 +263,10 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Abs
         await_earlier_kernels();
         if (uniform_warp_index() < MIXERS / 32) {
             give_up_registers<MIXER_REGISTERS>();
-            mix<IS_F16>(AttentionTile(a, WGMMA_QUERIES), shared);
+            mix<IS_F16>(a, shared);
         } else {
             take_registers<SCORER_REGISTERS>();
-            score(AttentionTile(a, WGMMA_QUERIES), shared);
+            score(a, shared);
         }
     }
 }
@@ -222,6 +274,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Abs
 } // namespace
 
 void launch_absorbed_wgmma(Device &device, const AbsorbedAttention &a) {
-    device.launch(a.cache.type == TYPE_F16 ? attend<true> : attend<false>, a.n_tiles(WGMMA_QUERIES),
-                  THREADS, sizeof(Shared), a);
+    device.launch(a.cache.type == TYPE_F16 ? attend<true> : attend<false>,
+                  MIN(a.n_tiles(WGMMA_QUERIES), device.n_multiprocessors), THREADS, sizeof(Shared),
+                  a);
 }
