@@ -1,174 +1,239 @@
-/* `linear` in prefill, a position at a time, with M in registers.
+/* `linear`, a position at a time. A block has one head of one segment, with M in registers.
  *
- * A block prepares a tile of positions in parallel, and then walks through them. M's columns are
- * independent, so eight lanes walk with each pair of them and never wait for the others. Two blocks
- * share a head, to fill the card, and a second kernel does what needs both halves. */
+ * Only this kernel touches a layer's state in a step. So it loads M, replays the log and stores M
+ * again while the kernels that make its inputs still run, and little is left for after the wait. */
 #include "backend/cuda/hybrid/linear.cuh"
 
 namespace {
 
-constexpr int COLUMN_LANES = 8, OWN_QUADS = MOST_DIMS / COLUMN_LANES / 4;
-constexpr int FINISHING_WARPS = 8;
+constexpr int WARP_ROWS = 8, MOST_WARPS = MOST_DIMS / WARP_ROWS;
 
-/* A lane's part of two columns of M: every eighth group of four rows. */
-struct Memory {
-    float4 quads[2][OWN_QUADS] = {};
-    int column;
+struct Shared {
+    float4 vectors[N_PARTS][MOST_DIMS / 4]; /* with zeros past their ends, but for the decays */
+    float4 times_key[MOST_WARPS][MOST_DIMS / 4], times_query[MOST_WARPS][MOST_DIMS / 4];
+    float4 update[MOST_DIMS / 4];
+};
 
-    DEVICE static int quad(int q) {
-        return q * COLUMN_LANES + lane_index() % COLUMN_LANES;
-    }
+/* The first N_PARTS warps make the vectors, and the others hold M. */
+DEVICE int memory_warp() {
+    return warp_index() - N_PARTS;
+}
 
-    DEVICE void load(const Segment &s) {
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++) {
-            if (4 * quad(q) >= s.n)
-                continue;
-            const float *rows = s.state + 4 * quad(q) * s.n + column;
-            const float2 a = *(const float2 *)rows, b = *(const float2 *)(rows + s.n),
-                         c = *(const float2 *)(rows + 2 * s.n),
-                         d = *(const float2 *)(rows + 3 * s.n);
-            quads[0][q] = {a.x, b.x, c.x, d.x}, quads[1][q] = {a.y, b.y, c.y, d.y};
-        }
-    }
+/* The values of a vector that belong to a warp's rows of M. */
+struct RowValues {
+    float at[WARP_ROWS];
 
-    DEVICE void store(const Segment &s) const {
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++) {
-            if (4 * quad(q) >= s.n)
-                continue;
-            float *rows = s.state + 4 * quad(q) * s.n + column;
-            const float4 left = quads[0][q], right = quads[1][q];
-            *(float2 *)rows = {left.x, right.x};
-            *(float2 *)(rows + s.n) = {left.y, right.y};
-            *(float2 *)(rows + 2 * s.n) = {left.z, right.z};
-            *(float2 *)(rows + 3 * s.n) = {left.w, right.w};
-        }
-    }
-
-    DEVICE void decay(int q, float4 by) {
-#pragma unroll
-        for (int c = 0; c < 2; c++) {
-            float4 &m = quads[c][q];
-            m = {__fmul_rn(m.x, by.x), __fmul_rn(m.y, by.y), __fmul_rn(m.z, by.z),
-                 __fmul_rn(m.w, by.w)};
-        }
-    }
-    DEVICE void add(int q, float4 key, float2 update) {
-#pragma unroll
-        for (int c = 0; c < 2; c++) {
-            float4 &m = quads[c][q];
-            const float u = c ? update.y : update.x;
-            m = {fmaf(key.x, u, m.x), fmaf(key.y, u, m.y), fmaf(key.z, u, m.z),
-                 fmaf(key.w, u, m.w)};
-        }
-    }
-
-    DEVICE void replay(const Segment &s, int position) {
-        const float *step = s.logged(position);
-        const float2 update = *(const float2 *)(step + LOG_UPDATE * s.n + column);
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++) {
-            if (4 * quad(q) >= s.n)
-                continue;
-            decay(q, load_4(step + LOG_DECAY * s.n + 4 * quad(q)));
-            add(q, load_4(step + LOG_KEY * s.n + 4 * quad(q)), update);
-        }
-    }
-
-    /* The two columns times a vector. */
-    DEVICE float2 times(const float4 (&vector)[OWN_QUADS]) const {
-        float sums[2][2] = {};
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++)
-#pragma unroll
-            for (int c = 0; c < 2; c++)
-                sums[c][q % 2] = add_dot(sums[c][q % 2], quads[c][q], vector[q]);
-        return {warp_sum<COLUMN_LANES>(sums[0][0] + sums[0][1]),
-                warp_sum<COLUMN_LANES>(sums[1][0] + sums[1][1])};
-    }
-
-    /* Takes position t of the tile. */
-    DEVICE void step(const Tile &tile, int t, float4 *results) {
-        float4 keys[OWN_QUADS], queries[OWN_QUADS];
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++) {
-            decay(q, tile.vectors[t][DECAYS][quad(q)]);
-            keys[q] = tile.vectors[t][LINEAR_KEYS][quad(q)];
-            queries[q] = tile.vectors[t][LINEAR_QUERIES][quad(q)];
-        }
-        const float2 values = ((const float2 *)tile.vectors[t][LINEAR_VALUES])[column / 2];
-        const float2 recalled = times(keys);
-        const float2 update = {tile.betas[t] * (values.x - recalled.x),
-                               tile.betas[t] * (values.y - recalled.y)};
-#pragma unroll
-        for (int q = 0; q < OWN_QUADS; q++)
-            add(q, keys[q], update);
-        const float2 result = times(queries);
-        if (lane_index() % COLUMN_LANES == 0)
-            ((float2 *)results)[column / 2] = result;
+    DEVICE explicit RowValues(const void *vector) {
+        const float4 *own = (const float4 *)vector + memory_warp() * WARP_ROWS / 4;
+        const float4 a = own[0], b = own[1];
+        at[0] = a.x, at[1] = a.y, at[2] = a.z, at[3] = a.w;
+        at[4] = b.x, at[5] = b.y, at[6] = b.z, at[7] = b.w;
     }
 };
 
-/* Grid: heads, halves of a head. */
-__global__ void __launch_bounds__(2 * MOST_DIMS)
-    walk(const __grid_constant__ linear_op o, const __grid_constant__ head_state at, int n_rows) {
-    __shared__ Tile tile;
-    __shared__ float4 results[TILE][MOST_DIMS / 4];
-    const Segment s(o, at, blockIdx.x, 0, n_rows);
-    take_turn();
-    const int n_columns = s.n / 2, first_column = blockIdx.y * n_columns;
-    Memory memory;
-    memory.column = first_column + threadIdx.x / COLUMN_LANES * 2;
-    if (s.first > 0)
-        memory.load(s);
-    for (int p = s.first - s.n_replayed(); p < s.first; p++)
-        memory.replay(s, p);
+/* A warp has WARP_ROWS rows of M, and a lane four columns of them. */
+struct Memory {
+    float4 rows[WARP_ROWS] = {};
 
-    for (int first = s.first; first < s.end; first += TILE) {
-        const int count = min(TILE, s.end - first);
-        for (int job = warp_index(); job / N_PARTS * RUN < count; job += warp_count())
-            prepare<RUN>(tile, s, first, job / N_PARTS * RUN, job % N_PARTS);
-        __syncthreads();
-        for (int t = 0; t < count; t++)
-            memory.step(tile, t, results[t]);
-        __syncthreads();
-        const int channel = first_column + lane_index() * 4;
-        for (int t = warp_index(); t < count && lane_index() * 4 < n_columns; t += warp_count())
-            *(float4 *)(o.out + s.index(first + t) * s.n + channel) = results[t][channel / 4];
-        __syncthreads();
+    DEVICE static float4 *stored(const Segment &s, int row) {
+        return (float4 *)(s.state + (memory_warp() * WARP_ROWS + row) * s.n) + lane_index();
     }
-    memory.store(s);
+    DEVICE void load(const Segment &s) {
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            rows[r] = *stored(s, r);
+    }
+    DEVICE void store(const Segment &s) const {
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            *stored(s, r) = rows[r];
+    }
+
+    /* A replayed step must round as the first did, so these two leave the compiler no choice. */
+    DEVICE void decay(const RowValues &by) {
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            rows[r] = {__fmul_rn(rows[r].x, by.at[r]), __fmul_rn(rows[r].y, by.at[r]),
+                       __fmul_rn(rows[r].z, by.at[r]), __fmul_rn(rows[r].w, by.at[r])};
+    }
+    DEVICE void add(const RowValues &key, float4 update) {
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            rows[r] = add_scaled(rows[r], update, key.at[r]);
+    }
+
+    /* These rows' part of M^T times a vector. */
+    DEVICE float4 times(const RowValues &vector) const {
+        float4 sum = {};
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            sum = add_scaled(sum, rows[r], vector.at[r]);
+        return sum;
+    }
+};
+
+/* A warp makes one of each position's vectors, with four channels to a lane. */
+struct Part {
+    float4 taps[4] = {}; /* for the decays, the first is their bias */
+    float4 inputs[CONV_TAPS] = {};
+    float rate;
+
+    DEVICE static bool has_channels(const Segment &s) {
+        return lane_index() * 4 < s.n;
+    }
+
+    DEVICE explicit Part(const Segment &s) : rate(s.o.rates[s.head]) {
+        const int part = warp_index(), channel = lane_index() * 4, own = s.head * s.n + channel;
+        if (!has_channels(s))
+            return;
+        if (part == DECAYS) {
+            taps[0] = load_4(s.o.decay_bias + own);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            taps[i] = ((const float4 *)s.taps(part))[own + i];
+#pragma unroll
+        for (int i = 1; i < CONV_TAPS; i++)
+            if (const int position = s.first - CONV_TAPS + i; position >= 0)
+                inputs[i] = load_4(s.recent(position, part) + channel);
+    }
+
+    DEVICE float4 next(const Segment &s, int position) {
+        const int part = warp_index(), channel = lane_index() * 4;
+        const float4 input =
+            has_channels(s) ? load_4(s.inputs(part) + s.index(position) * s.n + channel) : float4{};
+        if (part == DECAYS)
+            return decays_of(s.o, rate, input + taps[0]);
+        if (has_channels(s))
+            *(float4 *)(s.recent(position, part) + channel) = input;
+#pragma unroll
+        for (int i = 0; i < CONV_TAPS; i++)
+            inputs[i] = i + 1 < CONV_TAPS ? inputs[(i + 1) % CONV_TAPS] : input;
+        return convolve(s, part, taps, inputs);
+    }
+};
+
+/* By a warp, once the decayed M has been multiplied: the update and the output. The query is to
+ * see the updated M, which adds (key . query) update to its product. */
+DEVICE void finish_step(Shared &shared, const Segment &s, int position, float beta, float4 gates,
+                        float4 norm_weights) {
+    const int lane = lane_index();
+    const float overlap = warp_sum(
+        add_dot(0, shared.vectors[LINEAR_KEYS][lane], shared.vectors[LINEAR_QUERIES][lane]));
+    float4 recalled = {}, result = {};
+#pragma unroll 4
+    for (int warp = 0; warp < s.n / WARP_ROWS; warp++) {
+        recalled = recalled + shared.times_key[warp][lane];
+        result = result + shared.times_query[warp][lane];
+    }
+    const float4 update =
+        add_scaled(shared.vectors[LINEAR_VALUES][lane], recalled, -1) * logistic(beta);
+    shared.update[lane] = update;
+    const float4 out = gated_output(s, add_scaled(result, update, overlap), norm_weights, gates);
+    if (lane * 4 < s.n)
+        ((float4 *)(s.o.out + s.index(position) * s.n))[lane] = out;
 }
 
-/* Grid: heads, positions. */
-__global__ void finish_prefill(const __grid_constant__ linear_op o,
-                               const __grid_constant__ head_state at, int n_rows) {
-    const Segment s(o, at, blockIdx.x, 0, n_rows);
-    const int position = s.first + blockIdx.y * FINISHING_WARPS + warp_index();
+/* By a warp. */
+DEVICE void log_vector(const Segment &s, int position, int log_part, const float4 *vector) {
+    if (lane_index() * 4 < s.n)
+        ((float4 *)(s.logged(position) + log_part * s.n))[lane_index()] = vector[lane_index()];
+}
+
+/* The two kinds of warps meet when a position's vectors are made, when M has multiplied them, and
+ * when its update is known. Positions from `settled` on are logged, and not stored in M. */
+DEVICE void make_vectors(Shared &shared, const Segment &s, int settled) {
+    const int lane = lane_index(), warp = warp_index();
+    Part part(s);
+    const float4 norm_weights = lane * 4 < s.n ? load_4(s.o.norm.weight + lane * 4) : float4{};
     take_turn();
-    if (position < s.end)
-        write_output(s, position, o.out + s.index(position) * s.n, load_gates(s, position));
-    if (blockIdx.y == 0)
-        close_segment(s, s.end);
+#pragma unroll 1
+    for (int p = s.first; p < s.end; p++) {
+        const float beta = s.o.betas[s.index(p)];
+        const float4 gates = load_gates(s, p);
+        shared.vectors[warp][lane] = part.next(s, p);
+        block_barrier();
+        if (p >= settled && (warp == DECAYS || warp == LINEAR_KEYS))
+            log_vector(s, p, warp == DECAYS ? LOG_DECAY : LOG_KEY, shared.vectors[warp]);
+        if (p == s.first && warp == DECAYS && lane == 0)
+            s.state[s.at.mark] = (float)(settled % (s.o.state.undo_rows + 1));
+        block_barrier();
+        if (warp == 0)
+            finish_step(shared, s, p, beta, gates, norm_weights);
+        if (warp == 0 && p >= settled)
+            log_vector(s, p, LOG_UPDATE, shared.update);
+        if (p + 1 < s.end || settled == s.end)
+            block_barrier();
+    }
+}
+
+DEVICE void hold_memory(Shared &shared, const Segment &s, int settled) {
+    const int lane = lane_index(), warp = memory_warp();
+    const bool has_columns = lane * 4 < s.n;
+    Memory memory;
+    if (has_columns && s.first > 0)
+        memory.load(s);
+#pragma unroll 1
+    for (int p = s.first - s.n_replayed(); p < s.first && has_columns; p++) {
+        const float *step = s.logged(p);
+        memory.decay(RowValues(step + LOG_DECAY * s.n));
+        memory.add(RowValues(step + LOG_KEY * s.n), load_4(step + LOG_UPDATE * s.n + lane * 4));
+    }
+#pragma unroll 1
+    for (int p = s.first;; p++) {
+        if (p == settled && has_columns)
+            memory.store(s);
+        if (p == s.end)
+            return;
+        if (p == s.first)
+            take_turn();
+        block_barrier();
+        memory.decay(RowValues(shared.vectors[DECAYS]));
+        const RowValues key(shared.vectors[LINEAR_KEYS]);
+        shared.times_key[warp][lane] = memory.times(key);
+        shared.times_query[warp][lane] = memory.times(RowValues(shared.vectors[LINEAR_QUERIES]));
+        block_barrier();
+        if (p + 1 == s.end && settled < s.end)
+            return;
+        block_barrier();
+        memory.add(key, shared.update[lane]);
+    }
+}
+
+/* Its bound on threads keeps it to 64 registers, so that it fits beside the kernels before it.
+ * Grid: heads, and in decode the rows. */
+__global__ void __launch_bounds__(1024)
+    linear_steps(const __grid_constant__ linear_op o, const __grid_constant__ head_state at,
+                 int n_all, pass_kind pass) {
+    __shared__ Shared shared;
+    const int row = blockIdx.y;
+    if (!row_starts_segment(o.places, row))
+        return;
+    if (pass == PASS_PREFILL)
+        await_earlier_kernels(); /* The kernel before may be this one, with the same state. */
+    int n_rows = pass == PASS_DECODE ? 1 : n_all;
+    while (row + n_rows < n_all && !row_starts_segment(o.places, row + n_rows))
+        n_rows++;
+    const Segment s(o, at, blockIdx.x, row, n_rows);
+    const int settled = pass == PASS_DECODE ? max(s.first, s.end - o.state.undo_rows) : s.end;
+    if (uniform_warp_index() < N_PARTS)
+        make_vectors(shared, s, settled);
+    else
+        hold_memory(shared, s, settled);
 }
 
 } // namespace
 
 const char *linear_unsupported(const backend *, const op *o) {
-    return o->linear.head_dims > MOST_DIMS || o->linear.head_dims % 16
-               ? "heads must have a multiple of 16 dimensions, up to 128"
+    return o->linear.head_dims > MOST_DIMS || o->linear.head_dims % WARP_ROWS
+               ? "heads must have a multiple of 8 dimensions, up to 128"
                : nullptr;
 }
 
 void run_linear(backend *base, const op *o) {
-    Device &device = device_of(base);
     const linear_op &what = o->linear;
-    const head_state at = head_state_of(what.head_dims, what.state.undo_rows);
-    if (o->pass == PASS_DECODE)
-        return launch_linear_decode(device, what, at, o->n_rows);
-    device.launch(walk, dim3(what.n_heads, 2), what.head_dims / 4 * COLUMN_LANES, 0, what, at,
-                  o->n_rows);
-    device.launch(finish_prefill, dim3(what.n_heads, CEIL_DIV(o->n_rows, FINISHING_WARPS)),
-                  FINISHING_WARPS * 32, 0, what, at, o->n_rows);
+    const dim3 grid(what.n_heads, o->pass == PASS_DECODE ? o->n_rows : 1);
+    device_of(base).launch(linear_steps, grid, (N_PARTS + what.head_dims / WARP_ROWS) * 32, 0, what,
+                           head_state_of(what.head_dims, what.state.undo_rows), o->n_rows, o->pass);
 }

@@ -4,7 +4,6 @@
 #include "backend/cuda/hybrid/hybrid.cuh"
 
 constexpr int MOST_DIMS = 128;
-constexpr int RUN = 8, TILE = 2 * RUN; /* positions that a warp, and a block, prepares at once */
 constexpr int DECAYS = N_LINEAR_INPUTS, N_PARTS = DECAYS + 1;
 
 /* One head of one segment. */
@@ -49,13 +48,6 @@ struct Segment {
     }
 };
 
-void launch_linear_decode(Device &, const linear_op &, const head_state &, int n_rows);
-
-struct Tile {
-    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
-    float betas[TILE];
-};
-
 DEVICE float convolved(float4 taps, float a, float b, float c, float d) {
     const float sum = add_dot(0, taps, {a, b, c, d});
     return sum * logistic(sum);
@@ -79,45 +71,6 @@ DEVICE float4 decays_of(const linear_op &o, float rate, float4 z) {
     return {decay(z.x), decay(z.y), decay(z.z), decay(z.w)};
 }
 
-/* By a warp, with four channels to a lane: one part of N positions, from `start` of the tile.
- * Those outside the segment may get anything. */
-template <int N>
-DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int part) {
-    constexpr int BEFORE = CONV_TAPS - 1;
-    const int first = tile_first + start, channel = lane_index() * 4;
-    const bool exists = channel < s.n;
-    float4 in[BEFORE + N];
-#pragma unroll
-    for (int i = 0; i < BEFORE + N; i++) {
-        const int p = first + i - BEFORE;
-        in[i] = {};
-        if (exists && p >= 0 && p < s.end &&
-            p >= (part == DECAYS ? max(first, s.first) : s.first - BEFORE))
-            in[i] = load_4((p < s.first ? s.recent(p, part) : s.inputs(part) + s.index(p) * s.n) +
-                           channel);
-    }
-    const size_t own = (size_t)s.head * s.n + (exists ? channel : 0);
-    if (part == DECAYS) {
-        const float4 bias = load_4(s.o.decay_bias + own);
-        const float rate = s.o.rates[s.head];
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            tile.vectors[start + i][part][lane_index()] =
-                decays_of(s.o, rate, in[BEFORE + i] + bias);
-        if (lane_index() < min(N, s.end - first) && first + lane_index() >= s.first)
-            tile.betas[start + lane_index()] = logistic(s.o.betas[s.index(first + lane_index())]);
-        return;
-    }
-    const float4 *from = (const float4 *)s.taps(part) + own;
-    const float4 taps[4] = {from[0], from[1], from[2], from[3]};
-#pragma unroll
-    for (int i = 0; i < N; i++) {
-        if (first + i >= s.end)
-            break;
-        tile.vectors[start + i][part][lane_index()] = convolve(s, part, taps, in + i);
-    }
-}
-
 /* By a warp, with four channels to a lane. */
 DEVICE float4 load_gates(const Segment &s, int position) {
     const int channel = lane_index() * 4;
@@ -128,27 +81,4 @@ DEVICE float4 load_gates(const Segment &s, int position) {
 DEVICE float4 gated_output(const Segment &s, float4 result, float4 weights, float4 z) {
     return result * norm_factor(s.o.norm, warp_sum(add_dot(0, result, result)), s.n) * weights *
            float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};
-}
-
-/* By a warp: the output of one position, which may take the place of its result. */
-DEVICE void write_output(const Segment &s, int position, const float *result, float4 z) {
-    const int channel = lane_index() * 4;
-    const bool exists = channel < s.n;
-    const float4 out = gated_output(s, exists ? load_4(result + channel) : float4{},
-                                    exists ? load_4(s.o.norm.weight + channel) : float4{}, z);
-    if (exists)
-        *(float4 *)(s.o.out + s.index(position) * s.n + channel) = out;
-}
-
-/* By a block, once nothing reads the state's earlier contents. */
-DEVICE void close_segment(const Segment &s, int settled) {
-    const int row_quads = s.n / 4, first = max(s.first, s.end - s.at.n_recent);
-    for (int i = threadIdx.x; i < (s.end - first) * N_LINEAR_INPUTS * row_quads; i += blockDim.x) {
-        const int p = first + i / row_quads / N_LINEAR_INPUTS;
-        const int part = i / row_quads % N_LINEAR_INPUTS, channel = i % row_quads * 4;
-        *(float4 *)(s.recent(p, part) + channel) =
-            load_4(s.inputs(part) + s.index(p) * s.n + channel);
-    }
-    if (threadIdx.x == 0)
-        s.state[s.at.mark] = (float)(settled % (s.o.state.undo_rows + 1));
 }

@@ -19,10 +19,77 @@
 
 namespace {
 
+constexpr int RUN = 8, TILE = 2 * RUN; /* positions that a warp, and a block, prepares at once */
 constexpr int WARPS = MOST_DIMS / 16, STEPS = MOST_DIMS / 16;
 constexpr int STRETCH_CHUNKS = 32;
 constexpr float STEEPEST_DECAY = -6;
 static_assert(TILE == 16 && WARPS == TILE / RUN * N_PARTS);
+
+struct Tile {
+    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
+    float betas[TILE];
+};
+
+/* By a warp, with four channels to a lane: one part of RUN positions, from `start` of the tile.
+ * Those outside the segment may get anything. */
+DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int part) {
+    constexpr int BEFORE = CONV_TAPS - 1;
+    const int first = tile_first + start, channel = lane_index() * 4;
+    const bool exists = channel < s.n;
+    float4 in[BEFORE + RUN];
+#pragma unroll
+    for (int i = 0; i < BEFORE + RUN; i++) {
+        const int p = first + i - BEFORE;
+        in[i] = {};
+        if (exists && p >= 0 && p < s.end &&
+            p >= (part == DECAYS ? max(first, s.first) : s.first - BEFORE))
+            in[i] = load_4((p < s.first ? s.recent(p, part) : s.inputs(part) + s.index(p) * s.n) +
+                           channel);
+    }
+    const size_t own = (size_t)s.head * s.n + (exists ? channel : 0);
+    if (part == DECAYS) {
+        const float4 bias = load_4(s.o.decay_bias + own);
+        const float rate = s.o.rates[s.head];
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+            tile.vectors[start + i][part][lane_index()] =
+                decays_of(s.o, rate, in[BEFORE + i] + bias);
+        if (lane_index() < min(RUN, s.end - first) && first + lane_index() >= s.first)
+            tile.betas[start + lane_index()] = logistic(s.o.betas[s.index(first + lane_index())]);
+        return;
+    }
+    const float4 *from = (const float4 *)s.taps(part) + own;
+    const float4 taps[4] = {from[0], from[1], from[2], from[3]};
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+        if (first + i >= s.end)
+            break;
+        tile.vectors[start + i][part][lane_index()] = convolve(s, part, taps, in + i);
+    }
+}
+
+/* By a warp: the output of one position. */
+DEVICE void write_output(const Segment &s, int position, const float *result, float4 z) {
+    const int channel = lane_index() * 4;
+    const bool exists = channel < s.n;
+    const float4 out = gated_output(s, exists ? load_4(result + channel) : float4{},
+                                    exists ? load_4(s.o.norm.weight + channel) : float4{}, z);
+    if (exists)
+        *(float4 *)(s.o.out + s.index(position) * s.n + channel) = out;
+}
+
+/* By a block, once nothing reads the state's earlier contents. */
+DEVICE void close_segment(const Segment &s) {
+    const int row_quads = s.n / 4, first = max(s.first, s.end - s.at.n_recent);
+    for (int i = threadIdx.x; i < (s.end - first) * N_LINEAR_INPUTS * row_quads; i += blockDim.x) {
+        const int p = first + i / row_quads / N_LINEAR_INPUTS;
+        const int part = i / row_quads % N_LINEAR_INPUTS, channel = i % row_quads * 4;
+        *(float4 *)(s.recent(p, part) + channel) =
+            load_4(s.inputs(part) + s.index(p) * s.n + channel);
+    }
+    if (threadIdx.x == 0)
+        s.state[s.at.mark] = (float)(s.end % (s.o.state.undo_rows + 1));
+}
 
 /* Pairs of values, as the sums of a high and a low BF16 part. */
 template <class Registers>
@@ -179,7 +246,7 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
     const int first = first_position + blockIdx.y * TILE;
     if (first_position <= s.first)
         await_earlier_kernels();
-    prepare<RUN>(p.tile, s, first, warp_index() / N_PARTS * RUN, warp_index() % N_PARTS);
+    prepare(p.tile, s, first, warp_index() / N_PARTS * RUN, warp_index() % N_PARTS);
     __syncthreads();
     apply_decays(p, s, first);
     __syncthreads();
@@ -324,7 +391,7 @@ __global__ void __launch_bounds__(WARPS * 32, 1)
     }
     columns.for_each(s.n, [&](float value, int i, int j) { s.state[i * s.n + j] = value; });
     if (first_position + n_chunks * TILE >= s.end)
-        close_segment(s, s.end);
+        close_segment(s);
 }
 
 struct Buffers {
@@ -344,6 +411,8 @@ struct Buffers {
 const char *linear_chunked_unsupported(const backend *base, const op *o) {
     if (!device_of(base).has_bf16)
         return "it needs an Ampere or later card";
+    if (o->linear.head_dims % 16)
+        return "it needs heads with a multiple of 16 dimensions";
     return o->linear.decay_bound < STEEPEST_DECAY ? "it needs a decay bound of -6 or more"
                                                   : linear_unsupported(base, o);
 }
