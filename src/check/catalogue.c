@@ -424,8 +424,8 @@ static void add_index(case_list *list) {
     /* Long rows, of which a kernel may look closely at only some candidates. */
     const indexer_shape narrow = {32, 16, 2, 500}, greedy = {32, 16, 2, 4096};
     add(list, shape_index(decode_at(6200, 1, 1), narrow, TYPE_F16), 0);
-    add(list, shape_index(decode_at(65530, 9, 1), narrow, TYPE_F16), TRAIT_LARGE | TRAIT_TIES);
-    add(list, shape_index(prefill_at(98300, 9), greedy, TYPE_F16), TRAIT_LARGE);
+    add(list, shape_index(decode_at(131068, 9, 1), narrow, TYPE_F16), TRAIT_LARGE | TRAIT_TIES);
+    add(list, shape_index(prefill_at(163836, 9), greedy, TYPE_F16), TRAIT_LARGE);
     add(list, shape_index(decode_at(17000, 3, 3), real, TYPE_F16), TRAIT_LARGE);
     add(list, shape_index(decode_at(17000, 2, 1), real, TYPE_Q8_0), TRAIT_LARGE | TRAIT_TIES);
     add(list, shape_index(prefill_at(17000, 70), real, TYPE_F16), TRAIT_LARGE);

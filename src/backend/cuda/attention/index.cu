@@ -26,26 +26,36 @@ DEVICE void layer_norm(float (&values)[MOST_RUNS], const index_op &o) {
             values[run] = (values[run] - mean) * factor * o.key_weight[i] + o.key_bias[i];
 }
 
-/* A warp turns one vector of a row: its key, which it stores, or one head's query. */
+/* A warp applies RoPE to one vector of a row: its key, which it stores, or one head's query. */
 __global__ void prepare(const __grid_constant__ index_op o, Half *queries) {
-    take_turn();
     const size_t row = blockIdx.x;
     const int head = blockIdx.y * WARPS + warp_index() - 1, width = o.cache.width;
+    const int position = o.places.positions[row];
+    uint8_t *key = cache_row(o.cache, o.places.pages + o.places.tables[row], position);
+    const auto turn_of = [&](int run) { return Turn(o.rope, position, run * 32 + lane_index()); };
+    const Turn turns[MOST_RUNS] = {turn_of(0), turn_of(1), turn_of(2), turn_of(3)};
+    if (head < 0 && lane_index() * 4 < width) {
+        prefetch_line((const uint8_t *)(o.key_weight + lane_index() * 4));
+        prefetch_line((const uint8_t *)(o.key_bias + lane_index() * 4));
+    }
+    take_turn();
     if (head >= (o.queries ? o.n_heads : 0))
         return;
+
     const size_t query = (row * o.n_heads + max(head, 0)) * width;
     const float *from = head < 0 ? o.keys + row * width : o.queries + query;
     float values[MOST_RUNS];
 #pragma unroll
     for (int run = 0; run < MOST_RUNS; run++)
         values[run] = run * 32 + lane_index() < width ? from[run * 32 + lane_index()] : 0;
-    const int position = o.places.positions[row];
-    uint8_t *key = cache_row(o.cache, o.places.pages + o.places.tables[row], position);
     if (head < 0)
         layer_norm(values, o);
+#pragma unroll
+    for (int run = 0; run < MOST_RUNS; run++)
+        values[run] = turns[run].warp_apply(values[run]);
 #pragma unroll 1
     for (int i = lane_index(); i < ROUND_UP(width, 32); i += 32) {
-        const float value = warp_rope(o.rope, position, i, values[0]);
+        const float value = values[0];
         values[0] = values[1], values[1] = values[2], values[2] = values[3];
         if (head < 0)
             warp_cache_store(o.cache, key, i, value);

@@ -10,6 +10,8 @@
 namespace {
 
 constexpr int THREADS = 1024, BIN_BITS = 10, GROUPS = 4 * THREADS, MOST_CANDIDATES = 6144;
+/* On an H100, one block takes 26 us for this many, and splits with their merge take 28 us. */
+constexpr int MOST_UNSPLIT_SCORES = 4 * SPLIT_SCORES;
 constexpr int BOUND_SLACK = 128; /* A bound that lets this many more groups pass will do. */
 static_assert(THREADS == 1 << BIN_BITS, "each thread has a bin");
 
@@ -212,7 +214,7 @@ void launch_select(Device &device, const ScoreBuffers &buffers, const selection 
         device.launch(select_top, dim3(n_splits, n_rows), THREADS, sizeof(Candidates), buffers,
                       selected, last_keys, step);
     };
-    if (buffers.stride <= 2 * SPLIT_SCORES || 2 * n_rows > device.n_multiprocessors)
+    if (buffers.stride <= MOST_UNSPLIT_SCORES || 2 * n_rows > device.n_multiprocessors)
         return launch(1, Step::WHOLE_ROWS);
     launch(CEIL_DIV(buffers.stride, SPLIT_SCORES), Step::SPLITS);
     launch(1, Step::MERGE);

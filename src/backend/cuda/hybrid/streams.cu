@@ -6,7 +6,7 @@ namespace {
 
 constexpr int WARPS = 8, SLICE = 4 * 32, OWN_PRODUCTS = N_MIXING / WARPS;
 constexpr int SQUARES = N_MIXING; /* the place, among a slice's 32 sums, of its sum of squares */
-constexpr int BLOCK_ROWS = 8 * WARPS;
+constexpr int MOST_BLOCK_ROWS = 8 * WARPS;
 
 HOST_DEVICE int slice_count(const streams_op &o) {
     return CEIL_DIV(o.width, SLICE);
@@ -39,12 +39,22 @@ DEVICE void take_step(float4 (&now)[N_STREAMS], const streams_op &o, size_t row,
             *(float4 *)(streams + j * o.width) = now[j];
 }
 
+/* A warp asks the L2 cache for the block's slice of a row's streams and of its x. */
+DEVICE void prefetch_slice(const streams_op &o, size_t row) {
+    const int stream = lane_index() / 4, column = blockIdx.x * SLICE + lane_index() % 4 * 32;
+    const float *from =
+        stream < N_STREAMS ? o.streams + (row * N_STREAMS + stream) * o.width : o.x + row * o.width;
+    if (stream <= N_STREAMS && column < o.width)
+        prefetch_line((const uint8_t *)(from + column));
+}
+
 /* Each warp updates a row of its own, and has its own rows of the weights. Grid: slices, rows. */
 __global__ void __launch_bounds__(WARPS * 32)
-    step_and_multiply(const __grid_constant__ streams_op o, float *sums, int n_rows) {
+    step_and_multiply(const __grid_constant__ streams_op o, float *sums, int n_rows,
+                      int block_rows) {
     __shared__ float4 updated[WARPS][N_STREAMS][32];
     const int column = blockIdx.x * SLICE + lane_index() * 4;
-    const int end = min((int)(blockIdx.y + 1) * BLOCK_ROWS, n_rows);
+    const int end = min((int)(blockIdx.y + 1) * block_rows, n_rows);
     const bool exists = column < o.width;
     const auto sums_of = [&](size_t row) { return sums + (row * gridDim.x + blockIdx.x) * 32; };
     float4 weights[OWN_PRODUCTS][N_STREAMS] = {};
@@ -56,8 +66,10 @@ __global__ void __launch_bounds__(WARPS * 32)
                        column);
     take_turn();
 
-    for (int first = blockIdx.y * BLOCK_ROWS; first < end; first += WARPS) {
+    for (int first = blockIdx.y * block_rows; first < end; first += WARPS) {
         const int row = first + warp_index();
+        if (row + WARPS < end)
+            prefetch_slice(o, row + WARPS);
         float4 now[N_STREAMS] = {};
         if (exists && row < end)
             take_step(now, o, row, column);
@@ -140,7 +152,7 @@ __global__ void __launch_bounds__((WARPS + 1) * 32)
     const bool has_coefficient = o.weights && lane < N_MIXING;
     const float scale = has_coefficient ? o.scales[min(lane / N_STREAMS, 2)] : 0;
     const float bias = has_coefficient ? o.bias[lane] : 0;
-    take_turn();
+    await_earlier_kernels();
     if (keeps_mixing && (!o.weights || blockIdx.y > 0))
         return;
     int column = keeps_mixing ? o.width : (blockIdx.y * n_warps + warp_index()) * SLICE + lane * 4;
@@ -165,6 +177,10 @@ __global__ void __launch_bounds__((WARPS + 1) * 32)
         score = sum * rsqrtf(squares / (float)(N_STREAMS * o.width) + o.rms_eps) * scale + bias;
         pre = logistic(score) + o.eps;
     }
+    /* The next kernel floods the memory with requests for its weights, which would hold up the
+     * reads above. The condition only makes this wait for them. */
+    if (pre != -1)
+        let_next_kernel_start();
     if (keeps_mixing) {
         constexpr int N_ENTRIES = N_STREAMS * N_STREAMS;
         float *mixing = o.mixing + row * N_MIXING;
@@ -216,8 +232,12 @@ void run_streams(backend *base, const op *o) {
     Scratch scratch(device);
     const Buffers b(scratch, *o);
     const int n_slices = slice_count(what), n_warps = MIN(n_slices, WARPS);
-    device.launch(step_and_multiply, dim3(n_slices, CEIL_DIV(o->n_rows, BLOCK_ROWS)), WARPS * 32, 0,
-                  what, b.sums, o->n_rows);
+    /* A block reads its weights once, so it takes as many rows as leave four blocks to a
+     * multiprocessor. */
+    const int share = o->n_rows * n_slices / (4 * device.n_multiprocessors);
+    const int block_rows = MIN(ROUND_UP(share + 1, WARPS), MOST_BLOCK_ROWS);
+    device.launch(step_and_multiply, dim3(n_slices, CEIL_DIV(o->n_rows, block_rows)), WARPS * 32, 0,
+                  what, b.sums, o->n_rows, block_rows);
     const bool fills_card = o->n_rows >= 4 * device.n_multiprocessors;
     device.launch(mix, dim3(o->n_rows, fills_card ? 1 : CEIL_DIV(n_slices, n_warps)),
                   (n_warps + 1) * 32, 0, what, (const float *)b.sums);
