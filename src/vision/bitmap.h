@@ -28,7 +28,7 @@ gloam_status bitmap_decode(bitmap *, const uint8_t *file, size_t size, gloam_err
 
 /* Fails, and names the format, if the file starts as one of a well-known format without a decoder.
  */
-gloam_status bitmap_refuse_other_formats(const uint8_t *start, size_t size, gloam_error *);
+gloam_status bitmap_refuse_other_formats(const uint8_t *file, size_t size, gloam_error *);
 
 /* Replaces the pixels by antialiased bicubic samples of them. */
 gloam_status bitmap_resize(bitmap *, int32_t width, int32_t height, gloam_error *);
