@@ -103,7 +103,7 @@ static int32_t find_segments(prefill_segment *segments, const int32_t *rows, int
     int32_t n = 0;
     for (int32_t r = 0; r < n_rows; r++) {
         if (r == 0 || tables[r] != tables[r - 1] || positions[r] != positions[r - 1] + 1)
-            segments[n++].n_rows = 0;
+            segments[n++] = (prefill_segment){0};
         segments[n - 1].n_rows++;
         segments[n - 1].length = positions[r] + 1;
     }
@@ -165,10 +165,29 @@ static int32_t count_unread_rows(const worker *self, const batch *current) {
     return n_unread;
 }
 
+/* Notes how many first positions each prompt has on the same pages as the one before it. */
+static void find_shared_prefixes(const batch *current, prefill_segment *found) {
+    const segment *before = NULL;
+    int32_t row = 0;
+    FOR_SEGMENTS (seg, current, PASS_PREFILL) {
+        for (; row + found->n_rows <= seg->row; found++)
+            row += found->n_rows;
+        if (before && !before->is_cancelled && !seg->is_cancelled) {
+            const int32_t n_pages = MIN(before->first, seg->first) / PAGE_ROWS;
+            int32_t n = 0;
+            while (n < n_pages && before->sequence->pages[n] == seg->sequence->pages[n])
+                n++;
+            found->n_shared = n * PAGE_ROWS;
+        }
+        before = seg;
+    }
+}
+
 static program_shape write_prefill(worker *self, const batch *current) {
     program_shape shape =
         write_rows(self, PASS_PREFILL, pass_list_rows(self, current, PASS_PREFILL),
                    current->n_rows[PASS_PREFILL], current->embeddings.data);
+    find_shared_prefixes(current, self->segments);
     shape.n_unread_rows = count_unread_rows(self, current);
     return shape;
 }

@@ -189,7 +189,8 @@ static void latent_attention(forward_pass *pass, int32_t layer, attention_parts 
                               .selected = parts.sparse
                                               ? buffers->selected
                                               : (selection){.top_k = buffers->selected.top_k},
-                              .out = buffers->attended};
+                              .out = buffers->attended,
+                              .n_shared = pass->n_shared};
     forward_emit(pass, layer, attention_label(parts), (op){.kind = OP_ATTEND, .attend = attend});
 }
 
@@ -295,6 +296,7 @@ static void attend_segments(const forward_pass *pass, const attention_kind *kind
     for (int32_t i = 0; i < pass->n_segments; i++) {
         part.n_rows = pass->segments[i].n_rows;
         part.places.max_length = pass->segments[i].length;
+        part.n_shared = pass->segments[i].n_shared;
         attend_part(part, kind, layer, parts);
         part.buffers = rows_from(&part, part.n_rows);
         part.places.positions += part.n_rows;
@@ -425,7 +427,7 @@ void forward_trunk(forward_pass *pass) {
 }
 
 void forward_mixed_trunk(const forward_pass *decode, const forward_pass *prefill) {
-    const prefill_segment whole = {prefill->n_rows, prefill->places.max_length};
+    const prefill_segment whole = {prefill->n_rows, prefill->places.max_length, 0};
     forward_pass both = *prefill;
     both.buffers = decode->buffers;
     both.n_rows += decode->n_rows;

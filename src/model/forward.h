@@ -49,6 +49,7 @@ typedef struct {
 /* Consecutive positions of one sequence, which end at `length`. */
 typedef struct {
     int32_t n_rows, length;
+    int32_t n_shared; /* See attend_op. */
 } prefill_segment;
 
 /* Products and experts see only a pass's rows. Attention also sees its segments. */
@@ -62,6 +63,7 @@ typedef struct forward_pass {
     row_places places;
     const prefill_segment *segments; /* If there are none, all rows attend in one operation. */
     int32_t n_segments;
+    int32_t n_shared; /* The segment that is being emitted has this many. */
     /* Nobody reads the trunk's result for this many first rows, so its last layer may only store
      * them. It needs `segments`. */
     int32_t n_unread_rows;

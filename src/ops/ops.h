@@ -178,6 +178,9 @@ typedef struct {
     float scale;
     selection selected; /* Without positions attention is dense, though top_k may be set. */
     float *out;         /* [n_rows, n_heads, value_up.n_out] */
+    /* This hint changes no result. In prefill, so many first positions precede the rows and lie on
+     * the same pages in this operation and in the one before it. It may always be 0. */
+    int32_t n_shared;
 } attend_op;
 
 /* Queries, keys or values: each head is norm(its part of in + bias). */

@@ -1,4 +1,4 @@
-/* CUDA attends for all the short prompts of a pass at once. Each must keep the bits that it has in
+/* CUDA attends for several prompts of a pass at once. Each must keep the bits that it has in
  * a pass of its own. */
 #include "support/test.h"
 
@@ -6,7 +6,7 @@
 #include "backend/selector.h"
 #include "check/cases.h"
 
-enum { N_SEGMENTS = 3, SEGMENT_ROWS = 7, N_ROWS = N_SEGMENTS * SEGMENT_ROWS, SCRATCH = 16 << 20 };
+enum { N_SEGMENTS = 3, SEGMENT_ROWS = 7, N_ROWS = N_SEGMENTS * SEGMENT_ROWS, SCRATCH = 32 << 20 };
 
 static op segment_of(const op_data *placed, const op_data *start, int32_t index, const variant *v) {
     const int32_t first = index * SEGMENT_ROWS;
@@ -16,6 +16,10 @@ static op segment_of(const op_data *placed, const op_data *start, int32_t index,
         buffer_point(&segment, &rows.at[i], buffer_row(&placed->op, &rows.at[i], first));
     segment.pass = PASS_PREFILL, segment.n_rows = SEGMENT_ROWS, segment.variant = v;
     segment.attend.places.max_length = start->op.attend.places.positions[first] + SEGMENT_ROWS;
+    const row_places *places = &start->op.attend.places;
+    const int32_t *own = places->pages + places->tables[first];
+    for (int32_t i = 0; index > 0 && own[i] == places->pages[places->tables[first - 1] + i]; i++)
+        segment.attend.n_shared += PAGE_ROWS;
     return segment;
 }
 
@@ -32,16 +36,15 @@ static void run_in_passes(op_data *result, op_data *placed, const op_data *start
     assert_ok(op_data_clone(result, NULL, placed, BUFFER_WRITTEN, &error), &error);
 }
 
-static void joined_segments_keep_their_bits(void **state) {
-    (void)state;
+static void compare(int32_t depth, unsigned traits) {
     backend *device;
     gloam_error error;
     if (backend_open(&device, NULL, "cuda", &(backend_options){.needs_gpu = needs_real_gpu()},
                      &error) != GLOAM_OK)
         skip();
-    const check_case recipe =
-        shape_attend((case_rows){PASS_DECODE, N_ROWS, N_SEGMENTS, 60},
-                     (attention_shape){1, 512, 192, 64, 256}, TYPE_F16, TYPE_Q8_0);
+    check_case recipe = shape_attend((case_rows){PASS_DECODE, N_ROWS, N_SEGMENTS, depth},
+                                     (attention_shape){1, 512, 192, 64, 256}, TYPE_F16, TYPE_Q8_0);
+    recipe.traits = traits;
     case_data data;
     op_data placed;
     assert_ok(case_fill(&data, &recipe, 1, &error), &error);
@@ -65,7 +68,19 @@ static void joined_segments_keep_their_bits(void **state) {
     device->close(device);
 }
 
+static void short_prompts_keep_their_bits(void **state) {
+    (void)state;
+    compare(60, 0);
+}
+
+/* The last two have their first split in common. */
+static void so_do_long_ones_with_a_common_prefix(void **state) {
+    (void)state;
+    compare(5000, TRAIT_SHARED_PREFIX);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(joined_segments_keep_their_bits)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(short_prompts_keep_their_bits),
+                                       cmocka_unit_test(so_do_long_ones_with_a_common_prefix)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

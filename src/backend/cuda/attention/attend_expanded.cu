@@ -46,11 +46,12 @@ __global__ void gather(const __grid_constant__ ExpandedAttention a) {
 /* A warp folds a round's splits of one query into its result, each lane eight values. */
 __global__ void __launch_bounds__(FOLD_WARPS * 32)
     fold(const __grid_constant__ ExpandedAttention a) {
-    const size_t query = blockIdx.x * FOLD_WARPS + warp_index();
+    const KeySplit &first = a.splits[0];
+    const size_t query = first.first_row * a.n_heads + blockIdx.x * FOLD_WARPS + warp_index();
     const int row = (int)query / a.n_heads, n_splits = a.split_at(&KeySplit::first_row, row) + 1;
-    const bool continues = a.splits[0].first_position > 0;
+    const bool continues = first.first_position > 0;
     take_turn();
-    if (row >= a.n_rows || row < a.splits[0].first_row)
+    if (row >= first.first_row + first.n_rows)
         return;
     float4 *result =
         (float4 *)(a.out + query * VALUE_DIMS) + lane_index() / 4 * 8 + lane_index() % 4;
@@ -82,11 +83,12 @@ int most_folded_splits(const Device &device, const op &o) {
     return std::min({wanted, MOST_FOLDED_SPLITS, CEIL_DIV(o.attend.places.max_length, SPLIT_KEYS)});
 }
 
-/* The number whose blocks leave the fewest multiprocessors idle in their last wave. */
-int best_n_splits(const Device &device, const op &o, int n_left) {
+/* Returns the number of splits whose jobs leave the fewest multiprocessors idle in their last wave.
+ */
+int best_n_splits(const Device &device, const op &o, int most) {
     const int n_blocks = o.attend.key_up.n_planes * CEIL_DIV(o.n_rows, JOB_ROWS);
     const auto n_waves = [&](int n) { return CEIL_DIV(n * n_blocks, device.n_multiprocessors); };
-    int best = MIN(most_folded_splits(device, o), n_left);
+    int best = most;
     for (int n = best - 1; n > 0; n--)
         if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* more rounds must gain 5 % */
             best = n;
@@ -98,62 +100,73 @@ bool has_one_split(const op &o) {
 }
 
 /* The segments of a pass are operations that follow each other, on consecutive rows. */
-bool continues_rows(const op &first, int n_rows, const op &next) {
+bool continues_rows(const op &first, const op &next) {
     if (next.variant != first.variant || next.pass != first.pass)
         return false;
     const attend_op &a = first.attend, &b = next.attend;
-    const size_t n_queries = (size_t)n_rows * a.key_up.n_planes;
+    const size_t n_rows = first.n_rows, n_queries = n_rows * a.key_up.n_planes;
     return b.cache.data == a.cache.data && b.key_up.data == a.key_up.data && a.latents &&
-           b.latents == a.latents + (size_t)n_rows * MOST_WIDTH &&
+           b.latents == a.latents + n_rows * MOST_WIDTH &&
            b.queries == a.queries + n_queries * KEY_DIMS &&
            b.out == a.out + n_queries * VALUE_DIMS &&
            b.places.positions == a.places.positions + n_rows &&
            b.places.tables == a.places.tables + n_rows;
 }
 
-/* One long segment, or some short ones that make one round. */
+/* Segments that are launched together: short ones that make one round, or long ones whose first
+ * splits are the same, and are expanded once. */
 struct Segments {
-    op whole; /* It has the rows of all. */
-    int count = 1, n_folded, room_tiles;
+    op whole; /* It has the rows of all, and the longest's length. */
+    int count = 1, n_common_splits = 0;
+    int n_tiles; /* of all their keys */
 
-    Segments(const Device &device, const op &o)
-        : whole(o), n_folded(has_one_split(o) ? 0 : most_folded_splits(device, o)),
-          room_tiles(MIN(CEIL_DIV(o.attend.places.max_length, TILE_KEYS),
-                         MAX(n_folded, 1) * SPLIT_KEYS / TILE_KEYS)) {}
+    explicit Segments(const op &o) : whole(o), n_tiles(tiles_of(o)) {}
 
+    static int tiles_of(const op &o) {
+        return CEIL_DIV(o.attend.places.max_length, TILE_KEYS);
+    }
+    bool can_join(const op &next) const {
+        if (count == MOST_ROUND_SPLITS || !continues_rows(whole, next))
+            return false;
+        return has_one_split(whole) ? has_one_split(next)
+                                    : next.attend.n_shared / SPLIT_KEYS >= MAX(n_common_splits, 1);
+    }
     Segments with(const op &next) const {
         Segments more = *this;
-        more.whole.n_rows += next.n_rows, more.count++;
-        more.room_tiles += CEIL_DIV(next.attend.places.max_length, TILE_KEYS);
+        int32_t &length = more.whole.attend.places.max_length;
+        length = MAX(length, next.attend.places.max_length);
+        more.whole.n_rows += next.n_rows, more.count++, more.n_tiles += tiles_of(next);
+        if (count == 1)
+            more.n_common_splits = next.attend.n_shared / SPLIT_KEYS;
         return more;
     }
 };
 
 struct Buffers {
+    int n_folded;
     ExpandedAttention attention;
     uint8_t *weights; /* as F16, in the form that the cores want */
 
-    Buffers(Scratch &scratch, const Segments &s)
-        : attention(scratch, s.whole, s.room_tiles, s.n_folded),
+    Buffers(Scratch &scratch, const Device &device, const Segments &s)
+        : n_folded(has_one_split(s.whole) ? 0 : most_folded_splits(device, s.whole)),
+          attention(scratch, s.whole,
+                    n_folded ? MIN(s.n_tiles, n_folded * SPLIT_KEYS / TILE_KEYS) : s.n_tiles,
+                    n_folded),
           weights((uint8_t *)scratch.take<Half>(attention.n_heads * MOST_RANK * EXPANDED_DIMS)) {}
 };
 
-size_t bytes_for(const Segments &segments) {
-    Scratch scratch(nullptr);
-    Buffers(scratch, segments);
+size_t bytes_for(const Device &device, const Segments &segments) {
+    Scratch scratch(device);
+    Buffers(scratch, device, segments);
     return scratch.used;
 }
 
-/* Short segments would each leave most of the card idle, so they join the first of them. */
 Segments join_segments(const Device &device, const op &first) {
-    Segments joined(device, first);
-    for (const op *next = &first + 1; next < device.end && has_one_split(first); next++) {
-        if (joined.count == MOST_ROUND_SPLITS ||
-            !continues_rows(first, joined.whole.n_rows, *next) || !has_one_split(*next) ||
-            bytes_for(joined.with(*next)) > device.scratch_bytes)
-            break;
+    Segments joined(first);
+    for (const op *next = &first + 1; next < device.end && joined.can_join(*next) &&
+                                      bytes_for(device, joined.with(*next)) <= device.scratch_bytes;
+         next++)
         joined = joined.with(*next);
-    }
     return joined;
 }
 
@@ -177,7 +190,20 @@ void launch_round(Device &device, Cores cores, const ExpandedAttention &a, const
     launch_expansion(device, cores, a, weights);
     cores == Cores::WGMMA ? launch_expanded_wgmma(device, a) : launch_expanded_mma(device, a);
     if (a.folds)
-        device.launch(fold, CEIL_DIV(a.n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32, 0, a);
+        device.launch(fold, CEIL_DIV(a.splits[0].n_rows * a.n_heads, FOLD_WARPS), FOLD_WARPS * 32,
+                      0, a);
+}
+
+/* Takes the segment that starts at this row through its splits from `split` to `end` - 1. */
+void launch_rounds(Device &device, Cores cores, Buffers &b, const op &segment, int first_row,
+                   int split, int end) {
+    ExpandedAttention &a = b.attention;
+    while (split < end) {
+        a.n_splits = a.n_tiles = a.n_jobs = 0;
+        for (int n = best_n_splits(device, segment, MIN(end - split, b.n_folded)); n > 0; n--)
+            add_split(a, segment, first_row, split++ * SPLIT_KEYS);
+        launch_round(device, cores, a, b.weights);
+    }
 }
 
 } // namespace
@@ -193,28 +219,33 @@ const char *expanded_unsupported(const op &o) {
 }
 
 size_t attend_expanded_bytes(const backend *base, const op *o) {
-    return bytes_for(Segments(device_of(base), *o));
+    return bytes_for(device_of(base), Segments(*o));
 }
 
 void run_attend_expanded(Device &device, const op &o, Cores cores) {
     const Segments segments = join_segments(device, o);
     Scratch scratch(device);
-    Buffers b(scratch, segments);
+    Buffers b(scratch, device, segments);
     ExpandedAttention &a = b.attention;
     device.launched_until = &o + segments.count;
     device.launch(prepare, a.n_rows, LATENT_THREADS, 0, o.attend, a, a.rotations);
     launch_decode_weights(device, cores, b.weights, o.attend);
-    if (!a.folds) {
-        a.n_splits = 0;
-        for (int i = 0, row = 0; i < segments.count; row += (&o)[i++].n_rows)
-            add_split(a, (&o)[i], row, 0);
-        return launch_round(device, cores, a, b.weights);
+    const int n_common = segments.n_common_splits;
+    if (a.folds) {
+        op common =
+            segments.whole; /* Its rows stand just past the common keys, and see them all. */
+        common.attend.places.max_length = n_common * SPLIT_KEYS + common.n_rows;
+        launch_rounds(device, cores, b, common, 0, 0, n_common);
     }
-    const int n_all = CEIL_DIV(a.places.max_length, SPLIT_KEYS);
-    for (int split = 0; split < n_all;) {
-        a.n_splits = a.n_tiles = a.n_jobs = 0;
-        for (const int end = split + best_n_splits(device, o, n_all - split); split < end; split++)
-            add_split(a, o, 0, split * SPLIT_KEYS);
+    a.n_splits = 0;
+    for (int i = 0, row = 0; i < segments.count; row += (&o)[i++].n_rows) {
+        const op &segment = (&o)[i];
+        if (a.folds)
+            launch_rounds(device, cores, b, segment, row, n_common,
+                          CEIL_DIV(segment.attend.places.max_length, SPLIT_KEYS));
+        else
+            add_split(a, segment, row, 0);
+    }
+    if (!a.folds)
         launch_round(device, cores, a, b.weights);
-    }
 }

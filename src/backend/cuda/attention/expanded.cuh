@@ -36,8 +36,8 @@ struct KeySplit {
     }
 };
 
-/* A round expands some splits and attends to them. They are either consecutive splits of one
- * segment, whose results are then folded, or the only splits of several short segments. */
+/* A round expands some splits and attends to them. They are either consecutive splits for the same
+ * rows, whose results are then folded, or the only splits of several short segments. */
 struct ExpandedAttention : Attention {
     const float *inputs; /* the operation's queries */
     float scale;
