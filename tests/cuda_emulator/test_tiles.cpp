@@ -1,6 +1,7 @@
-/* The weights that decode's tiles give, one by one, at scales that random cases do not reach. */
+/* The weights and inputs that tiles hold, one by one, at scales that random cases do not reach. */
 #include <vector>
 
+#include "backend/cuda/products/half_rows.cuh"
 #include "backend/cuda/weights/packed.cuh"
 
 extern "C" {
@@ -72,10 +73,45 @@ void weights_are_within_their_roundings(void **) {
     }
 }
 
+/* Calls use(value, the largest magnitude near it, one in its tile that is larger still). */
+template <class Use>
+void for_inputs_of_every_size(Use use) {
+    uint32_t state = 1;
+    const auto next = [&] { return (state = state * 1664525 + 1013904223) >> 9; };
+    for (uint32_t exponent = 60; exponent < 200; exponent++)
+        for (int i = 0; i < 500; i++) {
+            const uint32_t piece = exponent + next() % 28, tile = piece + next() % 28;
+            use(__uint_as_float((i % 2) << 31 | exponent << 23 | next()), piece << 23 | 0x7FFFFF,
+                tile << 23 | 0x7FFFFF);
+        }
+}
+
+float rounded(const InputScale &scale, float value) {
+    return halves_to_floats(scale.round({value, 0, 0, 0}).x).x;
+}
+
+void inputs_keep_eleven_bits(void **) {
+    for_inputs_of_every_size([](float value, uint32_t largest, uint32_t) {
+        const InputScale scale(largest);
+        const double error = fabs((double)rounded(scale, value) * scale.back - value);
+        assert_true(error <= fabs(value) * 0x1.002p-11 + __uint_as_float(largest) * 0x1p-28);
+    });
+}
+
+void pieces_round_as_their_tile_does(void **) {
+    for_inputs_of_every_size([](float value, uint32_t in_piece, uint32_t in_tile) {
+        const InputScale piece(in_piece), tile(in_tile);
+        const Halves joined = scale_halves(piece.round({value, 0, 0, 0}).x, piece.back / tile.back);
+        assert_true(halves_to_floats(joined).x == rounded(tile, value));
+    });
+}
+
 } // namespace
 
 int main() {
     const CMUnitTest tests[] = {
+        cmocka_unit_test(inputs_keep_eleven_bits),
+        cmocka_unit_test(pieces_round_as_their_tile_does),
         {"Q2_K", weights_are_within_their_roundings<block_q2_k, TYPE_Q2_K, 3, 15>},
         {"Q4_K", weights_are_within_their_roundings<block_q4_k, TYPE_Q4_K, 15, 63>}};
     return cmocka_run_group_tests(tests, nullptr, nullptr);

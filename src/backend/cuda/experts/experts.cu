@@ -1,60 +1,113 @@
-/* `experts`. Many rows are grouped by expert, and each phase is then one product, in which the
- * shared expert rides along. */
-#include "backend/cuda/experts/experts.cuh"
-
+/* `experts`. Many rows are grouped by expert, and each phase is then one product, which includes
+ * the shared expert. A pair is a row and one of its slots. */
 #include "backend/cuda/clamp.cuh"
+#include "backend/cuda/products/product.cuh"
 #include "backend/cuda/products/product_layout.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 
 namespace {
 
-static_assert(MAX_EXPERTS <= 1024, "group_pairs has a thread for each");
+constexpr int THREADS = 256;
+constexpr int SORTER_PAIRS = 8 * THREADS, MOST_SORTERS = 8;
+constexpr int SIZE_STEP = 8, N_SIZES = most_item_rows(Cores::WGMMA) / SIZE_STEP + 1; /* in rows */
 
-/* By a block: use(pair, its expert), for those that have one. */
+/* What precedes the products: the rows are rounded, and the pairs sorted by expert. */
+struct Preparation {
+    HalfRows in;
+    const float *x;
+    const int32_t *experts; /* of each pair */
+    Grouping groups;
+    int n_pairs, n_experts, item_rows;
+    int n_sorters;      /* blocks */
+    bool lists_by_size; /* which evens out the multiprocessors' work if experts have one block each
+                         */
+};
+
+/* By a block: use(pair, its expert), for those from `start` to `end` that have one. */
 template <class Use>
-DEVICE void for_each_pair(const int32_t *experts, int n_pairs, Use use) {
-    constexpr int AT_ONCE = 16;
-    for (int first = threadIdx.x; first < n_pairs; first += AT_ONCE * blockDim.x) {
+DEVICE void for_each_pair(const int32_t *experts, int start, int end, Use use) {
+    constexpr int AT_ONCE = 8;
+    for (int first = start + threadIdx.x; first < end; first += AT_ONCE * THREADS) {
         int chosen[AT_ONCE];
 #pragma unroll
-        for (int i = 0, pair = first; i < AT_ONCE; i++, pair += blockDim.x)
-            chosen[i] = pair < n_pairs ? experts[pair] : (int)NO_EXPERT;
+        for (int i = 0, pair = first; i < AT_ONCE; i++, pair += THREADS)
+            chosen[i] = pair < end ? __ldcg(experts + pair) : (int)NO_EXPERT;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             if (chosen[i] != NO_EXPERT)
-                use(first + i * blockDim.x, chosen[i]);
+                use(first + i * THREADS, chosen[i]);
     }
 }
 
-/* An expert's pairs are divided evenly among its blocks. They come in any order, since a row's
- * result does not depend on its neighbours. */
-__global__ void __launch_bounds__(1024)
-    group_pairs(Grouping g, const int32_t *experts, int n_pairs, int item_rows) {
-    __shared__ int counts[1024], next[1024], n_used;
-    const int expert = threadIdx.x;
-    counts[expert] = 0;
+/* Divides an expert's pairs evenly among its blocks, in sizes that the product multiplies whole. */
+DEVICE void divide(ExpertRows *blocks, ExpertRows left, int item_rows) {
+    for (int n_blocks = CEIL_DIV(left.count, item_rows); n_blocks > 0; n_blocks--) {
+        const int even = CEIL_DIV(left.count, n_blocks);
+        const int count = min(ROUND_UP(even, even > 64 ? 2 * ROW_STEP : ROW_STEP), left.count);
+        *blocks++ = {left.expert, left.first, count};
+        left.first += count, left.count -= count;
+    }
+}
+
+/* Each sorter counts all the pairs and places its own share of them, and the first also lists the
+ * blocks of rows. An expert's pairs come in any order, since a row's result does not depend on its
+ * neighbours. A thread has a run of consecutive experts. */
+DEVICE void sort_pairs(const Preparation &p) {
+    __shared__ int earlier[MAX_EXPERTS], later[MAX_EXPERTS], blocks_of_size[N_SIZES], n_used;
+    const int per_thread = CEIL_DIV(p.n_experts, THREADS), first_expert = threadIdx.x * per_thread;
+    const int share = CEIL_DIV(p.n_pairs, p.n_sorters), start = blockIdx.x * share;
+    for (int expert = first_expert; expert < first_expert + per_thread; expert++)
+        earlier[expert] = later[expert] = 0;
+    if (threadIdx.x < N_SIZES)
+        blocks_of_size[threadIdx.x] = 0;
     __syncthreads();
     take_turn();
-    for_each_pair(experts, n_pairs, [&](int, int chosen) { atomicAdd(&counts[chosen], 1); });
+    for_each_pair(p.experts, 0, p.n_pairs, [&](int pair, int expert) {
+        atomicAdd((pair < start ? earlier : later) + expert, 1);
+    });
     __syncthreads();
 
-    /* One sum counts the earlier pairs in its high half, and the earlier blocks in its low. */
-    const int count = counts[expert], n_blocks = CEIL_DIV(count, item_rows);
-    const int64_t below = block_sum_below((int64_t)count << 32 | n_blocks);
-    const int first = (int)(below >> 32), first_block = (int)below;
-    const int block_rows = ROUND_UP(CEIL_DIV(count, max(n_blocks, 1)), ROW_STEP);
-    next[expert] = first;
-    for (int i = 0; i < n_blocks; i++)
-        g.blocks[first_block + i] = {expert, first + i * block_rows,
-                                     min(block_rows, count - i * block_rows)};
-    if (expert == (int)blockDim.x - 1)
-        n_used = first_block + n_blocks;
+    /* One sum counts the pairs in its high half, and the blocks in its low. */
+    int64_t own = 0;
+    for (int expert = first_expert; expert < first_expert + per_thread; expert++) {
+        const int count = earlier[expert] + later[expert];
+        own += (int64_t)count << 32 | CEIL_DIV(count, p.item_rows);
+    }
+    const int n_own_blocks = (int)own;
+    const int size = CEIL_DIV((int)(own >> 32), max(n_own_blocks, 1) * SIZE_STEP);
+    int block = p.lists_by_size && own ? atomicAdd(blocks_of_size + size, n_own_blocks) : 0;
+    const int64_t below = block_sum_below(own);
+    int first = (int)(below >> 32);
+    if (p.lists_by_size)
+        for (int larger = size + 1; larger < N_SIZES; larger++)
+            block += blocks_of_size[larger];
+    else
+        block = (int)below;
+    for (int expert = first_expert; expert < first_expert + per_thread; expert++) {
+        const int count = earlier[expert] + later[expert];
+        if (blockIdx.x == 0)
+            divide(p.groups.blocks + block, {expert, first, count}, p.item_rows);
+        earlier[expert] += first;
+        first += count, block += CEIL_DIV(count, p.item_rows);
+    }
+    if (threadIdx.x == THREADS - 1)
+        n_used = (int)(below + own);
     __syncthreads();
 
-    for (int block = n_used + threadIdx.x; block < g.n_blocks; block += blockDim.x)
-        g.blocks[block] = {};
-    for_each_pair(experts, n_pairs,
-                  [&](int pair, int chosen) { g.order[atomicAdd(&next[chosen], 1)] = pair; });
+    for_each_pair(p.experts, start, min(start + share, p.n_pairs), [&](int pair, int expert) {
+        p.groups.order[atomicAdd(&earlier[expert], 1)] = pair;
+    });
+    for (int i = n_used + threadIdx.x; blockIdx.x == 0 && i < p.groups.n_blocks; i += THREADS)
+        p.groups.blocks[i] = {};
+}
+
+/* The first blocks sort, and each of the others rounds a row. */
+__global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ Preparation p) {
+    const int row = (int)blockIdx.x - p.n_sorters;
+    if (row < 0)
+        return sort_pairs(p);
+    take_turn();
+    p.in.round_row(row, p.x + (size_t)row * p.in.stride);
 }
 
 /* The grid is (rows, stretches of columns). */
@@ -91,116 +144,141 @@ int largest_tile_bytes(const ffn &f) {
     return std::max({tile_bytes(f.gate.type), tile_bytes(f.up.type), tile_bytes(f.down.type)});
 }
 
-} // namespace
+/* What the routed experts, or the shared one, pass from one product to the next. */
+struct Bank {
+    const ffn &weights;
+    int n_pairs;
+    float *gate, *up; /* only if unfused */
+    float *outputs;
+    HalfRows hidden;
+    HalfPieces pieces;
+    Grouping groups = {};
 
-GroupedExperts::Bank::Bank(Scratch &scratch, const ffn &f, int pair_count, int width, bool fused)
-    : n_pairs(pair_count), n_hidden(f.gate.n_out),
-      hidden(scratch.take<float>((size_t)n_pairs * n_hidden)),
-      up(fused ? nullptr : scratch.take<float>((size_t)n_pairs * n_hidden)),
-      outputs(scratch.take<float>((size_t)n_pairs * width)),
-      hidden_halves(scratch, n_pairs, n_hidden) {}
+    Bank(Scratch &scratch, const ffn &f, int pair_count, int width, bool fused)
+        : weights(f), n_pairs(pair_count),
+          gate(scratch.take<float>(fused ? 0 : (size_t)n_pairs * f.gate.n_out)),
+          up(scratch.take<float>(fused ? 0 : (size_t)n_pairs * f.gate.n_out)),
+          outputs(scratch.take<float>((size_t)n_pairs * width)),
+          hidden(scratch, n_pairs, f.gate.n_out), pieces(scratch, n_pairs, hidden) {}
 
-GroupedExperts::GroupedExperts(const Device &card, const op &operation, Cores which, bool fused)
-    : device(const_cast<Device &>(card)), o(operation), cores(which), scratch(card),
-      in(scratch, o.n_rows, o.experts.width, o.experts.norm),
-      routed(scratch, o.experts.routed, o.n_rows * o.experts.routes.n_slots, in.stride, fused),
-      shared(scratch, o.experts.shared, o.experts.shared.gate.data ? o.n_rows : 0, in.stride,
-             fused),
-      blocks(scratch.take<ExpertRows>(routed.n_pairs / ROW_STEP + MAX_EXPERTS)),
-      order(scratch.take<int32_t>(routed.n_pairs)), shared_is_due(shared.n_pairs > 0) {}
-
-void GroupedExperts::take_input() {
-    launch_rounding(device, {in, o.experts.x, in.stride, o.n_rows});
-}
-
-void GroupedExperts::multiply_gate_and_up(const ffn *routed_ffn, const Grouping &groups,
-                                          int item_rows) {
-    Product product = {.item_rows = item_rows};
-    const auto add = [&](const Bank &bank, const ffn &f, const Grouping &its_groups) {
-        ProductPart gate(f.gate, in, {bank.hidden, bank.n_hidden}, o.n_rows);
-        ProductPart up(f.up, in, {bank.up, bank.n_hidden}, o.n_rows);
-        gate.groups = up.groups = its_groups;
-        if (!bank.up) {
-            product.with(gate.gating(f));
-            return;
-        }
-        launch_product(device, Product{.item_rows = item_rows}.with(gate), cores);
-        launch_product(device, Product{.item_rows = item_rows}.with(up), cores);
-        device.launch(activate, bank.n_pairs, 128, 0, bank.hidden, bank.up, bank.n_hidden, f.limit);
-    };
-    if (shared_is_due)
-        add(shared, o.experts.shared, {});
-    if (routed_ffn)
-        add(routed, *routed_ffn, groups);
-    if (product.n_parts > 0)
-        launch_product(device, product, cores);
-}
-
-/* The routed experts if they are given, and the shared one if it is still due. */
-void GroupedExperts::multiply_both(const ffn *routed_ffn, const int32_t *planes, Grouping groups,
-                                   int item_rows) {
-    multiply_gate_and_up(routed_ffn, groups, item_rows);
-    const auto rounding = [](const Bank &bank, bool is_used, const int32_t *its_planes) {
-        return Rounding{bank.hidden_halves, bank.hidden, bank.n_hidden, is_used ? bank.n_pairs : 0,
-                        its_planes};
-    };
-    launch_rounding(device, rounding(shared, shared_is_due, nullptr),
-                    rounding(routed, routed_ffn != nullptr, planes));
-
-    Product product = {.item_rows = item_rows};
-    if (shared_is_due)
-        product.with(
-            {o.experts.shared.down, shared.hidden_halves, {shared.outputs, in.stride}, o.n_rows});
-    if (routed_ffn) {
-        ProductPart down(routed_ffn->down, routed.hidden_halves, {routed.outputs, in.stride},
-                         o.n_rows);
-        down.groups = groups;
-        down.groups.pairs_per_row = 1, down.groups.is_settled = true;
-        product.with(down);
+    Joining joining() const {
+        return {pieces, hidden.scales, n_pairs};
     }
-    launch_product(device, product, cores);
-    shared_is_due = false;
+};
+
+class GroupedExperts {
+    const op &o;
+    Cores cores;
+    HalfRows in;
+    Bank shared, routed;
+    int item_rows = 0;
+
+    ProductPart part_of(const Bank &bank, const matrix &m, const HalfRows &input,
+                        float *out) const {
+        ProductPart part(m, input, {out, m.n_out}, o.n_rows);
+        part.groups = bank.groups;
+        return part;
+    }
+
+    /* One product of make_part(bank) for each bank that is present. */
+    template <class MakePart>
+    void multiply(Device &device, MakePart make_part) const {
+        Product product = {.item_rows = item_rows};
+        for (const Bank *bank : {&shared, &routed})
+            if (bank->n_pairs)
+                product.with(make_part(*bank));
+        launch_product(device, product, cores);
+    }
+
+  public:
+    GroupedExperts(Scratch &scratch, const op &operation, Cores which, bool fused)
+        : o(operation), cores(which), in(scratch, o.n_rows, o.experts.width, o.experts.norm),
+          shared(scratch, o.experts.shared, o.experts.shared.gate.data ? o.n_rows : 0, in.stride,
+                 fused),
+          routed(scratch, o.experts.routed, o.n_rows * o.experts.routes.n_slots, in.stride, fused) {
+        routed.groups.blocks = scratch.take<ExpertRows>(routed.n_pairs / ROW_STEP + MAX_EXPERTS);
+        routed.groups.order = scratch.take<int32_t>(routed.n_pairs);
+    }
+
+    void prepare(Device &device) {
+        Preparation p = {in, o.experts.x, o.experts.routes.experts};
+        if (const int n_pairs = routed.n_pairs; n_pairs > 0) {
+            const ffn &f = routed.weights;
+            const int n_experts = f.gate.n_planes;
+            const int tile = MAX(largest_tile_bytes(f), largest_tile_bytes(shared.weights));
+            item_rows = expert_item_rows(device, cores, n_pairs / n_experts, tile);
+            routed.groups.n_blocks = n_pairs / item_rows + MIN(n_experts, n_pairs);
+            routed.groups.pairs_per_row = o.experts.routes.n_slots;
+            p.groups = routed.groups;
+            p.n_pairs = n_pairs, p.n_experts = n_experts, p.item_rows = item_rows;
+            p.n_sorters = MIN(CEIL_DIV(n_pairs, SORTER_PAIRS), MOST_SORTERS);
+            p.lists_by_size = item_rows > FEW_ITEM_ROWS && n_pairs <= n_experts * item_rows;
+        }
+        device.launch(prepare_rows, p.n_sorters + o.n_rows, THREADS, in.row_shared_bytes(), p);
+    }
+
+    void multiply_gate_and_up(Device &device) const {
+        multiply(device, [&](const Bank &bank) {
+            return part_of(bank, bank.weights.gate, in, nullptr).gating(bank.weights, bank.pieces);
+        });
+        launch_joining(device, shared.joining(), routed.joining());
+    }
+
+    void multiply_gate_then_up(Device &device) const {
+        multiply(device, [&](const Bank &b) { return part_of(b, b.weights.gate, in, b.gate); });
+        multiply(device, [&](const Bank &b) { return part_of(b, b.weights.up, in, b.up); });
+        for (const Bank *bank : {&shared, &routed}) {
+            if (bank->n_pairs == 0)
+                continue;
+            const int width = bank->hidden.stride;
+            device.launch(activate, bank->n_pairs, 128, 0, bank->gate, bank->up, width,
+                          bank->weights.limit);
+            launch_rounding(device, {bank->hidden, bank->gate, width, bank->n_pairs});
+        }
+    }
+
+    void multiply_down(Device &device) const {
+        multiply(device, [&](const Bank &bank) {
+            ProductPart down = part_of(bank, bank.weights.down, bank.hidden, bank.outputs);
+            down.groups.pairs_per_row = 1, down.groups.is_settled = true;
+            return down;
+        });
+    }
+
+    void add_outputs(Device &device) const {
+        device.launch(add_weighted, dim3(o.n_rows, CEIL_DIV(in.stride, 128 * 4)), 128, 0,
+                      o.experts.x, routed.outputs, shared.n_pairs ? shared.outputs : nullptr,
+                      o.experts.routes, in.stride);
+    }
+};
+
+size_t grouped_experts_bytes(const backend *base, const op &o, bool fused) {
+    Scratch scratch(device_of(base));
+    GroupedExperts(scratch, o, Cores::MMA, fused);
+    return scratch.used;
 }
 
-void GroupedExperts::multiply_routed(const ffn &f, const int32_t *planes, int n_experts,
-                                     int n_pairs) {
-    const int tile = MAX(largest_tile_bytes(f), largest_tile_bytes(o.experts.shared));
-    const int rows = expert_item_rows(device, cores, n_pairs / MAX(n_experts, 1), tile);
-    const Grouping groups = {blocks, order, MAX(n_pairs / rows + MIN(n_experts, n_pairs), 1),
-                             o.experts.routes.n_slots};
-    const int n_threads = MIN(ROUND_UP(MAX(f.gate.n_planes, routed.n_pairs / 2 + 1), 32), 1024);
-    device.launch(group_pairs, 1, n_threads, 0, groups, planes, routed.n_pairs, rows);
-    multiply_both(&f, planes, groups, rows);
-}
-
-void GroupedExperts::add_outputs(const int32_t *planes) {
-    if (shared_is_due)
-        multiply_both(nullptr, nullptr, {}, 0);
-    routing routes = o.experts.routes;
-    routes.experts = (int32_t *)planes;
-    device.launch(add_weighted, dim3(o.n_rows, CEIL_DIV(in.stride, 128 * 4)), 128, 0, o.experts.x,
-                  routed.outputs, shared.n_pairs ? shared.outputs : nullptr, routes, in.stride);
-}
+} // namespace
 
 size_t experts_fused_bytes(const backend *base, const op *o) {
     op few = *o;
     few.n_rows = MIN(o->n_rows, GROUP_ROWS);
-    return MAX(GroupedExperts(device_of(base), *o, Cores::MMA, true).scratch_bytes(),
-               experts_by_strips_bytes(base, &few));
+    return MAX(grouped_experts_bytes(base, *o, true), experts_by_strips_bytes(base, &few));
 }
 
 size_t experts_unfused_bytes(const backend *base, const op *o) {
-    return GroupedExperts(device_of(base), *o, Cores::MMA, false).scratch_bytes();
+    return grouped_experts_bytes(base, *o, false);
 }
 
 void run_experts(Device &device, const op &o, Cores cores, bool fused) {
-    const experts_op &what = o.experts;
+    if (!o.experts.routes.n_slots && !o.experts.shared.gate.data)
+        return;
     if (fused && experts_suit_strips(device, o))
         return run_experts_by_strips(device, o);
-    GroupedExperts steps(device, o, cores, fused);
-    steps.take_input();
-    if (what.routes.n_slots)
-        steps.multiply_routed(what.routed, what.routes.experts, what.routed.gate.n_planes,
-                              o.n_rows * what.routes.n_slots);
-    steps.add_outputs(what.routes.experts);
+    Scratch scratch(device);
+    GroupedExperts steps(scratch, o, cores, fused);
+    steps.prepare(device);
+    fused ? steps.multiply_gate_and_up(device) : steps.multiply_gate_then_up(device);
+    steps.multiply_down(device);
+    steps.add_outputs(device);
 }

@@ -1,5 +1,6 @@
 /* `route`, all in F32: one launch scores the experts, and a second chooses among them. */
 #include "backend/cuda/experts/choice.cuh"
+#include "backend/cuda/experts/prefill_scores.cuh"
 
 namespace {
 
@@ -66,89 +67,6 @@ __global__ void __launch_bounds__(WARPS * 32)
     }
 }
 
-/* For prefill: a block multiplies ROW_SIDE rows by SIDE experts, over one of N_SLICES slices of the
- * width. The grid is (blocks of experts, blocks of rows, slices). */
-constexpr int SIDE = 64, N_SLICES = 8, SLICE_THREADS = 128, CHUNK = 32;
-
-/* A slice's logits for a row, and then the sum of its squares. */
-DEVICE float *slice_sums(float *all, const route_op &r, int row, int slice) {
-    return all + ((size_t)row * N_SLICES + slice) * (r.n_experts + 1);
-}
-
-template <int ROW_SIDE>
-__global__ void __launch_bounds__(SLICE_THREADS)
-    score_slices(const __grid_constant__ route_op r, int n_rows, float *all_sums) {
-    constexpr int LOADS = SIDE * CHUNK / 4 / SLICE_THREADS, ROW_LOADS = ROW_SIDE / 16,
-                  ROWS = ROW_SIDE / 8, EXPERTS = 4;
-    __shared__ float4 inputs[ROW_SIDE][CHUNK / 4 + 1], weights[SIDE][CHUNK / 4 + 1];
-    const int first_row = blockIdx.y * ROW_SIDE, first_expert = blockIdx.x * SIDE;
-    const int slice_width = ROUND_UP(CEIL_DIV(r.width, N_SLICES), CHUNK);
-    const int end = min(((int)blockIdx.z + 1) * slice_width, r.width);
-    const int line = threadIdx.x / 8, quad = threadIdx.x % 8; /* loads lines line + 16 i */
-    float4 x[ROW_LOADS], w[LOADS], norm_weight;
-    const auto fetch = [&](int first) {
-        const int column = first + quad * 4;
-        const auto at = [&](const float *rows, int index) {
-            return column < end ? load_4(rows + (size_t)index * r.width + column) : float4{};
-        };
-        norm_weight = r.norm.weight ? at(r.norm.weight, 0) : float4{1, 1, 1, 1};
-#pragma unroll
-        for (int i = 0; i < ROW_LOADS; i++)
-            x[i] = at(r.in, min(first_row + line + i * 16, n_rows - 1));
-#pragma unroll
-        for (int i = 0; i < LOADS; i++)
-            w[i] = at(r.router, min(first_expert + line + i * 16, r.n_experts - 1));
-    };
-    take_turn();
-
-    float sums[ROWS][EXPERTS] = {},
-          squares[ROW_LOADS] = {}; /* rows quad + 8 i, experts line + 16 j */
-    fetch(blockIdx.z * slice_width);
-#pragma unroll 1
-    for (int first = blockIdx.z * slice_width; first < end; first += CHUNK) {
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < ROW_LOADS; i++)
-            inputs[line + i * 16][quad] = x[i], squares[i] = add_dot(squares[i], x[i], x[i]);
-#pragma unroll
-        for (int i = 0; i < LOADS; i++)
-            weights[line + i * 16][quad] = w[i] * norm_weight;
-        __syncthreads();
-        fetch(first + CHUNK);
-#pragma unroll
-        for (int k = 0; k < CHUNK / 4; k++)
-#pragma unroll
-            for (int i = 0; i < ROWS; i++)
-#pragma unroll
-                for (int j = 0; j < EXPERTS; j++)
-                    sums[i][j] =
-                        add_dot(sums[i][j], inputs[quad + i * 8][k], weights[line + j * 16][k]);
-    }
-#pragma unroll
-    for (int i = 0; i < ROWS * EXPERTS; i++) {
-        const int row = first_row + quad + i / EXPERTS * 8,
-                  expert = first_expert + line + i % EXPERTS * 16;
-        if (row < n_rows && expert < r.n_experts)
-            slice_sums(all_sums, r, row, blockIdx.z)[expert] = sums[i / EXPERTS][i % EXPERTS];
-    }
-#pragma unroll
-    for (int i = 0; i < ROW_LOADS; i++) {
-        const float total = warp_sum<8>(squares[i]);
-        if (const int row = first_row + line + i * 16; row < n_rows && quad == 0 && blockIdx.x == 0)
-            slice_sums(all_sums, r, row, blockIdx.z)[r.n_experts] = total;
-    }
-}
-
-DEVICE float score_from_slices(float *all_sums, const route_op &r, int row, int expert) {
-    float logit = 0, squares = 0;
-#pragma unroll
-    for (int slice = 0; slice < N_SLICES; slice++) {
-        const float *sums = slice_sums(all_sums, r, row, slice);
-        logit += sums[expert], squares += sums[r.n_experts];
-    }
-    return score_of(r, logit, squares);
-}
-
 /* A block of one warp chooses a row's experts. */
 template <int PER_LANE, bool SLICED>
 __global__ void choose(const __grid_constant__ route_op r, float *scores) {
@@ -156,7 +74,7 @@ __global__ void choose(const __grid_constant__ route_op r, float *scores) {
     const int row = blockIdx.x;
     choose_among<PER_LANE>(r, await_earlier_kernels, [&](int k) {
         const int expert = k * 32 + lane_index();
-        return SLICED ? score_from_slices(scores, r, row, expert)
+        return SLICED ? prefill_scores::score_at(scores, r, row, expert)
                       : scores[row * r.n_experts + expert];
     }).store(r.routes, row);
 }
@@ -182,18 +100,14 @@ void launch_choose(Device &device, const op &o, float *scores) {
 size_t route_bytes(const backend *base, const op *o) {
     if (o->pass == PASS_DECODE)
         return bytes_of<RouterScores>(base, o);
-    return (size_t)o->n_rows * N_SLICES * (o->route.n_experts + 1) * sizeof(float);
+    return prefill_scores::scratch_bytes(*o);
 }
 
 void run_route(backend *base, const op *o) {
     Device &device = device_of(base);
     float *scores = (float *)device.scratch;
     if (o->pass == PASS_PREFILL) {
-        dim3 grid(CEIL_DIV(o->route.n_experts, SIDE), CEIL_DIV(o->n_rows, SIDE), N_SLICES);
-        const bool fills_card = (int)(grid.x * grid.y * grid.z) >= device.n_multiprocessors;
-        grid.y = fills_card ? grid.y : CEIL_DIV(o->n_rows, SIDE / 4);
-        device.launch(fills_card ? score_slices<SIDE> : score_slices<SIDE / 4>, grid, SLICE_THREADS,
-                      0, o->route, o->n_rows, scores);
+        prefill_scores::launch(device, *o, scores);
         return launch_choose<true>(device, *o, scores);
     }
     /* Larger blocks read less, once there are enough of them for the card. */

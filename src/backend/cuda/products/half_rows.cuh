@@ -7,6 +7,34 @@
 #include "backend/cuda/device.cuh"
 #include "backend/cuda/weights/packed_codes.cuh"
 
+/* The power of two that takes values up to `magnitude` below 2^15, and the rounding that follows.
+ *
+ * Scales lie 2^12 apart, and values are first rounded to F16's 11 bits whatever their size. A tile
+ * therefore gets the same bits if pieces of it are rounded with scales of their own and then
+ * brought to the tile's, and most pieces have that scale already. */
+struct InputScale {
+    float to_half, back;
+
+    DEVICE explicit InputScale(uint32_t magnitude) {
+        const uint32_t top = max(magnitude >> 23, 24U) / 12 * 12 + 11; /* a biased exponent */
+        to_half = __uint_as_float((268 - top) << 23);
+        back = __uint_as_float((top - 14) << 23);
+    }
+
+    /* The sum in the product rounds away the 13 bits that F16 lacks, as in Veltkamp's splitting. */
+    DEVICE uint2 round(float4 v) const {
+        const float shift = to_half * 8192, both = to_half * 8193;
+        const auto one = [&](float x) { return fmaf(x, -shift, __fmul_rn(x, both)); };
+        return halves_from(float4{one(v.x), one(v.y), one(v.z), one(v.w)});
+    }
+};
+
+/* Brings two rounded values to another scale. */
+DEVICE Halves scale_halves(Halves pair, float factor) {
+    const float2 values = halves_to_floats(pair);
+    return halves_from(values.x * factor, values.y * factor);
+}
+
 struct alignas(8) TileScale {
     float back;    /* undoes the scaling */
     float squares; /* the sum of the inputs' squares, if they have a norm */
@@ -43,12 +71,12 @@ class InputTile {
     /* Writes the tile's first n_columns as F16. */
     DEVICE TileScale round(const rms_norm &norm, Half *to, int n_columns) const {
         const float4 weighted[2] = {x[0] * weight[0], x[1] * weight[1]};
-        const HalfRange range(
+        const InputScale range(
             warp_max(max(magnitude_bits(weighted[0]), magnitude_bits(weighted[1]))));
 #pragma unroll
         for (int i = 0; i < 2; i++)
             if (n_columns >= TILE_COLUMNS || column_of(i) < n_columns)
-                *(uint2 *)(to + column_of(i)) = halves_from(weighted[i] * range.to_half);
+                *(uint2 *)(to + column_of(i)) = range.round(weighted[i]);
         if (!norm.weight)
             return {range.back, 0};
         return {range.back, warp_sum(add_dot(0, x[0], x[0]) + add_dot(0, x[1], x[1]))};
@@ -82,6 +110,50 @@ struct HalfRows {
             scales[row * CEIL_DIV(stride, TILE_COLUMNS) + tile] = scale.back;
         return scale.squares;
     }
+
+    /* By a block, which has row_shared_bytes() of shared memory. The squares are added in order. */
+    DEVICE void round_row(size_t row, const float *in) const {
+        float *squares = (float *)shared_memory(), total = 0;
+        const int n_tiles = CEIL_DIV(stride, TILE_COLUMNS);
+        for (int tile = warp_index(); tile < n_tiles; tile += warp_count())
+            squares[tile] = round_tile(
+                row, tile, [&](int column) { return __ldcg((const float4 *)(in + column)); });
+        __syncthreads();
+        if (threadIdx.x > 0 || !factors)
+            return;
+        for (int tile = 0; tile < n_tiles; tile++)
+            total += squares[tile];
+        factors[row] = norm_factor(norm, total, stride);
+    }
+    size_t row_shared_bytes() const {
+        return CEIL_DIV(stride, TILE_COLUMNS) * sizeof(float);
+    }
+};
+
+constexpr int PIECE_COLUMNS = 32, TILE_PIECES = TILE_COLUMNS / PIECE_COLUMNS;
+
+/* The values of HalfRows from a kernel that never sees a whole tile, and so gives each piece of one
+ * a scale of its own. launch_joining() then makes them HalfRows. */
+struct HalfPieces {
+    Half *values;
+    float *scales; /* [rows, pieces_per_row]: InputScale::back */
+    int width, pieces_per_row;
+
+    HalfPieces() = default;
+    HalfPieces(Scratch &scratch, size_t n_rows, const HalfRows &rows)
+        : values(rows.values), scales(nullptr), width(rows.stride),
+          pieces_per_row(CEIL_DIV(width, TILE_COLUMNS) * TILE_PIECES) {
+        scales = scratch.take<float>(n_rows * pieces_per_row);
+    }
+
+    /* By a warp, in which each eight lanes have one piece. */
+    DEVICE void round_piece(bool exists, size_t row, int column, float4 v) const {
+        const InputScale scale(warp_reduce<8>(exists ? magnitude_bits(v) : 0, Larger()));
+        if (exists)
+            *(uint2 *)(values + row * width + column) = scale.round(v);
+        if (exists && column % PIECE_COLUMNS == 0)
+            scales[row * pieces_per_row + (unsigned)column / PIECE_COLUMNS] = scale.back;
+    }
 };
 
 /* F32 rows that are to become HalfRows. */
@@ -89,8 +161,16 @@ struct Rounding {
     HalfRows out;
     const float *in;
     int in_stride, n_rows;
-    const int32_t *planes; /* NULL, or NO_EXPERT for each row that is to be left out */
 };
 
-/* Either may have no rows. With a norm, there is no second. */
-void launch_rounding(Device &, const Rounding &first, const Rounding &second = {});
+void launch_rounding(Device &, const Rounding &);
+
+/* Pieces that are to take the scales of their tiles. */
+struct Joining {
+    HalfPieces pieces;
+    float *tile_scales;
+    int n_rows;
+};
+
+/* Either may have no rows. The next kernel may start before the previous one has ended. */
+void launch_joining(Device &, const Joining &first, const Joining &second);

@@ -14,16 +14,9 @@ bool ProductLayout::fits(const Device &device, int n_row_stages, int n_weight_st
     row_stages = n_row_stages, weight_stages = n_weight_stages;
     weights_at = row_stages * rows * TILE_ROW_BYTES;
     scales_at = weights_at + weight_stages * n_groups * GROUP_WARPS * slot_bytes;
-    targets_at = scales_at + row_stages * rows * (int)sizeof(float);
-    results_at = targets_at + row_stages * rows * (int)sizeof(RowTarget);
-    barriers_at = results_at + n_groups * (int)sizeof(ResultRows);
+    barriers_at = scales_at + row_stages * rows * (int)sizeof(RowTarget);
     shared_bytes = barriers_at + (int)sizeof(ProductBarriers);
     return shared_bytes <= device.shared_limit;
-}
-
-/* The fastest tensor cores outrun two stages of many rows. */
-bool ProductLayout::fits_well(const Device &device) {
-    return fits(device, rows > 64 ? 3 : 2, 1);
 }
 
 int ProductLayout::count_columns(const ProductPart &part) const {
@@ -43,13 +36,16 @@ int ProductLayout::blocks_per_multiprocessor(const Device &device) const {
     return rows == ROW_STEP && slot_bytes < 4 * PLANE_BYTES && fit ? 2 : 1;
 }
 
-/* In cycles. A tile takes as long as the slowest of the tensor cores, one warp's chain of
- * instructions, and the way from the L2 cache. */
+/* In cycles. A tile takes as long as the slowest of all warps' instructions, one warp's chain of
+ * them, and the way from the L2 cache. */
 double ProductLayout::estimate(const Device &device, const Product &p) const {
-    const int per_row = cores == Cores::WGMMA ? 8 : 16;
+    const bool by_wgmma = cores == Cores::WGMMA;
     const int bytes = rows * TILE_ROW_BYTES + n_groups * GROUP_WARPS * slot_bytes;
-    const int chain = rows <= FEW_ITEM_ROWS ? 800 + 8 * rows : 1100 + per_row * rows;
-    const int per_tile = std::max({n_groups * per_row * rows, chain, bytes / 28});
+    const int all = n_groups * (by_wgmma ? 400 + 7 * rows : 16 * rows);
+    const int chain = by_wgmma                ? 900 + 7 * rows
+                      : rows <= FEW_ITEM_ROWS ? 800 + 8 * rows
+                                              : 1100 + 16 * rows;
+    const int per_tile = std::max({all, chain, bytes / (by_wgmma ? 44 : 28)});
     const int per_item = p.parts[0].weights->n_tiles * per_tile + 200 + 8 * rows;
     int n_items = 0;
     for (int i = 0; i < p.n_parts; i++)
@@ -66,10 +62,17 @@ void ProductLayout::choose_shape(const Device &device, const Product &p) {
     rows = fewest_rows, n_groups = 1;
     double least = INFINITY;
     for (trial.n_groups = MOST_GROUPS; trial.n_groups > 0; trial.n_groups--)
-        for (trial.rows = fewest_rows; trial.rows <= most_rows; trial.rows += ROW_STEP)
-            if (const double cycles = trial.estimate(device, p);
-                cycles < least && trial.fits_well(device))
+        for (const int trial_rows : ITEM_ROWS) {
+            trial.rows = trial_rows;
+            if (trial_rows < fewest_rows || trial_rows > most_rows || !trial.fits(device, 2, 1))
+                continue;
+            if (const double cycles = trial.estimate(device, p); cycles < least)
                 least = cycles, rows = trial.rows, n_groups = trial.n_groups;
+        }
+    /* A wgmma for 16 rows takes nearly as long as one for 32. Most experts fill under half an item.
+     */
+    if (rows <= (p.item_rows ? FEW_ITEM_ROWS : ROW_STEP))
+        cores = Cores::MMA;
 }
 
 /* With few rows, a neighbouring kernel's blocks need a little shared memory too. */
@@ -82,13 +85,13 @@ void ProductLayout::grow_rings(const Device &device) {
         if (trial.fits(device, n_row_stages, n_weight_stages) && trial.shared_bytes <= room)
             *this = trial;
     };
-    fits_well(device);
-    grows(row_stages, 2);
-    grows(3, weight_stages);
+    fits(device, 2, 1);
+    if (rows > 64)
+        grows(3, 1); /* which gains more than a second stage of weights */
     for (int n = 2; n <= MOST_WEIGHT_STAGES; n++) {
+        if (n > row_stages && n <= MOST_ROW_STAGES)
+            grows(n, weight_stages);
         grows(row_stages, n);
-        if (n == 4)
-            grows(MOST_ROW_STAGES, weight_stages);
     }
 }
 
@@ -109,7 +112,7 @@ ProductLayout::ProductLayout(const Device &device, Product &p, Cores which) : Pr
 
     const ProductPart &last = p.parts[p.n_parts - 1]; /* the routed experts, if there are any */
     const bool is_read_once =
-        last.groups.blocks ? rows < most_item_rows(cores) - ROW_STEP : last.n_rows <= rows;
+        last.groups.blocks ? rows < most_item_rows(which) : last.n_rows <= rows;
     copies = {device.overlaps, is_read_once ? READ_ONCE : READ_AGAIN};
     lets_next_start = rows <= FEW_ITEM_ROWS || n_blocks >= device.n_multiprocessors;
 }
@@ -117,10 +120,11 @@ ProductLayout::ProductLayout(const Device &device, Product &p, Cores which) : Pr
 int expert_item_rows(const Device &device, Cores cores, int average_rows, int bytes_per_tile) {
     ProductLayout layout = ProductLayout();
     layout.cores = cores, layout.n_groups = MOST_GROUPS, layout.slot_bytes = bytes_per_tile;
-    layout.rows = MIN(ROUND_UP(2 * average_rows + 8, ROW_STEP), most_item_rows(cores));
+    int wanted = MIN(2 * average_rows + 8, most_item_rows(cores)), best = ROW_STEP;
     if (cores == Cores::MMA && average_rows <= FEW_ITEM_ROWS / 2)
-        layout.rows = MIN(layout.rows, FEW_ITEM_ROWS);
-    while (layout.rows > ROW_STEP && !layout.fits_well(device))
-        layout.rows -= ROW_STEP;
-    return layout.rows;
+        wanted = MIN(wanted, FEW_ITEM_ROWS);
+    for (const int rows : ITEM_ROWS)
+        if (layout.rows = rows; best < wanted && layout.fits(device, 2, 1))
+            best = rows;
+    return best;
 }

@@ -5,9 +5,12 @@
 #include "backend/cuda/products/product_parts.cuh"
 
 constexpr int GROUP_WARPS = 4, MOST_GROUPS = 2; /* warpgroups that multiply, a strip to each warp */
-constexpr int MOST_WEIGHT_STAGES = 8, MOST_ROW_STAGES = 4;
+constexpr int MOST_WEIGHT_STAGES = 8, MOST_ROW_STAGES = 6;
 constexpr int FEW_ITEM_ROWS = 32; /* up to here, a block leaves registers for a small kernel */
 constexpr int TILE_ROW_BYTES = TILE_COLUMNS * sizeof(Half);
+
+/* The numbers of rows that an item can have room for, and that wgmma multiplies. */
+constexpr int ITEM_ROWS[] = {16, 32, 48, 64, 96, 128};
 
 constexpr int most_item_rows(Cores cores) {
     return cores == Cores::WGMMA ? 128 : 64;
@@ -37,16 +40,13 @@ struct ProductBarriers {
     Barrier turns[MOST_GROUPS];
 };
 
-/* A warpgroup's results for ROW_STEP rows, on their way out. The padding spreads the banks. */
-using ResultRows = float[ROW_STEP][GROUP_WARPS * STRIP_ROWS + 4];
-
 /* An item is `rows` rows or fewer by a strip for each multiplying warp. In shared memory come the
  * stages of rows, then those of weights, and then the rest. */
 struct ProductLayout {
-    Cores cores;
+    Cores cores; /* MMA for few rows, whichever were asked for */
     int rows, n_groups;
     int row_stages, weight_stages, slot_bytes;
-    int weights_at, scales_at, targets_at, results_at, barriers_at, shared_bytes;
+    int weights_at, scales_at, barriers_at, shared_bytes;
     int n_blocks;
     CopyMode copies;
     bool lets_next_start; /* otherwise its blocks would pile up on a few idle multiprocessors */
@@ -59,7 +59,6 @@ struct ProductLayout {
     friend int expert_item_rows(const Device &, Cores, int, int);
 
     bool fits(const Device &, int n_row_stages, int n_weight_stages);
-    bool fits_well(const Device &);
     void choose_shape(const Device &, const Product &);
     void grow_rings(const Device &);
     int blocks_per_multiprocessor(const Device &) const;

@@ -38,10 +38,11 @@ struct Grouping {
 /* One matrix, or a gate and an up matrix, with its inputs and its outputs. */
 struct ProductPart {
     Weights weights[2];
-    bool gated = false; /* the output is silu(first product) * second product */
+    bool gated = false; /* silu(first product) * second product goes to `hidden`, and not `out` */
     float limit = 0;    /* of those two, as in ffn */
     HalfRows in;
     Output out;
+    HalfPieces hidden;
     int n_rows;
     int n_planes = 1;       /* heads, each of which meets all rows */
     int inputs_per_row = 1; /* n_planes, if each head has an input row of its own */
@@ -50,10 +51,10 @@ struct ProductPart {
 
     ProductPart() = default;
     ProductPart(const matrix &m, const HalfRows &input, const Output &output, int row_count)
-        : weights{Weights(m), Weights(m)}, in(input), out(output), n_rows(row_count) {}
+        : weights{Weights(m), Weights(m)}, in(input), out(output), hidden(), n_rows(row_count) {}
 
-    ProductPart &gating(const ffn &f) {
-        weights[1] = Weights(f.up), gated = true, limit = f.limit;
+    ProductPart &gating(const ffn &f, const HalfPieces &to) {
+        weights[1] = Weights(f.up), gated = true, limit = f.limit, hidden = to;
         return *this;
     }
     ProductPart &for_heads(int n_heads, bool have_own_inputs) {
