@@ -101,9 +101,10 @@ typedef struct {
      * `n_parts` parts, whose products add up. */
     void (*score)(const term_rows *scores, const term_rows *queries, const term_rows *keys,
                   size_t n_parts, key_list *later);
-    /* Takes in those keys' values, and uses up the scores. */
+    /* Takes in those keys' values, and uses up the scores. Head h sees only the first n_visible[h]
+     * keys, and its bits do not depend on the others as long as they are finite. */
     void (*mix)(const running_softmax *, const term_rows *scores, const term_rows *values,
-                key_list *later);
+                const int32_t *n_visible, key_list *later);
     /* totals[k] = the sum over heads of weight * max(0, score of key k), [KEY_BLOCK] */
     void (*add_heads)(float *totals, const term_rows *scores, const float *weights);
 

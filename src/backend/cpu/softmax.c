@@ -44,6 +44,8 @@ void softmax_plan(softmax_args *args, cpu_context *cpu) {
         args->key_terms[i] = terms_plan(cpu, n_threads, KEY_BLOCK, args->widths[i], args->cache);
     }
     args->scores = terms_plan(cpu, n_threads, most_heads, KEY_BLOCK, args->cache);
+    args->visible_stride = ROUND_UP(most_heads, MAX_LANES);
+    args->n_visible = cpu_take(cpu, n_threads * args->visible_stride, sizeof(int32_t));
     args->spare = cpu_take_per_thread(cpu, (size_t)args->widths[0] + args->widths[1]);
 }
 
@@ -89,20 +91,19 @@ static void begin_block(head_block *block, const softmax_args *args, running_sof
     }
 }
 
-static head_block row_of_block(head_block block, size_t r) {
-    const size_t first = r * block.n_heads;
-    block.row += r;
-    block.n_rows = 1;
-    block.state = skip_heads(block.state, first);
-    for (term_rows *part = block.queries; part < block.queries + N_KEY_PARTS; part++) {
-        part->terms += first * part->stride;
-        part->scales += first;
-        part->n_rows = (int32_t)block.n_heads;
-    }
-    return block;
+static int32_t count_keys(const softmax_args *args, size_t row) {
+    return args->selected.positions ? args->selected.counts[row] : args->places->positions[row] + 1;
 }
 
-/* Takes in the keys from `first` to `end` of the block's first row. */
+/* The causal mask: how many of `n_keys` keys from `first` on each head of the block sees. */
+static void count_visible(int32_t *n_visible, const head_block *block, const softmax_args *args,
+                          int32_t first, int32_t n_keys) {
+    for (size_t row = block->row; row < block->row + block->n_rows; row++)
+        for (size_t h = 0; h < block->n_heads; h++)
+            *n_visible++ = MIN(count_keys(args, row) - first, n_keys);
+}
+
+/* Takes in the keys from `first` to `end`. The rows of a block belong to one sequence. */
 static void add_keys(const head_block *block, const softmax_args *args, int32_t first,
                      int32_t end) {
     const kernel_set *kernels = args->cpu->kernels;
@@ -120,13 +121,15 @@ static void add_keys(const head_block *block, const softmax_args *args, int32_t 
     term_rows parts[N_KEY_PARTS];
     for (size_t i = 0; i < N_KEY_PARTS; i++)
         parts[i] = terms_at(&args->key_terms[i], block->thread, 0);
+    int32_t *n_visible = args->n_visible + block->thread * args->visible_stride;
     key_list keys;
     for (keys_find(&keys, &from, first, end); keys.n_keys > 0;) {
         keys_load(parts, N_KEY_PARTS, kernels, &from, &keys, floats_of(args->spare, block->thread));
+        count_visible(n_visible, block, args, first, keys.n_keys);
         first += KEY_BLOCK;
         keys_find(&keys, &from, first, end);
         kernels->score(&scores, block->queries, parts, n_query_parts(args), &keys);
-        kernels->mix(&block->state, &scores, &parts[args->is_latent ? 0 : 1], &keys);
+        kernels->mix(&block->state, &scores, &parts[args->is_latent ? 0 : 1], n_visible, &keys);
     }
 }
 
@@ -150,16 +153,11 @@ static void finish_head(const softmax_args *args, size_t row, size_t head, size_
     args->finish(args->context, row, head, values);
 }
 
-static int32_t count_keys(const softmax_args *args, size_t row) {
-    return args->selected.positions ? args->selected.counts[row] : args->places->positions[row] + 1;
-}
-
 static size_t n_head_parts(const softmax_args *args) {
     return CEIL_DIV(args->n_heads, args->block_heads);
 }
 
-/* All rows of the block take the whole tiles that its first row sees, and then each takes its other
- * keys. The last blocks, which have the most keys, go first. */
+/* The last blocks, which have the most keys, go first. */
 static void attend_block(void *context, size_t task, int thread) {
     const softmax_args *args = context;
     const size_t first_head = task % n_head_parts(args) * args->block_heads;
@@ -172,16 +170,12 @@ static void attend_block(void *context, size_t task, int thread) {
                         .first_head = first_head,
                         .n_heads = MIN(args->n_heads - first_head, args->block_heads),
                         .thread = thread};
-    const int32_t n_common = count_keys(args, first) / KEY_BLOCK * KEY_BLOCK;
     begin_block(&block, args, state_at(args, thread));
-    add_keys(&block, args, 0, n_common);
-    for (size_t r = 0; r < block.n_rows; r++) {
-        const head_block own = row_of_block(block, r);
-        add_keys(&own, args, n_common, count_keys(args, own.row));
+    add_keys(&block, args, 0, count_keys(args, first + block.n_rows - 1));
+    for (size_t r = 0; r < block.n_rows; r++)
         for (size_t h = 0; h < block.n_heads; h++)
-            finish_head(args, own.row, block.group * args->n_heads + first_head + h, thread, 1,
+            finish_head(args, first + r, block.group * args->n_heads + first_head + h, thread, 1,
                         r * block.n_heads + h, thread);
-    }
 }
 
 static int32_t keys_per_span(int32_t n_keys) {

@@ -29,6 +29,8 @@ typedef struct {
     float *states;
     size_t state_heads, sum_floats; /* The heads of a state, and the floats of a head's sums. */
     term_room query_terms[N_KEY_PARTS], key_terms[N_KEY_PARTS], scores;
+    int32_t *n_visible; /* Each thread's causal mask, as `mix` takes it. */
+    size_t visible_stride;
     thread_floats spare;
 } softmax_args;
 

@@ -80,12 +80,12 @@ static float raise_peak(const running_softmax *state, ptrdiff_t head, floats hig
 /* Turns a head's scores into the terms that multiply the values' terms. Integers are scaled to
  * a sum of SHORT_LIMIT. */
 static void weigh_keys(const running_softmax *state, const term_rows *scores, ptrdiff_t head,
-                       const term_rows *values) {
+                       const term_rows *values, int32_t n_visible) {
     float *row = scores->terms + head * scores->stride;
     const int32_t n = ROUND_UP(values->n_rows, STRIP);
     floats highest = splat(-INFINITY), total = splat(0), size = splat(0);
     for (int32_t k = 0; k < n; k += LANES) {
-        const floats logit = choose(lane_numbers() < values->n_rows - k,
+        const floats logit = choose(lane_numbers() < n_visible - k,
                                     load(row + k) * state->scale, splat(-INFINITY));
         store(row + k, logit);
         highest = choose(logit > highest, logit, highest);
@@ -93,7 +93,8 @@ static void weigh_keys(const running_softmax *state, const term_rows *scores, pt
     const float peak = raise_peak(state, head, highest);
     for (int32_t k = 0; k < n; k += LANES) {
         const floats share = exponential(load(row + k) - peak);
-        const floats weight = share * load(values->scales + k);
+        const floats weight =
+            choose(lane_numbers() < n_visible - k, share * load(values->scales + k), splat(0));
         store(row + k, weight);
         total += share;
         size += weight;
@@ -129,10 +130,10 @@ static void arrange_values(words *strip, const term_rows *values, int32_t column
 }
 
 static void mix(const running_softmax *state, const term_rows *scores, const term_rows *values,
-                key_list *later) {
+                const int32_t *n_visible, key_list *later) {
     pad_scales(values);
     for (ptrdiff_t h = 0; h < scores->n_rows; h++)
-        weigh_keys(state, scores, h, values);
+        weigh_keys(state, scores, h, values, n_visible[h]);
     words strip[KEY_BLOCK * STRIP_VECTORS];
     /* The weights of the keys past the last are 0, and tiles take a vector of them at a time. */
     const int32_t n_keys = ROUND_UP(values->n_rows, values->type == TERMS_BF16 ? LANES : 1);
