@@ -85,8 +85,8 @@ static void weigh_keys(const running_softmax *state, const term_rows *scores, pt
     const int32_t n = ROUND_UP(values->n_rows, STRIP);
     floats highest = splat(-INFINITY), total = splat(0), size = splat(0);
     for (int32_t k = 0; k < n; k += LANES) {
-        const floats logit = choose(lane_numbers() < n_visible - k,
-                                    load(row + k) * state->scale, splat(-INFINITY));
+        const floats logit =
+            choose(lane_numbers() < n_visible - k, load(row + k) * state->scale, splat(-INFINITY));
         store(row + k, logit);
         highest = choose(logit > highest, logit, highest);
     }

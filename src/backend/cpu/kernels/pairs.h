@@ -15,8 +15,8 @@ INLINE shorts multiply_pairs(words weights, words inputs, byte_range);
 /* Each word is the sum of its two shorts, times `factor`. */
 INLINE ints add_pairs(shorts, int16_t factor);
 
-INLINE int32_t make_offsets(int16_t first, int16_t last) {
-    return (int32_t)((uint16_t)-first | (uint32_t)(uint16_t)-last << 16);
+INLINE ints make_offsets(words first_and_last) {
+    return (ints) - (unsigned_shorts)first_and_last;
 }
 
 /* The sums of narrow weights stay in 16 bits until the end. They may wrap around on the way, since

@@ -76,7 +76,7 @@ INLINE shorts multiply_pairs(words weights, words inputs, byte_range range) {
 }
 
 INLINE ints add_pairs(shorts pairs, int16_t factor) {
-    return (((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16)) * factor;
+    return add_halves((words)pairs) * factor;
 }
 
 #include "backend/cpu/kernels/set.h"

@@ -6,138 +6,10 @@
 #include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/grid_decoders.h"
 #include "backend/cpu/kernels/iq3_decoders.h"
+#include "backend/cpu/kernels/tiles.h"
 #include "backend/cpu/kernels/trellis_decoders.h"
-#include "quant/half.h"
 
 #include <assert.h>
-
-enum { STRETCH_RUNS = BLOCK_RUNS, TILE_WIDTH = TILE_VECTORS * LANES, PANEL_STREAMS = 4 };
-
-static void quantize_run(input_run *restrict run, const float *restrict values) {
-    int32_t largest_bits = 0; /* as integers, infinity and NaN are the largest */
-    for (int i = 0; i < RUN; i++) {
-        const int32_t bits = (int32_t)(f32_to_bits(values[i]) & 0x7FFFFFFF);
-        largest_bits = MAX(largest_bits, bits);
-    }
-    const float largest = f32_from_bits((uint32_t)largest_bits);
-    if (!isfinite(largest) || largest < 0x1p-120F) {
-        *run = (input_run){.scale = isfinite(largest) ? 0 : NAN};
-        return;
-    }
-    const float inverse = 127 / largest;
-    for (int i = 0; i < RUN; i++)
-        run->bytes[i] = (int8_t)f32_to_bits(values[i] * inverse + ROUNDER);
-    run->scale = largest * (1.0F / 127);
-}
-
-static void sum_run(input_run *run) {
-    typedef int16_t eight_shorts __attribute__((vector_size(16)));
-    typedef uint16_t eight_unsigned __attribute__((vector_size(16)));
-    typedef int32_t four_words __attribute__((vector_size(16)));
-    eight_shorts halves[2];
-    memcpy(halves, run->bytes, sizeof halves);
-    const four_words a =
-        (four_words)(((eight_shorts)((eight_unsigned)halves[0] << 8) >> 8) + (halves[0] >> 8));
-    const four_words b =
-        (four_words)(((eight_shorts)((eight_unsigned)halves[1] << 8) >> 8) + (halves[1] >> 8));
-    const four_words both = (four_words)((eight_shorts)(four_words){a[0], b[0], a[1], b[1]} +
-                                         (eight_shorts)(four_words){a[2], b[2], a[3], b[3]});
-    /* The first and last pairs of the first half's words, and then those of the second half's. */
-    const eight_shorts sums =
-        (eight_shorts)both + (eight_shorts)(four_words){both[2], both[3], both[0], both[1]};
-    const int16_t first = (int16_t)(sums[0] + sums[2]), last = (int16_t)(sums[1] + sums[3]);
-    run->minus_sum = (float)-(first + last);
-    run->offsets = make_offsets(first, last);
-    run->half_offsets[0] = make_offsets(sums[0], sums[1]);
-    run->half_offsets[1] = make_offsets(sums[2], sums[3]);
-}
-
-static void transpose_run(input_run *run) {
-    for (int8_t *half = run->bytes; half < run->bytes + RUN; half += sizeof(byte_table)) {
-        byte_table b;
-        memcpy(&b, half, sizeof b);
-        b = (byte_table){b[0], b[4], b[8],  b[12], b[1], b[5], b[9],  b[13],
-                         b[2], b[6], b[10], b[14], b[3], b[7], b[11], b[15]};
-        memcpy(half, &b, sizeof b);
-    }
-}
-
-static void quantize(input_run *runs, float *lost, const float *values, int32_t n,
-                     run_order order) {
-    for (ptrdiff_t first = 0; first < n; first += RUN, runs++) {
-        quantize_run(runs, values + first);
-        for (ptrdiff_t i = 0; lost && i < RUN; i += LANES)
-            store(lost + first + i,
-                  load(values + first + i) -
-                      runs->scale * to_floats(load_signed_bytes(runs->bytes + i)));
-        if (order == TRANSPOSED)
-            transpose_run(runs);
-        sum_run(runs);
-    }
-}
-
-/* Up to STRETCH_RUNS runs of TILE_WIDTH rows. */
-typedef struct {
-    weight_run runs[STRETCH_RUNS][TILE_VECTORS];
-    int32_t first_run, n_runs;
-    run_order order;
-    /* The next panel is prefetched in several streams. The first has come to `ahead`, and is `due`
-     * to move by `ahead_bytes` with each run of each tile. */
-    uintptr_t ahead, due, ahead_end;
-    size_t ahead_bytes;
-    size_t stream_bytes;
-    uintptr_t results; /* as in panel; 0 once they have been prefetched */
-    size_t result_stride_bytes;
-} stretch;
-
-INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
-                          run_shape shape) {
-    tile_of_floats sums;
-    const input_run *x[TILE_ROWS];
-    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++) {
-        x[r] = rows[r].runs[part->order] + part->first_run;
-        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
-            sums[r][v] = part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
-    }
-    uintptr_t ahead = part->ahead, due = part->due;
-    for (int32_t i = 0; i < part->n_runs; i++) {
-        for (due = MIN(due + part->ahead_bytes, part->ahead_end); ahead < due; ahead += CACHE_LINE)
-            FOR_UNROLLED (int stream = 0; stream < PANEL_STREAMS; stream++)
-                prefetch(ahead + stream * part->stream_bytes);
-        FOR_UNROLLED (int r = 0; r < n_rows; r++)
-            prefetch((uintptr_t)x[r] + STRETCH_RUNS * sizeof(input_run));
-        add_run(sums, part->runs[i], TILE_VECTORS, x, n_rows, shape);
-        FOR_UNROLLED (int r = 0; r < n_rows; r++)
-            x[r]++;
-    }
-    part->ahead = ahead;
-    part->due = due;
-    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++)
-        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
-            store(tile + r * PANEL + v * LANES, sums[r][v]);
-}
-
-INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, int32_t n_rows,
-                             run_shape shape) {
-    for (ptrdiff_t r = 0, n = 0; r < n_rows; r += n) {
-        n = MIN(n_rows - r, TILE_ROWS);
-        n = n == 5 ? 3 : n; /* Each size is compiled for every shape, and this one is rare. */
-        for (ptrdiff_t i = r; part->results && i < r + n; i++) {
-            prefetch_to_write(part->results + i * part->result_stride_bytes);
-            prefetch_to_write(part->results + i * part->result_stride_bytes + CACHE_LINE);
-        }
-        if (n == TILE_ROWS)
-            multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, shape);
-        else if (TILE_ROWS > 4 && n == 4)
-            multiply_tile(tile + r * PANEL, part, rows + r, 4, shape);
-        else if (n == 3)
-            multiply_tile(tile + r * PANEL, part, rows + r, 3, shape);
-        else if (n == 2)
-            multiply_tile(tile + r * PANEL, part, rows + r, 2, shape);
-        else
-            multiply_tile(tile + r * PANEL, part, rows + r, 1, shape);
-    }
-}
 
 /* The three loops that each type has a copy of. `rows` are LANES rows of weights. */
 typedef struct {
@@ -151,6 +23,10 @@ static void multiply_one(float *tile, const panel *weights, const input_run *inp
                          const type_loops *loops) {
     const uint8_t *rows[PANEL];
     list_rows(rows, weights);
+    if (weights->results) {
+        prefetch_to_write((uintptr_t)weights->results);
+        prefetch_to_write((uintptr_t)weights->results + CACHE_LINE);
+    }
     uintptr_t ahead = (uintptr_t)(weights->next ? weights->next : weights->data);
     for (int first = 0; first < weights->n_out; first += LANES)
         store(tile + first, loops->dot(rows + first, weights->row_bytes, input, &ahead));
@@ -162,6 +38,8 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     list_rows(rows, weights);
     const int32_t n_runs = weights->n_in / RUN;
     const size_t n_steps = (size_t)n_runs * CEIL_DIV(n_rows, TILE_ROWS) * (PANEL / TILE_WIDTH);
+    /* On Sapphire Rapids, long stretches are 5 % faster for 256 inputs and 2 % slower for 16. */
+    const int32_t stretch_runs = n_rows > 32 ? MAX_STRETCH_RUNS : BLOCK_RUNS;
     stretch part;
     part.order = order_of(weights->type);
     part.ahead = part.due = (uintptr_t)weights->next;
@@ -171,8 +49,8 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     part.ahead_end = part.ahead + part.stream_bytes;
     part.ahead_bytes = CEIL_DIV(part.stream_bytes, n_steps);
     for (int first = 0; first < weights->n_out; first += TILE_WIDTH)
-        for (part.first_run = 0; part.first_run < n_runs; part.first_run += STRETCH_RUNS) {
-            part.n_runs = MIN(n_runs - part.first_run, STRETCH_RUNS);
+        for (part.first_run = 0; part.first_run < n_runs; part.first_run += stretch_runs) {
+            part.n_runs = MIN(n_runs - part.first_run, stretch_runs);
             for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
                 loops->unpack(&part.runs[0][v], rows + first + v * LANES, part.first_run,
                               part.n_runs);
@@ -240,9 +118,15 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ4_KT,  iq4_kt,  SUPER_BLOCK, wide)
 // clang-format on
 
-/* A row's blocks follow its scale, which none of llama.cpp's own types has. */
-INLINE size_t first_block_at(tensor_type type) {
-    return type < TYPE_NVFP4 ? 0 : quant_row_bytes(type, 0);
+/* Moves to a row's first block. It follows the row's scale, which none of llama.cpp's own types
+ * has. */
+INLINE void begin_rows(block_stream *s, tensor_type type) {
+    if (type < TYPE_NVFP4)
+        return;
+    words first[4];
+    read_4_words(first, s, 0);
+    s->row_start = first[0];
+    s->at = quant_row_bytes(type, 0);
 }
 
 #define DEFINE_SHAPE(name, ...)                                                                    \
@@ -256,12 +140,11 @@ INLINE size_t first_block_at(tensor_type type) {
                              uintptr_t *ahead) {                                                   \
         block_stream s = {.rows = rows,                                                            \
                           .row_bytes = row_bytes,                                                  \
-                          .at = first_block_at(type),                                              \
                           .shape = runs_are##_shape,                                               \
                           .input = input,                                                          \
                           .ahead = *ahead,                                                         \
                           .ahead_bytes = sizeof(block_##name) * LANES * RUN / (n_weights)};        \
-        for (; s.at < row_bytes; s.at += sizeof(block_##name))                                     \
+        for (begin_rows(&s, type); s.at < row_bytes; s.at += sizeof(block_##name))                 \
             decode_##name(&s);                                                                     \
         *ahead = s.ahead;                                                                          \
         return s.sum;                                                                              \
@@ -270,7 +153,8 @@ INLINE size_t first_block_at(tensor_type type) {
                               size_t n_runs) {                                                     \
         block_stream s = {                                                                         \
             .rows = rows, .shape = runs_are##_shape, .unpacking = true, .unpacked = runs};         \
-        s.at = first_block_at(type) + first_run * RUN / (n_weights) * sizeof(block_##name);        \
+        begin_rows(&s, type);                                                                      \
+        s.at += first_run * RUN / (n_weights) * sizeof(block_##name);                              \
         for (size_t done = 0; done < n_runs * RUN;                                                 \
              done += (n_weights), s.at += sizeof(block_##name))                                    \
             decode_##name(&s);                                                                     \

@@ -10,8 +10,11 @@
 
 enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_VECTORS = 2 };
 
-/* The inputs of a tile. With AVX-512, six are 12 % faster than four on Sapphire Rapids. */
-enum { TILE_ROWS = LANES == 16 ? 6 : 4 };
+/* The inputs of a tile. On Sapphire Rapids, six are 12 % faster than four with AVX-512. With AVX2,
+ * three are 10 % faster than four: their sums stay in registers, and the ports are used more
+ * evenly.
+ */
+enum { TILE_ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 4 };
 
 /* RUN weights of each lane's row: scale * (byte - bias) - min. */
 typedef struct {
@@ -34,6 +37,7 @@ typedef struct {
     size_t row_bytes;
     size_t at; /* the block's offset in its row */
     run_shape shape;
+    words row_start; /* the first word of each row, where the type has a scale for it */
 
     bool unpacking;
     weight_run *unpacked;
@@ -119,6 +123,18 @@ INLINE void dot_part(tile_of_ints dots, const weight_run *w, int n_vectors,
             dots[r][v] = dot_end(dots[r][v], shape.range);
 }
 
+/* Scales a part's dot product, and adds it to the `term` of the part before it, if there is one. */
+INLINE floats add_part(floats term, ints dots, const weight_run *w, const input_run *x,
+                       run_shape shape, int part) {
+    const floats minus_sum =
+        shape.has_mins || shape.is_centred ? minus_sum_of(x, shape, part) : splat(0);
+    floats dot = to_floats(dots);
+    if (shape.is_centred)
+        dot = multiply_add(minus_sum, splat(7.5F), dot); /* still exact */
+    term = part == 0 ? dot * w->scales[part] : multiply_add(dot, w->scales[part], term);
+    return shape.has_mins ? multiply_add(minus_sum, w->mins[part], term) : term;
+}
+
 /* sums[r][v] += w[v] . x[r]. Every quantised product is a chain of these in the order of the runs,
  * which is why its bits do not depend on the batch or on the threads. */
 INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
@@ -127,50 +143,50 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
     FOR_UNROLLED (int part = 0; part < shape.n_parts; part++) {
         tile_of_ints dots;
         dot_part(dots, w, n_vectors, x, n_rows, shape, part);
-        FOR_UNROLLED (int r = 0; r < n_rows; r++) {
-            FOR_UNROLLED (int v = 0; v < n_vectors; v++) {
-                const floats minus_sum =
-                    shape.has_mins || shape.is_centred ? minus_sum_of(x[r], shape, part) : splat(0);
-                const floats scale = w[v].scales[part];
-                floats dot = to_floats(dots[r][v]);
-                if (shape.is_centred)
-                    dot = multiply_add(minus_sum, splat(7.5F), dot); /* still exact */
-                floats term = part == 0 ? dot * scale : multiply_add(dot, scale, terms[r][v]);
-                if (shape.has_mins)
-                    term = multiply_add(minus_sum, w[v].mins[part], term);
-                terms[r][v] = term;
-            }
-        }
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
+            FOR_UNROLLED (int v = 0; v < n_vectors; v++)
+                terms[r][v] = add_part(part == 0 ? splat(0) : terms[r][v], dots[r][v], &w[v], x[r],
+                                       shape, part);
     }
     FOR_UNROLLED (int r = 0; r < n_rows; r++)
         FOR_UNROLLED (int v = 0; v < n_vectors; v++)
             sums[r][v] = multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
 }
 
-/* Moves a product with one input on by a run. */
-INLINE const input_run *next_input(block_stream *s) {
+/* A product with one input calls it once for each run. */
+INLINE void prefetch_for_run(block_stream *s) {
     prefetch_part(s->ahead, PANEL * s->row_bytes, 0, s->ahead_bytes);
     s->ahead += stream_step(s->ahead_bytes);
     /* Without this barrier, GCC gathers a whole block's prefetches into a burst, which halves the
      * speed on Zen 4. */
     __asm__ volatile("" : "+r"(s->ahead));
+}
+
+/* Moves a product with one input on by a run. */
+INLINE const input_run *next_input(block_stream *s) {
+    prefetch_for_run(s);
     return s->input++;
+}
+
+/* Completes a run whose bytes have been stored. */
+INLINE void finish_unpacking(block_stream *s, const weight_run *scaled) {
+#ifdef HAS_DOT_SQUARES
+    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k += 2)
+        arrange_squares(&s->unpacked->bytes[k]);
+#endif
+    FOR_UNROLLED (int part = 0; part < s->shape.n_parts; part++) {
+        s->unpacked->scales[part] = scaled->scales[part];
+        if (s->shape.has_mins)
+            s->unpacked->mins[part] = scaled->mins[part];
+    }
+    s->unpacked += TILE_VECTORS;
 }
 
 INLINE void emit(block_stream *s, const weight_run *run) {
     if (s->unpacking) {
         FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
             s->unpacked->bytes[k] = run->bytes[k];
-#ifdef HAS_DOT_SQUARES
-        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k += 2)
-            arrange_squares(&s->unpacked->bytes[k]);
-#endif
-        FOR_UNROLLED (int part = 0; part < s->shape.n_parts; part++) {
-            s->unpacked->scales[part] = run->scales[part];
-            if (s->shape.has_mins)
-                s->unpacked->mins[part] = run->mins[part];
-        }
-        s->unpacked += TILE_VECTORS;
+        finish_unpacking(s, run);
         return;
     }
     tile_of_floats sums;

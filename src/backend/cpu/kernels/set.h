@@ -1,6 +1,7 @@
 /* Gathers the kernels as KERNEL_SET, for the instruction set whose source includes this. */
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/floats.h"
+#include "backend/cpu/kernels/inputs.h"
 #include "backend/cpu/kernels/linear.h"
 #include "backend/cpu/kernels/quantized.h"
 

@@ -39,7 +39,7 @@ INLINE void decode_iq1_kt(block_stream *s) {
     read_4_words(sc, s, 0);
     read_8_words(ql, s, offsetof(block_iq1_kt, ql));
     read_4_words(qh, s, offsetof(block_iq1_kt, qh));
-    const floats d = (floats)row_start(s);
+    const floats d = (floats)s->row_start;
     FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         weight_run run;
         const words scale = bits_at(sc, 8 * j, 8);
@@ -65,7 +65,7 @@ INLINE void decode_iq2_or_iq3_kt(block_stream *s, tensor_type type) {
         read_8_words(seeds + 8 * half, s, offsetof(block_iq2_kt, seeds) + 32 * half);
     if (type == TYPE_IQ3_KT)
         read_8_words(signs, s, offsetof(block_iq3_kt, sg));
-    const floats d = (floats)row_start(s) * trellis_gain(type);
+    const floats d = (floats)s->row_start * trellis_gain(type);
     FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         weight_run run;
         FOR_UNROLLED (int i = 0; i < 4; i++)
@@ -93,7 +93,7 @@ INLINE void decode_iq4_kt(block_stream *s) {
         read_8_words(block + at / 4, s, at);
     const words *ql = block + offsetof(block_iq4_kt, ql) / 4;
     const words *qh = block + offsetof(block_iq4_kt, qh) / 4;
-    const floats d = (floats)row_start(s);
+    const floats d = (floats)s->row_start;
     FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         weight_run run;
         const words u = block[j];

@@ -79,7 +79,7 @@ INLINE words gather_words(const void *table, words indices);
 /* A dot product of bytes: each step adds, in each lane, four weights times the four inputs of
  * `word`. It begins at `bias` times minus the inputs' sum. That comes as a word of offsets, made
  * from the sums of the inputs that meet the first and the last two weights of each step. */
-INLINE int32_t make_offsets(int16_t first, int16_t last);
+INLINE ints make_offsets(words first_and_last);
 INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range);
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word, byte_range);
 INLINE ints dot_end(ints sums, byte_range);
@@ -123,9 +123,14 @@ INLINE words splat_word(const void *from) {
     return word + (words){0};
 }
 
+/* The sum of each word's two signed halves. */
+INLINE ints add_halves(words v) {
+    return ((ints)(v << 16) >> 16) + ((ints)v >> 16);
+}
+
 #ifndef ADDS_IN_PAIRS
-INLINE int32_t make_offsets(int16_t first, int16_t last) {
-    return -(first + last);
+INLINE ints make_offsets(words first_and_last) {
+    return -add_halves(first_and_last);
 }
 
 INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range range) {

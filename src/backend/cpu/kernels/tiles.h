@@ -1,0 +1,72 @@
+/* Multiplies unpacked weights by many inputs, a tile of TILE_ROWS inputs at a time. */
+#ifndef GLOAM_BACKEND_CPU_KERNELS_TILES_H
+#define GLOAM_BACKEND_CPU_KERNELS_TILES_H
+
+#include "backend/cpu/kernels/runs.h"
+
+enum { MAX_STRETCH_RUNS = 2 * BLOCK_RUNS, TILE_WIDTH = TILE_VECTORS * LANES, PANEL_STREAMS = 4 };
+
+/* Some consecutive runs of TILE_WIDTH rows. */
+typedef struct {
+    weight_run runs[MAX_STRETCH_RUNS][TILE_VECTORS];
+    int32_t first_run, n_runs;
+    run_order order;
+    /* The next panel is prefetched in several streams. The first has come to `ahead`, and is `due`
+     * to move by `ahead_bytes` with each run of each tile. */
+    uintptr_t ahead, due, ahead_end;
+    size_t ahead_bytes;
+    size_t stream_bytes;
+    uintptr_t results; /* as in panel; 0 once they have been prefetched */
+    size_t result_stride_bytes;
+} stretch;
+
+INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
+                          run_shape shape) {
+    tile_of_floats sums;
+    const input_run *x[TILE_ROWS];
+    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++) {
+        x[r] = rows[r].runs[part->order] + part->first_run;
+        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+            sums[r][v] = part->first_run ? load(tile + r * PANEL + v * LANES) : splat(0);
+    }
+    uintptr_t ahead = part->ahead, due = part->due;
+    for (int32_t i = 0; i < part->n_runs; i++) {
+        for (due = MIN(due + part->ahead_bytes, part->ahead_end); ahead < due; ahead += CACHE_LINE)
+            FOR_UNROLLED (int stream = 0; stream < PANEL_STREAMS; stream++)
+                prefetch(ahead + stream * part->stream_bytes);
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
+            prefetch((uintptr_t)x[r] + MAX_STRETCH_RUNS * sizeof(input_run));
+        add_run(sums, part->runs[i], TILE_VECTORS, x, n_rows, shape);
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
+            x[r]++;
+    }
+    part->ahead = ahead;
+    part->due = due;
+    FOR_UNROLLED (ptrdiff_t r = 0; r < n_rows; r++)
+        FOR_UNROLLED (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+            store(tile + r * PANEL + v * LANES, sums[r][v]);
+}
+
+INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, int32_t n_rows,
+                             run_shape shape) {
+    for (ptrdiff_t r = 0, n = 0; r < n_rows; r += n) {
+        n = MIN(n_rows - r, TILE_ROWS);
+        n = n == 5 ? 3 : n; /* Each size is compiled for every shape, and this one is rare. */
+        for (ptrdiff_t i = r; part->results && i < r + n; i++) {
+            prefetch_to_write(part->results + i * part->result_stride_bytes);
+            prefetch_to_write(part->results + i * part->result_stride_bytes + CACHE_LINE);
+        }
+        if (n == TILE_ROWS)
+            multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, shape);
+        else if (TILE_ROWS > 4 && n == 4)
+            multiply_tile(tile + r * PANEL, part, rows + r, 4, shape);
+        else if (TILE_ROWS > 3 && n == 3)
+            multiply_tile(tile + r * PANEL, part, rows + r, 3, shape);
+        else if (n == 2)
+            multiply_tile(tile + r * PANEL, part, rows + r, 2, shape);
+        else
+            multiply_tile(tile + r * PANEL, part, rows + r, 1, shape);
+    }
+}
+
+#endif
