@@ -157,6 +157,11 @@ size_t pool_range_start(const thread_pool *pool, size_t n_tasks, int thread) {
     return n_tasks / n_threads * thread + MIN((size_t)thread, n_tasks % n_threads);
 }
 
+int pool_range_owner(const thread_pool *pool, size_t n_tasks, size_t task) {
+    const size_t n_each = n_tasks / pool->n_threads, n_longer = n_tasks % pool->n_threads;
+    return (int)(task < n_longer * (n_each + 1) ? task / (n_each + 1) : (task - n_longer) / n_each);
+}
+
 /* A loop cannot end until each claimed task has been counted as finished, so its fields do not
  * change while this runs. */
 static void run_claimed(const thread_pool *pool, int owner, claim claimed, int thread) {

@@ -36,6 +36,9 @@ void pool_for_ranges(thread_pool *, size_t n_tasks, pool_range_task *, void *con
 /* Where a thread's range starts; for thread pool_size, n_tasks. */
 size_t pool_range_start(const thread_pool *, size_t n_tasks, int thread);
 
+/* The thread whose range holds a task. */
+int pool_range_owner(const thread_pool *, size_t n_tasks, size_t task);
+
 /* Names bytes that a thread will read in a later loop. From the next loop on, it prefetches them
  * whenever it has to wait. They need not be readable. */
 void pool_expect(thread_pool *, int thread, const void *bytes, size_t size);

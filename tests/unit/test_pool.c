@@ -97,6 +97,11 @@ static void every_task_of_the_ranges_runs_once(void **state) {
                 assert_int_equal(counts.runs[i], i < counts.n_tasks);
             assert_int_equal(counts.n_strays, 0);
             assert_int_equal(pool_range_start(pool, counts.n_tasks, n_threads), counts.n_tasks);
+            for (size_t i = 0; i < counts.n_tasks; i++) {
+                const int owner = pool_range_owner(pool, counts.n_tasks, i);
+                assert_in_range(i, pool_range_start(pool, counts.n_tasks, owner),
+                                pool_range_start(pool, counts.n_tasks, owner + 1) - 1);
+            }
         }
         pool_close(pool);
     }

@@ -7,6 +7,12 @@
 
 #include <string.h>
 
+/* From this many uses on, their inputs of down outgrow a second-level cache. */
+enum { MANY_USES = 128 };
+
+/* The most columns that are summed at a time. */
+enum { SUM_COLUMNS = 2048 };
+
 /* An expert that is in use. */
 typedef struct {
     const ffn *network;
@@ -18,13 +24,13 @@ typedef struct {
     const cpu_context *cpu;
     const experts_op *experts;
     int32_t n_rows, n_groups, n_uses;
-    int32_t task_panels; /* The panels of one task in the second phase. */
     expert_group *groups;
     product *gates;     /* One for each group. */
     input_row *inputs;  /* One for each use of an expert. */
     int32_t *slot_uses; /* One for each active slot. The shared expert's uses come last. */
     input_rows normed, routed_hidden, shared_hidden;
     thread_floats tiles;
+    float *outputs; /* Each use's, if there are many uses; otherwise NULL. */
 } experts_args;
 
 static bool has_shared(const experts_op *experts) {
@@ -55,8 +61,11 @@ static void add_group(experts_args *args, const ffn *network, const input_rows *
     const int32_t first = args->n_uses;
     args->groups[args->n_groups] =
         (expert_group){network, hidden, hidden == &args->routed_hidden ? first : 0, first};
-    args->gates[args->n_groups++] = (product){
-        .weights = &network->gate, .plane = plane, .rows = args->inputs + first, .n_rows = n_uses};
+    args->gates[args->n_groups++] = (product){.weights = &network->gate,
+                                              .plane = plane,
+                                              .rows = args->inputs + first,
+                                              .n_rows = n_uses,
+                                              .is_spread = network == &args->experts->shared};
     args->n_uses += n_uses;
 }
 
@@ -83,12 +92,9 @@ static void group_rows(experts_args *args) {
     }
 }
 
-/* A task of the second phase reads every use's input. When those outgrow the second-level cache, it
- * takes several panels for each reading, as long as that leaves each thread two tasks. */
-static int32_t count_task_panels(const cpu_context *cpu, const op *operation) {
-    enum { LEAST_USES = 128, MOST_PANELS = 4 };
-    const int32_t fair = operation->experts.width / PANEL / (int32_t)(2 * cpu->n_threads);
-    return most_uses(operation) < LEAST_USES ? 1 : MAX(MIN(fair, MOST_PANELS), 1);
+/* An odd number of cache lines, so that the uses' outputs do not compete for the same sets. */
+static size_t output_stride(const experts_op *experts) {
+    return ROUND_UP((size_t)experts->width, PANEL) + MAX_LANES;
 }
 
 /* False if there is nothing to run. */
@@ -98,7 +104,6 @@ static bool prepare(experts_args *args, cpu_context *cpu, const op *operation) {
     *args = (experts_args){.cpu = cpu,
                            .experts = experts,
                            .n_rows = operation->n_rows,
-                           .task_panels = count_task_panels(cpu, operation),
                            .normed = {.n_rows = n_rows, .width = experts->width}};
     plan_network(args, &args->routed_hidden, cpu, &experts->routed, n_routed);
     plan_network(args, &args->shared_hidden, cpu, &experts->shared, n_rows);
@@ -108,8 +113,9 @@ static bool prepare(experts_args *args, cpu_context *cpu, const op *operation) {
     args->inputs = cpu_take(cpu, most_uses(operation), sizeof(input_row));
     args->slot_uses = cpu_take(cpu, n_routed, sizeof(int32_t));
     /* A row may name an expert in every slot, and then both its gate and its up need that many. */
-    args->tiles =
-        cpu_take_per_thread(cpu, MAX(args->task_panels, 2) * most_uses(operation) * PANEL);
+    args->tiles = cpu_take_per_thread(cpu, 2 * most_uses(operation) * PANEL);
+    if (most_uses(operation) >= MANY_USES)
+        args->outputs = cpu_take_floats(cpu, most_uses(operation) * output_stride(experts));
     if (cpu->scratch)
         group_rows(args);
     return args->n_groups > 0;
@@ -144,55 +150,79 @@ static panel down_panel(const experts_args *args, int32_t group, int32_t first) 
     return panel_at(&args->groups[group].network->down, args->gates[group].plane, first);
 }
 
-/* Adds one row's uses, whose outputs are rows of `tile`, to `n` columns of x. */
+/* Adds one row's uses, whose outputs lie `stride` apart, to `n` columns of x. */
 static void add_outputs(float *x, int32_t n, const experts_args *args, int32_t row,
-                        const float *tile) {
+                        const float *outputs, size_t stride) {
     const kernel_set *kernels = args->cpu->kernels;
     const routing *routes = &args->experts->routes;
-    float sums[PANEL] = {0};
+    float sums[SUM_COLUMNS];
+    memset(sums, 0, n * sizeof *sums);
     for (int32_t slot = row * routes->n_slots; slot < (row + 1) * routes->n_slots; slot++)
         if (routes->experts[slot] != NO_EXPERT)
-            kernels->add_scaled(sums, tile + (size_t)args->slot_uses[slot] * PANEL,
+            kernels->add_scaled(sums, outputs + args->slot_uses[slot] * stride,
                                 routes->weights[slot], n);
     if (has_shared(args->experts))
-        kernels->add_scaled(sums, tile + (size_t)(args->n_uses - args->n_rows + row) * PANEL, 1, n);
+        kernels->add_scaled(sums, outputs + (args->n_uses - args->n_rows + row) * stride, 1, n);
     kernels->add_scaled(x, sums, 1, n);
 }
 
-/* The second phase, for some consecutive panels of every expert's down. */
-static void down_and_sum(void *context, size_t task, size_t next, int thread) {
-    const experts_args *args = context;
-    const int32_t width = args->experts->width, task_columns = args->task_panels * PANEL;
-    const int32_t start = (int32_t)task * task_columns, end = MIN(start + task_columns, width);
-    float *tiles = floats_of(args->tiles, thread);
-    for (int32_t g = 0; g < args->n_groups; g++) {
-        const expert_group *group = &args->groups[g];
-        for (int32_t first = start; first < end; first += PANEL) {
-            panel down = down_panel(args, g, first);
-            if (first + PANEL < end)
-                down.next = down_panel(args, g, first + PANEL).data;
-            else if (g + 1 < args->n_groups)
-                down.next = down_panel(args, g + 1, start).data;
-            else if (next != NO_TASK)
-                down.next = down_panel(args, 0, (int32_t)next * task_columns).data;
-            args->cpu->kernels->multiply(
-                tiles + (size_t)(first - start) * args->n_uses + (size_t)group->first_use * PANEL,
-                &down, group->hidden->rows + group->first_hidden, args->gates[g].n_rows);
-        }
-    }
-    enum { ROWS_AHEAD = 4 };
-    for (int32_t r = 0; r < args->n_rows; r++)
-        for (int32_t first = start; first < end; first += PANEL) {
-            float *x = args->experts->x + first;
-            __builtin_prefetch(x + (size_t)MIN(r + ROWS_AHEAD, args->n_rows - 1) * width, 1);
-            add_outputs(x + (size_t)r * width, MIN(end - first, PANEL), args, r,
-                        tiles + (size_t)(first - start) * args->n_uses);
-        }
+static const input_row *hidden_of(const expert_group *group) {
+    return group->hidden->rows + group->first_hidden;
 }
 
+/* The second phase for few uses. A task multiplies one panel of every expert's down, and adds up
+ * its columns. */
+static void down_and_sum(void *context, size_t task, size_t next, int thread) {
+    const experts_args *args = context;
+    const int32_t width = args->experts->width, first = (int32_t)task * PANEL;
+    const bool is_first = task == pool_range_start(args->cpu->pool, CEIL_DIV(width, PANEL), thread);
+    float *x = args->experts->x + first, *tile = floats_of(args->tiles, thread);
+    for (int32_t g = 0; g < args->n_groups; g++) {
+        const expert_group *group = &args->groups[g];
+        for (int32_t r = 0; is_first && r < args->gates[g].n_rows; r++)
+            inputs_prefetch(hidden_of(group) + r, &group->network->down);
+        panel down = down_panel(args, g, first);
+        if (g + 1 < args->n_groups) {
+            down.next = down_panel(args, g + 1, first).data;
+        } else {
+            down.next = next == NO_TASK ? NULL : down_panel(args, 0, (int32_t)next * PANEL).data;
+            down.results = x;
+            down.result_stride_bytes = width * sizeof *x;
+        }
+        args->cpu->kernels->multiply(tile + (size_t)group->first_use * PANEL, &down,
+                                     hidden_of(group), args->gates[g].n_rows);
+    }
+    for (int32_t r = 0; r < args->n_rows; r++)
+        add_outputs(x + (size_t)r * width, MIN(width - first, PANEL), args, r, tile, PANEL);
+}
+
+static void sum_row(void *context, size_t row, int thread) {
+    (void)thread;
+    const experts_args *args = context;
+    const int32_t width = args->experts->width;
+    for (int32_t first = 0; first < width; first += SUM_COLUMNS)
+        add_outputs(args->experts->x + row * width + first, MIN(width - first, SUM_COLUMNS), args,
+                    (int32_t)row, args->outputs + first, output_stride(args->experts));
+}
+
+/* With many uses, a task that read all of their inputs would be slow. Each expert's down is then a
+ * product of its own, which takes the place of its gate, and the sums follow. */
 static void run_down(experts_args *args) {
-    pool_for_ranges(args->cpu->pool, CEIL_DIV(args->experts->width, args->task_panels * PANEL),
-                    down_and_sum, args);
+    thread_pool *pool = args->cpu->pool;
+    if (!args->outputs) {
+        pool_for_ranges(pool, CEIL_DIV(args->experts->width, PANEL), down_and_sum, args);
+        return;
+    }
+    for (int32_t g = 0; g < args->n_groups; g++) {
+        const expert_group *group = &args->groups[g];
+        product *down = &args->gates[g];
+        down->weights = &group->network->down;
+        down->rows = hidden_of(group);
+        down->out_stride = output_stride(args->experts);
+        down->out = args->outputs + group->first_use * down->out_stride;
+    }
+    products_run(args->cpu, args->gates, args->n_groups, args->tiles);
+    pool_for(pool, args->n_rows, sum_row, args);
 }
 
 void cpu_experts(cpu_context *cpu, const op *operation) {
@@ -200,7 +230,8 @@ void cpu_experts(cpu_context *cpu, const op *operation) {
     if (!prepare(&args, cpu, operation))
         return;
     const matrix first_down = matrix_plane(&args.groups->network->down, args.gates->plane);
-    products_expect(cpu, &first_down, 1);
+    if (!args.outputs)
+        products_expect(cpu, &first_down, 1);
     products_share(cpu, args.gates, args.n_groups, gate_up_panel, &args);
     products_expect_next(cpu);
     run_down(&args);

@@ -25,6 +25,13 @@ void inputs_set(const input_rows *inputs, const kernel_set *kernels, size_t row,
             kernels->quantize(inputs->rows[row].runs[order] + column / RUN, NULL, values, n, order);
 }
 
+void inputs_prefetch(const input_row *row, const matrix *weights) {
+    if (is_float_type(weights->type))
+        prefetch_bytes(row->values, weights->n_in * sizeof(float));
+    else
+        prefetch_bytes(row->runs[order_of(weights->type)], weights->n_in / RUN * sizeof(input_run));
+}
+
 typedef struct {
     const kernel_set *kernels;
     const input_rows *inputs;
@@ -37,7 +44,9 @@ static void prepare_row(void *context, size_t row, int thread) {
     const preparation *args = context;
     const int32_t width = (int32_t)args->inputs->width;
     const float *values = args->in + row * width;
+    prefetch_bytes(values, width * sizeof *values);
     if (args->norm.weight) {
+        prefetch_bytes(args->norm.weight, width * sizeof *values);
         args->kernels->normalize(floats_of(args->normed, thread), values, args->norm, width);
         values = floats_of(args->normed, thread);
     }
@@ -71,14 +80,27 @@ static size_t panels_in_plane(const matrix *weights) {
 }
 
 typedef struct {
+    const thread_pool *pool;
     const product *products;
-    size_t n_products;
+    size_t n_products, n_tasks, n_spread_tasks;
     panel_task *task;
     void *context;
 } panel_loop;
 
+/* The number of a task's panel, counted through the products in order. */
+static size_t number_panel(const panel_loop *loop, size_t task) {
+    if (loop->n_spread_tasks == 0)
+        return task;
+    const int owner = pool_range_owner(loop->pool, loop->n_tasks, task);
+    const size_t place = task - pool_range_start(loop->pool, loop->n_tasks, owner);
+    const size_t spread = pool_range_start(loop->pool, loop->n_spread_tasks, owner) + place;
+    const size_t spread_end = pool_range_start(loop->pool, loop->n_spread_tasks, owner + 1);
+    return spread < spread_end ? loop->n_tasks - loop->n_spread_tasks + spread : task - spread_end;
+}
+
 /* Returns the product that a task belongs to, and sets the first row of its panel. */
 static const product *find_panel(int32_t *first, const panel_loop *loop, size_t task) {
+    task = number_panel(loop, task);
     const product *found = loop->products;
     for (size_t n = loop->n_products; n > 1; n -= n / 2)
         found += found[n / 2].first_task <= task ? n / 2 : 0;
@@ -92,6 +114,10 @@ static void run_panel(void *context, size_t task, size_t next, int thread) {
     step.of = find_panel(&step.first, loop, task);
     if (next != NO_TASK)
         step.next = find_panel(&step.next_first, loop, next);
+    if (step.of->n_rows == 1 && task == pool_range_start(loop->pool, loop->n_tasks, thread))
+        inputs_prefetch(step.of->rows, step.of->weights);
+    if (step.next && step.next != step.of && step.next->n_rows == 1)
+        inputs_prefetch(step.next->rows, step.next->weights);
     loop->task(loop->context, &step);
 }
 
@@ -107,7 +133,9 @@ void products_share(const cpu_context *cpu, product *products, size_t n_products
         n_tasks += panels_in_plane(p->weights);
         work += (size_t)p->weights->n_out * p->weights->n_in * (p->n_rows + UNPACKING_WORK);
     }
-    panel_loop loop = {products, n_products, task, context};
+    const product *last = products + n_products - 1;
+    const size_t n_spread_tasks = last->is_spread ? n_tasks - last->first_task : 0;
+    panel_loop loop = {cpu->pool, products, n_products, n_tasks, n_spread_tasks, task, context};
     if (work >= MIN_SHARED_WORK)
         pool_for_ranges(cpu->pool, n_tasks, run_panel, &loop);
     else
