@@ -62,7 +62,7 @@ DEVICE float subblock_value(const Weights &table, const uint8_t *row, int column
            (book.plain_levels[sub.codes[i]] + sub.is_shifted * table.subblocks.shift);
 }
 
-/* A table keeps its GGUF rows. */
+/* Decodes one value of an embedding table, which keeps its GGUF rows. */
 DEVICE float table_value(const Weights &table, size_t at) {
     switch (table.type) {
 #define CASE(name, Block, ...)                                                                     \

@@ -69,8 +69,7 @@ void ProductLayout::choose_shape(const Device &device, const Product &p) {
             if (const double cycles = trial.estimate(device, p); cycles < least)
                 least = cycles, rows = trial.rows, n_groups = trial.n_groups;
         }
-    /* A wgmma for 16 rows takes nearly as long as one for 32. Most experts fill under half an item.
-     */
+    /* mma is faster for up to 16 rows, and most experts fill less than half of an item. */
     if (rows <= (p.item_rows ? FEW_ITEM_ROWS : ROW_STEP))
         cores = Cores::MMA;
 }

@@ -59,7 +59,7 @@ DEVICE uint32_t scale_and_minimum(const Block &b, int j) {
            bits(b.sc[j], 6, 2) << 20;
 }
 
-/* A LevelTile's types. Codes below 8 stand for the negative levels. */
+/* ---- The types of a LevelTile. Codes below 8 stand for the negative levels. ---- */
 
 DEVICE uint32_t nibble(const uint8_t *qs, int i) {
     return bits(qs[i / 32 * 16 + i % 16], i / 16 % 2 * 4, 4);

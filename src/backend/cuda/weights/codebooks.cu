@@ -61,8 +61,8 @@ void fill_magnitudes(Codebook &book, const Source &source) {
         ((uint8_t *)book.levels)[i] = (uint8_t)abs(source.levels[i]);
 }
 
-/* A grid with few levels has others from 4 on: those with the shift subtracted, which a second copy
- * of the grid names, or else the negative ones. */
+/* In a grid with few levels, places 4 and up hold the levels minus the shift, which a second copy
+ * of the grid names. A type without a shift has its negative levels there. */
 void fill_grid(Codebook &book, const Source &source) {
     const bool few_levels = source.n_levels <= 4, shifted = source.shift != 0;
     const auto set_level = [&](int i, float value) {

@@ -95,14 +95,14 @@ DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
     }
 }
 
-/* The same with a tile whose operands, times its row_factors(), are the weights. */
+/* Like with_tile(), but the weights are the tile's operands times its row_factors(). */
 template <class Use>
 DEVICE void with_scaled_tile(const Weights &w, Use use) {
     with_tile(w.type, w, [&](const auto &tile) { use(scaled(tile)); });
 }
 
-/* Such a tile of any type, decoded into registers, so that the code that multiplies it exists once.
- */
+/* A scaled tile of any type, decoded into registers, so that one copy of the code multiplies
+ * all. */
 struct DecodedTile {
     uint4 operands[TILE_STEPS];
     float2 factors;

@@ -9,9 +9,9 @@
 #include "backend/cuda/warp.cuh"
 
 constexpr int STRIP_ROWS = 16, TILE_COLUMNS = 256, TILE_STEPS = 16;
-constexpr int PLANE_BYTES = 512; /* 16 for each lane */
+constexpr int PLANE_BYTES = 512; /* a plane is one 16-byte load for each lane */
 
-/* A whole number from 1 to 2047, as F16, twice. */
+/* Returns a whole number from 1 to 2047 as an F16 value in both halves. */
 HOST_DEVICE constexpr Halves whole_halves(int n) {
     int exponent = 0;
     for (int bit = 1; bit <= 10; bit++)
@@ -19,7 +19,7 @@ HOST_DEVICE constexpr Halves whole_halves(int n) {
     return (uint32_t)((exponent + 15) << 10 | (n << (10 - exponent) & 1023)) * 0x10001U;
 }
 
-/* A field of a stream, in the mantissas of two F16 values and among other fields. */
+/* A field of a stream, shifted into the mantissas of two F16 values. mask() isolates it. */
 template <int BITS>
 struct Field {
     uint32_t bits;
@@ -34,7 +34,7 @@ struct Field {
                               ((1U << n_low) - 1) * 0x10001U);
             offset = 0;
         } else if (offset + BITS > (WITHIN_BYTES ? 8 : 10)) {
-            const int shift = WITHIN_BYTES ? 8 : MIN(offset, 6); /* which several fields share */
+            const int shift = WITHIN_BYTES ? 8 : MIN(offset, 6); /* fields can share a shift */
             bits >>= shift;
             offset -= shift;
         }
@@ -96,7 +96,7 @@ DEVICE uint4 scale_rows(uint4 codes, Halves both) {
         halves_multiply(codes.z, first_twice(both)), halves_multiply(codes.w, second_twice(both))};
 }
 
-/* With a word of (scale, offset) for each row. */
+/* `first` and `second` each hold the scale and the offset of one row. */
 DEVICE uint4 scale_and_offset_rows(uint4 codes, Halves first, Halves second) {
     const auto apply = [](Halves values, Halves both) {
         return halves_multiply_add(values, first_twice(both), second_twice(both));
@@ -120,10 +120,10 @@ struct DirectScales {
     }
 };
 
-/* Whole numbers times an F16 factor. The four lanes that share two rows each work out a quarter of
- * them, from a stream of FIELDS fields, and pass them round. In memory: each lane's first word; its
- * second, which two lanes share if a byte of each half is enough; a factor for each FACTOR_LANES.
- */
+/* Scales that are whole numbers times an F16 factor. The four lanes that share two rows each
+ * compute a quarter of them, from a stream of FIELDS fields, and exchange them by shuffles. In
+ * memory come each lane's first word; its second, which two lanes share if each needs only a byte
+ * of each half; and a factor for every FACTOR_LANES lanes. */
 template <int FIELD_BITS, int ZERO, int FIELDS, int LANES>
 struct SharedScales {
     static constexpr int BITS = FIELD_BITS, LANE_FIELDS = FIELDS, FACTOR_LANES = LANES;
@@ -138,7 +138,7 @@ struct SharedScales {
         second = read_tile<uint32_t>(from + 4 * 32, lane_index() / SECOND_LANES, policy);
         factor = read_tile<Halves>(from + 4 * FACTORS_AT, lane_index() / FACTOR_LANES, policy);
     }
-    /* Counting through the four lanes' fields. */
+    /* Returns one scale. `index` counts through the fields of all four lanes. */
     DEVICE Halves product(int index, uint32_t halvings = 0) const {
         const auto word = [&](int i) {
             return i ? second >> lane_index() % SECOND_LANES * 8 : first;
@@ -197,7 +197,7 @@ struct CodedTile {
                 held[i] = read_tile<uint4>(codes + i * PLANE_BYTES, lane_index(), policy);
     }
 
-    /* And the step of a field. Two steps that share a scale get the same offset. */
+    /* Maps steps to fields, and back. Two steps that share a scale get the same offset. */
     DEVICE static int field_of(int step) {
         return BITS == 4 ? step / 4 * 4 + step % 2 * 2 + step / 2 % 2 : step;
     }

@@ -39,9 +39,9 @@ struct GridLayout {
     HOST_DEVICE constexpr int bytes() const {
         return signs_at() + has_signs * PLANE_BYTES;
     }
-    /* A word of high bits has a nibble for each of 8 steps: byte step % 4, the later steps above.
-     * Runs of 8 steps that need less than a nibble share the word. Run `half` of a lane starts at
-     * bit place % 4 of the nibbles of word place / 4. */
+    /* A word of high bits has a nibble for each of 8 steps, in byte step % 4; the last four use the
+     * upper nibbles. Runs of 8 steps that need less than a nibble share a word. A lane's run `half`
+     * starts at bit place % 4 of the nibbles of word place / 4. */
     HOST_DEVICE constexpr unsigned high_place(unsigned lane, unsigned half) const {
         return (lane * 2 + half) * high_bits;
     }
@@ -66,16 +66,16 @@ DEVICE uint32_t trade_bytes(uint32_t word) {
     return permute_bytes(word, __shfl_xor_sync(ALL_LANES, word, 1),
                          lane_index() & 1 ? 0x3715 : 0x6240);
 }
-/* The same with the halves, two lanes apart. */
+/* Lanes that are two apart transpose the halves of their words. */
 DEVICE uint32_t trade_halves(uint32_t word) {
     return permute_bytes(word, __shfl_xor_sync(ALL_LANES, word, 2),
                          lane_index() & 2 ? 0x3276 : 0x5410);
 }
 
-/* With one lookup, lane t takes the entry of operand register t. Its nibbles have room for the
- * signs, whose plane has a bit of each nibble for each of a word's four steps.
- * With two, lane t takes entry t / 2 of row t % 2 for each quartet, and signs are quartet_bits().
- */
+/* With one lookup, lane t reads the entry for operand register t. Each of the entry's nibbles has a
+ * free bit, which takes the weight's sign; a word of the sign plane holds those bits for four
+ * steps. With two lookups, lane t reads entry t / 2 of row t % 2 for each quartet, and the signs
+ * are laid out for quartet_bits(). */
 template <int LOOKUPS>
 struct GridTile {
     GridLayout layout;
@@ -85,7 +85,7 @@ struct GridTile {
     uint32_t high[2], scales;
     Halves d;
 
-    /* What all types with this many lookups have in common is known to the compiler. */
+    /* Fields that all types with this many lookups share become constants. */
     DEVICE GridTile(GridLayout grid, const Codebook *book)
         : layout{LOOKUPS, grid.high_bits, LOOKUPS == 1 && grid.has_odd_scales,
                  LOOKUPS == 2 || grid.has_signs},
@@ -119,7 +119,7 @@ struct GridTile {
                                                        0xCC40 + step % 4 * 0x1111));
     }
 
-    /* Both rows'. */
+    /* Returns the scales of both rows. */
     DEVICE Halves scale(int step) const {
         const uint32_t own = permute_bytes(
             scales, 0, layout.has_odd_scales ? 0x3210 : 0x2200 + lane_index() % 2 * 0x1111);

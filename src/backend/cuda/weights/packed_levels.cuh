@@ -28,13 +28,13 @@ struct LevelLayout {
     HOST_DEVICE constexpr int bytes() const {
         return rest_at() + (type == TYPE_Q5_1 ? PLANE_BYTES : type == TYPE_IQ4_XS ? 32 : 0);
     }
-    /* Levels are this, less a codebook's first eight bytes or plus its last eight. */
+    /* A level is this minus one of the codebook's first 8 bytes, or plus one of its last 8. */
     HOST_DEVICE constexpr int middle() const {
         return has_offsets() ? 8 : 0;
     }
 };
 
-/* MXFP4's scale. */
+/* Decodes the E8M0 scale of MXFP4, halved because the codebook holds doubled levels. */
 DEVICE float power_of_two(uint32_t exponent) {
     return __uint_as_float(exponent ? exponent << 23 : 1 << 22) * 0.5F;
 }

@@ -1,7 +1,7 @@
-/* Tiles for decode, which multiplies each tile apart and so can give its sums a factor.
+/* Tiles that leave out a factor for each row, which a product applies to each tile's sums.
  *
- * That spares Q2_K and Q4_K half of their F16 instructions. A masked code is already a subnormal
- * value, so one multiply-add makes it a weight, given scales near the top of F16's range. */
+ * This halves the F16 instructions of Q2_K and Q4_K. A masked code is already a subnormal value, so
+ * one multiply-add makes it a weight, if the scales are near the top of F16's range. */
 #pragma once
 
 #include <type_traits>
@@ -20,7 +20,7 @@ struct UnscaledTile : Tile {
  * the scales. Factors are powers of two. */
 template <class Tile>
 struct ScaledTile : Tile {
-    /* A masked code lacks 2^24, and so must a minimum: this much in its field, the rest in dmin. */
+    /* A masked code is 2^24 too small. A minimum matches it by these halvings, and by dmin. */
     static constexpr int MINIMUM_HALVINGS = 14;
     float own_factor; /* of the row whose scales this lane works out */
 

@@ -47,7 +47,7 @@ inline SubblockLayout subblock_layout(tensor_type type) {
             format.shift};
 }
 
-/* Lane t works out both rows' scales for steps 4t to 4t + 3, and passes them round. */
+/* Lane t computes both rows' scales for steps 4t to 4t + 3, and the others get them by shuffles. */
 struct SubblockTile {
     SubblockLayout layout;
     uint4 scales;
@@ -77,7 +77,7 @@ struct SubblockTile {
         scales = {scale(0), scale(1), scale(2), scale(3)};
     }
 
-    /* `levels` hold 1024 plus a byte, and `zeros` what stands for 0 in each row. */
+    /* Subtracts each row's zero point, a half of `zeros`, from levels that are 1024 plus a byte. */
     DEVICE static uint4 centre(uint4 levels, Halves zeros) {
         return {halves_subtract(levels.x, first_twice(zeros)),
                 halves_subtract(levels.y, second_twice(zeros)),
@@ -87,7 +87,7 @@ struct SubblockTile {
     DEVICE uint4 apply_scales(int step, uint4 levels) const {
         return scale_rows(levels, __shfl_sync(ALL_LANES, word_of(scales, step % 4), step / 4, 4));
     }
-    /* Bytes 0 and 2, as `centre` takes them. */
+    /* Turns bytes 0 and 2 into F16 values of 1024 plus the byte, as centre() takes them. */
     DEVICE static Halves lift(uint32_t bytes) {
         return blend_bits(bytes, whole_halves(1024), 0x00FF00FF);
     }
@@ -174,9 +174,9 @@ struct TableTile : SubblockTile {
     }
 };
 
-/* Each step has a seed for each register of the operand. The lanes that share them go on to their
- * own two weights by a power of the multiplier. A word of signs has a bit in each half for each
- * register of four steps. */
+/* Each step has a seed for each register of the operand. The lanes that share a seed skip ahead to
+ * their own two weights by a power of the generator's multiplier. A word of signs covers four
+ * steps, with one bit in each half for each register. */
 struct TrellisTile : SubblockTile {
     const uint8_t *seeds;
     uint64_t policy;

@@ -7,6 +7,6 @@
 void launch_repack(Device &, uint8_t *strips, const uint8_t *rows, tensor_type, int n_in,
                    int n_strips);
 
-/* Its part for the table and trellis types. The grid is (strips, tiles). */
+/* The part of launch_repack() for the table and trellis types. The grid is (strips, tiles). */
 void launch_repack_subblocks(Device &, dim3 grid, uint8_t *strips, const uint8_t *rows, tensor_type,
                              int n_in);

@@ -43,7 +43,7 @@ void gather_strip(void *context, size_t index, int) {
     memset(to + n_rows * piece.row_bytes, 0, (STRIP_ROWS - n_rows) * piece.row_bytes);
 }
 
-/* A table keeps its rows. */
+/* An embedding table keeps its GGUF rows; other matrices become tiles. */
 size_t strip_bytes(const matrix &m) {
     if (m.is_table)
         return STRIP_ROWS * quant_row_bytes(m.type, m.n_in);

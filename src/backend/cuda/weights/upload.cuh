@@ -14,7 +14,7 @@ gloam_status upload_matrix(backend *, matrix *uploaded, const matrix *host, gloa
 void discard_matrix(backend *, matrix *uploaded);
 size_t upload_bytes(const backend *, const matrix *host);
 
-/* For planes that come later, and keep their rows. A plane travels as whole strips of rows. */
+/* These serve experts that are copied while a model runs, as GGUF rows padded to whole strips. */
 size_t travelling_plane_bytes(const matrix &);
 bool travels_unchanged(const matrix &); /* it needs no gathering */
 void gather_planes(Device &, uint8_t *to, const matrix &, const int32_t *planes, int n_planes);
