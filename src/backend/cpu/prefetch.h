@@ -7,13 +7,12 @@
 
 typedef struct {
     const ffn *network;
-    const int32_t *experts; /* The likeliest comes first. */
+    const int32_t *experts; /* They are in ascending order. */
     int32_t n_experts;
     const uint32_t *stop; /* Prefetching ends early once this is not 0. */
 } expert_guess;
 
-/* Each thread fetches the rows of the experts' down matrices that it would multiply. Which of their
- * gate and up rows it would get depends on the other experts. */
+/* Each thread fetches a part of every panel that it would multiply. */
 void prefetch_experts(thread_pool *, const expert_guess *);
 
 #endif

@@ -115,9 +115,14 @@ void split_compute_pairs(expert_split *self, const split_layer *layer, pass_kind
 void split_prefetch(expert_split *self, const split_layer *layer, const int32_t *likely,
                     const uint32_t *stop) {
     int32_t absent[MAX_EXPERTS_USED], n_absent = 0;
-    for (int32_t slot = 0; slot < self->n_slots; slot++)
-        if (residency_lacks(&layer->residents, likely[slot]))
-            absent[n_absent++] = likely[slot];
+    for (int32_t slot = 0; slot < self->n_slots; slot++) {
+        if (!residency_lacks(&layer->residents, likely[slot]))
+            continue;
+        int32_t at = n_absent++;
+        for (; at > 0 && absent[at - 1] > likely[slot]; at--)
+            absent[at] = absent[at - 1];
+        absent[at] = likely[slot];
+    }
     if (n_absent > 0)
         prefetch_experts(cpu_pool(self->cpu),
                          &(expert_guess){&layer->host, absent, n_absent, stop});
