@@ -152,10 +152,13 @@ static int32_t first_output(const segment *seg) {
 }
 
 /* The prefill rows before the first one whose result is read. The MTP block and observers of
- * operations read them all, and a GPU runs a few rows hardly faster than a chunk. */
+ * operations read them all. A GPU runs a few rows hardly faster than a chunk, unless the chunk
+ * needs experts from the host; and its grouped-query attention would round them differently. */
 static int32_t count_unread_rows(const worker *self, const batch *current) {
     const observer *watcher = &self->programs.observer;
-    if (self->plan.mtp || watcher->before || watcher->after || !self->backend->host_memory)
+    const bool pays = self->backend->host_memory ||
+                      (self->placement.split.layers && self->placement.model->config.n_groups == 0);
+    if (self->plan.mtp || watcher->before || watcher->after || !pays)
         return 0;
     int32_t n_unread = current->n_rows[PASS_PREFILL];
     FOR_SEGMENTS (seg, current, PASS_PREFILL) {
