@@ -26,6 +26,9 @@ enum cudaError_t {
 enum {
     cudaMemcpyDefault,
     cudaMemcpyHostToDevice,
+    cudaMemcpySrcAccessOrderStream,
+    cudaMemcpyFlagPreferOverlapWithCompute,
+    cudaLimitStackSize,
     cudaEventDefault,
     cudaEventDisableTiming,
     cudaHostRegisterReadOnly,
@@ -129,6 +132,17 @@ inline cudaError_t cudaFree(void *address) {
 #define cudaFreeHost cudaFree
 #define cudaMemcpyAsync(to, from, bytes, kind, stream) (memcpy(to, from, bytes), cudaSuccess)
 
+struct cudaMemcpyAttributes {
+    int srcAccessOrder, flags;
+};
+inline cudaError_t cudaMemcpyBatchAsync(void *const *to, const void *const *from,
+                                        const size_t *bytes, size_t count, cudaMemcpyAttributes *,
+                                        size_t *, size_t, cudaStream_t) {
+    for (size_t i = 0; i < count; i++)
+        memcpy(to[i], from[i], bytes[i]);
+    return cudaSuccess;
+}
+
 inline cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
     const auto fill = [=] { memset(to, byte, bytes); };
     stream->capture ? stream->capture->push_back(fill) : (void)fill();
@@ -140,6 +154,8 @@ cudaError_t nothing_to_do(Arguments...) {
     return cudaSuccess;
 }
 #define cudaGetLastError nothing_to_do
+#define cudaDeviceGetLimit nothing_to_do
+#define cudaDeviceSetLimit nothing_to_do
 #define cudaFuncGetAttributes nothing_to_do
 #define cudaFuncSetAttribute nothing_to_do
 #define cudaEventCreateWithFlags nothing_to_do
@@ -156,6 +172,8 @@ cudaError_t nothing_to_do(Arguments...) {
 #define cudaEventElapsedTime(milliseconds, start, end) (*(milliseconds) = 0.01F, cudaSuccess)
 
 #define cudaStreamCreateWithFlags(stream, flags) (*(stream) = new Stream(), cudaSuccess)
+#define cudaStreamCreateWithPriority(stream, flags, priority)                                      \
+    cudaStreamCreateWithFlags(stream, flags)
 #define cudaStreamDestroy(stream) delete (stream)
 #define cudaStreamBeginCapture(stream, mode) ((stream)->capture = new Launches(), cudaSuccess)
 #define cudaStreamEndCapture(stream, graph)                                                        \

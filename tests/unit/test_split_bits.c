@@ -145,7 +145,19 @@ static void every_type_gives_the_same_bits(void **state) {
 static void mixed_types_ragged_shapes_and_clamps_give_the_same_bits(void **state) {
     (void)state;
     const comparison list[] = {{{TYPE_Q4_K, TYPE_IQ4_KS, TYPE_F32}, 256, 80, 11, PASS_DECODE, 0},
-                               {{TYPE_BF16, TYPE_Q5_0, TYPE_Q4_0}, 256, 96, 11, PASS_PREFILL, 1}};
+                               {{TYPE_BF16, TYPE_Q5_0, TYPE_Q4_0}, 256, 96, 11, PASS_PREFILL, 1},
+                               {{TYPE_Q4_K, TYPE_Q5_K, TYPE_F16}, 256, 80, 11, PASS_PREFILL, 1}};
+    assert_sides_agree(list, COUNT_OF(list));
+}
+
+/* Gate and up share a launch here, on tensor cores in prefill and without them in decode. */
+static void each_shape_of_run_gives_the_same_bits_in_both_kernels(void **state) {
+    (void)state;
+    const comparison list[] = {
+        {{TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K}, 256, 256, 3, PASS_DECODE, 0},
+        {{TYPE_Q3_K, TYPE_Q6_K, TYPE_Q2_K}, 256, 256, 3, PASS_PREFILL, 0},
+        {{TYPE_Q8_0, TYPE_IQ4_NL, TYPE_Q4_K}, 256, 256, 3, PASS_PREFILL, 1},
+        {{TYPE_IQ2_XS, TYPE_IQ2_S, TYPE_IQ1_S}, 256, 256, 3, PASS_PREFILL, 0}};
     assert_sides_agree(list, COUNT_OF(list));
 }
 
@@ -161,6 +173,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_gives_the_same_bits),
         cmocka_unit_test(mixed_types_ragged_shapes_and_clamps_give_the_same_bits),
+        cmocka_unit_test(each_shape_of_run_gives_the_same_bits_in_both_kernels),
         cmocka_unit_test(more_pairs_than_an_item_holds_give_the_same_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -258,6 +258,12 @@ gloam_status count_cards(int *n_cards, int *driver, gloam_error *error) {
  */
 gloam_status try_card(Device &device, const cudaDeviceProp &card, gloam_error *error) {
     device.note(cudaSetDevice(device.ordinal));
+    /* The default stack of 1 KB a thread takes 200 MB more of an H100. The driver enlarges it for a
+     * kernel that needs more. A program that has asked for a larger one keeps it. */
+    size_t stack_bytes = 0;
+    device.note(cudaDeviceGetLimit(&stack_bytes, cudaLimitStackSize));
+    if (stack_bytes == 1024)
+        device.note(cudaDeviceSetLimit(cudaLimitStackSize, 256));
     device.note(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking));
     device.note(cudaStreamCreateWithFlags(&device.read_stream, cudaStreamNonBlocking));
     if (device.fault == cudaErrorMemoryAllocation)
@@ -297,8 +303,8 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = device.card_shared_limit = (int)card.sharedMemPerBlockOptin;
     device.cooperates = card.cooperativeLaunch, device.l2_bytes = card.l2CacheSize;
-    /* Much of a context is the stacks of all the threads that the card can run at once. */
-    device.driver_bytes = ((size_t)400 << 20) + device.n_multiprocessors * ((size_t)5 << 19);
+    /* Part of a context is the stacks of all the threads that the card can run at once. */
+    device.driver_bytes = ((size_t)400 << 20) + device.n_multiprocessors * ((size_t)1 << 20);
     /* Where the card's memory is the host's, leaving experts to the CPU would gain none. */
     if (card.integrated)
         device.most_allocation_bytes = card.totalGlobalMem, device.start_split = nullptr;

@@ -21,7 +21,7 @@ typedef struct {
     op on_cpu[2]; /* The CPU's operation for each pass, without rows and routes. */
 } split_layer;
 
-/* Since the load. A use is a pair of a row and one of its experts, in a split layer. */
+/* These count from the load on. A use is a pair of a row and one of its experts, in a split layer. */
 typedef struct {
     uint64_t n_uses, n_absent_uses;
     uint64_t n_computed_uses; /* The CPU computed these. The other absent experts were sent. */
@@ -64,7 +64,7 @@ split_layer *split_layer_of(const expert_split *, const op *);
 /* The most rows that split_compute is given. */
 int32_t split_cpu_rows(const expert_split *);
 
-/* Of one expert in the host's memory. */
+/* The size of one expert in the host's memory. */
 size_t split_expert_bytes(const split_layer *);
 
 /* Takes note of a pass's routes, which are in the host's memory, and starts to fetch the absent

@@ -6,35 +6,54 @@
 #pragma once
 
 #include "backend/cuda/device.cuh"
+#include "backend/cuda/split/byte_mma.cuh"
 
 extern "C" {
 #include "backend/split/split.h"
 }
 
-/* Rows that are multiplied. Matrices of floats read the values, and others the rest. */
+/* Adding this to a small float leaves the nearest integer in the sum's low bits. */
+constexpr float ROUNDER = 0x1.8p23F;
+
+/* Rows that are multiplied. Matrices of floats read the values, and others the bytes and runs. */
 struct ExactInputs {
-    float *values;
+    float *values; /* It may be NULL. */
     int8_t *bytes;
-    float4
-        *runs; /* For each run: its scale, and minus the sums of all its bytes and of each half. */
+    float4 *runs; /* A run's scale, and minus the sums of all its bytes and of each half. */
     int width;
 
-    /* By a warp, whose lanes hold a run of consecutive columns. */
-    DEVICE void store(size_t row, int column, float value) const {
+    /* Stores four values, unless they are past the row's end. All lanes of a warp call it, and
+     * eight that are STRIDE apart hold a run. */
+    template <int STRIDE = 1>
+    DEVICE void store(size_t row, int column, float4 v) const {
         const size_t at = row * width + column;
-        if (column < width)
-            values[at] = value;
+        if (values && column < width)
+            *(float4 *)(values + at) = v;
         if (width % 32 != 0)
             return;
-        const uint32_t largest_bits = warp_max(__float_as_uint(value) & 0x7FFFFFFF);
+        /* As integers, infinity and NaN are the largest. */
+        const auto size = [](float value) { return __float_as_uint(value) & 0x7FFFFFFF; };
+        uint32_t largest_bits = max(max(size(v.x), size(v.y)), max(size(v.z), size(v.w)));
+        for (const int distance : {STRIDE, 2 * STRIDE, 4 * STRIDE})
+            largest_bits = max(largest_bits, __shfl_xor_sync(ALL_LANES, largest_bits, distance));
         const float largest = __uint_as_float(largest_bits);
         const bool is_finite = largest_bits < 0x7F800000,
                    is_usual = is_finite && largest >= 0x1p-120F;
-        const int byte = is_usual ? (int)rintf(value * (127 / largest)) : 0;
-        const int own_half = warp_sum<16>(byte),
-                  other_half = __shfl_xor_sync(ALL_LANES, own_half, 16);
-        bytes[at] = (int8_t)byte;
-        if (lane_index() == 0)
+        const float inverse = 127 / (is_usual ? largest : 1);
+        const auto two_bytes = [&](float first, float second) {
+            return permute_bytes(__float_as_uint(__fmul_rn(first, inverse) + ROUNDER),
+                                 __float_as_uint(__fmul_rn(second, inverse) + ROUNDER), 0x40);
+        };
+        const uint32_t word =
+            is_usual ? permute_bytes(two_bytes(v.x, v.y), two_bytes(v.z, v.w), 0x5410) : 0;
+        int own_half = byte_dot(0, word, 0x01010101);
+        for (const int distance : {STRIDE, 2 * STRIDE})
+            own_half += __shfl_xor_sync(ALL_LANES, own_half, distance);
+        const int other_half = __shfl_xor_sync(ALL_LANES, own_half, 4 * STRIDE);
+        if (column >= width)
+            return;
+        *(uint32_t *)(bytes + at) = word;
+        if (column % 32 == 0)
             runs[at / 32] = {is_usual    ? largest * (1.0F / 127)
                              : is_finite ? 0
                                          : NAN,
@@ -48,28 +67,27 @@ struct PairItem {
     int32_t plane, first, count;
 };
 
+constexpr int MOST_ITEM_PAIRS = 128;
+
 /* The working memory of a split `experts`. */
 struct PairBuffers {
-    ExactInputs normed; /* by row */
-    ExactInputs hidden; /* by place in the list; its values start as the gates */
-    float *ups;
-    float *outputs; /* by pair */
-    int32_t *order; /* the list */
+    ExactInputs normed; /* It is indexed by row. */
+    ExactInputs hidden; /* It is indexed by place in the list. */
+    float *ups;         /* Only experts whose gate and up take separate launches need it. */
+    float *outputs;     /* [pairs, width] */
+    int32_t *order;     /* The list: the pair at each place. */
     PairItem *items;
-    int32_t *cpu_rows; /* for each pair, its row of the CPU's, or -1 */
+    int32_t *cpu_rows; /* Each pair's row of the CPU's inputs, or -1 if the card computes it. */
 
-    /* What can wait until the shared expert is done lies in `spare` as far as it fits. */
+    /* Buffers that are used only after the shared expert lie in `spare`, as far as they fit. */
     PairBuffers(const expert_split &, Scratch &own, Scratch spare);
 };
 
 /* Some of the items, and the part of the list that they cover. */
 struct PairRange {
     int first_item, n_items, first, count;
-    int most_item_pairs;
+    bool has_single_pairs; /* No item has more than one pair. */
 };
-
-/* The most pairs that an item may have on this card. */
-int item_capacity(const Device &);
 
 /* Fills in those pairs' outputs. The planes of `experts` are GGUF rows. */
 void launch_exact_experts(Device &, const expert_split &, const PairBuffers &, const ffn &experts,

@@ -11,7 +11,7 @@ DEVICE void await_answer(const Handover &h, int row) {
             return tell_host(h.abandoned, 1);
 }
 
-/* The grid is (rows, stretches of columns). All of a thread's reads over the link start at once. */
+/* The grid is (rows, ranges of columns). All of a thread's reads over the link start at once. */
 __global__ void __launch_bounds__(THREADS) add_pairs(const __grid_constant__ Handover h) {
     const int row = blockIdx.x, n_slots = h.routes.n_slots, first = row * n_slots;
     const size_t width = h.buffers.normed.width, column = (blockIdx.y * THREADS + threadIdx.x) * 4;

@@ -22,25 +22,30 @@ struct Handover {
           buffers(device.split->buffers(device)), cpu_x(device.split->cpu_x),
           states(request_states), abandoned(device.split->abandoned) {}
 
-    /* By a block, for its row: `sent` is called once the CPU's copies are written. `cpu_rows` are
-     * the row's own, which must be visible after a barrier. */
-    template <class Sent>
-    DEVICE void take_row(const int32_t *cpu_rows, Sent sent) const {
+    /* A block normalises its row of x. It calls `send` with each column and the four values there,
+     * and then `sent`, before it rounds the row for the card's experts. */
+    template <class Send, class Sent>
+    DEVICE void take_row(Send send, Sent sent) const {
         const int width = buffers.normed.width;
         const float *row = x + (size_t)blockIdx.x * width;
         const float factor = block_norm_factor(norm, row, width);
         const auto normed = [&](int i) {
-            return norm.weight ? row[i] * factor * norm.weight[i] : row[i];
+            return norm.weight ? load_4(row + i) * factor * load_4(norm.weight + i)
+                               : load_4(row + i);
         };
-        for (int i = threadIdx.x * 4; i < width; i += HANDOVER_THREADS * 4) {
-            const float4 values = {normed(i), normed(i + 1), normed(i + 2), normed(i + 3)};
-            for (int slot = 0; slot < routes.n_slots; slot++)
-                if (cpu_rows[slot] >= 0)
-                    *(float4 *)(cpu_x + (size_t)cpu_rows[slot] * width + i) = values;
-        }
+        for (int i = threadIdx.x * 4; i < width; i += HANDOVER_THREADS * 4)
+            send(i, normed(i));
         sent();
-        for (int i = threadIdx.x; i < ROUND_UP(width, 32); i += HANDOVER_THREADS)
-            buffers.normed.store(blockIdx.x, i, normed(min(i, width - 1)));
+        for (int i = threadIdx.x * 4; i < ROUND_UP(width, 128); i += HANDOVER_THREADS * 4)
+            buffers.normed.store(blockIdx.x, i, normed(min(i, width - 4)));
+    }
+
+    /* Writes four values to each of a row's `cpu_rows`. */
+    DEVICE void send_to_cpu(const int32_t *cpu_rows, int column, float4 values) const {
+        for (int slot = 0; slot < routes.n_slots; slot++)
+            if (cpu_rows[slot] >= 0)
+                *(float4 *)(cpu_x + (size_t)cpu_rows[slot] * buffers.normed.width + column) =
+                    values;
     }
 };
 

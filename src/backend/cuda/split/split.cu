@@ -35,7 +35,7 @@ void Split::side_by_side(const std::function<void()> &first, const std::function
     } jobs = {{&first, &second}, card};
     const auto run = [](void *context, size_t index, int) {
         const Jobs &all = *(const Jobs *)context;
-        cudaSetDevice(all.card); /* each thread has its own choice */
+        cudaSetDevice(all.card); /* Each thread has its own current card. */
         (*all.both[index])();
     };
     pool_for(pair, 2, run, &jobs);
@@ -49,7 +49,7 @@ void write_table(Device &device, const split_layer &layer) {
                  sizeof(plane_table));
 }
 
-/* A transfer at most for each step, so that swaps take little from the link and the host's memory.
+/* Each step sends at most one transfer, so swaps take little of the link and the host's bandwidth.
  * Its experts move in after a later step, when they have arrived. */
 void follow_use(Device &device) {
     Split &split = *device.split;
@@ -105,7 +105,9 @@ gloam_status split_start(backend *base, expert_split *shared, gloam_error *error
     for (int i = 0; i < split.n_requests; i++)
         std::fill_n(split.requests[i].guess, MAX_EXPERTS_USED, Request::NOT_GUESSED);
     split.card = device.ordinal;
-    device.note(cudaEventCreateWithFlags(&split.rows_sent, cudaEventDisableTiming));
+    device.note(cudaStreamCreateWithPriority(&split.side_stream, cudaStreamNonBlocking, -1));
+    for (cudaEvent_t *event : {&split.progress, &split.side_done})
+        device.note(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
     split.transfers.open();
     for (int i = 0; i < shared->n_layers; i++)
         write_table(device, shared->layers[i]);
@@ -119,8 +121,11 @@ void split_stop(Device &device) {
         return;
     split->transfers.close();
     pool_close(split->pair);
-    if (split->rows_sent)
-        cudaEventDestroy(split->rows_sent);
+    if (split->side_stream)
+        cudaStreamDestroy(split->side_stream);
+    for (cudaEvent_t event : {split->progress, split->side_done})
+        if (event)
+            cudaEventDestroy(event);
     cudaFree(split->card_memory);
     cudaFreeHost(split->host_memory);
     delete split;

@@ -9,10 +9,10 @@
 #include "backend/cuda/split/transfer_queue.cuh"
 #include "base/pool.h"
 
-/* A decode operation's routes, as the card tells them to the host. */
+/* The card posts a decode operation's routes to the host in one of these. */
 struct Request {
     enum : uint32_t { ANSWERED, ASKED };
-    uint32_t states[MOST_DECODE_ROWS]; /* by row */
+    uint32_t states[MOST_DECODE_ROWS]; /* Each row has one. */
     int32_t experts[MOST_DECODE_ROWS * MAX_EXPERTS_USED];
 
     /* A layer earlier, the card guesses the first row's routes. It may be late, or wrong. */
@@ -20,7 +20,7 @@ struct Request {
     alignas(64) int32_t guess[MAX_EXPERTS_USED];
 };
 
-/* What the host works out for PairBuffers in prefill. */
+/* In prefill, the host builds these lists of PairBuffers. */
 struct PairLists {
     int32_t *order, *cpu_rows;
     PairItem *items;
@@ -31,31 +31,33 @@ struct Split {
     expert_split &shared;
     TransferQueue transfers;
 
-    /* In pinned memory, which kernels reach over the link. */
+    /* These are in pinned memory, which kernels reach over the link. */
     int n_requests;
-    Request *requests;   /* one for each split operation of a program */
-    uint32_t *abandoned; /* set if the card has tired of waiting for an answer */
+    Request *requests;   /* Each split operation of a program has one. */
+    uint32_t *abandoned; /* The card sets it if its wait for the CPU times out. */
     int n_cpu_rows;
-    float *cpu_x;        /* [n_cpu_rows, width]: a row for each pair that the CPU computes */
-    routing host_routes; /* of a chunk, without weights */
+    float *cpu_x;        /* [n_cpu_rows, width], a row for each pair that the CPU computes. */
+    routing host_routes; /* A chunk's routes, without their weights. */
     PairLists lists;
 
-    /* On the card. */
-    plane_table *tables;    /* by layer */
-    float *guessed_weights; /* which nothing reads */
+    /* These are on the card. */
+    plane_table *tables;    /* [n_layers] */
+    float *guessed_weights; /* A router must write weights, but nothing reads them. */
     const void *own_buffers;
 
     void *host_memory = nullptr, *card_memory = nullptr;
     thread_pool *pair = nullptr;
-    cudaEvent_t rows_sent = nullptr;
+    cudaStream_t side_stream = nullptr; /* In prefill, it multiplies the experts that are sent. */
+    cudaEvent_t progress = nullptr;     /* It marks how far the main stream has come. */
+    cudaEvent_t side_done = nullptr;
     int card = 0;
-    int next_layer = 0; /* whose turn it is to swap */
+    int next_layer = 0; /* The layer whose turn it is to swap. */
 
     Split(Device &, expert_split &, Scratch &on_host, Scratch &on_card);
 
     PairBuffers buffers(const Device &) const;
 
-    /* The second starts even if the first blocks. Only one of them may launch kernels. */
+    /* Runs the two on different threads. Only one of them may launch kernels. */
     void side_by_side(const std::function<void()> &first, const std::function<void()> &second);
 };
 

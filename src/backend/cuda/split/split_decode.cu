@@ -10,15 +10,17 @@ extern "C" {
 namespace {
 
 constexpr int MOST_GUESSING_ROWS = 4;
+/* Up to this many rows, each pair is an item of its own. */
+constexpr int MOST_MATVEC_ROWS = 8;
 
-/* Where a pair stands among all of the operation's. */
+/* Counts of the operation's other pairs, which give a pair its place. */
 struct Standing {
-    int cpu_row = 0;               /* the CPU's pairs before it */
-    int first = 0;                 /* the card's pairs in lower planes */
-    int n_before = 0, n_alike = 0; /* in its own plane: those before it, and all */
+    int cpu_row = 0;               /* The CPU's pairs that come before it. */
+    int first = 0;                 /* The card's pairs in lower planes. */
+    int n_before = 0, n_alike = 0; /* Its own plane's pairs before it, and in all. */
 };
 
-/* By a warp. */
+/* All lanes of a warp call it. */
 DEVICE Standing standing_of(int own, int plane, const int32_t *experts, int n_pairs,
                             const plane_table &table) {
     Standing s;
@@ -36,8 +38,8 @@ DEVICE Standing standing_of(int own, int plane, const int32_t *experts, int n_pa
     return s;
 }
 
-/* A block for each row, and a warp for each slot. Every pair has an item, which is empty unless the
- * pair is the first of a group. */
+/* It has a block for each row, and a warp for each slot. Every pair has an item, which is empty
+ * unless the pair is the first of a group. */
 __global__ void __launch_bounds__(HANDOVER_THREADS)
     ask_cpu(const __grid_constant__ Handover h, const plane_table *table, Request *request,
             int capacity) {
@@ -60,11 +62,12 @@ __global__ void __launch_bounds__(HANDOVER_THREADS)
                 h.buffers.order[s.first + s.n_before] = pair;
         }
     }
-    h.take_row(cpu_rows, [&] {
-        __syncthreads();
-        if (threadIdx.x == 0)
-            tell_host(request->states + blockIdx.x, Request::ASKED);
-    });
+    h.take_row([&](int column, float4 values) { h.send_to_cpu(cpu_rows, column, values); },
+               [&] {
+                   __syncthreads();
+                   if (threadIdx.x == 0)
+                       tell_host(request->states + blockIdx.x, Request::ASKED);
+               });
 }
 
 /* Runs the next split layer's router on this layer's x, which that layer's will resemble. The card
@@ -81,7 +84,7 @@ void launch_guess(Device &device, const op &o, Request &next_request) {
     guess->variant->run(&device, guess);
 }
 
-/* False if that can no longer happen, because the card has failed. */
+/* Waits until the condition holds. Returns false if it never will, because the card has failed. */
 template <class Condition>
 bool await_card(const Device &device, const std::atomic<bool> &all_launched, Condition holds) {
     for (unsigned n_tries = 1; !holds(); n_tries++) {
@@ -122,13 +125,13 @@ void launch_split_decode(Device &device, const op &o, int index) {
     const Split &split = *device.split;
     const Handover h(device, o, split.requests[index].states);
     const int n_slots = o.experts.routes.n_slots, n_pairs = o.n_rows * n_slots;
-    const int capacity = MIN(o.n_rows, item_capacity(device));
+    const int capacity = o.n_rows <= MOST_MATVEC_ROWS ? 1 : MOST_ITEM_PAIRS;
     device.launch(ask_cpu, o.n_rows, HANDOVER_THREADS, 0, h,
                   (const plane_table *)split.tables + o.layer, split.requests + index, capacity);
     launch_shared_expert(device, o);
     launch_guess(device, o, split.requests[index + 1]);
     launch_exact_experts(device, split.shared, h.buffers, o.experts.routed, n_slots,
-                         {0, n_pairs, 0, n_pairs, capacity});
+                         {0, n_pairs, 0, n_pairs, capacity == 1});
     launch_pair_sums(device, h, o.n_rows);
 }
 

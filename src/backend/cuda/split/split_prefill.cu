@@ -11,23 +11,36 @@ extern "C" {
 
 namespace {
 
-/* A block for each row. It also brings in the host's lists, since a copy would wait behind the
- * experts that are on the link. */
-__global__ void __launch_bounds__(HANDOVER_THREADS)
-    take_rows(const __grid_constant__ Handover h, PairLists lists) {
-    __shared__ int32_t cpu_rows[MAX_EXPERTS_USED];
+/* It has a block for each row. */
+__global__ void __launch_bounds__(HANDOVER_THREADS) take_rows(const __grid_constant__ Handover h) {
     take_turn();
-    if (const int slot = threadIdx.x, pair = blockIdx.x * h.routes.n_slots + slot;
-        slot < h.routes.n_slots) {
-        const int32_t *item = &lists.items[pair].plane;
-        h.buffers.items[pair] = pair < lists.n_items
-                                    ? PairItem{__ldcv(item), __ldcv(item + 1), __ldcv(item + 2)}
-                                    : PairItem{};
-        h.buffers.order[pair] = __ldcv(lists.order + pair);
-        h.buffers.cpu_rows[pair] = cpu_rows[slot] = __ldcv(lists.cpu_rows + pair);
-    }
-    h.take_row(cpu_rows, [] {});
+    h.take_row([](int, float4) {}, [] {});
 }
+
+/* A kernel brings in the host's lists, since a copy would wait behind the experts on the link. */
+__global__ void take_lists(PairBuffers to, PairLists lists, int n_pairs) {
+    take_turn();
+    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
+    if (pair >= n_pairs)
+        return;
+    const int32_t place = __ldcv(lists.order + pair), cpu_row = __ldcv(lists.cpu_rows + pair);
+    if (const int32_t *item = &lists.items[pair].plane; pair < lists.n_items)
+        to.items[pair] = {__ldcv(item), __ldcv(item + 1), __ldcv(item + 2)};
+    to.order[pair] = place, to.cpu_rows[pair] = cpu_row;
+}
+
+/* It has a block for each row. */
+__global__ void __launch_bounds__(HANDOVER_THREADS) send_rows(const __grid_constant__ Handover h) {
+    take_turn();
+    const ExactInputs &normed = h.buffers.normed;
+    for (int i = threadIdx.x * 4; i < normed.width; i += HANDOVER_THREADS * 4)
+        h.send_to_cpu(h.buffers.cpu_rows + blockIdx.x * h.routes.n_slots, i,
+                      load_4(normed.values + (size_t)blockIdx.x * normed.width + i));
+}
+
+/* The link can go on to the next layer and the CPU cannot, so the CPU's share is made to end later,
+ * by the time that this many experts take to send. */
+constexpr int LINK_LEAD = 3;
 
 class SplitPrefill {
     Device &device;
@@ -39,17 +52,21 @@ class SplitPrefill {
     PairLists lists;
     const int n_experts, n_pairs;
 
-    int32_t rows[MAX_EXPERTS] = {}; /* that chose each expert */
-    division absent;                /* but for those that were sent ahead */
-    int n_ahead = 0;                /* of the next layer's experts */
+    int32_t rows[MAX_EXPERTS] = {}; /* How many rows chose each expert. */
+    division absent;                /* The absent experts that were not sent ahead. */
+    int n_ahead = 0;                /* How many of the next layer's experts to send. */
 
-    int32_t next_place[MAX_EXPERTS]; /* in the card's list; -1 for the CPU's experts */
-    std::vector<PairRange> ranges;   /* of the resident experts, and then of each transfer */
+    int32_t next_place[MAX_EXPERTS]; /* In the card's list, or -1 for the CPU's experts. */
+    std::vector<PairRange> ranges;   /* The resident experts' range, and then each transfer's. */
 
+    /* The card goes on to the norm and the shared expert, which need no plan. */
     void read_routes() {
         const routing &from = o.experts.routes, &to = split.host_routes;
         device.copy(&device, to.experts, from.experts, n_pairs * sizeof *to.experts);
-        device.note(cudaStreamSynchronize(device.stream));
+        device.note(cudaEventRecord(split.progress, device.stream));
+        device.launch(take_rows, o.n_rows, HANDOVER_THREADS, 0, handover);
+        launch_shared_expert(device, o);
+        device.note(cudaEventSynchronize(split.progress));
         if (device.fault != cudaSuccess)
             std::fill_n(to.experts, n_pairs, NO_EXPERT);
         split_note(&split.shared, &layer, &to, o.n_rows);
@@ -66,7 +83,7 @@ class SplitPrefill {
         division_make(&absent, unplaced, n_experts, 0, most_rows, split.shared.pace);
         plan_ahead();
 
-        int n_on_the_way = 0;
+        int n_on_the_way = MAX(MIN(n_ahead, LINK_LEAD), 0);
         for (int i = 0; i < transfers.count(); i++) {
             n_on_the_way += transfers.has_arrived(i) ? 0 : transfers[i].n_experts;
             for (int j = 0; j < transfers[i].n_experts; j++)
@@ -76,31 +93,31 @@ class SplitPrefill {
         std::sort(absent.experts + absent.n_computed, absent.experts + absent.n_experts);
     }
 
-    /* Takes the next layer to be like this one, and leaves twice the CPU's share to be divided by
+    /* Takes the next layer to be like this one, and leaves part of the link's share to be chosen by
      * its real routes. A guess pays only if most experts find rows, and never if it costs a read
      * of the disk. */
     void plan_ahead() {
         int n_unused = 0;
         for (int e = 0; e < n_experts; e++)
             n_unused += residency_lacks(&layer.residents, e) && rows[e] == 0;
-        if (!split.shared.fixed && !split.shared.pager)
-            n_ahead = absent.n_experts - 2 * absent.n_computed - n_unused;
+        if (!split.shared.fixed && !split.shared.pager && next_layer())
+            n_ahead = MAX(absent.n_experts - 2 * absent.n_computed,
+                          (absent.n_experts - absent.n_computed) / 2) -
+                      n_unused;
     }
 
     /* Lists the items of experts whose planes lie together. */
     void add_range(const int32_t *experts, int count, const plane_table *planes) {
-        const int capacity = item_capacity(device);
         PairRange range = {lists.n_items, 0,
                            ranges.empty() ? 0 : ranges.back().first + ranges.back().count};
         for (int i = 0; i < count; i++) {
             const int expert = experts[i], n = rows[expert];
-            const int each = n ? ROUND_UP(CEIL_DIV(n, CEIL_DIV(n, capacity)), 32) : 0;
             next_place[expert] = range.first + range.count;
-            for (int done = 0; done < n; done += each)
+            for (int done = 0; done < n; done += MOST_ITEM_PAIRS)
                 lists.items[lists.n_items++] = {planes ? planes->of[expert] : i,
-                                                next_place[expert] + done, MIN(each, n - done)};
+                                                next_place[expert] + done,
+                                                MIN(MOST_ITEM_PAIRS, n - done)};
             range.count += n;
-            range.most_item_pairs = MAX(range.most_item_pairs, MIN(each, n));
         }
         range.n_items = lists.n_items - range.first_item;
         ranges.push_back(range);
@@ -130,7 +147,7 @@ class SplitPrefill {
     }
 
     void compute_on_cpu() {
-        if (cudaEventSynchronize(split.rows_sent) != cudaSuccess)
+        if (cudaEventSynchronize(split.progress) != cudaSuccess)
             return;
         const double start = clock_seconds();
         split_compute_pairs(&split.shared, &layer, PASS_PREFILL, split.cpu_x,
@@ -158,26 +175,33 @@ class SplitPrefill {
         return n_sent;
     }
 
+    /* Returns NULL unless the next split layer has as many rows. The last one may have few. */
     split_layer *next_layer() const {
         for (const op *later = &o + 1; later < device.end; later++)
             if (split_layer *found = split_layer_of(device, later))
-                return found;
+                return later->n_rows == o.n_rows ? found : nullptr;
         return nullptr;
     }
 
+    /* Transfers are multiplied on a stream of their own, so that each frees its landing place at
+     * once, and the resident experts fill the card around these small launches. */
     void multiply_on_card() {
         int n_placed = absent.n_computed;
         const auto fill_ring = [&] {
             n_placed += send(&layer, absent.experts + n_placed, absent.n_experts - n_placed);
         };
         fill_ring();
-        launch_shared_expert(device, o);
         multiply(o.experts.routed, ranges[0]);
+        std::swap(device.stream, split.side_stream);
+        device.note(cudaStreamWaitEvent(device.stream, split.progress, 0));
         for (size_t i = 1; i < ranges.size(); i++) {
             multiply(transfers.await_first(), ranges[i]);
             transfers.drop();
             fill_ring();
         }
+        device.note(cudaEventRecord(split.side_done, device.stream));
+        std::swap(device.stream, split.side_stream);
+        device.note(cudaStreamWaitEvent(device.stream, split.side_done, 0));
         if (split_layer *next = n_ahead > 0 ? next_layer() : nullptr) {
             int32_t likely[N_TRANSFERS * MOST_TRANSFER_EXPERTS];
             const int most = MIN(n_ahead, N_TRANSFERS * transfers.sizes.transfer_experts);
@@ -199,13 +223,14 @@ class SplitPrefill {
         read_routes();
         divide();
         make_lists();
-        device.launch(take_rows, o.n_rows, HANDOVER_THREADS, 0, handover, lists);
-        if (absent.n_computed > 0) {
-            device.note(cudaEventRecord(split.rows_sent, device.stream));
+        device.launch(take_lists, CEIL_DIV(n_pairs, 128), 128, 0, handover.buffers, lists, n_pairs);
+        if (absent.n_computed > 0)
+            device.launch(send_rows, o.n_rows, HANDOVER_THREADS, 0, handover);
+        device.note(cudaEventRecord(split.progress, device.stream));
+        if (absent.n_computed > 0)
             split.side_by_side([&] { compute_on_cpu(); }, [&] { multiply_on_card(); });
-        } else {
+        else
             multiply_on_card();
-        }
         launch_pair_sums(device, handover, o.n_rows);
     }
 };

@@ -46,6 +46,32 @@ int n_neighbours(const Transfer &transfer, int first) {
     return end - first;
 }
 
+/* A transfer's copies. As one batch they follow each other without gaps, which makes the link a
+ * tenth faster. */
+struct Copies {
+    void *targets[3 * MOST_TRANSFER_EXPERTS];
+    const void *sources[3 * MOST_TRANSFER_EXPERTS];
+    size_t sizes[3 * MOST_TRANSFER_EXPERTS], count = 0;
+
+    void add(void *to, const void *from, size_t bytes) {
+        targets[count] = to, sources[count] = from, sizes[count++] = bytes;
+    }
+    void start(Device &device, cudaStream_t stream) const {
+#if CUDART_VERSION >= 13000
+        cudaMemcpyAttributes attributes = {};
+        attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+        attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
+        size_t first = 0;
+        device.note(
+            cudaMemcpyBatchAsync(targets, sources, sizes, count, &attributes, &first, 1, stream));
+#else
+        for (size_t i = 0; i < count; i++)
+            device.note(
+                cudaMemcpyAsync(targets[i], sources[i], sizes[i], cudaMemcpyDefault, stream));
+#endif
+    }
+};
+
 } // namespace
 
 TransferSizes::TransferSizes(const expert_split &split) {
@@ -145,14 +171,16 @@ void TransferQueue::send(const Transfer &transfer) {
     }
     device.note(cudaStreamWaitEvent(stream, p.unloaded, 0));
     device.note(cudaEventRecord(p.left, stream));
-    for (int i = 0, n_planes; i < transfer.n_experts; i += n_planes) {
-        n_planes = direct ? n_neighbours(transfer, i) : transfer.n_experts;
-        for (const auto part : PARTS)
-            device.note(cudaMemcpyAsync(
-                plane_of(landed.*part, i),
-                direct ? plane_of(host.*part, transfer.experts[i]) : plane_of(staged.*part, i),
-                n_planes * (landed.*part).plane_bytes, cudaMemcpyHostToDevice, stream));
-    }
+    Copies copies;
+    for (const auto part : PARTS)
+        for (int i = 0, n_planes; i < transfer.n_experts; i += n_planes) {
+            n_planes = direct ? n_neighbours(transfer, i) : transfer.n_experts;
+            copies.add(plane_of(landed.*part, i),
+                       direct ? plane_of(host.*part, transfer.experts[i])
+                              : plane_of(staged.*part, i),
+                       n_planes * (landed.*part).plane_bytes);
+        }
+    copies.start(device, stream);
     device.note(cudaEventRecord(p.arrived, stream));
     p.untimed_bytes = transfer.n_experts * split_expert_bytes(transfer.layer);
 }

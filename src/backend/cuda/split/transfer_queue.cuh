@@ -16,14 +16,14 @@ struct Transfer {
     split_layer *layer;
     int n_experts;
     int32_t experts[MOST_TRANSFER_EXPERTS];
-    bool stays; /* they replace resident experts; else they serve one pass */
+    bool stays; /* They replace resident experts. Otherwise they serve one pass. */
     int32_t replaced[MOST_TRANSFER_EXPERTS];
 };
 
-/* What suits the experts of every layer. */
+/* The size of a transfer, chosen for the layer with the largest experts. */
 struct TransferSizes {
     int transfer_experts = MOST_TRANSFER_EXPERTS;
-    size_t landing_bytes = 0; /* of a transfer */
+    size_t landing_bytes = 0;
 
     explicit TransferSizes(const expert_split &);
 };
@@ -33,7 +33,7 @@ class TransferQueue {
   public:
     const TransferSizes sizes;
 
-    /* With the host's memory pinned, and the card's. */
+    /* Takes its buffers from the host's pinned memory and from the card's. */
     TransferQueue(Device &, expert_split &, Scratch &on_host, Scratch &on_card);
     void open();
     void close();
@@ -58,10 +58,10 @@ class TransferQueue {
   private:
     struct Place {
         Transfer transfer;
-        uint8_t *staged, *landed; /* on the host, and on the card */
+        uint8_t *staged, *landed; /* The first is on the host, and the second on the card. */
         cudaEvent_t left, arrived, unloaded;
         double staging_seconds;
-        size_t untimed_bytes; /* of a trip that has not yet told its pace */
+        size_t untimed_bytes; /* The bytes sent, until the copy's time has been read. */
     };
 
     Device &device;
@@ -69,7 +69,7 @@ class TransferQueue {
     cudaStream_t stream = nullptr;
     Place places[N_TRANSFERS] = {};
     unsigned n_sent = 0, n_unloaded = 0;
-    size_t n_locked = 0; /* of the split's files */
+    size_t n_locked = 0; /* This many of the split's files are locked in memory. */
 
     const Place &place(int index) const {
         return places[(n_unloaded + index) % N_TRANSFERS];

@@ -17,14 +17,29 @@ struct WeightRun {
     HalfRun halves[2];
 };
 
+/* Two neighbouring runs are decoded together, since in most types they share bytes. */
+struct RunPair {
+    WeightRun runs[2];
+};
+
+struct RunShape {
+    bool has_halves; /* Each half of a run is scaled apart. */
+    bool has_minimums;
+    bool has_long_decoder; /* It is a grid, table or trellis type. */
+
+    bool equals(RunShape other) const {
+        return has_halves == other.has_halves && has_minimums == other.has_minimums &&
+               has_long_decoder == other.has_long_decoder;
+    }
+};
+
 /* A matrix whose planes are GGUF rows. */
-struct RowMatrix {
+struct RowMatrix : RunShape {
     const uint8_t *data;
     size_t plane_bytes;
     int row_bytes, n_in, n_out;
+    int run_bits; /* It is the average, rounded down. */
     tensor_type type;
-    bool has_halves; /* Each half of a run is scaled apart. */
-    bool has_minimums;
     uint8_t shift; /* as in table_format */
     const Codebook *codebook;
 
@@ -32,13 +47,15 @@ struct RowMatrix {
     explicit RowMatrix(const matrix &m)
         : data((const uint8_t *)m.data), plane_bytes(m.plane_bytes),
           row_bytes((int)quant_row_bytes(m.type, m.n_in)), n_in(m.n_in), n_out(m.n_out),
-          type(m.type),
-          has_halves(
-              is_among({TYPE_Q2_K, TYPE_Q3_K, TYPE_Q6_K, TYPE_IQ1_M, TYPE_IQ2_XS, TYPE_IQ2_S}) ||
-              table_format_of(type).scale_weights == 16),
-          has_minimums(is_among({TYPE_Q4_1, TYPE_Q5_1, TYPE_Q2_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_IQ1_S,
-                                 TYPE_IQ2_K, TYPE_IQ2_KS})),
-          shift(table_format_of(type).shift), codebook(codebook_of(type)) {}
+          run_bits(row_bytes * 8 / CEIL_DIV(n_in, 32)), type(m.type),
+          shift(table_format_of(type).shift), codebook(codebook_of(type)) {
+        has_halves =
+            is_among({TYPE_Q2_K, TYPE_Q3_K, TYPE_Q6_K, TYPE_IQ1_M, TYPE_IQ2_XS, TYPE_IQ2_S}) ||
+            table_format_of(type).scale_weights == 16;
+        has_minimums = is_among({TYPE_Q4_1, TYPE_Q5_1, TYPE_Q2_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_IQ1_S,
+                                 TYPE_IQ2_K, TYPE_IQ2_KS});
+        has_long_decoder = has_grid(type) || type >= TYPE_NVFP4;
+    }
 
     bool is_among(std::initializer_list<tensor_type> types) const {
         return std::find(types.begin(), types.end(), type) != types.end();
@@ -146,17 +163,24 @@ DEVICE HalfRun half_of(const block_q3_k &b, int k, int h, const Codebook *) {
                  fields(load_bytes(b.qh + 16 * h), k, 1, 2), 4),
             half_to_float(b.d) * ((int)scale(b, 2 * k + h) - 32), 0};
 }
-/* Blocks of Q4_K and Q5_K are aligned to 16 bytes. */
+/* The scale and the minimum of a run of Q4_K or Q5_K, whose blocks are aligned to 16 bytes. */
+DEVICE float2 scale_and_minimum_of(const void *block, int k) {
+    const uint4 head = *(const uint4 *)block;
+    const auto six_bits = [&](uint32_t word, uint32_t nibbles) {
+        const uint32_t all = k < 4 ? word : blend_bits(nibbles, word >> 2, 15 * ONES);
+        return (float)bits(all, k % 4 * 8, 6);
+    };
+    const float2 units = halves_to_floats(head.x);
+    return {units.x * six_bits(head.y, head.w), units.y * six_bits(head.z, head.w >> 4)};
+}
 DEVICE HalfRun half_of(const block_q4_k &b, int k, int h, const Codebook *) {
-    const uint32_t both = scale_and_minimum(b, k);
-    return {fields(((const uint4 *)b.qs)[k / 2 * 2 + h], k % 2 * 4, 4),
-            half_to_float(b.d) * (both & 63), half_to_float(b.dmin) * (both >> 16)};
+    const float2 both = scale_and_minimum_of(&b, k);
+    return {fields(((const uint4 *)b.qs)[k / 2 * 2 + h], k % 2 * 4, 4), both.x, both.y};
 }
 DEVICE HalfRun half_of(const block_q5_k &b, int k, int h, const Codebook *) {
-    const uint32_t both = scale_and_minimum(b, k);
+    const float2 both = scale_and_minimum_of(&b, k);
     return five_bit_half(fields(((const uint4 *)b.qs)[k / 2 * 2 + h], k % 2 * 4, 4),
-                         fields(((const uint4 *)b.qh)[h], k, 1, 4),
-                         half_to_float(b.d) * (both & 63), half_to_float(b.dmin) * (both >> 16));
+                         fields(((const uint4 *)b.qh)[h], k, 1, 4), both.x, both.y);
 }
 DEVICE HalfRun half_of(const block_q6_k &b, int k, int h, const Codebook *) {
     return {join(fields(load_bytes(b.ql + k / 4 * 64 + k % 2 * 32 + 16 * h), k / 2 % 2 * 4, 4),
@@ -165,10 +189,15 @@ DEVICE HalfRun half_of(const block_q6_k &b, int k, int h, const Codebook *) {
 }
 
 template <class Block>
-DEVICE WeightRun run_of(const uint8_t *row, int index, const Codebook *book) {
+DEVICE RunPair pair_of(const Block *row, int pair, int n_runs, const Codebook *book) {
     constexpr unsigned N_RUNS = BLOCK_WEIGHTS<Block> / 32;
-    const Block &b = ((const Block *)row)[index / N_RUNS];
-    return {half_of(b, index % N_RUNS, 0, book), half_of(b, index % N_RUNS, 1, book)};
+    const auto run = [&](const Block &b, int k) {
+        return WeightRun{half_of(b, k, 0, book), half_of(b, k, 1, book)};
+    };
+    if (N_RUNS == 1)
+        return {run(row[2 * pair], 0), run(row[min(2 * pair + 1, n_runs - 1)], 0)};
+    const Block &b = row[2U * pair / N_RUNS];
+    return {run(b, 2U * pair % N_RUNS), run(b, 2U * pair % N_RUNS | 1)};
 }
 
 /* These give half `index` of a row. In a codebook's entries, IQ1's shifted levels start at 4. */
@@ -220,31 +249,45 @@ DEVICE HalfRun trellis_half(const RowMatrix &m, const uint8_t *row, int index) {
             sub.d * sub.scale, 0};
 }
 
+DEVICE RunPair long_pair(const RowMatrix &m, const uint8_t *row, int pair) {
+    RunPair all = {};
+#pragma unroll 1
+    for (int i = 4 * pair; i < 4 * pair + 4; i++) {
+        const int half = min(i, m.n_in / 16 - 1);
+        all = {all.runs[0].halves[1], all.runs[1].halves[0], all.runs[1].halves[1],
+               has_grid(m.type)          ? grid_half(m, row, half)
+               : is_trellis_type(m.type) ? trellis_half(m, row, half)
+                                         : table_half(m, row, half)};
+    }
+    return all;
+}
+
 } // namespace runs
 
-/* Run `index` of a row. Minimums mean nothing unless the matrix has them. */
-DEVICE WeightRun decode_run(const RowMatrix &m, const uint8_t *row, int index) {
+/* Returns runs 2 * pair and 2 * pair + 1 of a row, of which the second may be past its end. Their
+ * minimums mean nothing unless the matrix has them. `shape` is the matrix's own; where it is a
+ * constant, only the decoders of that shape are compiled. */
+DEVICE RunPair decode_runs(const RowMatrix &m, RunShape shape, const uint8_t *row, int pair) {
+    const auto of = [&](const auto *blocks) {
+        return runs::pair_of(blocks, pair, m.n_in / 32, m.codebook);
+    };
+    if (shape.has_long_decoder)
+        return runs::long_pair(m, row, pair);
+    if (shape.has_halves)
+        return shape.has_minimums    ? of((const block_q2_k *)row)
+               : m.type == TYPE_Q3_K ? of((const block_q3_k *)row)
+                                     : of((const block_q6_k *)row);
+    if (shape.has_minimums)
+        return m.type == TYPE_Q4_K   ? of((const block_q4_k *)row)
+               : m.type == TYPE_Q5_K ? of((const block_q5_k *)row)
+               : m.type == TYPE_Q4_1 ? of((const block_q4_1 *)row)
+                                     : of((const block_q5_1 *)row);
     switch (m.type) {
-    case TYPE_Q8_0: return runs::run_of<block_q8_0>(row, index, m.codebook);
-    case TYPE_Q4_0: return runs::run_of<block_q4_0>(row, index, m.codebook);
-    case TYPE_Q4_1: return runs::run_of<block_q4_1>(row, index, m.codebook);
-    case TYPE_Q5_0: return runs::run_of<block_q5_0>(row, index, m.codebook);
-    case TYPE_Q5_1: return runs::run_of<block_q5_1>(row, index, m.codebook);
-    case TYPE_IQ4_NL: return runs::run_of<block_iq4_nl>(row, index, m.codebook);
-    case TYPE_MXFP4: return runs::run_of<block_mxfp4>(row, index, m.codebook);
-    case TYPE_IQ4_XS: return runs::run_of<block_iq4_xs>(row, index, m.codebook);
-    case TYPE_Q2_K: return runs::run_of<block_q2_k>(row, index, m.codebook);
-    case TYPE_Q3_K: return runs::run_of<block_q3_k>(row, index, m.codebook);
-    case TYPE_Q4_K: return runs::run_of<block_q4_k>(row, index, m.codebook);
-    case TYPE_Q5_K: return runs::run_of<block_q5_k>(row, index, m.codebook);
-    case TYPE_Q6_K: return runs::run_of<block_q6_k>(row, index, m.codebook);
-    default: break;
+    case TYPE_Q8_0: return of((const block_q8_0 *)row);
+    case TYPE_Q4_0: return of((const block_q4_0 *)row);
+    case TYPE_Q5_0: return of((const block_q5_0 *)row);
+    case TYPE_IQ4_NL: return of((const block_iq4_nl *)row);
+    case TYPE_MXFP4: return of((const block_mxfp4 *)row);
+    default: return of((const block_iq4_xs *)row);
     }
-    WeightRun run = {};
-#pragma unroll 1
-    for (int half = 2 * index; half < 2 * index + 2; half++)
-        run = {run.halves[1], has_grid(m.type)          ? runs::grid_half(m, row, half)
-                              : is_trellis_type(m.type) ? runs::trellis_half(m, row, half)
-                                                        : runs::table_half(m, row, half)};
-    return run;
 }
