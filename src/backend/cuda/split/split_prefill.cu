@@ -62,7 +62,8 @@ class SplitPrefill {
     /* The card goes on to the norm and the shared expert, which need no plan. */
     void read_routes() {
         const routing &from = o.experts.routes, &to = split.host_routes;
-        device.copy(&device, to.experts, from.experts, n_pairs * sizeof *to.experts);
+        device.note(cudaMemcpyAsync(to.experts, from.experts, n_pairs * sizeof *to.experts,
+                                    cudaMemcpyDefault, device.stream));
         device.note(cudaEventRecord(split.progress, device.stream));
         device.launch(take_rows, o.n_rows, HANDOVER_THREADS, 0, handover);
         launch_shared_expert(device, o);

@@ -196,11 +196,11 @@ void TransferQueue::unload_residents() {
     const ffn landed = await_first();
     for (int i = 0; i < transfer.n_experts; i++) {
         residency_swap(&residents, {transfer.experts[i], transfer.replaced[i]});
+        const int plane = residents.planes.of[transfer.experts[i]];
         for (const auto part : PARTS)
-            device.copy(
-                &device,
-                plane_of(transfer.layer->held->*part, residents.planes.of[transfer.experts[i]]),
-                plane_of(landed.*part, i), (landed.*part).plane_bytes);
+            device.note(cudaMemcpyAsync(plane_of(transfer.layer->held->*part, plane),
+                                        plane_of(landed.*part, i), (landed.*part).plane_bytes,
+                                        cudaMemcpyDefault, device.stream));
     }
     split.counts.n_swaps += transfer.n_experts;
     drop();
