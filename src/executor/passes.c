@@ -151,14 +151,20 @@ static int32_t first_output(const segment *seg) {
     return seg->outputs == OUTPUT_ALL ? 0 : seg->n_rows - 1;
 }
 
+/* A GPU runs a few rows hardly faster than a chunk, unless the chunk needs experts from the host.
+ * A row's bits must not depend on its chunk either. They do not with latent attention on a back
+ * end that mixes passes. */
+static bool skips_unread_rows(const worker *self) {
+    return self->backend->host_memory ||
+           (self->placement.split.layers && self->backend->mixes_passes &&
+            self->placement.model->config.n_groups == 0);
+}
+
 /* The prefill rows before the first one whose result is read. The MTP block and observers of
- * operations read them all. A GPU runs a few rows hardly faster than a chunk, unless the chunk
- * needs experts from the host; and its grouped-query attention would round them differently. */
+ * operations read them all. */
 static int32_t count_unread_rows(const worker *self, const batch *current) {
     const observer *watcher = &self->programs.observer;
-    const bool pays = self->backend->host_memory ||
-                      (self->placement.split.layers && self->placement.model->config.n_groups == 0);
-    if (self->plan.mtp || watcher->before || watcher->after || !pays)
+    if (self->plan.mtp || watcher->before || watcher->after || !skips_unread_rows(self))
         return 0;
     int32_t n_unread = current->n_rows[PASS_PREFILL];
     FOR_SEGMENTS (seg, current, PASS_PREFILL) {

@@ -21,7 +21,7 @@ typedef struct {
     op on_cpu[2]; /* The CPU's operation for each pass, without rows and routes. */
 } split_layer;
 
-/* These count from the load on. A use is a pair of a row and one of its experts, in a split layer. */
+/* Counts since the load. A use is a pair of a row and one of its experts, in a split layer. */
 typedef struct {
     uint64_t n_uses, n_absent_uses;
     uint64_t n_computed_uses; /* The CPU computed these. The other absent experts were sent. */
