@@ -2,7 +2,8 @@
  * CPU's order of rounding, and the writing of their results. */
 #pragma once
 
-#include "backend/cuda/split/exact_experts.cuh"
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/split/exact_inputs.cuh"
 #include "backend/cuda/split/weight_runs.cuh"
 
 /* A panel is 32 consecutive rows of a matrix, whose outputs make one run. Kernels multiply two

@@ -22,10 +22,10 @@ struct Handover {
           buffers(device.split->buffers(device)), cpu_x(device.split->cpu_x),
           states(request_states), abandoned(device.split->abandoned) {}
 
-    /* A block normalises its row of x. It calls `send` with each column and the four values there,
-     * and then `sent`, before it rounds the row for the card's experts. */
-    template <class Send, class Sent>
-    DEVICE void take_row(Send send, Sent sent) const {
+    /* A block normalises its row of x. It calls `each` with each column and the four values there,
+     * and then `done`, before it rounds the row for the card's experts. */
+    template <class Each, class Done>
+    DEVICE void take_row(Each each, Done done) const {
         const int width = buffers.normed.width;
         const float *row = x + (size_t)blockIdx.x * width;
         const float factor = block_norm_factor(norm, row, width);
@@ -34,8 +34,8 @@ struct Handover {
                                : load_4(row + i);
         };
         for (int i = threadIdx.x * 4; i < width; i += HANDOVER_THREADS * 4)
-            send(i, normed(i));
-        sent();
+            each(i, normed(i));
+        done();
         for (int i = threadIdx.x * 4; i < ROUND_UP(width, 128); i += HANDOVER_THREADS * 4)
             buffers.normed.store(blockIdx.x, i, normed(min(i, width - 4)));
     }
