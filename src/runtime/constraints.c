@@ -109,20 +109,21 @@ static gloam_status compile_answer(term *answer, constraints *self, gloam_error 
 static gloam_status open_reasoning(transcript *text, token_list *prompt, gloam_error *error) {
     if (text->reply.part != REPLY_OPENING)
         return GLOAM_OK;
-    const bool reasons = chat_format_rules(text->format)->no_reasoning != NULL;
+    const format_rules *rules = chat_format_rules(text->format);
+    const bool reasons = rules->no_reasoning != NULL;
     text->reply.part = reasons ? REPLY_REASONING : REPLY_ANSWER;
     text->reply.after_tag = reasons;
     if (!reasons)
         return GLOAM_OK;
-    const char *opening = text->format == CHAT_QWEN3 ? "<think>\n" : "\n<think>";
+    const char *opening = rules->own_thinking ? rules->own_thinking : rules->open_thinking;
     return tokenizer_encode(prompt, text->reply.tokenizer, view_of(opening), error);
 }
 
 /* The newlines that the format has between </think> and the answer. */
 static text_view layout_before_answer(const transcript *text) {
-    if (text->reply.part == REPLY_ANSWER && !text->reply.after_tag)
-        return view_of("");
-    return view_of(text->format == CHAT_QWEN3 ? "\n\n" : text->format == CHAT_GLM_4_5 ? "\n" : "");
+    const char *layout = chat_format_rules(text->format)->before_answer;
+    const bool is_past = text->reply.part == REPLY_ANSWER && !text->reply.after_tag;
+    return view_of(layout && !is_past ? layout : "");
 }
 
 static gloam_status start_grammar(constraints *self, transcript *text, token_list *prompt,

@@ -29,9 +29,8 @@ gloam_status command_render(const options *args, gloam_error *error) {
     json_t *request = NULL;
     /* Only a chat completion's body has the form that the model's template reads. */
     conversation chat = {.follows_template = api == &chat_protocol};
-    /* Only GLM-5.3's format shows images. */
     const image_list unread = {0};
-    chat.images = format == CHAT_GLM_5_3 ? &unread : NULL;
+    chat.images = chat_format_rules(format)->shows_images ? &unread : NULL;
     chat_prompt prompt = {0};
     gloam_status status = read_request(&request, api->rules, error);
     if (status == GLOAM_OK && !chat.images)
@@ -74,8 +73,8 @@ static gloam_status parse_output(transcript *parsed, const json_t *input, chat_f
         return FAIL(error, GLOAM_ERROR_INPUT, "the input needs the model's text as \"output\"");
     const bool turn_ended = !member_is(input, "stopped_by", "max_tokens");
     parsed->tools = json_object_get(input, "tools");
-    const char *opening =
-        format >= CHAT_CHATML || format == CHAT_GLM_4_5 ? "<|assistant|>" : "<think>";
+    const char *thinking = chat_format_rules(format)->open_thinking;
+    const char *opening = thinking && *thinking ? thinking : "<|assistant|>";
     transcript_start(parsed, NULL, format, prompt ? view_of_json(prompt) : view_of(opening));
     TRY(transcript_add(parsed, view_of_json(output), error));
     TRY(transcript_finish(parsed, turn_ended, error));

@@ -9,7 +9,8 @@
 
 static const format_rules formats[CHAT_FORMAT_COUNT] = {
     [CHAT_GLM_4_5] = {"glm-4.5", "\n", "", "\n<think></think>", .always_clears = true,
-                      .says_no_think = true, .strips_reasoning = true},
+                      .own_thinking = "\n<think>", .before_answer = "\n", .says_no_think = true,
+                      .strips_reasoning = true},
     [CHAT_GLM_4_7] = {"glm-4.7", "", "<think>", "</think>", .strips_reasoning = true},
     [CHAT_GLM_5_1] = {"glm-5.1", "", "<think>", "</think>", .fills_reasoning = true,
                       .bare_tools = true},
@@ -20,13 +21,14 @@ static const format_rules formats[CHAT_FORMAT_COUNT] = {
                       "<think>",
                       "<think></think>",
                       {"Max", "High", "Low"},
+                      .shows_images = true,
                       .always_thinks = true,
                       .keeps_by_default = true,
                       .sorts_results = true,
                       .bare_tools = true},
     [CHAT_CHATML] = {"chatml", CHATML_TAGS},
     [CHAT_QWEN3] = {"qwen3", CHATML_TAGS, .no_reasoning = "<think>\n\n</think>\n\n",
-                    .always_clears = true},
+                    .own_thinking = "<think>\n", .before_answer = "\n\n", .always_clears = true},
     [CHAT_SMOLLM] = {"smollm", CHATML_TAGS,
                      .default_system =
                          "You are a helpful AI assistant named SmolLM, trained by Hugging Face"},

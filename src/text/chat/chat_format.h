@@ -27,14 +27,17 @@ typedef struct {
     const char *open_thinking; /* After the last <|assistant|>. */
     const char *no_reasoning;  /* In place of a turn's reasoning. */
     const char *efforts[3];    /* By reasoning_effort, if the format has a line for it. */
-    bool always_clears;        /* The template cannot keep earlier turns' reasoning. */
-    bool always_thinks;        /* The template cannot turn reasoning off. */
-    bool keeps_by_default;     /* clear_thinking is off unless it is asked for. */
-    bool says_no_think;        /* Users' messages end with /nothink when thinking is off. */
-    bool strips_reasoning;     /* Reasoning is trimmed, and empty reasoning counts as none. */
-    bool fills_reasoning;      /* Some messages without reasoning are given an empty one. */
-    bool bare_tools;           /* The template prints a tool's function alone, and can defer it. */
-    bool sorts_results; /* Results follow the order of their calls, even if some are missing. */
+    const char *own_thinking;  /* What opens the reasoning, if the model writes that itself. */
+    const char *before_answer; /* What follows </think>, or NULL for nothing. */
+    bool shows_images;
+    bool always_clears;    /* The template cannot keep earlier turns' reasoning. */
+    bool always_thinks;    /* The template cannot turn reasoning off. */
+    bool keeps_by_default; /* clear_thinking is off unless it is asked for. */
+    bool says_no_think;    /* Users' messages end with /nothink when thinking is off. */
+    bool strips_reasoning; /* Reasoning is trimmed, and empty reasoning counts as none. */
+    bool fills_reasoning;  /* Some messages without reasoning are given an empty one. */
+    bool bare_tools;       /* The template prints a tool's function alone, and can defer it. */
+    bool sorts_results;    /* Results follow the order of their calls, even if some are missing. */
     bool lacks_tools;
     const char *default_system; /* ChatML's first message unless one is given, for strftime. */
     const char *role_start, *role_end, *turn_end; /* ChatML's tags. */
