@@ -190,8 +190,8 @@ struct Loader {
 };
 
 /* Two lanes trade pairs of columns, so that each store fills whole sectors. */
-DEVICE void write_mixes(const AbsorbedAttention &a, int tile, const float (&sums)[OWN_COLUMNS / 2],
-                        float2 shares) {
+[[maybe_unused]] DEVICE void write_mixes(const AbsorbedAttention &a, int tile,
+                                         const float (&sums)[OWN_COLUMNS / 2], float2 shares) {
     const QueryRange queries(a, WGMMA_QUERIES, tile);
     const bool is_odd = lane_index() % 2;
     const int column = warp_index() / 4 * OWN_COLUMNS + is_odd * 8 + lane_index() % 4 / 2 * 4;
