@@ -150,6 +150,25 @@ static void the_default_placement_changes_no_bit(void **state) {
     test_free(experts);
 }
 
+static void the_last_layer_takes_only_the_rows_that_are_read(void **state) {
+    enum { N_ROWS = 2 };
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.n_absent_experts = 8});
+    float *all = rig_logits(self, self->sequence, self->text, N_ROWS, PASS_PREFILL);
+    const uint64_t n_uses = engine_split_counts(self->engine).n_uses;
+    sequence_truncate(self->sequence, 0);
+    float last[TINY_VOCABULARY];
+    const segment prompt = {self->sequence, self->text,  N_ROWS,
+                            PASS_PREFILL,   OUTPUT_LAST, .logits = last};
+    gloam_error error;
+    assert_ok(engine_step(self->engine, &prompt, 1, &error), &error);
+    assert_memory_equal(last, all + (size_t)(N_ROWS - 1) * TINY_VOCABULARY, sizeof last);
+    assert_int_equal(engine_split_counts(self->engine).n_uses - n_uses,
+                     n_uses -
+                         (uint64_t)(N_ROWS - 1) * engine_plan_of(self->engine)->n_experts_used);
+    free(all);
+}
+
 static engine_plan plan_with(rig *self, engine_options options) {
     gloam_error error;
     rig_stop(self);
@@ -242,6 +261,7 @@ int main(void) {
         ON(a_fixed_placement_repeats_its_bits, "cuda", RANDOM_GLM),
         ON(the_default_placement_changes_no_bit, "cuda", RANDOM_GLM),
         ON(drafts_do_not_change_a_fixed_placement_or_its_text, "cuda", RANDOM_GLM),
+        ON(the_last_layer_takes_only_the_rows_that_are_read, "cuda", TINY_DSA),
         ON(a_cap_keeps_as_many_experts_as_fit, "cuda", RANDOM_GLM),
         ON(a_default_context_gives_way_before_experts_do, "cuda", RANDOM_GLM),
         ON(what_outgrows_the_card_is_refused, "cuda", RANDOM_GLM),
