@@ -75,12 +75,15 @@ static void record_decode(prefill_budget *self, int32_t n_decoding, double secon
 }
 
 /* A short prompt's time is mostly that of any batch, which must not be charged to its rows. So the
- * estimate rises only after a prefill that took a while. */
-static void record_prefill(prefill_budget *self, double work, double seconds) {
+ * estimate rises only after a prefill that took a while, and a chunk that ran alone lowers it at
+ * once. */
+static void record_prefill(prefill_budget *self, double work, double seconds, bool is_alone) {
     const double measured = seconds / work;
     if (seconds > LEAST_STEPS * self->decode_seconds || measured < self->seconds_per_work ||
         self->seconds_per_work == 0)
         self->seconds_per_work = blend(self->seconds_per_work, measured, 0.5);
+    if (is_alone)
+        self->seconds_per_work = fmin(self->seconds_per_work, measured);
 }
 
 double budget_record(prefill_budget *self, int32_t n_decoding, double work, double seconds) {
@@ -92,7 +95,7 @@ double budget_record(prefill_budget *self, int32_t n_decoding, double work, doub
         self->n_mixed_batches++;
     }
     if (work > 0)
-        record_prefill(self, work, prefill_seconds);
+        record_prefill(self, work, prefill_seconds, n_decoding == 0);
     else if (n_decoding > 0)
         record_decode(self, n_decoding, seconds);
     self->debt_seconds =

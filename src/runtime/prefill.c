@@ -208,7 +208,10 @@ static double most_lone_work(const prefill_planner *self, const slot *prompt) {
         return INFINITY;
     if (self->is_on_host)
         return plan->chunk_rows;
-    return fmax(budget_work(&self->budget, prompt->sequence->started_length, self->usual_rows),
+    /* The first chunk is always whole, since short prompts before it make prefill seem slow. */
+    const int32_t first = prompt->sequence->started_length;
+    return fmax(fmax(budget_work(&self->budget, 0, plan->chunk_rows),
+                     budget_work(&self->budget, first, self->usual_rows)),
                 LONGEST_LONE_SECONDS / self->budget.seconds_per_work);
 }
 

@@ -412,6 +412,24 @@ static void only_a_burst_of_deep_prompts_gets_long_batches(void **state) {
     assert_int_equal(rows_beside(100, 1000, 9000, 20000, 1), 3 * 1024);
 }
 
+/* The times are an H100's, where the chat before took 20 ms for 128 rows. */
+static void a_long_prompt_after_a_short_one_gets_whole_chunks(void **state) {
+    (void)state;
+    const engine_plan plan = {.n_sequences = 8, .chunk_rows = 8192, .shares_chunks = true};
+    prefill_planner planner = {&plan, .usual_rows = 4096, .alignment = 1,
+                               .budget = {4915, .seconds_per_work = 0.02 / 128}, .n_prompts = 1};
+    runtime_request request = {.tokens.count = 30000};
+    for (sequence seq = {.length = -1}; seq.started_length < 30000;) {
+        slot prompt = {&seq, &request, .is_restored = true}, *prompts = &prompt;
+        planner.prompts = &prompts;
+        prefill_choose(&planner, NULL, 0);
+        assert_int_equal(prompt.chunk_rows, MIN(8192, 30000 - seq.started_length));
+        const double work = budget_work(&planner.budget, seq.started_length, prompt.chunk_rows);
+        budget_record(&planner.budget, 0, work, work * 11e-6);
+        seq.started_length += prompt.chunk_rows;
+    }
+}
+
 /* Simulates a machine, and returns the time of prefill in a pass once the budget has settled. */
 static double settled_pause(double decode_seconds, double fixed_seconds, double row_seconds,
                             int32_t depth) {
@@ -465,6 +483,7 @@ int main(void) {
         cmocka_unit_test(a_stalled_sampler_holds_up_nobody_and_changes_nothing),
         scratch_test(pages_that_are_saved_beside_batches_can_be_restored),
         cmocka_unit_test(only_a_burst_of_deep_prompts_gets_long_batches),
+        cmocka_unit_test(a_long_prompt_after_a_short_one_gets_whole_chunks),
         cmocka_unit_test(a_chunk_that_takes_too_long_is_paid_for_by_the_next_batches),
         cmocka_unit_test(prefill_is_sized_by_time_on_any_machine_and_at_any_depth),
     };
