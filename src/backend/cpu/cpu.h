@@ -45,13 +45,6 @@ static inline float *floats_of(thread_floats all, int thread) {
     return all.first + thread * all.stride;
 }
 
-/* Into the second-level cache. */
-static inline void prefetch_bytes(const void *data, size_t bytes) {
-    const uintptr_t end = (uintptr_t)data + bytes;
-    for (uintptr_t at = (uintptr_t)data / CACHE_LINE * CACHE_LINE; at < end; at += CACHE_LINE)
-        __builtin_prefetch((const void *)at, 0, 2);
-}
-
 /* Each of these plans the operation, and runs it if the context has memory. */
 #define DECLARE_OPERATION(KIND, name) void cpu_##name(cpu_context *, const op *);
 FOR_EACH_OP(DECLARE_OPERATION)

@@ -175,20 +175,14 @@ static const input_row *hidden_of(const expert_group *group) {
 static void down_and_sum(void *context, size_t task, size_t next, int thread) {
     const experts_args *args = context;
     const int32_t width = args->experts->width, first = (int32_t)task * PANEL;
-    const bool is_first = task == pool_range_start(args->cpu->pool, CEIL_DIV(width, PANEL), thread);
     float *x = args->experts->x + first, *tile = floats_of(args->tiles, thread);
     for (int32_t g = 0; g < args->n_groups; g++) {
         const expert_group *group = &args->groups[g];
-        for (int32_t r = 0; is_first && r < args->gates[g].n_rows; r++)
-            inputs_prefetch(hidden_of(group) + r, &group->network->down);
         panel down = down_panel(args, g, first);
-        if (g + 1 < args->n_groups) {
+        if (g + 1 < args->n_groups)
             down.next = down_panel(args, g + 1, first).data;
-        } else {
-            down.next = next == NO_TASK ? NULL : down_panel(args, 0, (int32_t)next * PANEL).data;
-            down.results = x;
-            down.result_stride_bytes = width * sizeof *x;
-        }
+        else if (next != NO_TASK)
+            down.next = down_panel(args, 0, (int32_t)next * PANEL).data;
         args->cpu->kernels->multiply(tile + (size_t)group->first_use * PANEL, &down,
                                      hidden_of(group), args->gates[g].n_rows);
     }

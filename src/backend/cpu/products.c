@@ -25,13 +25,6 @@ void inputs_set(const input_rows *inputs, const kernel_set *kernels, size_t row,
             kernels->quantize(inputs->rows[row].runs[order] + column / RUN, NULL, values, n, order);
 }
 
-void inputs_prefetch(const input_row *row, const matrix *weights) {
-    if (is_float_type(weights->type))
-        prefetch_bytes(row->values, weights->n_in * sizeof(float));
-    else
-        prefetch_bytes(row->runs[order_of(weights->type)], weights->n_in / RUN * sizeof(input_run));
-}
-
 typedef struct {
     const kernel_set *kernels;
     const input_rows *inputs;
@@ -44,9 +37,7 @@ static void prepare_row(void *context, size_t row, int thread) {
     const preparation *args = context;
     const int32_t width = (int32_t)args->inputs->width;
     const float *values = args->in + row * width;
-    prefetch_bytes(values, width * sizeof *values);
     if (args->norm.weight) {
-        prefetch_bytes(args->norm.weight, width * sizeof *values);
         args->kernels->normalize(floats_of(args->normed, thread), values, args->norm, width);
         values = floats_of(args->normed, thread);
     }
@@ -114,10 +105,6 @@ static void run_panel(void *context, size_t task, size_t next, int thread) {
     step.of = find_panel(&step.first, loop, task);
     if (next != NO_TASK)
         step.next = find_panel(&step.next_first, loop, next);
-    if (step.of->n_rows == 1 && task == pool_range_start(loop->pool, loop->n_tasks, thread))
-        inputs_prefetch(step.of->rows, step.of->weights);
-    if (step.next && step.next != step.of && step.next->n_rows == 1)
-        inputs_prefetch(step.next->rows, step.next->weights);
     loop->task(loop->context, &step);
 }
 

@@ -28,10 +28,6 @@ void inputs_set(const input_rows *, const kernel_set *, size_t row, size_t colum
 /* Plans the inputs and, if the context has memory, sets row r to norm(in[r]). */
 void inputs_prepare(input_rows *, cpu_context *, const float *in, rms_norm);
 
-/* Asks for all of a row at once. A kernel would wait for its lines one by one, as they come from
- * the caches of the cores that wrote them. */
-void inputs_prefetch(const input_row *, const matrix *weights);
-
 /* One plane of a matrix times some rows. */
 typedef struct {
     const matrix *weights;
