@@ -24,7 +24,7 @@ struct QueuingDevice : Device {
 
 struct Recording {
     cudaGraphExec_t graph;
-    size_t scratch_bytes; /* when that grows, the addresses in the graph are stale */
+    size_t scratch_bytes; /* Once the scratch memory grows, the graph's addresses are stale. */
     std::vector<Megakernel> megakernels;
 };
 
@@ -46,7 +46,7 @@ size_t free_bytes(backend *base) {
     constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, graphs and mailboxes */
     size_t n_free = 0, n_total = 0;
     if (base->most_allocation_bytes)
-        n_free = os_free_bytes(); /* the driver would count the page cache as used */
+        n_free = os_free_bytes(); /* The driver would count the page cache as used. */
     else
         device_of(base).note(cudaMemGetInfo(&n_free, &n_total));
     n_free = std::min(n_free, os_gpu_budget_bytes(device_of(base).luid));
@@ -153,8 +153,8 @@ void replay(Device &device, const program &p, cudaGraphExec_t graph) {
     run_with_split(device, p, [&] { device.note(cudaGraphLaunch(graph, device.stream)); });
 }
 
-/* As a graph, so that the times are the card's and not those of launching; but what a split prefill
- * launches depends on its routes. */
+/* It runs the program as a graph, so that the times are the card's and not those of launching. A
+ * split prefill cannot be recorded, since what it launches depends on its routes. */
 void run_timed(Device &device, const program &p, double *seconds) {
     std::vector<uint64_t> times(p.n_ops + 1);
     uint64_t *stamps = nullptr;

@@ -32,7 +32,7 @@ const char *grouped_unsupported(const backend *, const op *);
 size_t grouped_bytes(const backend *, const op *);
 
 void run_route(backend *, const op *);
-/* The shared expert runs beside the router, so in decode `experts` leaves these their place. */
+/* The kernels of `experts` read these in decode, so it keeps their place in the scratch memory. */
 struct RouterScores {
     float *values;
 
@@ -46,7 +46,7 @@ void run_experts(Device &, const op &, Cores, bool fused);
 bool experts_suit_strips(const Device &, const op &);
 void run_experts_by_strips(Device &, const op &);
 size_t experts_by_strips_bytes(const backend *, const op *);
-/* For a single row, the kernels of the `experts` that follows a `route` choose for themselves. */
+/* For few rows, the kernels of the `experts` that follows a `route` choose for themselves. */
 bool experts_will_choose(const Device &, const op *route);
 size_t experts_fused_bytes(const backend *, const op *);
 size_t experts_unfused_bytes(const backend *, const op *);

@@ -2,20 +2,21 @@
  * value_up. That last kernel merges a few splits as it reads them, and many get a launch between.
  */
 #include "backend/cuda/attention/merge.cuh"
+#include "backend/cuda/products/prefetch.cuh"
 #include "backend/cuda/products/product.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
 
-constexpr int MOST_STRIP_QUERIES = 640; /* beyond that, an H100 gains from two more launches */
+constexpr int MOST_STRIP_QUERIES = 640; /* Beyond that, an H100 gains from two more launches. */
 
-/* The grid is (groups of rows, blocks of strips, heads). Planes past the heads prepare rows. */
+/* The grid is (groups of rows, blocks of strips, heads). Blocks past the last head store the rows'
+ * latents and rotate their queries. */
 template <class Supply>
 STRIP_KERNEL(Supply)
 absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttention a,
        const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
        int n_heads) {
-
     const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     if (head >= n_heads) {
@@ -25,50 +26,72 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
         return job % 2 ? rotate_queries(o, a, first_row + job / 2, a.rank, take_turn)
                        : store_latent(o, a, first_row + job / 2, take_turn);
     }
-    StripBlock<Supply> block(layout, &key_up, blockIdx.y);
+    const auto place = [&](int row, int output) {
+        return a.query_at(first_row + row, head, output);
+    };
+    StripBlock<Supply> block(layout, &key_up, layout.n_tiles, blockIdx.y);
     block.fetch_weights(head);
+    auto inputs = block.inputs(n_rows, {}, [&](int row) {
+        return o.queries + ((first_row + row) * n_heads + head) * (key_up.n_in + o.rope.n_dims);
+    });
+    const auto result = block.first_result(n_rows, place);
+    const float scale = precomputed(o.scale * (float)M_LOG2E);
     take_turn();
-    const auto query = [&](int row) { return (first_row + row) * n_heads + head; };
-    block.stage(n_rows, {}, [&](int row, int column) {
-        return load_inputs(o.queries + query(row) * (key_up.n_in + o.rope.n_dims) + column);
-    });
-    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
-        *a.query_at(first_row + row, head, output) = half_from(*value * (o.scale * (float)M_LOG2E));
-    });
+
+    inputs.stage();
+    block.multiply(n_rows, {}, result, place,
+                   [&](Half *to, const float *value) { *to = half_from(*value * scale); });
 }
 
 /* A warp puts some of a query's merged values in order, each lane four of them. */
-DEVICE void merge_quad(float *merged, const DecodeAttention &a, int query, int quad, int n_splits) {
-    put_in_order(quad * 4, merge_few(a, query, quad * 4, n_splits > FEW_SPLITS ? 1 : n_splits),
+template <class Read = PlainRead>
+DEVICE void merge_quad(float *merged, const DecodeAttention &a, int query, int quad, int n_splits,
+                       Read reader = {}) {
+    put_in_order(quad * 4,
+                 merge_few(a, query, quad * 4, n_splits > FEW_SPLITS ? 1 : n_splits, reader),
                  [&](int column, float value) { merged[column] = value; });
 }
 
 template <class Supply>
 STRIP_KERNEL(Supply)
 expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weights value_up,
-       const __grid_constant__ StripLayout layout, float *out) {
-
+       const __grid_constant__ StripLayout layout, float *out,
+       const __grid_constant__ Prefetch later_weights) {
     const int first_row = blockIdx.x * layout.group_rows;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
-    StripBlock<Supply> block(layout, &value_up, blockIdx.y);
-    block.fetch_weights(blockIdx.z);
     const auto query = [&](int row) { return (first_row + row) * a.n_heads + blockIdx.z; };
-    /* A selection is ready too: absorb let the next kernel start only after its own wait. */
+    const auto place = [&](int row, int output) {
+        return out + query(row) * value_up.n_out + output;
+    };
+    /* A selection is ready: absorb let the next kernel start only after its own wait. */
     const int n_splits = a.splits_of(first_row + min(lane_index(), n_rows - 1));
-    take_turn();
-
     float *merged = (float *)(shared_memory() + layout.extra_at);
+    StripBlock<Supply> block(layout, &value_up, layout.n_tiles, blockIdx.y);
+    block.fetch_weights(blockIdx.z);
+    if (warp_index() == 0)
+        later_weights.start((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x);
+
+    /* The wait comes as late as it can: when the addresses of a thread's first loads are known. */
+    bool has_waited = false;
+    const auto reader = [&](auto use) {
+        if (!has_waited)
+            take_turn();
+        has_waited = true;
+        PlainRead()(use);
+    };
+    /* The last warps merge first, so that the others can meanwhile plan what follows. */
+    const int first_quad = (warp_count() - 1 - warp_index()) * 32 + lane_index();
 #pragma unroll 1
-    for (int at = threadIdx.x; at < n_rows * ROW_QUADS; at += blockDim.x) {
-        const int row = at / ROW_QUADS, n = __shfl_sync(ALL_LANES, n_splits, row);
-        merge_quad(merged + row * MOST_RANK, a, query(row), at % ROW_QUADS, n);
+    for (int at = first_quad; at < n_rows * ROW_QUADS; at += blockDim.x) {
+        const int row = (unsigned)at / ROW_QUADS, n = __shfl_sync(ALL_LANES, n_splits, row);
+        merge_quad(merged + row * MOST_RANK, a, query(row), (unsigned)at % ROW_QUADS, n, reader);
     }
+    auto inputs =
+        block.template inputs<true>(n_rows, {}, [&](int row) { return merged + row * MOST_RANK; });
+    const auto result = block.first_result(n_rows, place);
     __syncthreads();
-    block.stage(n_rows, {},
-                [&](int row, int column) { return load_4(merged + row * MOST_RANK + column); });
-    block.multiply(n_rows, {}, [&](int row, int output, const float *value) {
-        out[query(row) * value_up.n_out + output] = *value;
-    });
+    inputs.stage();
+    block.multiply(n_rows, {}, result, place, [](float *to, const float *value) { *to = *value; });
 }
 
 void launch_absorb(Device &device, const attend_op &what, const DecodeAttention &a) {
@@ -91,9 +114,10 @@ void launch_expand(Device &device, const attend_op &what, const DecodeAttention 
     work.n_planes = a.n_heads, work.may_hold = true;
     work.extra_row_bytes = MOST_RANK * sizeof(float);
     const StripLayout layout(device, work);
-    device.launch(layout.holds() ? expand<HeldTile> : expand<TileQueue>,
-                  dim3(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads),
-                  layout.n_threads, layout.shared_bytes, a, value_up, layout, what.out);
+    const dim3 grid(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads);
+    device.launch(layout.holds() ? expand<HeldTile> : expand<TileQueue>, grid, layout.n_threads,
+                  layout.shared_bytes, a, value_up, layout, what.out,
+                  Prefetch(device, grid.x * grid.y * grid.z));
 }
 
 /* ---- Many rows, whose per-head matrices are products of their own ---- */

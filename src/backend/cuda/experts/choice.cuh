@@ -1,4 +1,4 @@
-/* Choosing a row's experts from their scores. */
+/* Chooses a row's experts from their scores. */
 #pragma once
 
 #include "backend/cuda/operations.cuh"
@@ -7,6 +7,14 @@ DEVICE float score_of(const route_op &r, float product, float squares) {
     const float logit = product * norm_factor(r.norm, squares, r.width);
     return r.softmax ? logit : 1 / (1 + expf(-logit));
 }
+
+/* A reader, as PlainRead, that bypasses the L1 cache. */
+struct ReadFromL2 {
+    template <class Use>
+    DEVICE void operator()(Use use) const {
+        use([](const auto *from) { return __ldcg(from); });
+    }
+};
 
 /* One slot of a row. */
 struct Slot {
@@ -20,8 +28,8 @@ struct Slot {
     }
 };
 
-/* By a warp, whose lanes have the keys of experts lane, lane + 32, and so on. It takes out the
- * highest, or the first among equals, and gives its expert. */
+/* By a warp, whose lanes have the keys of experts lane, lane + 32, and so on. It removes the
+ * highest key, or the first among equals, and returns its expert. */
 template <int PER_LANE>
 DEVICE int take_best(uint32_t (&keys)[PER_LANE]) {
     uint32_t best = 0, where = 0;
@@ -36,8 +44,8 @@ DEVICE int take_best(uint32_t (&keys)[PER_LANE]) {
     return winner;
 }
 
-/* By a warp, whose lane i gets slot i. It calls wait() before it asks for score_at(k), that of
- * the lane's own expert 32 k + i. */
+/* By a warp, whose lane i gets slot i. It calls wait() before it calls score_at(k), which
+ * returns the score of expert 32 k + i. */
 template <int PER_LANE, class Wait, class Score>
 DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {
     const int lane = lane_index(), n_slots = r.routes.n_slots;
@@ -54,7 +62,7 @@ DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {
         keys[i] = e < r.n_experts ? sort_key(scores[i] + biases[i]) : 0;
         highest = fmaxf(highest, scores[i]);
     }
-    int own = 0; /* lane i ends up with slot i */
+    int own = 0;
     float score = 0;
 #pragma unroll 1
     for (int slot = 0; slot < n_slots; slot++) {
@@ -67,7 +75,7 @@ DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {
         if (lane == slot)
             own = winner, score = its_score;
     }
-    if (r.softmax) { /* then the scores so far are logits, which are in the same order */
+    if (r.softmax) { /* The scores so far are then logits, which rank alike. */
         highest = warp_reduce(highest, Larger());
 #pragma unroll
         for (const float logit : scores)
@@ -80,6 +88,3 @@ DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {
         return {NO_EXPERT, 0};
     return {own, r.scale * (r.normalize ? share : score)};
 }
-
-/* Among more, choosing again in each kernel takes longer than the launch that it saves. */
-constexpr int MOST_QUICKLY_CHOSEN = 64;

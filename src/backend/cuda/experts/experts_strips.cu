@@ -1,12 +1,14 @@
-/* `experts` for few rows: gate + up + SiLU, then down, then the weighted sum and the residual.
+/* `experts` for few rows, in three launches: gate, up and SiLU; down; the weighted sum and
+ * residual.
  *
  * A pair is a row and one of its slots, numbered row * n_slots + slot. The pairs that chose the
- * same expert form groups, each led by its first pair, so an expert is read once. A launch has
- * blocks of strips for each possible leader, and then for each group of the shared expert's. */
+ * same expert form a group, so that the expert is read once. A launch has blocks for every pair,
+ * and those of a group's first pair, its leader, do the work. */
 #include <string.h>
 
 #include "backend/cuda/clamp.cuh"
-#include "backend/cuda/experts/choice.cuh"
+#include "backend/cuda/experts/expert_outputs.cuh"
+#include "backend/cuda/experts/router_results.cuh"
 #include "backend/cuda/products/strip.cuh"
 #include "backend/cuda/split/split.cuh"
 
@@ -15,173 +17,234 @@ namespace {
 /* The routed experts, or the shared one, whose pairs are simply the rows. */
 struct Bank {
     Weights gate_and_up[2], down;
+    Divisor down_tiles;
     float *hidden;  /* [pairs, down.n_in] */
     float *outputs; /* [pairs, width] */
-    int n_slots;    /* 0: absent */
+    int n_slots;    /* It is 0 if there are no such experts. */
     float limit;
 };
 
 struct Experts {
+    StripLayout layout;
     float *x;
     rms_norm norm;
-    int width, n_rows;
+    int width, n_rows, n_pairs;
+    Divisor slots_per_row;
+    bool follows_router;  /* The router lets gate_up start only once x is ready. */
+    RouterResults router; /* Without keys, the routes have been stored already. */
+    route_op route;
     routing routes;
     Bank routed, shared;
-    StripLayout layout;
-    int n_routed_blocks, blocks_per_group; /* of the routed experts */
-    int shared_strips, n_shared_groups;    /* strips to a block */
-    bool follows_router;                   /* which lets this start only once x is ready */
-    const float *scores; /* if the router has left its one row's choice to these kernels */
-    route_op route;
 };
 
-/* By a warp, whose lane i gets slot i. It calls wait() before it needs the router's results. */
-template <class Wait>
-DEVICE Slot slot_of(const Experts &e, int row, Wait wait) {
-    if (e.scores)
-        return choose_among<MOST_QUICKLY_CHOSEN / 32>(
-            e.route, wait, [&](int k) { return __ldcg(e.scores + k * 32 + lane_index()); });
-    wait();
+/* By a warp, whose lane i gets the expert of a row's slot i, for the first n_slots. */
+DEVICE int choose_experts(const Experts &e, int row, int n_slots) {
+    if (!e.router.keys) {
+        await_earlier_kernels();
+        return __ldcg(e.routes.experts + row * e.routes.n_slots + min(lane_index(), n_slots - 1));
+    }
+    const int n_experts = e.route.n_experts;
+    return best_experts(e.router.keys + row * n_experts, n_experts, n_slots, await_earlier_kernels);
+}
+
+/* The expert of a pair, for the kernel after gate_up. All of gate_up's blocks have started. */
+DEVICE int chosen_expert(const Experts &e, int pair) {
+    if (!e.router.keys)
+        return __ldcg(e.routes.experts + pair);
+    uint32_t chosen;
+    do
+        chosen = load_live(e.router.chosen + pair);
+    while (chosen == RouterResults::NOT_CHOSEN);
+    return (int)chosen - 1;
+}
+
+/* The pairs that a block multiplies. It lies in shared memory. */
+struct Group {
+    int pairs[GROUP_ROWS], rows[GROUP_ROWS];
+    int size, expert;
+    int experts[GROUP_ROWS * MAX_EXPERTS_USED]; /* These are of all pairs. */
+
+    /* By one thread. */
+    DEVICE void take_pair(int pair, int its_expert) {
+        pairs[0] = pair, expert = its_expert, size = its_expert != NO_EXPERT;
+    }
+
+    /* By a block. It ends with a barrier. */
+    DEVICE void take_shared_rows(const Experts &e) {
+        const int most = e.layout.group_rows, first = (blockIdx.y - e.n_pairs) * most;
+        if (const int i = threadIdx.x; i < most)
+            pairs[i] = rows[i] = first + i;
+        expert = 0, size = min(most, e.n_rows - first);
+        __syncthreads();
+    }
+
+    /* By a block, which has filled `experts`. The group is empty if the block's pair is no leader.
+     */
+    DEVICE void find_members(const Experts &e) {
+        __syncthreads();
+        const int lane = lane_index(), leader = blockIdx.y, most = e.layout.group_rows;
+        if (warp_index() == 0) {
+            const int own = experts[leader];
+            int n_earlier = 0, n_members = 0;
+#pragma unroll 1
+            for (int pair = lane; pair < ROUND_UP(e.n_pairs, 32); pair += 32) {
+                const bool same = pair < e.n_pairs && experts[pair] == own && own != NO_EXPERT;
+                const bool joins = same && pair >= leader;
+                const unsigned members = __ballot_sync(ALL_LANES, joins);
+                if (const int rank = n_members + __popc(members & ((1U << lane) - 1));
+                    joins && rank < most)
+                    pairs[rank] = pair, rows[rank] = e.slots_per_row.quotient(pair);
+                n_earlier += __popc(__ballot_sync(ALL_LANES, same && !joins));
+                n_members += __popc(members);
+            }
+            while (n_earlier >= most)
+                n_earlier -= most;
+            expert = own, size = n_earlier ? 0 : min(n_members, most);
+        }
+        __syncthreads();
+    }
+};
+
+/* The grid is (blocks of strips, pairs and then the shared expert's groups). The shared expert
+ * needs no routes, so it runs beside the router. A single row is staged during that time too. */
+STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
+    __shared__ Group group;
+    const int leader = blockIdx.y, warp = uniform_warp_index();
+    const bool is_shared = leader >= e.n_pairs, is_single = e.n_rows == 1;
+    const Bank &bank = is_shared ? e.shared : e.routed;
+    if ((int)blockIdx.x * e.layout.strips_per_block >= bank.gate_and_up->n_strips)
+        return;
+    StripBlock<TileQueue, 2> block(e.layout, bank.gate_and_up, e.layout.n_tiles, blockIdx.x);
+    const auto stage = [&](int n_rows) {
+        const auto source = [&](int row) {
+            return e.x + (is_single ? 0 : group.rows[row]) * e.width;
+        };
+        block.inputs(n_rows, e.norm, source).stage();
+    };
+    const bool stages_first = e.follows_router && is_single;
+    if (stages_first)
+        stage(1);
+
+    if (is_shared) {
+        group.take_shared_rows(e);
+    } else if (is_single) {
+        if (warp == warp_count() - 1)
+            if (const int expert = choose_experts(e, 0, leader + 1); lane_index() == leader)
+                group.take_pair(leader, expert);
+        __syncthreads();
+    } else {
+#pragma unroll 1
+        for (int row = warp; row < e.n_rows; row += warp_count())
+            if (const int expert = choose_experts(e, row, e.routes.n_slots);
+                lane_index() < e.routes.n_slots)
+                group.experts[row * e.routes.n_slots + lane_index()] = expert;
+        group.find_members(e);
+    }
+    const int n_rows = group.size, expert = group.expert;
+    if (n_rows > 0)
+        block.fetch_weights(expert);
+    if (e.router.keys && !is_shared && blockIdx.x == 0 && threadIdx.x == 0)
+        store_live(e.router.chosen + leader, expert + 1U);
+    if (n_rows == 0)
+        return;
+    if (is_shared && !e.follows_router)
+        await_earlier_kernels();
+    if (!stages_first)
+        stage(n_rows);
+
+    const auto place = [&](int row, int output) {
+        return bank.hidden + group.pairs[row] * bank.down.n_in + output;
+    };
+    block.multiply(
+        n_rows, e.norm, block.first_result(n_rows, place), place,
+        [&](float *to, const float *values) { *to = swiglu(values[0], values[1], bank.limit); });
+}
+
+/* The grid is as for gate_up, which lets this start only after its own wait. */
+STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
+    __shared__ Group group;
+    const bool is_shared = (int)blockIdx.y >= e.n_pairs, is_single = e.n_rows == 1;
+    const Bank &bank = is_shared ? e.shared : e.routed;
+    int expert = is_single && !is_shared ? chosen_expert(e, blockIdx.y) : 0,
+        n_rows = expert != NO_EXPERT;
+    StripBlock<TileQueue> block(e.layout, &bank.down, bank.down_tiles, blockIdx.x);
+    if (!is_single) {
+        if (is_shared) {
+            group.take_shared_rows(e);
+        } else {
+#pragma unroll 1
+            for (int pair = threadIdx.x; pair < e.n_pairs; pair += blockDim.x)
+                group.experts[pair] = chosen_expert(e, pair);
+            group.find_members(e);
+        }
+        expert = group.expert, n_rows = group.size;
+    }
+    if (n_rows == 0)
+        return take_turn();
+    block.fetch_weights(expert);
+
+    const auto pair_of = [&](int row) {
+        return !is_single ? group.pairs[row] : is_shared ? 0 : (int)blockIdx.y;
+    };
+    const auto place = [&](int row, int output) {
+        return bank.outputs + pair_of(row) * e.width + output;
+    };
+    auto inputs = block.inputs(
+        n_rows, {}, [&](int row) { return bank.hidden + pair_of(row) * bank.down.n_in; });
+    const auto result = block.first_result(n_rows, place);
+    take_turn();
+
+    inputs.stage();
+    block.multiply(n_rows, {}, result, place, [](float *to, const float *value) { *to = *value; });
+}
+
+/* By a warp, whose lane i gets slot i. The router has ended. */
+DEVICE Slot slot_of(const Experts &e, int row) {
+    if (const float *scores = e.router.scores + row * e.route.n_experts + lane_index();
+        e.router.keys)
+        return with_experts_per_lane(e.route.n_experts, [&](auto per_lane) {
+            return choose_among<decltype(per_lane)::value>(
+                e.route, [] {}, [&](int k) { return __ldcg(scores + k * 32); });
+        });
     const int pair = row * e.routes.n_slots + lane_index();
     if (lane_index() >= e.routes.n_slots)
         return {NO_EXPERT, 0};
     return {__ldcg(e.routes.experts + pair), __ldcg(e.routes.weights + pair)};
 }
 
-/* What a block of the grid has to do. */
-struct Task {
-    bool is_shared;
-    int group, block, strips_per_block;
-
-    DEVICE explicit Task(const Experts &e) : is_shared((int)blockIdx.x >= e.n_routed_blocks) {
-        const int index = blockIdx.x - (is_shared ? e.n_routed_blocks : 0);
-        group = is_shared ? index % e.n_shared_groups : index / e.blocks_per_group;
-        block = is_shared ? index / e.n_shared_groups : index % e.blocks_per_group;
-        strips_per_block = is_shared ? e.shared_strips : e.layout.strips_per_block;
-    }
-};
-
-/* In shared memory. */
-struct Group {
-    int pairs[GROUP_ROWS], rows[GROUP_ROWS];
-    int size, expert;
-};
-
-/* Fills in the block's group, which is empty if its pair leads none. For a routed expert, it calls
- * wait() first. */
-template <class Wait>
-DEVICE void find_group(Group &group, const Experts &e, const Task &task, Wait wait) {
-    const int pair = threadIdx.x, most = e.layout.group_rows;
-    if (task.is_shared || e.n_rows == 1) {
-        const int first = task.group * (task.is_shared ? most : 1);
-        if (pair < most)
-            group.pairs[pair] = first + pair, group.rows[pair] = task.is_shared ? first + pair : 0;
-        if (task.is_shared) {
-            if (pair == 0)
-                group.expert = 0, group.size = min(most, e.n_rows - first);
-        } else if (warp_index() > 0) {
-            wait();
-        } else if (const Slot slot = slot_of(e, 0, wait); pair == first) {
-            group.expert = slot.expert, group.size = slot.expert != NO_EXPERT;
-        }
-        return __syncthreads();
-    }
-    wait();
-    const int leader = task.group, expert = __ldcg(e.routes.experts + leader);
-    const int chosen =
-        pair < e.n_rows * e.routes.n_slots ? __ldcg(e.routes.experts + pair) : (int)NO_EXPERT;
-    const bool same = chosen == expert && expert != NO_EXPERT;
-    /* Earlier pairs are counted in the high half, later ones in the low. */
-    const int below = block_sum_below(same ? pair < leader ? 1 << 16 : 1 : 0);
-    if (const int rank = below & 0xFFFF; same && pair >= leader && rank < most)
-        group.pairs[rank] = pair, group.rows[rank] = pair / e.routes.n_slots;
-    if (pair == (int)blockDim.x - 1) {
-        group.expert = expert;
-        group.size = (below >> 16) % most ? 0 : min((below & 0xFFFF) + same, most);
-    }
-    __syncthreads();
-}
-
-/* The shared expert needs no routes, so it runs beside the router. A single row is staged then too.
- */
-STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
-    __shared__ Group group;
-    const Task task(e);
-    const Bank &bank = task.is_shared ? e.shared : e.routed;
-    StripBlock<TileQueue, 2> block(e.layout, bank.gate_and_up, task.block, task.strips_per_block);
-    const bool stages_first = e.follows_router && e.n_rows == 1 && !task.is_shared;
-    if (stages_first)
-        block.stage(1, e.norm, [&](int, int column) { return load_inputs(e.x + column); });
-    find_group(group, e, task, await_earlier_kernels);
-    if (group.size == 0)
-        return;
-    block.fetch_weights(group.expert, task.is_shared ? e.norm : rms_norm{});
-    if (task.is_shared && !e.follows_router)
-        await_earlier_kernels();
-    if (!stages_first)
-        block.stage(group.size, e.norm, [&](int row, int column) {
-            return load_inputs(e.x + group.rows[row] * e.width + column);
-        });
-    block.multiply(group.size, e.norm, [&](int row, int output, const float *values) {
-        bank.hidden[group.pairs[row] * bank.down.n_in + output] =
-            swiglu(values[0], values[1], bank.limit);
-    });
-}
-
-/* The routes are ready before the wait: gate_up let this start only after its own. */
-STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
-    __shared__ Group group;
-    const Task task(e);
-    const Bank &bank = task.is_shared ? e.shared : e.routed;
-    find_group(group, e, task, [] {});
-    if (group.size == 0)
-        return take_turn();
-    StripBlock<TileQueue> block(e.layout, &bank.down, task.block, task.strips_per_block);
-    block.fetch_weights(group.expert);
-    take_turn();
-    block.stage(group.size, {}, [&](int row, int column) {
-        return load_inputs(bank.hidden + group.pairs[row] * bank.down.n_in + column);
-    });
-    block.multiply(group.size, {}, [&](int row, int output, const float *value) {
-        bank.outputs[group.pairs[row] * e.width + output] = *value;
-    });
-}
-
-/* x += the slots' outputs, weighted and in order, and the shared expert's. */
+/* x += the slots' outputs, weighted and in order, and the shared expert's. Only the outputs have to
+ * wait, since all kernels before `down` have ended. */
+template <int MOST_SLOTS>
 __global__ void add_outputs(const __grid_constant__ Experts e) {
     let_next_kernel_start();
     const int row = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x;
-    const int first = row * e.routes.n_slots;
-    const Slot slot = slot_of(e, row, [] {});
-    if (e.scores && output < 32)
-        slot.store(e.routes, row);
-    const unsigned slots = __ballot_sync(ALL_LANES, slot.expert != NO_EXPERT);
     const int at = min(output, e.width - 1);
+    const Slot slot = slot_of(e, row);
+    if (e.router.keys && output < 32)
+        slot.store(e.routes, row);
+    const ExpertOutputs<MOST_SLOTS> outputs(
+        slot, e.routed.outputs + row * e.routes.n_slots * e.width + at, e.width,
+        e.shared.n_slots ? e.shared.outputs + row * e.width + at : nullptr);
+    float *x = precomputed(e.x + row * e.width + at);
+    const float before = __ldcg(x);
+    if (output >= e.width)
+        return;
     await_earlier_kernels();
-    float values[MAX_EXPERTS_USED], sum = 0;
-#pragma unroll
-    for (int i = 0; i < MAX_EXPERTS_USED; i++)
-        values[i] = slots >> i & 1 ? e.routed.outputs[(first + i) * e.width + at] : 0;
-    const float shared = e.shared.n_slots ? e.shared.outputs[row * e.width + at] : 0;
-    const float x = e.x[row * e.width + at];
-#pragma unroll
-    for (int i = 0; i < MAX_EXPERTS_USED; i++)
-        sum = fmaf(values[i], __shfl_sync(ALL_LANES, slot.weight, i), sum);
-    if (output < e.width)
-        e.x[row * e.width + output] = x + (sum + shared);
+    *x = before + outputs.sum(ReadFromL2());
 }
 
 struct Plan : Experts {
     Plan(Scratch &scratch, const op &o) : Experts() {
         const experts_op &what = o.experts;
         x = what.x, norm = what.norm, width = what.width, n_rows = o.n_rows, routes = what.routes;
+        n_pairs = n_rows * routes.n_slots, slots_per_row = MAX(routes.n_slots, 1);
         RouterScores{scratch, o};
         const auto bank = [&](const ffn &f, int n_slots) {
-            const size_t n_pairs = (size_t)n_rows * n_slots;
-            float *hidden = scratch.take<float>(n_pairs * f.down.n_in);
-            float *outputs = scratch.take<float>(n_pairs * width);
+            float *hidden = scratch.take<float>((size_t)n_rows * n_slots * f.down.n_in);
+            float *outputs = scratch.take<float>((size_t)n_rows * n_slots * width);
             return n_slots ? Bank{{Weights(f.gate), Weights(f.up)},
                                   Weights(f.down),
+                                  Divisor(Weights(f.down).n_tiles),
                                   hidden,
                                   outputs,
                                   n_slots,
@@ -192,25 +255,12 @@ struct Plan : Experts {
         shared = bank(what.shared, what.shared.gate.data ? 1 : 0);
     }
 
-    /* `work` has room for the matrices of both banks, which have these numbers of strips. */
-    void launch(Device &device, void (*kernel)(Experts), StripWork work, int n_routed_strips,
-                int n_shared_strips) {
-        const bool beside_router = kernel == gate_up && follows_router;
-
-        work.n_planes = beside_router ? 0 : shared.n_slots, work.n_slots = routed.n_slots;
-        work.in_pairs = beside_router && shared.n_slots;
-        work.least_warps = CEIL_DIV(n_rows * routed.n_slots, 32); /* a thread for each pair */
+    void launch(Device &device, void (*kernel)(Experts), StripWork work) {
+        work.n_planes = shared.n_slots, work.n_slots = routed.n_slots;
         layout = StripLayout(device, work);
-        blocks_per_group = layout.n_blocks(n_routed_strips);
-        n_routed_blocks = blocks_per_group * n_rows * routed.n_slots;
-        n_shared_groups = layout.n_groups(n_rows);
-        shared_strips = layout.strips_per_block;
-        if (work.in_pairs)
-            shared_strips = MIN(shared_strips, CEIL_DIV(n_shared_strips * n_shared_groups,
-                                                        device.n_multiprocessors));
-        device.launch(kernel,
-                      n_routed_blocks + CEIL_DIV(n_shared_strips, shared_strips) * n_shared_groups,
-                      layout.n_threads, layout.shared_bytes, Experts(*this));
+        const dim3 grid(layout.n_blocks(work.n_strips),
+                        n_pairs + shared.n_slots * layout.n_groups(n_rows));
+        device.launch(kernel, grid, layout.n_threads, layout.shared_bytes, Experts(*this));
     }
 };
 
@@ -224,12 +274,12 @@ bool experts_suit_strips(const Device &device, const op &o) {
     return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
 }
 
-/* That pays only where kernels overlap, which those of `mma` do not. */
+/* It pays only where kernels overlap, which those of `mma` do not. */
 bool experts_will_choose(const Device &device, const op *route) {
     const op *next = route + 1;
-    return route->kind == OP_ROUTE && route->pass == PASS_DECODE && route->n_rows == 1 &&
-           route->route.n_experts <= MOST_QUICKLY_CHOSEN && next < device.end &&
-           next->kind == OP_EXPERTS && next->pass == PASS_DECODE && next->n_rows == 1 &&
+    return route->kind == OP_ROUTE && route->pass == PASS_DECODE && route->route.min_share <= 0 &&
+           route->route.n_experts <= MOST_CHOSEN_LATER && next < device.end &&
+           next->kind == OP_EXPERTS && next->pass == PASS_DECODE && next->n_rows == route->n_rows &&
            next->experts.routes.experts == route->route.routes.experts &&
            strcmp(next->variant->name, "mma") != 0 && experts_suit_strips(device, *next) &&
            !split_layer_of(device, next);
@@ -243,18 +293,19 @@ void run_experts_by_strips(Device &device, const op &o) {
     Scratch scratch(device);
     Plan e(scratch, o);
     const op *before = device.previous;
-    e.follows_router = e.routed.n_slots && before && before->kind == OP_ROUTE &&
+    e.follows_router = e.n_pairs && before && before->kind == OP_ROUTE &&
                        before->pass == PASS_DECODE && o.pass == PASS_DECODE;
     if (before && experts_will_choose(device, before))
-        e.scores = (const float *)device.scratch, e.route = before->route;
+        e.router = router_results(device, o.n_rows), e.route = before->route;
     StripWork first(e.n_rows), second(e.n_rows);
     first.n_matrices = 2;
     for (const Bank *bank : {&e.routed, &e.shared}) {
         first.with(bank->gate_and_up[0]).with(bank->gate_and_up[1]);
         second.with(bank->down);
     }
-    e.launch(device, gate_up, first, e.routed.gate_and_up->n_strips,
-             e.shared.gate_and_up->n_strips);
-    e.launch(device, down, second, e.routed.down.n_strips, e.shared.down.n_strips);
-    device.launch(add_outputs, dim3(CEIL_DIV(e.width, 128), e.n_rows), 128, 0, Experts(e));
+    second.early_depth = 2;
+    e.launch(device, gate_up, first);
+    e.launch(device, down, second);
+    device.launch(e.routes.n_slots <= 8 ? add_outputs<8> : add_outputs<MAX_EXPERTS_USED>,
+                  dim3(CEIL_DIV(e.width, 128), e.n_rows), 128, 0, Experts(e));
 }

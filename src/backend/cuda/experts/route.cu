@@ -1,70 +1,27 @@
 /* `route`, all in F32: one launch scores the experts, and a second chooses among them. */
-#include "backend/cuda/experts/choice.cuh"
+#include "backend/cuda/experts/decode_scores.cuh"
 #include "backend/cuda/experts/prefill_scores.cuh"
+#include "backend/cuda/experts/router_results.cuh"
 
 namespace {
 
-constexpr int WARPS = 8;
-
-/* For decode: a block scores ROWS rows against EXPERTS experts, its threads along the width. The
- * order of the sums depends on neither. The grid is (blocks of experts, blocks of rows). */
-template <int ROWS, int EXPERTS>
-__global__ void __launch_bounds__(WARPS * 32)
-    score(const __grid_constant__ route_op r, int n_rows, float *scores) {
-    __shared__ float sums[WARPS][ROWS][EXPERTS + 1]; /* and the row's squares */
-    const int first_row = blockIdx.y * ROWS, first_expert = blockIdx.x * EXPERTS;
-    const auto router_row = [&](int i) {
-        return r.router + (size_t)min(first_expert + i, r.n_experts - 1) * r.width;
-    };
-    const float *needed = warp_index() < EXPERTS ? router_row(warp_index()) : r.norm.weight;
-    if (needed && warp_index() <= EXPERTS && blockIdx.y == 0)
-        warp_prefetch((const uint8_t *)needed, r.width * sizeof(float));
-    take_turn();
-
-    float own[ROWS][EXPERTS + 1] = {};
-    constexpr int AT_ONCE = 2, STRETCH = WARPS * 128;
-#pragma unroll 1
-    for (int first = threadIdx.x * 4; first < r.width; first += AT_ONCE * STRETCH)
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++) {
-            const bool inside = first + k * STRETCH < r.width;
-            const int column = inside ? first + k * STRETCH : first;
-            const float4 weight =
-                r.norm.weight ? load_4(r.norm.weight + column) : float4{1, 1, 1, 1};
-            float4 router[EXPERTS];
-#pragma unroll
-            for (int i = 0; i < EXPERTS; i++)
-                router[i] = load_4(router_row(i) + column) * weight;
-#pragma unroll
-            for (int row = 0; row < ROWS; row++) {
-                const float *in = r.in + (size_t)min(first_row + row, n_rows - 1) * r.width;
-                const float4 x = inside ? load_4(in + column) : float4{};
-#pragma unroll
-                for (int i = 0; i <= EXPERTS; i++)
-                    own[row][i] = add_dot(own[row][i], x, i < EXPERTS ? router[i % EXPERTS] : x);
-            }
-        }
-#pragma unroll
-    for (int row = 0; row < ROWS; row++)
-#pragma unroll
-        for (int i = 0; i <= EXPERTS; i++) {
-            const float sum = warp_sum(own[row][i]);
-            if (lane_index() == 0)
-                sums[warp_index()][row][i] = sum;
-        }
-    __syncthreads();
-
-    if (const int at = threadIdx.x; at < ROWS * EXPERTS) {
-        const int row = at / EXPERTS, i = at % EXPERTS;
-        float logit = 0, squares = 0;
-
-#pragma unroll
-        for (int k = 0; k < WARPS; k++)
-            logit += sums[k][row][i], squares += sums[k][row][EXPERTS];
-        if (first_row + row < n_rows && first_expert + i < r.n_experts)
-            scores[(first_row + row) * r.n_experts + first_expert + i] =
-                score_of(r, logit, squares);
-    }
+/* For decode. The grid is (blocks of experts, blocks of rows). */
+template <int ROWS, int EXPERTS, int AT_ONCE>
+__global__ void __launch_bounds__(SCORE_THREADS, ROWS == 1 ? 3 : 1)
+    score(const __grid_constant__ route_op r, int n_rows, RouterResults out) {
+    using Team = ScoreTeam<ROWS, EXPERTS, AT_ONCE>;
+    __shared__ typename Team::WarpSums sums;
+    const Team team = {r, n_rows, (int)blockIdx.y * ROWS, (int)blockIdx.x * EXPERTS};
+    /* The first block's last threads, which have no scores to finish, clear the choices. */
+    const int n_pairs = out.keys && blockIdx.x + blockIdx.y == 0 ? n_rows * r.routes.n_slots : 0;
+    const int pair = precomputed(n_pairs - SCORE_THREADS + (int)threadIdx.x);
+    team.run(sums, take_turn, ReadFromL2(), [&](int at, float score, uint32_t key) {
+        out.scores[at] = score;
+        if (out.keys)
+            out.keys[at] = key;
+    });
+    if (pair >= 0)
+        out.chosen[pair] = RouterResults::NOT_CHOSEN;
 }
 
 /* A block of one warp chooses a row's experts. */
@@ -79,10 +36,25 @@ __global__ void choose(const __grid_constant__ route_op r, float *scores) {
     }).store(r.routes, row);
 }
 
-template <int ROWS, int EXPERTS>
-void launch_score(Device &device, const op &o, float *scores) {
+template <int ROWS, int EXPERTS, int AT_ONCE>
+void launch_score(Device &device, const op &o, const RouterResults &out) {
     const dim3 grid(CEIL_DIV(o.route.n_experts, EXPERTS), CEIL_DIV(o.n_rows, ROWS));
-    device.launch(score<ROWS, EXPERTS>, grid, WARPS * 32, 0, o.route, o.n_rows, scores);
+    device.launch(score<ROWS, EXPERTS, AT_ONCE>, grid, SCORE_THREADS, 0, o.route, o.n_rows, out);
+}
+
+/* Larger blocks read less, once there are enough of them for the card. */
+void launch_decode_scores(Device &device, const op &o, const RouterResults &out) {
+    const int n_scores = o.n_rows * o.route.n_experts / device.n_multiprocessors;
+    if (n_scores >= 48)
+        launch_score<8, 8, 1>(device, o, out);
+    else if (n_scores >= 12)
+        launch_score<4, 4, 2>(device, o, out);
+    else if (n_scores >= 2 && o.n_rows > 1)
+        launch_score<4, 2, 2>(device, o, out);
+    else if (o.route.width <= 2 * SCORE_STRETCH)
+        launch_score<1, 2, 2>(device, o, out);
+    else
+        launch_score<1, 2, 6>(device, o, out);
 }
 
 template <bool SLICED>
@@ -110,16 +82,8 @@ void run_route(backend *base, const op *o) {
         prefill_scores::launch(device, *o, scores);
         return launch_choose<true>(device, *o, scores);
     }
-    /* Larger blocks read less, once there are enough of them for the card. */
-    const int n_scores = o->n_rows * o->route.n_experts / device.n_multiprocessors;
-    if (n_scores >= 48)
-        launch_score<8, 8>(device, *o, scores);
-    else if (n_scores >= 12)
-        launch_score<4, 4>(device, *o, scores);
-    else if (o->n_rows > 1)
-        launch_score<4, 2>(device, *o, scores);
-    else
-        launch_score<1, 2>(device, *o, scores);
-    if (!experts_will_choose(device, o))
-        launch_choose<false>(device, *o, scores);
+    if (experts_will_choose(device, o))
+        return launch_decode_scores(device, *o, router_results(device, o->n_rows));
+    launch_decode_scores(device, *o, {scores, nullptr, nullptr});
+    launch_choose<false>(device, *o, scores);
 }

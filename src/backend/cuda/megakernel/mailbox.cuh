@@ -14,18 +14,18 @@
 constexpr uint32_t NOT_POSTED = ~0U;
 
 /* Turns a wait of seconds, which only a fault can cause, into an error. */
-class Patience {
+class Watchdog {
     int n_tries = 0;
 
   public:
-    DEVICE void spend() {
+    DEVICE void tick() {
         if (++n_tries == 1 << 24)
             abandon_launch();
     }
 };
 
-/* The one NaN that would look absent becomes another. The card's arithmetic never makes it, so a
- * result that is known to be computed needs only store_live(). */
+/* NOT_POSTED is a NaN, so a value with those bits is posted as another NaN. The card's arithmetic
+ * never makes them, so a computed result needs only store_live(). */
 DEVICE void post(float *to, float value) {
     store_live((uint32_t *)to, min(__float_as_uint(value), NOT_POSTED - 1));
 }
@@ -59,11 +59,11 @@ struct Peek {
     }
 };
 
-/* Calls reader(peek) until all that it peeks at is there. The lanes stay together, since
- * shuffles are slow once they have parted. */
+/* Calls reader(peek) until all that it peeks at is there. All lanes retry together, since
+ * shuffles are slow after a warp has diverged. */
 template <class Read>
 DEVICE void receive_all(Read reader) {
-    for (Patience patience;; patience.spend()) {
+    for (Watchdog watchdog;; watchdog.tick()) {
         Peek peek;
         reader(peek);
         if (!any_active_lane(peek.highest == NOT_POSTED))
@@ -85,15 +85,15 @@ DEVICE T receive(const T *from) {
     return value;
 }
 
-/* Counts the jobs that have ended, from NOT_POSTED on. */
+/* Counts the jobs that have ended. Its word starts at NOT_POSTED, as all mailboxes do. */
 struct Counter {
     uint32_t *word;
     uint32_t n_jobs;
 
     /* By one warp, before a barrier. */
     DEVICE void await() const {
-        for (Patience patience; load_before_reads(word) - NOT_POSTED != n_jobs;)
-            patience.spend();
+        for (Watchdog watchdog; load_before_reads(word) - NOT_POSTED != n_jobs;)
+            watchdog.tick();
     }
     DEVICE void block_await() const {
         if (warp_index() == 0)

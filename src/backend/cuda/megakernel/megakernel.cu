@@ -2,21 +2,23 @@
  * waits only for earlier steps, so the earliest unfinished one can always run. */
 #include "backend/cuda/megakernel/megakernel.cuh"
 
+#include "backend/cuda/experts/decode_scores.cuh"
+#include "backend/cuda/experts/expert_outputs.cuh"
 #include "backend/cuda/megakernel/product_job.cuh"
 
 namespace {
 
-constexpr int PREFETCH_JOBS = 2; /* how far ahead weights are brought into the L2 cache */
+constexpr int PREFETCH_JOBS = 2; /* Weights are prefetched into the L2 cache this far ahead. */
 static_assert(PREFETCH_JOBS <= STEPS_AHEAD - 2);
 
-/* In shared memory. */
+/* A block's next few jobs and their steps. It lies in shared memory. */
 struct BlockState {
     static constexpr int HELD = 8;
     Step steps[HELD];
     Job jobs[HELD];
     Queues queues;
 
-    /* Of the block's list. */
+    /* The index counts through the block's whole list. */
     DEVICE Step &step(int index) {
         return steps[(unsigned)index % HELD];
     }
@@ -24,8 +26,8 @@ struct BlockState {
         return jobs[(unsigned)index % HELD];
     }
 
-    /* By a warp, which starts bringing a job's step, and the job after it, once the last have come.
-     */
+    /* By a warp. It waits for its earlier requests, and then starts loading this job's step and the
+     * next job. */
     DEVICE void request(const Step *all, const Job *list, int index) {
         copies_commit();
         copies_wait<0>();
@@ -56,59 +58,17 @@ DEVICE void import_routes(const RoutesStep &s) {
         s.to[i].post(s.from.experts[i], s.from.weights[i]);
 }
 
-/* Each half of the block scores two experts, in the order of the router's own kernel. */
+/* Each half of the block scores two experts. */
 DEVICE void score_experts(const RouteStep &s, Job job) {
-    constexpr int HALF = MEGA_THREADS / 2, STRETCH = HALF * 4, AT_ONCE = 2;
-    const route_op &r = s.route;
-    const int first_expert = job.part * SCORE_JOB_EXPERTS + threadIdx.x / HALF * 2;
-    const float *in = r.in + job.group * r.width;
-    const float bias =
-        r.bias ? r.bias[min(first_expert + (int)threadIdx.x % 2, r.n_experts - 1)] : 0;
-    float own[3] = {}; /* the last is the sum of squares */
-#pragma unroll 1
-    for (int first = threadIdx.x % HALF * 4; first < r.width; first += AT_ONCE * STRETCH) {
-        const auto column = [&](int k) {
-            return first + k * STRETCH < r.width ? first + k * STRETCH : first;
-        };
-        float4 routers[AT_ONCE][2], x[AT_ONCE];
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++) {
-            const float4 weight =
-                r.norm.weight ? load_4(r.norm.weight + column(k)) : float4{1, 1, 1, 1};
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                routers[k][i] =
-                    load_4(r.router + (size_t)min(first_expert + i, r.n_experts - 1) * r.width +
-                           column(k)) *
-                    weight;
-        }
-        receive_all([&](Peek &peek) {
-#pragma unroll
-            for (int k = 0; k < AT_ONCE; k++)
-                x[k] = first + k * STRETCH < r.width ? peek((const float4 *)(in + column(k)))
-                                                     : float4{};
-        });
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++)
-#pragma unroll
-            for (int i = 0; i < 3; i++)
-                own[i] = add_dot(own[i], x[k], i < 2 ? routers[k][i % 2] : x[k]);
-    }
-    auto *sums = (float4 *)shared_memory();
-    const float4 totals = {warp_sum(own[0]), warp_sum(own[1]), warp_sum(own[2]), 0};
-    if (lane_index() == 0)
-        sums[warp_index()] = totals;
-    __syncthreads();
-    if (const int i = threadIdx.x % HALF; i < 2 && first_expert + i < r.n_experts) {
-        float4 all = {};
-#pragma unroll
-        for (int warp = 0; warp < HALF / 32; warp++)
-            all = all + sums[warp_index() + warp];
-        const float score = score_of(r, i ? all.y : all.x, all.z);
-        const int at = job.group * r.n_experts + first_expert + i;
-        store_live(s.keys + at, min(sort_key(score + bias), NOT_POSTED - 1));
-        post(s.scores + at, score);
-    }
+    using Team = ScoreTeam<1, 2, 2>;
+    static_assert(MEGA_THREADS == 2 * SCORE_THREADS && SCORE_JOB_EXPERTS == 4);
+    const int half = threadIdx.x / SCORE_THREADS, row = job.group;
+    const Team team = {s.route, row + 1, row, (int)job.part * SCORE_JOB_EXPERTS + half * 2};
+    team.run(((Team::WarpSums *)shared_memory())[half], [] {}, ReceiveAll(),
+             [&](int at, float score, uint32_t key) {
+                 store_live(s.keys + at, min(key, NOT_POSTED - 1));
+                 post(s.scores + at, score);
+             });
 }
 
 /* By a warp. */
@@ -137,23 +97,12 @@ DEVICE void add_outputs(const AddStep &s, Job job) {
     const float2 slot = lane_index() < s.n_slots
                             ? receive((const float2 *)(s.slots + first + lane_index()))
                             : float2{NO_EXPERT, 0};
-    const unsigned used = __ballot_sync(ALL_LANES, slot.x != NO_EXPERT);
-    const float x = receive(s.x + row * s.width + at);
-    float weights[MAX_EXPERTS_USED], values[MAX_EXPERTS_USED], shared, sum = 0;
-#pragma unroll
-    for (int i = 0; i < MAX_EXPERTS_USED; i++)
-        weights[i] = __shfl_sync(ALL_LANES, slot.y, i);
-    receive_all([&](Peek &peek) {
-#pragma unroll
-        for (int i = 0; i < MAX_EXPERTS_USED; i++)
-            values[i] = used >> i & 1 ? peek(s.routed + (first + i) * s.width + at) : 0;
-        shared = s.shared ? peek(s.shared + row * s.width + at) : 0;
-    });
-#pragma unroll
-    for (int i = 0; i < MAX_EXPERTS_USED; i++)
-        sum = fmaf(values[i], weights[i], sum);
+    const ExpertOutputs<MAX_EXPERTS_USED> outputs(
+        {(int)slot.x, slot.y}, s.routed + first * s.width + at, s.width,
+        s.shared ? s.shared + row * s.width + at : nullptr);
+    const float x = receive(s.x + row * s.width + at), sum = outputs.sum(ReceiveAll());
     if (column < s.width)
-        post(s.out + row * s.width + column, x + (sum + shared));
+        post(s.out + row * s.width + column, x + sum);
 }
 
 DEVICE void attend_keys(const Step &step, Job job) {
@@ -170,7 +119,7 @@ DEVICE void attend_keys(const Step &step, Job job) {
         attend_split<decltype(role)::value, decltype(copied)::value>(
             a, row, first_head, job.part, stages.count, stages.copies, wait, ReceiveAll());
     };
-    /* Other cache types have one stage, so the mixers need not know. */
+    /* Other cache types than F16 have one stage, for which the mixing warps' code is the same. */
     if (uniform_warp_index() >= WARPS)
         attend(std::integral_constant<Role, Role::MIXER>(), std::true_type());
     else if (a.cache.type == TYPE_F16)
@@ -179,7 +128,8 @@ DEVICE void attend_keys(const Step &step, Job job) {
         attend(std::integral_constant<Role, Role::SCORER>(), std::false_type());
 }
 
-/* A job has a stretch of one query's columns or, if no query has many splits, one for each warp. */
+/* Merges attention's splits and resets their mailboxes. With many splits, the block merges one
+ * stretch of one query's columns. Otherwise each warp does. */
 DEVICE void merge_and_clear(const AttentionStep &s, Job job) {
     const DecodeAttention &a = s.attention;
     const bool by_block = a.n_splits > FEW_SPLITS;
@@ -223,7 +173,7 @@ DEVICE void prefetch_for(const Step &step, Job job) {
     const int first = job.part * SCORE_JOB_EXPERTS;
     warp_prefetch((const uint8_t *)(r.router + (size_t)first * r.width),
                   min(SCORE_JOB_EXPERTS, r.n_experts - first) * r.width * sizeof(float),
-                  piecemeal());
+                  without_bulk());
     if (r.bias && job.part == 0)
         prefetch_line((const uint8_t *)(r.bias + min(lane_index() * 8, r.n_experts - 1)));
 }
@@ -277,7 +227,7 @@ __global__ void __launch_bounds__(MEGA_THREADS, 1)
         else
             run_other_job(step, job);
 
-        /* The last warps, which have the fewest results to add up, see to the coming jobs. */
+        /* The last warps, which have the fewest results to add up, prepare the coming jobs. */
         uint32_t *ends = step.ends;
         if (warp == MEGA_WARPS - 1)
             state.request(steps, list, index + STEPS_AHEAD);

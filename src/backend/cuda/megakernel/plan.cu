@@ -11,13 +11,17 @@
 #include "backend/cuda/megakernel/schedule.cuh"
 #include "backend/cuda/split/split.cuh"
 
+extern "C" {
+#include "ops/table.h"
+}
+
 namespace {
 
 constexpr size_t MAILBOX_BYTES = 64 << 20;
-/* Fewer do not repay the importing and exporting. A program of one operation is taken all the same:
- * only the checks record those, and so they compare these bits with the separate kernels'. */
+/* A shorter run does not repay the importing and exporting. A program of one operation is taken all
+ * the same: only the checks record those, and so they compare its bits with the separate kernels'.
+ */
 constexpr size_t FEWEST_OPS = 8;
-constexpr int MOST_OP_STEPS = 16;
 
 /* Rows of activations in the program's memory. */
 struct Buffer {
@@ -25,44 +29,36 @@ struct Buffer {
     size_t count;
 };
 
-/* What an operation reads and writes. Its main input is the first. */
-struct Buffers {
-    std::vector<Buffer> in, out;
+/* The activations of an operation that have all of these properties. */
+std::vector<Buffer> buffers_of(const op &o, unsigned properties) {
+    const op_layout layout = op_layout_of(&o, {});
+    const unsigned wanted = properties | BUFFER_PER_ROW | BUFFER_FLOATS;
+    std::vector<Buffer> found;
+    for (const op_buffer *b = layout.buffers; b < layout.buffers + layout.n_buffers; b++)
+        if ((b->properties & wanted) == wanted)
+            found.push_back({(const float *)buffer_row(&o, b, 0), buffer_bytes(b) / sizeof(float)});
+    return found;
+}
 
-    explicit Buffers(const op &o) {
-        const auto rows = [&](const float *address, int width) {
-            return Buffer{address, (size_t)o.n_rows * width};
-        };
-        if (o.kind == OP_PROJECT) {
-            in = {rows(o.project.in, o.project.matrices->n_in)};
-            for (int i = 0; i < o.project.n_matrices; i++)
-                out.push_back(rows(o.project.outs[i], o.project.matrices[i].n_out));
-        } else if (o.kind == OP_ATTEND) {
-            const attend_op &a = o.attend;
-            in = {rows(a.queries, a.key_up.n_planes * (a.key_up.n_in + a.rope.n_dims))};
-            if (a.latents)
-                in.push_back(rows(a.latents, a.cache.width));
-            out = {rows(a.out, a.key_up.n_planes * a.value_up.n_out)};
-        } else if (o.kind == OP_EXPERTS) {
-            in = out = {rows(o.experts.x, o.experts.width)};
-        }
-    }
-};
+Buffer buffer_at(const op &o, const float *address) {
+    const std::vector<Buffer> all = buffers_of(o, BUFFER_ANY);
+    return *std::find_if(all.begin(), all.end(), [&](Buffer b) { return b.address == address; });
+}
 
 class Planner {
     struct Mailbox {
         float *values;
         size_t count;
-        bool is_newer; /* than the buffer */
+        bool is_newer; /* The buffer does not have these values yet. */
     };
 
     Device &device;
     Schedule schedule;
     Scratch memory;
-    std::map<const float *, Mailbox> latest; /* of each buffer */
+    std::map<const float *, Mailbox> latest; /* Each buffer's latest values. */
     const op *previous = nullptr;
-    DecodeAttention splits = {}; /* of the last attention, whose memory the next takes over */
-    Counter cleared = {};        /* the jobs that read those */
+    DecodeAttention splits = {}; /* The last attention, whose mailboxes the next one reuses. */
+    Counter cleared = {};        /* It counts the jobs that reset those. */
 
     void copy(Step::Kind kind, const float *from, float *to, size_t count, Counter after = {}) {
         Step step = {kind, after};
@@ -82,7 +78,7 @@ class Planner {
         return latest[b.address].values;
     }
 
-    /* For all rows, which lie one after another. */
+    /* A product of all rows, which lie one after another, with one matrix. */
     static GroupedProduct product(const matrix &m, int n_rows, const float *in, float *out,
                                   const rms_norm &norm = {}) {
         GroupedProduct p;
@@ -98,13 +94,12 @@ class Planner {
 
     void add_project(const op &o) {
         const project_op &what = o.project;
-        const Buffers buffers(o);
-        const float *in = read(buffers.in[0]);
+        const float *in = read(buffer_at(o, what.in));
         std::vector<GroupedProduct> products;
         for (int i = 0; i < what.n_matrices; i++) {
-            const float *residual = what.accumulate ? read(buffers.out[i]) : nullptr;
-            products.push_back(
-                product(what.matrices[i], o.n_rows, in, write(buffers.out[i]), what.norm));
+            const Buffer out = buffer_at(o, what.outs[i]);
+            const float *residual = what.accumulate ? read(out) : nullptr;
+            products.push_back(product(what.matrices[i], o.n_rows, in, write(out), what.norm));
             products.back().step.product.residual = residual;
         }
         schedule.add_products(products);
@@ -132,15 +127,14 @@ class Planner {
     }
 
     void add_attend(const op &o) {
-        const Buffers buffers(o);
         const attend_op &what = o.attend;
         const DecodeAttention a = place_attention(o);
         const int n_head_tiles = CEIL_DIV(a.n_heads, split_attention::HEADS),
                   n_queries = o.n_rows * a.n_heads;
         Step step = {};
         step.attend = {what, a, stages_of(a), memory.take<float>(n_queries * MOST_RANK)};
-        step.attend.what.queries = read(buffers.in[0]);
-        step.attend.what.latents = what.latents ? read(buffers.in[1]) : nullptr;
+        step.attend.what.queries = read(buffer_at(o, what.queries));
+        step.attend.what.latents = what.latents ? read(buffer_at(o, what.latents)) : nullptr;
         const auto add = [&](Step::Kind kind, int n_groups, int n_parts, int shared_bytes,
                              Counter *ends = nullptr) {
             step.kind = kind, step.ends = ends ? ends->word : nullptr;
@@ -174,7 +168,7 @@ class Planner {
             MEGA_THREADS * sizeof(Mix), &cleared);
 
         GroupedProduct expand =
-            product(what.value_up, o.n_rows, step.attend.means, write(buffers.out[0]));
+            product(what.value_up, o.n_rows, step.attend.means, write(buffer_at(o, what.out)));
         ProductStep &values = expand.step.product;
         expand.n_groups = a.n_heads;
         values.in_group_stride = MOST_RANK, values.in_stride = a.n_heads * MOST_RANK;
@@ -209,7 +203,7 @@ class Planner {
         return n;
     }
 
-    /* Only the last choice in each buffer is stored. */
+    /* Of the routes that go to one buffer, only the last are stored there. */
     RouteStep add_route(const route_op &route, int n_rows, const float *x) {
         for (Step &earlier : schedule.all_steps())
             if (earlier.kind == Step::CHOOSE &&
@@ -237,7 +231,7 @@ class Planner {
 
     void add_experts(const op &o, const route_op *route) {
         const experts_op &what = o.experts;
-        const Buffer x = Buffers(o).in[0];
+        const Buffer x = buffer_at(o, what.x);
         Step sum = {Step::ADD};
         sum.add = {read(x), nullptr, nullptr, nullptr, nullptr, what.width, what.routes.n_slots};
         std::vector<GroupedProduct> gate_ups, downs;
@@ -245,7 +239,7 @@ class Planner {
             const RouteStep router = route ? add_route(*route, o.n_rows, sum.add.x) : RouteStep{};
             sum.add.slots = route ? router.slots : import_routes(what.routes, o.n_rows);
             Network routed = network(o, what.routed, sum.add.x, sum.add.slots);
-            /* Choosing again is quicker than waiting for the slots, but does not switch any off. */
+            /* To choose again is quicker than to wait for the slots, but ignores min_share. */
             if (ProductStep &s = routed.gate_up.step.product; route && route->min_share <= 0)
                 s.plane = ProductStep::TO_CHOOSE, s.keys = router.keys,
                 s.n_experts = route->n_experts;
@@ -263,12 +257,9 @@ class Planner {
         schedule.add(sum, o.n_rows, CEIL_DIV(what.width, MEGA_THREADS));
     }
 
-    static DecodeAttention attention_of(const op &o, size_t *bytes = nullptr) {
-        Scratch counting(nullptr);
-        const DecodeAttention a(counting, o);
-        if (bytes)
-            *bytes = counting.used;
-        return a;
+    static DecodeAttention attention_of(const op &o) {
+        Scratch nowhere(nullptr);
+        return DecodeAttention(nowhere, o);
     }
 
     bool fits(const ffn &f, int n_rows) const {
@@ -307,13 +298,13 @@ class Planner {
         return has_routes && fits(e.routed, 1) && fits(e.shared, o.n_rows);
     }
 
-    /* Each operation must read a result of the one before, and attention a projection's. No job
-     * then stores a row in a cache that an earlier one still reads. */
+    /* Each operation must read a result of the one before, and attention that of a projection. That
+     * keeps a job from storing a row in a cache that an earlier job still reads. */
     bool follows_on(const op &o) const {
         if (!previous)
             return true;
-        const std::vector<Buffer> results = Buffers(*previous).out;
-        const float *input = Buffers(o).in[0].address;
+        const std::vector<Buffer> results = buffers_of(*previous, BUFFER_WRITTEN);
+        const float *input = buffers_of(o, BUFFER_MAIN)[0].address;
         return o.n_rows == previous->n_rows &&
                (o.kind != OP_ATTEND || previous->kind == OP_PROJECT) &&
                std::any_of(results.begin(), results.end(),
@@ -330,41 +321,25 @@ class Planner {
         return true;
     }
 
-    /* With a margin for padding and counters. */
-    bool has_room(const op &o) {
-        const Buffers buffers(o);
-        size_t n_values = 1 << 12;
-        for (const std::vector<Buffer> *list : {&buffers.in, &buffers.out})
-            for (const Buffer &b : *list)
-                n_values += 2 * b.count;
-        if (const experts_op &e = o.experts; o.kind == OP_EXPERTS)
-            n_values +=
-                (size_t)o.n_rows * ((e.routes.n_slots + 1) * (e.width + e.routed.down.n_in) +
-                                    e.shared.down.n_in + 2 * MOST_MEGA_EXPERTS);
-        size_t attention_bytes = 0;
-        if (o.kind == OP_ATTEND)
-            n_values += (size_t)o.n_rows * attention_of(o, &attention_bytes).n_heads * MOST_RANK;
-        return memory.used + attention_bytes + n_values * sizeof(float) <= MAILBOX_BYTES &&
-               schedule.all_steps().size() + latest.size() + MOST_OP_STEPS <= Job::MOST_STEPS;
+  public:
+    Planner(Device &card, uint8_t *mailboxes) : device(card), schedule(card), memory(mailboxes) {}
+
+    /* Whether finish() would find room: it adds a counter, a barrier and a step for each buffer. */
+    bool is_within_limits() {
+        return memory.used < MAILBOX_BYTES &&
+               schedule.all_steps().size() + latest.size() < Job::MOST_STEPS;
     }
 
-  public:
-    explicit Planner(Device &card) : device(card), schedule(card), memory(nullptr) {}
-
-    /* Takes the next operation, or a `route` and its `experts`. Returns how many, 0 if it cannot.
-     */
+    /* Takes the next operation, or a `route` and its `experts`. Returns how many it took. */
     size_t take(const op *next, const op *end) {
         const route_op *route =
             next->kind == OP_ROUTE && next + 1 < end && next[1].n_rows == next->n_rows
                 ? &next->route
                 : nullptr;
         const op &o = route ? next[1] : *next;
-        if (overlaps(o) || !can_run(o, route) || !follows_on(o) || !is_whole(Buffers(o).in) ||
-            !is_whole(Buffers(o).out) || !has_room(o))
+        if (overlaps(o) || !can_run(o, route) || !follows_on(o) ||
+            !is_whole(buffers_of(o, BUFFER_ANY)))
             return 0;
-        if (!device.mailboxes)
-            device.note(cudaMalloc((void **)&device.mailboxes, MAILBOX_BYTES));
-        memory.base = (uintptr_t)device.mailboxes;
         o.kind == OP_PROJECT  ? add_project(o)
         : o.kind == OP_ATTEND ? add_attend(o)
                               : add_experts(o, route);
@@ -383,19 +358,31 @@ class Planner {
     }
 };
 
+/* Returns the end of the run that starts at `first`. It plans the run without memory, to see. */
+size_t end_of_run(Device &device, const program &p, size_t first) {
+    Planner trial(device, nullptr);
+    for (size_t end = first, n_taken;; end += n_taken) {
+        n_taken = end < p.n_ops ? trial.take(p.ops + end, p.ops + p.n_ops) : 0;
+        if (n_taken == 0 || !trial.is_within_limits())
+            return end;
+    }
+}
+
 } // namespace
 
 std::vector<Megakernel> plan_megakernels(Device &device, const program &p) {
     std::vector<Megakernel> all;
-    if (!device.cooperates)
-        return all;
-    for (size_t first = 0, end = 0; first < p.n_ops && device.fault == cudaSuccess;
-         first = end = MAX(end, first + 1)) {
-        Planner planner(device);
-        for (size_t n_taken = 1; n_taken > 0 && end < p.n_ops; end += n_taken)
-            n_taken = planner.take(p.ops + end, p.ops + p.n_ops);
-        if (device.fault != cudaSuccess || end - first < (p.n_ops == 1 ? 1 : FEWEST_OPS))
+    for (size_t first = 0, end; device.cooperates && first < p.n_ops; first = MAX(end, first + 1)) {
+        end = end_of_run(device, p, first);
+        if (end - first < (p.n_ops == 1 ? 1 : FEWEST_OPS))
             continue;
+        if (!device.mailboxes)
+            device.note(cudaMalloc((void **)&device.mailboxes, MAILBOX_BYTES));
+        if (device.fault != cudaSuccess)
+            break;
+        Planner planner(device, device.mailboxes);
+        for (size_t i = first; i < end;)
+            i += planner.take(p.ops + i, p.ops + end);
         if (const Megakernel m = planner.finish(first, end - first); m.tables)
             all.push_back(m);
     }

@@ -11,23 +11,24 @@
 #include "backend/cuda/megakernel/steps.cuh"
 #include "backend/cuda/products/strip.cuh"
 
-/* In shared memory: the barriers of each warp's queue, which outlast the jobs. */
+/* The barriers of each warp's queue, which stay in shared memory from job to job. */
 struct Queues {
     Arrival<32> arrivals[MEGA_WARPS][MOST_QUEUED_TILES];
-    uint32_t phases[MEGA_WARPS]; /* a bit for each */
+    uint32_t phases[MEGA_WARPS]; /* Each barrier has a bit. */
     int chosen;
 
     DEVICE void prepare() {
         phases[warp_index()] = 0;
         if (lane_index() < MOST_QUEUED_TILES)
-            arrivals[warp_index()][lane_index()].prepare(1, piecemeal());
+            arrivals[warp_index()][lane_index()].prepare(1, without_bulk());
     }
 };
 
 /* By a warp. */
 DEVICE void prefetch_weights(const ProductStep &s, Job job) {
     if (s.norm.weight && job.part == 0 && job.group == 0)
-        warp_prefetch((const uint8_t *)s.norm.weight, s.weights->n_in * sizeof(float), piecemeal());
+        warp_prefetch((const uint8_t *)s.norm.weight, s.weights->n_in * sizeof(float),
+                      without_bulk());
     if (s.plane != ProductStep::OF_GROUP)
         return;
     const int n_tiles = min(s.job_tiles, s.plane_tiles - (int)job.part * s.job_tiles);
@@ -35,10 +36,10 @@ DEVICE void prefetch_weights(const ProductStep &s, Job job) {
     for (int i = 0; i < s.n_matrices; i++)
         warp_prefetch(s.weights[i].strip(job.group, job.part * s.strips_per_job),
                       min(n_tiles * s.weights[i].bytes_per_tile, s.most_prefetch_bytes),
-                      piecemeal());
+                      without_bulk());
 }
 
-/* By a warp: the expert that has this rank among the keys. */
+/* By a warp. Returns the expert that has this rank among the keys. */
 template <int PER_LANE>
 DEVICE int expert_of_rank(const uint32_t *all_keys, int n_experts, int rank) {
     uint32_t keys[PER_LANE];
@@ -59,7 +60,7 @@ DEVICE int expert_of_rank(const uint32_t *all_keys, int n_experts, int rank) {
 struct InputPlace {
     const float4 *from;
     Half *to;
-    int n_left; /* of the row's columns, from the lane's first on */
+    int n_left; /* The row's columns from the lane's first on. */
 
     DEVICE void fetch(float4 (&x)[2], Peek &peek) const {
         x[0] = n_left > 0 ? peek(from) : float4{};
@@ -80,14 +81,14 @@ class ProductJob {
     /* The warp has every `stride`th of the job's tiles of its matrix. */
     const int n_tiles = min(s.job_tiles, s.plane_tiles - (int)job.part * s.job_tiles);
     const int first_tile = warp >> pair_bit, stride = MEGA_WARPS >> pair_bit;
-    const uint8_t *source = nullptr; /* of its latest request */
+    const uint8_t *source = nullptr; /* Where its latest request starts. */
 
     DEVICE uint8_t *queue_slot(int index) const {
         return shared + s.queues_at + (index * MEGA_WARPS + warp) * s.slot_bytes;
     }
     DEVICE void request(int slot, int bytes) {
         source += stride * bytes;
-        queues.arrivals[warp][slot].copy(queue_slot(slot), source, bytes, piecemeal());
+        queues.arrivals[warp][slot].copy(queue_slot(slot), source, bytes, without_bulk());
     }
 
     DEVICE int find_plane() const {
@@ -112,8 +113,8 @@ class ProductJob {
                                (size_t)(job.part * s.job_tiles + first_tile) * bytes;
         source = first;
         if (first_tile + stride < n_tiles) {
-            warp_prefetch(first, bytes,
-                          piecemeal()); /* so that it does not queue behind the others */
+            /* Otherwise the first tile would arrive after the queued ones. */
+            warp_prefetch(first, bytes, without_bulk());
 #pragma unroll 1
             for (int i = 0; i < s.depth && first_tile + (i + 1) * stride < n_tiles; i++)
                 request(i, bytes);
@@ -127,7 +128,7 @@ class ProductJob {
             warp_prefetch(s.down + expert * s.down_plane_bytes + first,
                           min(min((int)(s.down_plane_bytes - first), s.down_job_bytes),
                               s.most_prefetch_bytes),
-                          piecemeal());
+                          without_bulk());
     }
 
     /* The last warps come first, as they are the likeliest to have no weights to decode. Each waits

@@ -36,10 +36,10 @@ class Schedule {
     void add(const Step &, int n_groups, int n_parts, int its_shared_bytes = 0);
     void add_job(int group, int part);
 
-    /* Products that can run at once, on all blocks but a few. Returns their number of jobs. */
+    /* Adds products that can run at once, on all blocks but a few. Returns their number of jobs. */
     int add_products(std::vector<GroupedProduct>, int n_spared_blocks = 0);
 
-    /* A job for each block that counts its end, once it has finished all of its earlier ones. */
+    /* Gives each block a job that increments the counter once the block's earlier jobs are done. */
     Counter add_barrier(uint32_t *word);
 
     std::vector<Step> &all_steps() {

@@ -8,16 +8,16 @@
 
 constexpr int MEGA_WARPS = 16, MEGA_THREADS = MEGA_WARPS * 32;
 constexpr int MOST_MEGA_ROWS = 4, MOST_MEGA_EXPERTS = 256;
-constexpr int MOST_QUEUED_TILES = 4;       /* of a warp */
+constexpr int MOST_QUEUED_TILES = 4;       /* for each warp */
 constexpr int MEGA_STATIC_BYTES = 5 << 10; /* of shared memory */
 constexpr int SCORE_JOB_EXPERTS = 4;
 
-/* The cards that it is for have no bulk copies. */
-DEVICE CopyMode piecemeal() {
+/* The cards that run the megakernel have no bulk copies. */
+DEVICE CopyMode without_bulk() {
     return {false, READ_ONCE};
 }
 
-/* Between the program's buffers and mailboxes, MEGA_THREADS values to a job. */
+/* Copies between a buffer of the program and a mailbox. A job has MEGA_THREADS values. */
 struct CopyStep {
     const float *from;
     float *to;
@@ -41,6 +41,7 @@ struct RoutesStep {
 
 /* A job multiplies a few strips of one group's plane. A group is a head, or a row's slot. */
 struct ProductStep {
+    /* A job's plane is its group's number, or it chooses by `keys`, or it reads its slot. */
     enum Plane { OF_GROUP, TO_CHOOSE, CHOSEN };
 
     Plane plane;
@@ -56,18 +57,18 @@ struct ProductStep {
     rms_norm norm;
     int strips_per_job, most_prefetch_bytes;
     float limit;
-    float query_scale; /* unless 0, `out` takes attention's queries, as F16 */
+    float query_scale; /* Unless it is 0, `out` takes attention's queries, as F16. */
 
     const PostedSlot *slots;
     const uint32_t *keys; /* to choose among: [rows, n_experts] */
     int n_experts, down_job_bytes;
-    const uint8_t *down; /* which the jobs prefetch, that much each */
+    const uint8_t *down; /* Each job prefetches down_job_bytes of this matrix. */
     size_t down_plane_bytes;
 };
 
 /* SCORE: a job scores a few experts for one row. CHOOSE: a job posts one row's slots. */
 struct RouteStep {
-    route_op route; /* its routes are stored unless they are NULL */
+    route_op route; /* Its routes are stored unless they are NULL. */
     float *scores;
     uint32_t *keys; /* by which the experts are ranked */
     PostedSlot *slots;
@@ -105,7 +106,7 @@ struct alignas(16) Step {
     };
 
     Kind kind;
-    Counter after;  /* what its jobs wait for, besides their mailboxes */
+    Counter after;  /* Its jobs wait for this, besides their mailboxes. */
     uint32_t *ends; /* NULL, or the counter that each of them adds to */
     union {
         CopyStep copy;

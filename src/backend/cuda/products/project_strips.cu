@@ -1,5 +1,4 @@
-/* `project` for few rows: all the matrices in one launch, with the norm and the residual folded in.
- */
+/* `project` for few rows. One launch does the norm, all the matrices and the residual. */
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/products/strip.cuh"
 
@@ -9,7 +8,7 @@ struct Projection {
     const float *in;
     rms_norm norm;
     int n_rows;
-    bool accumulate;
+    bool accumulate, starts_next_early;
     StripLayout layout;
     struct {
         Weights weights;
@@ -22,28 +21,31 @@ struct Projection {
 template <class Supply>
 STRIP_KERNEL(Supply)
 project(const __grid_constant__ Projection p) {
-    if (Supply::IS_HELD && !p.accumulate)
-        let_next_kernel_start(); /* which needs longer to get ready than this one takes */
+    if (p.starts_next_early)
+        let_next_kernel_start();
 
     int which = 0, first_block = 0;
     while ((int)blockIdx.y >= p.parts[which].end_block)
         first_block = p.parts[which++].end_block;
     const Weights &weights = p.parts[which].weights;
-    StripBlock<Supply> block(p.layout, &weights, blockIdx.y - first_block);
-    block.fetch_weights(0, p.norm);
     const int first_row = blockIdx.x * p.layout.group_rows;
     const int n_rows = min(p.layout.group_rows, p.n_rows - first_row);
+    const auto place = [&](int row, int output) {
+        return p.parts[which].out + (first_row + row) * weights.n_out + output;
+    };
+    StripBlock<Supply> block(p.layout, &weights, p.layout.n_tiles, blockIdx.y - first_block);
+    auto inputs = block.inputs(n_rows, p.norm,
+                               [&](int row) { return p.in + (first_row + row) * weights.n_in; });
+    block.fetch_weights(0);
+    const auto result = block.first_result(n_rows, place);
     take_turn();
 
-    block.stage(n_rows, p.norm, [&](int row, int column) {
-        return load_inputs(p.in + (first_row + row) * weights.n_in + column);
-    });
-    block.multiply(n_rows, p.norm, [&](int row, int output, const float *value) {
-        float *result = p.parts[which].out + (first_row + row) * weights.n_out + output;
+    inputs.stage();
+    block.multiply(n_rows, p.norm, result, place, [&](float *to, const float *value) {
         if (p.accumulate)
-            atomicAdd(result, *value); /* the only writer: this just spares waiting for a load */
+            atomicAdd(to, *value); /* There is no other writer. This spares the wait for a load. */
         else
-            *result = *value;
+            *to = *value;
     });
 }
 
@@ -62,6 +64,9 @@ void run_project_by_strips(Device &device, const op &o) {
     work.n_strips = n_strips, work.may_hold = true;
 
     p.layout = StripLayout(device, work);
+    /* The next kernel needs longer to get ready than one that holds its weights takes to run. The
+     * router follows a product that accumulates, and is quick to get ready. */
+    p.starts_next_early = p.layout.holds() && !what.accumulate;
     int n_blocks = 0;
     for (int i = 0; i < what.n_matrices; i++) {
         const Weights weights(what.matrices[i]);

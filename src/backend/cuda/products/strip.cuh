@@ -1,23 +1,18 @@
 /* The decode product: a block multiplies consecutive strips of a plane by a group of up to 8 rows.
  *
  * The block puts the rows in shared memory as F16, each tile of each row with a scale of its own.
- * Its warps multiply a tile at a time, and a strip's tiles are then added in order. Rows are the
- * columns of a tensor-core operand, where they do not meet. So a row's bits depend neither on its
+ * Its warps multiply a tile at a time, and a strip's tiles are then added in order. The rows are
+ * the columns of a tensor-core operand, where they never mix. So a row's bits depend neither on its
  * batch nor on which warp took which tile.
  *
- * Small products take as long as one warp's chain of instructions, so all that needs no input
- * happens before the wait for the previous kernel. */
+ * A small product takes as long as one warp's chain of instructions from the inputs to the results,
+ * about 6 cycles each. So whatever needs no input, addresses included, is done before the wait for
+ * the previous kernel. */
 #pragma once
 
-#include "backend/cuda/products/half_rows.cuh"
-#include "backend/cuda/products/strip_layout.cuh"
+#include "backend/cuda/products/strip_inputs.cuh"
 
-/* Past the L1 cache, which is only sure to be current after a wait. */
-DEVICE float4 load_inputs(const float *from) {
-    return __ldcg((const float4 *)from);
-}
-
-/* A warp's tiles of one matrix: from `next` on, every `stride`th of the block's `count`. */
+/* A warp's tiles of one matrix are every `stride`th of the block's `count`, from `next` on. */
 struct Share {
     int next, stride, count;
 };
@@ -27,16 +22,17 @@ class HeldTile {
     DecodedTile tile;
 
   public:
-    static constexpr int MOST_THREADS = 20 * 32; /* so 96 registers, which fit beside others */
+    static constexpr int MOST_THREADS = 20 * 32; /* That limits a thread to 96 registers. */
     static constexpr bool IS_HELD = true;
 
     DEVICE HeldTile(const StripLayout &, int) {}
 
     DEVICE void fetch(const StripLayout &layout, const Weights &w, const uint8_t *tiles,
                       const Share &share) {
-        tile.decode(w.type, w, tiles + min(share.next, share.count - 1) * w.bytes_per_tile,
-                    layout.copies.policy);
+        if (share.next < share.count)
+            tile.decode(w.type, w, tiles + share.next * w.bytes_per_tile, layout.copies.policy);
     }
+    DEVICE void fetch_rest(const StripLayout &, const Weights &, const Share &) {}
 
     template <class Use>
     DEVICE void take_until(const StripLayout &, const Weights &, Share &share, int end, Use use) {
@@ -49,12 +45,19 @@ class HeldTile {
 class TileQueue {
     uint8_t *slots;
     Arrival<32> *arrivals;
-    const uint8_t *source; /* of the next request */
+    const uint8_t *source; /* Where the next request starts. */
     int slot = 0, phase = 0;
 
     DEVICE void request(const StripLayout &layout, int stride, int bytes, int to) {
         arrivals[to].copy(slots + to * layout.slot_bytes, source, bytes, layout.copies);
         source += stride * bytes;
+    }
+
+    DEVICE void fill(const StripLayout &layout, const Weights &w, const Share &share, int first,
+                     int end) {
+#pragma unroll 1
+        for (int i = first; i < end && share.next + i * share.stride < share.count; i++)
+            request(layout, share.stride, w.bytes_per_tile, i);
     }
 
   public:
@@ -73,9 +76,10 @@ class TileQueue {
     DEVICE void fetch(const StripLayout &layout, const Weights &w, const uint8_t *tiles,
                       const Share &share) {
         source = tiles + share.next * w.bytes_per_tile;
-#pragma unroll 1
-        for (int i = 0; i < layout.depth && share.next + i * share.stride < share.count; i++)
-            request(layout, share.stride, w.bytes_per_tile, i);
+        fill(layout, w, share, 0, layout.early_depth);
+    }
+    DEVICE void fetch_rest(const StripLayout &layout, const Weights &w, const Share &share) {
+        fill(layout, w, share, layout.early_depth, layout.depth);
     }
 
     template <class Use>
@@ -101,7 +105,7 @@ class TileQueue {
 
 #define STRIP_KERNEL(Supply) __global__ void __launch_bounds__(Supply::MOST_THREADS, 1)
 
-/* The tile's 16 rows by the inputs, as mma() leaves them. */
+/* Returns the products of the tile's 16 rows and the inputs, as mma() leaves them. */
 template <class Tile>
 DEVICE float4 multiply_tile(const Tile &weights, const uint8_t *inputs) {
     float c[4] = {};
@@ -115,148 +119,162 @@ DEVICE float4 multiply_tile(const Tile &weights, const uint8_t *inputs) {
     return float4{c[0], c[1], c[2], c[3]} * float4{factors.x, factors.x, factors.y, factors.y};
 }
 
-/* With MATRICES = 2, the warps alternate between `matrices[0]` and `matrices[1]`. */
+/* One output of one row, which a thread adds up from its tiles' sums. */
+template <class T>
+struct StripResult {
+    const float4 *sums, *scales;
+    T *to; /* NULL if there is no such output. */
+};
+
+/* With MATRICES = 2, the warps alternate between `matrices[0]` and `matrices[1]`.
+ *
+ * A kernel calls fetch_weights(), stages its inputs(), and then calls multiply(). It should create
+ * the inputs and the first_result() before it waits. place(row, output) gives a result's address.
+ */
 template <class Supply, int MATRICES = 1>
 class StripBlock {
     const StripLayout &layout;
     const Weights *matrices;
-    int warp, first_strip, n_strips;
+    const Divisor &n_tiles;
+    const int warp, first_strip, n_strips;
     Share share;
-    int column_tile; /* of share.next */
     Supply supply;
+
+    /* These three are of the warp's next tile. */
+    int column;
+    const uint8_t *operands; /* The lane's row of the inputs. */
+    float *strip_sums;       /* The lane's place among the sums of the strip's first tile. */
+    int n_own_rows;          /* The rows from the lane's first on. */
 
     DEVICE const Weights &own() const {
         return matrices[warp % MATRICES];
     }
-    DEVICE TileScale &scales_of(int tile, int row) const {
-        return ((TileScale *)(shared_memory() + layout.scales_at))[(tile << layout.row_bits) + row];
-    }
-    /* Tiles are counted from the round's first. Each has mma()'s results for the rows in use. */
-    DEVICE float *sums_of(int tile, int matrix) const {
-        return (float *)(shared_memory() + layout.sums_at) +
-               ((tile * MATRICES + matrix) * STRIP_ROWS << layout.row_bits);
-    }
 
-    template <class Fetch>
-    DEVICE InputTile fetch_inputs(int job, const rms_norm &norm, Fetch fetch) const {
-        const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
-        return InputTile(tile, matrices->n_in, norm, [&](int at) { return fetch(row, at); });
-    }
-
-    DEVICE void stage_inputs(int job, const rms_norm &norm, const InputTile &in) const {
-        const int row = layout.n_tiles.quotient(job), tile = job - row * layout.n_tiles.value;
-        Half *halves = (Half *)(shared_memory() + row * layout.row_bytes) + tile * TILE_COLUMNS;
-        const TileScale scale = in.round(norm, halves, TILE_COLUMNS);
-        if (lane_index() == 0)
-            scales_of(tile, row) = scale;
-    }
-
-    DEVICE void multiply_round(int n_rows, int first, int end) {
-        const int lane = lane_index(), n_tiles = own().n_tiles, row = lane % 4 * 2;
-        const uint8_t *inputs =
-            shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes + lane / 8 * 16;
-        const int advance = Supply::IS_HELD ? 0 : share.stride % n_tiles;
-        float *sums = sums_of(share.next - first * n_tiles, warp % MATRICES) +
-                      (lane / 4 * 2 << layout.row_bits) + row * 2;
-        supply.take_until(layout, own(), share, end * n_tiles, [&](const auto &tile) {
-            const float4 c =
-                multiply_tile(tile, inputs + column_tile * (TILE_COLUMNS * sizeof(Half)));
-            if (row < n_rows)
-                *(float4 *)sums = c;
+    DEVICE void multiply_round(int end) {
+        const int strip_step = n_tiles.quotient(share.stride);
+        const int column_step = share.stride - strip_step * n_tiles.value;
+        supply.take_until(layout, own(), share, end * n_tiles.value, [&](const auto &tile) {
+            const int at = Supply::IS_HELD ? 0 : column;
+            const float4 c = multiply_tile(tile, operands + at * (TILE_COLUMNS * sizeof(Half)));
+            float *sums = strip_sums + layout.tile_offset(at);
+            if (n_own_rows > 0)
+                sums[0] = c.x, sums[8 * QUAD] = c.z;
+            if (n_own_rows > 1)
+                sums[16 * QUAD] = c.y, sums[24 * QUAD] = c.w;
             if (Supply::IS_HELD)
                 return;
-            sums += share.stride * MATRICES * STRIP_ROWS << layout.row_bits;
-            column_tile += advance;
-            column_tile -= column_tile >= n_tiles ? n_tiles : 0;
+            const bool wraps = (column += column_step) >= n_tiles.value;
+            column -= wraps ? n_tiles.value : 0;
+            strip_sums += (strip_step + wraps) * layout.strip_floats;
             let_next_kernel_start();
         });
+        strip_sums -= layout.strips_per_round * layout.strip_floats;
     }
 
-    template <class Store>
-    DEVICE void add_round(int n_rows, const rms_norm &norm, int first, int end, Store store) const {
-        const int n_tiles = matrices->n_tiles, bits = layout.row_bits + 4;
-#pragma unroll 1
-        for (int job = threadIdx.x; job < (end - first) << bits; job += blockDim.x) {
-            const int strip = job >> bits, at = job - (strip << bits);
-            const int row = (at / 4 * 2 & ((1 << layout.row_bits) - 1)) + at % 2;
-            const int output = (first_strip + first + strip) * STRIP_ROWS +
-                               (at >> (layout.row_bits + 1)) + at / 2 % 2 * 8;
-            if (row >= n_rows || output >= matrices->n_out)
-                continue;
-            float values[MATRICES] = {}, squares = 0;
-#pragma unroll 1
-            for (int batch = 0; batch < n_tiles; batch += 4)
+    template <class Place>
+    DEVICE auto result_of(int first, int end, unsigned job, int n_rows, Place place) const {
+        const int strip = job / STRIP_ROWS >> layout.row_bits;
+        const int within = job - (strip * STRIP_ROWS << layout.row_bits), row = within >> 4;
+        const int output = (first_strip + first + strip) * STRIP_ROWS + job % STRIP_ROWS;
+        const bool exists = first + strip < end && row < n_rows && output < matrices->n_out;
+        auto *to = precomputed(exists ? place(row, output) : nullptr);
+        return StripResult<std::remove_pointer_t<decltype(to)>>{
+            precomputed_shared((const float4 *)layout.sums_of(strip) + within),
+            precomputed_shared((const float4 *)layout.scales_of(row, 0)), to};
+    }
+
+    template <class T, class Store>
+    DEVICE void add_tiles(StripResult<T> r, const rms_norm &norm, Store store) const {
+        float values[MATRICES] = {}, squares = 0;
+#pragma unroll 2
+        for (int n_left = n_tiles.value; n_left > 0; n_left -= QUAD) {
+            const float4 backs = r.scales[0], tile_squares = r.scales[1];
+            const auto add = [&](float &total, float4 a, float4 b) {
+                total = fmaf(a.x, b.x, total);
+                total = n_left > 1 ? fmaf(a.y, b.y, total) : total;
+                total = n_left > 2 ? fmaf(a.z, b.z, total) : total;
+                total = n_left > 3 ? fmaf(a.w, b.w, total) : total;
+            };
+            add(squares, tile_squares, {1, 1, 1, 1});
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const int tile = min(batch + i, n_tiles - 1);
-                    const TileScale scale = scales_of(tile, row);
-                    squares += tile == batch + i ? scale.squares : 0;
-#pragma unroll
-                    for (int m = 0; m < MATRICES; m++)
-                        values[m] = fmaf(sums_of(strip * n_tiles + tile, m)[at],
-                                         tile == batch + i ? scale.back : 0, values[m]);
-                }
-            const float factor = norm_factor(norm, squares, matrices->n_in);
-#pragma unroll
-            for (float &value : values)
-                value *= factor;
-            store(row, output, values);
+            for (int m = 0; m < MATRICES; m++)
+                add(values[m], r.sums[m * STRIP_ROWS << layout.row_bits], backs);
+            r.scales += 2, r.sums += layout.quad_floats / QUAD;
         }
+        const float factor = norm_factor(norm, squares, matrices->n_in);
+#pragma unroll
+        for (float &value : values)
+            value *= factor;
+        store(r.to, values);
+    }
+
+    DEVICE int end_of_round(int first) const {
+        return Supply::IS_HELD ? n_strips : min(first + layout.strips_per_round, n_strips);
     }
 
   public:
-    DEVICE StripBlock(const StripLayout &l, const Weights *weights, int block)
-        : StripBlock(l, weights, block, l.strips_per_block) {}
-
-    /* With no more strips to a block than the layout has. */
-    DEVICE StripBlock(const StripLayout &l, const Weights *weights, int block, int strips_per_block)
-        : layout(l), matrices(weights), warp(uniform_warp_index()),
-          first_strip(block * strips_per_block),
-          n_strips(min(strips_per_block, weights->n_strips - first_strip)), supply(l, warp) {
-        const int count = n_strips * weights->n_tiles;
+    /* `strip_tiles` is weights->n_tiles. */
+    DEVICE StripBlock(const StripLayout &l, const Weights *weights, const Divisor &strip_tiles,
+                      int block)
+        : layout(l), matrices(weights), n_tiles(strip_tiles), warp(uniform_warp_index()),
+          first_strip(block * l.strips_per_block),
+          n_strips(min(l.strips_per_block, weights->n_strips - first_strip)), supply(l, warp) {
+        const int count = n_strips * n_tiles.value;
         share = {warp < l.n_multipliers ? warp / MATRICES : count, l.n_multipliers / MATRICES,
                  count};
-        column_tile = share.next % weights->n_tiles;
     }
 
-    /* This and `stage` come in either order, and then `multiply`. */
-    DEVICE void fetch_weights(int plane, const rms_norm &norm = {}) {
-        if (norm.weight && warp == warp_count() - 1)
-            warp_prefetch((const uint8_t *)norm.weight, matrices->n_in * sizeof(float));
+    /* A queue requests only its first tiles here, or the inputs would arrive behind all of them. */
+    DEVICE void fetch_weights(int plane) {
         supply.fetch(layout, own(), own().strip(plane, first_strip), share);
     }
 
-    /* fetch(row, column) gives four inputs. */
-    template <class Fetch>
-    DEVICE void stage(int n_rows, const rms_norm &norm, Fetch fetch) const {
-        const int n_jobs = n_rows * layout.n_tiles.value;
-        constexpr bool IN_PAIRS = !Supply::IS_HELD; /* as registers allow */
-#pragma unroll 1
-        for (int job = warp; job < n_jobs; job += (1 + IN_PAIRS) * warp_count()) {
-            const int other = job + warp_count();
-            const bool has_other = IN_PAIRS && other < n_jobs;
-            const InputTile first = fetch_inputs(job, norm, fetch);
-            const InputTile second = has_other ? fetch_inputs(other, norm, fetch) : InputTile();
-            stage_inputs(job, norm, first);
-            if (has_other)
-                stage_inputs(other, norm, second);
-        }
+    template <bool FROM_SHARED = false, class Source>
+    DEVICE auto inputs(int n_rows, const rms_norm &norm, Source source) const {
+        constexpr int AT_ONCE = Supply::IS_HELD || MATRICES > 1 ? 1 : 2; /* Registers limit it. */
+        return StripInputs<AT_ONCE, FROM_SHARED, Source>(layout, n_tiles, matrices->n_in, n_rows,
+                                                         norm, source);
     }
 
-    /* store(row, output, values) takes each matrix's result. If the next kernel has not been let
-     * start, it is once the first weights are in, so that its own queue behind the rest. */
-    template <class Store>
-    DEVICE void multiply(int n_rows, const rms_norm &norm, Store store) {
-        int first = 0;
+    /* This also prepares the warp's addresses for multiply(). */
+    template <class Place>
+    DEVICE auto first_result(int n_rows, Place place) {
+        const int lane = lane_index(), strip = n_tiles.quotient(share.next), row = lane % 4 * 2;
+        column = share.next - strip * n_tiles.value;
+        const int held = Supply::IS_HELD ? column : 0;
+        operands =
+            precomputed_shared(shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes +
+                               lane / 8 * 16 + held * (TILE_COLUMNS * sizeof(Half)));
+        strip_sums = precomputed_shared(
+            layout.sums_of(strip) + layout.tile_offset(held) +
+            (((warp % MATRICES << layout.row_bits) + row) * STRIP_ROWS + lane / 4) * QUAD);
+        n_own_rows = precomputed(n_rows - row);
+        return result_of(0, end_of_round(0), threadIdx.x, n_rows, place);
+    }
+
+    /* store(address, values) takes each matrix's result. A queue lets the next kernel start once
+     * its first weights are in, so that the next one's weights arrive behind the rest. */
+    template <class T, class Place, class Store>
+    DEVICE void multiply(int n_rows, const rms_norm &norm, StripResult<T> result, Place place,
+                         Store store) {
+        supply.fetch_rest(layout, own(), share);
 #pragma unroll 1
-        do {
-            const int end =
-                Supply::IS_HELD ? n_strips : min(first + layout.strips_per_round, n_strips);
+        for (int first = 0;;) {
+            const int end = end_of_round(first);
             __syncthreads();
-            multiply_round(n_rows, first, end);
+            multiply_round(end);
             __syncthreads();
-            add_round(n_rows, norm, first, end, store);
+#pragma unroll 1
+            for (int job = threadIdx.x;; result = result_of(first, end, job, n_rows, place)) {
+                if (result.to)
+                    add_tiles(result, norm, store);
+                if ((job += blockDim.x) >= (end - first) * STRIP_ROWS << layout.row_bits)
+                    break;
+            }
+            if (end == n_strips)
+                return;
             first = end;
-        } while (first < n_strips);
+            result = result_of(first, end_of_round(first), threadIdx.x, n_rows, place);
+        }
     }
 };

@@ -6,8 +6,8 @@
 #include "backend/cuda/weights/packed.cuh"
 
 constexpr int GROUP_ROWS = 8;
+constexpr int QUAD = 4; /* The scales and sums of this many tiles are read with one load. */
 constexpr int MOST_STRIP_WARPS = 32;
-constexpr int MOST_HOLDING_WARPS = 16;
 
 /* Division of small numbers by one multiplication. */
 struct Divisor {
@@ -23,17 +23,16 @@ struct Divisor {
 
 /* What a launch multiplies. */
 struct StripWork {
-    int n_strips = 0, n_tiles = 1; /* of a plane */
-    int bytes_per_tile = 16;       /* the most */
+    int n_strips = 0, n_tiles = 1; /* A plane's strips, and a strip's tiles. */
+    int bytes_per_tile = 16;       /* That of the largest type. */
     int n_rows;
-    int n_planes = 1;   /* that all rows meet */
-    int n_slots = 0;    /* planes that each row chooses for itself */
-    int n_matrices = 1; /* 2: gate and up */
+    int n_planes = 1;   /* The planes that multiply all rows. */
+    int n_slots = 0;    /* The planes that each row chooses for itself. */
+    int n_matrices = 1; /* It is 2 for gate and up. */
     int least_warps = 1;
-    int extra_row_bytes = 0; /* of shared memory, for the kernel itself */
-    bool may_hold = false;   /* the kernel has a form that holds its weights in registers */
-
-    bool in_pairs = false; /* a second block shares each multiprocessor */
+    int early_depth = 1;     /* The tiles that each warp requests before the inputs. */
+    int extra_row_bytes = 0; /* Shared memory for the kernel's own use. */
+    bool may_hold = false;   /* The kernel has a form that holds its weights in registers. */
 
     explicit StripWork(int rows) : n_rows(rows) {}
 
@@ -48,15 +47,29 @@ struct StripWork {
 struct StripLayout {
     Divisor n_tiles;
     int strips_per_block, strips_per_round;
-    int group_rows, row_bits; /* 1 << row_bits is at least group_rows, and at least 2 */
-    int n_multipliers;        /* warps that take tiles; any others only stage and add */
-    int depth, slot_bytes;    /* of each one's queue of tiles; no depth if it holds its only tile */
-    int row_bytes, extra_at, scales_at, sums_at, arrivals_at, slots_at;
+    int group_rows, row_bits; /* 1 << row_bits is at least group_rows. */
+    int n_multipliers;        /* These warps take tiles. Any others only stage and add. */
+    int depth, early_depth; /* Of a warp's queue of tiles. It is 0 if a warp holds its only tile. */
+    int slot_bytes, row_bytes, extra_at, scales_at, sums_at, arrivals_at, slots_at;
+    int row_scale_floats, quad_floats, strip_floats;
     int n_threads, shared_bytes;
     CopyMode copies;
 
     StripLayout() = default;
     StripLayout(const Device &, const StripWork &);
+
+    /* A row's scales are [quads][2][QUAD]: each tile's TileScale::back, and then its squares. */
+    DEVICE float *scales_of(int row, unsigned tile) const {
+        return (float *)(shared_memory() + scales_at) + row * row_scale_floats +
+               tile / QUAD * (2 * QUAD) + tile % QUAD;
+    }
+    /* A round's sums are [strips][quads][matrices][1 << row_bits][STRIP_ROWS][QUAD]. */
+    DEVICE float *sums_of(int strip) const {
+        return (float *)(shared_memory() + sums_at) + strip * strip_floats;
+    }
+    DEVICE int tile_offset(unsigned tile) const {
+        return tile / QUAD * quad_floats + tile % QUAD;
+    }
 
     bool holds() const {
         return depth == 0;
@@ -70,7 +83,7 @@ struct StripLayout {
 
   private:
     void place_rows(const StripWork &, int rows);
-    void place_sums(const StripWork &, int room);
+    void place_sums(int room);
     int place_queues(const StripWork &, int room, int n_warps);
 };
 
