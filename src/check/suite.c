@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/selector.h"
+#include "base/buffer.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "base/sizes.h"
@@ -202,15 +203,19 @@ static gloam_status try_variant(suite *s, solved_case *c, op_data *placed, size_
     return status == GLOAM_OK ? GLOAM_OK : s->device->finish(s->device, error);
 }
 
+static const char *reason_to_skip(const suite *s, const variant *v, const op *o) {
+    return o->pass == PASS_DECODE && o->n_rows > s->device->decode_rows
+               ? "more rows than a decode pass can have"
+               : variant_unsupported(v, s->device, o);
+}
+
 static gloam_status try_variants(suite *s, solved_case *c, op_data *placed, gloam_error *error) {
     for (size_t i = 0; i < s->device->n_variants; i++) {
         const variant *v = &s->device->variants[i];
         const op *o = &c->data.start.op;
         if (!filter_passes_variant(s->filter, v, o))
             continue;
-        const char *reason = o->pass == PASS_DECODE && o->n_rows > s->device->decode_rows
-                                 ? "more rows than a decode pass can have"
-                                 : variant_unsupported(v, s->device, o);
+        const char *reason = reason_to_skip(s, v, o);
         if (reason) {
             record_skip(s, i, reason);
             continue;
@@ -262,8 +267,42 @@ static bool wanted(const suite *s, const solved_case *c) {
     return false;
 }
 
+/* Lists the operations that a case will run, without their data. */
+static void list_runs(buffer *ops, const suite *s, const check_case *recipe) {
+    for (size_t i = 0; i < s->device->n_variants; i++) {
+        op o = recipe->shape;
+        o.variant = &s->device->variants[i];
+        if (op_places(&o))
+            op_places(&o)->max_length = recipe->depth + o.n_rows;
+        if (!filter_passes_variant(s->filter, o.variant, &o) || reason_to_skip(s, o.variant, &o))
+            continue;
+        buffer_append(ops, &o, sizeof o);
+        o.n_rows = 1;
+        if (o.pass == PASS_DECODE)
+            buffer_append(ops, &o, sizeof o);
+    }
+}
+
+/* A back end that compiles its kernels at run time can then compile all of them in parallel. The
+ * program is not replayed, so it is not recorded, and its pointers are not followed. */
+static void prepare_cases(const suite *s, const case_list *cases) {
+    buffer ops = {0};
+    for (size_t i = 0; i < cases->count; i++) {
+        solved_case c = {.recipe = &cases->at[i]};
+        case_describe(c.name, c.recipe);
+        if (wanted(s, &c))
+            list_runs(&ops, s, c.recipe);
+    }
+    program all = {(op *)(void *)ops.data, .n_ops = ops.length / sizeof(op)};
+    if (all.n_ops > 0)
+        s->device->prepare(s->device, &all);
+    buffer_free(&ops);
+}
+
 static gloam_status run_cases(suite *s, const case_list *cases, thread_pool *pool,
                               gloam_error *error) {
+    if (s->device->prepare)
+        prepare_cases(s, cases);
     size_t n_wanted = 0;
     for (size_t i = 0; i < cases->count; i++) {
         solved_case *c = &s->pending[s->n_pending];

@@ -192,6 +192,8 @@ void forget(backend *base, program *p) {
 }
 
 void prepare_program(backend *base, program *p) {
+    if (!p->replayed)
+        return;
     Device &device = device_of(base);
     const auto *recording = (const Recording *)p->recording;
     if (recording && recording->scratch_bytes == device.scratch_bytes)

@@ -34,11 +34,10 @@
 /* matvec.glsl says what these mean. */
 enum {
     MATVEC_INPUTS = N_SHARED_CONSTANTS,
-    MATVEC_OUTPUTS,
     MATVEC_LANES,
-    MATVEC_LANE_SUBBLOCKS,
-    MATVEC_ADJACENT,
-    MATVEC_ROUNDS,
+    MATVEC_RUN,
+    MATVEC_CHUNK_RUNS,
+    MATVEC_PREFETCHES,
     MATVEC_HAS_NORM
 };
 
@@ -93,6 +92,12 @@ typedef struct {
 } codebook_tables;
 
 /* ---- Products. Strides count values. ---- */
+
+enum {
+    PREFETCH_BYTES = 32,  /* One load brings at least this much into a GPU's cache. */
+    MAX_PREFETCHES = 16,  /* A thread has at most this many such loads for a matrix. */
+    MAX_STAGED_EIGHTS = 6 /* A thread stages at most this many times 8 inputs for a chunk. */
+};
 
 /* With routes, a row of the output belongs to a slot, and `slots_per_input` of them share an input.
  */

@@ -47,7 +47,7 @@ static void gate_and_up(encoding *e, const ffn_batch *b, const float *in) {
     launch l = {KERNEL_matvec_gate_up, ARGUMENTS(a),
                 BUFFERS(w->gate.data, w->up.data, b->experts, in, norm.weight, b->hidden)};
     vulkan_shape_matvec(&l, e,
-                        (matvec_shape){&w->gate, &w->up, .is_gated = true, .has_norm = norm.weight,
+                        (matvec_shape){&w->gate, &w->up, .has_norm = norm.weight,
                                        .n_rows = b->n_rows / n_slots, .n_products = n_slots});
     l.n_groups[0] *= n_slots;
     launch_kernel(e, &l);
@@ -62,17 +62,20 @@ static void down_in_decode(encoding *e, const ffn_batch *routed, const ffn_batch
     launch l = {KERNEL_matvec_down, ARGUMENTS(a),
                 BUFFERS(o->routed.down.data, shared ? second->data : NULL, o->routes.experts,
                         o->routes.weights, routed->hidden, shared ? shared->hidden : NULL, o->x)};
-    vulkan_shape_matvec(
-        &l, e, (matvec_shape){&o->routed.down, second, .n_rows = 1, .n_products = e->op->n_rows});
+    vulkan_shape_matvec(&l, e,
+                        (matvec_shape){&o->routed.down, second,
+                                       .n_slots = o->routes.n_slots + (shared != NULL), .n_rows = 1,
+                                       .n_products = e->op->n_rows});
     l.n_groups[0] = e->op->n_rows;
-    l.flops *= o->routes.n_slots + 1;
     launch_kernel(e, &l);
 }
 
+/* The shared expert needs no routes, so it can start while the router still chooses them. */
 static void decode(encoding *e, const ffn_batch *batches, int count, const float *in) {
     const experts_op *o = &e->op->experts;
-    for (int i = 0; i < count; i++) {
-        if (i > 0)
+    const bool is_beside_router = count > 1 && ((const vulkan_backend *)e->device)->follows_router;
+    for (int i = count - 1; i >= 0; i--) {
+        if (is_beside_router ? i > 0 : i < count - 1)
             launch_without_barrier(e);
         gate_and_up(e, &batches[i], in);
     }

@@ -8,6 +8,7 @@
 #include "backend/vulkan/queue.h"
 #include "base/os/file.h"
 #include "base/os/process.h"
+#include "base/pool.h"
 #include "base/sizes.h"
 
 enum { MIN_SHARED_WORDS = 1024, MAX_CACHE_BYTES = 256 << 20 };
@@ -22,7 +23,16 @@ typedef struct {
 typedef struct {
     pipeline_key key;
     VkPipeline handle;
+    VkResult result;
 } pipeline;
+
+static pipeline *listed(const vulkan_pipelines *self) {
+    return (pipeline *)(void *)self->listed.data;
+}
+
+static size_t n_listed(const vulkan_pipelines *self) {
+    return self->listed.length / sizeof(pipeline);
+}
 
 const char *vulkan_kernel_name(kernel_id kernel) {
 #define KERNEL_NAME(name) #name,
@@ -69,10 +79,6 @@ static size_t read_cache(buffer *contents, const char *path) {
     return checksum == XXH64(contents->data, n_read, vulkan_shaders_hash()) ? n_read : 0;
 }
 
-static size_t n_built(const vulkan_pipelines *self) {
-    return self->built.length / sizeof(pipeline);
-}
-
 /* A cache that cannot be written costs only time, so that is no error. */
 static void save_cache(vulkan_pipelines *self) {
     VkDevice device = self->device->handle;
@@ -112,13 +118,13 @@ gloam_status vulkan_pipelines_open(vulkan_pipelines *self, gloam_error *error) {
 
 void vulkan_pipelines_close(vulkan_pipelines *self) {
     VkDevice device = self->device->handle;
-    if (n_built(self) > 0)
+    if (self->n_compiled > 0)
         save_cache(self);
-    for (size_t i = 0; i < n_built(self); i++)
-        self->vk->DestroyPipeline(device, ((pipeline *)(void *)self->built.data)[i].handle, NULL);
+    for (size_t i = 0; i < self->n_compiled; i++)
+        self->vk->DestroyPipeline(device, listed(self)[i].handle, NULL);
     self->vk->DestroyPipelineCache(device, self->cache, NULL);
     self->vk->DestroyPipelineLayout(device, self->layout, NULL);
-    buffer_free(&self->built);
+    buffer_free(&self->listed);
 }
 
 /* ---- Compiling ---- */
@@ -182,25 +188,53 @@ static VkResult compile(pipeline *made, const vulkan_pipelines *self) {
     return result;
 }
 
-gloam_status vulkan_pipeline_for(VkPipeline *found, vulkan_pipelines *self, const launch *wanted,
+static const pipeline *find(const vulkan_pipelines *self, const launch *wanted) {
+    const pipeline_key key = key_of(self->device, wanted);
+    for (size_t i = 0; i < n_listed(self); i++)
+        if (memcmp(&listed(self)[i].key, &key, sizeof key) == 0)
+            return &listed(self)[i];
+    return NULL;
+}
+
+bool vulkan_has_pipeline(const vulkan_pipelines *self, const launch *wanted) {
+    return find(self, wanted) != NULL;
+}
+
+void vulkan_want_pipeline(vulkan_pipelines *self, const launch *wanted) {
+    if (!find(self, wanted))
+        buffer_append(&self->listed, &(pipeline){.key = key_of(self->device, wanted)},
+                      sizeof(pipeline));
+}
+
+static void compile_one(void *context, size_t index, int thread) {
+    (void)thread;
+    const vulkan_pipelines *self = context;
+    pipeline *made = &listed(self)[self->n_compiled + index];
+    made->result = compile(made, self);
+}
+
+void vulkan_compile_wanted(vulkan_pipelines *self) {
+    const size_t count = n_listed(self) - self->n_compiled;
+    thread_pool *pool = NULL;
+    if (count > 1 && pool_open(&pool, self->n_threads, NULL) == GLOAM_OK)
+        pool_for(pool, count, compile_one, self);
+    else
+        for (size_t i = 0; i < count; i++)
+            compile_one(self, i, 0);
+    pool_close(pool);
+    self->n_compiled += count;
+}
+
+gloam_status vulkan_pipeline_for(VkPipeline *handle, vulkan_pipelines *self, const launch *wanted,
                                  gloam_error *error) {
-    pipeline made = {.key = key_of(self->device, wanted)};
-    const pipeline *known = (const pipeline *)(const void *)self->built.data;
-    for (size_t i = 0; i < n_built(self); i++)
-        if (memcmp(&known[i].key, &made.key, sizeof made.key) == 0) {
-            *found = known[i].handle;
-            return GLOAM_OK;
-        }
-    const gloam_status status = vulkan_status(compile(&made, self), "compiling a shader", error);
-    if (status != GLOAM_OK) {
-        error_prefix(error, "%s", vulkan_kernel_name(wanted->kernel));
-        return status;
-    }
-    buffer_append(&self->built, &made, sizeof made);
-    if (self->built.failed) {
-        self->vk->DestroyPipeline(self->device->handle, made.handle, NULL);
+    vulkan_want_pipeline(self, wanted);
+    vulkan_compile_wanted(self);
+    const pipeline *found = find(self, wanted);
+    if (!found)
         return FAIL_MEMORY(error);
-    }
-    *found = made.handle;
-    return GLOAM_OK;
+    const gloam_status status = vulkan_status(found->result, "compiling a shader", error);
+    if (status != GLOAM_OK)
+        error_prefix(error, "%s", vulkan_kernel_name(wanted->kernel));
+    *handle = found->handle;
+    return status;
 }

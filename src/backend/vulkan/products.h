@@ -29,8 +29,8 @@ static inline bool is_quantized(tensor_type type) {
 /* A product for one of the matvec shaders. */
 typedef struct {
     const matrix *weights;
-    const matrix *second; /* It may be NULL. */
-    bool is_gated;        /* Each thread reads both matrices at once. */
+    const matrix *second; /* The up projection, the shared expert's down projection, or NULL. */
+    int32_t n_slots;      /* A down projection adds up this many, with the shared expert. */
     bool has_norm;
     int32_t n_rows;     /* These share the weights. */
     int32_t n_products; /* There is one for each plane or slot. */

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "base/os/clock.h"
 #include "base/sizes.h"
 
 enum { ARGUMENT_RING_BYTES = 1 << 20, ARGUMENT_BLOCK_BYTES = 64 << 10, RING_ALIGNMENT = 64 };
@@ -10,6 +11,7 @@ enum { ARGUMENT_RING_BYTES = 1 << 20, ARGUMENT_BLOCK_BYTES = 64 << 10, RING_ALIG
 /* A desktop resets a GPU after two seconds on one submission. The slowest integrated GPUs need a
  * quarter of a second for this much. */
 static const double MAX_SUBMISSION_FLOPS = 1e11;
+static const double MAX_POLLING_SECONDS = 0.02;
 
 /* ---- Failures ---- */
 
@@ -35,9 +37,21 @@ static bool succeeds(vulkan_queue *self, VkResult result, const char *doing) {
 
 /* ---- Submissions ---- */
 
+/* Waking a thread takes about 100 us, so the host first polls for as long as a decode step lasts.
+ * An integrated GPU would lose the power that this takes. */
+static void poll_briefly(const vulkan_queue *self, uint64_t ticket) {
+    const double deadline = clock_seconds() + MAX_POLLING_SECONDS;
+    uint64_t ended = 0;
+    while (!self->device->is_unified && ended < ticket && clock_seconds() < deadline &&
+           self->vk->GetSemaphoreCounterValue(self->device->handle, self->timeline, &ended) ==
+               VK_SUCCESS) {
+    }
+}
+
 static void await(vulkan_queue *self, uint64_t ticket) {
     if (ticket <= self->ended_ticket || self->is_lost)
         return;
+    poll_briefly(self, ticket);
     const VkSemaphoreWaitInfo info = {VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, .semaphoreCount = 1,
                                       .pSemaphores = &self->timeline, .pValues = &ticket};
     if (succeeds(self, self->vk->WaitSemaphores(self->device->handle, &info, UINT64_MAX),

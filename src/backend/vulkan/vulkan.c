@@ -11,7 +11,6 @@
 #include "base/sizes.h"
 
 enum {
-    DECODE_ROWS = 32,
     MAX_ARGUMENT_BYTES = 256,
     ALLOCATION_GRANULE = 64 << 10, /* Drivers round allocations up to about this. */
     DRIVER_BYTES = 256 << 20
@@ -19,6 +18,36 @@ enum {
 
 static vulkan_backend *self_of(backend *base) {
     return (vulkan_backend *)base;
+}
+
+/* ---- Compiling ahead ---- */
+
+/* A copy of the back end that lists pipelines instead of dispatching them. */
+typedef struct {
+    vulkan_backend copy;
+    vulkan_pipelines *pipelines;
+} pipeline_lister;
+
+static void list_pipeline(shader_backend *base, const launch *wanted, bool overlaps) {
+    (void)overlaps;
+    vulkan_want_pipeline(((pipeline_lister *)base)->pipelines, wanted);
+}
+
+static void submit_nothing(shader_backend *base) {
+    (void)base;
+}
+
+/* Compiles all that a program lacks at once, on every core. It follows none of its pointers. */
+static void compile_ahead(vulkan_backend *self, const program *list) {
+    pipeline_lister lister = {*self, &self->pipelines};
+    shader_backend *shaders = &lister.copy.shaders;
+    shaders->dispatch = list_pipeline;
+    shaders->submit = submit_nothing;
+    shaders->scratch = &lister;
+    shaders->scratch_bytes = SIZE_MAX;
+    for (const op *o = list->ops; o < list->ops + list->n_ops; o++)
+        o->variant->run(&shaders->base, o);
+    vulkan_compile_wanted(&self->pipelines);
 }
 
 /* ---- Dispatching ---- */
@@ -55,6 +84,8 @@ static void dispatch(shader_backend *base, const launch *wanted, bool overlaps) 
     vulkan_backend *self = self_of(&base->base);
     VkPipeline pipeline;
     gloam_error error;
+    if (self->encoded && !vulkan_has_pipeline(&self->pipelines, wanted))
+        compile_ahead(self, self->encoded);
     if (!vulkan_note(&self->queue, check_grid(self, wanted, &error), &error) ||
         !vulkan_note(&self->queue, vulkan_pipeline_for(&pipeline, &self->pipelines, wanted, &error),
                      &error))
@@ -91,14 +122,21 @@ static bool needs_host(const vulkan_backend *self, const program *list) {
 
 /* The stopwatch may be null. */
 static void encode(vulkan_backend *self, const program *list, VkQueryPool stopwatch) {
-    for (size_t i = 0; i <= list->n_ops; i++) {
+    self->encoded = list;
+    for (size_t i = 0; i < list->n_ops; i++) {
+        const op *o = &list->ops[i];
         if (stopwatch)
             vulkan_mark_lap(self, stopwatch, i);
-        if (i < list->n_ops && vulkan_is_split(self, &list->ops[i]))
-            vulkan_run_split(self, &list->ops[i]);
-        else if (i < list->n_ops)
-            list->ops[i].variant->run(&self->shaders.base, &list->ops[i]);
+        if (vulkan_is_split(self, o))
+            vulkan_run_split(self, o);
+        else
+            o->variant->run(&self->shaders.base, o);
+        self->follows_router = o->kind == OP_ROUTE && o->pass == PASS_DECODE &&
+                               i + 1 < list->n_ops && !vulkan_is_split(self, o + 1);
     }
+    if (stopwatch)
+        vulkan_mark_lap(self, stopwatch, list->n_ops);
+    self->encoded = NULL;
 }
 
 static void record(recording *commands, vulkan_backend *self, const program *list,
@@ -117,8 +155,8 @@ static void forget(backend *base, program *list) {
 }
 
 /* A recording that met a failure lacks commands, so it is dropped. */
-static void prepare(backend *base, program *list) {
-    vulkan_backend *self = self_of(base);
+static void record_if_replayed(vulkan_backend *self, program *list) {
+    backend *base = &self->shaders.base;
     recorded_program *recorded = list->recording;
     if (recorded && recorded->scratch == self->shaders.scratch)
         return;
@@ -130,6 +168,13 @@ static void prepare(backend *base, program *list) {
     record(&recorded->commands, self, list, VK_NULL_HANDLE);
     if (self->queue.fault != GLOAM_OK)
         forget(base, list);
+}
+
+static void prepare(backend *base, program *list) {
+    if (list->replayed)
+        record_if_replayed(self_of(base), list);
+    else
+        compile_ahead(self_of(base), list);
 }
 
 /* The program is recorded first if it can be, so that the device never waits for the host. */
@@ -148,7 +193,7 @@ static void run_timed(vulkan_backend *self, const program *list, double *seconds
 static void run(backend *base, program *list, double *seconds) {
     vulkan_backend *self = self_of(base);
     if (!seconds)
-        prepare(base, list);
+        record_if_replayed(self, list);
     if (seconds)
         run_timed(self, list, seconds);
     else if (list->recording)
@@ -290,15 +335,15 @@ static gloam_status open_parts(vulkan_backend *self, const backend_options *opti
                                gloam_error *error) {
     self->memory = (vulkan_memory){&self->vk, .device = &self->device};
     self->queue = (vulkan_queue){&self->vk, &self->device, .memory = &self->memory};
-    self->pipelines = (vulkan_pipelines){&self->vk, .device = &self->device};
+    self->pipelines = (vulkan_pipelines){&self->vk, &self->device, .n_threads = options->n_threads};
     self->weights = (vulkan_weights){&self->queue, .n_threads = options->n_threads};
     TRY(vulkan_api_open(&self->vk, error));
     TRY(vulkan_device_open(&self->device, &self->vk, options, error));
     TRY(vulkan_queue_open(&self->queue, error));
     TRY(vulkan_pipelines_open(&self->pipelines, error));
     static const int32_t zeros[DECODE_ROWS];
-    TRY(allocate(&self->shaders.base, &self->counters, sizeof zeros, error));
-    vulkan_write(&self->queue, self->counters, zeros, sizeof zeros);
+    TRY(allocate(&self->shaders.base, (void **)&self->router, sizeof *self->router, error));
+    vulkan_write(&self->queue, self->router->counters, zeros, sizeof zeros);
     return vulkan_weights_open(&self->weights, error);
 }
 

@@ -141,16 +141,24 @@ vec4 unpack_f16(uvec2 bits) {
 
 /* ---- Reductions, which every thread of the workgroup must reach ---- */
 
+/* Runs a statement for each `i` below a constant `n`, which is at most 6. NVIDIA's compiler unrolls
+ * no loop that holds a subgroup operation. */
+#define REPEAT_ONCE(i, value, n, statement) if (value < (n)) { const int i = value; statement; }
+#define REPEAT(i, n, statement)                                                                    \
+    REPEAT_ONCE(i, 0, n, statement) REPEAT_ONCE(i, 1, n, statement) REPEAT_ONCE(i, 2, n, statement) \
+    REPEAT_ONCE(i, 3, n, statement) REPEAT_ONCE(i, 4, n, statement) REPEAT_ONCE(i, 5, n, statement)
+
 /* These are over runs of `n_lanes` neighbours, a power of two. */
-float lanes_sum(float own, int n_lanes) {
-    [[unroll]] for (int apart = 1; apart < n_lanes; apart *= 2)
-        own += subgroupShuffleXor(own, apart);
-    return own;
-}
+#define DEFINE_LANES_SUM(type)                                                                     \
+    type lanes_sum(type own, int n_lanes) {                                                        \
+        REPEAT(i, 6, if (1 << i < n_lanes) own += subgroupShuffleXor(own, 1 << i))                        \
+        return own;                                                                                \
+    }
+DEFINE_LANES_SUM(float)
+DEFINE_LANES_SUM(vec4)
 
 float lanes_max(float own, int n_lanes) {
-    [[unroll]] for (int apart = 1; apart < n_lanes; apart *= 2)
-        own = max(own, subgroupShuffleXor(own, apart));
+    REPEAT(i, 6, if (1 << i < n_lanes) own = max(own, subgroupShuffleXor(own, 1 << i)))
     return own;
 }
 

@@ -31,13 +31,13 @@ Subblock load_floats(int type, Row row, uint index) {
 
 #define DECODE(TYPE_NAME, name, n_weights, body_bytes, rest_bytes)                                 \
     if (type == TYPE_NAME)                                                                         \
-        s = decode_##name(block_at(row, index, n_weights, body_bytes, rest_bytes))
+        s = decode_##name(block_at(row, pair, side, n_weights, body_bytes, rest_bytes))
 
-/* Sub-block `index` of a row. One past the row's end holds other values of the row. */
-Subblock load_subblock(int type, Row row, uint index) {
+/* Sub-block 2 * pair + side of a row. One past the row's end holds other values of the row. */
+Subblock load_subblock(int type, Row row, uint pair, uint side) {
     Subblock s;
     if (!is_quantized(type))
-        s = load_floats(type, row, index);
+        s = load_floats(type, row, 2 * pair + side);
     DECODE(TYPE_Q8_0, q8_0, 32, 32, 2);
     DECODE(TYPE_Q4_0, q4_0, 32, 16, 2);
     DECODE(TYPE_Q4_1, q4_1, 32, 16, 4);
@@ -78,6 +78,10 @@ Subblock load_subblock(int type, Row row, uint index) {
     DECODE(TYPE_IQ4_KT, iq4_kt, 256, 128, 0);
 #endif
     return s;
+}
+
+Subblock load_subblock(int type, Row row, uint index) {
+    return load_subblock(type, row, index / 2, index % 2);
 }
 
 /* Values 4i to 4i + 3 of a sub-block. */

@@ -11,25 +11,23 @@ PUSH_CONSTANTS {
     product_arguments a;
 };
 
-#include "matvec.glsl"
+#include "matvec_rows.glsl"
 
-void finish_round(int first_output) {
-    const int first_row = GROUP.x * INPUTS, column = first_output + int(LANE);
-    const uint place = first_row * a.out_stride + GROUP.z * a.out_plane_stride + column;
-    FOR_UNROLLED (r, INPUTS) {
-        const bool writes = LANE < OUTPUTS && column < a.weights.n_out && first_row + r < a.n_rows;
-        float result = writes && a.accumulates != 0 ? results.at[place + r * a.out_stride] : 0.0;
-        add_to(result, norm_factors[r], own_total(totals[r]));
-        if (writes)
-            results.at[place + r * a.out_stride] = result;
+InputRow input_row(int index) {
+    const int row = min(GROUP.x * INPUTS + index, a.n_rows - 1);
+    return InputRow(inputs + 4UL * uint(row * a.in_stride + GROUP.z * a.in_plane_stride), a.weights.n_in);
+}
+
+void write_output(int input_index, int output_index, vec2 products) {
+    const int row = GROUP.x * INPUTS + input_index;
+    const uint place = row * a.out_stride + GROUP.z * a.out_plane_stride + output_index;
+    if (row < a.n_rows) {
+        precise const float result = products.x + (a.accumulates != 0 ? results.at[place] : 0.0);
+        results.at[place] = result;
     }
 }
 
 void main() {
-    const int first_row = GROUP.x * INPUTS;
     const Plane plane = Plane(plane_address(weights, a.weights, GROUP.z), a.weights);
-    const uint64_t first_input =
-        inputs + 4UL * uint(first_row * a.in_stride + GROUP.z * a.in_plane_stride);
-    multiply_rows(TYPE, plane, plane,
-                  InputRows(first_input, a.in_stride, a.n_rows - first_row, norm), a.eps);
+    multiply_rows(plane, plane, norm, a.eps);
 }

@@ -14,24 +14,22 @@ PUSH_CONSTANTS {
 };
 
 #define GATED
-#include "matvec.glsl"
+#include "matvec_rows.glsl"
 
-void finish_round(int first_output) {
-    const int first = GROUP.x * INPUTS, column = first_output + int(LANE);
-    FOR_UNROLLED (r, INPUTS) {
-        precise const vec2 both =
-            norm_factors[r] * vec2(own_total(totals[r]), own_total(second_totals[r]));
-        if (LANE < OUTPUTS && column < a.gate.n_out && first + r < a.n_rows)
-            hidden.at[(first + r) * a.gate.n_out + column] = swiglu(both.x, both.y, a.limit);
-    }
+InputRow input_row(int index) {
+    const uint row = uint(min(GROUP.x * INPUTS + index, a.n_rows - 1)) / a.slots_per_input;
+    return InputRow(x + 4UL * (row * a.gate.n_in), a.gate.n_in);
+}
+
+void write_output(int input_index, int output_index, vec2 products) {
+    const int row = GROUP.x * INPUTS + input_index;
+    if (row < a.n_rows)
+        hidden.at[row * a.gate.n_out + output_index] = swiglu(products.x, products.y, a.limit);
 }
 
 void main() {
-    const int first = GROUP.x * INPUTS, expert = entry_or(experts, first, 0, codebooks);
-    if (expert == NO_EXPERT)
-        return;
-    const uint64_t first_input = x + 4UL * (uint(first) / a.slots_per_input * a.gate.n_in);
-    multiply_rows(TYPE, Plane(plane_address(gate, a.gate, expert), a.gate),
-                  Plane(plane_address(up, a.up, expert), a.up),
-                  InputRows(first_input, a.gate.n_in, a.n_rows - first, norm), a.eps);
+    const int expert = entry_or(experts, GROUP.x, 0, codebooks);
+    if (expert != NO_EXPERT)
+        multiply_rows(Plane(plane_address(gate, a.gate, expert), a.gate),
+                      Plane(plane_address(up, a.up, expert), a.up), norm, a.eps);
 }

@@ -22,28 +22,30 @@ PUSH_CONSTANTS {
 };
 
 #include "choice.glsl"
-#include "matvec.glsl"
+#include "matvec_rows.glsl"
 
 shared bool is_last;
 
-void finish_round(int first_output) {
-    const int first_row = GROUP.x * INPUTS, expert = first_output + int(LANE);
-    FOR_UNROLLED (r, INPUTS) {
-        precise const float product = norm_factors[r] * own_total(totals[r]);
-        if (LANE < OUTPUTS && expert < choice.n_experts && first_row + r < n_rows)
-            products.at[(first_row + r) * choice.n_experts + expert] = product;
-    }
+InputRow input_row(int index) {
+    return InputRow(inputs + 4UL * uint(min(GROUP.x * INPUTS + index, n_rows - 1) * width), width);
+}
+
+void write_output(int input_index, int expert, vec2 own_products) {
+    const int row = GROUP.x * INPUTS + input_index;
+    if (row < n_rows)
+        products.at[row * choice.n_experts + expert] = own_products.x;
 }
 
 void main() {
     const int first_row = GROUP.x * INPUTS, count = min(n_rows - first_row, INPUTS);
     const Plane plane = Plane(router, weights_layout(0UL, 4 * width, 0, width, choice.n_experts));
-    multiply_rows(TYPE_F32, plane, plane,
-                  InputRows(inputs + 4UL * uint(first_row * width), width, count, norm), eps);
+    /* This prefetches the biases. As `width` is even, it adds nothing to the counter. */
+    const uint bias = entry_or(ConstInts(biases), int(min(THREAD, choice.n_experts - 1)), 0, codebooks);
+    multiply_rows(plane, plane, norm, eps);
     memoryBarrierBuffer();
     barrier();
     if (THREAD == 0)
-        is_last = atomicAdd(counters.at[GROUP.x], 1) == gl_NumWorkGroups.y - 1;
+        is_last = atomicAdd(counters.at[GROUP.x], 1 + (bias & width & 1)) == gl_NumWorkGroups.y - 1;
     barrier();
     if (!is_last || gl_SubgroupID != 0)
         return;

@@ -12,7 +12,9 @@ struct Row {
 struct Block {
     uint64_t body, rest;
     uint64_t row_scale;
-    uint j; /* This sub-block of it is wanted. */
+    /* Sub-block j is wanted, which is 2 * pair + side. What follows from `pair` alone is computed
+     * only once when both sides are decoded. */
+    uint j, pair, side;
 };
 
 /* SUBBLOCK_WEIGHTS weights. Those of a quantised type are scale * code + offset, with a signed
@@ -23,15 +25,15 @@ struct Subblock {
 };
 
 /* An index past the row's end gives one of the last block, so that no load needs a branch. */
-Block block_at(Row row, uint subblock, uint n_weights, uint body_bytes, uint rest_bytes) {
-    const uint n_blocks = row.n_values / n_weights, n_subblocks = n_weights / SUBBLOCK_WEIGHTS;
-    const uint i = min(subblock / n_subblocks, n_blocks - 1), j = subblock % n_subblocks;
+Block block_at(Row row, uint row_pair, uint side, uint n_weights, uint body_bytes, uint rest_bytes) {
+    const uint n_blocks = row.n_values / n_weights, n_pairs = n_weights / (2 * SUBBLOCK_WEIGHTS);
+    const uint i = min(row_pair / n_pairs, n_blocks - 1), pair = row_pair % n_pairs, j = 2 * pair + side;
 #ifdef READS_CACHE
     const uint64_t start = row.address + i * (body_bytes + rest_bytes);
-    return Block(start + rest_bytes, start, 0UL, j);
+    return Block(start + rest_bytes, start, 0UL, j, pair, side);
 #else
     return Block(row.address + i * body_bytes, row.address + (n_blocks * body_bytes + i * rest_bytes),
-                 row.address + n_blocks * (body_bytes + rest_bytes), j);
+                 row.address + n_blocks * (body_bytes + rest_bytes), j, pair, side);
 #endif
 }
 
@@ -94,12 +96,15 @@ uvec4 fields(uvec4 words, uint first, uint count) {
     return words >> first & ((1U << count) - 1U) * EACH_BYTE;
 }
 
-/* The codes of sub-block `j`, when each `stripe` bytes hold as many weights in their low bits, the
- * next ones above those, and so on. */
-uvec4 striped_codes(uint64_t address, uint j, uint n_bits, uint stripe) {
-    const uint per_stripe = stripe / SUBBLOCK_WEIGHTS, per_byte = 8 / n_bits;
-    const uint offset = j / (per_stripe * per_byte) * stripe + j % per_stripe * SUBBLOCK_WEIGHTS;
-    return fields(bytes_at(address + offset), j / per_stripe % per_byte * n_bits, n_bits);
+/* The sub-block's codes, when each `stripe` bytes hold as many weights in their low bits, the next
+ * ones above those, and so on. */
+uvec4 striped_codes(uint64_t address, Block b, uint n_bits, uint stripe) {
+    const uint per_byte = 8 / n_bits;
+    if (stripe == SUBBLOCK_WEIGHTS)
+        return fields(bytes_at(address + b.pair / (per_byte / 2) * stripe), b.j % per_byte * n_bits, n_bits);
+    const uint n_pairs = stripe / (2 * SUBBLOCK_WEIGHTS);
+    const uint offset = b.pair / (n_pairs * per_byte) * stripe + b.pair % n_pairs * 2 * SUBBLOCK_WEIGHTS;
+    return fields(bytes_at(address + offset + b.side * SUBBLOCK_WEIGHTS), b.pair / n_pairs % per_byte * n_bits, n_bits);
 }
 
 /* A byte for each of the 16 lowest bits. */

@@ -29,8 +29,8 @@ Subblock iq2_subblock(uvec4 entries, uint signs, float scale) {
 }
 
 Subblock decode_iq2_xxs(Block b) {
-    const uvec2 words = ConstUvec2s(b.body).at[b.j / 2];
-    const uint indices = field(words.x, 16 * (b.j % 2), 16);
+    const uvec2 words = ConstUvec2s(b.body).at[b.pair];
+    const uint indices = field(words.x, 16 * b.side, 16);
     return iq2_subblock(two_bit_entries(GRID_IQ2_XXS, indices & 255U, indices >> 8),
                         word_signs(words.y, b.j), f16_at(b.rest) * odd_scale(words.y, 28, 4));
 }
@@ -58,7 +58,7 @@ uvec4 three_bit_entries(uint grid, uint low, uint high) {
 }
 
 Subblock decode_iq3_xxs(Block b) {
-    const uint word = word_at(b.body + (64 + 4 * (b.j / 2)));
+    const uint word = word_at(b.body + (64 + 4 * b.pair));
     const uvec4 entries = three_bit_entries(GRID_IQ3_XXS, word_at(b.body + 4 * b.j), 0);
     const uvec4 sizes = entries * 8U + fields(entries + EACH_BYTE, 3, 1) * 2U + 4 * EACH_BYTE;
     return scaled(with_signs(sizes, spread_bits(word_signs(word, b.j))),
@@ -69,7 +69,7 @@ Subblock decode_iq3_s(Block b) {
     const uvec4 entries =
         three_bit_entries(GRID_IQ3_S, word_at(b.body + 4 * b.j), item_at(b.body + 64, 4, b.j));
     return scaled(with_signs(entries * 2U + EACH_BYTE, spread_bits(short_at(b.body + (72 + 2 * b.j)))),
-                  f16_at(b.rest) * odd_scale(item_at(b.rest + 2, 4, b.j / 2), 0, 4), 0.0);
+                  f16_at(b.rest) * odd_scale(item_at(b.rest + 2, 4, b.pair), 0, 4), 0.0);
 }
 
 /* `high` has four bits for each eight weights: three of their entry, and one that shifts them down
@@ -82,7 +82,7 @@ Subblock iq1_subblock(uint low, uint high, float scale) {
 }
 
 Subblock decode_iq1_s(Block b) {
-    const uint word = short_at(b.body + (32 + (b.j & 14U))), entries = word >> 6 * (b.j % 2);
+    const uint word = short_at(b.body + (32 + (b.j & 14U))), entries = word >> 6 * b.side;
     const uint high = field(entries, 0, 3) | field(entries, 3, 3) << 4 | (word >> 15) * 0x88U;
     return iq1_subblock(short_at(b.body + 2 * b.j), high, f16_at(b.rest) * odd_scale(word, 12, 3));
 }
@@ -90,7 +90,7 @@ Subblock decode_iq1_s(Block b) {
 Subblock decode_iq1_m(Block b) {
     const uvec2 scales = ConstUvec2s(b.rest).at[0];
     const uvec2 halves = (scales >> 12 & 15U) | (scales >> 24 & 0xF0U);
-    const uint own = (b.j < 8 ? scales.x : scales.y) >> 16 * (b.j / 4 % 2);
+    const uint own = (b.pair < 4 ? scales.x : scales.y) >> 16 * (b.j / 4 % 2);
     return iq1_subblock(short_at(b.body + 2 * b.j), byte_at(b.body + (32 + b.j)),
                         unpackHalf2x16(halves.x | halves.y << 8).x * odd_scale(own, 3 * (b.j % 4), 3));
 }

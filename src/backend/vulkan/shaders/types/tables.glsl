@@ -21,20 +21,20 @@ Subblock decode_q6_0(Block b) {
 }
 
 uvec4 two_bit_levels(Block b) {
-    return looked_up(striped_codes(b.body, b.j, 2, 32), LEVELS_IQ2_K);
+    return looked_up(striped_codes(b.body, b, 2, 32), LEVELS_IQ2_K);
 }
 
 uvec4 three_bit_levels(Block b) {
-    return looked_up(striped_codes(b.body, b.j, 2, 32) | striped_codes(b.body + 64, b.j, 1, 32) << 2,
+    return looked_up(striped_codes(b.body, b, 2, 32) | striped_codes(b.body + 64, b, 1, 32) << 2,
                      LEVELS_IQ3_K);
 }
 
-uvec4 four_bit_levels(uint64_t codes, uint j) {
-    return looked_up(striped_codes(codes, j, 4, 16), LEVELS_IQ4);
+uvec4 four_bit_levels(uint64_t codes, Block b) {
+    return looked_up(striped_codes(codes, b, 4, 16), LEVELS_IQ4);
 }
 
-uvec4 five_bit_levels(uint64_t codes, uint j) {
-    return looked_up(striped_codes(codes, j, 4, 32) | striped_codes(codes + 128, j, 1, 32) << 4,
+uvec4 five_bit_levels(uint64_t codes, Block b) {
+    return looked_up(striped_codes(codes, b, 4, 32) | striped_codes(codes + 128, b, 1, 32) << 4,
                      LEVELS_IQ5_K);
 }
 
@@ -57,29 +57,29 @@ int six_bit_scale(Block b) {
 }
 
 Subblock decode_iq4_k(Block b) {
-    return k_subblock(four_bit_levels(b.body + 16, b.j), b.body, b.j, six_bit_scale(b), 4);
+    return k_subblock(four_bit_levels(b.body + 16, b), b.body, b.j, six_bit_scale(b), 4);
 }
 
 Subblock decode_iq5_k(Block b) {
-    return k_subblock(five_bit_levels(b.body + 16, b.j), b.body, b.j, six_bit_scale(b), 2);
+    return k_subblock(five_bit_levels(b.body + 16, b), b.body, b.j, six_bit_scale(b), 2);
 }
 
 Subblock decode_iq6_k(Block b) {
     const uvec4 codes =
-        striped_codes(b.body + 16, b.j, 4, 32) | striped_codes(b.body + 144, b.j, 2, 32) << 4;
+        striped_codes(b.body + 16, b, 4, 32) | striped_codes(b.body + 144, b, 2, 32) << 4;
     return k_subblock(looked_up(codes, LEVELS_IQ6_K), b.rest, b.j, signed_byte_at(b.body + b.j), 1);
 }
 
 /* The other types have a scale for each row, and one for each 32 weights, which `k` counts. */
 
 Subblock decode_iq2_ks(Block b) {
-    const uint k = b.j / 2, bits = short_at(b.rest);
+    const uint k = b.pair, bits = short_at(b.rest);
     const int scale = int(item_at(b.rest + 2, 4, k) | field(bits, 8 + k, 1) << 4) - 16;
     return shifted(two_bit_levels(b), f16_at(b.row_scale) * float(scale), field(bits, k, 1), 5);
 }
 
 Subblock decode_iq3_ks(Block b) {
-    const uint k = b.j / 2, bits = short_at(b.rest);
+    const uint k = b.pair, bits = short_at(b.rest);
     const int scale = int(item_at(b.rest + (2 + k % 4), 4, k / 4) | field(bits, k, 1) << 4) - 16;
     return shifted(three_bit_levels(b), f16_at(b.row_scale) * float(scale), field(bits, 8 + k, 1), 4);
 }
@@ -89,26 +89,26 @@ Subblock ks_subblock(Block b, uvec4 levels, uint scale, uint shift) {
 }
 
 Subblock decode_iq4_ks(Block b) {
-    return ks_subblock(b, four_bit_levels(b.body, b.j), byte_at(b.rest + b.j / 2), 4);
+    return ks_subblock(b, four_bit_levels(b.body, b), byte_at(b.rest + b.pair), 4);
 }
 
 Subblock decode_iq5_ks(Block b) {
-    return ks_subblock(b, five_bit_levels(b.body, b.j), byte_at(b.rest + b.j / 2), 2);
+    return ks_subblock(b, five_bit_levels(b.body, b), byte_at(b.rest + b.pair), 2);
 }
 
 /* Each 16 bits hold one bit of the scale, and four codes in a Gray code. */
 Subblock decode_iq4_kss(Block b) {
-    const uvec4 words = bytes_at(b.body + 16 * (b.j / 2)), stored = words & 0xFFFEFFFEU;
+    const uvec4 words = bytes_at(b.body + 16 * b.pair), stored = words & 0xFFFEFFFEU;
     const uvec4 bits = ((words & 1U) | (words >> 15 & 2U)) << uvec4(0, 2, 4, 6);
-    return ks_subblock(b, looked_up(fields(stored ^ stored >> 1, 4 * (b.j % 2), 4), LEVELS_IQ4),
+    return ks_subblock(b, looked_up(fields(stored ^ stored >> 1, 4 * b.side, 4), LEVELS_IQ4),
                        bits.x | bits.y | bits.z | bits.w, 4);
 }
 
 /* A code of 5 bits names a pair of levels. */
 Subblock decode_iq2_kl(Block b) {
-    const uint k = b.j / 2;
-    const uvec2 codes = (ConstUvec2s(b.body).at[k / 2 * 2 + b.j % 2] >> 4 * (k % 2) & 15 * EACH_BYTE) |
-                        (ConstUvec2s(b.body).at[8 + b.j % 2] >> k & EACH_BYTE) << 4;
+    const uint k = b.pair;
+    const uvec2 codes = (ConstUvec2s(b.body).at[k / 2 * 2 + b.side] >> 4 * (k % 2) & 15 * EACH_BYTE) |
+                        (ConstUvec2s(b.body).at[8 + b.side] >> k & EACH_BYTE) << 4;
     uvec4 levels = uvec4(0);
     FOR_UNROLLED (i, 8)
         levels[i / 2] |= grid_entry(GRID_IQ2_KL, field(codes[i / 4], 8 * (i % 4), 8)) << 16 * (i % 2);

@@ -19,12 +19,12 @@ float iq4_level(uint code) {
 }
 
 Subblock decode_iq1_kt(Block b) {
-    const uint scale = byte_at(b.rest + b.j / 2), low = short_at(b.body + 2 * b.j);
+    const uint scale = byte_at(b.rest + b.pair), low = short_at(b.body + 2 * b.j);
     const uint middle = short_at(b.body + (32 + 2 * (b.j % 8))) >> 4 * (b.j / 8);
     uvec4 seeds = uvec4(0);
     FOR_UNROLLED (i, 2)
         seeds[i] = field(low, 8 * i, 8) | field(middle, 8 * i, 4) << 8 |
-                   field(scale, 4 + 2 * (b.j % 2) + i, 1) << 12;
+                   field(scale, 4 + 2 * b.side + i, 1) << 12;
     return scaled(trellis_levels(seeds, 8, false), f32_at(b.row_scale) * iq4_level(scale & 15U), 0.0);
 }
 
@@ -34,7 +34,7 @@ uvec4 two_seeds(Block b) {
 }
 
 uint four_bit_scale(Block b) {
-    return item_at(b.rest + b.j / 2 % 4, 4, b.j / 8);
+    return item_at(b.rest + b.pair % 4, 4, b.j / 8);
 }
 
 Subblock decode_iq2_kt(Block b) {
@@ -44,19 +44,19 @@ Subblock decode_iq2_kt(Block b) {
 
 /* A size may be 0, so the bytes are negated without carrying into their neighbours. */
 Subblock decode_iq3_kt(Block b) {
-    const uvec4 negative = striped_codes(b.body + 64, b.j, 1, 32);
+    const uvec4 negative = striped_codes(b.body + 64, b, 1, 32);
     const uvec4 sizes = trellis_levels(two_seeds(b), 8, true);
     return scaled(((sizes ^ negative * 127U) + negative) ^ negative * 128U,
                   f32_at(b.row_scale) * 1.01 * float(four_bit_scale(b)), 0.0);
 }
 
 Subblock decode_iq4_kt(Block b) {
-    const uint word = word_at(b.body + 4 * (b.j / 2)), low = word_at(b.body + (32 + 4 * b.j));
+    const uint word = word_at(b.body + 4 * b.pair), low = word_at(b.body + (32 + 4 * b.j));
     const uint middle = word_at(b.body + (96 + 4 * (b.j % 8))) >> 4 * (b.j / 8);
     uvec4 seeds;
     FOR_UNROLLED (i, 4)
         seeds[i] = field(low, 8 * i, 8) | field(middle, 8 * i, 4) << 8 |
-                   field(word, 8 + 3 * (4 * (b.j % 2) + i), 3) << 12 | (word & 1U) << 15;
+                   field(word, 8 + 3 * (4 * b.side + i), 3) << 12 | (word & 1U) << 15;
     return scaled(trellis_levels(seeds, 4, false),
                   f32_at(b.row_scale) * float(int(field(word, 1, 7)) - 64), 0.0);
 }
