@@ -34,13 +34,14 @@ VK_LOADER_DEBUG=layer VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation "$build/glo
 grep 'Insert instance layer.*KHRONOS_validation' "$scratch/log"
 
 check=("$build/gloam" check --backend vulkan --small)
-validated 8 "$build/tests/vulkan/test_vulkan"
 if [ "$2" = quick ]; then
+    validated 8 "$build/tests/vulkan/test_vulkan" '*' 'real_shapes*'
     run 16 "${check[@]}" --op project --case "matrix=Q6_K:256>37"
     validated 16 "${check[@]}" --op grouped --case "decode rows=3 nan-input"
     echo "vulkan passed"
     exit
 fi
+validated 8 "$build/tests/vulkan/test_vulkan"
 for size in 8 16; do
     validated $size "${check[@]}"
 done

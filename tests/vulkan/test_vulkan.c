@@ -3,9 +3,11 @@
 #include <string.h>
 
 #include "backend/open.h"
-#include "backend/vulkan/state.h"
+#include "backend/vulkan/products.h"
+#include "base/sizes.h"
 #include "check/check.h"
 #include "support/rig.h"
+#include "support/scratch.h"
 
 static vulkan_backend *open_vulkan(void) {
     backend *device;
@@ -86,7 +88,149 @@ static void a_lost_device_stays_an_error(void **state) {
     close_vulkan(self);
 }
 
+/* A dispatch of 60 GFLOP shares a submission only with one that it overlaps. */
+static void long_work_is_cut_into_submissions(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    vulkan_wait(&self->queue);
+    const uint64_t before = self->queue.last_ticket;
+    for (int i = 0; i < 6; i++)
+        assert_non_null(vulkan_before_dispatch(&self->queue, i == 1, 6e10));
+    vulkan_wait(&self->queue);
+    assert_int_equal(self->queue.last_ticket - before, 5);
+    close_vulkan(self);
+}
+
+/* ---- Pipelines ---- */
+
+static PFN_vkCreatePipelineCache create_cache;
+static size_t restored_bytes;
+
+static VKAPI_ATTR VkResult VKAPI_CALL note_restored_bytes(VkDevice device,
+                                                          const VkPipelineCacheCreateInfo *info,
+                                                          const VkAllocationCallbacks *allocator,
+                                                          VkPipelineCache *cache) {
+    restored_bytes = info->initialDataSize;
+    return create_cache(device, info, allocator, cache);
+}
+
+static size_t bytes_restored_on_reopening(vulkan_backend *self) {
+    gloam_error error;
+    vulkan_pipelines_close(&self->pipelines);
+    self->pipelines = (vulkan_pipelines){&self->vk, .device = &self->device};
+    assert_ok(vulkan_pipelines_open(&self->pipelines, &error), &error);
+    return restored_bytes;
+}
+
+static void pipelines_are_kept_on_disk_unless_damaged(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    create_cache = self->vk.CreatePipelineCache;
+    self->vk.CreatePipelineCache = note_restored_bytes;
+    setenv("XDG_CACHE_HOME", scratch_path("").text, true);
+    assert_int_equal(bytes_restored_on_reopening(self), 0);
+
+    VkPipeline pipeline;
+    gloam_error error;
+    assert_ok(vulkan_pipeline_for(&pipeline, &self->pipelines,
+                                  &(launch){.kernel = KERNEL_add_slots}, &error),
+              &error);
+    assert_true(bytes_restored_on_reopening(self) > 0);
+
+    char name[64];
+    snprintf(name, sizeof name, "gloam/vulkan/%04x-%04x-%d.pipelines",
+             self->device.properties.vendorID, self->device.properties.deviceID,
+             (int)self->device.driver_id);
+    scratch_write_at(name, 20, "damage", 6);
+    assert_int_equal(bytes_restored_on_reopening(self), 0);
+    close_vulkan(self);
+}
+
+/* These are what tile.glsl assumes. */
+static void assert_tile_is_sound(tile_shape t, int32_t subgroup_size) {
+    const int32_t row_lanes = t.n_threads / t.slice_rows;
+    assert_int_equal(t.n_threads % subgroup_size, 0);
+    assert_in_range(row_lanes, 1, subgroup_size);
+    assert_int_equal(t.columns % (4 * row_lanes), 0);
+    assert_int_equal(t.n_threads % (t.depth / SUBBLOCK_WEIGHTS), 0);
+    assert_true(sizeof(uint16_t) * (t.rows + t.columns) * (t.depth + 8) <= 32768);
+}
+
+static void tiles_suit_amd_and_intel(void **state) {
+    (void)state;
+    static const struct {
+        int32_t subgroup_size;
+        matrix_shape matrices;
+    } cards[] = {{64, {16, 16, 16}}, {32, {16, 16, 16}}, {32, {8, 16, 16}},
+                 {16, {8, 8, 16}},   {64, {0}},          {8, {0}}};
+    for (size_t i = 0; i < COUNT_OF(cards); i++) {
+        vulkan_backend self = {
+            .device = {.subgroup_size = cards[i].subgroup_size, .matrices = cards[i].matrices}};
+        self.device.properties.limits.maxComputeSharedMemorySize = 32768;
+        const encoding e = {&self.shaders, .products = &(vulkan_kernels){.is_plain = false}.base};
+        for (int32_t n_rows = 1; n_rows <= 256; n_rows *= 2)
+            assert_tile_is_sound(vulkan_tile_for(&e, n_rows), cards[i].subgroup_size);
+        assert_tile_is_sound(vulkan_index_tile(&e), cards[i].subgroup_size);
+    }
+}
+
+/* A software device gets a GPU's shapes here, and the validation layers check their size. */
+static void real_shapes_fit_32_kb(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    self->device.is_software = false;
+    self->device.properties.limits.maxComputeSharedMemorySize = 32768;
+    assert_passes(self, (check_filter){"project", .words = "rows=9 Q4_K:5120>2048"});
+    assert_passes(self, (check_filter){"project", .words = "rows=300 Q4_K:768>5120"});
+    assert_passes(self, (check_filter){"experts", .words = "decode rows=1 width=2048 slots=4"});
+    assert_passes(self, (check_filter){"route", .words = "decode rows=9 width=6144"});
+    close_vulkan(self);
+}
+
 /* ---- Memory ---- */
+
+static PFN_vkGetPhysicalDeviceMemoryProperties2 read_heaps;
+
+static VKAPI_ATTR void VKAPI_CALL leave_a_megabyte(VkPhysicalDevice device,
+                                                   VkPhysicalDeviceMemoryProperties2 *found) {
+    read_heaps(device, found);
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT *budget = found->pNext;
+    for (size_t i = 0; i < VK_MAX_MEMORY_HEAPS; i++)
+        budget->heapBudget[i] = budget->heapUsage[i] + (1 << 20);
+}
+
+static void no_allocation_passes_the_budget(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    backend *device = &self->shaders.base;
+    assert_true(self->device.has_budget);
+    read_heaps = self->vk.GetPhysicalDeviceMemoryProperties2;
+    self->vk.GetPhysicalDeviceMemoryProperties2 = leave_a_megabyte;
+    assert_int_equal(device->free_bytes(device), 1 << 20);
+    void *address;
+    gloam_error error;
+    assert_fails_with(device->allocate(device, &address, 2 << 20, &error), &error, "cannot take");
+    assert_ok(device->allocate(device, &address, 1 << 19, &error), &error);
+    close_vulkan(self);
+}
+
+static void shared_memory_is_written_without_staging(void **state) {
+    (void)state;
+    vulkan_backend *self = open_vulkan();
+    backend *device = &self->shaders.base;
+    self->device.is_unified = true;
+    const float values[8] = {1, 2, 3, 4, 5, 6, 7, 8};
+    const size_t staged_before = self->queue.staging.used_bytes;
+    matrix uploaded;
+    gloam_error error;
+    assert_ok(
+        device->upload(device, &uploaded, &(matrix){values, TYPE_F32, 8, 1, .n_planes = 1}, &error),
+        &error);
+    assert_int_equal(self->queue.staging.used_bytes, staged_before);
+    assert_memory_equal(vulkan_allocation_at(&self->memory, uploaded.data)->mapped, values,
+                        sizeof values);
+    close_vulkan(self);
+}
 
 static void transfers_larger_than_the_staging_memory_arrive(void **state) {
     (void)state;
@@ -172,16 +316,25 @@ static void the_golden_answer_is_drafted(void **state) {
     assert_true(run->n_accepted > N_TOKENS / 4);
 }
 
+/* The arguments are patterns of the tests to run, and of those to skip. */
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(auto_never_takes_software),
         cmocka_unit_test(devices_are_listed_and_chosen_by_name),
         cmocka_unit_test(a_lost_device_stays_an_error),
+        cmocka_unit_test(long_work_is_cut_into_submissions),
+        cmocka_unit_test(tiles_suit_amd_and_intel),
+        cmocka_unit_test(no_allocation_passes_the_budget),
+        cmocka_unit_test(shared_memory_is_written_without_staging),
         cmocka_unit_test(transfers_larger_than_the_staging_memory_arrive),
         cmocka_unit_test(a_matrix_larger_than_a_buffer_is_divided),
         ON(the_golden_answer_is_drafted, "vulkan", TINY_DSA),
-        ON(a_split_gives_the_reference_logits, "vulkan", TINY_FLASH)};
+        ON(a_split_gives_the_reference_logits, "vulkan", TINY_FLASH),
+        cmocka_unit_test(real_shapes_fit_32_kb),
+        scratch_test(pipelines_are_kept_on_disk_unless_damaged)};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    if (argc > 2)
+        cmocka_set_skip_filter(argv[2]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
