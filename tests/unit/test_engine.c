@@ -421,12 +421,12 @@ static gloam_status count_read(backend *device, void *to, const void *address, s
 }
 
 static void a_steady_round_is_one_write_one_replay_and_one_read(void **state) {
-    enum { N_ROUNDS = 5 };
+    enum { N_ROUNDS = 5, ROUNDS_UNTIL_RECORDED = 8 }; /* A plain step is recorded at once. */
     rig *self = rig_of(state);
     for (int32_t draft = 0; draft <= 3; draft += 3) {
         rig_start(self, (engine_options){.draft = draft});
         rig_submit(self, (rig_request){self->text, 9, .max_tokens = -1});
-        for (int i = 0; i < 2; i++)
+        for (int i = 0; i < 1 + (draft ? ROUNDS_UNTIL_RECORDED : 1); i++)
             assert_true(runtime_step(self->runtime));
 
         backend *device = engine_backend(self->engine);

@@ -23,8 +23,9 @@ DEVICE void add_scaled(float *sums, const float (&c)[N], float2 factors, const f
     for (int i = 0; i < N; i += 8) {
         const float4 four = load_4(scales + i * 2 + lane_index() % 4 * 4);
         const float backs[4] = {four.x, four.y, four.z, four.w};
+        constexpr int N_SUMS = N < 8 ? 4 : 8; /* N is 4, or a multiple of 8. */
 #pragma unroll
-        for (int j = 0; j < MIN(N, 8); j++)
+        for (int j = 0; j < N_SUMS; j++)
             sums[i + j] = fmaf(c[i + j] * (j % 4 < 2 ? factors.x : factors.y),
                                backs[j / 4 * 2 + j % 2], sums[i + j]);
     }
@@ -192,8 +193,8 @@ DEVICE void multiply_held_by_wgmma(float *sums, Tile tile, Consumer &in, int n_t
 }
 
 /* The commonest types have loops of their own. All warps of a group must be in the same loop. */
-DEVICE void multiply_by_wgmma(float *sums, const ProductPart &part, const Weights &w, Consumer &in,
-                              int n_rows) {
+[[maybe_unused]] DEVICE void multiply_by_wgmma(float *sums, const ProductPart &part,
+                                               const Weights &w, Consumer &in, int n_rows) {
     const tensor_type type = w.type;
     const auto multiply_held = [&](auto empty) __attribute__((always_inline)) {
         multiply_held_by_wgmma(sums, scaled(empty), in, w.n_tiles, n_rows);
