@@ -12,7 +12,8 @@ def commands_of(gloam):
 
 
 def test_every_command_has_help_and_every_flag_is_in_the_manual(gloam):
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    pages = [*(ROOT / "docs").glob("*.md"), *(ROOT / "docs/reference").glob("*.md")]
+    manual = "".join(page.read_text() for page in pages)
     assert {"run", "bench", "template render"} <= set(commands_of(gloam))
     for command in commands_of(gloam):
         text = gloam(*command.split(), "--help").stdout
