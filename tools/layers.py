@@ -4,16 +4,18 @@
 Each folder includes only itself and the layers below it. Headers are named by their path from src/,
 since a relative path would hide the layer. The kernels of a device and the code for one operating
 system are private to their folder. Only base/os/ calls the system, and no files depend on each
-other in a circle. Nothing is used that Windows lacks.
+other in a circle. Nothing is used that Windows lacks. Only model/ and convert/ ask which family a
+model has.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from circles import find_circles
 from portability import find_unportable
-from source_files import read_sources
+from source_files import line_at, read_sources
 from system_calls import find_system_calls
 
 LAYERS = """
@@ -28,6 +30,7 @@ PRIVATE = (
     "base/os/posix/",
     "base/os/windows/",
 )
+FAMILY = re.compile(r"\bmodel_family\b|\bfamily_\w+\(|(?:\.|->)family\b")
 
 
 def forbidden(includer: str, header: str) -> str | None:
@@ -52,6 +55,9 @@ def violations(source: Path) -> Iterator[str]:
         for number, header in file.includes:
             if reason := forbidden(file.name, header):
                 yield f"{file.path}:{number}: {reason}"
+        if folder not in ("model", "convert") and (match := FAMILY.search(file.code)):
+            number = line_at(file.code, match.start())
+            yield f"{file.path}:{number}: only model/ and convert/ may ask for a model's family"
     yield from find_system_calls(files)
     yield from find_unportable(files)
     yield from find_circles(files)

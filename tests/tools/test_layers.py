@@ -35,3 +35,11 @@ def test_calls_to_the_system_and_circles_are_reported_too(tmp_path):
     (tmp_path / "base/b.h").write_text('#include "base/a.h"\n')
     call, circle = violations(tmp_path)
     assert "only base/os/ may include unistd.h" in call and circle.startswith("a circle")
+
+
+def test_only_the_model_and_its_converter_know_the_family(tmp_path):
+    for folder in ("model", "convert", "runtime"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.c").write_text("/* A family. */\nbool b = c->family->is_hybrid;\n")
+    (found,) = violations(tmp_path)
+    assert found.startswith(f"{tmp_path}/runtime/a.c:2: only model/ and convert/")
