@@ -7,6 +7,7 @@
 
 #include "model/family.h"
 #include "model/loader.h"
+#include "text/utf8.h"
 
 void model_close(gloam_model *model) {
     if (!model)
@@ -30,16 +31,12 @@ gloam_status model_check_architecture(text_view name, gloam_error *error) {
     return family_of_architecture(&(const model_family *){NULL}, name, error);
 }
 
-/* A model's name is printed on terminals and put into JSON, so it must be UTF-8 without controls.
- */
+/* A name goes to terminals and into JSON, so it must be UTF-8 without control characters. */
 static bool is_plain_text(gguf_string text) {
     for (size_t i = 0; i < text.length; i++)
         if (iscntrl((unsigned char)text.data[i]))
             return false;
-    json_t *utf8 = json_stringn(text.data, text.length);
-    const bool is_valid = utf8 != NULL;
-    json_decref(utf8);
-    return is_valid;
+    return utf8_is_valid((text_view){text.data, text.length});
 }
 
 static gloam_status read_name(gloam_model *model, gloam_error *error) {

@@ -2,6 +2,7 @@
 
 #include "backend/open.h"
 #include "base/sizes.h"
+#include "text/chat/chat_format.h"
 
 enum {
     IN_SERVERS = IN_SERVE | IN_LAUNCH,
@@ -11,8 +12,6 @@ enum {
 };
 
 #define AT(field) offsetof(options, field)
-#define FORMATS                                                                                    \
-    "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm|granite-3.0|granite-3.1"
 #define OP_CHOICE(KIND, name) "|" #name
 #define OP_NAMES (&(FOR_EACH_OP(OP_CHOICE))[1]) /* It skips the first bar. */
 
@@ -49,7 +48,7 @@ const flag flags[] = {
     {"--reasoning-effort", NULL, "low|high|max", FLAG_CHOICE, AT(reasoning_effort),
      IN_RUN | IN_SERVERS,
      .help = "how long it thinks, from GLM-5.2 on", .fallback = "max"},
-    {"--format", NULL, FORMATS, FLAG_CHOICE, AT(format), IN_RUN | IN_SERVERS,
+    {"--format", NULL, CHAT_FORMAT_NAMES, FLAG_CHOICE, AT(format), IN_RUN | IN_SERVERS,
      .help = "the chat format (default: the file's)"},
 
     {"--host", NULL, "HOST", FLAG_TEXT, AT(host), IN_SERVE,
@@ -163,7 +162,7 @@ const flag flags[] = {
     {"--n-gen", "-n", "N", FLAG_INTEGER, AT(max_tokens), IN_CHECK,
      "greedy tokens to replay at each depth", "256", .min = 1, .max = 4096},
 
-    {"--format", NULL, FORMATS, FLAG_CHOICE, AT(format), IN_RENDER | IN_PARSE,
+    {"--format", NULL, CHAT_FORMAT_NAMES, FLAG_CHOICE, AT(format), IN_RENDER | IN_PARSE,
      .help = "the chat format", .required = true},
     {"--api", NULL, "chat|messages|responses", FLAG_CHOICE, AT(api), IN_RENDER,
      .help = "the protocol of the request", .fallback = "chat"},

@@ -8,9 +8,7 @@ static gloam_status prepare(run_session *s, gloam_error *error) {
     const options *args = s->args;
     TRY(load_whole_model(&s->model, args->model, args, error));
     s->how = sampling_of(args, s->model);
-    s->format = s->model->chat_format;
-    if (args->format)
-        TRY(chat_format_named(&s->format, args->format, error));
+    s->format = args->format ? chat_format_named(args->format) : s->model->chat_format;
     conversation_set_effort(&s->chat, view_of(args->reasoning_effort));
     s->chat.thinking = strcmp(args->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON;
     s->chat.messages = json_array();

@@ -90,26 +90,24 @@ static gloam_status read_keys(buffer *hashes, const options *args, gloam_error *
     return variable ? add_keys(hashes, view_of(variable), "GLOAM_API_KEY", error) : GLOAM_OK;
 }
 
-static gloam_status choose_defaults(parameter_defaults *defaults, const options *args,
-                                    const gloam_model *model, gloam_error *error) {
+static parameter_defaults defaults_of(const options *args, const gloam_model *model) {
     conversation chat = {0};
     conversation_set_effort(&chat, view_of(args->reasoning_effort));
-    *defaults = (parameter_defaults){
+    return (parameter_defaults){
         .tokenizer = model->tokenizer,
-        .format = model->chat_format,
+        .format = args->format ? chat_format_named(args->format) : model->chat_format,
         .how = sampling_of(args, model),
         .has_seed = args->seed >= 0,
         .effort = chat.effort,
         .thinking = strcmp(args->reasoning, "off") == 0 ? CHOICE_OFF : CHOICE_ON,
         .clear_thinking = args->clear_reasoning ? CHOICE_ON : CHOICE_OFF,
         .reasoning_budget = args->reasoning_budget};
-    return args->format ? chat_format_named(&defaults->format, args->format, error) : GLOAM_OK;
 }
 
 gloam_status serve_load(loaded_model *loaded, const char *name, const options *args,
                         gloam_error *error) {
     TRY(load_whole_model(&loaded->model, name, args, error));
-    TRY(choose_defaults(&loaded->defaults, args, loaded->model, error));
+    loaded->defaults = defaults_of(args, loaded->model);
     if (args->model)
         load_print_notes(args, loaded->model);
     loaded->settings = engine_options_of(args);

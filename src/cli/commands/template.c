@@ -23,8 +23,7 @@ static gloam_status read_request(json_t **request, const request_rules *rules, g
 }
 
 gloam_status command_render(const options *args, gloam_error *error) {
-    chat_format format;
-    TRY(chat_format_named(&format, args->format, error));
+    const chat_format format = chat_format_named(args->format);
     const protocol *api = protocol_named(args->api);
     json_t *request = NULL;
     /* Only a chat completion's body has the form that the model's template reads. */
@@ -82,8 +81,7 @@ static gloam_status parse_output(transcript *parsed, const json_t *input, chat_f
 }
 
 gloam_status command_parse(const options *args, gloam_error *error) {
-    chat_format format;
-    TRY(chat_format_named(&format, args->format, error));
+    const chat_format format = chat_format_named(args->format);
     json_t *input = NULL;
     transcript parsed = {0};
     gloam_status status = read_request(&input, NULL, error);

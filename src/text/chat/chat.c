@@ -395,7 +395,6 @@ static gloam_status put_glm_conversation(rendering *r, gloam_error *error) {
         put_markup(r, "<|assistant|>");
         r->prompt->next_turn_start = r->prompt->text.length;
         put_markup(r, r->thinking ? r->rules->open_thinking : r->rules->no_reasoning);
-        r->prompt->in_reasoning = r->thinking && r->rules->open_thinking[0];
     }
     return GLOAM_OK;
 }

@@ -66,10 +66,9 @@ typedef struct {
     bool is_cut;
     buffer text;
     buffer markup;          /* The text_spans that the format wrote, as opposed to the messages. */
-    buffer turns;           /* chat_turns. */
-    buffer images;          /* chat_images. */
+    buffer turns;           /* An array of chat_turn. */
+    buffer images;          /* An array of chat_image. */
     size_t next_turn_start; /* Where the span of the turn that the prompt opens starts, or 0. */
-    bool in_reasoning;      /* The reply starts inside an open <think>. */
 } chat_prompt;
 
 /* Free the prompt after a failure too. */

@@ -1,5 +1,7 @@
 #include "text/chat/chat_format.h"
 
+#include <assert.h>
+
 #include "text/view.h"
 
 #define CHATML_TAGS .role_start = "<|im_start|>", .role_end = "\n", .turn_end = "<|im_end|>\n"
@@ -47,14 +49,12 @@ const char *chat_format_name(chat_format format) {
     return formats[format].name;
 }
 
-gloam_status chat_format_named(chat_format *format, const char *name, gloam_error *error) {
-    for (*format = 0; *format < CHAT_FORMAT_COUNT; ++*format)
-        if (strcmp(name, formats[*format].name) == 0)
-            return GLOAM_OK;
-    return FAIL(error, GLOAM_ERROR_INPUT,
-                "unknown chat format \"%s\": use glm-4.5 (also for 4.6), glm-4.7, glm-5.1, "
-                "glm-5.2, glm-5.3, chatml, qwen3, smollm, granite-3.0 or granite-3.1",
-                name);
+chat_format chat_format_named(const char *name) {
+    chat_format format = 0;
+    while (format < CHAT_FORMAT_COUNT && strcmp(name, formats[format].name) != 0)
+        format++;
+    assert(format < CHAT_FORMAT_COUNT);
+    return format;
 }
 
 chat_format chat_format_of(const gguf *file, chat_format fallback) {

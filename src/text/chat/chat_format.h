@@ -19,6 +19,10 @@ typedef enum {
     CHAT_FORMAT_COUNT
 } chat_format;
 
+/* The choices of --format. */
+#define CHAT_FORMAT_NAMES                                                                          \
+    "glm-4.5|glm-4.7|glm-5.1|glm-5.2|glm-5.3|chatml|qwen3|smollm|granite-3.0|granite-3.1"
+
 #define NO_THINK "/nothink"
 
 typedef struct {
@@ -44,8 +48,9 @@ typedef struct {
 } format_rules;
 
 const format_rules *chat_format_rules(chat_format);
-const char *chat_format_name(chat_format); /* "glm-4.7" */
-gloam_status chat_format_named(chat_format *, const char *name, gloam_error *);
+const char *chat_format_name(chat_format);       /* "glm-4.7" */
+chat_format chat_format_named(const char *name); /* It must be one of CHAT_FORMAT_NAMES. */
+
 /* By the marks in the file's template. Without one that is known, it is `fallback`. */
 chat_format chat_format_of(const gguf *, chat_format fallback);
 
