@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "check/cases.h"
+#include "quant/subblocks.h"
 
 static const attention_shape TINY_ATTENTION = {4, 64, 32, 32, 64};
 
@@ -312,9 +313,9 @@ static void add_attend(case_list *list) {
     add(list, shape_attend(prefill_at(65500, 3), one_head, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);
     add(list, shape_attend(decode_at(4400, 5, 4), one_head, TYPE_F16, TYPE_Q8_0),
         TRAIT_SHARED_PREFIX);
-    const case_rows teams[] = {decode_at(5000, 12, 6), decode_at(20000, 9, 9)};
-    for (size_t i = 0; i < COUNT_OF(teams); i++)
-        add(list, shape_attend(teams[i], FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0),
+    const case_rows long_batches[] = {decode_at(5000, 12, 6), decode_at(20000, 9, 9)};
+    for (size_t i = 0; i < COUNT_OF(long_batches); i++)
+        add(list, shape_attend(long_batches[i], FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0),
             TRAIT_SHARED_PREFIX | TRAIT_LARGE);
     add(list, shape_attend(decode_at(200, 1, 1), GLM52_ATTENTION, TYPE_F16, TYPE_Q8_0),
         TRAIT_LARGE);
@@ -566,8 +567,10 @@ gloam_status case_catalogue(case_list *list, gloam_error *error) {
     static const tensor_type caches[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0, TYPE_Q4_0};
     *list = (case_list){0};
     for (uint32_t type = 0; type < TYPE_ID_LIMIT; type++)
-        if (quant_format_of(type))
-            (type < TYPE_NVFP4 ? add_weight_type : add_table_type)(list, (tensor_type)type);
+        if (table_format_of(type).code_bits || is_trellis_type(type))
+            add_table_type(list, type);
+        else if (quant_format_of(type))
+            add_weight_type(list, type);
     add_examples(list);
     add_large_batches(list);
     add_outliers(list);

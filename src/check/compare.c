@@ -164,18 +164,18 @@ static double encoding_step(tensor_type type) {
     }
 }
 
-/* Two F32 results differ by up to `slip` of a value before they are encoded. That takes a value
- * across a step with the probability slip / step, and so adds slip * step to its mean squared
+/* Two F32 results differ by a share `eps` of a value before they are encoded. That takes a value
+ * across a step with the probability eps / step, and so adds eps * step to its mean squared
  * error. A tie for a block's largest value can also encode that block afresh, at step^2 / 6 a
  * value. */
 static double stored_tolerance(const row_pair *row, tensor_type type) {
     double largest = 0;
     for (size_t i = 0; i < row->n; i++)
         largest = fmax(largest, fabsf(row->expected[i]));
-    const double slip = TOLERANCE_OF_F32, n = (double)row->n;
+    const double eps = TOLERANCE_OF_F32, n = (double)row->n;
     const double step =
         largest > 0 && isfinite(largest) ? encoding_step(type) * largest / row_size(row) : 0;
-    return slip + sqrt(SPREAD_FACTOR * SPREAD_FACTOR * slip * sqrt(n) * step + 8 * step * step);
+    return eps + sqrt(SPREAD_FACTOR * SPREAD_FACTOR * eps * sqrt(n) * step + 8 * step * step);
 }
 
 static gloam_status compare_cache(outcome *v, const comparison *c, gloam_error *error) {

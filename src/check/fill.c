@@ -22,14 +22,14 @@ enum {
 };
 
 typedef struct {
-    const check_case *recipe;
+    const check_case *spec;
     op *op;
     op_layout layout;
     uint64_t rng;
 } filler;
 
 static bool has(const filler *f, case_trait trait) {
-    return f->recipe->traits & trait;
+    return f->spec->traits & trait;
 }
 
 static int32_t below(filler *f, int32_t bound) {
@@ -124,7 +124,7 @@ static void shuffle_pages(filler *f, int32_t *pages, int32_t n_entries) {
 }
 
 static void fill_places(filler *f, row_places *places) {
-    const check_case *c = f->recipe;
+    const check_case *c = f->spec;
     for (int32_t s = 0; s < c->n_sequences; s++) {
         const int32_t table = s * table_entries(c), end = end_position(c, s);
         for (int32_t r = first_row(c, s), p = first_position(c, s); p < end; r++, p++) {
@@ -137,9 +137,9 @@ static void fill_places(filler *f, row_places *places) {
 
 /* A new sequence's state holds NaN. */
 static void fill_states(filler *f, state_rows *state) {
-    state->table_length = table_entries(f->recipe);
-    for (int32_t s = 0; s < f->recipe->n_sequences; s++)
-        if (first_position(f->recipe, s) == 0)
+    state->table_length = table_entries(f->spec);
+    for (int32_t s = 0; s < f->spec->n_sequences; s++)
+        if (first_position(f->spec, s) == 0)
             set_all(state->data + (size_t)s * state->width, state->width, NAN);
 }
 
@@ -154,7 +154,7 @@ static void share_pages(int32_t *pages, const check_case *c) {
 }
 
 static void fill_pages(filler *f, const row_places *places, const rope *turn) {
-    const check_case *c = f->recipe;
+    const check_case *c = f->spec;
     int32_t *pages = (int32_t *)places->pages, next_page = UNUSED_PAGE + 1;
     for (int32_t s = 0; s < c->n_sequences; s++)
         for (int32_t i = 0; i < table_entries(c); i++)
@@ -178,7 +178,7 @@ static void fill_cache_row(filler *f, int32_t row, int32_t position) {
 
 /* Only rows that the operation may read, and does not store itself, get values. */
 static void fill_history(filler *f, bool stores, const selection *selected) {
-    const check_case *c = f->recipe;
+    const check_case *c = f->spec;
     for (int32_t s = 0; s < c->n_sequences; s++) {
         const int32_t end = stores ? first_position(c, s) : end_position(c, s);
         for (int32_t p = 0; !selected && p < end; p++)

@@ -29,19 +29,19 @@ typedef struct {
     pass_kind pass;
     int32_t n_rows;
     bool is_at_start;
-} situation;
+} tested_pass;
 
-static const situation situations[] = {{PASS_DECODE, 3, false},
-                                       {PASS_DECODE, 2, true},
-                                       {PASS_DECODE, 2, false},
-                                       {PASS_DECODE, 4, false},
-                                       {PASS_PREFILL, PREFILL_ROWS, false},
-                                       {PASS_PREFILL, PREFILL_ROWS, true}};
+static const tested_pass tested_passes[] = {{PASS_DECODE, 3, false},
+                                            {PASS_DECODE, 2, true},
+                                            {PASS_DECODE, 2, false},
+                                            {PASS_DECODE, 4, false},
+                                            {PASS_PREFILL, PREFILL_ROWS, false},
+                                            {PASS_PREFILL, PREFILL_ROWS, true}};
 
 typedef struct {
-    check_case recipe;
+    check_case spec;
     uint64_t hash; /* It covers the names of the case and of its variant. */
-} trial;
+} self_test_case;
 
 /* Shrinks a width but keeps its remainder, since some kernels are compiled for that. */
 static int32_t narrowed(int32_t width) {
@@ -91,29 +91,29 @@ static check_case small_case(op o, int32_t n_rows) {
     return (check_case){.shape = o, .n_sequences = 1, .depth = DEPTH};
 }
 
-static trial *trials_of(const buffer *list) {
-    return (trial *)(void *)list->data;
+static self_test_case *cases_of(const buffer *list) {
+    return (self_test_case *)(void *)list->data;
 }
 
-static size_t n_trials(const buffer *list) {
-    return list->length / sizeof(trial);
+static size_t count_cases(const buffer *list) {
+    return list->length / sizeof(self_test_case);
 }
 
-/* Layers that are alike share a trial. */
-static gloam_status add_trials(buffer *list, worker *planned, situation at, gloam_error *error) {
+/* Layers that are alike share a case. */
+static gloam_status add_cases(buffer *list, worker *planned, tested_pass at, gloam_error *error) {
     const op *ops;
     size_t n_ops;
     const int32_t length = at.is_at_start ? 1 : planned->plan.context;
     TRY(programs_describe(&ops, &n_ops, &planned->programs, at.pass, 1, length, error));
     for (size_t i = 0; i < n_ops; i++) {
-        trial added = {.recipe = small_case(ops[i], at.n_rows)};
+        self_test_case added = {.spec = small_case(ops[i], at.n_rows)};
         char name[OP_TEXT_BYTES];
-        case_describe(name, &added.recipe);
+        case_describe(name, &added.spec);
         added.hash = random_hash(random_hash(0, name), ops[i].variant->name);
         size_t same = 0;
-        while (same < n_trials(list) && trials_of(list)[same].hash != added.hash)
+        while (same < count_cases(list) && cases_of(list)[same].hash != added.hash)
             same++;
-        if (same == n_trials(list))
+        if (same == count_cases(list))
             buffer_append(list, &added, sizeof added);
     }
     return buffer_status(list, error);
@@ -124,12 +124,12 @@ static void keep_failure(void *error, const char *line) {
         error_format(error, "%s", line + strlen("FAIL "));
 }
 
-static gloam_status run_trials(const buffer *list, backend *device, gloam_error *error) {
-    for (size_t i = 0; i < n_trials(list); i++) {
-        check_case *recipe = &trials_of(list)[i].recipe;
-        const check_filter filter = {.variant = recipe->shape.variant->name, .small = true};
+static gloam_status run_cases(const buffer *list, backend *device, gloam_error *error) {
+    for (size_t i = 0; i < count_cases(list); i++) {
+        check_case *spec = &cases_of(list)[i].spec;
+        const check_filter filter = {.variant = spec->shape.variant->name, .small = true};
         check_report report = {.print = keep_failure, .context = error};
-        TRY(check_cases(&report, device, &filter, &(case_list){.at = recipe, .count = 1}, error));
+        TRY(check_cases(&report, device, &filter, &(case_list){.at = spec, .count = 1}, error));
         if (report.n_failed)
             return GLOAM_ERROR_NUMERIC;
     }
@@ -139,8 +139,8 @@ static gloam_status run_trials(const buffer *list, backend *device, gloam_error 
 /* If the success cannot be saved, the next start checks again. */
 static gloam_status self_test_once(const buffer *list, backend *device, gloam_error *error) {
     uint64_t hash = random_hash(random_hash(device->self_test_key, device->device), GLOAM_VERSION);
-    for (size_t i = 0; i < n_trials(list); i++)
-        hash = random_at(hash, trials_of(list)[i].hash);
+    for (size_t i = 0; i < count_cases(list); i++)
+        hash = random_at(hash, cases_of(list)[i].hash);
     buffer stamp = {0};
     const bool can_remember = os_cache_folder(&stamp);
     buffer_format(&stamp, "/self-tests/%016" PRIx64, hash);
@@ -148,7 +148,7 @@ static gloam_status self_test_once(const buffer *list, backend *device, gloam_er
 
     gloam_status status = GLOAM_OK;
     if (!path || !os_exists(path)) {
-        status = run_trials(list, device, error);
+        status = run_cases(list, device, error);
         if (path && status == GLOAM_OK && os_make_parents(path, NULL) == GLOAM_OK)
             os_write_file(path, "", 0, 0, NULL);
     }
@@ -161,14 +161,14 @@ gloam_status self_test_kernels(worker *planned, gloam_error *error) {
     backend *device = planned->backend;
     TRY(device->finish(device, error)); /* This reports kernels that do not compile. */
     gloam_status status = GLOAM_OK;
-    for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(situations); i++)
-        status = add_trials(&list, planned, situations[i], error);
+    for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(tested_passes); i++)
+        status = add_cases(&list, planned, tested_passes[i], error);
     /* A back end that takes large batches has other kernels for them. */
-    const situation large[] = {{PASS_DECODE, MIN(device->decode_rows, MANY_ROWS), false},
-                               {PASS_PREFILL, device->prefill_rows / 32, false}};
+    const tested_pass large[] = {{PASS_DECODE, MIN(device->decode_rows, MANY_ROWS), false},
+                                 {PASS_PREFILL, device->prefill_rows / 32, false}};
     for (size_t i = 0; status == GLOAM_OK && i < COUNT_OF(large); i++)
         if (large[i].n_rows >= MANY_ROWS)
-            status = add_trials(&list, planned, large[i], error);
+            status = add_cases(&list, planned, large[i], error);
     if (status == GLOAM_OK)
         status = self_test_once(&list, device, error);
     buffer_free(&list);

@@ -29,7 +29,7 @@ typedef struct {
 
 /* A case with the reference's results. */
 typedef struct {
-    const check_case *recipe;
+    const check_case *spec;
     char name[OP_TEXT_BYTES];
     case_data data;
     expectation expected;
@@ -53,7 +53,7 @@ static void solve(void *context, size_t index, int thread) {
     suite *s = context;
     solved_case *c = &s->pending[index];
     const op *o = &c->data.start.op;
-    c->status = case_fill(&c->data, c->recipe, random_hash(0, c->name), &c->error);
+    c->status = case_fill(&c->data, c->spec, random_hash(0, c->name), &c->error);
     if (c->status == GLOAM_OK)
         c->status = expectation_open(&c->expected, &c->data.start, rounding_of(s->device, o),
                                      row_stride_for(o, REFERENCE_FLOPS), &c->error);
@@ -257,8 +257,8 @@ static gloam_status run_pending(suite *s, thread_pool *pool, gloam_error *error)
 }
 
 static bool wanted(const suite *s, const solved_case *c) {
-    const op *shape = &c->recipe->shape;
-    if ((s->filter->small && c->recipe->traits & TRAIT_LARGE) ||
+    const op *shape = &c->spec->shape;
+    if ((s->filter->small && c->spec->traits & TRAIT_LARGE) ||
         !filter_passes_case(s->filter, shape->kind, c->name))
         return false;
     for (size_t i = 0; i < s->device->n_variants; i++)
@@ -268,12 +268,12 @@ static bool wanted(const suite *s, const solved_case *c) {
 }
 
 /* Lists the operations that a case will run, without their data. */
-static void list_runs(buffer *ops, const suite *s, const check_case *recipe) {
+static void list_runs(buffer *ops, const suite *s, const check_case *spec) {
     for (size_t i = 0; i < s->device->n_variants; i++) {
-        op o = recipe->shape;
+        op o = spec->shape;
         o.variant = &s->device->variants[i];
         if (op_places(&o))
-            op_places(&o)->max_length = recipe->depth + o.n_rows;
+            op_places(&o)->max_length = spec->depth + o.n_rows;
         if (!filter_passes_variant(s->filter, o.variant, &o) || reason_to_skip(s, o.variant, &o))
             continue;
         buffer_append(ops, &o, sizeof o);
@@ -288,10 +288,10 @@ static void list_runs(buffer *ops, const suite *s, const check_case *recipe) {
 static void prepare_cases(const suite *s, const case_list *cases) {
     buffer ops = {0};
     for (size_t i = 0; i < cases->count; i++) {
-        solved_case c = {.recipe = &cases->at[i]};
-        case_describe(c.name, c.recipe);
+        solved_case c = {.spec = &cases->at[i]};
+        case_describe(c.name, c.spec);
         if (wanted(s, &c))
-            list_runs(&ops, s, c.recipe);
+            list_runs(&ops, s, c.spec);
     }
     program all = {(op *)(void *)ops.data, .n_ops = ops.length / sizeof(op)};
     if (all.n_ops > 0)
@@ -306,8 +306,8 @@ static gloam_status run_cases(suite *s, const case_list *cases, thread_pool *poo
     size_t n_wanted = 0;
     for (size_t i = 0; i < cases->count; i++) {
         solved_case *c = &s->pending[s->n_pending];
-        *c = (solved_case){.recipe = &cases->at[i]};
-        case_describe(c->name, c->recipe);
+        *c = (solved_case){.spec = &cases->at[i]};
+        case_describe(c->name, c->spec);
         if (!wanted(s, c))
             continue;
         n_wanted++;

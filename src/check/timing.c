@@ -43,14 +43,14 @@ typedef struct {
     case_data data;
     op_data placed;
     gloam_status status;
-} instance;
+} timed_case;
 
 /* One operation, or a route and then its experts. */
 typedef struct {
     const check_case *steps;
     size_t n_steps, n_repeats;
-    instance *instances; /* [n_repeats, n_steps] */
-    op_cost cost;        /* That of one repeat. */
+    timed_case *instances; /* [n_repeats, n_steps] */
+    op_cost cost;          /* That of one repeat. */
     double least_seconds;
     char name[OP_TEXT_BYTES + 32];
 } benchmark;
@@ -91,10 +91,10 @@ static gloam_status place_routed(timer *t, const ffn *shape, gloam_error *error)
 static void fill_instance(void *context, size_t index, int thread) {
     (void)thread;
     const benchmark *b = context;
-    check_case recipe = b->steps[index % b->n_steps];
-    if (recipe.shape.kind == OP_EXPERTS)
-        recipe.shape.experts.routed.gate.data = NULL;
-    b->instances[index].status = case_fill(&b->instances[index].data, &recipe, index, NULL);
+    check_case spec = b->steps[index % b->n_steps];
+    if (spec.shape.kind == OP_EXPERTS)
+        spec.shape.experts.routed.gate.data = NULL;
+    b->instances[index].status = case_fill(&b->instances[index].data, &spec, index, NULL);
 }
 
 /* In decode, experts without a router take turns, so that none is read again before all the others
@@ -118,7 +118,7 @@ static gloam_status place_instances(timer *t, benchmark *b, gloam_error *error) 
     const size_t turn = repeats_per_turn(b);
     pool_for(t->pool, b->n_repeats * b->n_steps, fill_instance, b);
     for (size_t i = 0; i < b->n_repeats * b->n_steps; i++) {
-        instance *one = &b->instances[i];
+        timed_case *one = &b->instances[i];
         if (one->status != GLOAM_OK)
             return FAIL_MEMORY(error);
         if (turn)

@@ -225,7 +225,7 @@ static gloam_status follow_choices(op_data *own, op_data *kept, watcher *w, back
         device->write(device, buffer_row(o, b, 0), chosen, buffer_bytes(b));
         w->next_choice += buffer_bytes(b);
     }
-    const comparison c = {own,         own, kept, 1, INFINITY /* weights are no choice */,
+    const comparison c = {own,         own, kept, 1, INFINITY /* Weights are not a choice. */,
                           ROUTE_SLACK, NULL};
     outcome found = {0};
     TRY((o->kind == OP_ROUTE ? compare_routes : compare_selections)(&found, &c, w->error));

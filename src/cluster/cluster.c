@@ -108,7 +108,7 @@ typedef struct {
     engine_options options; /* This rank's own. */
     rank_report *reports;   /* Indexed by rank. */
     layer_range *ranges;    /* Indexed by stage. */
-} planning;
+} cluster_planner;
 
 typedef bool rank_predicate(const rank_report *, const rank_report *);
 
@@ -129,21 +129,21 @@ static bool same_kind(const rank_report *a, const rank_report *b) {
     return strcmp(a->device, b->device) == 0;
 }
 
-static bool is_neighbour(const planning *p, int rank, int other, rank_predicate *alike) {
+static bool is_neighbour(const cluster_planner *p, int rank, int other, rank_predicate *alike) {
     const rank_link *link = p->cluster->link;
     return other != rank && strcmp(link_host(link, rank), link_host(link, other)) == 0 &&
            alike(&p->reports[rank], &p->reports[other]);
 }
 
 /* Counts the other ranks on the same host for which `alike` is true. */
-static int32_t n_neighbours(const planning *p, int rank, rank_predicate *alike) {
+static int32_t n_neighbours(const cluster_planner *p, int rank, rank_predicate *alike) {
     int32_t count = 0;
     for (int other = 0; other < n_ranks(p->cluster); other++)
         count += is_neighbour(p, rank, other, alike);
     return count;
 }
 
-static gloam_status share_reports(const planning *p, gloam_error *error) {
+static gloam_status share_reports(const cluster_planner *p, gloam_error *error) {
     return exchange(p->cluster, p->reports, sizeof *p->reports, error);
 }
 
@@ -153,7 +153,7 @@ static void evict_file(const gguf *file) {
         os_evict(file->parts[i].bytes, file->parts[i].size);
 }
 
-static gloam_status compare_ranks(planning *p, gloam_error *error) {
+static gloam_status compare_ranks(cluster_planner *p, gloam_error *error) {
     const cluster *self = p->cluster;
     engine_options *options = &p->options;
     p->reports[own_rank(self)] = (rank_report){identity_of_contents(p->model->file),
@@ -187,7 +187,7 @@ static gloam_status compare_ranks(planning *p, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status report_device(const planning *p, backend *device, gloam_error *error) {
+static gloam_status report_device(const cluster_planner *p, backend *device, gloam_error *error) {
     const cluster *self = p->cluster;
     rank_report *own = &p->reports[own_rank(self)];
     own->is_on_host = device->host_memory;
@@ -206,7 +206,7 @@ static gloam_status report_device(const planning *p, backend *device, gloam_erro
     return share_reports(p, error);
 }
 
-static gloam_status gather_reports(planning *p, gloam_error *error) {
+static gloam_status gather_reports(cluster_planner *p, gloam_error *error) {
     TRY(compare_ranks(p, error));
     const backend_options settings = {p->options.n_threads, .gpu = p->options.stage.gpu};
     backend *device;
@@ -223,7 +223,7 @@ static double share_of(size_t free_bytes, int32_t n_beside, size_t cap) {
 }
 
 /* Identical devices of one host count as equally fast, whatever noise their measurements had. */
-static stage_supply supply_of(const planning *p, int rank) {
+static stage_capacity capacity_of(const cluster_planner *p, int rank) {
     const rank_report *it = &p->reports[rank];
     double speed = it->bytes_per_s > 0 ? it->bytes_per_s : 1;
     for (int other = 0; other < n_ranks(p->cluster); other++)
@@ -231,23 +231,23 @@ static stage_supply supply_of(const planning *p, int rank) {
             speed = MAX(speed, p->reports[other].bytes_per_s);
     const double host = share_of(it->host_bytes, n_neighbours(p, rank, always), it->host_cap);
     const double own = share_of(it->device_bytes, n_neighbours(p, rank, same_card), it->device_cap);
-    return it->is_on_host ? (stage_supply){speed, host, host}
-                          : (stage_supply){speed, own, own + host};
+    return it->is_on_host ? (stage_capacity){speed, host, host}
+                          : (stage_capacity){speed, own, own + host};
 }
 
-static gloam_status choose_ranges(const planning *p, gloam_error *error) {
+static gloam_status choose_ranges(const cluster_planner *p, gloam_error *error) {
     const cluster *self = p->cluster;
-    layer_demand demands[MAX_LAYERS];
-    stage_supply supplies[MAX_LAYERS];
+    layer_cost costs[MAX_LAYERS];
+    stage_capacity capacities[MAX_LAYERS];
     const bool with_mtp = p->options.draft != 0 && p->model->config.has_mtp;
-    TRY(partition_measure(demands, p->model, with_mtp, p->options.context, error));
+    TRY(partition_measure(costs, p->model, with_mtp, p->options.context, error));
     for (int rank = 0; rank < n_ranks(self); rank++)
-        supplies[stage_of(self, rank)] = supply_of(p, rank);
-    return partition_choose(p->ranges, supplies, n_ranks(self), demands, p->model->config.n_layers,
+        capacities[stage_of(self, rank)] = capacity_of(p, rank);
+    return partition_choose(p->ranges, capacities, n_ranks(self), costs, p->model->config.n_layers,
                             error);
 }
 
-static gloam_status use_given_ranges(const planning *p, gloam_error *error) {
+static gloam_status use_given_ranges(const cluster_planner *p, gloam_error *error) {
     const cluster *self = p->cluster;
     int32_t end = 0;
     for (int stage = 0; stage < n_ranks(self); stage++) {
@@ -263,7 +263,8 @@ static gloam_status use_given_ranges(const planning *p, gloam_error *error) {
 /* ---- The plans ---- */
 
 /* Leaves every stage's summary in the cluster. */
-static gloam_status share_plans(const planning *p, const worker *planned, gloam_error *error) {
+static gloam_status share_plans(const cluster_planner *p, const worker *planned,
+                                gloam_error *error) {
     cluster *self = p->cluster;
     const int rank = own_rank(self);
     stage_summary *own = &self->stages[rank];
@@ -277,7 +278,7 @@ static gloam_status share_plans(const planning *p, const worker *planned, gloam_
     return GLOAM_OK;
 }
 
-static gloam_status agree(const planning *p, worker *planned, gloam_error *error) {
+static gloam_status agree(const cluster_planner *p, worker *planned, gloam_error *error) {
     const cluster *self = p->cluster;
     TRY(share_plans(p, planned, error));
     engine_plan least = planned->plan;
@@ -291,7 +292,7 @@ static gloam_status agree(const planning *p, worker *planned, gloam_error *error
     return share_plans(p, planned, error);
 }
 
-static gloam_status plan_stage(worker **created, planning *p, gloam_error *error) {
+static gloam_status plan_stage(worker **created, cluster_planner *p, gloam_error *error) {
     cluster *self = p->cluster;
     stage_options *stage = &p->options.stage;
     TRY(gather_reports(p, error));
@@ -307,8 +308,8 @@ static gloam_status plan_stage(worker **created, planning *p, gloam_error *error
 static gloam_status plan_together(worker **created, cluster *self, const gloam_model *model,
                                   const engine_options *options, gloam_error *error) {
     assert(!self->stages);
-    planning p = {self, model, *options, calloc(n_ranks(self), sizeof *p.reports),
-                  calloc(n_ranks(self), sizeof *p.ranges)};
+    cluster_planner p = {self, model, *options, calloc(n_ranks(self), sizeof *p.reports),
+                         calloc(n_ranks(self), sizeof *p.ranges)};
     self->stages = calloc(n_ranks(self) + 1, sizeof *self->stages);
     *created = NULL;
     const gloam_status status =

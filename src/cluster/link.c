@@ -29,8 +29,8 @@
 
 /* When a rank has died, mpirun sends the others SIGCONT, and ends them a second or two later. That
  * is all the time there is to find out which one it was, and to tell the clients. */
-#define HURRY_SECONDS 3.0
-#define HURRIED_TIMEOUT_SECONDS 0.5
+#define SHUTDOWN_SECONDS 3.0
+#define SHUTDOWN_TIMEOUT_SECONDS 0.5
 
 enum { START_AND_END_SECONDS = 60 };
 
@@ -63,7 +63,7 @@ struct rank_link {
 
     os_mutex lock; /* It guards every MPI call, and the fields below. */
     peer *peers;
-    double last_heartbeat, hurries_until, ended_at;
+    double last_heartbeat, shutdown_ends_at, ended_at;
     buffer spares[N_SPARES];
     bool is_transferring, has_lost_rank, may_be_cut_off;
     gloam_status status;
@@ -178,7 +178,7 @@ static void send_failure(rank_link *self, const gloam_error *failure) {
     begin_send(self, 0, TAG_FAILURE, text);
 }
 
-static void give_up_on(rank_link *self, int rank, bool is_hurried) {
+static void give_up_on(rank_link *self, int rank, bool is_shutting_down) {
     char reason[96];
     snprintf(reason, sizeof reason, " has been silent for %.1f s: it is dead, frozen or cut off",
              self->peers[rank].silence);
@@ -186,7 +186,7 @@ static void give_up_on(rank_link *self, int rank, bool is_hurried) {
     if (self->rank > 0)
         send_failure(self, &self->why);
     else
-        self->may_be_cut_off = !is_hurried && strcmp(self->hosts[rank], self->hosts[0]) != 0;
+        self->may_be_cut_off = !is_shutting_down && strcmp(self->hosts[rank], self->hosts[0]) != 0;
 }
 
 /* Each rank watches all others. Rank 0 times out a second sooner, so that it reports the loss. */
@@ -197,17 +197,17 @@ static void check_heartbeats(rank_link *self) {
         return;
     self->last_heartbeat = now;
     if (atomic_exchange(self->was_continued, false))
-        self->hurries_until = now + HURRY_SECONDS;
-    const bool is_hurried = now < self->hurries_until;
+        self->shutdown_ends_at = now + SHUTDOWN_SECONDS;
+    const bool is_shutting_down = now < self->shutdown_ends_at;
     const double timeout =
-        (is_hurried ? HURRIED_TIMEOUT_SECONDS : self->timeout) + (self->rank > 0);
+        (is_shutting_down ? SHUTDOWN_TIMEOUT_SECONDS : self->timeout) + (self->rank > 0);
     for (int rank = 0; rank < self->size && self->status == GLOAM_OK; rank++) {
         if (rank == self->rank)
             continue;
         begin_send(self, rank, TAG_HEARTBEAT, (buffer){0});
         self->peers[rank].silence += passed;
         if (self->peers[rank].silence > timeout)
-            give_up_on(self, rank, is_hurried);
+            give_up_on(self, rank, is_shutting_down);
     }
 }
 

@@ -60,7 +60,7 @@ static double cache_bytes(const model_config *config, int32_t layer, double n_po
     return bytes;
 }
 
-gloam_status partition_measure(layer_demand *demands, const gloam_model *model, bool with_mtp,
+gloam_status partition_measure(layer_cost *costs, const gloam_model *model, bool with_mtp,
                                int32_t context, gloam_error *error) {
     const model_config *config = &model->config;
     const double n_positions = context ? context : MIN(config->context, USEFUL_CONTEXT);
@@ -70,15 +70,15 @@ gloam_status partition_measure(layer_demand *demands, const gloam_model *model, 
         const double read = read_bytes(model, layer, bytes);
         if (with_mtp && layer == config->n_layers - 1)
             TRY(weigh(&bytes, model, layer, true, error));
-        demands[layer] = (layer_demand){bytes + cache_bytes(config, layer, n_positions), read,
-                                        config->layers[layer].indexer == INDEXER_SHARED};
+        costs[layer] = (layer_cost){bytes + cache_bytes(config, layer, n_positions), read,
+                                    config->layers[layer].indexer == INDEXER_SHARED};
     }
     return GLOAM_OK;
 }
 
 /* A stage's cost is a high power of its time, so that in a sum the slowest stage decides and the
  * others break ties. */
-static double cost_of(const stage_supply *stage, layer_demand sum) {
+static double cost_of(const stage_capacity *stage, layer_cost sum) {
     const double on_host = fmax(1 - stage->fast_bytes / sum.held_bytes, 0);
     const double on_disk = fmax(1 - stage->all_bytes / sum.held_bytes, 0);
     const double slowness =
@@ -95,8 +95,8 @@ typedef struct {
     int32_t first; /* The first layer of the last of those stages. */
 } partial;
 
-gloam_status partition_choose(layer_range *ranges, const stage_supply *stages, int32_t n_stages,
-                              const layer_demand *layers, int32_t n_layers, gloam_error *error) {
+gloam_status partition_choose(layer_range *ranges, const stage_capacity *stages, int32_t n_stages,
+                              const layer_cost *layers, int32_t n_layers, gloam_error *error) {
     partial(*best)[MAX_LAYERS + 1] = calloc(n_stages + 1, sizeof *best);
     if (!best)
         return FAIL_MEMORY(error);
@@ -104,7 +104,7 @@ gloam_status partition_choose(layer_range *ranges, const stage_supply *stages, i
         best[0][end].cost = INFINITY;
     for (int32_t n = 1; n <= n_stages; n++)
         for (int32_t end = n; end <= n_layers; end++) {
-            layer_demand sum = {0};
+            layer_cost sum = {0};
             best[n][end] = (partial){INFINITY, n - 1};
             for (int32_t first = end - 1; first >= n - 1; first--) {
                 sum.held_bytes += layers[first].held_bytes;

@@ -19,9 +19,9 @@ typedef struct {
     json_t *asked; /* Its keys are the names of the settings that have been looked up. */
 } reading;
 
-static void refuse(reading *r, gloam_status status, const char *name, const char *complaint) {
+static void refuse(reading *r, gloam_status status, const char *name, const char *problem) {
     if (r->status == GLOAM_OK)
-        r->status = FAIL(r->error, status, "%s %s", name, complaint);
+        r->status = FAIL(r->error, status, "%s %s", name, problem);
 }
 
 /* NULL if it is absent or null. RoPE's settings may be in an object of their own, of which
@@ -40,10 +40,10 @@ static int32_t get_size(reading *r, const char *name, json_int_t fallback, int32
     const json_t *value = setting(r, name);
     const json_int_t size = value ? json_integer_value(value) : fallback;
     if ((value && !json_is_integer(value)) || size < (fallback != 0) || size > max) {
-        char complaint[64];
-        snprintf(complaint, sizeof complaint, "must be a whole number from %d to %d", fallback != 0,
+        char problem[64];
+        snprintf(problem, sizeof problem, "must be a whole number from %d to %d", fallback != 0,
                  max);
-        refuse(r, GLOAM_ERROR_INPUT, name, value ? complaint : "is missing");
+        refuse(r, GLOAM_ERROR_INPUT, name, value ? problem : "is missing");
     }
     return r->status == GLOAM_OK ? (int32_t)size : 1;
 }
@@ -91,11 +91,11 @@ static void require_one_of(reading *r, const char *name, const json_t *value,
                             : json_equal(one, value);
     }
     json_decref(list);
-    char complaint[160];
-    snprintf(complaint, sizeof complaint, "is supported only as %.*s", (int)strlen(supported) - 2,
+    char problem[160];
+    snprintf(problem, sizeof problem, "is supported only as %.*s", (int)strlen(supported) - 2,
              supported + 1);
     if (!is_supported)
-        refuse(r, GLOAM_ERROR_UNSUPPORTED, name, complaint);
+        refuse(r, GLOAM_ERROR_UNSUPPORTED, name, problem);
 }
 
 /* Settings that gloam or GGUF lacks: any other value would give a model that runs, and is wrong. */

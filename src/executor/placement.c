@@ -24,7 +24,7 @@ typedef struct {
     int32_t chunk_rows;
     size_t movable_bytes; /* The weights that can be offloaded. */
     size_t least_bytes;   /* The memory that offloading them needs. */
-} fitting;
+} plan_search;
 
 /* Takes the tighter of two limits: the free memory less a margin, or the cap less `own_bytes`. */
 static memory_budget budget_of(size_t free_bytes, size_t cap, size_t own_bytes) {
@@ -38,12 +38,12 @@ static size_t left_after(const memory_budget *budget, size_t bytes) {
     return budget->limit - MIN(budget->limit, budget->margin + bytes);
 }
 
-static bool has_room(const fitting *f, size_t bytes) {
+static bool has_room(const plan_search *f, size_t bytes) {
     const engine_plan *plan = f->placement->plan;
     return plan->memory.margin + plan_own_bytes(plan) + bytes <= plan->memory.limit;
 }
 
-static bool holds_all(const fitting *f) {
+static bool holds_all(const plan_search *f) {
     return f->options->n_absent_experts == 0 && has_room(f, f->movable_bytes);
 }
 
@@ -89,7 +89,7 @@ static bool cache_fits_buffers(const placement *self) {
 
 /* Whether the context fits. Past USEFUL_CONTEXT, all weights must fit beside it. Below that, those
  * that can be offloaded must have at least as much room as the cache. */
-static bool suits(const fitting *f) {
+static bool suits(const plan_search *f) {
     const engine_plan *plan = f->placement->plan;
     return plan->cache_bytes <= most_cache_bytes(f->placement) &&
            cache_fits_buffers(f->placement) &&
@@ -99,7 +99,7 @@ static bool suits(const fitting *f) {
 }
 
 /* Shortens the plan's context to the longest that suits, in whole pages. */
-static gloam_status cut_context(const fitting *f, gloam_error *error) {
+static gloam_status cut_context(const plan_search *f, gloam_error *error) {
     int32_t n_too_many = pages_per_sequence(f->placement);
     int32_t n_pages = MIN(SMALLEST_DEFAULT_CONTEXT / PAGE_ROWS, n_too_many);
     while (n_too_many - n_pages > 1) {
@@ -148,7 +148,7 @@ static void keep_experts(placement *self, int32_t n_kept) {
     self->plan->weight_bytes = device_weights_bytes(&self->resident, self->backend);
 }
 
-static gloam_status open_split(const fitting *f, gloam_error *error) {
+static gloam_status open_split(const plan_search *f, gloam_error *error) {
     placement *self = f->placement;
     const model_config *config = &self->model->config;
     split_close(&self->split);
@@ -168,7 +168,7 @@ static gloam_status open_split(const fitting *f, gloam_error *error) {
 }
 
 /* Keeps as many experts on the GPU as fit, and leaves the others to the CPU. */
-static void split_experts(const fitting *f) {
+static void split_experts(const plan_search *f) {
     placement *self = f->placement;
     self->split.spare_bytes = self->plan->scratch_bytes;
     const split_bytes cost = self->backend->split_cost(self->backend, &self->split);
@@ -260,7 +260,7 @@ static gloam_status refuse(const memory_budget *budget, const char *where, const
                 mebibytes(needed), parts, limit, remedy, advice);
 }
 
-static gloam_status refuse_plan(const fitting *f, gloam_error *error) {
+static gloam_status refuse_plan(const plan_search *f, gloam_error *error) {
     placement *self = f->placement;
     const engine_plan *plan = self->plan;
     const bool on_host = self->backend->host_memory;
@@ -296,7 +296,7 @@ static gloam_status refuse_host(const placement *self, gloam_error *error) {
 
 /* ---- The whole ---- */
 
-static gloam_status fit_context(fitting *f, gloam_error *error) {
+static gloam_status fit_context(plan_search *f, gloam_error *error) {
     placement *self = f->placement;
     const int32_t asked = f->options->context;
     TRY(size_for_context(self, asked ? asked : self->model->config.context, f->chunk_rows, error));
@@ -310,7 +310,7 @@ static gloam_status fit_context(fitting *f, gloam_error *error) {
 
 /* A long chunk spreads the cost of reading an expert over more rows, but its activations take
  * memory that could hold experts. */
-static bool chunk_is_too_long(const fitting *f) {
+static bool chunk_is_too_long(const plan_search *f) {
     const engine_plan *plan = f->placement->plan;
     if (f->options->chunk_rows || f->chunk_rows <= SMALLEST_DEFAULT_CHUNK)
         return false;
@@ -322,7 +322,7 @@ static bool chunk_is_too_long(const fitting *f) {
 
 /* A large card reads a long prompt about 5 % faster in chunks of twice the usual length. Back ends
  * whose allocations are limited keep the usual one. */
-static bool affords_longer_chunk(const fitting *f) {
+static bool affords_longer_chunk(const plan_search *f) {
     const engine_plan *plan = f->placement->plan;
     const backend *device = f->placement->backend;
     return !f->options->chunk_rows && !device->host_memory && !device->max_buffer_bytes &&
@@ -351,7 +351,7 @@ static void grow_pool(placement *self) {
     } while (plan->n_pages > n_before && !cache_fits_buffers(self));
 }
 
-static gloam_status fit_back_end(fitting *f, gloam_error *error) {
+static gloam_status fit_back_end(plan_search *f, gloam_error *error) {
     placement *self = f->placement;
     engine_plan *plan = self->plan;
     plan->weight_bytes = device_weights_bytes(&self->resident, self->backend);
@@ -440,8 +440,8 @@ gloam_status placement_make(placement *self, const engine_options *options, gloa
      * are nearly as efficient, the chunk is halved. */
     const int32_t usual_rows =
         device->prefill_rows / (plan->n_stages > 1 && device->host_memory ? 2 : 1);
-    fitting f = {self, options,
-                 .chunk_rows = options->chunk_rows ? options->chunk_rows : usual_rows};
+    plan_search f = {self, options,
+                     .chunk_rows = options->chunk_rows ? options->chunk_rows : usual_rows};
     TRY(fit_back_end(&f, error));
     return fit_host(self, error);
 }

@@ -53,7 +53,7 @@ static gloam_status read_string(reader *in, gguf_string *string) {
 static gloam_status explain_wrong_magic(const reader *in) {
     static const struct {
         const char *mark, *explanation;
-    } impostors[] = {
+    } other_formats[] = {
         {"version https://git-lfs",
          "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"},
         {"<html", "it is an HTML page; download the file itself, not the page about it"},
@@ -65,9 +65,9 @@ static gloam_status explain_wrong_magic(const reader *in) {
     for (size_t i = 0; i < MIN(in->size, sizeof start - 1); i++)
         start[i] = in->bytes[i] ? (char)in->bytes[i] : ' ';
     const char *explanation = in->size ? "it does not begin with \"GGUF\"" : "it is empty";
-    for (size_t i = 0; i < COUNT_OF(impostors); i++)
-        if (strcasestr(start, impostors[i].mark))
-            explanation = impostors[i].explanation;
+    for (size_t i = 0; i < COUNT_OF(other_formats); i++)
+        if (strcasestr(start, other_formats[i].mark))
+            explanation = other_formats[i].explanation;
     return FAIL(in->error, GLOAM_ERROR_INPUT, "not a GGUF file: %s", explanation);
 }
 

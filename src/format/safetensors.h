@@ -13,7 +13,7 @@ typedef struct {
     size_t n_rows, n_columns; /* Rows count on through the planes. */
     tensor_type type;         /* It is unused if is_fp8 is set. */
     bool is_fp8;              /* E4M3 */
-    size_t n_dims, n_planes;  /* as a safetensors file states them */
+    size_t n_dims, n_planes;  /* These are as the file states them. */
 } stored_matrix;
 
 /* Each block of the values is multiplied by one of the scales, if there are any. */

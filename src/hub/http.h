@@ -8,7 +8,7 @@
 typedef struct {
     const char *endpoint;
     const char *token; /* Or NULL. It is sent to a request's host and port, and to no other. */
-    int max_retries;   /* Of a request that the hub answers with 408, 429 or 5xx. */
+    int max_retries;   /* They apply when the hub answers with 408, 429 or 5xx. */
     progress progress;
     void (*log)(const char *message);
 } http_client;

@@ -33,7 +33,7 @@ typedef struct {
     size_t n_bytes;      /* That a pass over the blobs has counted, or freed. */
     gloam_status status; /* The result of a removal. */
     gloam_error *error;
-} census;
+} revision_files;
 
 static bool is_own_path(const snapshot *model, const char *path) {
     for (size_t i = 0; path && i < snapshot_n_files(model); i++)
@@ -57,10 +57,10 @@ static bool is_last_model(const snapshot *model, const json_t *files) {
     return snapshot_n_files(model) > 0 && !model->is_checkpoint;
 }
 
-static census take_census(const char *cache, const snapshot *model) {
+static revision_files list_revision_files(const char *cache, const snapshot *model) {
     const cache_path root = hub_cache_folder(cache, model, "snapshots");
     json_t *files = hub_cache_list_files(root.text);
-    census self = {cache, json_array(), json_object(), json_object(), .has_failed = !files};
+    revision_files self = {cache, json_array(), json_object(), json_object(), .has_failed = !files};
     const bool owns_mmproj = is_last_model(model, files);
     for (size_t i = 0; i < json_array_size(files); i++) {
         const char *path = path_at(files, i);
@@ -77,33 +77,33 @@ static census take_census(const char *cache, const snapshot *model) {
     return self;
 }
 
-static void census_free(census *self) {
+static void revision_files_free(revision_files *self) {
     json_decref(self->links);
     json_decref(self->own);
     json_decref(self->other);
 }
 
 size_t storage_model_bytes(const char *cache, const snapshot *model) {
-    census files = take_census(cache, model);
+    revision_files files = list_revision_files(cache, model);
     size_t n_bytes = 0;
     const char *key;
     json_t *size;
     json_object_foreach(files.own, key, size) {
         n_bytes += (size_t)json_integer_value(size);
     }
-    census_free(&files);
+    revision_files_free(&files);
     return n_bytes;
 }
 
 /* Whether a blob goes with the model. Without a model, every blob that has no link does. */
-static bool is_unwanted(const census *self, os_file_info blob) {
+static bool is_unwanted(const revision_files *self, os_file_info blob) {
     return blob.kind == OS_REGULAR && !json_object_get(self->other, key_of(blob).text) &&
            (json_object_size(self->own) == 0 || json_object_get(self->own, key_of(blob).text));
 }
 
 static void count_blob(void *user, const char *name, const char *path) {
     (void)name;
-    census *self = user;
+    revision_files *self = user;
     const os_file_info blob = os_path_info(path);
     self->n_bytes += is_unwanted(self, blob) ? blob.size : 0;
 }
@@ -111,9 +111,9 @@ static void count_blob(void *user, const char *name, const char *path) {
 size_t storage_unfinished_bytes(const char *cache, const snapshot *model) {
     if (!os_exists(hub_cache_folder(cache, model, "gloam").text))
         return 0;
-    census files = take_census(cache, model);
+    revision_files files = list_revision_files(cache, model);
     os_list_folder(hub_cache_folder(cache, model, "blobs").text, count_blob, &files, NULL);
-    census_free(&files);
+    revision_files_free(&files);
     return files.n_bytes;
 }
 
@@ -164,7 +164,7 @@ static void remove_if_last_link(const char *cache, const char *real_path) {
 /* ---- Removal ---- */
 
 /* It may be a link, so bytes count as freed only once the file behind it is gone. */
-static void remove_file(census *self, const char *path) {
+static void remove_file(revision_files *self, const char *path) {
     const os_file_info file = os_path_info(path);
     buffer real = {0};
     if (self->status == GLOAM_OK && os_real_path(&real, path, NULL) == GLOAM_OK) {
@@ -176,7 +176,7 @@ static void remove_file(census *self, const char *path) {
 
 static void remove_blob(void *user, const char *name, const char *path) {
     (void)name;
-    census *self = user;
+    revision_files *self = user;
     const os_file_info blob = os_path_info(path);
     buffer real = {0};
     if (is_unwanted(self, blob) && os_real_path(&real, path, NULL) == GLOAM_OK) {
@@ -217,7 +217,7 @@ static bool holds_files(const char *cache, const snapshot *model, const char *fo
 
 /* A revision's empty folder stays for as long as the repository does, since huggingface_hub calls a
  * repository corrupted if one of its refs names a revision that is missing. */
-static gloam_status remove_model(census *self, const snapshot *model, gloam_error *error) {
+static gloam_status remove_model(revision_files *self, const snapshot *model, gloam_error *error) {
     if (self->has_failed)
         return FAIL_MEMORY(error);
     if (is_being_downloaded(self->cache, model))
@@ -235,9 +235,9 @@ static gloam_status remove_model(census *self, const snapshot *model, gloam_erro
 
 gloam_status storage_remove(size_t *n_freed, const char *cache, const snapshot *model,
                             gloam_error *error) {
-    census files = take_census(cache, model);
+    revision_files files = list_revision_files(cache, model);
     const gloam_status status = remove_model(&files, model, error);
     *n_freed = files.n_bytes;
-    census_free(&files);
+    revision_files_free(&files);
     return status;
 }

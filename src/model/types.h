@@ -218,7 +218,7 @@ struct gloam_model {
     gguf *file;
     gguf *draft_file, *vision_file; /* Either may be NULL. */
     struct model_copy *copies;      /* Weights that could not be used where they are mapped. */
-    struct rearranged *rearranged;  /* and those that are copied only when they are loaded */
+    struct rearranged *rearranged;  /* Weights that are copied only when they are loaded. */
 };
 
 #endif

@@ -29,11 +29,11 @@ void vision_default_path(buffer *path, const char *model_path) {
 
 typedef struct {
     char text[256];
-} letters;
+} folded_name;
 
 /* Writers spell one name as "GLM-5.3-Flash", "Glm 5.3 Flash" and more. */
-static letters letters_of(text_view name) {
-    letters kept = {0};
+static folded_name fold_name(text_view name) {
+    folded_name kept = {0};
     for (size_t i = 0, n = 0; i < name.length && n + 1 < sizeof kept.text; i++)
         if (isalnum((unsigned char)name.bytes[i]))
             kept.text[n++] = (char)tolower((unsigned char)name.bytes[i]);
@@ -42,7 +42,7 @@ static letters letters_of(text_view name) {
 
 static bool is_nameless(const char *file_name) {
     static const char *const types[] = {"", "f16", "bf16", "f32", "q80", NULL};
-    const letters name = letters_of(view_of(file_name));
+    const folded_name name = fold_name(view_of(file_name));
     for (const char *const *type = types; *type; type++) {
         char plain[32];
         snprintf(plain, sizeof plain, "mmproj%sgguf", *type);
@@ -58,8 +58,8 @@ typedef enum { MATCH_NONE, MATCH_NAMELESS, MATCH_NAME } match;
 static match match_of(const gloam_model *model, const gguf *file, const char *file_name) {
     gguf_string stated = gguf_string_of("");
     (void)gguf_get_string(&stated, file, "general.name", NULL);
-    const letters own = letters_of(view_of(model->name));
-    const letters other = letters_of((text_view){stated.data, stated.length});
+    const folded_name own = fold_name(view_of(model->name));
+    const folded_name other = fold_name((text_view){stated.data, stated.length});
     const size_t n = strlen(own.text);
     if (strncmp(other.text, own.text, n) == 0 &&
         (!other.text[n] || strcmp(other.text + n, "visionencoder") == 0))
@@ -76,7 +76,7 @@ typedef struct {
 /* Among equals the first by name wins, which puts BF16 before F16, F32 and Q8_0. */
 static void consider(void *user, const char *name, const char *path) {
     search *self = user;
-    const letters words = letters_of(view_of(name));
+    const folded_name words = fold_name(view_of(name));
     gguf *file;
     if (!view_ends_with(view_of(name), view_of(".gguf")) ||
         (!strstr(words.text, "mmproj") && !strstr(words.text, "vision")) ||
@@ -110,8 +110,8 @@ void vision_search(gloam_model *model, const char *model_path) {
         /* On the hub, a split model has a folder that is named after its quant, as its parts are,
          * and the encoder lies above that. */
         const text_view above = folder_of((text_view){model_path, folder.length - !!folder.length});
-        const letters quant = letters_of(view_from(folder, above.length));
-        const letters name = letters_of(view_from(view_of(model_path), folder.length));
+        const folded_name quant = fold_name(view_from(folder, above.length));
+        const folded_name name = fold_name(view_from(view_of(model_path), folder.length));
         if (quant.text[0] && strstr(name.text, quant.text))
             search_folder(&self, above);
     }

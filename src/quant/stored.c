@@ -12,12 +12,12 @@
 /* The offset of item 0, and how far each bit of an index moves it. All are in bits. */
 typedef struct {
     int first, strides[8];
-} placing;
+} bit_layout;
 
 struct stored_field {
     int16_t n_items, n_bits;
-    placing plain, stored;
-    int16_t row_bytes; /* from one row's field to the next row's, as they are stored */
+    bit_layout plain, stored;
+    int16_t row_bytes; /* The distance between two rows' stored fields. */
 };
 
 // clang-format off
@@ -207,7 +207,7 @@ typedef struct {
     size_t n_moves;
 } rearrangement;
 
-static int place_of(const placing *where, int index) {
+static int place_of(const bit_layout *where, int index) {
     int place = where->first;
     for (int bit = 0; index >> bit; bit++)
         place += (index >> bit & 1) * where->strides[bit];
@@ -216,7 +216,7 @@ static int place_of(const placing *where, int index) {
 
 /* Bits share a move if they go equally far to the same word. */
 static void add_bit(rearrangement *self, int to, int from, int16_t row_bytes) {
-    const int first = MAX(from - to % 32, 0) / 8; /* the byte that feeds the word's lowest bit */
+    const int first = MAX(from - to % 32, 0) / 8; /* This byte feeds the word's lowest bit. */
     const move wanted = {0, (int16_t)(to / 32), (int16_t)first,
                          (int16_t)((from - 8 * first - to % 32) & 63), row_bytes};
     move *found = self->moves + self->n_moves;
@@ -247,7 +247,7 @@ static void separate_rows(uint8_t *rows, const rearrangement *self, const uint8_
     const size_t start = quant_row_bytes(format->type, 0);
     const size_t block_bytes = quant_row_bytes(format->type, format->block_weights) - start;
     const uint8_t *next = stored + n_rows * scale_bytes;
-    uint8_t block[MAX_ROWS * MAX_BLOCK_BYTES] = {0}; /* with room for moves that read past it */
+    uint8_t block[MAX_ROWS * MAX_BLOCK_BYTES] = {0}; /* Moves may read past its end. */
     for (size_t row = 0; row < n_rows; row++)
         memcpy(rows + row * row_bytes, stored + row * scale_bytes, start);
     for (size_t at = start; at < row_bytes; at += block_bytes) {

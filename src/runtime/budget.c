@@ -9,7 +9,7 @@ static const double MOST_STEPS = 6, LEAST_STEPS = 2, UNNOTICED_SECONDS = 0.025;
 
 /* When more requests wait for a first token than for a further one, that pause grows by their
  * ratio, up to this factor. */
-static const double MOST_CROWDING = 2;
+static const double MOST_BACKLOG = 2;
 
 /* While nobody decodes, a short prompt may have to wait this long for longer ones in its batch. */
 static const double FIRST_TOKEN_SECONDS = 0.25;
@@ -38,14 +38,14 @@ double budget_allowance(prefill_budget *self, int32_t n_decoding, int32_t n_pref
     if (n_decoding == 0)
         return is_measured ? fmax(2 * least_work, FIRST_TOKEN_SECONDS / self->seconds_per_work)
                            : INFINITY;
-    const double crowding = fmax((double)n_prefills / n_decoding, 1);
+    const double backlog = fmax((double)n_prefills / n_decoding, 1);
     self->allowed_seconds =
-        fmax(fmin(MOST_STEPS * crowding * self->decode_seconds, UNNOTICED_SECONDS),
+        fmax(fmin(MOST_STEPS * backlog * self->decode_seconds, UNNOTICED_SECONDS),
              LEAST_STEPS * self->decode_seconds) *
-        fmin(crowding, MOST_CROWDING);
-    /* A crowd of prompts does not wait while each new number of decoding requests is timed. */
+        fmin(backlog, MOST_BACKLOG);
+    /* A backlog of prompts does not wait while each new number of decoding requests is timed. */
     const bool knows_enough =
-        knows_decode_time(self, n_decoding) || (crowding > 1 && self->decode_seconds > 0);
+        knows_decode_time(self, n_decoding) || (backlog > 1 && self->decode_seconds > 0);
     if (!knows_enough || self->n_mixed_batches >= MAX_MIXED_BATCHES ||
         self->debt_seconds > self->allowed_seconds)
         return 0;

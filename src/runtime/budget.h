@@ -10,7 +10,7 @@
  * that attends to many positions. Starts as {0} with `doubling_depth`. */
 typedef struct {
     double doubling_depth;   /* The position at which a row is about twice the work. */
-    double seconds_per_work; /* Of recent prefill; 0 until it is measured. */
+    double seconds_per_work; /* The pace of recent prefill, or 0 until it is measured. */
     double decode_seconds;   /* The time of a batch without prefill. */
     int32_t n_decoding;      /* The number of requests that it was measured with. */
     int32_t n_mixed_batches; /* The batches with prefill since then. */

@@ -204,21 +204,21 @@ typedef struct {
     const transcript *so_far;
     float *logits;
     int32_t position, token;
-} choosing;
+} token_choice;
 
-static void draw(choosing *c) {
+static void draw(token_choice *c) {
     c->token = sampling_choose(c->logits, tokenizer_n_candidates(c->rules->tokenizer),
                                &c->rules->how, c->position);
 }
 
-static void bar_stop_tokens(choosing *c) {
+static void bar_stop_tokens(token_choice *c) {
     const token_list *stops = tokenizer_stops(c->rules->tokenizer);
     for (size_t i = 0; i < stops->count; i++)
         c->logits[stops->ids[i]] = -INFINITY;
 }
 
 /* A model that wants to end its turn inside a call gets to close it, where the grammar allows. */
-static void close_call_instead(choosing *c) {
+static void close_call_instead(token_choice *c) {
     static const tag closing[] = {TAG_VALUE_END, TAG_CALL_END};
     for (size_t i = 0; i < COUNT_OF(closing); i++) {
         const int32_t token = tag_token(&c->so_far->reply.tags, closing[i]);
@@ -228,7 +228,7 @@ static void close_call_instead(choosing *c) {
 }
 
 /* A mask is needed only where the engine's choice breaks the grammar. */
-static gloam_status obey_grammar(choosing *c, gloam_error *error) {
+static gloam_status obey_grammar(token_choice *c, gloam_error *error) {
     matcher *m = &c->rules->matcher;
     if (tokenizer_is_stop(c->rules->tokenizer, c->token))
         close_call_instead(c);
@@ -249,7 +249,7 @@ static gloam_status obey_grammar(choosing *c, gloam_error *error) {
 }
 
 /* Whether the token completes the opening tag of a call, and if so, what it has after the tag. */
-static bool opens_call(text_view *rest, const choosing *c) {
+static bool opens_call(text_view *rest, const token_choice *c) {
     const reply *so_far = &c->so_far->reply;
     *rest = view_of("");
     if (tag_token(&so_far->tags, TAG_CALL) != NO_TOKEN)
@@ -268,7 +268,7 @@ static bool opens_call(text_view *rest, const choosing *c) {
 }
 
 /* Whether the token may come in free text. If it opens a call, the call's grammar takes over. */
-static bool fits_free_text(choosing *c) {
+static bool fits_free_text(token_choice *c) {
     constraints *self = c->rules;
     text_view rest;
     if (reasoning_was_cut(self) && c->token == tag_token(&c->so_far->reply.tags, TAG_THINK_END))
@@ -280,7 +280,7 @@ static bool fits_free_text(choosing *c) {
     return self->is_matching;
 }
 
-static gloam_status choose_answer(choosing *c, gloam_error *error) {
+static gloam_status choose_answer(token_choice *c, gloam_error *error) {
     c->rules->is_matching = is_matching(c->rules, c->so_far);
     if (c->rules->is_matching)
         return obey_grammar(c, error);
@@ -291,7 +291,7 @@ static gloam_status choose_answer(choosing *c, gloam_error *error) {
     return GLOAM_OK;
 }
 
-static gloam_status choose_reasoning(choosing *c, gloam_error *error) {
+static gloam_status choose_reasoning(token_choice *c, gloam_error *error) {
     constraints *self = c->rules;
     token_list *forced = &self->forced;
     self->n_answered = 0;
@@ -308,7 +308,7 @@ static gloam_status choose_reasoning(choosing *c, gloam_error *error) {
 
 gloam_status constraints_choose(int32_t *token, constraints *self, const transcript *so_far,
                                 float *logits, int32_t position, gloam_error *error) {
-    choosing c = {self, so_far, logits, position, *token};
+    token_choice c = {self, so_far, logits, position, *token};
     const bool is_reasoning = so_far->reply.part == REPLY_REASONING;
     const bool bars_stops =
         is_too_short(self, so_far) || (!is_reasoning && must_go_on(self, so_far));

@@ -371,7 +371,7 @@ static void add_decodes(scheduler *self, batch *current, int32_t n_decodes) {
         segment seg = segment_of(decode, PASS_DECODE, decode->request->drafts.tokens, 1 + n_drafts);
         seg.has_drafts = true;
         batch_add(current, seg);
-        decode->awaits_turn = false;
+        decode->is_due = false;
     }
 }
 
@@ -387,7 +387,7 @@ static int32_t list_waiting_decodes(scheduler *self) {
     int32_t n_listed = 0;
     for (int32_t i = 0; i < self->n_active; i++) {
         slot *running = self->active[i];
-        if (is_live(running) && running->is_decoding && running->awaits_turn &&
+        if (is_live(running) && running->is_decoding && running->is_due &&
             !sequence_is_started(running->sequence))
             self->decodes[n_listed++] = running;
     }
@@ -395,15 +395,14 @@ static int32_t list_waiting_decodes(scheduler *self) {
     return n_listed;
 }
 
-/* If more sequences decode than a batch holds, each decodes once in a turn of several batches.
+/* If more sequences decode than a batch holds, each decodes once in a cycle of several batches.
  * These are all of about one size, and in a pipeline there is one for each stage. A sequence that
- * becomes ready waits for the next turn, or a stream of new ones would keep this one from ending.
- */
+ * becomes ready waits for the next cycle, or new arrivals would keep this one from ending. */
 static void fill_batch(scheduler *self, batch *current) {
     int32_t n_waiting = list_waiting_decodes(self);
     if (n_waiting == 0) {
         for (int32_t i = 0; i < self->n_active; i++)
-            self->active[i]->awaits_turn = is_live(self->active[i]) && self->active[i]->is_decoding;
+            self->active[i]->is_due = is_live(self->active[i]) && self->active[i]->is_decoding;
         n_waiting = list_waiting_decodes(self);
     }
     const int32_t n_batches =
@@ -411,7 +410,7 @@ static void fill_batch(scheduler *self, batch *current) {
     const int32_t n_decodes = MIN(n_waiting, CEIL_DIV(self->n_decoding, n_batches));
     if (n_decodes > 0)
         add_decodes(self, current, n_decodes);
-    /* Prompts join the last batch of a turn, so that a token waits for one chunk at most. */
+    /* Prompts join the last batch of a cycle, so that a token waits for one chunk at most. */
     for (int32_t i = 0; i < self->n_active && n_decodes == n_waiting; i++)
         add_chunk(self, current, self->active[i]);
 }

@@ -12,7 +12,7 @@ typedef struct {
     int32_t chunk_rows;             /* The prefill that it has been given for each new batch. */
     double prefill_work;            /* What it has computed of its prompt, as in budget.h. */
     bool is_decoding;  /* The sequence holds all of the request's tokens but the newest. */
-    bool awaits_turn;  /* It is yet to decode in this turn, which may take several batches. */
+    bool is_due;       /* It is yet to decode in this cycle, which may take several batches. */
     bool is_restored;  /* It has all that the prefix cache had for it when it was last asked. */
     bool is_sampling;  /* Its sampler has the request, so it is in no batch. */
     bool is_slow;      /* Its sampler took too long for the last token, and is not waited for. */

@@ -84,7 +84,7 @@ static gloam_status read_message(translation *t, json_t *message, gloam_error *e
     json_t *content = member_of(message, "content");
     if (strcmp(role, "tool") == 0)
         return content_read_result(t, member_of(message, "tool_call_id"), content, error);
-    /* No chat format has a place for a speaker's name, for one. */
+    /* Other members, such as "name", have no place in any chat format. */
     TRY(fields_check_message(
         &t->left_out, message,
         "role content tool_calls function_call reasoning reasoning_content reasoning_details "

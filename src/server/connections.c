@@ -9,7 +9,8 @@
 
 static const double SLOWEST_BYTES_PER_SECOND = 256 << 10, MAX_EXTRA_SECONDS = 128;
 static const double CHECK_SECONDS = 0.5;
-static const double CROWDED_SECONDS = 1; /* What a request has to arrive while others need room. */
+/* How long a request may take to arrive while others need room. */
+static const double CROWDED_SECONDS = 1;
 
 struct client_connection {
     connections *owner;
@@ -42,8 +43,7 @@ static void shut_down(client_connection *c) {
     c->is_shut_down = true;
 }
 
-/* With the lock. Shuts down the slowest and the longest idle, until the rest are within the limit.
- */
+/* Shuts down the slowest and the longest idle until the rest fit the limit. Hold the lock. */
 static void make_room(connections *self) {
     while (self->n_open > self->max_open) {
         client_connection *slowest = NULL;

@@ -12,7 +12,7 @@
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "            \
     "require-trusted-types-for 'script'; trusted-types 'none'"
 
-static const double POLL_SECONDS = 0.1; /* Between two checks that a waiting client is there. */
+static const double POLL_SECONDS = 0.1; /* How often a waiting client is checked. */
 
 exchange *exchange_create(server *owner, struct MHD_Connection *connection, const route *path) {
     exchange *self = malloc(sizeof *self);

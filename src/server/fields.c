@@ -136,7 +136,7 @@ static gloam_status take_field(json_t **value, field_reader *self, const field_r
         const size_t length = (size_t)(dot - name);
         object = json_object_getn(self->body, name, length);
         if (object && !json_is_null(object) && !json_is_object(object) &&
-            rule->treatment == HONOURED)
+            rule->handling == HONOURED)
             return FAIL(error, GLOAM_ERROR_INPUT, "%.*s must be an object", (int)length, name);
         if (!json_is_object(object))
             return GLOAM_OK;
@@ -156,9 +156,9 @@ static gloam_status read_field(field_reader *self, const field_rule *rule, const
                                gloam_error *error) {
     json_t *value;
     TRY(take_field(&value, self, rule, name, error));
-    if (!value || rule->treatment == IGNORED || is_neutral(rule, value))
+    if (!value || rule->handling == IGNORED || is_neutral(rule, value))
         return GLOAM_OK;
-    if (rule->treatment != HONOURED)
+    if (rule->handling != HONOURED)
         return refuse(rule, name, error);
     TRY(check_value(rule, name, value, error));
     const char *key = rule->key ? rule->key : name;

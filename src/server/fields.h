@@ -10,7 +10,7 @@ typedef enum {
     REFUSED,  /* It would change the answer, so it gets a 400 that names it. */
     LEFT_OUT, /* The request is served without it, and the log and a header say so. */
     IGNORED   /* It cannot change the answer. */
-} treatment;
+} handling;
 
 typedef enum {
     VALUE_ANY,
@@ -25,7 +25,7 @@ typedef enum {
 
 /* A table of these ends with a row that has no names. */
 typedef struct {
-    treatment treatment;
+    handling handling;
     const char *names; /* Separated by spaces. "a.b" is the member b of the object a. */
 
     /* For an honoured field: what its value must be, and the key under which it is copied if that
@@ -43,7 +43,7 @@ typedef struct translation translation;
 
 /* A table of these ends with a row that has no names, and a type that no row has is refused. */
 typedef struct {
-    treatment treatment;
+    handling handling;
     const char *names; /* Separated by spaces. One that ends in * stands for any ending. */
     gloam_status (*read)(translation *, json_t *value, gloam_error *); /* If it is honoured. */
 } type_rule;

@@ -10,7 +10,7 @@
 #include "engine/engine.h"
 
 static const double KEEP_ALIVE_SECONDS = 2;
-static const double POLL_SECONDS = 0.05; /* Between two checks that the client is still there. */
+static const double POLL_SECONDS = 0.05; /* How often the client is checked. */
 
 enum {
     STREAM_BLOCK_BYTES = 16 << 10,

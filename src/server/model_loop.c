@@ -4,7 +4,7 @@
 #include "engine/identity.h"
 #include "model/model.h"
 
-static const double IDLE_SECONDS = 0.1; /* Between two looks at `stop`, while nothing is loaded. */
+static const double IDLE_SECONDS = 0.1; /* How often `stop` is read while nothing is loaded. */
 
 gloam_status server_attach_model(server *self, const loaded_model *loaded, const char *name,
                                  gloam_error *error) {
@@ -66,11 +66,11 @@ typedef struct {
     server *server;
     const atomic_bool *stop;
     bool is_closed; /* The model admits no requests, and has none. */
-} stay;
+} stop_check;
 
 /* A model whose files have changed leaves too, so that the next request loads it again. */
 static bool should_stop(void *user) {
-    stay *self = user;
+    stop_check *self = user;
     const server *owner = self->server;
     if (owner->catalog && !self->is_closed && !*self->stop)
         self->is_closed = switcher_try_close(owner->switcher,
@@ -81,7 +81,7 @@ static bool should_stop(void *user) {
 
 /* Returns true if the model has made way for another. */
 static bool run_requests(server *self, const atomic_bool *stop) {
-    stay present = {self, stop, false};
+    stop_check present = {self, stop, false};
     runtime_run(self->runtime, should_stop, &present);
     return present.is_closed;
 }

@@ -37,7 +37,7 @@ typedef struct {
     /* Only OpenAI's two kinds of completion can have more than one choice. */
     size_t n_choices, choice_index;
     json_t *choices;           /* Those that `whole` has written so far. */
-    token_usage earlier_usage; /* Of the choices before the present one. */
+    token_usage earlier_usage; /* These count the choices before the present one. */
 
     /* The present choice. */
     runtime_request *request;
@@ -77,7 +77,7 @@ static inline bool response_is_last_choice(const response *r) {
 
 void response_next_choice(response *, runtime_request *next);
 
-/* Of the choices up to the present one. A prompt with several choices counts once. */
+/* Counts the choices up to the present one. A prompt with several choices counts once. */
 token_usage response_usage(const response *);
 
 /* Appends the events for what the request has gained. */

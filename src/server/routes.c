@@ -13,7 +13,7 @@ enum { MAX_DETOKENIZED_BYTES = 32 << 20, MAX_TOKENIZED_BYTES = 64 << 20 };
 
 static gloam_status answer_health(exchange *self, gloam_error *error) {
     if (exchange_hold_loaded(self) && runtime_check(self->server->runtime, error) != GLOAM_OK)
-        return GLOAM_ERROR_CANCELLED; /* 503 */
+        return GLOAM_ERROR_CANCELLED; /* The client gets a 503. */
     exchange_send_json(self, MHD_HTTP_OK, json_pack("{ss}", "status", "ok"));
     return GLOAM_OK;
 }

@@ -6,10 +6,10 @@
 #include "base/os/thread.h"
 
 struct switcher {
-    os_mutex lock; /* Of the rest, and of the tickets' states. */
+    os_mutex lock; /* It guards the fields below, and the tickets' states. */
     os_condition changed;
     TAILQ_HEAD(, model_ticket) waiting;
-    const char *open_id; /* Of the model that admits requests, or NULL. */
+    const char *open_id; /* The model that admits requests, or NULL. */
     size_t n_admitted;
     bool has_stopped;
 };
@@ -37,14 +37,14 @@ static bool wants(const model_ticket *ticket, const char *id) {
     return id && strcmp(buffer_text(&ticket->id), id) == 0;
 }
 
-static void settle(switcher *self, model_ticket *ticket, ticket_state state) {
+static void resolve(switcher *self, model_ticket *ticket, ticket_state state) {
     TAILQ_REMOVE(&self->waiting, ticket, link);
     ticket->state = state;
     self->n_admitted += state == TICKET_ADMITTED;
     os_wake_all(&self->changed);
 }
 
-/* Settles the tickets at the head of the queue that need no other model. */
+/* Resolves the tickets at the head of the queue that need no other model. */
 static void advance(switcher *self) {
     for (model_ticket *first; (first = TAILQ_FIRST(&self->waiting));) {
         if (!self->has_stopped && !wants(first, self->open_id))
@@ -52,7 +52,7 @@ static void advance(switcher *self) {
         if (self->has_stopped)
             first->status =
                 FAIL(&first->error, GLOAM_ERROR_CANCELLED, "the server is shutting down");
-        settle(self, first, self->has_stopped ? TICKET_REFUSED : TICKET_ADMITTED);
+        resolve(self, first, self->has_stopped ? TICKET_REFUSED : TICKET_ADMITTED);
     }
 }
 
@@ -87,7 +87,7 @@ void switcher_leave(switcher *self, model_ticket *ticket) {
     os_lock(&self->lock);
     self->n_admitted -= ticket->state == TICKET_ADMITTED;
     if (ticket->state == TICKET_WAITING)
-        settle(self, ticket, TICKET_UNUSED);
+        resolve(self, ticket, TICKET_UNUSED);
     advance(self);
     os_unlock(&self->lock);
     buffer_free(&ticket->id);
@@ -115,7 +115,7 @@ static void end_loading(switcher *self, const char *id, const gloam_error *failu
             continue;
         if (failure)
             ticket->status = FAIL(&ticket->error, GLOAM_ERROR_IO, "%s", failure->message);
-        settle(self, ticket, failure ? TICKET_REFUSED : TICKET_ADMITTED);
+        resolve(self, ticket, failure ? TICKET_REFUSED : TICKET_ADMITTED);
     }
     os_unlock(&self->lock);
 }

@@ -68,7 +68,7 @@ static gloam_status allow_tool(translation *t, json_t *entry, gloam_error *error
 static gloam_status allow_unless_hosted(translation *t, json_t *entry, gloam_error *error) {
     const type_rule *rule =
         type_rule_find(t->rules->tools, view_of_json(json_object_get(entry, "type")));
-    return rule && rule->treatment == LEFT_OUT ? GLOAM_OK : allow_tool(t, entry, error);
+    return rule && rule->handling == LEFT_OUT ? GLOAM_OK : allow_tool(t, entry, error);
 }
 
 static gloam_status set_mode(translation *t, text_view word, gloam_error *error) {

@@ -54,10 +54,10 @@ gloam_status translate_by_type(translation *t, const type_rule *table, const cha
         return FAIL(error, GLOAM_ERROR_INPUT, "each %s must be an object with a type", what);
     const text_view type = given ? view_of_json(given) : view_of(fallback);
     const type_rule *rule = type_rule_find(table, type);
-    if (!rule || rule->treatment == REFUSED)
+    if (!rule || rule->handling == REFUSED)
         return FAIL(error, GLOAM_ERROR_UNSUPPORTED, "the %s type \"%.64s\" is not supported", what,
                     type.bytes);
-    if (rule->treatment == LEFT_OUT)
+    if (rule->handling == LEFT_OUT)
         left_out_add(&t->left_out, "", type);
     return rule->read ? rule->read(t, value, error) : GLOAM_OK;
 }

@@ -25,7 +25,7 @@ struct translation {
     json_t *request;
     json_t *messages, *tools, *declared_tools; /* Members of the request. */
     buffer left_out;
-    json_counts counts; /* Of the body, and of the JSON in its calls' arguments. */
+    json_counts counts; /* It counts the body, and the JSON in its calls' arguments. */
     message_parts parts;
     const json_t *tool_namespace; /* The one whose tools are being read, or NULL. */
     const json_t *hosted_tool;    /* The type of a tool that was left out, or NULL. */

@@ -26,13 +26,13 @@ static void add_rows(buffer *out, const char *what, buffer cells[]) {
 static void add_fields(buffer *out, const field_rule *table) {
     buffer cells[COUNT_OF(treatments)] = {0};
     for (; table && table->names; table++) {
-        buffer *cell = &cells[table->treatment];
-        if (table->treatment == REFUSED && cell->length > 0)
+        buffer *cell = &cells[table->handling];
+        if (table->handling == REFUSED && cell->length > 0)
             buffer_append_text(cell, "<br>");
         buffer names = {0};
-        add_names(table->treatment == REFUSED ? &names : cell, table->names);
+        add_names(table->handling == REFUSED ? &names : cell, table->names);
         buffer_append_text(cell, buffer_text(&names));
-        if (table->treatment == REFUSED && table->neutral)
+        if (table->handling == REFUSED && table->neutral)
             buffer_format(cell, " unless `%s`", table->neutral);
         buffer_free(&names);
     }
@@ -42,7 +42,7 @@ static void add_fields(buffer *out, const field_rule *table) {
 static void add_types(buffer *out, const char *what, const type_rule *table) {
     buffer cells[COUNT_OF(treatments)] = {0};
     for (; table && table->names; table++)
-        add_names(&cells[table->treatment], table->names);
+        add_names(&cells[table->handling], table->names);
     add_rows(out, what, cells);
 }
 

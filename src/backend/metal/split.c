@@ -45,10 +45,10 @@ static void divide_routes(const split_buffers *to, const split_layer *layer, con
     const routing *all = &o->experts.routes;
     for (int32_t i = 0; i < o->n_rows * all->n_slots; i++) {
         const bool is_absent = residency_lacks(&layer->residents, all->experts[i]);
-        const routing *taker = is_absent ? &to->on_cpu : &to->on_gpu;
+        const routing *side = is_absent ? &to->on_cpu : &to->on_gpu;
         const routing *other = is_absent ? &to->on_gpu : &to->on_cpu;
-        taker->experts[i] = all->experts[i];
-        taker->weights[i] = all->weights[i];
+        side->experts[i] = all->experts[i];
+        side->weights[i] = all->weights[i];
         other->experts[i] = NO_EXPERT;
         other->weights[i] = 0;
     }

@@ -19,6 +19,6 @@ bool os_child_has_ended(int *exit_status, int64_t process);
 /* Sends standard error to a new private file, until os_restore_errors is given the result. If that
  * fails, standard error stays as it is. */
 int os_divert_errors(const char *path);
-void os_restore_errors(int diversion);
+void os_restore_errors(int saved_stderr);
 
 #endif

@@ -29,7 +29,7 @@ static void set_each(json_t **object, const char *names, json_t *value) {
 }
 
 /* Variables in the user's settings override the environment, and --settings overrides those. */
-static agent_recipe write_claude(const agent_server *server) {
+static agent_setup write_claude(const agent_server *server) {
     json_t *variables = json_pack(
         "{ss ss so so ss ss}", "ANTHROPIC_BASE_URL", server->url, "ANTHROPIC_AUTH_TOKEN",
         server->key, "CLAUDE_CODE_MAX_CONTEXT_TOKENS", json_sprintf("%d", server->context),
@@ -46,8 +46,8 @@ static agent_recipe write_claude(const agent_server *server) {
              "CLAUDE_CODE_USE_FOUNDRY CLAUDE_CODE_USE_ANTHROPIC_AWS "
              "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD CLAUDE_CODE_USE_GATEWAY",
              json_string(""));
-    return (agent_recipe){json_pack("[ss]", "--settings", server->file), variables,
-                          json_pack("{sO}", "env", variables)};
+    return (agent_setup){json_pack("[ss]", "--settings", server->file), variables,
+                         json_pack("{sO}", "env", variables)};
 }
 
 /* Codex offers apply_patch only to a model in its catalog, whose entry must bring instructions. */
@@ -93,7 +93,7 @@ static json_t *codex_setting(const char *name, json_t *value) {
     return argument;
 }
 
-static agent_recipe write_codex(const agent_server *server) {
+static agent_setup write_codex(const agent_server *server) {
     json_t *arguments = json_pack(
         "[ooooo o]", codex_setting("model", json_incref(server->model)),
         codex_setting("model_provider", json_string("gloam")),
@@ -104,12 +104,12 @@ static agent_recipe write_codex(const agent_server *server) {
             "--config=model_providers.gloam={name=\"gloam\", base_url=\"%s/v1\", "
             "env_key=\"GLOAM_API_KEY\", wire_api=\"responses\", stream_idle_timeout_ms=%d}",
             server->url, TIMEOUT_MS));
-    return (agent_recipe){arguments, json_pack("{ss}", "GLOAM_API_KEY", server->key),
-                          codex_catalog(server)};
+    return (agent_setup){arguments, json_pack("{ss}", "GLOAM_API_KEY", server->key),
+                         codex_catalog(server)};
 }
 
 /* OpenCode merges these settings over the user's own. */
-static agent_recipe write_opencode(const agent_server *server) {
+static agent_setup write_opencode(const agent_server *server) {
     // clang-format off
     json_t *settings = json_pack(
         "{ss ss s{s{ss ss s{so ss sb si} s{s{sO sb sb sb s{so s[s]} s{si si}}}}}}",
@@ -126,11 +126,11 @@ static agent_recipe write_opencode(const agent_server *server) {
                       "limit", "context", server->context, "output", output_tokens(server));
     // clang-format on
     char *text = json_dumps(settings, JSON_COMPACT);
-    const agent_recipe recipe = {json_array(), json_pack("{ss}", "OPENCODE_CONFIG_CONTENT", text),
-                                 json_null()};
+    const agent_setup setup = {json_array(), json_pack("{ss}", "OPENCODE_CONFIG_CONTENT", text),
+                               json_null()};
     free(text);
     json_decref(settings);
-    return recipe;
+    return setup;
 }
 
 const agent claude_agent = {"claude", write_claude}, codex_agent = {"codex", write_codex},

@@ -9,21 +9,21 @@ typedef struct {
     const char *key;
     json_t *model;
     int32_t context;
-    const char *file; /* Where the recipe's file will be. */
+    const char *file; /* Where the setup's file will be. */
     bool has_vision;
 } agent_server;
 
-/* A NULL member stands for a lack of memory, but a recipe may have JSON's null for its file. The
+/* A NULL member stands for a lack of memory, but a setup may have JSON's null for its file. The
  * key is never among the arguments, which other users can see. */
 typedef struct {
     json_t *arguments; /* A list of texts. */
     json_t *variables; /* An object of texts, for the environment. */
     json_t *file;
-} agent_recipe;
+} agent_setup;
 
 typedef struct {
     const char *program;
-    agent_recipe (*write_recipe)(const agent_server *);
+    agent_setup (*make_setup)(const agent_server *);
 } agent;
 
 extern const agent claude_agent, codex_agent, opencode_agent;

@@ -189,7 +189,7 @@ gloam_status parse_options(options *parsed, bool *wants_help, const command *c, 
     for (const flag *f = flags; f->name; f++)
         if (f->commands & c->bit)
             TRY(apply_rules(&p, f, error));
-    parsed->engine.n_threads = MAX(parsed->engine.n_threads, 0); /* -1 is llama.cpp's default */
+    parsed->engine.n_threads = MAX(parsed->engine.n_threads, 0); /* llama.cpp's default is -1. */
     if (parsed->raw && !parsed->prompt && !parsed->file)
         return FAIL(error, GLOAM_ERROR_INPUT, "--raw needs a text to continue: give -p or -f");
     return GLOAM_OK;

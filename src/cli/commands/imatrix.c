@@ -11,9 +11,9 @@ typedef struct {
     gloam_model *model;
     token_list tokens;
     engine *engine;
-} collection;
+} imatrix_inputs;
 
-static gloam_status collect(collection *c, const options *args, gloam_error *error) {
+static gloam_status collect(imatrix_inputs *c, const options *args, gloam_error *error) {
     TRY(input_read_file(&c->text, args->file, error));
     TRY(load_model(&c->model, args->model, NULL, &args->engine, error));
     TRY(convert_check_target(args->output, c->model->file, error));
@@ -45,7 +45,7 @@ static gloam_status collect(collection *c, const options *args, gloam_error *err
 }
 
 gloam_status command_imatrix(const options *args, gloam_error *error) {
-    collection c = {0};
+    imatrix_inputs c = {0};
     const gloam_status status = collect(&c, args, error);
     engine_close(c.engine);
     token_list_free(&c.tokens);

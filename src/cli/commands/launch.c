@@ -26,14 +26,14 @@ typedef struct {
     const agent *chosen;
     options args; /* With the model, the host and the key filled in. */
     buffer model_name, key;
-    buffer key_path, log_path, recipe_path;
+    buffer key_path, log_path, setup_path;
     loaded_model loaded;
 
     int64_t child;
     os_thread *watcher;
     const atomic_bool *is_signalled;
     atomic_bool has_ended; /* The agent has ended, with `exit_status`. */
-    int exit_status, diversion;
+    int exit_status, saved_stderr;
 } launch;
 
 static gloam_status name_files(launch *self, gloam_error *error) {
@@ -44,16 +44,15 @@ static gloam_status name_files(launch *self, gloam_error *error) {
         status = os_make_private_folder(buffer_text(&folder), error);
     buffer_format(&self->key_path, "%s/key", buffer_text(&folder));
     buffer_format(&self->log_path, "%s/server.log", buffer_text(&folder));
-    /* An agent may change its folder before it reads the recipe's file. */
+    /* An agent may change its folder before it reads the setup's file. */
     if (status == GLOAM_OK)
-        status = os_real_path(&self->recipe_path, buffer_text(&folder), error);
-    buffer_format(&self->recipe_path, "/%s-%" PRId64 ".json", self->chosen->program,
+        status = os_real_path(&self->setup_path, buffer_text(&folder), error);
+    buffer_format(&self->setup_path, "/%s-%" PRId64 ".json", self->chosen->program,
                   os_process_id());
     buffer_free(&folder);
     TRY(status);
-    return self->key_path.failed || self->log_path.failed
-               ? FAIL_MEMORY(error)
-               : buffer_status(&self->recipe_path, error);
+    return self->key_path.failed || self->log_path.failed ? FAIL_MEMORY(error)
+                                                          : buffer_status(&self->setup_path, error);
 }
 
 /* The key is kept from one launch to the next, since the prefix cache is private to a key. */
@@ -92,10 +91,10 @@ static void append_texts(buffer *list, const json_t *texts) {
         append_pointer(list, json_string_value(json_array_get(texts, i)));
 }
 
-static gloam_status start_child(launch *self, const agent_recipe *recipe, gloam_error *error) {
-    buffer arguments = {0}, variables = {.failed = !recipe->variables};
+static gloam_status start_child(launch *self, const agent_setup *setup, gloam_error *error) {
+    buffer arguments = {0}, variables = {.failed = !setup->variables};
     append_pointer(&arguments, self->chosen->program);
-    append_texts(&arguments, recipe->arguments);
+    append_texts(&arguments, setup->arguments);
     for (char **argument = self->args.passed_on; argument && *argument; argument++)
         append_pointer(&arguments, *argument);
     append_pointer(&arguments, NULL);
@@ -103,7 +102,7 @@ static gloam_status start_child(launch *self, const agent_recipe *recipe, gloam_
     json_t *value, *lines = json_pack("[oo]", without_proxy("no_proxy", "NO_PROXY"),
                                       without_proxy("NO_PROXY", "no_proxy"));
     const char *name;
-    json_object_foreach(recipe->variables, name, value) {
+    json_object_foreach(setup->variables, name, value) {
         json_t *line = json_sprintf("%s=%s", name, json_string_value(value));
         variables.failed |= json_array_append_new(lines, line) != 0;
     }
@@ -120,12 +119,12 @@ static gloam_status start_child(launch *self, const agent_recipe *recipe, gloam_
     return status;
 }
 
-static gloam_status write_recipe_file(const launch *self, const json_t *file, gloam_error *error) {
+static gloam_status write_setup_file(const launch *self, const json_t *file, gloam_error *error) {
     if (json_is_null(file))
         return GLOAM_OK;
     char *text = json_dumps(file, JSON_COMPACT);
     const gloam_status status =
-        text ? os_write_file(self->recipe_path.data, text, strlen(text), OS_PRIVATE, error)
+        text ? os_write_file(self->setup_path.data, text, strlen(text), OS_PRIVATE, error)
              : FAIL_MEMORY(error);
     free(text);
     return status;
@@ -153,23 +152,23 @@ static gloam_status start_agent(void *user, os_address address, gloam_error *err
                                  self->key.data,
                                  json_of_any_bytes(view_of(name)),
                                  engine_plan_of(self->loaded.engine)->context,
-                                 self->recipe_path.data,
+                                 self->setup_path.data,
                                  self->loaded.model->vision_file != NULL};
     if (target.context < SMALL_CONTEXT)
         fprintf(stderr, "gloam: warning: %d tokens of context are few for an agent; see -c\n",
                 target.context);
     fprintf(stderr, "gloam: starting %s; the server's log is %s\n", self->chosen->program,
             self->log_path.data);
-    const agent_recipe recipe = self->chosen->write_recipe(&target);
-    gloam_status status = write_recipe_file(self, recipe.file, error);
+    const agent_setup setup = self->chosen->make_setup(&target);
+    gloam_status status = write_setup_file(self, setup.file, error);
     if (status == GLOAM_OK)
-        status = start_child(self, &recipe, error);
-    json_decref(recipe.arguments);
-    json_decref(recipe.variables);
-    json_decref(recipe.file);
+        status = start_child(self, &setup, error);
+    json_decref(setup.arguments);
+    json_decref(setup.variables);
+    json_decref(setup.file);
     json_decref(target.model);
     TRY(status);
-    self->diversion = os_divert_errors(self->log_path.data);
+    self->saved_stderr = os_divert_errors(self->log_path.data);
     return os_thread_start(&self->watcher, watch_child, self, error);
 }
 
@@ -184,8 +183,8 @@ static gloam_status serve_agent(server *listener, const options *args, void *use
     if (self->child && !self->has_ended)
         os_terminate(self->child);
     os_thread_join(self->watcher);
-    os_restore_errors(self->diversion);
-    os_remove(self->recipe_path.data);
+    os_restore_errors(self->saved_stderr);
+    os_remove(self->setup_path.data);
     engine_close(self->loaded.engine);
     model_close(self->loaded.model);
     return status;
@@ -209,13 +208,13 @@ static gloam_status prepare_and_serve(launch *self, gloam_error *error) {
 
 /* If the agent fails, this exits with its status. */
 static gloam_status launch_agent(const agent *chosen, const options *args, gloam_error *error) {
-    launch self = {chosen, *args, .diversion = -1};
+    launch self = {chosen, *args, .saved_stderr = -1};
     const gloam_status status = prepare_and_serve(&self, error);
     buffer_free(&self.model_name);
     buffer_free(&self.key);
     buffer_free(&self.key_path);
     buffer_free(&self.log_path);
-    buffer_free(&self.recipe_path);
+    buffer_free(&self.setup_path);
     if (status == GLOAM_OK && self.exit_status != 0)
         exit(self.exit_status);
     return status;

@@ -14,8 +14,8 @@ typedef struct {
     engine *engine;
     sequence *sequence;
     token_list tokens;
-    float *logits;   /* [PREFILL_STEP_ROWS, vocabulary] */
-    double surprise; /* The sum of -log p over the scored tokens. */
+    float *logits; /* [PREFILL_STEP_ROWS, vocabulary] */
+    double loss;   /* The sum of -log p over the scored tokens. */
 } scorer;
 
 typedef struct {
@@ -117,7 +117,7 @@ static gloam_status score_row(distribution *d, scorer *s, size_t row, size_t nex
     for (int32_t i = 0; i < n_logits; i++)
         total += exp((double)d->logits[i] - d->logits[d->top]);
     d->log_total = d->logits[d->top] + log(total);
-    s->surprise += d->log_total - d->logits[s->tokens.ids[next]];
+    s->loss += d->log_total - d->logits[s->tokens.ids[next]];
     return GLOAM_OK;
 }
 
@@ -169,8 +169,8 @@ static gloam_status report(const scoring *s, gloam_error *error) {
         const char *key, *label;
         double value;
     } figures[] = {
-        {"perplexity", "perplexity", exp(s->subject.surprise / n)},
-        {"reference_perplexity", "reference perplexity", exp(s->reference.surprise / n)},
+        {"perplexity", "perplexity", exp(s->subject.loss / n)},
+        {"reference_perplexity", "reference perplexity", exp(s->reference.loss / n)},
         {"kl_divergence", "KL divergence", s->divergence / n},
         {"same_top_token", "same top token", (double)s->n_same_top / n},
     };

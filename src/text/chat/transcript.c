@@ -7,7 +7,7 @@
 
 typedef enum { NO, NOT_YET, YES } verdict;
 
-enum { MAX_HELD_BYTES = 256 }; /* Of a call's arguments; a second or two of output. */
+enum { MAX_HELD_BYTES = 256 }; /* This much of a call's arguments is a second or two of output. */
 
 static block *last_block(const transcript *t) {
     return &t->blocks[t->n_blocks - 1];

@@ -4,7 +4,7 @@
 
 #include "base/sizes.h"
 
-enum { MAX_DEPTH = 768 }; /* Of recursion, which has to fit the stack of any thread. */
+enum { MAX_DEPTH = 768 }; /* The recursion has to fit the stack of any thread. */
 
 int grammar_next_edge(const grammar *g, term t, int byte) {
     const uint64_t *edges = grammar_node(g, t)->edges;

@@ -163,7 +163,7 @@ static term read_set(parser *p) {
         is_negated = true;
         if (!p->options.dot_takes_all)
             characters_add(&set, '\n', '\n');
-        if (!p->options.dot_takes_all && p->options.searches) { /* JavaScript's other line ends */
+        if (!p->options.dot_takes_all && p->options.searches) { /* JavaScript has more line ends. */
             characters_add(&set, '\r', '\r');
             characters_add(&set, 0x2028, 0x2029);
         }

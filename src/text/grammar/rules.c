@@ -8,7 +8,7 @@
 #include "text/grammar/regex.h"
 #include "text/grammar/scanner.h"
 
-enum { RULE_STEPS = 16, MAX_NAME_BYTES = 64 /* as quoted in an error */ };
+enum { RULE_STEPS = 16, MAX_NAME_BYTES = 64 /* An error quotes this much of a name. */ };
 
 typedef struct {
     scanner in;

@@ -9,7 +9,7 @@
 #include "text/grammar/schema_scalars.h"
 
 enum {
-    MAX_DEPTH = 96, /* Of values within values and alternatives within alternatives, together. */
+    MAX_DEPTH = 96, /* Nested values and nested alternatives both count. */
     MAX_INDENT = 40,
     STEPS_PER_SCHEMA = 32
 };

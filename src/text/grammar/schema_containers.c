@@ -101,7 +101,7 @@ term compile_array(compiler *c, const conjunction *all) {
 typedef struct {
     const conjunction *all;
     const argument_tags *tags; /* NULL for a JSON object. */
-    spelling spelling;         /* Of keys. */
+    spelling spelling;         /* How keys are spelt. */
     json_t *names;             /* Whether each property is required, in the schema's order. */
     term keys;                 /* What propertyNames allows, or TERM_EMPTY without it. */
     int n_patterns;

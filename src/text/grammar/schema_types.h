@@ -8,7 +8,7 @@ enum {
     MAY_BE_NULL = 1 << 0,
     MAY_BE_BOOLEAN = 1 << 1,
     MAY_BE_INTEGER = 1 << 2,
-    MAY_BE_NUMBER = 1 << 3, /* with a fraction; the type "number" is this and MAY_BE_INTEGER */
+    MAY_BE_NUMBER = 1 << 3, /* It has a fraction. A "number" is this or MAY_BE_INTEGER. */
     MAY_BE_STRING = 1 << 4,
     MAY_BE_ARRAY = 1 << 5,
     MAY_BE_OBJECT = 1 << 6,

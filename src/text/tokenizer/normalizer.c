@@ -18,7 +18,7 @@ enum {
 typedef struct {
     buffer code_points; /* int32_t, decomposed. */
     buffer sort_keys;   /* uint64_t. */
-} cluster;
+} combining_run;
 
 static uint64_t combining_class(int32_t code_point) {
     return (uint64_t)utf8proc_get_property(code_point)->combining_class;
@@ -42,8 +42,8 @@ static void sort_marks(int32_t *marks, size_t count, buffer *scratch) {
         marks[i] = (int32_t)(keys[i] & 0xFFFFFF);
 }
 
-/* Appends the cluster, composed, and empties it. */
-static void flush(buffer *out, cluster *pending) {
+/* Appends the run, composed, and empties it. */
+static void flush(buffer *out, combining_run *pending) {
     int32_t *code_points = (int32_t *)pending->code_points.data;
     const size_t count = pending->code_points.length / sizeof *code_points;
     if (count == 0)
@@ -60,7 +60,7 @@ static void flush(buffer *out, cluster *pending) {
     buffer_truncate(&pending->code_points, 0);
 }
 
-static void add_decomposed(cluster *pending, uint32_t code_point) {
+static void add_decomposed(combining_run *pending, uint32_t code_point) {
     int32_t parts[MAX_DECOMPOSITION];
     const utf8proc_ssize_t n_parts = utf8proc_decompose_char(
         (int32_t)code_point, parts, MAX_DECOMPOSITION, UTF8PROC_DECOMPOSE, NULL);
@@ -68,7 +68,7 @@ static void add_decomposed(cluster *pending, uint32_t code_point) {
 }
 
 /* The length of the ASCII at the text's start, less the last byte if something else follows it. */
-static size_t settled_length(text_view text) {
+static size_t ascii_length(text_view text) {
     size_t length = 0;
     while (length < text.length && (uint8_t)text.bytes[length] < 0x80)
         length++;
@@ -76,12 +76,12 @@ static size_t settled_length(text_view text) {
 }
 
 gloam_status normalizer_append_nfc(buffer *out, text_view text, gloam_error *error) {
-    cluster pending = {0};
+    combining_run pending = {0};
     while (text.length > 0) {
-        const size_t n_settled = settled_length(text);
+        const size_t n_ascii = ascii_length(text);
         const utf8_character next = utf8_read(text.bytes, text.length);
-        const size_t length = n_settled > 0 ? n_settled : next.length;
-        const bool is_copied = n_settled > 0 || next.state != UTF8_VALID;
+        const size_t length = n_ascii > 0 ? n_ascii : next.length;
+        const bool is_copied = n_ascii > 0 || next.state != UTF8_VALID;
         if (is_copied || next.code_point < FIRST_MARK || next.code_point == HANGUL_TRAILING_BASE)
             flush(out, &pending);
         if (is_copied)

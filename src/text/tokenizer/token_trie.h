@@ -22,9 +22,9 @@ typedef struct {
 } trie_node;
 
 typedef struct {
-    buffer plain, others; /* Of trie_node. */
+    buffer plain, others; /* Arrays of trie_node. */
     size_t longest;       /* The most bytes of any token. */
-    size_t n_words;       /* Of a mask, which has a bit for each token and one to spare. */
+    size_t n_words;       /* A mask has a bit for each token, and one to spare. */
     /* [MAX_PLAIN_CHARACTERS + 1, n_words]: the plain tokens of at most so many characters. */
     uint64_t *plain_masks;
     uint64_t *members; /* The mask of all tokens in the trie. */

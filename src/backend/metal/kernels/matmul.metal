@@ -1,7 +1,7 @@
 /* Prefill multiplies simdgroup matrices of F32, so that no activation can overflow. */
 
 enum {
-    SIMD_BLOCKS = TILE_SIDE / BLOCK_SIDE / 2, /* four simdgroups share a tile, two by two */
+    SIMD_BLOCKS = TILE_SIDE / BLOCK_SIDE / 2, /* Four simdgroups share a tile, two by two. */
     RESULT_STRIDE = TILE_SIDE + 4
 };
 

@@ -95,9 +95,9 @@ int os_divert_errors(const char *path) {
     return earlier;
 }
 
-void os_restore_errors(int diversion) {
-    if (diversion < 0)
+void os_restore_errors(int saved_stderr) {
+    if (saved_stderr < 0)
         return;
-    dup2(diversion, STDERR_FILENO);
-    close(diversion);
+    dup2(saved_stderr, STDERR_FILENO);
+    close(saved_stderr);
 }

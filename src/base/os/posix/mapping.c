@@ -13,7 +13,7 @@ struct native_view {
     int descriptor; /* It stays open, since the path may come to name another file. */
     guarded_range *range;
     struct stat accepted; /* The file's state at the last check that passed. */
-    uint64_t name_hash;   /* Of its name at that time. */
+    uint64_t name_hash;   /* A hash of its name at that time. */
 };
 
 /* A hash of the name that an open file has now. */

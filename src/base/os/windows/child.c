@@ -179,9 +179,9 @@ int os_divert_errors(const char *path) {
     return earlier;
 }
 
-void os_restore_errors(int diversion) {
-    if (diversion < 0)
+void os_restore_errors(int saved_stderr) {
+    if (saved_stderr < 0)
         return;
-    _dup2(diversion, _fileno(stderr));
-    _close(diversion);
+    _dup2(saved_stderr, _fileno(stderr));
+    _close(saved_stderr);
 }

@@ -16,7 +16,7 @@ struct native_view {
 };
 
 static LIST_HEAD(, native_view) views;
-static SRWLOCK lock = SRWLOCK_INIT; /* Of `views` and `handler`. */
+static SRWLOCK lock = SRWLOCK_INIT; /* It guards `views` and `handler`. */
 static void *handler;
 
 /* Pages of zeros are committed one by one, since a whole model's could exceed the memory. */
