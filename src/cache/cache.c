@@ -2,7 +2,6 @@
 
 #include <assert.h>
 #include <stdlib.h>
-#include <string.h>
 
 gloam_status cache_open(page_cache *self, cache_shape shape, cache_storage *storage,
                         gloam_error *error) {
@@ -80,8 +79,17 @@ static int32_t checkpoint_unit(const page_cache *self, int32_t page) {
     return cache_n_slots(&self->shape) + self->pages[page].checkpoint;
 }
 
+cache_checkpoint *cache_checkpoint_within(const page_cache *self, int32_t page, int32_t n_rows) {
+    const cache_page *entry = &self->pages[page];
+    return entry->checkpoint != NO_CHECKPOINT && entry->checkpoint_rows <= n_rows
+               ? &self->checkpoints[entry->checkpoint]
+               : NULL;
+}
+
 void cache_touch_checkpoint(page_cache *self, int32_t page) {
-    self->checkpoints[self->pages[page].checkpoint].last_use = ++self->n_checkpoint_uses;
+    cache_checkpoint *used = cache_checkpoint_within(self, page, PAGE_ROWS);
+    if (used)
+        used->last_use = ++self->n_checkpoint_uses;
 }
 
 void cache_limit_checkpoint(page_cache *self, int32_t page, int32_t n_rows) {
@@ -100,11 +108,6 @@ static int32_t n_reserved_checkpoints(const page_cache *self) {
 
 int32_t cache_n_secondary_checkpoints(const page_cache *self) {
     return self->shape.n_checkpoints - n_reserved_checkpoints(self);
-}
-
-bool cache_has_secondary_checkpoint(const page_cache *self, int32_t page) {
-    const int32_t index = self->pages[page].checkpoint;
-    return index != NO_CHECKPOINT && self->checkpoints[index].is_secondary;
 }
 
 static bool is_primary(const cache_checkpoint *checkpoint) {
@@ -151,8 +154,10 @@ void cache_save_checkpoint(page_cache *self, int32_t page, int32_t length, int32
 
 void cache_share_checkpoint(page_cache *self, int32_t page, int32_t from) {
     const cache_page *source = &self->pages[from];
-    if (self->pages[page].checkpoint != NO_CHECKPOINT || source->checkpoint == NO_CHECKPOINT)
+    if (source->checkpoint == NO_CHECKPOINT ||
+        cache_checkpoint_within(self, page, source->checkpoint_rows))
         return;
+    cache_limit_checkpoint(self, page, 0);
     self->pages[page].checkpoint = source->checkpoint;
     self->pages[page].checkpoint_rows = source->checkpoint_rows;
     self->checkpoints[source->checkpoint].n_users++;
@@ -163,62 +168,48 @@ void cache_load_checkpoint(page_cache *self, int32_t page, int32_t slot) {
     copy_unit(self, UNIT_STATE, slot, checkpoint_unit(self, page));
 }
 
-/* ---- Stored pages: the rows, and then perhaps a checkpoint's states and its checkpoint_rows ----
- */
+/* ---- Stored pages ---- */
 
-static size_t checkpoint_bytes(const page_cache *self) {
-    return cache_has_states(self) ? self->storage->sizes.state + sizeof(int32_t) : 0;
+size_t cache_page_bytes(const page_cache *self, int32_t n_rows) {
+    return self->storage->sizes.page[n_rows];
 }
 
-static bool has_checkpoint_within(const page_cache *self, int32_t page, int32_t n_rows) {
-    const cache_page *entry = &self->pages[page];
-    return entry->checkpoint != NO_CHECKPOINT && entry->checkpoint_rows <= n_rows;
-}
-
-size_t cache_page_bytes(const page_cache *self, int32_t page, int32_t n_rows) {
-    return self->storage->sizes.page[n_rows] +
-           (has_checkpoint_within(self, page, n_rows) ? checkpoint_bytes(self) : 0);
-}
-
-size_t cache_most_page_bytes(const page_cache *self) {
-    return self->storage->sizes.page[PAGE_ROWS] + checkpoint_bytes(self);
+size_t cache_checkpoint_bytes(const page_cache *self) {
+    return self->storage->sizes.state;
 }
 
 gloam_status cache_read_page(void *bytes, page_cache *self, int32_t page, int32_t n_rows,
                              unsigned options, gloam_error *error) {
-    cache_storage *storage = self->storage;
     const cache_command rows = {
         CACHE_READ, UNIT_PAGE, page, .count = n_rows, .read_options = options, .to = bytes};
-    TRY(storage->apply(storage, rows, error));
-    if (!has_checkpoint_within(self, page, n_rows))
-        return GLOAM_OK;
-    char *states = (char *)bytes + storage->sizes.page[n_rows];
-    memcpy(states + storage->sizes.state, &self->pages[page].checkpoint_rows, sizeof(int32_t));
-    const int32_t position = self->checkpoints[self->pages[page].checkpoint].position;
-    const cache_command read = {CACHE_READ,
-                                UNIT_STATE,
-                                checkpoint_unit(self, page),
-                                .count = position,
-                                .read_options = position ? options & READ_HIDING_NEXT_TOKEN : 0,
-                                .to = states};
-    return storage->apply(storage, read, error);
+    return self->storage->apply(self->storage, rows, error);
+}
+
+gloam_status cache_read_checkpoint(void *bytes, page_cache *self, int32_t page, unsigned options,
+                                   gloam_error *error) {
+    const int32_t position = cache_checkpoint_within(self, page, PAGE_ROWS)->position;
+    const cache_command states = {CACHE_READ,
+                                  UNIT_STATE,
+                                  checkpoint_unit(self, page),
+                                  .count = position,
+                                  .read_options = position ? options & READ_HIDING_NEXT_TOKEN : 0,
+                                  .to = bytes};
+    return self->storage->apply(self->storage, states, error);
 }
 
 int32_t cache_write_page(page_cache *self, const void *bytes, size_t n_bytes, int32_t n_rows) {
     cache_storage *storage = self->storage;
-    const size_t row_bytes = storage->sizes.page[n_rows];
-    int32_t checkpoint_rows = 0;
-    if (cache_has_states(self) && n_bytes == row_bytes + checkpoint_bytes(self))
-        memcpy(&checkpoint_rows, (const char *)bytes + n_bytes - sizeof(int32_t), sizeof(int32_t));
-    if (n_bytes != row_bytes && (checkpoint_rows < 1 || checkpoint_rows > n_rows))
+    const size_t row_bytes = cache_page_bytes(self, n_rows);
+    if (n_bytes != row_bytes && n_bytes != row_bytes + cache_checkpoint_bytes(self))
         return NO_PAGE;
     const int32_t page = cache_take_page(self);
     const cache_command rows = {CACHE_WRITE, UNIT_PAGE, page, .count = n_rows, .from = bytes};
     storage->apply(storage, rows, NULL);
-    if (checkpoint_rows == 0)
+    if (n_bytes == row_bytes)
         return page;
     /* Those at intervals in a prompt lie at the end of their page. */
-    attach_checkpoint(self, page, checkpoint_rows, 0, checkpoint_rows == PAGE_ROWS);
+    attach_checkpoint(self, page, n_rows, 0, n_rows == PAGE_ROWS);
+    cache_checkpoint_within(self, page, n_rows)->stored_use = self->n_checkpoint_uses;
     const cache_command states = {CACHE_WRITE, UNIT_STATE, checkpoint_unit(self, page),
                                   .from = (const char *)bytes + row_bytes};
     storage->apply(storage, states, NULL);

@@ -3,8 +3,8 @@
  * sequence copies a shared page before it writes.
  *
  * A model with states (model/regions.h) also needs those as they were at some position. A page may
- * carry such a checkpoint, for one of its own positions, and it is shared, stored and released with
- * the page. When checkpoints run out, the least recently used one is dropped. But some are reserved
+ * carry such a checkpoint, for one of its own positions, and it is shared and released with the
+ * page. When checkpoints run out, the least recently used one is dropped. But some are reserved
  * for primary checkpoints, so that the many secondary ones of a long text cannot displace them all.
  *
  * A cache with a pool, or whose pages are held, can run out of pages. Its user must leave free
@@ -33,6 +33,7 @@ typedef struct {
     int32_t n_users;  /* The number of pages that refer to it. */
     int32_t position; /* In its sequence, or 0 if it was stored and so has nothing to hide. */
     uint64_t last_use;
+    uint64_t stored_use; /* The last use that the disk knows of, or 0 if the disk lacks it. */
     bool is_secondary;
 } cache_checkpoint;
 
@@ -72,12 +73,14 @@ void cache_save_checkpoint(page_cache *, int32_t page, int32_t length, int32_t s
 
 /* How many secondary checkpoints are sure to fit beside the primary ones. */
 int32_t cache_n_secondary_checkpoints(const page_cache *);
-bool cache_has_secondary_checkpoint(const page_cache *, int32_t page);
 
-/* Makes the page's checkpoint the most recently used. */
+/* The page's checkpoint, if it has one that has seen at most n_rows positions, or else NULL. */
+cache_checkpoint *cache_checkpoint_within(const page_cache *, int32_t page, int32_t n_rows);
+
+/* Makes the page's checkpoint, if it has one, the most recently used. */
 void cache_touch_checkpoint(page_cache *, int32_t page);
 
-/* Gives the page the checkpoint of another page of the same text, unless it has one. */
+/* Gives the page the checkpoint of another page of the same text, unless its own comes first. */
 void cache_share_checkpoint(page_cache *, int32_t page, int32_t from);
 
 /* Copies the page's checkpoint to the slot's states. */
@@ -88,15 +91,18 @@ void cache_limit_checkpoint(page_cache *, int32_t page, int32_t n_rows);
 
 /* ---- Stored pages ---- */
 
-/* The size of a page's first n_rows positions, with its checkpoint if that lies among them. */
-size_t cache_page_bytes(const page_cache *, int32_t page, int32_t n_rows);
-size_t cache_most_page_bytes(const page_cache *);
+/* The sizes of a page's first n_rows positions, and of a checkpoint. */
+size_t cache_page_bytes(const page_cache *, int32_t n_rows);
+size_t cache_checkpoint_bytes(const page_cache *);
 
 /* The options are those of storage.h. Reading a checkpoint always waits for the running batch. */
 gloam_status cache_read_page(void *bytes, page_cache *, int32_t page, int32_t n_rows,
                              unsigned options, gloam_error *);
+gloam_status cache_read_checkpoint(void *bytes, page_cache *, int32_t page, unsigned options,
+                                   gloam_error *);
 
-/* Makes a held page of such bytes; one must be free. NO_PAGE if they cannot be those of n_rows. */
+/* Makes a held page of n_rows positions; one must be free. Their bytes may be followed by those of
+ * a checkpoint at their end. NO_PAGE if n_bytes fits neither. */
 int32_t cache_write_page(page_cache *, const void *bytes, size_t n_bytes, int32_t n_rows);
 
 #endif

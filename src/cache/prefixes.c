@@ -45,6 +45,14 @@ static digest id_after(digest parent, const int32_t *tokens, int32_t n_tokens) {
     return digest_extend(parent, tokens, n_tokens * sizeof *tokens);
 }
 
+/* The most drafts of a round change a checkpoint's size, but not the pages. */
+static digest checkpoint_id_after(const prefix_cache *self, digest parent, const int32_t *tokens,
+                                  int32_t n_tokens) {
+    const digest id = digest_extend_text(id_after(parent, tokens, n_tokens), "checkpoint");
+    const size_t bytes = cache_checkpoint_bytes(self->pages);
+    return digest_extend(id, &bytes, sizeof bytes);
+}
+
 /* The id of the text before the page of that index. */
 static digest chain_at(const prefix_chain *chain, int32_t index) {
     return ((const digest *)(void *)chain->ids.data)[index];
@@ -122,22 +130,62 @@ static stored_page stored_form(const prefix_cache *self, const entry *e, int32_t
     return (stored_page){.id = n_tokens == e->n_tokens ? e->id
                                                        : id_after(e->parent, e->tokens, n_tokens),
                          .parent = e->parent,
-                         .bytes = cache_page_bytes(self->pages, e->page, n_tokens),
+                         .bytes = cache_page_bytes(self->pages, n_tokens),
                          .last_use = e->last_use};
 }
 
-/* False if the disk is behind. A page that cannot be read from the engine is passed over. */
+/* NULL if it has none. */
+static cache_checkpoint *checkpoint_of(const prefix_cache *self, const entry *e) {
+    return cache_checkpoint_within(self->pages, e->page, e->n_tokens);
+}
+
+static bool has_unsaved_checkpoint(const prefix_cache *self, const entry *e) {
+    return checkpoint_of(self, e) && checkpoint_of(self, e)->stored_use == 0;
+}
+
+static stored_page stored_checkpoint(const prefix_cache *self, const entry *e) {
+    const int32_t n_rows = self->pages->pages[e->page].checkpoint_rows;
+    return (stored_page){.id = checkpoint_id_after(self, e->parent, e->tokens, n_rows),
+                         .parent = e->parent,
+                         .bytes = cache_page_bytes(self->pages, n_rows) +
+                                  cache_checkpoint_bytes(self->pages),
+                         .last_use = e->last_use};
+}
+
+static size_t most_stored_bytes(const page_cache *pages) {
+    return cache_page_bytes(pages, PAGE_ROWS) + cache_checkpoint_bytes(pages);
+}
+
+/* These are false if the disk is behind. What cannot be read from the engine is passed over. */
+
 static bool save_rows(prefix_cache *self, const entry *e, int32_t n_tokens, unsigned options) {
-    void *contents = store_buffer(self->store);
+    void *contents = store_buffer(self->store, cache_page_bytes(self->pages, PAGE_ROWS));
     const stored_page page = stored_form(self, e, n_tokens);
-    if (contents && cache_read_page(contents, self->pages, e->page, n_tokens,
-                                    READ_HIDING_NEXT_TOKEN | options, NULL) == GLOAM_OK)
+    if (contents &&
+        cache_read_page(contents, self->pages, e->page, n_tokens, options, NULL) == GLOAM_OK)
         store_write(self->store, &page);
     return contents != NULL;
 }
 
+static bool save_checkpoint(prefix_cache *self, const entry *e, unsigned options) {
+    page_cache *pages = self->pages;
+    char *contents = store_buffer(self->store, most_stored_bytes(pages));
+    if (!contents)
+        return false;
+    const int32_t n_rows = pages->pages[e->page].checkpoint_rows;
+    char *states = contents + cache_page_bytes(pages, n_rows);
+    const stored_page file = stored_checkpoint(self, e);
+    if (cache_read_page(contents, pages, e->page, n_rows, options, NULL) == GLOAM_OK &&
+        cache_read_checkpoint(states, pages, e->page, options, NULL) == GLOAM_OK)
+        store_write(self->store, &file);
+    checkpoint_of(self, e)->stored_use = checkpoint_of(self, e)->last_use;
+    return true;
+}
+
 static bool save(prefix_cache *self, entry *e, unsigned options) {
-    if ((e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable, options)) ||
+    options |= READ_HIDING_NEXT_TOKEN;
+    if ((has_unsaved_checkpoint(self, e) && !save_checkpoint(self, e, options)) ||
+        (e->n_repeatable > 0 && !save_rows(self, e, e->n_repeatable, options)) ||
         !save_rows(self, e, e->n_tokens, options))
         return false;
     set_unsaved(self, e, false);
@@ -197,12 +245,15 @@ static entry *add_entry(prefix_cache *self, int32_t page, const prefix_chain *ch
 
 /* ---- Saving ---- */
 
-/* A page that is still in use is saved again if its file was evicted or deleted. */
+/* A page or a checkpoint that is still in use is saved again if its file was evicted or deleted. */
 static void note_lost_pages(prefix_cache *self) {
     for (stored_page lost; store_take_lost(&lost, self->store);)
-        for (entry *e = LIST_FIRST(bucket_of(self, lost.parent)); e; e = LIST_NEXT(e, in_bucket))
-            if (digest_equals(e->id, lost.id))
+        for (entry *e = LIST_FIRST(bucket_of(self, lost.parent)); e; e = LIST_NEXT(e, in_bucket)) {
+            if (checkpoint_of(self, e) && digest_equals(stored_checkpoint(self, e).id, lost.id))
+                checkpoint_of(self, e)->stored_use = 0;
+            if (digest_equals(e->id, lost.id) || has_unsaved_checkpoint(self, e))
                 set_unsaved(self, e, true);
+        }
 }
 
 bool prefixes_save(prefix_cache *self, double deadline) {
@@ -275,7 +326,17 @@ typedef struct {
 
 /* Gives the sequence the first n_tokens of a page, in place of what it has of that page. */
 static void append(const restore_target *to, int32_t index, const entry *e, int32_t n_tokens) {
+    sequence_share_checkpoint(to->sequence, index, e->page, n_tokens);
     sequence_put_page(to->sequence, index, e->page, e->tokens, n_tokens);
+}
+
+/* Makes a held page of what was read from the disk, or returns NO_PAGE. */
+static int32_t write_page(prefix_cache *self, const void *contents, size_t n_bytes,
+                          int32_t n_rows) {
+    prefixes_make_room(self, 1);
+    return cache_n_free_pages(self->pages) > 0
+               ? cache_write_page(self->pages, contents, n_bytes, n_rows)
+               : NO_PAGE;
 }
 
 /* Loads pages of n_rows each, from that index on, and appends them. Returns how many it could. */
@@ -284,10 +345,7 @@ static int32_t load(prefix_cache *self, const restore_target *to, int32_t index,
     const void *contents[MAX_PAGES_READ];
     const int32_t n_read = store_read(contents, self->store, pages, n_pages);
     for (int32_t i = 0; i < n_read; i++) {
-        prefixes_make_room(self, 1);
-        if (cache_n_free_pages(self->pages) == 0)
-            return i;
-        const int32_t page = cache_write_page(self->pages, contents[i], pages[i].bytes, n_rows);
+        const int32_t page = write_page(self, contents[i], pages[i].bytes, n_rows);
         if (page == NO_PAGE)
             return i;
         const entry *e = add_entry(self, page, to->chain, index + i,
@@ -326,11 +384,44 @@ static bool load_part(prefix_cache *self, const restore_target *to, int32_t inde
     return false;
 }
 
+/* Ends the sequence at the checkpoint of that length, if the disk has it. If there is no hint of
+ * the page before, another server may have written both. */
+static bool load_checkpoint(prefix_cache *self, const restore_target *to, int32_t length) {
+    const int32_t index = (length - 1) / PAGE_ROWS, n_rows = length - index * PAGE_ROWS;
+    const int32_t *tokens = to->tokens + (size_t)index * PAGE_ROWS;
+    const digest parent = chain_at(to->chain, index);
+    stored_page file = {.id = checkpoint_id_after(self, parent, tokens, n_rows)};
+    const void *contents;
+    if (!store_may_have(self->store, file.id) &&
+        (index == 0 || store_may_have(self->store, parent)))
+        return false;
+    if (store_read(&contents, self->store, &file, 1) == 0)
+        return false;
+    sequence_drop_pages(to->sequence, index); /* They may fill the pool. */
+    const int32_t page = write_page(self, contents, file.bytes, n_rows);
+    if (page == NO_PAGE)
+        return false;
+    sequence_put_page(to->sequence, index, page, tokens, n_rows);
+    cache_release_page(self->pages, page);
+    store_touch(self->store, &(stored_page){file.id, .last_use = clock_date_ns()});
+    return true;
+}
+
+/* Each position is tried, which takes far less time than computing it. The page of a checkpoint in
+ * memory is passed over, since a few tokens do not repay the reading of another. */
+static bool load_last_checkpoint(prefix_cache *self, const restore_target *to, int32_t n_trusted) {
+    const int32_t n_pages = sequence_settled_length(to->sequence) / PAGE_ROWS;
+    const int32_t n_reached = ROUND_UP(sequence_reach(to->sequence, n_trusted), PAGE_ROWS);
+    for (int32_t n = MIN(to->n_tokens, (n_pages + 1) * PAGE_ROWS); n > n_reached; n--)
+        if ((n <= n_trusted || image_trusted_length(to->tokens, n) == n) &&
+            load_checkpoint(self, to, n))
+            return true;
+    return false;
+}
+
 static bool restore_pages(prefix_cache *self, sequence *seq, prefix_chain *chain,
                           const int32_t *tokens, int32_t n_tokens, double deadline) {
     const restore_target to = {seq, chain, tokens, n_tokens};
-    if (!chain_extend(chain, tokens, n_tokens))
-        return true;
     for (;;) {
         const int32_t index = sequence_settled_length(seq) / PAGE_ROWS, start = index * PAGE_ROWS;
         const int32_t n_wanted = MIN(n_tokens - start, PAGE_ROWS);
@@ -373,8 +464,15 @@ int32_t prefixes_n_pages_in_use(prefix_cache *self, const prefix_chain *chain,
 bool prefixes_restore(prefix_cache *self, sequence *seq, prefix_chain *chain, const int32_t *tokens,
                       int32_t n_tokens, double deadline) {
     const int32_t n_before = sequence_length(seq);
+    if (!chain_extend(chain, tokens, n_tokens))
+        return true;
     const bool is_done = restore_pages(self, seq, chain, tokens, n_tokens, deadline);
     const int32_t n_trusted = MAX(image_trusted_length(tokens, sequence_length(seq)), n_before);
+    if (is_done && self->store && cache_has_states(self->pages) && !chain->has_sought_checkpoint) {
+        chain->has_sought_checkpoint = true;
+        if (load_last_checkpoint(self, &(restore_target){seq, chain, tokens, n_tokens}, n_trusted))
+            return true;
+    }
     if (n_trusted < sequence_length(seq))
         sequence_truncate(seq, n_trusted);
     return is_done;
@@ -392,6 +490,8 @@ static entry *keep_page(prefix_cache *self, const sequence *seq, const prefix_ch
     entry *e = best_child(&n_common, self, chain_at(chain, index), tokens, n_rows);
     if (n_common == n_rows) {
         sequence_share_checkpoint(seq, index, e->page, n_rows);
+        if (has_unsaved_checkpoint(self, e))
+            set_unsaved(self, e, true);
         return e;
     }
     e = add_entry(self, sequence_hold_page(seq, index), chain, index, tokens, n_rows);
@@ -410,6 +510,12 @@ void prefixes_share(prefix_cache *self, const sequence *seq, prefix_chain *chain
 static void mark_used(prefix_cache *self, entry *e, int64_t time) {
     e->last_use = time;
     move_to_end(self, e);
+    cache_checkpoint *checkpoint = checkpoint_of(self, e);
+    if (checkpoint && checkpoint->stored_use > 0 && checkpoint->stored_use < checkpoint->last_use) {
+        const stored_page file = stored_checkpoint(self, e);
+        store_touch(self->store, &file);
+        checkpoint->stored_use = checkpoint->last_use;
+    }
     if (!self->store || e->is_unsaved)
         return;
     const stored_page whole = stored_form(self, e, e->n_tokens);
@@ -425,7 +531,7 @@ void prefixes_keep(prefix_cache *self, const sequence *seq, prefix_chain *chain,
     const int32_t n_settled = sequence_settled_length(seq);
     const int64_t now = clock_date_ns();
     prefixes_share(self, seq, chain);
-    chain->n_shared = chain->n_missed = 0;
+    *chain = (prefix_chain){.ids = chain->ids};
     for (int32_t i = CEIL_DIV(n_settled, PAGE_ROWS) - 1; i >= 0 && !chain->ids.failed; i--) {
         entry *e = keep_page(self, seq, chain, i);
         const int32_t n_rows = n_repeatable - i * PAGE_ROWS;
@@ -451,7 +557,7 @@ gloam_status prefixes_open(prefix_cache **opened, page_cache *pages, digest iden
     TAILQ_INIT(&self->resident);
     TAILQ_INIT(&self->unsaved);
     const gloam_status status =
-        disk->path ? store_open(&self->store, disk, cache_most_page_bytes(pages), log, error)
+        disk->path ? store_open(&self->store, disk, most_stored_bytes(pages), log, error)
                    : GLOAM_OK;
     if (status == GLOAM_OK)
         *opened = self;

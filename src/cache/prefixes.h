@@ -4,7 +4,11 @@
  *
  * In memory, a text is matched up to the first token that differs. A page on disk can only be read
  * by someone who has all of its tokens, so there a match ends at the end of a page, or where an
- * earlier prompt or answer ended. */
+ * earlier prompt or answer ended.
+ *
+ * A checkpoint is far larger than a page, and is soon outdated. So it has a file of its own, with
+ * the rows of its page that lead to it. A text reads only the last one that it can use, and only if
+ * that gets further than those in memory. */
 #ifndef GLOAM_CACHE_PREFIXES_H
 #define GLOAM_CACHE_PREFIXES_H
 
@@ -18,6 +22,7 @@ typedef struct {
     buffer ids; /* The digest of the empty text, and then of the text up to the end of each page. */
     int32_t n_missed; /* The number of pages up to the last one that the disk did not have. */
     int32_t n_shared; /* The number of whole pages that prefixes_share has offered. */
+    bool has_sought_checkpoint; /* The disk has been searched for one. */
 } prefix_chain;
 
 /* `identity` stands for the model and its settings. With a NULL disk->path, nothing is saved. The

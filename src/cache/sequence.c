@@ -24,7 +24,8 @@ gloam_status sequence_open(sequence *self, page_cache *cache, int32_t slot, int3
 void sequence_free(sequence *self) {
     if (!self)
         return;
-    sequence_truncate(self, 0);
+    if (self->pages)
+        sequence_truncate(self, 0);
     free(self->tokens);
     free(self->pages);
     *self = (sequence){.slot = self->slot, .n_cancellations = self->n_cancellations};
@@ -132,25 +133,30 @@ static void cancel_started_rows(sequence *self) {
     self->started_length = self->length;
 }
 
+/* The last position up to `limit` that the states can reach without a checkpoint. */
+static int32_t reach_by_undoing(const sequence *self, int32_t limit) {
+    const int32_t nearest = MIN(limit, self->state_last);
+    return nearest >= self->state_first ? nearest : 0;
+}
+
+int32_t sequence_reach(const sequence *self, int32_t length) {
+    if (!cache_has_states(self->cache))
+        return length;
+    const int32_t undone = reach_by_undoing(self, length);
+    for (int32_t i = CEIL_DIV(length, PAGE_ROWS) - 1; i >= undone / PAGE_ROWS; i--)
+        if (cache_checkpoint_within(self->cache, self->pages[i], length - i * PAGE_ROWS))
+            return MAX(i * PAGE_ROWS + self->cache->pages[self->pages[i]].checkpoint_rows, undone);
+    return undone;
+}
+
 /* Brings the states to the last position up to `limit` that they or a checkpoint can reach. */
 static int32_t rewind_states(sequence *self, int32_t limit) {
-    const int32_t nearest = MIN(limit, self->state_last);
-    const int32_t undone = nearest >= self->state_first ? nearest : 0;
-    for (int32_t i = CEIL_DIV(limit, PAGE_ROWS) - 1; i >= undone / PAGE_ROWS; i--) {
-        const cache_page *page = &self->cache->pages[self->pages[i]];
-        const int32_t position = i * PAGE_ROWS + page->checkpoint_rows;
-        if (page->checkpoint != NO_CHECKPOINT && position > undone && position <= limit) {
-            /* The earlier ones of this text are worth more than those that it leaves behind. */
-            for (int32_t earlier = 0; earlier < i; earlier++)
-                if (cache_has_secondary_checkpoint(self->cache, self->pages[earlier]))
-                    cache_touch_checkpoint(self->cache, self->pages[earlier]);
-            cache_load_checkpoint(self->cache, self->pages[i], self->slot);
-            set_state_range(self, position, position);
-            return position;
-        }
-    }
-    set_state_range(self, MIN(self->state_first, undone), undone);
-    return undone;
+    const int32_t position = sequence_reach(self, limit);
+    const bool is_undone = position == reach_by_undoing(self, limit);
+    if (!is_undone)
+        cache_load_checkpoint(self->cache, self->pages[(position - 1) / PAGE_ROWS], self->slot);
+    set_state_range(self, is_undone ? MIN(self->state_first, position) : position, position);
+    return position;
 }
 
 int32_t sequence_truncate(sequence *self, int32_t length) {
@@ -188,10 +194,19 @@ void sequence_checkpoint_secondary(sequence *self, int32_t start, int32_t n_most
     if (!can_checkpoint(self) || n_most < 1)
         return;
     int32_t n_kept = 1;
-    for (int32_t i = (self->length - 1) / PAGE_ROWS - 1; i >= CEIL_DIV(start, PAGE_ROWS); i--)
-        if (cache_has_secondary_checkpoint(self->cache, self->pages[i]) && ++n_kept > n_most)
+    for (int32_t i = (self->length - 1) / PAGE_ROWS - 1; i >= CEIL_DIV(start, PAGE_ROWS); i--) {
+        const cache_checkpoint *earlier =
+            cache_checkpoint_within(self->cache, self->pages[i], PAGE_ROWS);
+        if (earlier && earlier->is_secondary && ++n_kept > n_most)
             cache_limit_checkpoint(self->cache, self->pages[i], 0);
+    }
     save_checkpoint(self, true);
+}
+
+void sequence_touch_checkpoints(sequence *self, int32_t first, int32_t last) {
+    const int32_t end = MIN(CEIL_DIV(last, PAGE_ROWS), self->n_pages);
+    for (int32_t i = MAX(first - 1, 0) / PAGE_ROWS; i < end; i++)
+        cache_touch_checkpoint(self->cache, self->pages[i]);
 }
 
 /* ---- Pages of the prefix cache ---- */
@@ -203,17 +218,24 @@ int32_t sequence_hold_page(const sequence *self, int32_t index) {
 }
 
 void sequence_share_checkpoint(const sequence *self, int32_t index, int32_t page, int32_t n_rows) {
-    if (self->cache->pages[self->pages[index]].checkpoint_rows <= n_rows)
+    const int32_t n_own = MIN(n_rows, self->length - index * PAGE_ROWS);
+    if (n_own > 0 && cache_checkpoint_within(self->cache, self->pages[index], n_own))
         cache_share_checkpoint(self->cache, page, self->pages[index]);
+}
+
+void sequence_drop_pages(sequence *self, int32_t index) {
+    assert(self->settled_length >= index * PAGE_ROWS);
+    cancel_started_rows(self);
+    release_pages_from(self, index);
+    self->settled_length = self->started_length = self->length = index * PAGE_ROWS;
 }
 
 void sequence_put_page(sequence *self, int32_t index, int32_t page, const int32_t *tokens,
                        int32_t n_tokens) {
     const int32_t first = index * PAGE_ROWS;
-    assert(self->settled_length >= first && n_tokens > 0 && n_tokens <= PAGE_ROWS);
-    cancel_started_rows(self);
+    assert(n_tokens > 0 && n_tokens <= PAGE_ROWS);
     cache_hold_page(self->cache, page);
-    release_pages_from(self, index);
+    sequence_drop_pages(self, index);
     self->pages[self->n_pages++] = page;
     memcpy(self->tokens + first, tokens, n_tokens * sizeof *tokens);
     self->settled_length = self->started_length = self->length = first + n_tokens;

@@ -59,6 +59,9 @@ gloam_status sequence_check_tokens(const sequence *, int32_t n_held, const int32
  * checkpoint. Its rows in started batches are cancelled. */
 int32_t sequence_truncate(sequence *, int32_t length);
 
+/* The length that sequence_truncate would reach, if no rows are started. */
+int32_t sequence_reach(const sequence *, int32_t length);
+
 /* Cancels its started rows after a failure, which may have left its states half written. */
 void sequence_abort(sequence *);
 
@@ -69,13 +72,20 @@ void sequence_checkpoint(sequence *);
 /* The same with a secondary checkpoint. Of those after position `start`, the last n_most stay. */
 void sequence_checkpoint_secondary(sequence *, int32_t start, int32_t n_most);
 
+/* Marks as used the checkpoints of its pages that end the lengths from `first` to `last`. */
+void sequence_touch_checkpoints(sequence *, int32_t first, int32_t last);
+
 /* ---- Pages of the prefix cache ---- */
 
 /* Its page of that index, held until cache_release_page. */
 int32_t sequence_hold_page(const sequence *, int32_t index);
 
-/* Offers the checkpoint of its page of that index to a held page with n_rows of the same text. */
+/* Offers the checkpoint of its page of that index, if it has that page, to a held page with n_rows
+ * of the same text. */
 void sequence_share_checkpoint(const sequence *, int32_t index, int32_t page, int32_t n_rows);
+
+/* Lets go of its pages from that index on, and leaves its states as sequence_put_page does. */
+void sequence_drop_pages(sequence *, int32_t index);
 
 /* Ends it with the first n_tokens positions of a held page, which stood at that index in the same
  * text. The pages before that must be settled. States do not follow, so after the last page,

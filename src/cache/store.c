@@ -18,7 +18,7 @@ static const double MAX_SWEEP_SECONDS = 3600;
 
 typedef struct task {
     stored_page page;
-    bool writes; /* If false, the task only records a use, and has no contents. */
+    size_t room; /* For its contents. A task without any only records a use. */
     STAILQ_ENTRY(task) link;
     _Alignas(16) uint8_t contents[];
 } task;
@@ -45,10 +45,6 @@ struct store {
     bool is_failing, is_closing;
 };
 
-static size_t task_bytes(const store *self, bool writes) {
-    return sizeof(task) + (writes ? self->max_page_bytes : 0);
-}
-
 /* NULL if the list is empty. */
 static task *take_first(task_list *list) {
     task *first = STAILQ_FIRST(list);
@@ -66,16 +62,17 @@ static void free_tasks(task_list *list) {
 static void run_first_task(store *self) {
     task *next = STAILQ_FIRST(&self->queue);
     const stored_page *page = &next->page;
+    const bool writes = next->room > 0;
     gloam_error error;
     os_unlock(&self->lock);
     const bool is_done =
-        next->writes ? folder_write(self->folder, self->written_file, page->id, next->contents,
-                                    page->bytes, page->last_use, &error) == GLOAM_OK
-                     : folder_touch(self->folder, page->id, page->last_use);
+        writes ? folder_write(self->folder, self->written_file, page->id, next->contents,
+                              page->bytes, page->last_use, &error) == GLOAM_OK
+               : folder_touch(self->folder, page->id, page->last_use);
     os_lock(&self->lock);
-    if (next->writes && !is_done && !self->is_failing)
+    if (writes && !is_done && !self->is_failing)
         self->log("cannot write to the cache folder, and will keep trying: %s", error.message);
-    if (next->writes)
+    if (writes)
         self->is_failing = !is_done;
     os_wake_all(&self->changed);
     if (self->is_failing) {
@@ -83,10 +80,10 @@ static void run_first_task(store *self) {
         return;
     }
     take_first(&self->queue);
-    self->queued_bytes -= task_bytes(self, next->writes);
-    self->n_queued_writes -= next->writes;
-    if (next->writes || !is_done)
-        STAILQ_INSERT_HEAD(next->writes ? &self->spares : &self->lost, next, link);
+    self->queued_bytes -= sizeof *next + next->room;
+    self->n_queued_writes -= writes;
+    if (writes || !is_done)
+        STAILQ_INSERT_HEAD(writes ? &self->spares : &self->lost, next, link);
     else
         free(next);
 }
@@ -114,43 +111,56 @@ static void run_writer(void *argument) {
     os_unlock(&self->lock);
 }
 
-static void enqueue(store *self, task *added, const stored_page *page, bool writes) {
+static void enqueue(store *self, task *added, const stored_page *page) {
     added->page = *page;
-    added->writes = writes;
     os_lock(&self->lock);
     STAILQ_INSERT_TAIL(&self->queue, added, link);
-    self->queued_bytes += task_bytes(self, writes);
-    self->n_queued_writes += writes;
+    self->queued_bytes += sizeof *added + added->room;
+    self->n_queued_writes += added->room > 0;
     if (!self->is_failing)
         os_wake_all(&self->changed);
     os_unlock(&self->lock);
 }
 
-/* NULL while the queue is full. */
-static task *new_task(store *self, bool writes) {
-    os_lock(&self->lock);
-    const bool has_room = self->queued_bytes < (size_t)MAX_QUEUED_BYTES * (writes ? 4 : 5) / 4;
-    task *spare = has_room && writes ? take_first(&self->spares) : NULL;
-    os_unlock(&self->lock);
-    return spare || !has_room ? spare : malloc(task_bytes(self, writes));
+/* Called with the lock. NULL if none has that room. */
+static task *take_spare(store *self, size_t room) {
+    task *spare = STAILQ_FIRST(&self->spares);
+    while (spare && spare->room != room)
+        spare = STAILQ_NEXT(spare, link);
+    if (spare)
+        STAILQ_REMOVE(&self->spares, spare, task, link);
+    return spare;
 }
 
-void *store_buffer(store *self) {
-    if (!self->next_write)
-        self->next_write = new_task(self, true);
+/* NULL while the queue is full. Writes leave a part of it to the records of use. */
+static task *new_task(store *self, size_t room) {
+    const size_t reserved = room > 0 ? 0 : self->max_page_bytes + MAX_QUEUED_BYTES / 4;
+    os_lock(&self->lock);
+    const bool is_full = self->queued_bytes >= MAX_QUEUED_BYTES + reserved;
+    task *made = is_full || room == 0 ? NULL : take_spare(self, room);
+    os_unlock(&self->lock);
+    if (!made && !is_full && (made = malloc(sizeof *made + room)))
+        made->room = room;
+    return made;
+}
+
+void *store_buffer(store *self, size_t room) {
+    assert(room > 0 && room <= self->max_page_bytes);
+    free(self->next_write);
+    self->next_write = new_task(self, room);
     return self->next_write ? self->next_write->contents : NULL;
 }
 
 void store_write(store *self, const stored_page *page) {
-    assert(self->next_write && page->bytes <= self->max_page_bytes);
-    enqueue(self, self->next_write, page, true);
+    assert(self->next_write && page->bytes <= self->next_write->room);
+    enqueue(self, self->next_write, page);
     self->next_write = NULL;
 }
 
 void store_touch(store *self, const stored_page *page) {
-    task *added = new_task(self, false);
+    task *added = new_task(self, 0);
     if (added)
-        enqueue(self, added, page, false);
+        enqueue(self, added, page);
 }
 
 bool store_take_lost(stored_page *page, store *self) {
@@ -168,7 +178,7 @@ bool store_take_lost(stored_page *page, store *self) {
 static bool read_queued(void *contents, store *self, stored_page *page) {
     os_lock(&self->lock);
     const task *found = self->n_queued_writes > 0 ? STAILQ_FIRST(&self->queue) : NULL;
-    while (found && !(found->writes && digest_equals(found->page.id, page->id)))
+    while (found && !(found->room > 0 && digest_equals(found->page.id, page->id)))
         found = STAILQ_NEXT(found, link);
     if (found && contents) {
         page->bytes = found->page.bytes;

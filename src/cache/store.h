@@ -33,8 +33,9 @@ int32_t store_read(const void **contents, store *, stored_page *, int32_t n_page
 /* A cheap hint at whether reading is worth a try. */
 bool store_may_have(store *, digest id);
 
-/* Memory for a page's contents, for the next store_write. NULL while the queue is full. */
-void *store_buffer(store *);
+/* Memory for a page's contents, for the next store_write. NULL while the queue is full. Buffers are
+ * reused, so `room` should have few values. */
+void *store_buffer(store *, size_t room);
 void store_write(store *, const stored_page *);
 
 /* Records a use of a page that was written. If its file has gone, it becomes a lost page. */

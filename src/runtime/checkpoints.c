@@ -15,16 +15,14 @@ static gloam_status add(token_list *positions, int32_t position, gloam_error *er
 }
 
 /* A stop token ends a message. Each checkpoint ends a chunk, so only the first and the last such
- * token get one. `last_start` is the last of them, or 0. */
-static gloam_status add_message_ends(int32_t *last_start, runtime_request *request,
-                                     gloam_error *error) {
+ * token get one. */
+static gloam_status add_message_ends(runtime_request *request, gloam_error *error) {
     token_list *positions = &request->primary_checkpoints;
-    *last_start = 0;
     for (int32_t i = LEAST_POSITION; i < request->n_prompt; i++) {
         if (!tokenizer_is_stop(request->constraints.tokenizer, request->tokens.ids[i]))
             continue;
         positions->count = MIN(positions->count, 1);
-        TRY(add(positions, *last_start = i, error));
+        TRY(add(positions, request->last_message = i, error));
     }
     return GLOAM_OK;
 }
@@ -64,17 +62,24 @@ gloam_status checkpoints_choose(runtime_request *request, const page_cache *cach
     request->primary_checkpoints.count = secondary->count = 0;
     if (!cache_has_states(cache))
         return GLOAM_OK;
-    int32_t last_start;
-    TRY(add_message_ends(&last_start, request, error));
+    TRY(add_message_ends(request, error));
     if (request->images.count > 0)
         TRY(add_image_end(request, error));
     const int32_t n_room = cache_n_secondary_checkpoints(cache);
-    TRY(add_edit_points(secondary, last_start, request->n_prompt,
+    TRY(add_edit_points(secondary, request->last_message, request->n_prompt,
                         MAX(n_room - LEAST_ANSWER_CHECKPOINTS, 0), error));
     request->n_answer_checkpoints = n_room - (int32_t)secondary->count;
-    for (int32_t i = HISTORY_INTERVAL; i < last_start; i += HISTORY_INTERVAL)
+    for (int32_t i = HISTORY_INTERVAL; i < request->last_message; i += HISTORY_INTERVAL)
         TRY(add(secondary, i, error));
     return GLOAM_OK;
+}
+
+void checkpoints_keep_restored(const runtime_request *request, sequence *seq) {
+    const token_list *primary = &request->primary_checkpoints;
+    const int32_t length = sequence_length(seq);
+    sequence_touch_checkpoints(seq, request->last_message, length);
+    for (size_t i = 0; i < primary->count; i++)
+        sequence_touch_checkpoints(seq, primary->ids[i], primary->ids[i]);
 }
 
 static int32_t first_after(const token_list *positions, int32_t position) {

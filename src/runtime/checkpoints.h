@@ -13,6 +13,10 @@
  */
 gloam_status checkpoints_choose(runtime_request *, const page_cache *, gloam_error *);
 
+/* Marks as used those that the sequence was restored with and that this prompt would have made, at
+ * the end of its first message and within its last. */
+void checkpoints_keep_restored(const runtime_request *, sequence *);
+
 /* The first position after `position` at which the prompt has a checkpoint. */
 int32_t checkpoints_next(const runtime_request *, int32_t position);
 

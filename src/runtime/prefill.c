@@ -5,6 +5,7 @@
 
 #include "base/os/clock.h"
 #include "base/sizes.h"
+#include "runtime/checkpoints.h"
 
 static const double RESTORE_SECONDS = 0.01; /* The longest that a batch waits for the disk. */
 
@@ -71,6 +72,8 @@ void prefill_restore(prefill_planner *self, slot *prompt, double deadline) {
     /* A model with states can go on only from a checkpoint. */
     if (sequence_length(prompt->sequence) > n_before)
         sequence_truncate(prompt->sequence, sequence_length(prompt->sequence));
+    if (sequence_length(prompt->sequence) > n_before)
+        checkpoints_keep_restored(request, prompt->sequence);
     /* What a preempted request finds again of its own pages has been counted already. */
     const int32_t n_restored = sequence_length(prompt->sequence) - MAX(n_before, request->n_read);
     if (n_restored <= 0 || request->n_generated > 0)

@@ -65,6 +65,7 @@ typedef struct runtime_request {
     prefix_chain chain;
     json_t *stops;                                         /* The stop strings of request_set_up. */
     token_list primary_checkpoints, secondary_checkpoints; /* Positions: see checkpoints.h. */
+    int32_t last_message;                                  /* The position where it starts, or 0. */
     int32_t n_answer_checkpoints;                          /* The most that its answer keeps. */
     float *logits;     /* [1 + MAX_DRAFTS + 1, vocabulary]: a spare row, then a batch's. */
     bool wants_logits; /* The next batch is to write them. */

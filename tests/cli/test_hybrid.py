@@ -10,11 +10,12 @@ import pytest
 from checkpoints import Model, write_safetensors
 from data import DATA, NEXT, read_json
 from ranks import launcher
-from serving import PROSE, Server, user
+from serving import PROSE, Server, await_true, user
 from test_convert import fp8_and_its_values
 
 RUN = ("--raw", "-p", PROSE[:150], "-n", 12, "--ignore-eos", "--backend", "cpu", "-t", 1, "-c", 128)
 RUN += ("--temp", 1, "--seed", 7)
+USER = 2011  # <|user|>
 KINDS = gguf.GGUFValueType
 
 
@@ -273,6 +274,50 @@ def test_a_long_message_or_answer_can_change_anywhere(gloam, tmp_path, path):
             assert n_shared - 512 <= n_cached([*text[:n_shared], 2001, 5]) <= n_shared
         n_cached([7], 600)
         assert n_cached([7, *590 * [9], 2001, 5]) >= 384
+
+
+def n_reused(server, prompt):
+    """The prompt's cached tokens, once all that it has left in the cache is on the disk."""
+    n_cached = server.complete(prompt, max_tokens=1)["cached_tokens"]
+    await_true(lambda: server.metric("pages_unsaved") == 0)
+    return n_cached
+
+
+def test_the_disk_has_the_checkpoints_that_memory_has_lost(gloam, tmp_path, path):
+    flags = "-c", 512, "--cache-tokens", 2048, "--checkpoints", 3
+    system, history = [*range(70), USER], [*range(70), USER, *range(80), USER]
+    with Server(gloam, tmp_path, path, *flags) as server:
+        n_reused(server, history + 60 * [1])
+        for side_request in range(4):
+            server.complete([side_request, 7], max_tokens=1)
+        assert n_reused(server, history + 60 * [1] + [USER, 2]) >= len(history) + 59
+    # These change the rest of the page that the checkpoint lies in.
+    with Server(gloam, tmp_path, path, *flags) as server:
+        assert n_reused(server, [*history, 2, 3]) == len(history) - 1
+        assert n_reused(server, [*system, 2, 3]) == len(system) - 1
+
+
+def test_old_checkpoints_do_not_crowd_a_chat_off_the_disk(gloam, tmp_path, path):
+    flags, chat = ("-c", 1024, "--draft", 0, "--cache-disk", 0.0009), []
+    with Server(gloam, tmp_path, path, *flags) as server:
+        for _ in range(12):
+            chat += [*range(63), USER]
+            n_reused(server, chat)
+    with Server(gloam, tmp_path, path, *flags) as server:
+        assert n_reused(server, [*chat, 5]) >= len(chat) - 1
+
+
+def test_another_running_server_resumes_a_text_that_fills_its_pool(gloam, tmp_path, path):
+    flags = "-c", 256, "--cache-tokens", 256, "--cache-dir", tmp_path / "cache"
+    prompt, settings = [*range(230)], {"max_tokens": 4, "logprobs": 2}
+    with (
+        Server(gloam, tmp_path, path, *flags) as first,
+        Server(gloam, tmp_path / "other", path, *flags) as second,
+    ):
+        expected = first.complete(prompt, **settings)["logprobs"]
+        await_true(lambda: first.metric("pages_unsaved") == 0)
+        result = second.complete(prompt, **settings)
+        assert (result["cached_tokens"], result["logprobs"]) == (229, expected)
 
 
 def test_the_published_template_is_recognised(gloam, tmp_path):

@@ -77,7 +77,7 @@ static void save(const page_plan *plan, size_t row_bytes) {
     store *disk;
     REQUIRE_OK(store_open(&disk, &(disk_options){folder.text, SIZE_MAX, INFINITY},
                           PAGE_ROWS * row_bytes, ignore, NULL));
-    char *rows = malloc(PAGE_ROWS * row_bytes), *queued = store_buffer(disk);
+    char *rows = malloc(PAGE_ROWS * row_bytes), *queued = store_buffer(disk, PAGE_ROWS * row_bytes);
     REQUIRE(rows && queued);
     stored_page page = fill(rows, plan, row_bytes);
     memcpy(queued, rows, page.bytes);

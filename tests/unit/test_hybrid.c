@@ -134,8 +134,10 @@ static buffer save_page(rig *self, int32_t length, const int32_t *other, int32_t
     page_cache *cache = engine_cache(self->engine);
     const int32_t page = sequence_hold_page(self->sequence, 0);
     buffer saved = {0};
-    void *bytes = buffer_extend(&saved, cache_page_bytes(cache, page, length));
-    assert_ok(cache_read_page(bytes, cache, page, length, READ_HIDING_NEXT_TOKEN, NULL), NULL);
+    void *rows = buffer_extend(&saved, cache_page_bytes(cache, length));
+    assert_ok(cache_read_page(rows, cache, page, length, READ_HIDING_NEXT_TOKEN, NULL), NULL);
+    void *states = buffer_extend(&saved, cache_checkpoint_bytes(cache));
+    assert_ok(cache_read_checkpoint(states, cache, page, READ_HIDING_NEXT_TOKEN, NULL), NULL);
     cache_release_page(cache, page);
     return saved;
 }

@@ -291,18 +291,20 @@ static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state
     rig_prefill(self, self->sequence, self->text + N_CHECKPOINT, N_STORED - N_CHECKPOINT);
 
     page_cache *cache = engine_cache(self->engine);
-    const int32_t n_rows[] = {PAGE_ROWS, N_STORED - PAGE_ROWS};
+    const int32_t n_rows[] = {PAGE_ROWS, N_CHECKPOINT - PAGE_ROWS};
     char *bytes[2];
     size_t sizes[2];
     for (int32_t i = 0; i < 2; i++) {
         const int32_t page = sequence_hold_page(self->sequence, i);
-        const size_t position_bytes = cache_page_bytes(cache, page, 1);
-        const size_t checkpoint_bytes = i * (2 * sizeof(float[2]) + sizeof(int32_t));
-        sizes[i] = cache_page_bytes(cache, page, n_rows[i]);
-        assert_int_equal(sizes[i], n_rows[i] * position_bytes +
-                                       n_rows[i] / POOL_SIZE * sizeof(float[2]) + checkpoint_bytes);
+        const size_t row_bytes = cache_page_bytes(cache, n_rows[i]);
+        assert_int_equal(row_bytes, n_rows[i] * cache_page_bytes(cache, 1) +
+                                        n_rows[i] / POOL_SIZE * sizeof(float[2]));
+        assert_int_equal(cache_checkpoint_bytes(cache), 2 * sizeof(float[2]));
+        sizes[i] = row_bytes + i * cache_checkpoint_bytes(cache);
         bytes[i] = malloc(sizes[i]);
         assert_ok(cache_read_page(bytes[i], cache, page, n_rows[i], 0, NULL), NULL);
+        if (i == 1)
+            assert_ok(cache_read_checkpoint(bytes[i] + row_bytes, cache, page, 0, NULL), NULL);
         cache_release_page(cache, page);
     }
 
@@ -317,7 +319,7 @@ static void a_stored_page_brings_its_pooled_rows_and_its_checkpoint(void **state
         cache_release_page(cache, page);
         free(bytes[i]);
     }
-    assert_int_equal(sequence_truncate(self->sequence, N_STORED), N_CHECKPOINT);
+    assert_int_equal(sequence_truncate(self->sequence, N_CHECKPOINT), N_CHECKPOINT);
     assert_continues(self, self->sequence, 140, expected);
     free(expected);
 }

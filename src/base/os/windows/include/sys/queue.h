@@ -64,6 +64,7 @@
 #define STAILQ_INSERT_HEAD TAILQ_INSERT_HEAD
 #define STAILQ_INSERT_TAIL TAILQ_INSERT_TAIL
 #define STAILQ_REMOVE_HEAD(head, link) TAILQ_REMOVE(head, (head)->first, link)
+#define STAILQ_REMOVE(head, item, type, link) TAILQ_REMOVE(head, item, link)
 // clang-format on
 
 #endif
