@@ -6,7 +6,7 @@ set(patterns base/*.c base/os/*.c base/os/posix/*.c quant/*.c backend/*.c backen
   ops/*.c check/*.c text/sampling.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} conform.c)
-list(FILTER sources EXCLUDE REGEX "/(open|self_test|model|masked|watch|timing|search|digest|sha|line_editor|socket|library|avx2|avx512)\\.c$")
+list(FILTER sources EXCLUDE REGEX "/(backend/open|self_test|model|masked|watch|timing|search|digest|sha|line_editor|socket|library|avx2|avx512)\\.c$")
 
 # Optimising a set takes longer than its few cases here, and i8mm is nearly the same source.
 set(portable_flags -O0)
