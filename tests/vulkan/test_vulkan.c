@@ -5,7 +5,9 @@
 #include "backend/open.h"
 #include "backend/vulkan/products.h"
 #include "base/sizes.h"
+#include "check/cases.h"
 #include "check/check.h"
+#include "ops/table.h"
 #include "support/rig.h"
 #include "support/scratch.h"
 
@@ -46,6 +48,88 @@ static void auto_never_takes_software(void **state) {
               &error);
     assert_int_equal(chosen->host_memory, is_software);
     chosen->close(chosen);
+}
+
+/* What the device claims to be. It is an AMD part if it has compute units. */
+static struct {
+    vulkan_api real;
+    const char *name;
+    uint32_t n_compute_units;
+    bool varies_subgroups;
+} disguise;
+
+static VKAPI_ATTR void VKAPI_CALL disguise_kind(VkPhysicalDevice device,
+                                                VkPhysicalDeviceProperties *found) {
+    disguise.real.GetPhysicalDeviceProperties(device, found);
+    found->deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    snprintf(found->deviceName, sizeof found->deviceName, "%s", disguise.name);
+}
+
+static VKAPI_ATTR VkResult VKAPI_CALL disguise_extensions(VkPhysicalDevice device,
+                                                          const char *layer, uint32_t *count,
+                                                          VkExtensionProperties *found) {
+    (void)device, (void)layer;
+    *count = disguise.n_compute_units > 0;
+    if (found && *count)
+        *found = (VkExtensionProperties){VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME, 1};
+    return VK_SUCCESS;
+}
+
+static VKAPI_ATTR void VKAPI_CALL disguise_cores(VkPhysicalDevice device,
+                                                 VkPhysicalDeviceProperties2 *found) {
+    VkBaseOutStructure *next = found->pNext;
+    if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD) {
+        VkPhysicalDeviceShaderCoreProperties2AMD *cores = found->pNext;
+        cores->activeComputeUnitCount = disguise.n_compute_units;
+        return;
+    }
+    disguise.real.GetPhysicalDeviceProperties2(device, found);
+    for (; next && disguise.varies_subgroups; next = next->pNext)
+        if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES) {
+            VkPhysicalDeviceVulkan13Properties *v13 = (void *)next;
+            v13->requiredSubgroupSizeStages = 0;
+            v13->maxSubgroupSize *= 2;
+        }
+}
+
+static gloam_status open_disguised(const char *name, uint32_t n_compute_units, bool is_automatic,
+                                   gloam_error *error) {
+    vulkan_api vk = {0};
+    assert_ok(vulkan_api_open(&vk, error), error);
+    disguise.real = vk;
+    disguise.name = name;
+    disguise.n_compute_units = n_compute_units;
+    vk.GetPhysicalDeviceProperties = disguise_kind;
+    vk.GetPhysicalDeviceProperties2 = disguise_cores;
+    vk.EnumerateDeviceExtensionProperties = disguise_extensions;
+    vulkan_device device;
+    const gloam_status status =
+        vulkan_device_open(&device, &vk, &(backend_options){.needs_gpu = is_automatic}, error);
+    if (status == GLOAM_OK)
+        vk.DestroyDevice(device.handle, NULL);
+    vulkan_api_close(&vk);
+    return status;
+}
+
+static void auto_passes_over_the_smallest_graphics(void **state) {
+    (void)state;
+    gloam_error error;
+    assert_int_equal(open_disguised("AMD Radeon Graphics", 2, true, &error),
+                     GLOAM_ERROR_UNSUPPORTED);
+    assert_fails_with(open_disguised("Intel(R) UHD Graphics 770", 0, true, &error), &error,
+                      "slower than the CPU");
+    assert_ok(open_disguised("AMD Radeon Graphics", 2, false, &error), &error);
+    assert_ok(open_disguised("AMD Radeon Graphics", 40, true, &error), &error);
+    assert_ok(open_disguised("Intel(R) Arc(TM) Graphics", 0, true, &error), &error);
+}
+
+static void subgroups_of_an_unknown_size_are_refused(void **state) {
+    (void)state;
+    gloam_error error;
+    disguise.varies_subgroups = true;
+    const gloam_status status = open_disguised("GPU", 0, false, &error);
+    disguise.varies_subgroups = false;
+    assert_fails_with(status, &error, "subgroups of a known size");
 }
 
 static void devices_are_listed_and_chosen_by_name(void **state) {
@@ -172,6 +256,35 @@ static void tiles_suit_amd_and_intel(void **state) {
             assert_tile_is_sound(vulkan_tile_for(&e, n_rows), cards[i].subgroup_size);
         assert_tile_is_sound(vulkan_index_tile(&e), cards[i].subgroup_size);
     }
+}
+
+static int32_t longest_axis;
+
+static void note_axes(shader_backend *device, const launch *wanted, bool overlaps) {
+    (void)device, (void)overlaps;
+    for (size_t i = 0; i < COUNT_OF(wanted->n_groups); i++)
+        longest_axis = MAX(longest_axis, wanted->n_groups[i]);
+}
+
+/* GLM-5.2 has 65,536 queries in 1,024 rows, and a rotated cache joins each of them. */
+static void attention_fits_the_smallest_grid(void **state) {
+    (void)state;
+    enum { MOST_GROUPS = 65535 };
+    vulkan_backend *self = open_vulkan();
+    vulkan_backend dry = *self;
+    dry.device.is_software = false;
+    dry.device.properties.limits.maxComputeWorkGroupCount[0] = MOST_GROUPS;
+    dry.shaders.dispatch = note_axes;
+    dry.shaders.scratch = &dry;
+    dry.shaders.scratch_bytes = SIZE_MAX;
+    for (int32_t n_rows = 512; n_rows <= 4096; n_rows *= 2) {
+        const case_rows rows = {PASS_PREFILL, n_rows, 1, 0};
+        op o = shape_attend(rows, GLM52_ATTENTION, TYPE_Q4_0, TYPE_Q8_0).shape;
+        op_places(&o)->max_length = n_rows;
+        encode_attend(&(encoding){&dry.shaders, &o, .products = dry.shaders.products});
+    }
+    close_vulkan(self);
+    assert_in_range(longest_axis, 1, MOST_GROUPS);
 }
 
 /* A software device gets a GPU's shapes here, and the validation layers check their size. */
@@ -320,10 +433,13 @@ static void the_golden_answer_is_drafted(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(auto_never_takes_software),
+        cmocka_unit_test(auto_passes_over_the_smallest_graphics),
+        cmocka_unit_test(subgroups_of_an_unknown_size_are_refused),
         cmocka_unit_test(devices_are_listed_and_chosen_by_name),
         cmocka_unit_test(a_lost_device_stays_an_error),
         cmocka_unit_test(long_work_is_cut_into_submissions),
         cmocka_unit_test(tiles_suit_amd_and_intel),
+        cmocka_unit_test(attention_fits_the_smallest_grid),
         cmocka_unit_test(no_allocation_passes_the_budget),
         cmocka_unit_test(shared_memory_is_written_without_staging),
         cmocka_unit_test(transfers_larger_than_the_staging_memory_arrive),

@@ -81,6 +81,12 @@ static int32_t take_scratch(encoding *e, attention_batch *b, int32_t n_rows) {
     return (int32_t)(n_weights / row_weights);
 }
 
+/* join_splits has a workgroup for each query, and a driver may allow only 65,535. */
+static int32_t most_joined_rows(const encoding *e, const attention *whole) {
+    const uint32_t most_groups = device_of(e)->properties.limits.maxComputeWorkGroupCount[0];
+    return (int32_t)MIN(most_groups, INT32_MAX) / whole->group_heads;
+}
+
 static void plan_batch(attention_batch *b, const encoding *e, const row_slice *rows, int32_t first,
                        int32_t n_rows) {
     const attention *whole = b->whole;
@@ -110,7 +116,8 @@ void vulkan_attend(encoding *e, const attention *whole, const row_slice *rows, f
                                .top_k = whole->selected.positions ? whole->selected.top_k : 0,
                                .scale = whole->scale}};
     b.a.key_stride = ROUND_UP(b.a.top_k ? b.a.top_k : rows->places.max_length, SPLIT_KEYS_MULTIPLE);
-    const int32_t max_rows = take_scratch(e, &b, rows->n_rows);
+    const int32_t n_with_room = take_scratch(e, &b, rows->n_rows);
+    const int32_t max_rows = MIN(n_with_room, most_joined_rows(e, whole));
     const int32_t batch_rows = CEIL_DIV(rows->n_rows, CEIL_DIV(rows->n_rows, max_rows));
 
     /* In decode, a dispatch that rounds the queries would cost more than it saves. */

@@ -122,6 +122,9 @@ static const char *read_properties(vulkan_device *d, const vulkan_api *vk) {
     if ((v11.subgroupSupportedOperations & needed) != needed ||
         d->subgroup_size < MIN_SUBGROUP_SIZE || d->subgroup_size > MAX_SUBGROUP_SIZE)
         return "subgroups of 8 to 64 threads that shuffle and add";
+    /* Since SPIR-V 1.6, a driver may give any size in its range to a pipeline that names none. */
+    if (!d->can_set_subgroup_size && v13.minSubgroupSize != v13.maxSubgroupSize)
+        return "subgroups of a known size";
     if (d->max_threads < 256 || limits->maxComputeSharedMemorySize < 32768)
         return "workgroups of 256 threads with 32 KB of shared memory";
     return v12.shaderSignedZeroInfNanPreserveFloat32 ? NULL : "arithmetic that keeps NaN";
@@ -190,6 +193,22 @@ static gloam_status create_device(vulkan_device *d, const vulkan_api *vk, gloam_
     return GLOAM_OK;
 }
 
+/* The graphics that most processors include have under 1 TFLOP/s, which is less than their cores.
+ * Intel's drivers give no count of units, but these parts are all named HD or UHD Graphics. */
+static bool is_weaker_than_cpu(const vulkan_device *d, const vulkan_api *vk) {
+    enum { MIN_COMPUTE_UNITS = 4 };
+    if (d->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU)
+        return false;
+    if (!has_extension(vk, d->physical, VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME))
+        return strstr(d->properties.deviceName, "HD Graphics") != NULL;
+    VkPhysicalDeviceShaderCoreProperties2AMD cores = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD};
+    VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                       .pNext = &cores};
+    vk->GetPhysicalDeviceProperties2(d->physical, &all);
+    return cores.activeComputeUnitCount < MIN_COMPUTE_UNITS;
+}
+
 /* Lists the devices that can be used, the best kind first, and says why the last other cannot. */
 static int32_t list_usable(VkPhysicalDevice usable[MAX_DEVICES], const vulkan_api *vk,
                            bool needs_gpu, gloam_error *error) {
@@ -212,6 +231,10 @@ static int32_t list_usable(VkPhysicalDevice usable[MAX_DEVICES], const vulkan_ap
             if (lacking)
                 error_format(error, "the Vulkan driver of the %s lacks %s", d.properties.deviceName,
                              lacking);
+            else if (needs_gpu && is_weaker_than_cpu(&d, vk))
+                error_format(error,
+                             "the %s is probably slower than the CPU (--backend vulkan uses it)",
+                             d.properties.deviceName);
             else
                 usable[n_usable++] = all[i];
         }
