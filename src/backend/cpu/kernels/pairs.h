@@ -33,11 +33,14 @@ INLINE ints dot_begin(const int32_t *offsets, int bias, byte_range range) {
                            : add_pairs((shorts)pairs, (int16_t)bias);
 }
 
+INLINE ints add_products(ints sums, shorts pairs, byte_range range) {
+    return range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
+                           : sums + add_pairs(pairs, 1);
+}
+
 INLINE ints dot_step(ints sums, words weights, const int8_t *inputs, ptrdiff_t word,
                      byte_range range) {
-    const shorts pairs = multiply_pairs(weights, splat_word(inputs + 4 * word), range);
-    sums = range == NARROW ? (ints)((unsigned_shorts)sums + (unsigned_shorts)pairs)
-                           : sums + add_pairs(pairs, 1);
+    sums = add_products(sums, multiply_pairs(weights, splat_word(inputs + 4 * word), range), range);
 #ifdef __x86_64__
     /* Without this barrier, GCC reorders the additions, computes all the products first, and spills
      * them. */

@@ -6,8 +6,13 @@
 #include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/grid_decoders.h"
 #include "backend/cpu/kernels/iq3_decoders.h"
-#include "backend/cpu/kernels/tiles.h"
 #include "backend/cpu/kernels/trellis_decoders.h"
+
+#ifdef HAS_AVX2_DOTS
+#include "backend/cpu/kernels/avx2_tiles.h"
+#else
+#include "backend/cpu/kernels/tiles.h"
+#endif
 
 #include <assert.h>
 
@@ -37,7 +42,11 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     const uint8_t *rows[PANEL];
     list_rows(rows, weights);
     const int32_t n_runs = weights->n_in / RUN;
-    const size_t n_steps = (size_t)n_runs * CEIL_DIV(n_rows, TILE_ROWS) * (PANEL / TILE_WIDTH);
+    /* Unpacking takes as long as one tile of two inputs, and memory must not idle for half the
+     * time. On Zen 3 that is worth a fifth for Q6_K, and costs 2 % if there are more tiles. */
+    const bool fetches_early = TILE_ROWS == 2 && n_rows == 2;
+    const size_t n_steps =
+        (size_t)n_runs * (CEIL_DIV(n_rows, TILE_ROWS) + fetches_early) * (PANEL / TILE_WIDTH);
     /* On Sapphire Rapids, long stretches are 5 % faster for 256 inputs and 2 % slower for 16. */
     const int32_t stretch_runs = n_rows > 32 ? MAX_STRETCH_RUNS : BLOCK_RUNS;
     stretch part;
@@ -51,9 +60,12 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     for (int first = 0; first < weights->n_out; first += TILE_WIDTH)
         for (part.first_run = 0; part.first_run < n_runs; part.first_run += stretch_runs) {
             part.n_runs = MIN(n_runs - part.first_run, stretch_runs);
-            for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+            for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
+                if (fetches_early)
+                    prefetch_panel(&part, CEIL_DIV(part.ahead_bytes * part.n_runs, TILE_VECTORS));
                 loops->unpack(&part.runs[0][v], rows + first + v * LANES, part.first_run,
                               part.n_runs);
+            }
             loops->multiply(tile + first, &part, inputs, n_rows);
             part.results = 0;
         }

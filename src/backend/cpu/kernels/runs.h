@@ -8,13 +8,15 @@
 #include "backend/cpu/kernels/vector.h"
 #include "quant/blocks.h"
 
-enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN, TILE_VECTORS = 2 };
+enum { RUN_WORDS = RUN / 4, BLOCK_RUNS = SUPER_BLOCK / RUN };
 
-/* The inputs of a tile. On Sapphire Rapids, six are 12 % faster than four with AVX-512. With AVX2,
- * three are 10 % faster than four: their sums stay in registers, and the ports are used more
- * evenly.
- */
-enum { TILE_ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 4 };
+/* A tile is some vectors of weights times some inputs. On Sapphire Rapids, six inputs are 12 %
+ * faster than four with AVX-512. avx2_tiles.h explains its own shape. */
+#ifdef HAS_AVX2_DOTS
+enum { TILE_VECTORS = PANEL / LANES, TILE_ROWS = 2 };
+#else
+enum { TILE_VECTORS = 2, TILE_ROWS = LANES == 16 ? 6 : 4 };
+#endif
 
 /* RUN weights of each lane's row: scale * (byte - bias) - min. */
 typedef struct {

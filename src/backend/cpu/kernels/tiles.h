@@ -2,23 +2,7 @@
 #ifndef GLOAM_BACKEND_CPU_KERNELS_TILES_H
 #define GLOAM_BACKEND_CPU_KERNELS_TILES_H
 
-#include "backend/cpu/kernels/runs.h"
-
-enum { MAX_STRETCH_RUNS = 2 * BLOCK_RUNS, TILE_WIDTH = TILE_VECTORS * LANES, PANEL_STREAMS = 4 };
-
-/* Some consecutive runs of TILE_WIDTH rows. */
-typedef struct {
-    weight_run runs[MAX_STRETCH_RUNS][TILE_VECTORS];
-    int32_t first_run, n_runs;
-    run_order order;
-    /* The next panel is prefetched in several streams. The first has come to `ahead`, and is `due`
-     * to move by `ahead_bytes` with each run of each tile. */
-    uintptr_t ahead, due, ahead_end;
-    size_t ahead_bytes;
-    size_t stream_bytes;
-    uintptr_t results; /* as in panel; 0 once they have been prefetched */
-    size_t result_stride_bytes;
-} stretch;
+#include "backend/cpu/kernels/stretch.h"
 
 INLINE void multiply_tile(float *tile, stretch *part, const input_row *rows, int n_rows,
                           run_shape shape) {
@@ -52,15 +36,12 @@ INLINE void multiply_stretch(float *tile, stretch *part, const input_row *rows, 
     for (ptrdiff_t r = 0, n = 0; r < n_rows; r += n) {
         n = MIN(n_rows - r, TILE_ROWS);
         n = n == 5 ? 3 : n; /* Each size is compiled for every shape, and this one is rare. */
-        for (ptrdiff_t i = r; part->results && i < r + n; i++) {
-            prefetch_to_write(part->results + i * part->result_stride_bytes);
-            prefetch_to_write(part->results + i * part->result_stride_bytes + CACHE_LINE);
-        }
+        prefetch_results(part, r, n);
         if (n == TILE_ROWS)
             multiply_tile(tile + r * PANEL, part, rows + r, TILE_ROWS, shape);
         else if (TILE_ROWS > 4 && n == 4)
             multiply_tile(tile + r * PANEL, part, rows + r, 4, shape);
-        else if (TILE_ROWS > 3 && n == 3)
+        else if (n == 3)
             multiply_tile(tile + r * PANEL, part, rows + r, 3, shape);
         else if (n == 2)
             multiply_tile(tile + r * PANEL, part, rows + r, 2, shape);

@@ -3,8 +3,8 @@
  *
  * LANES counts the floats in a vector, and N_REGISTERS the vectors in the processor. WIDE_FLIP is
  * 0x80 where dot_step takes any unsigned byte as a weight, and 0 where wide weights stay signed.
- * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS avx2_dots.h, and
- * HAS_IQ3_GATHERS iq3_gathers.h. */
+ * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS avx2_dots.h and
+ * avx2_tiles.h, and HAS_IQ3_GATHERS iq3_gathers.h. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 #define GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 
