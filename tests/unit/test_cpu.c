@@ -10,6 +10,7 @@
 #include "check/cases.h"
 #include "check/compare.h"
 #include "format/gguf.h"
+#include "quant/blocks.h"
 #include "quant/synthetic.h"
 #include "support/test.h"
 
@@ -190,6 +191,23 @@ static void the_largest_sums_do_not_overflow(void **state) {
     }
 }
 
+/* The weights of -32 and scales of -128 that no repeated byte gives. AVX2 multiplies the two as
+ * integers. */
+static void the_largest_scaled_sums_do_not_overflow(void **state) {
+    const kernel_set *kernels = kernels_of(state);
+    block_q6_k blocks[WIDTH / SUPER_BLOCK];
+    fill_blocks((uint8_t *)blocks, TYPE_Q6_K, 0);
+    for (size_t i = 0; i < COUNT_OF(blocks); i++)
+        memset(blocks[i].sc, INT8_MIN, sizeof blocks[i].sc);
+    const panel weights = panel_of(blocks, TYPE_Q6_K, 1);
+    for (int sign = -1; sign <= 1; sign += 2) {
+        float values[WIDTH];
+        for (int i = 0; i < WIDTH; i++)
+            values[i] = (float)(127 * sign);
+        assert_exact_product(kernels, &weights, values);
+    }
+}
+
 /* Slow gathers work too, but permutes need the processor to have them. */
 static void grids_decode_alike_by_every_kind_of_look_up(void **state) {
     kernels_of(state);
@@ -303,6 +321,7 @@ static void bits_do_not_depend_on_the_threads(void **state) {
     KERNEL_SETS(WITH, grids_decode_alike_by_every_kind_of_look_up)                                 \
     KERNEL_SETS(WITH, a_batch_has_the_bits_of_its_rows)                                            \
     KERNEL_SETS(WITH, the_largest_sums_do_not_overflow)                                            \
+    KERNEL_SETS(WITH, the_largest_scaled_sums_do_not_overflow)                                     \
     KERNEL_SETS(WITH, inputs_of_any_size_reach_the_output)                                         \
     KERNEL_SETS(WITH, silu_is_accurate_everywhere)
 

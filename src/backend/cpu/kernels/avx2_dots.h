@@ -1,9 +1,10 @@
 /* Q4_K and Q6_K times one input on AVX2, where the count of instructions sets decode's speed.
  *
- * The weights are multiplied as they lie, 16 bytes of a row in each half of a vector, and only
- * their sums are transposed. That takes fewer steps and registers than the decoders in decoders.h.
- * The integer sums and the order of the F32 arithmetic are those of add_run, and so are the bits.
- */
+ * The weights are multiplied as they lie, and only their sums are transposed. That takes fewer
+ * steps and registers than the decoders in decoders.h.
+ *
+ * The bits are those of add_run. It multiplies a dot product by (d * scale), and here d multiplies
+ * (dot product * scale). Both brackets are exact, so the same number is rounded. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_AVX2_DOTS_H
 #define GLOAM_BACKEND_CPU_KERNELS_AVX2_DOTS_H
 
@@ -11,6 +12,9 @@
 #include "backend/cpu/kernels/runs.h"
 
 #include <immintrin.h>
+
+/* Has the compiler put a vector in a register at this point, so that steps keep their order. */
+#define SETTLE(vector) __asm__ volatile("" : "+x"(vector))
 
 INLINE words repeat_inputs(const input_run *x, ptrdiff_t half) {
     return (words)_mm256_broadcastsi128_si256(
@@ -27,24 +31,57 @@ INLINE void add_row(__m256i sums[2], int i, shorts products) {
     if (i == 3)
         row = _mm256_add_epi16(_mm256_unpacklo_epi64(sums[0], row),
                                _mm256_unpackhi_epi64(sums[0], row));
-    __asm__ volatile("" : "+x"(row)); /* GCC would start on the next rows, and spill. */
+    SETTLE(row); /* GCC would start on the next rows, and spill. */
     sums[i == 2] = row;
 }
 
-/* Byte `from` of a string of words, as byte `to` of an otherwise empty word, and then as a float.
- */
-INLINE floats byte_at(const words *w, int from, int to) {
-    const uint32_t order = 0x01010101U * NO_BYTE ^ (uint32_t)(NO_BYTE | from % 4) << 8 * to;
-    return to_floats((ints)pick_in_words(w[from / 4], order));
+/* Byte `from` of a string of words, in each byte of a word where `places` has a 1. */
+INLINE words byte_in(const words *w, ptrdiff_t from, uint32_t places) {
+    const uint32_t order = 0x01010101U * NO_BYTE ^ (uint32_t)(NO_BYTE | from % 4) * places;
+    return pick_in_words(w[from / 4], order);
 }
 
+/* Runs are scaled this many at a time, each step for all of them before the next. */
+enum { SCALED_RUNS = 4 };
+
+typedef struct {
+    floats d, dmin;
+    words scales[2], mins[2];
+} q4_k_head;
+
+/* Adds the runs from j on to the product. */
+INLINE void scale_q4_k_runs(block_stream *s, const q4_k_head *head, const __m256i *sums,
+                            const input_run *x, ptrdiff_t j) {
+    ints dots[SCALED_RUNS];
+    floats terms[SCALED_RUNS], mins[SCALED_RUNS];
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        dots[k] = dot_shorts((ints){0}, (words)sums[j + k], byte_in(head->scales, j + k, 0x10001));
+        SETTLE(dots[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        mins[k] = head->dmin * to_floats((ints)byte_in(head->mins, j + k, 1));
+        SETTLE(mins[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        terms[k] = head->d * to_floats(dots[k]);
+        SETTLE(terms[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        terms[k] = multiply_add(splat(x[j + k].minus_sum), mins[k], terms[k]);
+        SETTLE(terms[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++)
+        s->sum = multiply_add(terms[k], splat(x[j + k].scale), s->sum);
+    SETTLE(s->sum);
+}
+
+/* Each half of a vector has 16 bytes of a row. */
 INLINE void dot_q4_k_block(block_stream *s, floats d, floats dmin, const words scales[2],
                            const words mins[2]) {
-    struct {
-        floats d, dmin;
-        words scales[2], mins[2];
-    } head = {d, dmin, {scales[0], scales[1]}, {mins[0], mins[1]}};
+    q4_k_head head = {d, dmin, {scales[0], scales[1]}, {mins[0], mins[1]}};
     __asm__("" : "+m"(head)); /* The registers are needed for the sums. */
+    const input_run *first = s->input;
+    __m256i run_sums[BLOCK_RUNS];
     FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j += 2) {
         const input_run *x = next_input(s);
         const words inputs[2][2] = {{repeat_inputs(x, 0), repeat_inputs(x, 1)},
@@ -58,61 +95,95 @@ INLINE void dot_q4_k_block(block_stream *s, floats d, floats dmin, const words s
                 add_row(sums[k], i,
                         multiply_pairs(move_bits(qs[0], 4 * k, 0, 4), inputs[k][0], NARROW) +
                             multiply_pairs(move_bits(qs[1], 4 * k, 0, 4), inputs[k][1], NARROW));
+            if (i == 1)
+                next_input(s);
         }
-        next_input(s);
-        FOR_UNROLLED (int k = 0; k < 2; k++) {
-            const floats dot = to_floats(dot_end((ints)sums[k][0], NARROW));
-            const floats term =
-                multiply_add(splat(x[k].minus_sum), head.dmin * byte_at(head.mins, j + k, 0),
-                             dot * (head.d * byte_at(head.scales, j + k, 0)));
-            s->sum = multiply_add(term, splat(x[k].scale), s->sum);
-        }
-        __asm__ volatile("" : "+x"(s->sum));
+        FOR_UNROLLED (int k = 0; k < 2; k++)
+            run_sums[j + k] = sums[k][0];
+    }
+    FOR_UNROLLED (ptrdiff_t j = 0; j < BLOCK_RUNS; j += SCALED_RUNS)
+        scale_q4_k_runs(s, &head, run_sums, first, j);
+}
+
+/* One row's weights of the four runs from j on. The high nibble of `low` changes places with the
+ * low one of `high`, which makes two runs. */
+INLINE void read_q6_k_runs(words weights[4], const uint8_t *block, ptrdiff_t j) {
+    words qh = (words)load(block + offsetof(block_q6_k, qh) + 8 * j);
+    SETTLE(qh);
+    FOR_UNROLLED (ptrdiff_t odd = 0; odd < 2; odd++) {
+        words low = (words)load(block + 16 * j + 32 * odd);
+        SETTLE(low);
+        const words high = qh >> 2 * odd & 0x33333333, swapped = (low >> 4 ^ high) & 0x0F0F0F0F;
+        weights[odd] = low ^ swapped << 4;
+        weights[2 + odd] = high ^ swapped;
     }
 }
 
-/* The products of one half of each of the four runs from j on. */
-INLINE void dot_q6_k_halves(floats dots[4], block_stream *s, const input_run *x, int j, int half) {
-    const size_t at = s->at + 16 * (size_t)half;
+/* The sums of those runs in four rows. Each half of a vector has one part of a run. */
+INLINE void sum_q6_k_rows(__m256i run_sums[4], block_stream *s, const uint8_t *const *rows,
+                          const input_run *x, ptrdiff_t j) {
     __m256i sums[4][2];
     FOR_UNROLLED (int i = 0; i < 4; i++) {
-        const words qh = load_quads(s->rows + i, at + offsetof(block_q6_k, qh) + 8 * (size_t)j);
-        FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
-            const words ql = load_quads(s->rows + i, at + 16 * (size_t)j + 32 * (size_t)odd);
-            FOR_UNROLLED (int k = odd; k < 4; k += 2) {
-                const words weights = move_bits(ql, 4 * (k / 2), 0, 4) | move_bits(qh, 2 * k, 4, 2);
-                add_row(sums[k], i, multiply_pairs(weights, repeat_inputs(x + k, half), NARROW));
-            }
-        }
+        words weights[4];
+        read_q6_k_runs(weights, rows[i] + s->at, j);
+        FOR_UNROLLED (int k = 0; k < 4; k++)
+            add_row(sums[k], i, multiply_pairs(weights[k], (words)load(x[k].bytes), NARROW));
         if (i % 2)
             next_input(s);
     }
-    FOR_UNROLLED (int k = 0; k < 4; k++) {
-        const ints start = dot_begin(&x[k].half_offsets[half], s->shape.bias, NARROW);
-        dots[k] = to_floats(dot_end((ints)_mm256_add_epi16(sums[k][0], (__m256i)start), NARROW));
+    FOR_UNROLLED (int k = 0; k < 4; k++)
+        run_sums[k] = sums[k][0];
+}
+
+/* The scales go to the high byte of a short, which keeps their sign, and `d` allows for that. A
+ * part's dot product then stays below 16 * 32 * 127 * 2^15, and so below 2^31. */
+typedef struct {
+    floats d;
+    words sc[4];
+} q6_k_head;
+
+/* Adds the runs from j on to the product. `sums` has those of rows 0 to 3, and then of 4 to 7. */
+INLINE void scale_q6_k_runs(block_stream *s, const q6_k_head *head, __m256i sums[2][SCALED_RUNS],
+                            const input_run *x, ptrdiff_t j) {
+    ints dots[SCALED_RUNS][2];
+    floats terms[SCALED_RUNS];
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        const __m256i parts[2] = {_mm256_permute2x128_si256(sums[0][k], sums[1][k], 0x20),
+                                  _mm256_permute2x128_si256(sums[0][k], sums[1][k], 0x31)};
+        FOR_UNROLLED (ptrdiff_t part = 0; part < 2; part++) {
+            const ints start = dot_begin(&x[k].half_offsets[part], s->shape.bias, NARROW);
+            dots[k][part] = add_products(start, (shorts)parts[part], NARROW);
+            SETTLE(dots[k][part]);
+        }
     }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++)
+        FOR_UNROLLED (ptrdiff_t part = 0; part < 2; part++) {
+            dots[k][part] = dot_shorts((ints){0}, (words)dots[k][part],
+                                       byte_in(head->sc, 2 * (j + k) + part, 0x1000100));
+            SETTLE(dots[k][part]);
+        }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        terms[k] = head->d * to_floats(dots[k][0]);
+        SETTLE(terms[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
+        terms[k] = multiply_add(head->d, to_floats(dots[k][1]), terms[k]);
+        SETTLE(terms[k]);
+    }
+    FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++)
+        s->sum = multiply_add(terms[k], splat(x[k].scale), s->sum);
+    SETTLE(s->sum);
 }
 
 INLINE void dot_q6_k_block(block_stream *s, floats d, const words sc[4]) {
-    struct {
-        floats d; /* It is for scales in the top byte of a word, which keeps their sign. */
-        words sc[4];
-    } head = {d * 0x1p-24F, {sc[0], sc[1], sc[2], sc[3]}};
+    q6_k_head head = {d * 0x1p-8F, {sc[0], sc[1], sc[2], sc[3]}};
     __asm__("" : "+m"(head));
-    FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j += 4) {
+    FOR_UNROLLED (ptrdiff_t j = 0; j < BLOCK_RUNS; j += SCALED_RUNS) {
         const input_run *x = s->input;
-        floats terms[4], dots[4];
-        dot_q6_k_halves(dots, s, x, j, 0);
-        FOR_UNROLLED (int k = 0; k < 4; k++)
-            terms[k] = dots[k] * (head.d * byte_at(head.sc, 2 * (j + k), 3));
-        __asm__ volatile("" : "+m"(terms));
-        dot_q6_k_halves(dots, s, x, j, 1);
-        FOR_UNROLLED (int k = 0; k < 4; k++) {
-            const floats scale = head.d * byte_at(head.sc, 2 * (j + k) + 1, 3);
-            s->sum =
-                multiply_add(multiply_add(dots[k], scale, terms[k]), splat(x[k].scale), s->sum);
-        }
-        __asm__ volatile("" : "+x"(s->sum));
+        __m256i sums[2][SCALED_RUNS];
+        FOR_UNROLLED (ptrdiff_t half = 0; half < 2; half++)
+            sum_q6_k_rows(sums[half], s, s->rows + 4 * half, x, j);
+        scale_q6_k_runs(s, &head, sums, x, j);
     }
 }
 

@@ -8,11 +8,8 @@
 #ifndef GLOAM_BACKEND_CPU_KERNELS_AVX2_TILES_H
 #define GLOAM_BACKEND_CPU_KERNELS_AVX2_TILES_H
 
-#include "backend/cpu/kernels/pairs.h"
+#include "backend/cpu/kernels/avx2_dots.h"
 #include "backend/cpu/kernels/stretch.h"
-
-/* Has the compiler put a vector in a register at this point, so that steps keep their order. */
-#define SETTLE(vector) __asm__ volatile("" : "+x"(vector))
 
 /* The exact dot products of one part of a run. */
 INLINE void dot_part_in_steps(tile_of_floats dots, const weight_run *w, const input_run *const *x,
@@ -27,10 +24,8 @@ INLINE void dot_part_in_steps(tile_of_floats dots, const weight_run *w, const in
     FOR_UNROLLED (ptrdiff_t k = 0; k < n_words; k++) {
         const ptrdiff_t word = part * n_words + k;
         words inputs[TILE_ROWS];
-        FOR_UNROLLED (int r = 0; r < n_rows; r++) {
+        FOR_UNROLLED (int r = 0; r < n_rows; r++)
             inputs[r] = splat_word(x[r]->bytes + 4 * word);
-            SETTLE(inputs[r]);
-        }
         FOR_UNROLLED (int v = 0; v < TILE_VECTORS; v++) {
             words weights = w[v].bytes[word];
             SETTLE(weights);
