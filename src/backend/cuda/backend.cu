@@ -29,7 +29,7 @@ struct Recording {
 };
 
 __global__ void stamp(uint64_t *time) {
-    take_turn();
+    follow_previous_kernel();
     *time = clock_nanoseconds();
 }
 
@@ -43,7 +43,8 @@ __global__ void probe(Features *features) {
 }
 
 size_t free_bytes(backend *base) {
-    constexpr size_t FOR_THE_DRIVER = 384 << 20; /* kernels as they load, graphs and mailboxes */
+    /* It needs room for kernels, graphs and mailboxes. */
+    constexpr size_t FOR_THE_DRIVER = 384 << 20;
     size_t n_free = 0, n_total = 0;
     if (base->most_allocation_bytes)
         n_free = os_free_bytes(); /* The driver would count the page cache as used. */

@@ -19,31 +19,31 @@ struct Split;
 struct Uploader;
 
 struct Device : backend {
-    int ordinal;                      /* the runtime's number for the card */
-    char luid[8];                     /* Windows' number for it */
+    int ordinal;                      /* The runtime's number for the card. */
+    char luid[8];                     /* Windows' number for it. */
     cudaStream_t stream, read_stream; /* The second is for backend.read_concurrently. */
     int n_multiprocessors;
-    int shared_limit; /* bytes of shared memory that a block may have */
-    bool overlaps;    /* a kernel can start while its predecessor runs */
-    bool has_wgmma;   /* the card is a Hopper, and the build has code for it */
+    int shared_limit; /* The bytes of shared memory that a block may have. */
+    bool overlaps;    /* A kernel can start while its predecessor runs. */
+    bool has_wgmma;   /* The card is a Hopper, and the build has code for it. */
     bool has_bf16;
-    bool cooperates; /* it can promise that all blocks of a launch run at once */
+    bool cooperates; /* It can promise that all blocks of a launch run at once. */
     int l2_bytes;
-    cudaError_t fault; /* the first one, until it is reported */
+    cudaError_t fault; /* The first one is kept until it is reported. */
 
     uint8_t *scratch;
     size_t scratch_bytes;
-    uint8_t *mailboxes;       /* the megakernel's; NULL until it is first planned */
-    const op *previous;       /* the operation before the one that is being launched, or NULL */
-    const op *end;            /* of its program */
+    uint8_t *mailboxes;       /* The megakernel's, or NULL until one is planned. */
+    const op *previous;       /* The operation before the one that is being launched, or NULL. */
+    const op *end;            /* The end of its program. */
     const op *launched_until; /* Operations before this one were launched with an earlier one. */
     DecodeJobs *decode_jobs;  /* They are in the card's memory, and serve all layers of a step. */
     const op *jobs_owner;     /* This operation of the program listed them, if any has. */
     Split *split;             /* NULL if the card holds all experts */
     Uploader *uploader;
-    bool uploading; /* weights may still be on their way, and kernels read them before they wait */
+    bool uploading; /* Weights may still be on their way, and kernels read them before they wait. */
     std::unordered_set<const void *> uploads, prepared_kernels;
-    int card_shared_limit; /* which shared_limit is, except while `mma` imitates an older card */
+    int card_shared_limit; /* It equals shared_limit, except while `mma` imitates an older card. */
 
     void note(cudaError_t result) {
         if (fault == cudaSuccess)

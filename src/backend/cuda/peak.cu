@@ -8,12 +8,12 @@ extern "C" {
 
 namespace {
 
-constexpr size_t READ_BYTES = 512 << 20; /* far more than any L2 cache */
+constexpr size_t READ_BYTES = 512 << 20; /* That is far more than any L2 cache holds. */
 constexpr int READ_THREADS = 256, READS = 8, N_PRODUCTS = 4096, PRODUCT_WARPS = 16, COLUMNS = 128;
 
 /* The results are stored on a condition that the compiler cannot see through. */
 __global__ void read_all(uint4 *memory) {
-    take_turn();
+    follow_previous_kernel();
     uint32_t sum = 0;
 #pragma unroll
     for (int i = 0; i < READS; i++)

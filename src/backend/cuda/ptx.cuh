@@ -319,7 +319,7 @@ template <int LANES>
 struct Arrival {
     uint64_t barrier;
 
-    /* By one thread, before a barrier. */
+    /* One thread calls this, before a barrier. */
     DEVICE void prepare([[maybe_unused]] int n_copies, [[maybe_unused]] CopyMode mode) {
 #if __CUDA_ARCH__ >= 800
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)),
@@ -387,9 +387,10 @@ struct Arrival {
 /* A barrier in shared memory between warps that do different jobs. A phase ends when all of its
  * arrivals, and the copies that were attached to it, are complete. */
 struct Barrier {
-    uint64_t word; /* before Ampere: the arrivals of a phase, and those of all phases so far */
+    /* Before Ampere, it holds the arrivals of a phase and those of all phases so far. */
+    uint64_t word;
 
-    /* By one thread, before a block-wide barrier. */
+    /* One thread calls this, before a block-wide barrier. */
     DEVICE void prepare(int n_arrivals) {
 #if __CUDA_ARCH__ >= 800
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)),
@@ -580,7 +581,7 @@ DEVICE void wgmma_publish() {
 template <int N>
 DEVICE void pin(float (&sums)[N]) {
 #pragma unroll
-    for (int i = 0; i < N; i++) /* a range would not always unroll */
+    for (int i = 0; i < N; i++) /* A range would not always unroll. */
         asm volatile("" : "+f"(sums[i])::"memory");
 }
 template <int N, int STEPS>
@@ -607,7 +608,7 @@ DEVICE void wgmma_begin(float (&sums)[N]) {
 DEVICE void wgmma_commit() {
     WGMMA_ASM("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
-/* For all but the last PENDING commits. */
+/* Waits for all but the last PENDING commits. */
 template <int PENDING>
 DEVICE void wgmma_wait() {
     WGMMA_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");

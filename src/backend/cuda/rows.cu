@@ -77,7 +77,7 @@ DEVICE float table_value(const Weights &table, size_t at) {
 }
 
 __global__ void embed(embed_op e, Weights table, size_t row_bytes) {
-    take_turn();
+    follow_previous_kernel();
     const size_t width = e.table.n_in, i = blockIdx.y * blockDim.x + threadIdx.x;
     const size_t token = max(e.tokens[blockIdx.x], 0);
     if (i < width)
@@ -88,7 +88,7 @@ __global__ void embed(embed_op e, Weights table, size_t row_bytes) {
 }
 
 __global__ void normalize(normalize_op n) {
-    take_turn();
+    follow_previous_kernel();
     const float *in = n.in + (size_t)(n.sources ? n.sources[blockIdx.x] : blockIdx.x) * n.width;
     float *out = n.out + (size_t)blockIdx.x * n.out_stride;
     const float factor = block_norm_factor(n.norm, in, n.width);
@@ -100,7 +100,7 @@ constexpr int EPILOGUE_WARPS = 4;
 
 /* A warp takes one head, and a lane both dimensions of each of its pairs. */
 __global__ void epilogue(epilogue_op e, size_t n_all_heads) {
-    take_turn();
+    follow_previous_kernel();
     const size_t index = (size_t)blockIdx.x * EPILOGUE_WARPS + warp_index();
     if (index >= n_all_heads)
         return;
@@ -128,10 +128,10 @@ __global__ void epilogue(epilogue_op e, size_t n_all_heads) {
     };
     for (int i = lane_index(); i < n / 2; i += 32) {
         const float u = normed(i), v = normed(i + n / 2);
-        const float2 turn =
+        const float2 rotation =
             e.rotations ? ((const float2 *)(e.rotations + index / e.n_heads * n))[i] : float2{1, 0};
-        x[i] = activated(i, e.rotations ? u * turn.x - v * turn.y : u);
-        x[i + n / 2] = activated(i + n / 2, e.rotations ? u * turn.y + v * turn.x : v);
+        x[i] = activated(i, e.rotations ? u * rotation.x - v * rotation.y : u);
+        x[i + n / 2] = activated(i + n / 2, e.rotations ? u * rotation.y + v * rotation.x : v);
     }
 }
 

@@ -53,7 +53,7 @@ struct Row {
     const float *logits;
     int n, position;
     sampling how;
-    float coldness; /* 1 / temperature, kept finite */
+    float coldness; /* It is 1 / temperature, kept finite. */
 
     /* It reads only what the host wrote, so a kernel need not wait first. */
     DEVICE Row(const sample_op &s, int row)
@@ -168,7 +168,7 @@ struct Survey : LanePair<Slice> {
 /* The grid is (slices, rows). */
 __global__ void __launch_bounds__(SLICE_THREADS) survey(sample_op s, Slice *slices) {
     const Row row(s, blockIdx.y);
-    take_turn();
+    follow_previous_kernel();
     Slice slice = {0, -INFINITY, 0, 0};
     row.for_each(Tokens::of_slice(), [&](int, float logit) {
         slice.highest = fmaxf(slice.highest, logit == logit ? logit : INFINITY);
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(SLICE_THREADS)
         all_rivals[blockIdx.y * N_SLICES + blockIdx.x] = rivals;
 }
 
-/* By a block: the best candidate that the filters keep. */
+/* The whole block finds the best candidate that the filters keep. */
 DEVICE int best_kept(const Row &row, const Survey &all, const LanePair<Rivals> &first) {
     const float mass = all.mass(row), highest = all.highest;
     const Rivals rivals = {warp_reduce(Larger()(first.a.best, first.b.best), Larger()),
@@ -228,7 +228,7 @@ DEVICE int best_kept(const Row &row, const Survey &all, const LanePair<Rivals> &
 __global__ void __launch_bounds__(1024)
     decide(sample_op s, const Slice *slices, const Rivals *all_rivals) {
     const Row row(s, blockIdx.x);
-    take_turn();
+    follow_previous_kernel();
     const Survey all(s, row, slices, blockIdx.x);
     const int token = !all.is_finite() ? TOKEN_NOT_FINITE
                       : row.is_filtered()

@@ -11,7 +11,7 @@ constexpr int SLAB_COLUMNS = 64;
 template <int ROWS>
 struct SharedTile {
     static constexpr int SLAB_BYTES = ROWS * 128;
-    uint8_t *bytes; /* aligned to 1024 */
+    uint8_t *bytes; /* They are aligned to 1024. */
 
     DEVICE uint8_t *piece(int slab, int row, int index) const {
         return bytes + slab * SLAB_BYTES + row * 128 + (index ^ row % 8) * 16;

@@ -42,7 +42,7 @@ const char *bulk_unsupported(const backend *base, const op *o) {
 
 /* As on cards before Hopper: each kernel starts when the last has ended, and copies piecemeal. */
 template <auto RUN>
-void in_turn(backend *base, const op *o) {
+void as_older_card(backend *base, const op *o) {
     Device &device = device_of(base);
     device.shared_limit = older_shared_limit(device);
     const bool overlaps = std::exchange(device.overlaps, false);
@@ -93,7 +93,7 @@ const variant variants[] = {
     {OP_PROJECT, "wgmma", SERVES_BOTH, wgmma_unsupported, project_bytes, with<run_project, WGMMA>},
     {OP_PROJECT, "bulk", SERVES_BOTH, bulk_unsupported, project_bytes, with<run_project, MMA>},
     {OP_PROJECT, "mma", SERVES_BOTH, shape_unsupported, project_bytes,
-     in_turn<with<run_project, MMA>>},
+     as_older_card<with<run_project, MMA>>},
 
     {OP_INDEX, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_index_bytes,
      with<run_either_index, WGMMA>},
@@ -105,11 +105,11 @@ const variant variants[] = {
     {OP_ATTEND, "bulk", SERVES_DECODE, bulk_unsupported, attend_decode_bytes,
      with<run_attend_decode, MMA>},
     {OP_ATTEND, "mma", SERVES_DECODE, shape_unsupported, attend_decode_bytes,
-     in_turn<with<run_attend_decode, MMA>>},
+     as_older_card<with<run_attend_decode, MMA>>},
     {OP_ATTEND, "wgmma", SERVES_PREFILL, wgmma_unsupported, either_form_bytes,
      with<run_either_form, WGMMA>},
     {OP_ATTEND, "mma", SERVES_PREFILL, shape_unsupported, either_form_bytes,
-     in_turn<with<run_either_form, MMA>>},
+     as_older_card<with<run_either_form, MMA>>},
 
     {OP_GROUPED, "mma", SERVES_BOTH, grouped_unsupported, grouped_bytes, run_grouped},
 
@@ -125,11 +125,11 @@ const variant variants[] = {
     {OP_EXPERTS, "bulk", SERVES_BOTH, bulk_unsupported, experts_fused_bytes,
      with<run_experts, MMA, true>},
     {OP_EXPERTS, "mma", SERVES_BOTH, shape_unsupported, experts_fused_bytes,
-     in_turn<with<run_experts, MMA, true>>},
+     as_older_card<with<run_experts, MMA, true>>},
     {OP_EXPERTS, "wgmma-unfused", SERVES_PREFILL, wgmma_unsupported, experts_unfused_bytes,
      with<run_experts, WGMMA, false>},
     {OP_EXPERTS, "mma-unfused", SERVES_PREFILL, shape_unsupported, experts_unfused_bytes,
-     in_turn<with<run_experts, MMA, false>>},
+     as_older_card<with<run_experts, MMA, false>>},
 
     {OP_SAMPLE, "slices", SERVES_BOTH, nullptr, sample_bytes, run_sample},
 };

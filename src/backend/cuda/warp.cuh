@@ -10,7 +10,7 @@ extern "C" {
 
 #define HOST_DEVICE __host__ __device__ __forceinline__
 
-using Half = uint16_t; /* the bits of an F16 value */
+using Half = uint16_t; /* The bits of an F16 value. */
 
 constexpr unsigned ALL_LANES = ~0U;
 
@@ -30,8 +30,8 @@ DEVICE int warp_count() {
 
 /* Waits for the kernel before, and lets the one after get ready. With more kernels in flight, their
  * blocks would pile up on whichever multiprocessors fell free first. So when a kernel starts after
- * one that takes its turn, all before that one have ended. */
-DEVICE void take_turn() {
+ * one that calls this, all before that one have ended. */
+DEVICE void follow_previous_kernel() {
     await_earlier_kernels();
     let_next_kernel_start();
 }
@@ -111,7 +111,7 @@ DEVICE T block_reduce(T value, Combine combine) {
 
 /* An integer that sorts as the float does, and is never 0. */
 DEVICE uint32_t sort_key(float value) {
-    const uint32_t bits = __float_as_uint(value + 0.0F); /* -0 becomes +0 */
+    const uint32_t bits = __float_as_uint(value + 0.0F); /* This turns -0 into +0. */
     return max(bits >> 31 ? ~bits : bits | 0x80000000U, 1U);
 }
 
@@ -180,12 +180,12 @@ DEVICE float swiglu(float gate, float up) {
 }
 
 /* The rotation of dimension i's pair; none for a dimension outside the rotated ones. */
-struct Turn {
+struct Rotation {
     float sine = 0, cosine = 1;
-    bool turns;
+    bool rotates;
 
-    DEVICE Turn(const rope &r, int position, int i) : turns(i >= 0 && i < r.n_dims) {
-        if (!turns)
+    DEVICE Rotation(const rope &r, int position, int i) : rotates(i >= 0 && i < r.n_dims) {
+        if (!rotates)
             return;
         /* The angle reaches a million radians: reduce it in F64. */
         const double half_turns = (double)((float)position * r.frequencies[i / 2]) * M_1_PI;
@@ -195,10 +195,10 @@ struct Turn {
     /* Lanes hold consecutive dimensions, and all take part. */
     DEVICE float warp_apply(float value) const {
         const float partner = __shfl_xor_sync(ALL_LANES, value, 1);
-        return turns ? value * cosine + (lane_index() % 2 ? partner : -partner) * sine : value;
+        return rotates ? value * cosine + (lane_index() % 2 ? partner : -partner) * sine : value;
     }
 };
 
 DEVICE float warp_rope(const rope &r, int position, int i, float value) {
-    return Turn(r, position, i).warp_apply(value);
+    return Rotation(r, position, i).warp_apply(value);
 }

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/attention/attention.cuh"
 
-constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* in a tile */
+constexpr int MMA_QUERIES = 32, WGMMA_QUERIES = 64; /* The queries in a tile. */
 
 struct AbsorbedAttention : Attention {
     AbsorbedAttention(Scratch &scratch, const op &o)
@@ -100,5 +100,5 @@ struct AttentionTile : QueryRange, KeyRange {
 };
 
 void launch_absorbed_mma(Device &, const AbsorbedAttention &);
-/* For MOST_RANK only. */
+/* It needs latents of MOST_RANK values. */
 void launch_absorbed_wgmma(Device &, const AbsorbedAttention &);

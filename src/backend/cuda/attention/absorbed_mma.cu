@@ -19,7 +19,7 @@ struct Softmax {
     DEVICE void advance(float (&scores)[16], float (&rescale)[2]) {
 #pragma unroll
         for (int q = 0; q < 2; q++) {
-            const float top = ceilf(highest_score(scores, q, highest[q])); /* seldom changes */
+            const float top = ceilf(highest_score(scores, q, highest[q])); /* It seldom changes. */
             rescale[q] = fast_exp2(highest[q] - top);
             highest[q] = top;
             mass[q] *= rescale[q];
@@ -37,7 +37,8 @@ template <bool FULL>
 __global__ void __launch_bounds__(WARPS * 32)
     attend(const __grid_constant__ AbsorbedAttention a, int n_stages) {
 
-    const AttentionTile tile(a, MMA_QUERIES, gridDim.x - 1 - blockIdx.x); /* the longest first */
+    /* The longest tiles go first. */
+    const AttentionTile tile(a, MMA_QUERIES, gridDim.x - 1 - blockIdx.x);
     const int width = FULL ? MOST_WIDTH : a.cache.width, rank = FULL ? MOST_RANK : a.rank;
     const int lane = lane_index(), own_key = threadIdx.x / 8;
     const int quarter = warp_index() % QUARTERS, query = warp_index() / QUARTERS * 16 + lane / 4;
@@ -47,24 +48,25 @@ __global__ void __launch_bounds__(WARPS * 32)
     await_earlier_kernels();
 
     auto &exchange = *(ScoreExchange *)(shared_memory() + n_stages * STAGE_BYTES);
-    const auto stage = [&](int turn) {
-        const int index = n_stages == MOST_STAGES ? turn % MOST_STAGES : turn & (n_stages - 1);
+    const auto stage = [&](int iteration) {
+        const int index =
+            n_stages == MOST_STAGES ? iteration % MOST_STAGES : iteration & (n_stages - 1);
         return SharedTile<KEYS>{shared_memory() + index * STAGE_BYTES};
     };
-    const int n_turns = CEIL_DIV(tile.end_key, KEYS);
-    const auto start_loading = [&](int turn) {
-        if (turn < n_turns)
-            tile.load(stage(turn), own_key, next_row, width);
+    const int n_iterations = CEIL_DIV(tile.end_key, KEYS);
+    const auto start_loading = [&](int iteration) {
+        if (iteration < n_iterations)
+            tile.load(stage(iteration), own_key, next_row, width);
         copies_commit();
-        next_row = tile.locate((turn + 1) * KEYS + own_key);
+        next_row = tile.locate((iteration + 1) * KEYS + own_key);
     };
 
     /* The queries pass through the last stage on their way to the registers. */
     tile.load_queries(stage(n_stages - 1), width);
     if (n_stages == 1)
         copies_commit();
-    for (int turn = 0; turn < n_stages - 1; turn++)
-        start_loading(turn);
+    for (int iteration = 0; iteration < n_stages - 1; iteration++)
+        start_loading(iteration);
     const auto await_stage = [&] {
         n_stages == MOST_STAGES ? copies_wait<MOST_STAGES - 2>() : copies_wait<0>();
         __syncthreads();
@@ -80,15 +82,15 @@ __global__ void __launch_bounds__(WARPS * 32)
     Softmax softmax;
     float mix[MOST_RANK / SLAB_COLUMNS][8] = {};
 #pragma unroll 1
-    for (int turn = 0; turn < n_turns; turn++) {
+    for (int iteration = 0; iteration < n_iterations; iteration++) {
         if (n_stages == 1) {
             __syncthreads();
-            start_loading(turn);
+            start_loading(iteration);
         }
         await_stage();
         if (n_stages > 1)
-            start_loading(turn + n_stages - 1);
-        const SharedTile<KEYS> keys = stage(turn);
+            start_loading(iteration + n_stages - 1);
+        const SharedTile<KEYS> keys = stage(iteration);
 
         float scores[16] = {};
 #pragma unroll
@@ -112,12 +114,12 @@ __global__ void __launch_bounds__(WARPS * 32)
             const float4 sum = part(0) + part(1) + part(2) + part(3);
             scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
         }
-        mask_scores(scores, turn * KEYS, limits);
+        mask_scores(scores, iteration * KEYS, limits);
 
         float rescale[2];
         softmax.advance(scores, rescale);
         const uint4 weights[2] = {operand_from(scores), operand_from(scores + 8)};
-        if (turn > 0 && __ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1)) {
+        if (iteration > 0 && __ballot_sync(ALL_LANES, rescale[0] != 1 || rescale[1] != 1)) {
 #pragma unroll
             for (int i = 0; i < MOST_RANK / 8; i++)
                 mix[i / 8][i % 8] *= rescale[i / 2 % 2];

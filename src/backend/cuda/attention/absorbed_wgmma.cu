@@ -1,11 +1,11 @@
 /* Flash attention for prefill on Hopper. A block takes one tile of 64 queries after another, and
- * all that they need passes through a ring of stages, a turn at a time: first the queries
- * themselves, and then 64 keys in each turn.
+ * all that they need passes through a ring of stages, an iteration at a time: first the queries
+ * themselves, and then 64 keys in each iteration.
  *
  * One warpgroup, the scorer, holds the queries in its registers and scores the keys. The two mixers
  * each multiply the weights by half of the values' columns. A selection's keys are shared with no
  * other block, so the L2 cache's bandwidth is the limit. The mixers therefore start the copies of
- * two turns ahead while their products run, and some copies are always under way. */
+ * two iterations ahead while their products run, and some copies are always under way. */
 #include "backend/cuda/attention/absorbed.cuh"
 
 namespace {
@@ -20,32 +20,32 @@ static_assert(WGMMA_QUERIES == KEYS, "queries and keys have tiles of one shape")
 using Tile = SharedTile<KEYS>;
 
 /* Turns are numbered through all of a block's tiles. */
-DEVICE int stage_of(unsigned turn) {
-    return turn % N_STAGES;
+DEVICE int stage_of(unsigned iteration) {
+    return iteration % N_STAGES;
 }
-DEVICE int parity_of(unsigned turn) {
-    return turn / N_STAGES % 2;
+DEVICE int parity_of(unsigned iteration) {
+    return iteration / N_STAGES % 2;
 }
 
 struct Shared {
     uint8_t stages[N_STAGES][MOST_SLABS * Tile::SLAB_BYTES];
     SharedOperand query_ends[STEPS - HELD_STEPS];
-    /* What the sums of each pair of queries are multiplied by: before a turn of keys, or in a turn
-     * of queries to finish the tile before. */
+    /* What the sums of each pair of queries are multiplied by: before an iteration of keys, or in
+     * an iteration of queries to finish the tile before. */
     float2 factors[N_STAGES][GROUP / 4];
     Barrier loaded[N_STAGES], scored[N_STAGES];
-    int n_key_turns[N_STAGES]; /* that follow a turn of queries */
+    int n_key_iterations[N_STAGES]; /* Those that follow an iteration of queries. */
 
-    DEVICE Tile rows(int turn) {
-        return {stages[stage_of(turn)]};
+    DEVICE Tile rows(int iteration) {
+        return {stages[stage_of(iteration)]};
     }
     /* They take the place of the rotated keys, which are no part of the values. */
-    DEVICE SharedOperand *weights(int turn) {
-        return (SharedOperand *)rows(turn).piece(ROPE_SLAB, 0, 0);
+    DEVICE SharedOperand *weights(int iteration) {
+        return (SharedOperand *)rows(iteration).piece(ROPE_SLAB, 0, 0);
     }
     /* A thread has a pair of the tile's queries: own_query(), and the one eight further. */
-    DEVICE float2 &own_factors(int turn) {
-        return factors[stage_of(turn)][threadIdx.x % GROUP / 4];
+    DEVICE float2 &own_factors(int iteration) {
+        return factors[stage_of(iteration)][threadIdx.x % GROUP / 4];
     }
 };
 
@@ -58,10 +58,11 @@ DEVICE int first_tile(const AbsorbedAttention &a) {
     return a.n_tiles(WGMMA_QUERIES) - 1 - blockIdx.x;
 }
 
-DEVICE void take_queries(uint4 (&queries)[HELD_STEPS], Shared &shared, int turn) {
+DEVICE void take_queries(uint4 (&queries)[HELD_STEPS], Shared &shared, int iteration) {
 #pragma unroll
     for (int step = STEPS - 1; step >= 0; step--) {
-        const uint4 square = shared.rows(turn).square(step / 4, warp_index() % 4 * 16, step % 4);
+        const uint4 square =
+            shared.rows(iteration).square(step / 4, warp_index() % 4 * 16, step % 4);
         const uint4 operand = {square.x, square.z, square.y, square.w};
         if (step < HELD_STEPS)
             queries[step] = operand;
@@ -72,22 +73,22 @@ DEVICE void take_queries(uint4 (&queries)[HELD_STEPS], Shared &shared, int turn)
     warpgroup_barrier(0);
 }
 
-/* Returns the turn after the tile's last. */
-DEVICE int score_tile(const AttentionTile &tile, Shared &shared, int turn) {
-    const int n_turns = __shfl_sync(ALL_LANES, CEIL_DIV(tile.end_key, KEYS), 0);
+/* Returns the iteration after the tile's last. */
+DEVICE int score_tile(const AttentionTile &tile, Shared &shared, int iteration) {
+    const int n_iterations = __shfl_sync(ALL_LANES, CEIL_DIV(tile.end_key, KEYS), 0);
     const int limits[2] = {tile.limit(own_query()), tile.limit(own_query() + 8)};
     uint4 queries[HELD_STEPS];
-    shared.loaded[stage_of(turn)].await(parity_of(turn));
-    shared.n_key_turns[stage_of(turn)] = n_turns;
-    take_queries(queries, shared, turn);
-    shared.scored[stage_of(turn++)].warp_arrive();
+    shared.loaded[stage_of(iteration)].await(parity_of(iteration));
+    shared.n_key_iterations[stage_of(iteration)] = n_iterations;
+    take_queries(queries, shared, iteration);
+    shared.scored[stage_of(iteration++)].warp_arrive();
 
     RunningSoftmax softmax;
 #pragma unroll 1
-    for (int first_key = 0; first_key < n_turns * KEYS; first_key += KEYS, turn++) {
-        shared.loaded[stage_of(turn)].await(parity_of(turn));
-        wgmma_publish(); /* the mixers' copies, which this thread has now seen */
-        const Tile keys = shared.rows(turn);
+    for (int first_key = 0; first_key < n_iterations * KEYS; first_key += KEYS, iteration++) {
+        shared.loaded[stage_of(iteration)].await(parity_of(iteration));
+        wgmma_publish(); /* This thread has now seen the mixers' copies. */
+        const Tile keys = shared.rows(iteration);
         float scores[KEYS / 2] = {};
         wgmma_begin(scores, queries);
 #pragma unroll
@@ -101,37 +102,38 @@ DEVICE int score_tile(const AttentionTile &tile, Shared &shared, int turn) {
         wgmma_wait(scores);
 
         mask_scores(scores, first_key, limits);
-        shared.own_factors(turn) = softmax.weigh(scores);
+        shared.own_factors(iteration) = softmax.weigh(scores);
         warpgroup_barrier(0); /* No warp reads the rotated keys any more. */
 #pragma unroll
         for (int step = 0; step < KEYS / 16; step++)
-            shared.weights(turn)[step].store(operand_from(scores + step * 8));
+            shared.weights(iteration)[step].store(operand_from(scores + step * 8));
         wgmma_publish();
-        shared.scored[stage_of(turn)].warp_arrive();
+        shared.scored[stage_of(iteration)].warp_arrive();
     }
-    shared.own_factors(turn) = {reciprocal_of_mass(softmax.total(0)),
-                                reciprocal_of_mass(softmax.total(1))};
-    return turn;
+    shared.own_factors(iteration) = {reciprocal_of_mass(softmax.total(0)),
+                                     reciprocal_of_mass(softmax.total(1))};
+    return iteration;
 }
 
 DEVICE void score(const AbsorbedAttention &a, Shared &shared) {
-    int turn = 0;
+    int iteration = 0;
 #pragma unroll 1
     for (int tile = first_tile(a); tile >= 0; tile -= gridDim.x)
-        turn = score_tile(AttentionTile(a, WGMMA_QUERIES, tile), shared, turn);
-    shared.loaded[stage_of(turn)].await(parity_of(turn));
-    shared.scored[stage_of(turn)].warp_arrive();
+        iteration = score_tile(AttentionTile(a, WGMMA_QUERIES, tile), shared, iteration);
+    shared.loaded[stage_of(iteration)].await(parity_of(iteration));
+    shared.scored[stage_of(iteration)].warp_arrive();
 }
 
-/* Each warp of the mixers copies eight rows in a turn, and a lane looks up one of them. A key's
- * position, and then its page, are each read a turn ahead, so that nothing waits for them. */
+/* Each warp of the mixers copies eight rows in an iteration, and a lane looks up one of them. A
+ * key's position, and then its page, are each read an iteration ahead, so that nothing waits for
+ * them. */
 template <bool IS_F16>
 struct Loader {
     /* A source is a key's position or its row in the cache, or ~query for a query, or NOTHING. */
     static constexpr int NOTHING = INT32_MIN;
     const AbsorbedAttention &a;
     const int table;
-    int tile, row = 0, first_key = 0, end_key = 0; /* of the turn that is looked up next */
+    int tile, row = 0, first_key = 0, end_key = 0; /* These are looked up next. */
     int next_source = NOTHING, source = NOTHING, page = 0;
 
     DEVICE explicit Loader(const AbsorbedAttention &attention)
@@ -156,7 +158,7 @@ struct Loader {
         }
     }
 
-    /* By eight lanes. */
+    /* Eight lanes call this together. */
     DEVICE void copy_row(Tile to, int to_row, int from) const {
         const int piece = lane_index() % 8, width = a.cache.width;
         const bool is_query = from < 0 && from != NOTHING;
@@ -176,16 +178,16 @@ struct Loader {
                    from != NOTHING && is_rotated);
     }
 
-    /* The turn's stage must be free once all mixers are here. */
-    DEVICE void start_copies(Shared &shared, int turn) {
+    /* The iteration's stage must be free once all mixers are here. */
+    DEVICE void start_copies(Shared &shared, int iteration) {
         const int from = source < 0 ? source : page * PAGE_ROWS + source % PAGE_ROWS;
         advance();
         eight_warps_barrier();
 #pragma unroll 1
         for (int i = lane_index() / 8; i < 8; i += 4)
-            copy_row(shared.rows(turn), warp_index() * 8 + i, __shfl_sync(ALL_LANES, from, i));
-        shared.loaded[stage_of(turn)].attach_copies();
-        shared.loaded[stage_of(turn)].warp_arrive();
+            copy_row(shared.rows(iteration), warp_index() * 8 + i, __shfl_sync(ALL_LANES, from, i));
+        shared.loaded[stage_of(iteration)].attach_copies();
+        shared.loaded[stage_of(iteration)].warp_arrive();
     }
 };
 
@@ -219,31 +221,32 @@ DEVICE void mix(const AbsorbedAttention &a, Shared &shared) {
     Loader<IS_F16> loader(a);
     loader.advance(), loader.advance();
 #pragma unroll 1
-    for (int turn = 0; turn <= AHEAD; turn++)
-        loader.start_copies(shared, turn);
+    for (int iteration = 0; iteration <= AHEAD; iteration++)
+        loader.start_copies(shared, iteration);
     shared.scored[0].await(0);
 #pragma unroll 1
-    for (int tile = first_tile(a), turn = 0; tile >= 0; tile -= gridDim.x) {
-        const int end = turn + 1 + __shfl_sync(ALL_LANES, shared.n_key_turns[stage_of(turn)], 0);
+    for (int tile = first_tile(a), iteration = 0; tile >= 0; tile -= gridDim.x) {
+        const int end =
+            iteration + 1 + __shfl_sync(ALL_LANES, shared.n_key_iterations[stage_of(iteration)], 0);
         float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
-        for (turn++; turn < end; turn++) {
-            shared.scored[stage_of(turn)].await(parity_of(turn));
-            if (const float2 by = shared.own_factors(turn); warp_must_rescale(by))
+        for (iteration++; iteration < end; iteration++) {
+            shared.scored[stage_of(iteration)].await(parity_of(iteration));
+            if (const float2 by = shared.own_factors(iteration); warp_must_rescale(by))
                 rescale_sums(sums, by);
             wgmma_begin(sums);
 #pragma unroll
             for (int i = 0; i < KEYS / 16 * 2; i++)
                 wgmma<128, true>(
-                    sums + i % 2 * 64, shared.weights(turn)[i / 2].descriptor(),
-                    shared.rows(turn).descriptor(group * 4 + i % 2 * 2, i / 2 * 16, 0));
+                    sums + i % 2 * 64, shared.weights(iteration)[i / 2].descriptor(),
+                    shared.rows(iteration).descriptor(group * 4 + i % 2 * 2, i / 2 * 16, 0));
             wgmma_commit();
-            loader.start_copies(shared, turn + AHEAD);
+            loader.start_copies(shared, iteration + AHEAD);
             wgmma_wait(sums);
         }
-        shared.scored[stage_of(turn)].await(parity_of(turn));
-        const float2 shares = shared.own_factors(turn);
-        loader.start_copies(shared, turn + AHEAD);
+        shared.scored[stage_of(iteration)].await(parity_of(iteration));
+        const float2 shares = shared.own_factors(iteration);
+        loader.start_copies(shared, iteration + AHEAD);
         write_mixes(a, tile, sums, shares);
     }
     copies_commit();

@@ -13,9 +13,10 @@ __global__ void prepare(const __grid_constant__ attend_op o,
 
 /* Every row would decode the cache rows that it reads, so a long chunk decodes them all once. */
 struct DecodedCache {
-    static constexpr int MOST_ROWS = 1 << 18, FEWEST_READS = 4; /* of the average row */
+    /* The reads are those of the average row. */
+    static constexpr int MOST_ROWS = 1 << 18, FEWEST_READS = 4;
     Half *rows;
-    int32_t *tables, *pages; /* which lead to `rows` in order */
+    int32_t *tables, *pages; /* They list `rows` in order. */
 
     DecodedCache(Scratch &scratch, const op &o) {
         const attend_op &a = o.attend;
@@ -39,7 +40,7 @@ __global__ void decode_cache(const __grid_constant__ Attention a, DecodedCache t
     const bool exists = position < a.places.max_length;
     const uint8_t *row =
         exists ? cache_row(a.cache, a.places.pages + a.places.tables[0], position) : nullptr;
-    take_turn();
+    follow_previous_kernel();
     decode_cache_row(a.cache, row, width, [&](int slab, uint4 values) {
         if (const int column = slab * SLAB_COLUMNS + threadIdx.x % 8 * 8; column < width)
             *(uint4 *)(to.rows + (size_t)position * width + column) = values;

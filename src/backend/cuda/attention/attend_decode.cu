@@ -22,9 +22,9 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
     if (head >= n_heads) {
         const int job = (head - n_heads) * gridDim.y + blockIdx.y;
         if (job / 2 >= n_rows)
-            return take_turn();
-        return job % 2 ? rotate_queries(o, a, first_row + job / 2, a.rank, take_turn)
-                       : store_latent(o, a, first_row + job / 2, take_turn);
+            return follow_previous_kernel();
+        return job % 2 ? rotate_queries(o, a, first_row + job / 2, a.rank, follow_previous_kernel)
+                       : store_latent(o, a, first_row + job / 2, follow_previous_kernel);
     }
     const auto place = [&](int row, int output) {
         return a.query_at(first_row + row, head, output);
@@ -36,7 +36,7 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
     });
     const auto result = block.first_result(n_rows, place);
     const float scale = precomputed(o.scale * (float)M_LOG2E);
-    take_turn();
+    follow_previous_kernel();
 
     inputs.stage();
     block.multiply(n_rows, {}, result, place,
@@ -75,7 +75,7 @@ expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weight
     bool has_waited = false;
     const auto reader = [&](auto use) {
         if (!has_waited)
-            take_turn();
+            follow_previous_kernel();
         has_waited = true;
         PlainRead()(use);
     };
@@ -129,12 +129,12 @@ __global__ void __launch_bounds__(LATENT_THREADS)
             HalfRows plain) {
     const int row = blockIdx.x, width = plain.stride, n_tiles = CEIL_DIV(width, TILE_COLUMNS);
     if (blockIdx.y == 0)
-        return store_latent(o, a, row, take_turn);
+        return store_latent(o, a, row, follow_previous_kernel);
     if (blockIdx.y == 1)
-        return rotate_queries(o, a, row, a.rank, take_turn);
+        return rotate_queries(o, a, row, a.rank, follow_previous_kernel);
     const int job = (blockIdx.y - 2) * warp_count() + warp_index(), tile = job % n_tiles;
     const size_t query = row * a.n_heads + job / n_tiles;
-    take_turn();
+    follow_previous_kernel();
     if (job < a.n_heads * n_tiles)
         plain.round_tile(query, tile, [&](int column) {
             return load_inputs(o.queries + query * (width + o.rope.n_dims) + column);
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(ROW_QUADS)
     merge_and_round(const __grid_constant__ DecodeAttention a, HalfRows out) {
     __shared__ float4 merged[ROW_QUADS];
     const int query = blockIdx.x, n_splits = a.splits_of(query / a.n_heads);
-    take_turn();
+    follow_previous_kernel();
     merge_quad((float *)merged, a, query, threadIdx.x, n_splits);
     __syncthreads();
     if (warp_index() * TILE_COLUMNS < out.stride)

@@ -6,19 +6,19 @@ namespace {
 
 constexpr int FOLD_WARPS = 8, MOST_FOLDED_SPLITS = 4, GATHER_KEYS = 32;
 
-/* A block stores a row's latent, and notes how its queries turn. */
+/* A block stores a row's latent, and notes how its queries rotate. */
 __global__ void prepare(const __grid_constant__ attend_op o, const __grid_constant__ Attention a,
                         float2 *rotations) {
     const int row = blockIdx.x, pair = threadIdx.x;
-    store_latent(o, a, row, take_turn);
+    store_latent(o, a, row, follow_previous_kernel);
     if (pair < N_ROTATED_PAIRS) {
-        const Turn turn(o.rope, a.places.positions[row], pair * 2);
-        rotations[row * N_ROTATED_PAIRS + pair] = {turn.cosine, turn.sine};
+        const Rotation rotation(o.rope, a.places.positions[row], pair * 2);
+        rotations[row * N_ROTATED_PAIRS + pair] = {rotation.cosine, rotation.sine};
     }
 }
 
-/* Eight threads decode each cache row of the round. The kernel before has taken its turn and does
- * not use what this one writes, so the two run together. */
+/* Eight threads decode each cache row of the round. The kernel before has waited for its own
+ * predecessor and does not use what this one writes, so the two run together. */
 __global__ void gather(const __grid_constant__ ExpandedAttention a) {
     const int key = blockIdx.x * GATHER_KEYS + threadIdx.x / 8, index = threadIdx.x % 8;
     const int tile = key / TILE_KEYS;
@@ -40,7 +40,7 @@ __global__ void gather(const __grid_constant__ ExpandedAttention a) {
     });
     if (blockIdx.x == 0 && threadIdx.x == 0)
         *a.n_jobs_taken = 0;
-    take_turn();
+    follow_previous_kernel();
 }
 
 /* A warp folds a round's splits of one query into its result, each lane eight values. */
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(FOLD_WARPS * 32)
     const size_t query = first.first_row * a.n_heads + blockIdx.x * FOLD_WARPS + warp_index();
     const int row = (int)query / a.n_heads, n_splits = a.split_at(&KeySplit::first_row, row) + 1;
     const bool continues = first.first_position > 0;
-    take_turn();
+    follow_previous_kernel();
     if (row >= first.first_row + first.n_rows)
         return;
     float4 *result =
@@ -90,7 +90,7 @@ int best_n_splits(const Device &device, const op &o, int most) {
     const auto n_waves = [&](int n) { return CEIL_DIV(n * n_blocks, device.n_multiprocessors); };
     int best = most;
     for (int n = best - 1; n > 0; n--)
-        if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* more rounds must gain 5 % */
+        if (n_waves(n) * best * 21 < n_waves(best) * n * 20) /* More rounds must gain 5 %. */
             best = n;
     return best;
 }
@@ -118,7 +118,7 @@ bool continues_rows(const op &first, const op &next) {
 struct Segments {
     op whole; /* It has the rows of all, and the longest's length. */
     int count = 1, n_common_splits = 0;
-    int n_tiles; /* of all their keys */
+    int n_tiles; /* The tiles of all their keys. */
 
     explicit Segments(const op &o) : whole(o), n_tiles(tiles_of(o)) {}
 
@@ -145,7 +145,7 @@ struct Segments {
 struct Buffers {
     int n_folded;
     ExpandedAttention attention;
-    uint8_t *weights; /* as F16, in the form that the cores want */
+    uint8_t *weights; /* They are F16, in the form that the cores want. */
 
     Buffers(Scratch &scratch, const Device &device, const Segments &s)
         : n_folded(has_one_split(s.whole) ? 0 : most_folded_splits(device, s.whole)),

@@ -1,4 +1,5 @@
-/* Flash attention in decode: eight warps take 24 heads of a row through one split, 32 keys a turn.
+/* Flash attention in decode: eight warps take 24 heads of a row through one split, 32 keys an
+ * iteration.
  *
  * Keys are the long side of the products and heads the short, so each value of a cache row is read
  * from shared memory once for the scores and once for the mix. The warps share out the columns.
@@ -13,8 +14,8 @@ constexpr int KEYS = FEWEST_DECODE_SPLIT_KEYS, WARPS = 8, HEAD_TILES = 3, HEADS 
 constexpr int SCORE_STEPS = CEIL_DIV(QUERY_STEPS, WARPS), MIX_STEPS = MOST_RANK / 16 / WARPS;
 constexpr int MOST_STAGES = 3;
 
-/* A stage holds a turn's cache rows. Each warp's four lie as they do in the cache, so that one copy
- * can bring them, and the warps' start in different banks. Set i is every warp's row i. */
+/* A stage holds an iteration's cache rows. Each warp's four lie as they do in the cache, so that
+ * one copy can bring them, and the warps' start in different banks. Set i is every warp's row i. */
 constexpr int ROW_BYTES = MOST_WIDTH * sizeof(Half), WARP_BYTES = KEYS / WARPS * ROW_BYTES + 16;
 constexpr int STAGE_BYTES = WARPS * WARP_BYTES;
 
@@ -22,10 +23,10 @@ DEVICE int row_offset(int warp, int set) {
     return warp * WARP_BYTES + set * ROW_BYTES;
 }
 
-/* In shared memory, before the stages. */
+/* It lies in shared memory, before the stages. */
 struct Exchange {
-    float4 scores[WARPS][HEADS][8]; /* the four keys that a warp brought */
-    Half weights[HEADS][KEYS + 8];  /* set by set */
+    float4 scores[WARPS][HEADS][8]; /* A warp's are for the four keys that it loaded. */
+    Half weights[HEADS][KEYS + 8];  /* They are stored set by set. */
     float rescales[HEADS], shares[HEADS];
     Arrival<8> arrivals[ROUND_UP(MOST_STAGES, 2)];
 
@@ -34,16 +35,16 @@ struct Exchange {
     }
 };
 
-/* Brings a split's cache rows to shared memory as F16. Each warp sees to four rows of a turn, and
- * the last key stands in for those past it. COPIED: they are F16 already. */
+/* Brings a split's cache rows to shared memory as F16. Each warp sees to four rows of an iteration,
+ * and the last key stands in for those past it. COPIED: they are F16 already. */
 template <bool COPIED>
 struct KeyQueue {
     const KeyRange keys;
     Exchange &exchange;
     int n_stages;
     CopyMode copies;
-    int n_loaded = 0, slot = 0; /* turns, and where the next goes */
-    uintptr_t located = 0;      /* a row's eight threads know where it is in eight turns */
+    int n_loaded = 0, slot = 0; /* The iterations that are loaded, and where the next goes. */
+    uintptr_t located = 0;      /* A row's eight threads know its address in eight iterations. */
 
     DEVICE uint8_t *stage(int index) const {
         return (uint8_t *)(&exchange + 1) + index * STAGE_BYTES;
@@ -52,8 +53,9 @@ struct KeyQueue {
     DEVICE uint8_t *own_row(int index) const {
         return stage(index) + row_offset(warp_index(), lane_index() / 8);
     }
-    DEVICE const uint8_t *source(int turn) const {
-        return (const uint8_t *)__shfl_sync(ALL_LANES, located, lane_index() / 8 * 8 + turn % 8);
+    DEVICE const uint8_t *source(int iteration) const {
+        return (const uint8_t *)__shfl_sync(ALL_LANES, located,
+                                            lane_index() / 8 * 8 + iteration % 8);
     }
 
     DEVICE void prepare() {
@@ -78,9 +80,9 @@ struct KeyQueue {
         }
     }
 
-    DEVICE void locate(int first_turn) {
+    DEVICE void locate(int first_iteration) {
         const int key =
-            keys.first_key + (first_turn + lane_index() % 8) * KEYS + (int)threadIdx.x / 8;
+            keys.first_key + (first_iteration + lane_index() % 8) * KEYS + (int)threadIdx.x / 8;
         located = (uintptr_t)keys.locate(min(key, keys.end_key - 1));
     }
 
@@ -226,7 +228,7 @@ struct Mixes {
 };
 
 /* A block's first eight warps bring the keys and score them. They mix the values too, or else eight
- * more do, while the next turn is scored. */
+ * more do, while the next iteration is scored. */
 enum class Role { BOTH, SCORER, MIXER };
 
 /* The scorers call wait() before they read what this pass has written. */
@@ -238,7 +240,8 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
     auto &exchange = *(Exchange *)shared_memory();
     KeyQueue<COPIED> queue = {KeyRange(a, row, split, decode_split_keys(n_keys)), exchange,
                               n_stages, copies};
-    const int n_own = queue.keys.end_key - queue.keys.first_key, n_turns = CEIL_DIV(n_own, KEYS);
+    const int n_own = queue.keys.end_key - queue.keys.first_key,
+              n_iterations = CEIL_DIV(n_own, KEYS);
     if (n_own <= 0)
         return;
     Queries queries;
@@ -246,11 +249,11 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
         queue.prepare();
         /* Keys that this pass cannot be storing need not wait for it. */
         const int n_settled = (n_keys - a.n_rows - queue.keys.first_key) / KEYS;
-        queue.load_until(min(min(n_stages, n_settled), n_turns));
+        queue.load_until(min(min(n_stages, n_settled), n_iterations));
         if (n_settled < 1)
             queue.keys.prefetch(queue.source(0));
         wait();
-        queue.load_until(min(n_stages, n_turns));
+        queue.load_until(min(n_stages, n_iterations));
         reader([&](auto &&load) { queries.fetch(a, row, first_head, load); });
     }
 
@@ -260,11 +263,11 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
     Softmax softmax;
     Mixes mixes;
 #pragma unroll 1
-    for (int turn = 0, index = 0, phase = 0; turn < n_turns; turn++) {
-        if (turn > 0 && !loads_ahead) {
+    for (int iteration = 0, index = 0, phase = 0; iteration < n_iterations; iteration++) {
+        if (iteration > 0 && !loads_ahead) {
             barrier();
             if (SCORES)
-                queue.load_until(min(turn + n_stages, n_turns));
+                queue.load_until(min(iteration + n_stages, n_iterations));
         }
         if constexpr (SCORES) {
             queue.await(index, phase);
@@ -272,9 +275,9 @@ DEVICE void attend_split(const DecodeAttention &a, int row, int first_head, int 
         }
         barrier();
         if (SCORES && loads_ahead)
-            queue.load_until(min(turn + n_stages, n_turns));
+            queue.load_until(min(iteration + n_stages, n_iterations));
         if (SCORES && threadIdx.x < HEADS * 8)
-            softmax.advance(exchange, n_own - turn * KEYS);
+            softmax.advance(exchange, n_own - iteration * KEYS);
         barrier();
         if constexpr (MIXES)
             mixes.add(exchange, queue.stage(index), rank);
@@ -301,9 +304,9 @@ struct KeyStages {
 
     KeyStages() = default;
     KeyStages(const DecodeAttention &a, int room, int most, bool bulk) {
-        const int n_turns = decode_split_keys(most_keys(a.selected, a.places)) / KEYS;
+        const int n_iterations = decode_split_keys(most_keys(a.selected, a.places)) / KEYS;
         count = std::min({a.cache.type == TYPE_F16 ? most : 1,
-                          (room - (int)sizeof(Exchange)) / STAGE_BYTES, n_turns});
+                          (room - (int)sizeof(Exchange)) / STAGE_BYTES, n_iterations});
         /* The rows of a round of drafts, and the tiles of heads, read the same keys. */
         copies = {bulk, a.n_rows == 1 && a.n_heads <= HEADS ? READ_ONCE : READ_AGAIN};
     }

@@ -11,9 +11,9 @@
 #include "backend/cuda/tiles.cuh"
 
 constexpr int MOST_RANK = 512, MOST_WIDTH = 576, MOST_SLABS = MOST_WIDTH / SLAB_COLUMNS;
-constexpr int MOST_DECODE_SPLITS = 132; /* an H100's multiprocessors */
+constexpr int MOST_DECODE_SPLITS = 132; /* An H100 has as many multiprocessors. */
 constexpr int FEWEST_DECODE_SPLIT_KEYS = 32;
-constexpr int FEW_SPLITS = 8; /* which the kernel that reads them can merge by itself */
+constexpr int FEW_SPLITS = 8; /* The kernel that reads so few can merge them itself. */
 
 constexpr int MOST_KEYS_IN_FEW_SPLITS = 1024;
 
@@ -41,9 +41,9 @@ struct Attention {
     cache_rows cache;
     selection selected;
     int n_rows, n_heads, rank;
-    Half *queries; /* scaled so that scores are base-2 logarithms; each pass has its own layout */
+    Half *queries; /* Scaled so that scores are base-2 logarithms. Each pass has its own layout. */
 
-    int n_splits; /* the most that any query has */
+    int n_splits; /* The most that any query has. */
     int mix_width;
     Half *mixes;       /* [queries, n_splits, mix_width]: the weighted mean of a split's values */
     float *log_masses; /* [queries, n_splits]: base-2 logarithm of each split's total weight */
@@ -130,7 +130,7 @@ DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait w
     const auto has = [&](int i) {
         return own < LATENT_THREADS && column(i) < (i < 2 ? boundary : ROUND_UP(width, 32));
     };
-    const Turn turn(o.rope, position, column(2) - a.rank);
+    const Rotation rotation(o.rope, position, column(2) - a.rank);
     float values[3], weights[3], squares = 0;
     const bool normed = o.latents && o.latent_norm.weight;
 #pragma unroll
@@ -152,7 +152,7 @@ DEVICE void store_latent(const attend_op &o, const Attention &a, int row, Wait w
 #pragma unroll
     for (int i = 0; i < 3; i++)
         values[i] *= column(i) < a.rank ? factor * weights[i] : 1;
-    values[2] = turn.warp_apply(values[2]);
+    values[2] = rotation.warp_apply(values[2]);
 #pragma unroll 1
     for (int i = 0; i < 3; i++)
         if (has(i))
@@ -169,7 +169,7 @@ DEVICE void rotate_queries(const attend_op &o, const Layout &a, int row, int fir
     const int n_pairs = max(o.rope.n_dims / 2, 1), n_plain = o.key_up.n_in;
     const int i = threadIdx.x % n_pairs * 2, heads_at_once = blockDim.x / n_pairs;
     const int first_head = threadIdx.x / n_pairs;
-    const Turn turn(o.rope, a.places.positions[row], i);
+    const Rotation rotation(o.rope, a.places.positions[row], i);
     const float scale = o.scale * (float)M_LOG2E;
     wait();
     if (!o.queries || i >= o.rope.n_dims || first_head >= heads_at_once)
@@ -191,7 +191,7 @@ DEVICE void rotate_queries(const attend_op &o, const Layout &a, int row, int fir
         for (int k = 0; k < AT_ONCE; k++)
             if (const float2 v = pairs[k]; first + k * heads_at_once < a.n_heads)
                 store_live((Halves *)a.query_at(row, first + k * heads_at_once, first_column + i),
-                           halves_from((v.x * turn.cosine - v.y * turn.sine) * scale,
-                                       (v.x * turn.sine + v.y * turn.cosine) * scale));
+                           halves_from((v.x * rotation.cosine - v.y * rotation.sine) * scale,
+                                       (v.x * rotation.sine + v.y * rotation.cosine) * scale));
     }
 }

@@ -1,4 +1,4 @@
-/* Flash attention in decode on Hopper: up to 64 queries by one page of keys a turn.
+/* Flash attention in decode on Hopper: up to 64 queries by one page of keys an iteration.
  *
  * Each multiprocessor has one block, which works through its share of the jobs. One warpgroup
  * holds a job's queries in its registers, and weighs each page's keys. Two others each sum half of
@@ -57,7 +57,7 @@ struct PageQueue {
     const DecodeAttention &a;
     const DecodeJobs *jobs;
     int job = blockIdx.x - gridDim.x, page_at = 0;
-    int n_left = KEYS; /* of the job's keys, from that page on; 0 after the last job */
+    int n_left = KEYS; /* The job's keys from that page on, or 0 after the last job. */
 
     /* Moves on, and returns the page's number. */
     DEVICE int locate_next() {

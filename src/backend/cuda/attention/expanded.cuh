@@ -39,12 +39,12 @@ struct KeySplit {
 /* A round expands some splits and attends to them. They are either consecutive splits for the same
  * rows, whose results are then folded, or the only splits of several short segments. */
 struct ExpandedAttention : Attention {
-    const float *inputs; /* the operation's queries */
+    const float *inputs; /* The operation's queries. */
     float scale;
     float2 *rotations; /* [n_rows, N_ROTATED_PAIRS]: cosines and sines */
     bool folds;
-    float *out;            /* the mean over the splits that have been folded, */
-    float *out_log_masses; /* and the base-2 logarithm of their weight */
+    float *out;            /* The mean over the splits that have been folded. */
+    float *out_log_masses; /* The base-2 logarithm of their weight. */
 
     int room_tiles;
     Half *latents;     /* [room_tiles * TILE_KEYS, MOST_RANK], with zeros past a split's end */
@@ -109,8 +109,8 @@ struct ExpandedJob {
     DEVICE int n_seen(int row) const {
         return min(n_seen_first + min(row, n_rows - 1), SPLIT_KEYS);
     }
-    DEVICE int n_turns(int turn_keys) const {
-        return CEIL_DIV(n_seen(JOB_ROWS), turn_keys);
+    DEVICE int n_iterations(int iteration_keys) const {
+        return CEIL_DIV(n_seen(JOB_ROWS), iteration_keys);
     }
     /* Of the eight warps that attend, a lane has this row and the one eight further. */
     DEVICE static int own_row() {

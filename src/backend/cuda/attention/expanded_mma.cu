@@ -1,5 +1,5 @@
 /* Flash attention over a split's expanded keys, on every card: each warp takes 16 rows of a head
- * through 32 keys a turn, with its queries and its sums in registers. */
+ * through 32 keys an iteration, with its queries and its sums in registers. */
 #include "backend/cuda/attention/expanded.cuh"
 
 namespace {
@@ -14,9 +14,9 @@ struct Stage {
     uint8_t keys[SLABS * Tile::SLAB_BYTES], values[sizeof keys];
 };
 
-DEVICE void start_loading(const ExpandedJob &job, Stage &stage, int turn) {
-    const int tile = turn * KEYS / TILE_KEYS, own = threadIdx.x * 16;
-    const int at = turn * KEYS % TILE_KEYS * 128 + own;
+DEVICE void start_loading(const ExpandedJob &job, Stage &stage, int iteration) {
+    const int tile = iteration * KEYS / TILE_KEYS, own = threadIdx.x * 16;
+    const int at = iteration * KEYS % TILE_KEYS * 128 + own;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
         const uint8_t *from = job.expanded(tile) + slab * KeyTile::SLAB_BYTES + at;
@@ -52,11 +52,11 @@ DEVICE void take_keys(ExpandedRows &rows, const uint4 (&queries)[STEPS], Stage &
     }
 }
 
-/* Two stages fit every card, and a turn is long enough to bring the next. */
+/* Two stages fit every card, and an iteration is long enough to bring the next. */
 __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ ExpandedAttention a) {
     const ExpandedJob job(a, blockIdx.x);
     Stage *stages = (Stage *)shared_memory();
-    const int n_turns = job.n_turns(KEYS), warp_row = uniform_warp_index() * 16;
+    const int n_iterations = job.n_iterations(KEYS), warp_row = uniform_warp_index() * 16;
     const int n_warp_keys = warp_row < job.n_rows ? job.n_seen(warp_row + 15) : 0;
     const int limits[2] = {job.n_seen(job.own_row()), job.n_seen(job.own_row() + 8)};
     await_earlier_kernels();
@@ -65,14 +65,14 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Exp
     job.load_queries(queries);
     ExpandedRows rows;
 #pragma unroll 1
-    for (int turn = 0; turn < n_turns; turn++) {
+    for (int iteration = 0; iteration < n_iterations; iteration++) {
         copies_commit();
         copies_wait<0>();
         __syncthreads();
-        if (turn + 1 < n_turns)
-            start_loading(job, stages[(turn + 1) % 2], turn + 1);
-        if (turn * KEYS < n_warp_keys)
-            take_keys(rows, queries, stages[turn % 2], turn * KEYS, limits);
+        if (iteration + 1 < n_iterations)
+            start_loading(job, stages[(iteration + 1) % 2], iteration + 1);
+        if (iteration * KEYS < n_warp_keys)
+            take_keys(rows, queries, stages[iteration % 2], iteration * KEYS, limits);
     }
     rows.store(job);
 }

@@ -1,9 +1,9 @@
-/* Flash attention over expanded keys, on Hopper: 128 rows of a head by 64 keys a turn.
+/* Flash attention over expanded keys, on Hopper: 128 rows of a head by 64 keys an iteration.
  *
- * Each of two warpgroups has 64 rows, and goes at its own pace. A turn scores its own keys and
- * mixes the values of the turn before, so that its softmax runs while the tensor cores are mixing.
- * One more warp takes the block's jobs from a queue and brings their tiles, so a job's first keys
- * are there when the last job ends. */
+ * Each of two warpgroups has 64 rows, and goes at its own pace. An iteration scores its own keys
+ * and mixes the values of the iteration before, so that its softmax runs while the tensor cores are
+ * mixing. One more warp takes the block's jobs from a queue and brings their tiles, so a job's
+ * first keys are there when the last job ends. */
 #include "backend/cuda/attention/expanded.cuh"
 #include "backend/cuda/attention/ring.cuh"
 
@@ -38,7 +38,7 @@ DEVICE void load(const ExpandedAttention &a, Shared &shared) {
         for (int row = lane_index() / 8; row < job.n_rows; row += 4)
             prefetch_line((const uint8_t *)job.query(row) + lane_index() % 8 * 128);
 #pragma unroll 1
-        for (int n_left = job.n_turns(KEYS); n_left > 0; n_left--, ring.advance()) {
+        for (int n_left = job.n_iterations(KEYS); n_left > 0; n_left--, ring.advance()) {
             shared.of_keys.used[ring.stage].await(ring.phase ^ 1);
             shared.of_keys.loaded[ring.stage].warp_copy<2>(
                 shared.keys[ring.stage], PLAIN_BYTES, {expanded, rotated},
@@ -81,7 +81,7 @@ DEVICE int attend_rows(const ExpandedJob &job, Shared &shared, Ring<N_STAGES> &r
                              values.descriptor(i % 2 * 2, i / 2 * 16, 0));
         wgmma_commit();
     };
-    const auto take = [&](int turn, auto has_earlier) {
+    const auto take = [&](int iteration, auto has_earlier) {
         constexpr bool MIXES = decltype(has_earlier)::value;
         const Ring<N_STAGES> earlier = ring;
         if constexpr (MIXES)
@@ -104,7 +104,7 @@ DEVICE int attend_rows(const ExpandedJob &job, Shared &shared, Ring<N_STAGES> &r
 
         wgmma_wait<MIXES ? 1 : 0>(scores);
         shared.of_keys.used[ring.stage].warp_arrive();
-        mask_scores(scores, turn * KEYS, limits);
+        mask_scores(scores, iteration * KEYS, limits);
         const float2 rescale = rows.weigh(scores);
         pin(scores);
         if constexpr (MIXES) {
@@ -122,8 +122,9 @@ DEVICE int attend_rows(const ExpandedJob &job, Shared &shared, Ring<N_STAGES> &r
     };
     take(0, std::false_type());
 #pragma unroll 1
-    for (int turn = 1, n_turns = job.n_turns(KEYS); turn < n_turns; turn++)
-        take(turn, std::true_type());
+    for (int iteration = 1, n_iterations = job.n_iterations(KEYS); iteration < n_iterations;
+         iteration++)
+        take(iteration, std::true_type());
     start_mixing(ring);
     const int next = shared.next_jobs[ring.stage];
     wgmma_wait(rows.mix);
@@ -142,7 +143,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Exp
                 handover->used[stage].prepare(2 * GROUP / 32);
             }
         __syncthreads();
-        take_turn();
+        follow_previous_kernel();
         if (const int warp = uniform_warp_index(); warp < 2 * GROUP / 32) {
             take_registers<ATTENDING_REGISTERS>();
             Ring<N_STAGES> ring;

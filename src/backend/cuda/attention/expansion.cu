@@ -11,7 +11,7 @@ constexpr int GROUPS = 3, THREADS = GROUPS * 128, KEYS = TILE_KEYS;
 constexpr int SLABS = MOST_RANK / SLAB_COLUMNS;
 constexpr int KEY_UP_TILES = MOST_RANK / STRIP_ROWS, DECODING_WARPS = 4;
 constexpr int VALUE_UP_TILES = VALUE_DIMS / STRIP_ROWS * MOST_RANK / TILE_COLUMNS;
-constexpr int MMA_BLOCK_TURNS = 4; /* which repay a block's loading of its weights */
+constexpr int MMA_BLOCK_ITERATIONS = 4; /* So many repay a block's loading of its weights. */
 
 /* A part is as many of a head's outputs as shared memory holds. With mma(), a warp takes two tiles
  * of keys at once, to read the weights half as often. */
@@ -19,7 +19,7 @@ template <Cores CORES>
 struct Part {
     static constexpr int DIMS = CORES == Cores::WGMMA ? 224 : 64, PER_HEAD = EXPANDED_DIMS / DIMS;
     static constexpr int KEY_TILES = CORES == Cores::WGMMA ? 1 : 2,
-                         TURN_KEYS = GROUPS * KEY_TILES * KEYS;
+                         ITERATION_KEYS = GROUPS * KEY_TILES * KEYS;
     static constexpr int BYTES = SLABS * SharedTile<DIMS>::SLAB_BYTES;
 
     DEVICE static SharedTile<DIMS> weights() {
@@ -40,7 +40,8 @@ struct Part {
 };
 
 /* Each warp decodes a tile of a head's weights, and writes it as it is to lie in shared memory. The
- * kernel before has taken its turn and leaves `images` alone, so the two run together. */
+ * kernel before has waited for its own predecessor and leaves `images` alone, so the two run
+ * together. */
 template <Cores CORES>
 __global__ void __launch_bounds__(DECODING_WARPS * 32)
     decode_weights(uint8_t *images, const __grid_constant__ Weights key_up,
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(DECODING_WARPS * 32)
             *(uint4 *)(image + P::offset_of(dim + 8, latent)) = {a.y, a.w, b.y, b.w};
         }
     }
-    take_turn();
+    follow_previous_kernel();
 }
 
 /* A slab of a lane's two keys. */
@@ -131,7 +132,8 @@ DEVICE void multiply_slab(float (&sums)[2][DIMS / 2], uint4 (&operands)[2][4],
         }
 }
 
-/* The block takes a turn's keys from `first` on, and from every `stride` further, below n_keys. */
+/* The block takes an iteration's keys from `first` on, and from every `stride` further, below
+ * n_keys. */
 template <Cores CORES>
 DEVICE void expand_keys(const ExpandedAttention &a, const uint8_t *images, int part, int first,
                         int stride, int n_keys) {
@@ -186,17 +188,17 @@ __global__ void __launch_bounds__(THREADS, 1)
     expand(const __grid_constant__ ExpandedAttention a, const uint8_t *images, int n_sharers,
            int n_main_keys, int n_keys) {
     if constexpr (CORES == Cores::MMA || HAS_WGMMA) {
-        constexpr int TURN_KEYS = Part<CORES>::TURN_KEYS;
+        constexpr int ITERATION_KEYS = Part<CORES>::ITERATION_KEYS;
         const int n_parts = Part<CORES>::PER_HEAD * a.n_heads, n_main = n_parts * n_sharers,
                   block = blockIdx.x;
         const bool is_main = block < n_main;
-        take_turn();
+        follow_previous_kernel();
 #pragma unroll 1
         for (int part = is_main ? block % n_parts : block - n_main; part < n_parts;
              part += is_main ? n_parts : gridDim.x - n_main) {
-            expand_keys<CORES>(a, images, part, is_main ? block / n_parts * TURN_KEYS : n_main_keys,
-                               (is_main ? n_sharers : 1) * TURN_KEYS,
-                               is_main ? n_main_keys : n_keys);
+            expand_keys<CORES>(
+                a, images, part, is_main ? block / n_parts * ITERATION_KEYS : n_main_keys,
+                (is_main ? n_sharers : 1) * ITERATION_KEYS, is_main ? n_main_keys : n_keys);
             __syncthreads();
         }
     }
@@ -215,15 +217,16 @@ template <Cores CORES>
 void expand_parts(Device &device, const ExpandedAttention &a, const uint8_t *images) {
     using P = Part<CORES>;
     const int n_keys = a.n_tiles * KEYS;
-    const int n_parts = P::PER_HEAD * a.n_heads, n_turns = CEIL_DIV(n_keys, P::TURN_KEYS);
+    const int n_parts = P::PER_HEAD * a.n_heads, n_iterations = CEIL_DIV(n_keys, P::ITERATION_KEYS);
     const int n_sharers = CORES == Cores::MMA
-                              ? CEIL_DIV(n_turns, MMA_BLOCK_TURNS)
-                              : MIN(MAX(device.n_multiprocessors / n_parts, 1), n_turns);
+                              ? CEIL_DIV(n_iterations, MMA_BLOCK_ITERATIONS)
+                              : MIN(MAX(device.n_multiprocessors / n_parts, 1), n_iterations);
     const int n_spare = device.n_multiprocessors - n_parts * n_sharers;
     const int spare_parts = CEIL_DIV(n_parts, MAX(n_spare, 1));
-    const int main_turns = CEIL_DIV((n_turns + 1) * spare_parts, spare_parts * n_sharers + 1);
+    const int main_iterations =
+        CEIL_DIV((n_iterations + 1) * spare_parts, spare_parts * n_sharers + 1);
     const int n_main_keys =
-        n_spare > 0 ? MIN(main_turns * n_sharers * P::TURN_KEYS, n_keys) : n_keys;
+        n_spare > 0 ? MIN(main_iterations * n_sharers * P::ITERATION_KEYS, n_keys) : n_keys;
     device.launch(expand<CORES>, n_parts * n_sharers + (n_main_keys < n_keys ? n_spare : 0),
                   THREADS, P::BYTES, a, images, n_sharers, n_main_keys, n_keys);
 }

@@ -1,4 +1,4 @@
-/* `grouped`, as flash attention on every card: store the keys and values and turn the queries;
+/* `grouped`, as flash attention on every card: store the keys and values and rotate the queries;
  * attend, split over the keys; merge the splits.
  *
  * A group's queries, numbered row * group_heads + head, all read the same keys. A block takes a
@@ -11,15 +11,15 @@ namespace {
 
 constexpr int MOST_HEAD_DIMS = 2 * SLAB_COLUMNS;
 constexpr int KEYS = 32, WARPS = 4, STAGES = 3;
-constexpr int SHORTEST_SPLIT = 64, MOST_ROW_SPLITS = 96;          /* in decode */
-constexpr int SHORTEST_CHUNK_SPLIT = 512, MOST_CHUNK_SPLITS = 32; /* in prefill */
+constexpr int SHORTEST_SPLIT = 64, MOST_ROW_SPLITS = 96;          /* These hold in decode. */
+constexpr int SHORTEST_CHUNK_SPLIT = 512, MOST_CHUNK_SPLITS = 32; /* These hold in prefill. */
 
 struct Grouped : grouped_op {
     int n_rows, group_heads;
-    Half *turned; /* [n_rows, n_heads, head_dims], scaled so that scores are base-2 logarithms */
+    Half *rotated; /* [n_rows, n_heads, head_dims], scaled so that scores are base-2 logarithms */
 
-    int n_splits;   /* the most that any row has */
-    int split_keys; /* 0 in decode, where the splits depend on a row's position and nothing else */
+    int n_splits;   /* The most that any row has. */
+    int split_keys; /* It is 0 in decode, where the splits depend only on a row's position. */
     size_t n_partials;
     float *mixes;      /* [n_rows, n_heads, n_splits, head_dims]: each split's mean value */
     float *log_masses; /* [n_rows, n_heads, n_splits]: base-2 logarithm of its total weight */
@@ -31,7 +31,7 @@ struct Grouped : grouped_op {
         /* Many queries fill the card without splits, so the room for them is bounded. */
         n_partials = o.pass == PASS_DECODE ? n_queries * n_splits
                                            : MIN(n_queries * MOST_CHUNK_SPLITS, (size_t)1 << 15);
-        turned = scratch.take<Half>(n_queries * head_dims);
+        rotated = scratch.take<Half>(n_queries * head_dims);
         mixes = scratch.take<float>(n_partials * head_dims);
         log_masses = scratch.take<float>(n_partials);
     }
@@ -55,11 +55,11 @@ struct Grouped : grouped_op {
     }
 };
 
-/* A warp normalises and turns one head, and hands each dimension to `put`, a lane at a time. */
+/* A warp normalises and rotates one head, and hands each dimension to `put`, a lane at a time. */
 template <class Put>
 DEVICE void prepare_head(const Grouped &g, const head_inputs &from, int n_heads, int head,
-                         const float *turns, Put put) {
-    const int n = g.head_dims, n_pairs = turns ? g.rope.n_dims / 2 : 0;
+                         const float *rotations, Put put) {
+    const int n = g.head_dims, n_pairs = rotations ? g.rope.n_dims / 2 : 0;
     const float *in = from.in + ((size_t)blockIdx.x * n_heads + head) * n;
     const auto biased = [&](int i) { return in[i] + (from.bias ? from.bias[head * n + i] : 0); };
     const auto weighted = [&](int i) {
@@ -77,8 +77,8 @@ DEVICE void prepare_head(const Grouped &g, const head_inputs &from, int n_heads,
         const int pair = g.rope_halves ? i - is_second * n_pairs : i / 2;
         const int apart = g.rope_halves ? n_pairs : 1;
         const float partner = weighted(is_second ? i - apart : i + apart);
-        values[part] =
-            values[part] * turns[2 * pair] + (is_second ? partner : -partner) * turns[2 * pair + 1];
+        values[part] = values[part] * rotations[2 * pair] +
+                       (is_second ? partner : -partner) * rotations[2 * pair + 1];
     }
     const float factor = norm_factor(from.norm, warp_sum(squares), n);
 #pragma unroll
@@ -90,27 +90,27 @@ DEVICE void prepare_head(const Grouped &g, const head_inputs &from, int n_heads,
 /* The grid is (rows, blocks that share a row's heads). */
 __global__ void __launch_bounds__(MOST_HEAD_DIMS)
     prepare(const __grid_constant__ Grouped g, int n_all_heads) {
-    __shared__ float turns[MOST_HEAD_DIMS]; /* each pair's cosine and sine */
+    __shared__ float rotations[MOST_HEAD_DIMS]; /* Each pair's cosine and sine. */
     if (g.is_decode())
         let_next_kernel_start();
     const int row = blockIdx.x, position = g.places.positions[row];
     uint8_t *stored = cache_row(g.cache, g.places.pages + g.places.tables[row], position);
-    turns[threadIdx.x] = warp_rope(g.rope, position, threadIdx.x, threadIdx.x % 2 == 0);
+    rotations[threadIdx.x] = warp_rope(g.rope, position, threadIdx.x, threadIdx.x % 2 == 0);
     __syncthreads();
     await_earlier_kernels();
     for (int at = blockIdx.y * warp_count() + warp_index(); at < n_all_heads;
          at += gridDim.y * warp_count()) {
         const int head = at - g.n_stored_heads();
         if (head >= 0)
-            prepare_head(g, g.queries, g.n_heads, head, turns, [&](int i, float value) {
+            prepare_head(g, g.queries, g.n_heads, head, rotations, [&](int i, float value) {
                 if (g.cache.rotated)
                     value = warp_hadamard(value);
-                g.turned[((size_t)row * g.n_heads + head) * g.head_dims + i] =
+                g.rotated[((size_t)row * g.n_heads + head) * g.head_dims + i] =
                     half_from(value * g.scale * (float)M_LOG2E);
             });
         else
             prepare_head(g, at % 2 ? g.values : g.keys, g.n_groups, at / 2,
-                         at % 2 ? nullptr : turns, [&](int i, float value) {
+                         at % 2 ? nullptr : rotations, [&](int i, float value) {
                              warp_cache_store(g.cache, stored, at * g.head_dims + i, value);
                          });
     }
@@ -123,7 +123,8 @@ struct Tile {
     const int32_t *pages;
 
     DEVICE Tile(const Grouped &grouped, int tile_queries) : g(grouped) {
-        const int tile = (gridDim.x - 1 - blockIdx.x) / g.n_groups; /* the most keys first */
+        /* The tiles with the most keys go first. */
+        const int tile = (gridDim.x - 1 - blockIdx.x) / g.n_groups;
         const int per_row = CEIL_DIV(g.group_heads, tile_queries);
         const int end_row = g.is_decode() ? tile / per_row + 1 : g.n_rows;
         group = blockIdx.x % g.n_groups;
@@ -146,13 +147,13 @@ struct Tile {
     DEVICE int limit(int query) const {
         return min(end_key, g.places.positions[min(query, end_query - 1) / g.group_heads] + 1);
     }
-    /* The cache row where a turn starts; all its keys are in one page. NULL past the end. */
+    /* The cache row where an iteration starts; all its keys are in one page. NULL past the end. */
     DEVICE const uint8_t *locate(int key) const {
         return key < end_key ? cache_row(g.cache, pages, key) : nullptr;
     }
 
-    /* Starts bringing a turn's keys into the first SLABS slabs of a stage, and its values into the
-     * others: as F16, and padded with zeros. Eight threads share a cache row. */
+    /* Starts bringing an iteration's keys into the first SLABS slabs of a stage, and its values
+     * into the others: as F16, and padded with zeros. Eight threads share a cache row. */
     template <int SLABS, class Block>
     DEVICE void load(Block *type, SharedTile<KEYS> stage, const uint8_t *rows, int n_keys) const {
         const int index = threadIdx.x % 8;
@@ -187,7 +188,7 @@ struct QueryStrip {
     DEVICE void read(const Tile &tile, int first) {
         const int query = first + lane_index() / 4, n = tile.g.head_dims;
         const auto pair = [&](int which, int column) {
-            const Half *from = tile.g.turned + tile.index_of(which) * n + column;
+            const Half *from = tile.g.rotated + tile.index_of(which) * n + column;
             return which < tile.end_query && column < n ? *(const Halves *)from : 0;
         };
 #pragma unroll
@@ -290,13 +291,13 @@ __global__ void __launch_bounds__(WARPS * 32, STRIPS == 1 ? 3 : 2)
     await_earlier_kernels();
     if (g.is_decode() && !next_rows)
         return;
-    const auto stage = [](int turn) {
-        return SharedTile<KEYS>{shared_memory() + turn % STAGES * STAGE_BYTES<SLABS>};
+    const auto stage = [](int iteration) {
+        return SharedTile<KEYS>{shared_memory() + iteration % STAGES * STAGE_BYTES<SLABS>};
     };
-    const auto start_loading = [&](int turn) {
-        const int key = tile.first_key + turn * KEYS;
+    const auto start_loading = [&](int iteration) {
+        const int key = tile.first_key + iteration * KEYS;
         const auto load = [&](auto *type) {
-            tile.load<SLABS>(type, stage(turn), next_rows, tile.end_key - key);
+            tile.load<SLABS>(type, stage(iteration), next_rows, tile.end_key - key);
         };
         if (next_rows)
             IS_F16 ? load((Half *)nullptr) : with_cache_type(g.cache.type, load);
@@ -312,13 +313,14 @@ __global__ void __launch_bounds__(WARPS * 32, STRIPS == 1 ? 3 : 2)
     for (int s = 0; s < STRIPS; s++)
         strips[s].read(tile, first + s * 16);
 #pragma unroll 1
-    for (int turn = 1 - STAGES; tile.first_key + turn * KEYS < tile.end_key; turn++) {
-        const int key = tile.first_key + turn * KEYS;
+    for (int iteration = 1 - STAGES; tile.first_key + iteration * KEYS < tile.end_key;
+         iteration++) {
+        const int key = tile.first_key + iteration * KEYS;
         copies_wait<STAGES - 2>();
         __syncthreads();
-        start_loading(turn + STAGES - 1);
-        if (turn >= 0 && key < warp_end)
-            take_keys(strips, stage(turn), key);
+        start_loading(iteration + STAGES - 1);
+        if (iteration >= 0 && key < warp_end)
+            take_keys(strips, stage(iteration), key);
     }
 #pragma unroll
     for (int s = 0; s < STRIPS; s++)

@@ -32,13 +32,16 @@ __global__ void prepare(const __grid_constant__ index_op o, Half *queries) {
     const int head = blockIdx.y * WARPS + warp_index() - 1, width = o.cache.width;
     const int position = o.places.positions[row];
     uint8_t *key = cache_row(o.cache, o.places.pages + o.places.tables[row], position);
-    const auto turn_of = [&](int run) { return Turn(o.rope, position, run * 32 + lane_index()); };
-    const Turn turns[MOST_RUNS] = {turn_of(0), turn_of(1), turn_of(2), turn_of(3)};
+    const auto rotation_of = [&](int run) {
+        return Rotation(o.rope, position, run * 32 + lane_index());
+    };
+    const Rotation rotations[MOST_RUNS] = {rotation_of(0), rotation_of(1), rotation_of(2),
+                                           rotation_of(3)};
     if (head < 0 && lane_index() * 4 < width) {
         prefetch_line((const uint8_t *)(o.key_weight + lane_index() * 4));
         prefetch_line((const uint8_t *)(o.key_bias + lane_index() * 4));
     }
-    take_turn();
+    follow_previous_kernel();
     if (head >= (o.queries ? o.n_heads : 0))
         return;
 
@@ -52,7 +55,7 @@ __global__ void prepare(const __grid_constant__ index_op o, Half *queries) {
         layer_norm(values, o);
 #pragma unroll
     for (int run = 0; run < MOST_RUNS; run++)
-        values[run] = turns[run].warp_apply(values[run]);
+        values[run] = rotations[run].warp_apply(values[run]);
 #pragma unroll 1
     for (int i = lane_index(); i < ROUND_UP(width, 32); i += 32) {
         const float value = values[0];
@@ -129,7 +132,7 @@ __global__ void __launch_bounds__(WARPS * 32, 3)
             warp_prefetch(all.at(first), 16 * o.cache.row_bytes);
     };
     prefetch(first_key), prefetch(first_key + 16);
-    take_turn();
+    follow_previous_kernel();
 
     uint32_t *scores = s.scores + (size_t)(row - s.first_row) * s.stride;
     for (int head = 0; head < o.n_heads && first_key < end_key; head += HEADS_AT_ONCE) {
@@ -192,8 +195,8 @@ ScoreBuffers index_score_buffers(Scratch &scratch, const op &o) {
 void score_and_select(Device &device, const op &o, Cores cores, const Half *queries,
                       const ScoreBuffers &scored, const selection &selected,
                       const int32_t *last_keys) {
-    const int stride = scored.stride, n_turns = CEIL_DIV(o.n_rows, score_room(o) / stride);
-    const int rows_at_once = CEIL_DIV(o.n_rows, n_turns);
+    const int stride = scored.stride, n_iterations = CEIL_DIV(o.n_rows, score_room(o) / stride);
+    const int rows_at_once = CEIL_DIV(o.n_rows, n_iterations);
     for (int first = 0; first < o.n_rows; first += rows_at_once) {
         const int n_rows = MIN(rows_at_once, o.n_rows - first);
         const Scoring scoring = {queries, scored.scores, stride, first, n_rows};

@@ -5,7 +5,7 @@
 #include "backend/cuda/attention/select.cuh"
 #include "backend/cuda/operations.cuh"
 
-constexpr int MOST_RUNS = 4; /* of 32 values in a head */
+constexpr int MOST_RUNS = 4; /* A run is 32 values of a head. */
 constexpr int HEADS_AT_ONCE = 32;
 
 /* A row's keys. Each 16 of them lie together. */
@@ -30,7 +30,7 @@ struct IndexKeys {
  * the order that the tensor cores assume, but the queries come in the same one. */
 struct Scoring {
     const Half *queries;
-    uint32_t *scores; /* as sort_key(); as floats while more heads are to come */
+    uint32_t *scores; /* Each is a sort_key(), or a float while more heads are to come. */
     int stride, first_row, n_rows;
 };
 
@@ -40,5 +40,5 @@ ScoreBuffers index_score_buffers(Scratch &, const op &);
 void score_and_select(Device &, const op &, Cores, const Half *queries, const ScoreBuffers &,
                       const selection &selected, const int32_t *last_keys);
 
-/* For prefill, with up to HEADS_AT_ONCE heads. */
+/* It serves prefill, with up to HEADS_AT_ONCE heads. */
 void launch_index_wgmma(Device &, const index_op &, const Scoring &);

@@ -14,7 +14,7 @@ using Tile = SharedTile<AT_ONCE * HEADS_AT_ONCE>;
 
 struct Shared {
     uint8_t queries[ROWS / AT_ONCE][2 * Tile::SLAB_BYTES];
-    float weights[ROWS][4][HEADS_AT_ONCE / 4]; /* of the heads that each of four lanes has */
+    float weights[ROWS][4][HEADS_AT_ONCE / 4]; /* Each of four lanes has a quarter of the heads. */
 };
 
 /* A thread brings one head of one row, with zeros for what is not. */
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         const IndexKeys all(o, last_row);
         const int n_keys = __shfl_sync(ALL_LANES, all.count, 0);
         const int stride = gridDim.y * GROUPS * KEYS;
-        take_turn();
+        follow_previous_kernel();
         load_queries(shared, o, s, first_row);
 #pragma unroll 1
         for (int first = (blockIdx.y * GROUPS + uniform_warp_index() / 4) * KEYS; first < n_keys;

@@ -68,7 +68,7 @@ DEVICE uint2 merge_many(const DecodeAttention &a, int query, int column, int n_s
     return halves_from(mean);
 }
 
-/* By a warp, for up to FEW_SPLITS. */
+/* A warp calls this, for up to FEW_SPLITS. */
 template <class Read = PlainRead>
 DEVICE float4 merge_few(const DecodeAttention &a, int query, int column, int n_splits,
                         Read reader = {}) {

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/warp.cuh"
 
-constexpr float NO_SCORE_YET = -1e30F; /* finite, so that masked scores less it are not NaN */
+constexpr float NO_SCORE_YET = -1e30F; /* It is finite, so that subtracting it never gives NaN. */
 
 /* Lanes hold the scores of two queries, as mma() leaves them: score i belongs to query i / 2 % 2.
  * N of them cover 2 * N keys. */
@@ -69,5 +69,5 @@ DEVICE uint4 operand_from(const float *w) {
 }
 
 DEVICE float reciprocal_of_mass(float mass) {
-    return mass == 0 ? 0 : 1 / mass; /* a split may lie wholly ahead of a query */
+    return mass == 0 ? 0 : 1 / mass; /* A split may lie wholly ahead of a query. */
 }

@@ -16,7 +16,7 @@ constexpr int BOUND_SLACK = 128; /* A bound that lets this many more groups pass
 static_assert(THREADS == 1 << BIN_BITS, "each thread has a bin");
 
 struct Candidates {
-    uint32_t scores[MOST_CANDIDATES]; /* at first, the groups' maxima */
+    uint32_t scores[MOST_CANDIDATES]; /* At first they are the groups' maxima. */
     int32_t indices[MOST_CANDIDATES];
 };
 
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(THREADS, HAS_WGMMA ? 2 : 1)
     const uint32_t *scores = step == Step::MERGE
                                  ? buffers.split_scores + split_start
                                  : buffers.scores + (size_t)row * buffers.stride + first;
-    take_turn();
+    follow_previous_kernel();
     if (step != Step::SPLITS && threadIdx.x == 0)
         selected.counts[row] = min(count, top_k);
 

@@ -9,8 +9,8 @@ constexpr int SPLIT_SCORES = 32768, MOST_TOP_K = SPLIT_SCORES / 8;
 
 /* Room for some rows of up to `stride` scores, which is a multiple of 4. */
 struct ScoreBuffers {
-    uint32_t *scores;       /* as sort_key() */
-    uint32_t *split_scores; /* of those that each split selects */
+    uint32_t *scores;       /* Each is a sort_key(). */
+    uint32_t *split_scores; /* The scores that each split selects. */
     int32_t *split_positions;
     int stride;
 

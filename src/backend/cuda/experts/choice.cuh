@@ -21,7 +21,7 @@ struct Slot {
     int expert;
     float weight;
 
-    /* By a warp whose lane i has slot i. */
+    /* A warp calls this, and its lane i has slot i. */
     DEVICE void store(const routing &routes, int row) const {
         if (const int at = row * routes.n_slots + lane_index(); lane_index() < routes.n_slots)
             routes.experts[at] = expert, routes.weights[at] = weight;

@@ -9,18 +9,19 @@ namespace {
 
 constexpr int THREADS = 256;
 constexpr int SORTER_PAIRS = 8 * THREADS, MOST_SORTERS = 8;
-constexpr int SIZE_STEP = 8, N_SIZES = most_item_rows(Cores::WGMMA) / SIZE_STEP + 1; /* in rows */
+/* Sizes are in rows. */
+constexpr int SIZE_STEP = 8, N_SIZES = most_item_rows(Cores::WGMMA) / SIZE_STEP + 1;
 
 /* What precedes the products: the rows are rounded, and the pairs sorted by expert. */
 struct Preparation {
     HalfRows in;
     const float *x;
-    const int32_t *experts; /* of each pair */
+    const int32_t *experts; /* Each pair's expert. */
     Grouping groups;
     int n_pairs, n_experts, item_rows;
-    int n_sorters;      /* blocks */
-    bool lists_by_size; /* which evens out the multiprocessors' work if experts have one block each
-                         */
+    int n_sorters; /* The blocks that sort the pairs. */
+    /* That evens out the multiprocessors' work if experts have one block each. */
+    bool lists_by_size;
 };
 
 /* By a block: use(pair, its expert), for those from `start` to `end` that have one. */
@@ -61,7 +62,7 @@ DEVICE void sort_pairs(const Preparation &p) {
     if (threadIdx.x < N_SIZES)
         blocks_of_size[threadIdx.x] = 0;
     __syncthreads();
-    take_turn();
+    follow_previous_kernel();
     for_each_pair(p.experts, 0, p.n_pairs, [&](int pair, int expert) {
         atomicAdd((pair < start ? earlier : later) + expert, 1);
     });
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ 
     const int row = (int)blockIdx.x - p.n_sorters;
     if (row < 0)
         return sort_pairs(p);
-    take_turn();
+    follow_previous_kernel();
     p.in.round_row(row, p.x + (size_t)row * p.in.stride);
 }
 
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ 
 __global__ void add_weighted(float *x, const float *routed, const float *shared, routing routes,
                              int width) {
     const size_t row = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
-    take_turn();
+    follow_previous_kernel();
     if ((int)column >= width)
         return;
     float4 &result = *(float4 *)(x + row * width + column);
@@ -132,7 +133,7 @@ __global__ void add_weighted(float *x, const float *routed, const float *shared,
 
 /* The third step of the unfused variant. */
 __global__ void activate(float *gate, const float *up, int width, float limit) {
-    take_turn();
+    follow_previous_kernel();
     const size_t row = (size_t)blockIdx.x * width;
     for (int i = threadIdx.x * 4; i < width; i += blockDim.x * 4)
         *(float4 *)(gate + row + i) = swiglu(load_4(gate + row + i), load_4(up + row + i), limit);
@@ -148,7 +149,7 @@ int largest_tile_bytes(const ffn &f) {
 struct Bank {
     const ffn &weights;
     int n_pairs;
-    float *gate, *up; /* only if unfused */
+    float *gate, *up; /* Only the unfused variant has these. */
     float *outputs;
     HalfRows hidden;
     HalfPieces pieces;

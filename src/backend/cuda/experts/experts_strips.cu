@@ -64,12 +64,12 @@ struct Group {
     int size, expert;
     int experts[GROUP_ROWS * MAX_EXPERTS_USED]; /* These are of all pairs. */
 
-    /* By one thread. */
+    /* One thread calls this. */
     DEVICE void take_pair(int pair, int its_expert) {
         pairs[0] = pair, expert = its_expert, size = its_expert != NO_EXPERT;
     }
 
-    /* By a block. It ends with a barrier. */
+    /* The whole block calls this, and it ends with a barrier. */
     DEVICE void take_shared_rows(const Experts &e) {
         const int most = e.layout.group_rows, first = (blockIdx.y - e.n_pairs) * most;
         if (const int i = threadIdx.x; i < most)
@@ -180,7 +180,7 @@ STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
         expert = group.expert, n_rows = group.size;
     }
     if (n_rows == 0)
-        return take_turn();
+        return follow_previous_kernel();
     block.fetch_weights(expert);
 
     const auto pair_of = [&](int row) {
@@ -192,13 +192,13 @@ STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
     auto inputs = block.inputs(
         n_rows, {}, [&](int row) { return bank.hidden + pair_of(row) * bank.down.n_in; });
     const auto result = block.first_result(n_rows, place);
-    take_turn();
+    follow_previous_kernel();
 
     inputs.stage();
     block.multiply(n_rows, {}, result, place, [](float *to, const float *value) { *to = *value; });
 }
 
-/* By a warp, whose lane i gets slot i. The router has ended. */
+/* A warp calls this after the router has ended, and its lane i gets slot i. */
 DEVICE Slot slot_of(const Experts &e, int row) {
     if (const float *scores = e.router.scores + row * e.route.n_experts + lane_index();
         e.router.keys)

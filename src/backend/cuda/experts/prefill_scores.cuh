@@ -10,7 +10,7 @@
 namespace prefill_scores {
 
 constexpr int WARPS = 4, SIDE = WARPS * 16, N_SLICES = 8;
-constexpr int STEPS = 4, CHUNK = STEPS * 16; /* columns that share a scale */
+constexpr int STEPS = 4, CHUNK = STEPS * 16; /* A chunk's columns share a scale. */
 
 /* A slice's logits for a row, and then the sum of its squares. */
 DEVICE float *slice_sums(float *all, const route_op &r, int row, int slice) {
@@ -54,7 +54,8 @@ static __global__ void __launch_bounds__(WARPS * 32, 3)
     score_slices(const __grid_constant__ route_op r, int n_rows, float *all_sums) {
     __shared__ uint4 expert_parts[SIDE / 8][STEPS][32];
     __shared__ float2 expert_scales[SIDE / 2];
-    const int lane = lane_index(), own = warp_index() * 16 + lane / 4; /* and own + 8 */
+    /* A lane also has own + 8. */
+    const int lane = lane_index(), own = warp_index() * 16 + lane / 4;
     const int first_row = blockIdx.y * SIDE, first_expert = blockIdx.x * SIDE;
     const int slice_width = ROUND_UP(CEIL_DIV(r.width, N_SLICES), CHUNK);
     const int start = blockIdx.z * slice_width, end = min(start + slice_width, r.width);
@@ -75,7 +76,7 @@ static __global__ void __launch_bounds__(WARPS * 32, 3)
                          end);
     };
     load_weights(start);
-    take_turn();
+    follow_previous_kernel();
     load_rows(start);
 
     float sums[SIDE / 8][4] = {}, squares[2] = {};

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(SCORE_THREADS, ROWS == 1 ? 3 : 1)
     /* The first block's last threads, which have no scores to finish, clear the choices. */
     const int n_pairs = out.keys && blockIdx.x + blockIdx.y == 0 ? n_rows * r.routes.n_slots : 0;
     const int pair = precomputed(n_pairs - SCORE_THREADS + (int)threadIdx.x);
-    team.run(sums, take_turn, ReadFromL2(), [&](int at, float score, uint32_t key) {
+    team.run(sums, follow_previous_kernel, ReadFromL2(), [&](int at, float score, uint32_t key) {
         out.scores[at] = score;
         if (out.keys)
             out.keys[at] = key;

@@ -5,7 +5,7 @@
 #include "backend/cuda/experts/choice.cuh"
 #include "backend/cuda/products/precomputed.cuh"
 
-constexpr int MOST_CHOSEN_LATER = 384; /* experts */
+constexpr int MOST_CHOSEN_LATER = 384; /* This is a number of experts. */
 
 /* It lies in the RouterScores of the scratch memory. */
 struct RouterResults {

@@ -9,7 +9,7 @@ namespace {
 constexpr int WARP_ROWS = 8, MOST_WARPS = MOST_DIMS / WARP_ROWS;
 
 struct Shared {
-    float4 vectors[N_PARTS][MOST_DIMS / 4]; /* with zeros past their ends, but for the decays */
+    float4 vectors[N_PARTS][MOST_DIMS / 4]; /* All but the decays have zeros past their ends. */
     float4 times_key[MOST_WARPS][MOST_DIMS / 4], times_query[MOST_WARPS][MOST_DIMS / 4];
     float4 update[MOST_DIMS / 4];
 };
@@ -74,7 +74,7 @@ struct Memory {
 
 /* A warp makes one of each position's vectors, with four channels to a lane. */
 struct Part {
-    float4 taps[4] = {}; /* for the decays, the first is their bias */
+    float4 taps[4] = {}; /* For the decays, the first is their bias. */
     float4 inputs[CONV_TAPS] = {};
     float rate;
 
@@ -135,7 +135,7 @@ DEVICE void finish_step(Shared &shared, const Segment &s, int position, float be
         ((float4 *)(s.o.out + s.index(position) * s.n))[lane] = out;
 }
 
-/* By a warp. */
+/* A warp calls this. */
 DEVICE void log_vector(const Segment &s, int position, int log_part, const float4 *vector) {
     if (lane_index() * 4 < s.n)
         ((float4 *)(s.logged(position) + log_part * s.n))[lane_index()] = vector[lane_index()];
@@ -147,7 +147,7 @@ DEVICE void make_vectors(Shared &shared, const Segment &s, int settled) {
     const int lane = lane_index(), warp = warp_index();
     Part part(s);
     const float4 norm_weights = lane * 4 < s.n ? load_4(s.o.norm.weight + lane * 4) : float4{};
-    take_turn();
+    follow_previous_kernel();
 #pragma unroll 1
     for (int p = s.first; p < s.end; p++) {
         const float beta = s.o.betas[s.index(p)];
@@ -187,7 +187,7 @@ DEVICE void hold_memory(Shared &shared, const Segment &s, int settled) {
         if (p == s.end)
             return;
         if (p == s.first)
-            take_turn();
+            follow_previous_kernel();
         block_barrier();
         memory.decay(RowValues(shared.vectors[DECAYS]));
         const RowValues key(shared.vectors[LINEAR_KEYS]);

@@ -10,7 +10,7 @@ constexpr int DECAYS = N_LINEAR_INPUTS, N_PARTS = DECAYS + 1;
 struct Segment {
     const linear_op &o;
     const head_state &at;
-    int head, n, first_row, first, end; /* the last two are positions */
+    int head, n, first_row, first, end; /* The last two are positions. */
     float *state;
 
     DEVICE Segment(const linear_op &linear, const head_state &layout, int its_head, int row,
@@ -28,7 +28,7 @@ struct Segment {
     DEVICE float *logged(int position) const {
         return state + at.log + position % o.state.undo_rows * N_LOG_PARTS * n;
     }
-    /* As steps_to_replay(). */
+    /* This must agree with steps_to_replay(). */
     DEVICE int n_replayed() const {
         const float mark = state[at.mark];
         const int period = o.state.undo_rows + 1,
@@ -71,7 +71,7 @@ DEVICE float4 decays_of(const linear_op &o, float rate, float4 z) {
     return {decay(z.x), decay(z.y), decay(z.z), decay(z.w)};
 }
 
-/* By a warp, with four channels to a lane. */
+/* A warp calls this, and each lane gets four channels. */
 DEVICE float4 load_gates(const Segment &s, int position) {
     const int channel = lane_index() * 4;
     return channel < s.n ? load_4(s.o.gates + s.index(position) * s.n + channel) : float4{};

@@ -19,14 +19,15 @@
 
 namespace {
 
-constexpr int RUN = 8, TILE = 2 * RUN; /* positions that a warp, and a block, prepares at once */
+/* A warp prepares a run of positions at once, and a block a tile. */
+constexpr int RUN = 8, TILE = 2 * RUN;
 constexpr int WARPS = MOST_DIMS / 16, STEPS = MOST_DIMS / 16;
 constexpr int STRETCH_CHUNKS = 32;
 constexpr float STEEPEST_DECAY = -6;
 static_assert(TILE == 16 && WARPS == TILE / RUN * N_PARTS);
 
 struct Tile {
-    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* queries and keys have zeros past their end */
+    float4 vectors[TILE][N_PARTS][MOST_DIMS / 4]; /* Queries and keys have zeros past their end. */
     float betas[TILE];
 };
 
@@ -68,7 +69,7 @@ DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int
     }
 }
 
-/* By a warp: the output of one position. */
+/* A warp writes the output of one position. */
 DEVICE void write_output(const Segment &s, int position, const float *result, float4 z) {
     const int channel = lane_index() * 4;
     const bool exists = channel < s.n;
@@ -153,7 +154,7 @@ struct SplitRows {
 struct alignas(16) Chunk {
     SplitRows<MOST_DIMS> keys_plus, queries_plus, keys_minus;
     float values[TILE][MOST_DIMS + 4];
-    float decays[2][MOST_DIMS];         /* up to the middle, and from there on */
+    float decays[2][MOST_DIMS];         /* One runs up to the middle, and one from there on. */
     SplitRows<TILE> solution, overlaps; /* (1 + beta A)^-1 beta, and P */
 };
 constexpr int CHUNK_PIECES = sizeof(Chunk) / sizeof(uint4);
@@ -201,7 +202,7 @@ DEVICE void overlap(float (&c)[8], const SplitRows<MOST_DIMS> &rows, const Chunk
         multiply(c, rows.left(step), chunk.keys_minus.right(step));
 }
 
-/* By a warp. Lane j finds column j by forward substitution. */
+/* A warp calls this. Lane j finds column j by forward substitution. */
 DEVICE void solve(Preparation &p, const Segment &s, int first) {
     const int lane = lane_index();
     float c[8] = {}, column[TILE];
@@ -226,7 +227,7 @@ DEVICE void solve(Preparation &p, const Segment &s, int first) {
                              p.solution[i][lane % 8 * 2 + 1]);
 }
 
-/* By a warp. */
+/* A warp calls this. */
 DEVICE void find_overlaps(Chunk &chunk) {
     float c[8] = {};
     overlap(c, chunk.queries_plus, chunk);
@@ -287,7 +288,7 @@ struct Columns {
         return warp_index() * 16 + lane_index() / 4 + i / 2 % 2 * 8;
     }
 
-    /* use(value, its row, its column) */
+    /* Calls use(value, its row, its column). */
     template <class Use>
     DEVICE void for_each(int n, Use use) {
 #pragma unroll
@@ -367,7 +368,7 @@ __global__ void __launch_bounds__(WARPS * 32, 1)
             copy_async((uint4 *)&walk.chunks[index % 2] + i, from + i, true);
         copies_commit();
     };
-    take_turn();
+    follow_previous_kernel();
     request(0), request(1);
     Columns columns;
     if (first_position > 0 || s.first > 0)
@@ -395,7 +396,7 @@ __global__ void __launch_bounds__(WARPS * 32, 1)
 }
 
 struct Buffers {
-    Chunk *stretches[2]; /* in turns */
+    Chunk *stretches[2]; /* They are used alternately. */
 
     Buffers(Scratch &scratch, const op &o) {
         const int n_chunks = o.n_rows / TILE + 2;
@@ -428,10 +429,10 @@ void run_linear_chunked(backend *base, const op *o) {
     Scratch scratch(device);
     const Buffers b(scratch, *o);
     const int end = what.places.max_length;
-    for (int first = (end - o->n_rows) / TILE * TILE, turn = 0; first < end;
-         first += STRETCH_CHUNKS * TILE, turn++) {
+    for (int first = (end - o->n_rows) / TILE * TILE, iteration = 0; first < end;
+         first += STRETCH_CHUNKS * TILE, iteration++) {
         const int n_chunks = MIN(CEIL_DIV(end - first, TILE), STRETCH_CHUNKS);
-        Chunk *chunks = b.stretches[turn % 2];
+        Chunk *chunks = b.stretches[iteration % 2];
         device.launch(prepare_chunks, dim3(what.n_heads, n_chunks), WARPS * 32, sizeof(Preparation),
                       what, at, o->n_rows, first, chunks);
         device.launch(walk_chunks, what.n_heads, WARPS * 32, sizeof(Walk), what, at, o->n_rows,

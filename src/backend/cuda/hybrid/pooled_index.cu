@@ -15,7 +15,7 @@ DEVICE float *ring_row(const index_op &o, int ring_rows, int row, int position) 
 
 /* A warp for each row. */
 __global__ void store_keys(const __grid_constant__ index_op o, int ring_rows) {
-    take_turn();
+    follow_previous_kernel();
     const int row = blockIdx.x, position = o.places.positions[row], width = o.cache.width;
     if (position % POOL_SIZE != POOL_SIZE - 1)
         return;
@@ -60,7 +60,7 @@ __global__ void store_keys(const __grid_constant__ index_op o, int ring_rows) {
  * queries. Grid: rows. */
 __global__ void keep_inputs(const __grid_constant__ index_op o, int ring_rows, Half *queries,
                             int32_t *last_pools) {
-    take_turn();
+    follow_previous_kernel();
     const size_t row = blockIdx.x, later = row + ring_rows, width = o.cache.width;
     const int position = o.places.positions[row];
     float *kept = ring_row(o, ring_rows, row, position);
@@ -77,7 +77,7 @@ __global__ void keep_inputs(const __grid_constant__ index_op o, int ring_rows, H
 
 /* Grid: rows. */
 __global__ void list_positions(const __grid_constant__ index_op o, const int32_t *pools) {
-    take_turn();
+    follow_previous_kernel();
     const size_t row = blockIdx.x;
     const int length = o.places.positions[row] + 1, n_tail = length % POOL_SIZE;
     const int n_pooled = min(length / POOL_SIZE, most_pools(o)) * POOL_SIZE;

@@ -5,7 +5,7 @@
 namespace {
 
 constexpr int WARPS = 8, SLICE = 4 * 32, OWN_PRODUCTS = N_MIXING / WARPS;
-constexpr int SQUARES = N_MIXING; /* the place, among a slice's 32 sums, of its sum of squares */
+constexpr int SQUARES = N_MIXING; /* The place of the sum of squares among a slice's 32 sums. */
 constexpr int MOST_BLOCK_ROWS = 8 * WARPS;
 
 HOST_DEVICE int slice_count(const streams_op &o) {
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(WARPS * 32)
             weights[i / N_STREAMS][i % N_STREAMS] =
                 load_4(o.weights + (size_t)(warp_index() * OWN_PRODUCTS * N_STREAMS + i) * o.width +
                        column);
-    take_turn();
+    follow_previous_kernel();
 
     for (int first = blockIdx.y * block_rows; first < end; first += WARPS) {
         const int row = first + warp_index();

@@ -90,7 +90,7 @@ struct Counter {
     uint32_t *word;
     uint32_t n_jobs;
 
-    /* By one warp, before a barrier. */
+    /* One warp calls this, before a barrier. */
     DEVICE void await() const {
         for (Watchdog watchdog; load_before_reads(word) - NOT_POSTED != n_jobs;)
             watchdog.tick();

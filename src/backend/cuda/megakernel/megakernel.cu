@@ -71,7 +71,7 @@ DEVICE void score_experts(const RouteStep &s, Job job) {
              });
 }
 
-/* By a warp. */
+/* A warp calls this. */
 DEVICE void choose_slots(const RouteStep &s, int row) {
     constexpr int PER_LANE = MOST_MEGA_EXPERTS / 32;
     const route_op &r = s.route;
@@ -163,7 +163,7 @@ DEVICE void merge_and_clear(const AttentionStep &s, Job job) {
     }
 }
 
-/* By a warp. */
+/* A warp calls this. */
 DEVICE void prefetch_for(const Step &step, Job job) {
     if (step.kind == Step::PRODUCT)
         return prefetch_weights(step.product, job);

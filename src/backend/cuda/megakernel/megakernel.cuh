@@ -15,8 +15,8 @@ struct Step;
 struct Job;
 
 struct Megakernel {
-    size_t first_op, n_ops; /* of the program */
-    uint8_t *tables;        /* on the card: the steps, and each block's jobs */
+    size_t first_op, n_ops; /* Its part of the program. */
+    uint8_t *tables;        /* The steps and each block's jobs, on the card. */
     const Step *steps;
     const Job *jobs; /* [n_blocks, list_length] */
     int n_blocks, list_length, shared_bytes;

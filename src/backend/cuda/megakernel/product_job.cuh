@@ -24,7 +24,7 @@ struct Queues {
     }
 };
 
-/* By a warp. */
+/* A warp calls this. */
 DEVICE void prefetch_weights(const ProductStep &s, Job job) {
     if (s.norm.weight && job.part == 0 && job.group == 0)
         warp_prefetch((const uint8_t *)s.norm.weight, s.weights->n_in * sizeof(float),
@@ -74,7 +74,7 @@ class ProductJob {
     Queues &queues;
     const int warp, lane = lane_index();
     uint8_t *const shared = held_shared_memory();
-    const int pair_bit = s.n_matrices - 1; /* with two matrices, the warps alternate */
+    const int pair_bit = s.n_matrices - 1; /* With two matrices, the warps alternate. */
     const Weights &own = s.weights[warp & pair_bit];
     const int n_rows = s.n_rows.value, n_columns = s.n_columns.value;
 

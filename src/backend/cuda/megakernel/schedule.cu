@@ -9,7 +9,7 @@ namespace {
 
 constexpr int FEWEST_JOB_TILES = MEGA_WARPS;
 constexpr int MOST_SUM_BYTES = 32 << 10;
-constexpr int ALIGNMENT = 128; /* of the queues */
+constexpr int ALIGNMENT = 128; /* The queues need it. */
 
 int tiles_per_strip(const ProductStep &s) {
     return s.n_columns.value * s.n_matrices;
@@ -33,7 +33,7 @@ Schedule::Schedule(const Device &card)
 bool Schedule::place_in_shared(ProductStep &s) const {
     const int n_rows = s.n_rows.value, n_columns = s.n_columns.value;
     s.job_tiles = s.strips_per_job * n_columns, s.plane_tiles = s.weights->n_strips * n_columns;
-    s.row_bytes = n_columns * TILE_COLUMNS * sizeof(Half) + 16; /* rows start in different banks */
+    s.row_bytes = n_columns * TILE_COLUMNS * sizeof(Half) + 16; /* Rows start in different banks. */
     s.scales_at = n_rows * s.row_bytes;
     s.sums_at = s.scales_at + n_rows * n_columns * sizeof(TileScale);
     s.queues_at = ROUND_UP(

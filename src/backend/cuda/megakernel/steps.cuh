@@ -8,8 +8,8 @@
 
 constexpr int MEGA_WARPS = 16, MEGA_THREADS = MEGA_WARPS * 32;
 constexpr int MOST_MEGA_ROWS = 4, MOST_MEGA_EXPERTS = 256;
-constexpr int MOST_QUEUED_TILES = 4;       /* for each warp */
-constexpr int MEGA_STATIC_BYTES = 5 << 10; /* of shared memory */
+constexpr int MOST_QUEUED_TILES = 4;       /* Each warp has its own queue. */
+constexpr int MEGA_STATIC_BYTES = 5 << 10; /* This is shared memory. */
 constexpr int SCORE_JOB_EXPERTS = 4;
 
 /* The cards that run the megakernel have no bulk copies. */
@@ -45,13 +45,13 @@ struct ProductStep {
     enum Plane { OF_GROUP, TO_CHOOSE, CHOSEN };
 
     Plane plane;
-    int n_matrices;             /* 2: gate and up */
-    int job_tiles, plane_tiles; /* of each matrix */
+    int n_matrices;             /* It is 2 for gate and up. */
+    int job_tiles, plane_tiles; /* These count one matrix. */
     Weights weights[2];
     int depth, slot_bytes;
-    int row_bytes, scales_at, sums_at, queues_at; /* in shared memory */
-    Divisor n_rows, n_columns, groups_per_input;  /* a group's rows, and a strip's tiles */
-    const float *in, *residual;                   /* the residual may be NULL */
+    int row_bytes, scales_at, sums_at, queues_at; /* The offsets are in shared memory. */
+    Divisor n_rows, n_columns, groups_per_input;  /* A group's rows, and a strip's tiles. */
+    const float *in, *residual;                   /* The residual may be NULL. */
     float *out;
     int in_stride, in_group_stride, out_stride, out_group_stride;
     rms_norm norm;
@@ -60,7 +60,7 @@ struct ProductStep {
     float query_scale; /* Unless it is 0, `out` takes attention's queries, as F16. */
 
     const PostedSlot *slots;
-    const uint32_t *keys; /* to choose among: [rows, n_experts] */
+    const uint32_t *keys; /* [rows, n_experts], by which it chooses */
     int n_experts, down_job_bytes;
     const uint8_t *down; /* Each job prefetches down_job_bytes of this matrix. */
     size_t down_plane_bytes;
@@ -70,7 +70,7 @@ struct ProductStep {
 struct RouteStep {
     route_op route; /* Its routes are stored unless they are NULL. */
     float *scores;
-    uint32_t *keys; /* by which the experts are ranked */
+    uint32_t *keys; /* The experts are ranked by these. */
     PostedSlot *slots;
 };
 

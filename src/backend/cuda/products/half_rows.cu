@@ -8,7 +8,7 @@ constexpr int WARPS = 8;
 __global__ void __launch_bounds__(WARPS * 32) round_tiles(const __grid_constant__ Rounding r) {
     const int index = blockIdx.x * WARPS + warp_index();
     const int n_tiles = CEIL_DIV(r.out.stride, TILE_COLUMNS), row = index / n_tiles;
-    take_turn();
+    follow_previous_kernel();
     if (row < r.n_rows)
         r.out.round_tile(row, index % n_tiles, [&](int column) {
             return __ldcg((const float4 *)(r.in + (size_t)row * r.in_stride + column));
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(WARPS * 32) round_tiles(const __grid_constant_
 
 __global__ void __launch_bounds__(WARPS * 32)
     round_normed_rows(const __grid_constant__ Rounding r) {
-    take_turn();
+    follow_previous_kernel();
     r.out.round_row(blockIdx.x, r.in + (size_t)blockIdx.x * r.in_stride);
 }
 

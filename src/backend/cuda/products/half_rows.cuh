@@ -16,7 +16,8 @@ struct InputScale {
     float to_half, back;
 
     DEVICE explicit InputScale(uint32_t magnitude) {
-        const uint32_t top = max(magnitude >> 23, 24U) / 12 * 12 + 11; /* a biased exponent */
+        /* This is a biased exponent. */
+        const uint32_t top = max(magnitude >> 23, 24U) / 12 * 12 + 11;
         to_half = __uint_as_float((268 - top) << 23);
         back = __uint_as_float((top - 14) << 23);
     }
@@ -36,8 +37,8 @@ DEVICE Halves scale_halves(Halves pair, float factor) {
 }
 
 struct alignas(8) TileScale {
-    float back;    /* undoes the scaling */
-    float squares; /* the sum of the inputs' squares, if they have a norm */
+    float back;    /* It undoes the scaling. */
+    float squares; /* The sum of the inputs' squares, if they have a norm. */
 };
 
 /* A tile of one row, of which each lane of a warp holds eight values. */
@@ -146,7 +147,7 @@ struct HalfPieces {
         scales = scratch.take<float>(n_rows * pieces_per_row);
     }
 
-    /* By a warp, in which each eight lanes have one piece. */
+    /* A warp calls this, and each eight of its lanes have one piece. */
     DEVICE void round_piece(bool exists, size_t row, int column, float4 v) const {
         const InputScale scale(warp_reduce<8>(exists ? magnitude_bits(v) : 0, Larger()));
         if (exists)

@@ -14,7 +14,7 @@ DEVICE float precomputed(float value) {
     return value;
 }
 
-/* For an address in the card's memory. */
+/* This form takes an address in the card's memory. */
 template <class T>
 DEVICE T *precomputed(T *address) {
     size_t global = __cvta_generic_to_global(address);

@@ -17,7 +17,7 @@ class Prefetch {
     /* It covers the operations after the one that is being launched, up to the next attention. */
     Prefetch(const Device &, int n_blocks);
 
-    /* By a warp of each block. */
+    /* One warp of each block calls this. */
     DEVICE void start(int block) const {
 #pragma unroll 1
         for (int i = 0; i < n_ranges; i++) {

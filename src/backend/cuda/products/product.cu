@@ -141,7 +141,7 @@ DEVICE void add_by_wgmma(float *sums, const Tile &tile, Consumer &in, int n_rows
                          Meanwhile meanwhile) {
     constexpr bool TAKES_TURNS = ROWS >= 64, SEEKS_COMMON = ROWS >= 64 && HAS_ROW_FACTORS<Tile>;
     const RowStage stage = in.await_rows();
-    wgmma_publish(); /* the loaders' copies, which this thread has now seen */
+    wgmma_publish(); /* This thread has now seen the loaders' copies. */
     float c[ROWS / 2];
     uint4 a[TILE_STEPS];
 #pragma unroll
@@ -172,7 +172,7 @@ DEVICE void add_by_wgmma(float *sums, const Tile &tile, Consumer &in, int n_rows
     in.release_rows();
 }
 
-/* For a kind of tile that load() brings into registers whole. */
+/* This needs a kind of tile that load() brings into registers whole. */
 template <class Tile>
 DEVICE void multiply_held_by_wgmma(float *sums, Tile tile, Consumer &in, int n_tiles, int n_rows) {
     const auto load = [&] {

@@ -86,7 +86,7 @@ void ProductLayout::grow_rings(const Device &device) {
     };
     fits(device, 2, 1);
     if (rows > 64)
-        grows(3, 1); /* which gains more than a second stage of weights */
+        grows(3, 1); /* This gains more than a second stage of weights. */
     for (int n = 2; n <= MOST_WEIGHT_STAGES; n++) {
         if (n > row_stages && n <= MOST_ROW_STAGES)
             grows(n, weight_stages);
@@ -109,7 +109,8 @@ ProductLayout::ProductLayout(const Device &device, Product &p, Cores which) : Pr
     n_blocks = MIN(n_items, device.n_multiprocessors * blocks_per_multiprocessor(device));
     grow_rings(device);
 
-    const ProductPart &last = p.parts[p.n_parts - 1]; /* the routed experts, if there are any */
+    /* It is the routed experts, if there are any. */
+    const ProductPart &last = p.parts[p.n_parts - 1];
     const bool is_read_once =
         last.groups.blocks ? rows < most_item_rows(which) : last.n_rows <= rows;
     copies = {device.overlaps, is_read_once ? READ_ONCE : READ_AGAIN};

@@ -4,9 +4,10 @@
 
 #include "backend/cuda/products/product_parts.cuh"
 
-constexpr int GROUP_WARPS = 4, MOST_GROUPS = 2; /* warpgroups that multiply, a strip to each warp */
+/* In a warpgroup that multiplies, each warp has a strip. */
+constexpr int GROUP_WARPS = 4, MOST_GROUPS = 2;
 constexpr int MOST_WEIGHT_STAGES = 8, MOST_ROW_STAGES = 6;
-constexpr int FEW_ITEM_ROWS = 32; /* up to here, a block leaves registers for a small kernel */
+constexpr int FEW_ITEM_ROWS = 32; /* Up to here, a block leaves registers for a small kernel. */
 constexpr int TILE_ROW_BYTES = TILE_COLUMNS * sizeof(Half);
 
 /* The numbers of rows that an item can have room for, and that wgmma multiplies. */
@@ -30,7 +31,7 @@ struct Ring {
 
 /* What a warpgroup needs to know of an item. It comes with the item's first weights. */
 struct alignas(16) ItemHeader {
-    int part, plane, first_strip, n_rows; /* no rows: there are no more items */
+    int part, plane, first_strip, n_rows; /* One without rows ends the items. */
 };
 
 struct ProductBarriers {
@@ -43,15 +44,15 @@ struct ProductBarriers {
 /* An item is `rows` rows or fewer by a strip for each multiplying warp. In shared memory come the
  * stages of rows, then those of weights, and then the rest. */
 struct ProductLayout {
-    Cores cores; /* MMA for few rows, whichever were asked for */
+    Cores cores; /* It is MMA for few rows, whichever were asked for. */
     int rows, n_groups;
     int row_stages, weight_stages, slot_bytes;
     int weights_at, scales_at, barriers_at, shared_bytes;
     int n_blocks;
     CopyMode copies;
-    bool lets_next_start; /* otherwise its blocks would pile up on a few idle multiprocessors */
+    bool lets_next_start; /* Otherwise its blocks would pile up on a few idle multiprocessors. */
 
-    /* Also numbers the product's items. */
+    /* This also numbers the product's items. */
     ProductLayout(const Device &, Product &, Cores);
 
   private:

@@ -18,7 +18,7 @@ struct Output {
     void *values;
     int stride;
     Write how = Write::FLOATS;
-    int plane_offset = 0; /* columns from one head's outputs to the next one's */
+    int plane_offset = 0; /* The columns from one head's outputs to the next one's. */
     float factor = 1;
 };
 
@@ -32,22 +32,23 @@ struct Grouping {
     ExpertRows *blocks; /* [n_blocks]; those past the last have no rows */
     int32_t *order;
     int n_blocks, pairs_per_row;
-    bool is_settled; /* it was written before the kernel that precedes the product */
+    bool is_settled; /* It was written before the kernel that precedes the product. */
 };
 
 /* One matrix, or a gate and an up matrix, with its inputs and its outputs. */
 struct ProductPart {
     Weights weights[2];
-    bool gated = false; /* silu(first product) * second product goes to `hidden`, and not `out` */
-    float limit = 0;    /* of those two, as in ffn */
+    /* Then silu(first product) * second product goes to `hidden`, and not `out`. */
+    bool gated = false;
+    float limit = 0; /* It clamps those two products, as in ffn. */
     HalfRows in;
     Output out;
     HalfPieces hidden;
     int n_rows;
-    int n_planes = 1;       /* heads, each of which meets all rows */
-    int inputs_per_row = 1; /* n_planes, if each head has an input row of its own */
-    Grouping groups = {};   /* with blocks, planes are experts; only in a product's last part */
-    int n_columns = 0, n_items = 0; /* filled in by the launch */
+    int n_planes = 1;       /* Each plane is a head, and meets all rows. */
+    int inputs_per_row = 1; /* It is n_planes if each head has an input row of its own. */
+    Grouping groups = {}; /* With blocks, planes are experts. Only a product's last part has any. */
+    int n_columns = 0, n_items = 0; /* The launch fills these in. */
 
     ProductPart() = default;
     ProductPart(const matrix &m, const HalfRows &input, const Output &output, int row_count)
@@ -66,7 +67,7 @@ struct ProductPart {
 struct Product {
     ProductPart parts[MAX_PROJECTIONS];
     int n_parts = 0;
-    int item_rows = 0; /* the most rows in a block of a grouping; without one, 0 */
+    int item_rows = 0; /* The most rows in a block of a grouping, or 0 without one. */
 
     Product &with(const ProductPart &part) {
         parts[n_parts++] = part;
@@ -74,4 +75,4 @@ struct Product {
     }
 };
 
-constexpr int ROW_STEP = 16; /* rows are multiplied in multiples of this */
+constexpr int ROW_STEP = 16; /* Rows are multiplied in multiples of this. */

@@ -9,7 +9,8 @@
 #include "backend/cuda/products/product_layout.cuh"
 
 constexpr int BLOCK_WARPS = (1 + MOST_GROUPS) * GROUP_WARPS;
-constexpr int PREFETCH_TILES = 3; /* ahead of a ring too short to hide the memory's latency */
+/* These run ahead of a ring that is too short to hide the memory's latency. */
+constexpr int PREFETCH_TILES = 3;
 
 struct Launch {
     Product product;
@@ -18,7 +19,8 @@ struct Launch {
 
 /* Rows of one plane by a strip for each multiplying warp. All lanes of a warp have the same. */
 struct Item {
-    int part = 0, column, plane = 0, first_row = 0, n_rows = 0; /* no rows: past the last item */
+    /* Past the last item, there are no rows. */
+    int part = 0, column, plane = 0, first_row = 0, n_rows = 0;
 
     DEVICE Item(const Launch &l, int index) {
         const Product &p = l.product;
@@ -101,7 +103,7 @@ struct Shared {
 struct RowStage {
     static constexpr int EIGHT_ROWS = 8 * TILE_ROW_BYTES, SLAB = 1024;
     uint8_t *values;
-    float *scales; /* what undoes the scaling of each row's tile, at scale_place(row) */
+    float *scales; /* They undo the scaling of each row's tile, and lie at scale_place(row). */
 
     DEVICE RowStage(const Shared &shared, int index)
         : values(shared.base + index * shared.layout.rows * TILE_ROW_BYTES),
@@ -116,7 +118,7 @@ struct RowStage {
     DEVICE static int scale_place(int row) {
         return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
     }
-    /* Of one of the first eight rows. */
+    /* The row must be one of the first eight. */
     DEVICE uint8_t *piece(int row, int slab, int at) const {
         return values + slab * SLAB + row * 128 + (at ^ row) * 16;
     }
@@ -153,7 +155,7 @@ DEVICE void prepare_barriers(ProductBarriers &barriers, const ProductLayout &lay
  * A lone warp takes several cycles for each instruction, so these loops work out all that they can
  * once for an item, and never wait for a load of their own. */
 
-/* By one warp for each group. */
+/* One warp calls this for each group. */
 DEVICE void load_weights(const Launch &l, const Shared &shared, int group) {
     const ProductLayout &layout = l.layout;
     auto &ring = shared.barriers().weights[group];
@@ -199,7 +201,7 @@ DEVICE void copy_or_one(float *to, const float *from, int index) {
 
 /* The warps that multiply need not call this, since they write nothing until rows have come. */
 DEVICE void await_inputs(const ProductLayout &layout) {
-    layout.lets_next_start ? take_turn() : await_earlier_kernels();
+    layout.lets_next_start ? follow_previous_kernel() : await_earlier_kernels();
 }
 
 /* By two warps. Eight lanes copy one of every eight rows, and each lane sees to the scale of one
@@ -233,7 +235,7 @@ DEVICE void load_rows(const Launch &l, const Shared &shared, int warp) {
             inputs[i] = part.groups.blocks        ? outputs[i] / part.groups.pairs_per_row
                         : part.inputs_per_row > 1 ? outputs[i] * part.inputs_per_row + item.plane
                                                   : outputs[i];
-        uint32_t sources[EIGHTS]; /* in pieces of 16 bytes */
+        uint32_t sources[EIGHTS]; /* They count pieces of 16 bytes. */
 #pragma unroll
         for (int eight = 0; eight < EIGHTS; eight++)
             sources[eight] =
@@ -292,7 +294,7 @@ class Consumer {
     DEVICE Consumer(const Shared &memory, int own_group, int own_warp)
         : shared(memory), warp(own_warp), turn(own_group ^ 1), group(own_group) {}
 
-    /* Also waits for the item's first weights. */
+    /* This also waits for the item's first weights. */
     DEVICE ItemHeader await_item() const {
         await_weights();
         ItemHeader item = shared.barriers().headers[group][weights.stage];

@@ -4,7 +4,8 @@
 
 namespace {
 
-constexpr size_t MOST_REPEATED_WEIGHTS = 256 << 10; /* for each multiprocessor; from an H100 */
+/* This is for each multiprocessor, and was measured on an H100. */
+constexpr size_t MOST_REPEATED_WEIGHTS = 256 << 10;
 
 struct Buffers {
     HalfRows in;

@@ -38,7 +38,7 @@ project(const __grid_constant__ Projection p) {
                                [&](int row) { return p.in + (first_row + row) * weights.n_in; });
     block.fetch_weights(0);
     const auto result = block.first_result(n_rows, place);
-    take_turn();
+    follow_previous_kernel();
 
     inputs.stage();
     block.multiply(n_rows, p.norm, result, place, [&](float *to, const float *value) {

@@ -3,12 +3,13 @@
 
 namespace {
 
-constexpr int RESERVED_SHARED = 3 << 10; /* For a block's static variables, and the driver's. */
-constexpr int HALF_WARPS = 16;           /* With queues, they take half of the registers. */
+/* A block's static variables and the driver's take this. */
+constexpr int RESERVED_SHARED = 3 << 10;
+constexpr int HALF_WARPS = 16; /* With queues, they take half of the registers. */
 constexpr int MOST_HOLDING_WARPS = 20;
-constexpr int FEW_TILES = 64, MANY_TILES = 256; /* In a block. */
+constexpr int FEW_TILES = 64, MANY_TILES = 256; /* These are the tiles of a block. */
 constexpr int MOST_DEPTH = 4, MOST_GATE_UP_DEPTH = 3;
-constexpr int ALIGNMENT = 128; /* Of the queues. */
+constexpr int ALIGNMENT = 128; /* The queues need it. */
 
 int whole_room(const Device &device) {
     return device.shared_limit - RESERVED_SHARED;
@@ -38,7 +39,8 @@ void StripLayout::place_rows(const StripWork &work, int rows) {
     group_rows = rows;
     for (row_bits = 0; 1 << row_bits < rows;)
         row_bits++;
-    row_bytes = work.n_tiles * TILE_COLUMNS * sizeof(Half) + 16; /* rows start in different banks */
+    /* Rows start in different banks. */
+    row_bytes = work.n_tiles * TILE_COLUMNS * sizeof(Half) + 16;
     extra_at = rows * row_bytes;
     scales_at = extra_at + rows * work.extra_row_bytes;
     const int n_quads = CEIL_DIV(work.n_tiles, QUAD);

@@ -9,7 +9,7 @@ namespace {
 constexpr int FLOAT_ROWS = 4, FLOAT_PAIRS = 8, FLOAT_BLOCK_ROWS = 2 * PANEL_ROWS;
 
 __global__ void multiply_floats(const __grid_constant__ ExactProduct p, int n_lanes) {
-    take_turn();
+    follow_previous_kernel();
     const PairItem item = p.items[blockIdx.y];
     const RowMatrix &m = p.matrices[0];
     const int first_row = blockIdx.x * FLOAT_BLOCK_ROWS + threadIdx.x / n_lanes * FLOAT_ROWS;
@@ -47,7 +47,7 @@ constexpr int ACTIVATE_THREADS = 64;
 
 /* The grid is (places from `first` on, stretches of columns). The gates are in hidden.values. */
 __global__ void activate(ExactInputs hidden, const float *ups, int first, float limit) {
-    take_turn();
+    follow_previous_kernel();
     const int column = (blockIdx.y * ACTIVATE_THREADS + threadIdx.x) * 4;
     const size_t place = first + blockIdx.x, at = place * hidden.width + column;
     const auto load = [&](const float *from) {

@@ -152,7 +152,7 @@ DEVICE void store_own_runs(WeightStretch &to, RunShape shape, const RunPair &bot
 template <bool HALVES, bool MINIMUMS, bool LONG = false>
 __global__ void __launch_bounds__(THREADS, 2)
     multiply(const __grid_constant__ ExactProduct p, bool fetches_ahead) {
-    take_turn();
+    follow_previous_kernel();
     const PairItem item = p.items[blockIdx.y];
     if (item.count == 0)
         return;
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         else
             multiply_stretch<false, false, LONG>(sums, w, x, first_line, first_pair);
     }
-    /* Each turn writes the first tile of pairs, and moves the others up. */
+    /* Each iteration writes the first tile of pairs, and moves the others up. */
 #pragma unroll 1
     for (int first = first_pair; first < min(first_pair + WARP_PAIRS, item.count); first += 8) {
 #pragma unroll

@@ -13,7 +13,7 @@ HOST_DEVICE int stride_for(int n_in) {
     return ROUND_UP(n_in / 32, 2) + 1;
 }
 
-/* For each row's sum, its terms, and the input's scales. */
+/* Shared memory holds each row's sum, its terms, and the input's scales. */
 inline int shared_bytes(int n_in) {
     return (ROWS + (ROWS + 1) * stride_for(n_in)) * (int)sizeof(float);
 }
@@ -34,11 +34,11 @@ DEVICE float term_of(const RowMatrix &m, const WeightRun &w, const uint4 *bytes,
 /* The down matrix is fetched while gate and up run, since the items are older than they are. */
 __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ ExactProduct p) {
     if (p.n_slots)
-        take_turn();
+        follow_previous_kernel();
     const int32_t *fields = &p.items[blockIdx.y].plane;
     const PairItem item = {__ldcg(fields), __ldcg(fields + 1), __ldcg(fields + 2)};
     if (item.count == 0)
-        return take_turn();
+        return follow_previous_kernel();
     const int n_runs = p.in.width / 32, stride = stride_for(p.in.width);
     float *sums = (float *)shared_memory(), *terms = sums + ROWS, *scales = terms + ROWS * stride;
     constexpr int ROW_THREADS = THREADS / ROWS;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ E
     for (int at = threadIdx.x % ROW_THREADS * 128; at < m.row_bytes; at += ROW_THREADS * 128)
         prefetch_line(row + at);
     const size_t first_run = p.input_row(item.first) * n_runs;
-    take_turn();
+    follow_previous_kernel();
 #pragma unroll 1
     for (int pair = threadIdx.x % ROW_THREADS; 2 * pair < n_runs; pair += ROW_THREADS) {
         const RunPair w = decode_runs(m, m, row, pair);

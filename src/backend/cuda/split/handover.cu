@@ -15,7 +15,7 @@ DEVICE void await_answer(const Handover &h, int row) {
 __global__ void __launch_bounds__(THREADS) add_pairs(const __grid_constant__ Handover h) {
     const int row = blockIdx.x, n_slots = h.routes.n_slots, first = row * n_slots;
     const size_t width = h.buffers.normed.width, column = (blockIdx.y * THREADS + threadIdx.x) * 4;
-    take_turn();
+    follow_previous_kernel();
     const bool is_cpus = lane_index() < n_slots && h.buffers.cpu_rows[first + lane_index()] >= 0;
     if (__ballot_sync(ALL_LANES, is_cpus) && h.states && threadIdx.x == 0)
         await_answer(h, row);

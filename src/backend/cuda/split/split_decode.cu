@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(HANDOVER_THREADS)
     static_assert(MAX_EXPERTS_USED * 32 <= HANDOVER_THREADS);
     __shared__ int32_t cpu_rows[MAX_EXPERTS_USED];
     const int n_slots = h.routes.n_slots, slot = warp_index(), pair = blockIdx.x * n_slots + slot;
-    take_turn();
+    follow_previous_kernel();
     if (slot < n_slots) {
         const int expert = h.routes.experts[pair];
         const int plane = expert != NO_EXPERT ? table->of[expert] : (int)NO_EXPERT;

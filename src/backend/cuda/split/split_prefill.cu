@@ -13,13 +13,13 @@ namespace {
 
 /* It has a block for each row. */
 __global__ void __launch_bounds__(HANDOVER_THREADS) take_rows(const __grid_constant__ Handover h) {
-    take_turn();
+    follow_previous_kernel();
     h.take_row([](int, float4) {}, [] {});
 }
 
 /* A kernel brings in the host's lists, since a copy would wait behind the experts on the link. */
 __global__ void take_lists(PairBuffers to, PairLists lists, int n_pairs) {
-    take_turn();
+    follow_previous_kernel();
     const int pair = blockIdx.x * blockDim.x + threadIdx.x;
     if (pair >= n_pairs)
         return;
@@ -31,7 +31,7 @@ __global__ void take_lists(PairBuffers to, PairLists lists, int n_pairs) {
 
 /* It has a block for each row. */
 __global__ void __launch_bounds__(HANDOVER_THREADS) send_rows(const __grid_constant__ Handover h) {
-    take_turn();
+    follow_previous_kernel();
     const ExactInputs &normed = h.buffers.normed;
     for (int i = threadIdx.x * 4; i < normed.width; i += HANDOVER_THREADS * 4)
         h.send_to_cpu(h.buffers.cpu_rows + blockIdx.x * h.routes.n_slots, i,
@@ -56,8 +56,9 @@ class SplitPrefill {
     division absent;                /* The absent experts that were not sent ahead. */
     int n_ahead = 0;                /* How many of the next layer's experts to send. */
 
-    int32_t next_place[MAX_EXPERTS]; /* In the card's list, or -1 for the CPU's experts. */
-    std::vector<PairRange> ranges;   /* The resident experts' range, and then each transfer's. */
+    /* Each expert's place in the card's list, or -1 for the CPU's. */
+    int32_t next_place[MAX_EXPERTS];
+    std::vector<PairRange> ranges; /* The resident experts' range, and then each transfer's. */
 
     /* The card goes on to the norm and the shared expert, which need no plan. */
     void read_routes() {

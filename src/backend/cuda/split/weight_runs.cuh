@@ -40,7 +40,7 @@ struct RowMatrix : RunShape {
     int row_bytes, n_in, n_out;
     int run_bits; /* It is the average, rounded down. */
     tensor_type type;
-    uint8_t shift; /* as in table_format */
+    uint8_t shift; /* It is that of table_format. */
     const Codebook *codebook;
 
     RowMatrix() = default;
@@ -222,7 +222,8 @@ DEVICE HalfRun grid_half(const RowMatrix &m, const uint8_t *row, int index) {
         half.bytes = {half.bytes.z, half.bytes.w, four(codes, negative.x),
                       four(codes >> 16, negative.y)};
         half.scale = unit * half_to_float(group.d) * (2 * group.scale + 1);
-        half.minimum = half.scale * (group.indices[0] >> 11 ? 1.125F : 0.875F); /* IQ1_S's */
+        /* The shift is IQ1_S's. */
+        half.minimum = half.scale * (group.indices[0] >> 11 ? 1.125F : 0.875F);
     }
     return half;
 }

@@ -67,8 +67,8 @@ DEVICE uint32_t nibble(const uint8_t *qs, int i) {
 
 struct LevelWeight {
     uint32_t code;
-    uint32_t scale; /* the field of its 32 columns */
-    Half d;         /* IQ4_XS's */
+    uint32_t scale; /* The field of its 32 columns. */
+    Half d;         /* Only IQ4_XS has this. */
 };
 
 DEVICE LevelWeight level_weight(const block_q4_1 &b, int i) {

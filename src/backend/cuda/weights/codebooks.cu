@@ -17,7 +17,7 @@ struct Source {
     int n_levels;
     const uint16_t *grid;
     int n_entries;
-    float unit, shift; /* a grid's weight is unit * level, plus or minus the shift */
+    float unit, shift; /* A grid's weight is unit * level, plus or minus the shift. */
 };
 
 const Source SOURCES[] = {

@@ -67,7 +67,7 @@ struct Weights {
  * load() and operand(), which all lanes of a warp call together. */
 template <class Use>
 DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
-    if (type == TYPE_Q4_K) /* the commonest, which is spared the slow jump through a table */
+    if (type == TYPE_Q4_K) /* The commonest type is spared the slow jump through a table. */
         return use(CodedTile<4, 0, ScalesAndMinimums<6, 32>>());
     switch (type) {
 #define CASE(name, Block, ...)                                                                     \

@@ -9,7 +9,7 @@
 #include "backend/cuda/warp.cuh"
 
 constexpr int STRIP_ROWS = 16, TILE_COLUMNS = 256, TILE_STEPS = 16;
-constexpr int PLANE_BYTES = 512; /* a plane is one 16-byte load for each lane */
+constexpr int PLANE_BYTES = 512; /* A plane is one 16-byte load for each lane. */
 
 /* Returns a whole number from 1 to 2047 as an F16 value in both halves. */
 HOST_DEVICE constexpr Halves whole_halves(int n) {
@@ -34,7 +34,7 @@ struct Field {
                               ((1U << n_low) - 1) * 0x10001U);
             offset = 0;
         } else if (offset + BITS > (WITHIN_BYTES ? 8 : 10)) {
-            const int shift = WITHIN_BYTES ? 8 : MIN(offset, 6); /* fields can share a shift */
+            const int shift = WITHIN_BYTES ? 8 : MIN(offset, 6); /* Fields can share a shift. */
             bits >>= shift;
             offset -= shift;
         }
@@ -128,7 +128,7 @@ template <int FIELD_BITS, int ZERO, int FIELDS, int LANES>
 struct SharedScales {
     static constexpr int BITS = FIELD_BITS, LANE_FIELDS = FIELDS, FACTOR_LANES = LANES;
     static constexpr int SECOND_LANES = FIELDS * BITS == 24 ? 2 : 1;
-    static constexpr int FACTORS_AT = 32 + 32 / SECOND_LANES; /* in words */
+    static constexpr int FACTORS_AT = 32 + 32 / SECOND_LANES; /* This counts words. */
     static constexpr int BYTES = (FACTORS_AT + 32 / FACTOR_LANES) * 4;
     uint32_t first, second;
     Halves factor;

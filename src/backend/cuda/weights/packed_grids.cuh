@@ -20,8 +20,8 @@ HOST_DEVICE constexpr bool has_grid(tensor_type type) {
  * Lane t has a stream of both rows' scales for steps 4t, 4t + 2, 4t + 1 and 4t + 3. If odd steps
  * have none of their own, two lanes share a word. */
 struct GridLayout {
-    uint8_t n_lookups; /* by a lane in a step: 1 entry of 8 weights, or 2 of 4 */
-    uint8_t high_bits; /* for a lane's step: 0, 1, 2 or 4 */
+    uint8_t n_lookups; /* In a step, a lane reads 1 entry of 8 weights, or 2 of 4. */
+    uint8_t high_bits; /* A lane's step has 0, 1, 2 or 4. */
     bool has_odd_scales, has_signs;
 
     HOST_DEVICE constexpr int d_at() const {

@@ -46,7 +46,7 @@ struct LevelTile {
     int n_bytes;
     uint4 levels;
     uint4 codes[4], fifth_bits;
-    uint4 scales; /* with the offsets in their high halves */
+    uint4 scales; /* The offsets are in their high halves. */
 
     DEVICE LevelTile(tensor_type type, int tile_bytes, const Codebook *codebook)
         : layout{type}, n_bytes(tile_bytes), levels(codebook->lane_levels()) {}

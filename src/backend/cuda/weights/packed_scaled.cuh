@@ -22,7 +22,7 @@ template <class Tile>
 struct ScaledTile : Tile {
     /* A masked code is 2^24 too small. A minimum matches it by these halvings, and by dmin. */
     static constexpr int MINIMUM_HALVINGS = 14;
-    float own_factor; /* of the row whose scales this lane works out */
+    float own_factor; /* It belongs to the row whose scales this lane works out. */
 
     DEVICE void load(const uint8_t *tile, uint64_t policy) {
         Tile::load(tile, policy);

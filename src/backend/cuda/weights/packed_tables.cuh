@@ -14,7 +14,7 @@ enum class ScaleForm : uint8_t { BYTE_PER_32, BYTE_PER_16, E4M3_PER_16, F16_PER_
 /* In memory: the planes of codes or seeds; each lane's scales; for each pair of rows, both rows' d
  * as F32; then, for each pair, a bit for each of both rows' steps that is shifted. */
 struct SubblockLayout {
-    uint8_t n_planes; /* 0 for other types */
+    uint8_t n_planes; /* It is 0 for other types. */
     bool is_trellis;
     ScaleForm scales;
     uint8_t shift;

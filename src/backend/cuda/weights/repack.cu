@@ -112,7 +112,7 @@ __global__ void repack_floats(uint4 *strips, const void *rows, tensor_type type,
         pair(g, column), pair(g + 8, column), pair(g, column + 8), pair(g + 8, column + 8)};
 }
 
-constexpr int STEP_THREADS = TILE_STEPS * 32; /* a warp for each step */
+constexpr int STEP_THREADS = TILE_STEPS * 32; /* Each step has a warp. */
 
 /* Where the block's tile starts, in weights, for one of its rows. */
 DEVICE size_t tile_start(int row, int n_in) {

@@ -24,9 +24,9 @@ namespace {
 struct Piece {
     const matrix &host;
     size_t row_bytes;
-    size_t first_strip; /* counted through all planes */
+    size_t first_strip; /* It is counted through all planes. */
     uint8_t *rows;
-    const int32_t *planes; /* those that are counted; NULL: all */
+    const int32_t *planes; /* The planes that are counted, or NULL for all. */
 };
 
 void gather_strip(void *context, size_t index, int) {
@@ -105,7 +105,7 @@ void uploader_close(Device &device) {
 }
 
 size_t upload_bytes(const backend *, const matrix *host) {
-    constexpr size_t DEVICE_PAGE = 2 << 20; /* smaller allocations share these */
+    constexpr size_t DEVICE_PAGE = 2 << 20; /* Smaller allocations share these pages. */
     const size_t bytes = host->n_planes * packed_plane_bytes(*host);
     return bytes > DEVICE_PAGE / 2 ? ROUND_UP(bytes, DEVICE_PAGE) : bytes;
 }

@@ -16,7 +16,7 @@ size_t upload_bytes(const backend *, const matrix *host);
 
 /* These serve experts that are copied while a model runs, as GGUF rows padded to whole strips. */
 size_t travelling_plane_bytes(const matrix &);
-bool travels_unchanged(const matrix &); /* it needs no gathering */
+bool travels_unchanged(const matrix &); /* Such a matrix needs no gathering. */
 void gather_planes(Device &, uint8_t *to, const matrix &, const int32_t *planes, int n_planes);
 
 /* Brings a file into memory with all threads, where the driver would do so with one. */
