@@ -33,9 +33,9 @@ typedef struct {
 /* These are options of operations that only some models use. A back end's kernels are never given
  * one that it does not declare. */
 enum {
-    FEATURE_CLAMP = 1,   /* ffn.limit */
-    FEATURE_POOLS = 2,   /* cache.pooled, in `index` */
-    FEATURE_NO_ROPE = 4, /* rope.n_dims of 0, in `attend` */
+    FEATURE_CLAMP = 1,   /* Feed-forward networks may set ffn.limit. */
+    FEATURE_POOLS = 2,   /* `index` may have a pooled cache. */
+    FEATURE_NO_ROPE = 4, /* `attend` may have a rope.n_dims of 0. */
     ALL_FEATURES = 7
 };
 

@@ -9,9 +9,9 @@
 
 #include <stdint.h>
 
-enum { SMALL_BLOCK = 32, NVFP4_BLOCK = 64, SUPER_BLOCK = 256 }; /* weights */
+enum { SMALL_BLOCK = 32, NVFP4_BLOCK = 64, SUPER_BLOCK = 256 }; /* These count weights. */
 
-typedef uint16_t block_f16, block_bf16; /* one weight */
+typedef uint16_t block_f16, block_bf16; /* Each is one weight. */
 
 /* SMALL_BLOCK weights. A byte of 4-bit weights holds numbers i and i + 16. */
 
@@ -46,7 +46,7 @@ typedef struct {
 } block_iq4_nl;
 
 typedef struct {
-    uint8_t e; /* the scale is 2^(e - 128) */
+    uint8_t e; /* The scale is 2^(e - 128). */
     uint8_t qs[16];
 } block_mxfp4;
 
@@ -80,7 +80,7 @@ typedef struct {
 
 typedef struct {
     uint16_t d;
-    uint16_t sh; /* the scales' high bits */
+    uint16_t sh; /* It holds the scales' high bits. */
     uint8_t sl[4], qs[128];
 } block_iq4_xs;
 
@@ -123,7 +123,7 @@ typedef struct {
 
 typedef struct {
     uint8_t qs[32], qh[16];
-    uint16_t sc[4]; /* their top four bits together are `d` */
+    uint16_t sc[4]; /* Their top four bits together are `d`. */
 } block_iq1_m;
 
 /* The table types, which subblocks.h decodes. A bit of `extra` raises a sub-block's levels. Types

@@ -55,7 +55,7 @@ static inline float bf16_to_f32(uint16_t bits) {
 static inline uint16_t f32_to_bf16(float value) {
     const uint32_t bits = f32_to_bits(value);
     if ((bits & 0x7FFFFFFF) > 0x7F800000)
-        return (uint16_t)((bits >> 16) | 0x0040); /* rounding could turn a NaN into infinity */
+        return (uint16_t)((bits >> 16) | 0x0040); /* Rounding could make a NaN infinite. */
     return (uint16_t)((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 

@@ -60,7 +60,7 @@ static inline table_format table_format_of(tensor_type type) {
     case TYPE_IQ5_K: return table_format_with(5, 16, 2);
     case TYPE_IQ6_K: return table_format_with(6, 16, 1);
     case TYPE_IQ2_KS: return table_format_with(2, 32, 5);
-    case TYPE_IQ2_KL: return table_format_with(3, 32, 0); /* once its pairs are looked up */
+    case TYPE_IQ2_KL: return table_format_with(3, 32, 0); /* Its pairs are looked up first. */
     case TYPE_IQ3_KS: return table_format_with(3, 32, 4);
     case TYPE_IQ4_KS:
     case TYPE_IQ4_KSS: return table_format_with(4, 32, 4);
@@ -114,7 +114,7 @@ QUANT_INLINE float nvfp4_scale(int byte) {
 /* Sub-block `index` of a row. `pairs` is iq2_kl_pairs, where the caller can read it. */
 QUANT_INLINE table_subblock table_subblock_at(tensor_type type, const uint8_t *row, int index,
                                               const uint8_t *pairs) {
-    const int j = index % N_SUBBLOCKS, k = j / 2; /* k counts 32 weights */
+    const int j = index % N_SUBBLOCKS, k = j / 2; /* k counts runs of 32 weights. */
     table_subblock sub = {0, 0, false, {0}};
     switch (type) {
     case TYPE_NVFP4: {
@@ -239,7 +239,7 @@ QUANT_INLINE int trellis_seed_weights(tensor_type type) {
 typedef struct {
     float d, scale;
     uint16_t seeds[4];
-    uint16_t signs; /* IQ3_KT's, which replace those of its levels */
+    uint16_t signs; /* In IQ3_KT, these replace the signs of the levels. */
 } trellis_subblock;
 
 /* Sub-block `index` of a row. `scales` is iq4_levels, where the caller can read it. */
@@ -261,7 +261,7 @@ QUANT_INLINE trellis_subblock trellis_subblock_at(tensor_type type, const uint8_
             sub.seeds[s % 4] = (uint16_t)(b->ql[s] | packed_item(b->qh + s % 32, 4, s / 32) << 8 |
                                           (u >> (8 + s % 8 * 3) & 7) << 12 | (u & 1) << 15);
     } else {
-        const bool has_signs = type == TYPE_IQ3_KT; /* after what it shares with IQ2_KT */
+        const bool has_signs = type == TYPE_IQ3_KT; /* They follow what it shares with IQ2_KT. */
         const block_iq2_kt *b =
             has_signs ? (const block_iq2_kt *)BLOCK_AFTER(4, iq3_kt) : BLOCK_AFTER(4, iq2_kt);
         const int scale = packed_item(b->sc + k % 4, 4, k / 4);
