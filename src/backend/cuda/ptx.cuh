@@ -164,11 +164,18 @@ DEVICE void prefetch_line(const uint8_t *from) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-/* A warp starts moving a 16-byte-aligned range into the L2 cache. */
+/* From Hopper on, a thread starts moving a 16-byte-aligned range into the L2 cache. */
+DEVICE void prefetch_range([[maybe_unused]] const uint8_t *from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+/* On any card, a warp does the same. */
 DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 32 == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+        prefetch_range(from, bytes);
 #else
     for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64)
         prefetch_line(from + at);
@@ -331,8 +338,8 @@ struct Arrival {
 #endif
     }
 
-    /* By all lanes of a warp. All is aligned to 16 bytes. No fence holds it back: whoever read `to`
-     * must have stored something made from those values, before a barrier. */
+    /* All lanes of a warp call this. All is aligned to 16 bytes. No fence holds it back: whoever
+     * read `to` must have stored something made from those values, before a barrier. */
     DEVICE void copy(uint8_t *to, const uint8_t *from, int bytes, [[maybe_unused]] CopyMode mode) {
 #if __CUDA_ARCH__ >= 900
         if (mode.bulk) {
@@ -367,7 +374,7 @@ struct Arrival {
 #endif
     }
 
-    /* By one thread, after a barrier, if the memory is to serve for something else. */
+    /* One thread calls this after a barrier, if the memory is to serve for something else. */
     DEVICE void retire() {
 #if __CUDA_ARCH__ >= 800
         asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");

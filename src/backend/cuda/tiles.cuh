@@ -40,7 +40,7 @@ struct SharedTile {
 struct SharedOperand {
     Halves squares[8][2][32];
 
-    /* By a warpgroup that holds it as it would for a product from registers. */
+    /* A warpgroup calls this, and holds it as it would for a product from registers. */
     DEVICE void store(uint4 a) {
         const int top = warp_index() % 4 * 2, lane = lane_index();
         squares[top][0][lane] = a.x, squares[top + 1][0][lane] = a.y;

@@ -9,6 +9,8 @@
 namespace {
 
 constexpr int MOST_STRIP_QUERIES = 640; /* Beyond that, an H100 gains from two more launches. */
+/* Merging while it holds a tile takes more registers than a block of the usual size leaves. */
+constexpr int MOST_EXPANDING_WARPS = 16;
 
 /* The grid is (groups of rows, blocks of strips, heads). Blocks past the last head store the rows'
  * latents and rotate their queries. */
@@ -98,11 +100,15 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
     const int n_heads = what.queries ? a.n_heads : 0;
     const Weights key_up(what.key_up);
     StripWork work = StripWork(a.n_rows).with(key_up);
-    work.n_planes = n_heads + 1, work.may_hold = true;
+    work.n_planes = n_heads + 1, work.most_holding_warps = MOST_HOLDING_WARPS;
     work.least_warps = LATENT_THREADS / 32;
     const StripLayout layout(device, work);
     const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
-    device.launch(layout.holds() ? absorb<HeldTile> : absorb<TileQueue>,
+    /* The rows of key_up are seldom long enough for a K-quant. */
+    const auto kernel = instance_for<ANY_CODED>(work.types, [&](auto set) {
+        return layout.holds() ? absorb<HeldTile<set.value>> : absorb<TileQueue<set.value>>;
+    });
+    device.launch(kernel,
                   dim3(layout.n_groups(a.n_rows), n_blocks,
                        n_heads + CEIL_DIV(2 * layout.group_rows, n_blocks)),
                   layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads);
@@ -111,13 +117,16 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
 void launch_expand(Device &device, const attend_op &what, const DecodeAttention &a) {
     const Weights value_up(what.value_up);
     StripWork work = StripWork(a.n_rows).with(value_up);
-    work.n_planes = a.n_heads, work.may_hold = true;
+    work.n_planes = a.n_heads, work.most_holding_warps = MOST_EXPANDING_WARPS;
     work.extra_row_bytes = MOST_RANK * sizeof(float);
     const StripLayout layout(device, work);
     const dim3 grid(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads);
-    device.launch(layout.holds() ? expand<HeldTile> : expand<TileQueue>, grid, layout.n_threads,
-                  layout.shared_bytes, a, value_up, layout, what.out,
-                  Prefetch(device, grid.x * grid.y * grid.z));
+    const auto kernel = instance_for<only(TYPE_Q4_K), ANY_CODED>(work.types, [&](auto set) {
+        return layout.holds() ? expand<HeldTile<set.value, MOST_EXPANDING_WARPS>>
+                              : expand<TileQueue<set.value>>;
+    });
+    device.launch(kernel, grid, layout.n_threads, layout.shared_bytes, a, value_up, layout,
+                  what.out, Prefetch(device, grid.x * grid.y * grid.z));
 }
 
 /* ---- Many rows, whose per-head matrices are products of their own ---- */

@@ -89,17 +89,18 @@ __global__ void __launch_bounds__(THREADS)
     await_earlier_kernels();
 }
 
-bool same_rows(const op &one, const op &other) {
-    return one.n_rows == other.n_rows &&
-           one.attend.key_up.n_planes == other.attend.key_up.n_planes &&
-           one.attend.places.positions == other.attend.places.positions &&
-           one.attend.places.tables == other.attend.places.tables;
-}
-
 } // namespace
 
+bool has_decode_jobs(const Device &device, const op &o) {
+    const op *owner = device.jobs_owner;
+    return owner && owner->n_rows == o.n_rows &&
+           owner->attend.key_up.n_planes == o.attend.key_up.n_planes &&
+           owner->attend.places.positions == o.attend.places.positions &&
+           owner->attend.places.tables == o.attend.places.tables;
+}
+
 void list_decode_jobs(Device &device, const op &o, const DecodeAttention &a) {
-    if (device.jobs_owner && same_rows(*device.jobs_owner, o))
+    if (has_decode_jobs(device, o))
         return;
     device.launch(list_jobs, 1, THREADS, 0, a, device.decode_jobs);
     device.jobs_owner = &o;

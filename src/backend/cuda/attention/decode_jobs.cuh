@@ -26,6 +26,9 @@ struct DecodeJobs {
     } short_at[MOST_DECODE_ROWS * MOST_DECODE_SPLITS];
 };
 
-/* Fills device.decode_jobs, unless an earlier layer has done so for the same rows. The kernel that
- * is launched next may read them at once. */
+/* Whether an earlier layer has listed the jobs of this attention's rows. */
+bool has_decode_jobs(const Device &, const op &);
+
+/* Fills device.decode_jobs, unless it has them. The kernel that is launched next may read them at
+ * once. */
 void list_decode_jobs(Device &, const op &, const DecodeAttention &);

@@ -14,7 +14,7 @@ struct Mix {
     float reference, mass;
 };
 
-/* By a warp: of a query's splits from `first` to below `end`, which are at most MOST. */
+/* A warp merges a query's splits from `first` to below `end`, which are at most MOST. */
 template <int MOST, class Read>
 DEVICE Mix merge_splits(const DecodeAttention &a, size_t query, int column, int first, int end,
                         Read reader) {
@@ -41,8 +41,9 @@ DEVICE Mix merge_splits(const DecodeAttention &a, size_t query, int column, int 
     return all;
 }
 
-/* By a block, for more than FEW_SPLITS. Each warp has consecutive splits, and each thread a Mix in
- * shared memory. The first warp gets the means of its lanes' four columns, as F16. */
+/* The whole block calls this, for more than FEW_SPLITS. Each warp has consecutive splits, and each
+ * thread a Mix in shared memory. The first warp gets the means of its lanes' four columns, as F16.
+ */
 template <class Read = PlainRead>
 DEVICE uint2 merge_many(const DecodeAttention &a, int query, int column, int n_splits,
                         Read reader = {}) {

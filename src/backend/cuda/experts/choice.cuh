@@ -28,8 +28,8 @@ struct Slot {
     }
 };
 
-/* By a warp, whose lanes have the keys of experts lane, lane + 32, and so on. It removes the
- * highest key, or the first among equals, and returns its expert. */
+/* A warp calls this, and its lanes have the keys of experts lane, lane + 32, and so on. It removes
+ * the highest key, or the first among equals, and returns its expert. */
 template <int PER_LANE>
 DEVICE int take_best(uint32_t (&keys)[PER_LANE]) {
     uint32_t best = 0, where = 0;
@@ -44,7 +44,7 @@ DEVICE int take_best(uint32_t (&keys)[PER_LANE]) {
     return winner;
 }
 
-/* By a warp, whose lane i gets slot i. It calls wait() before it calls score_at(k), which
+/* A warp calls this, and its lane i gets slot i. It calls wait() before it calls score_at(k), which
  * returns the score of expert 32 k + i. */
 template <int PER_LANE, class Wait, class Score>
 DEVICE Slot choose_among(const route_op &r, Wait wait, Score score_at) {

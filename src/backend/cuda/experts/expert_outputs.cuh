@@ -11,7 +11,7 @@ class ExpertOutputs {
     float weights[MOST_SLOTS];
 
   public:
-    /* By a warp, whose lane i has slot i. The slots' outputs lie `stride` apart. */
+    /* A warp calls this, and its lane i has slot i. The slots' outputs lie `stride` apart. */
     DEVICE ExpertOutputs(Slot slot, const float *routed, int stride, const float *shared) {
         const unsigned are_on = __ballot_sync(ALL_LANES, slot.expert != NO_EXPERT);
 #pragma unroll

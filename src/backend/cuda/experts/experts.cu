@@ -24,7 +24,7 @@ struct Preparation {
     bool lists_by_size;
 };
 
-/* By a block: use(pair, its expert), for those from `start` to `end` that have one. */
+/* A block calls use(pair, its expert) for those from `start` to `end` that have one. */
 template <class Use>
 DEVICE void for_each_pair(const int32_t *experts, int start, int end, Use use) {
     constexpr int AT_ONCE = 8;
@@ -114,21 +114,28 @@ __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ 
 /* The grid is (rows, stretches of columns). */
 __global__ void add_weighted(float *x, const float *routed, const float *shared, routing routes,
                              int width) {
-    const size_t row = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
+    const int own_column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
+    const size_t row = blockIdx.x, column = min(own_column, width - 4);
+    /* Lane i has slot i. The router ended before the previous kernel let this one start. */
+    const size_t first = row * routes.n_slots, pair = first + lane_index();
+    const bool is_on = lane_index() < routes.n_slots && __ldcg(routes.experts + pair) != NO_EXPERT;
+    const float own_weight = is_on ? __ldcg(routes.weights + pair) : 0;
+    const unsigned are_on = __ballot_sync(ALL_LANES, is_on);
     follow_previous_kernel();
-    if ((int)column >= width)
-        return;
+
     float4 &result = *(float4 *)(x + row * width + column);
-    const float4 before = result, last = shared ? load_4(shared + row * width + column) : float4{};
+    const float4 before = own_column < width ? result : float4{};
+    const float4 last = shared ? load_4(shared + row * width + column) : float4{};
     float4 sum = {};
 #pragma unroll 4
-    for (size_t pair = row * routes.n_slots; pair < (row + 1) * routes.n_slots; pair++) {
-        const bool active = routes.experts[pair] != NO_EXPERT;
-        const float4 v = active ? load_4(routed + pair * width + column) : float4{};
-        const float w = active ? routes.weights[pair] : 0;
+    for (int slot = 0; slot < routes.n_slots; slot++) {
+        const float4 v =
+            are_on >> slot & 1 ? load_4(routed + (first + slot) * width + column) : float4{};
+        const float w = __shfl_sync(ALL_LANES, own_weight, slot);
         sum = {fmaf(v.x, w, sum.x), fmaf(v.y, w, sum.y), fmaf(v.z, w, sum.z), fmaf(v.w, w, sum.w)};
     }
-    result = before + (sum + last);
+    if (own_column < width)
+        result = before + (sum + last);
 }
 
 /* The third step of the unfused variant. */

@@ -37,7 +37,7 @@ struct Experts {
     Bank routed, shared;
 };
 
-/* By a warp, whose lane i gets the expert of a row's slot i, for the first n_slots. */
+/* A warp calls this, and its lane i gets the expert of a row's slot i, for the first n_slots. */
 DEVICE int choose_experts(const Experts &e, int row, int n_slots) {
     if (!e.router.keys) {
         await_earlier_kernels();
@@ -78,8 +78,8 @@ struct Group {
         __syncthreads();
     }
 
-    /* By a block, which has filled `experts`. The group is empty if the block's pair is no leader.
-     */
+    /* The whole block calls this once it has filled `experts`. The group is empty if the block's
+     * pair is no leader. */
     DEVICE void find_members(const Experts &e) {
         __syncthreads();
         const int lane = lane_index(), leader = blockIdx.y, most = e.layout.group_rows;
@@ -107,14 +107,16 @@ struct Group {
 
 /* The grid is (blocks of strips, pairs and then the shared expert's groups). The shared expert
  * needs no routes, so it runs beside the router. A single row is staged during that time too. */
-STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
+template <class Supply>
+STRIP_KERNEL(Supply)
+gate_up(const __grid_constant__ Experts e) {
     __shared__ Group group;
     const int leader = blockIdx.y, warp = uniform_warp_index();
     const bool is_shared = leader >= e.n_pairs, is_single = e.n_rows == 1;
     const Bank &bank = is_shared ? e.shared : e.routed;
     if ((int)blockIdx.x * e.layout.strips_per_block >= bank.gate_and_up->n_strips)
         return;
-    StripBlock<TileQueue, 2> block(e.layout, bank.gate_and_up, e.layout.n_tiles, blockIdx.x);
+    StripBlock<Supply, 2> block(e.layout, bank.gate_and_up, e.layout.n_tiles, blockIdx.x);
     const auto stage = [&](int n_rows) {
         const auto source = [&](int row) {
             return e.x + (is_single ? 0 : group.rows[row]) * e.width;
@@ -161,13 +163,15 @@ STRIP_KERNEL(TileQueue) gate_up(const __grid_constant__ Experts e) {
 }
 
 /* The grid is as for gate_up, which lets this start only after its own wait. */
-STRIP_KERNEL(TileQueue) down(const __grid_constant__ Experts e) {
+template <class Supply>
+STRIP_KERNEL(Supply)
+down(const __grid_constant__ Experts e) {
     __shared__ Group group;
     const bool is_shared = (int)blockIdx.y >= e.n_pairs, is_single = e.n_rows == 1;
     const Bank &bank = is_shared ? e.shared : e.routed;
     int expert = is_single && !is_shared ? chosen_expert(e, blockIdx.y) : 0,
         n_rows = expert != NO_EXPERT;
-    StripBlock<TileQueue> block(e.layout, &bank.down, bank.down_tiles, blockIdx.x);
+    StripBlock<Supply> block(e.layout, &bank.down, bank.down_tiles, blockIdx.x);
     if (!is_single) {
         if (is_shared) {
             group.take_shared_rows(e);
@@ -255,12 +259,14 @@ struct Plan : Experts {
         shared = bank(what.shared, what.shared.gate.data ? 1 : 0);
     }
 
-    void launch(Device &device, void (*kernel)(Experts), StripWork work) {
+    template <class Pick>
+    void launch(Device &device, StripWork work, Pick pick) {
         work.n_planes = shared.n_slots, work.n_slots = routed.n_slots;
         layout = StripLayout(device, work);
         const dim3 grid(layout.n_blocks(work.n_strips),
                         n_pairs + shared.n_slots * layout.n_groups(n_rows));
-        device.launch(kernel, grid, layout.n_threads, layout.shared_bytes, Experts(*this));
+        device.launch(strip_instance_for(work, pick), grid, layout.n_threads, layout.shared_bytes,
+                      Experts(*this));
     }
 };
 
@@ -304,8 +310,8 @@ void run_experts_by_strips(Device &device, const op &o) {
         second.with(bank->down);
     }
     second.early_depth = 2;
-    e.launch(device, gate_up, first);
-    e.launch(device, down, second);
+    e.launch(device, first, [](auto set) { return &gate_up<TileQueue<set.value>>; });
+    e.launch(device, second, [](auto set) { return &down<TileQueue<set.value>>; });
     device.launch(e.routes.n_slots <= 8 ? add_outputs<8> : add_outputs<MAX_EXPERTS_USED>,
                   dim3(CEIL_DIV(e.width, 128), e.n_rows), 128, 0, Experts(e));
 }

@@ -30,8 +30,8 @@ DEVICE auto with_experts_per_lane(int n_experts, Use use) {
                               : use(std::integral_constant<int, MOST_CHOSEN_LATER / 32>());
 }
 
-/* By a warp, whose lane i gets the expert with the ith highest key, for the first n_best. It calls
- * wait() before it reads the keys. */
+/* A warp calls this, and its lane i gets the expert with the ith highest key, for the first n_best.
+ * It calls wait() before it reads the keys. */
 template <class Wait>
 DEVICE int best_experts(const uint32_t *all_keys, int n_experts, int n_best, Wait wait) {
     const uint32_t *from = precomputed(all_keys + lane_index());

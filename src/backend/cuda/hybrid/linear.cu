@@ -114,7 +114,7 @@ struct Part {
     }
 };
 
-/* By a warp, once the decayed M has been multiplied: the update and the output. The query is to
+/* Once the decayed M has been multiplied, a warp makes the update and the output. The query is to
  * see the updated M, which adds (key . query) update to its product. */
 DEVICE void finish_step(Shared &shared, const Segment &s, int position, float beta, float4 gates,
                         float4 norm_weights) {

@@ -53,7 +53,7 @@ DEVICE float convolved(float4 taps, float a, float b, float c, float d) {
     return sum * logistic(sum);
 }
 
-/* By a warp, with four channels to a lane: a query, key or value from its last four inputs. */
+/* With four channels to a lane, a warp makes a query, key or value from its last four inputs. */
 DEVICE float4 convolve(const Segment &s, int part, const float4 (&taps)[4], const float4 *in) {
     const float4 a = in[0], b = in[1], c = in[2], d = in[3];
     const float4 v = {
@@ -77,7 +77,7 @@ DEVICE float4 load_gates(const Segment &s, int position) {
     return channel < s.n ? load_4(s.o.gates + s.index(position) * s.n + channel) : float4{};
 }
 
-/* By a warp: the norm and the gate of a result, which has zeros past its end. */
+/* A warp applies the norm and the gate to a result, which has zeros past its end. */
 DEVICE float4 gated_output(const Segment &s, float4 result, float4 weights, float4 z) {
     return result * norm_factor(s.o.norm, warp_sum(add_dot(0, result, result)), s.n) * weights *
            float4{logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w)};

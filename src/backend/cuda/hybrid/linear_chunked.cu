@@ -31,8 +31,8 @@ struct Tile {
     float betas[TILE];
 };
 
-/* By a warp, with four channels to a lane: one part of RUN positions, from `start` of the tile.
- * Those outside the segment may get anything. */
+/* With four channels to a lane, a warp prepares one part of RUN positions, from `start` of the
+ * tile. Those outside the segment may get anything. */
 DEVICE void prepare(Tile &tile, const Segment &s, int tile_first, int start, int part) {
     constexpr int BEFORE = CONV_TAPS - 1;
     const int first = tile_first + start, channel = lane_index() * 4;
@@ -79,7 +79,7 @@ DEVICE void write_output(const Segment &s, int position, const float *result, fl
         *(float4 *)(s.o.out + s.index(position) * s.n + channel) = out;
 }
 
-/* By a block, once nothing reads the state's earlier contents. */
+/* The whole block calls this once nothing reads the state's earlier contents. */
 DEVICE void close_segment(const Segment &s) {
     const int row_quads = s.n / 4, first = max(s.first, s.end - s.at.n_recent);
     for (int i = threadIdx.x; i < (s.end - first) * N_LINEAR_INPUTS * row_quads; i += blockDim.x) {
@@ -195,7 +195,7 @@ DEVICE void apply_decays(Preparation &p, const Segment &s, int first) {
         ((float2 *)p.chunk.decays[half])[pair] = product;
 }
 
-/* By a warp: the rows' products with keys_minus, as mma() leaves them. */
+/* A warp finds the rows' products with keys_minus, as mma() leaves them. */
 DEVICE void overlap(float (&c)[8], const SplitRows<MOST_DIMS> &rows, const Chunk &chunk) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++)

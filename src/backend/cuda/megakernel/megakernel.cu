@@ -26,8 +26,8 @@ struct BlockState {
         return jobs[(unsigned)index % HELD];
     }
 
-    /* By a warp. It waits for its earlier requests, and then starts loading this job's step and the
-     * next job. */
+    /* A warp calls this. It waits for its earlier requests, and then starts loading this job's step
+     * and the next job. */
     DEVICE void request(const Step *all, const Job *list, int index) {
         copies_commit();
         copies_wait<0>();

@@ -39,7 +39,7 @@ DEVICE void prefetch_weights(const ProductStep &s, Job job) {
                       without_bulk());
 }
 
-/* By a warp. Returns the expert that has this rank among the keys. */
+/* A warp calls this. Returns the expert that has this rank among the keys. */
 template <int PER_LANE>
 DEVICE int expert_of_rank(const uint32_t *all_keys, int n_experts, int rank) {
     uint32_t keys[PER_LANE];

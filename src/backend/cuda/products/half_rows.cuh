@@ -101,7 +101,8 @@ struct HalfRows {
         factors = norm.weight ? factors : nullptr;
     }
 
-    /* By a warp. fetch(column) gives four of the row's inputs. Returns the sum of their squares. */
+    /* A warp calls this. fetch(column) gives four of the row's inputs. Returns the sum of their
+     * squares. */
     template <class Fetch>
     DEVICE float round_tile(size_t row, int tile, Fetch fetch) const {
         const int first = tile * TILE_COLUMNS;
@@ -112,7 +113,8 @@ struct HalfRows {
         return scale.squares;
     }
 
-    /* By a block, which has row_shared_bytes() of shared memory. The squares are added in order. */
+    /* The whole block calls this, and needs row_shared_bytes() of shared memory. The squares are
+     * added in order. */
     DEVICE void round_row(size_t row, const float *in) const {
         float *squares = (float *)shared_memory(), total = 0;
         const int n_tiles = CEIL_DIV(stride, TILE_COLUMNS);

@@ -70,10 +70,10 @@ DEVICE void multiply_few_by_mma(float *sums, Tile tile, Consumer &in, int n_tile
 }
 
 /* Reading the rows from shared memory bounds this, so it takes the fewest that cover n_rows. */
-template <int MOST_ROWS>
+template <int MOST_ROWS, TypeSet TYPES>
 DEVICE void multiply_by_mma(float *sums, const Weights &w, Consumer &in, int n_rows) {
     if constexpr (MOST_ROWS <= FEW_ITEM_ROWS) {
-        with_tile(
+        with_tile<TYPES>(
             w.type, w, [&](auto empty) __attribute__((always_inline)) {
                 if (n_rows <= 8)
                     multiply_few_by_mma<8>(sums, scaled(empty), in, w.n_tiles);
@@ -192,21 +192,10 @@ DEVICE void multiply_held_by_wgmma(float *sums, Tile tile, Consumer &in, int n_t
         });
 }
 
-/* The commonest types have loops of their own. All warps of a group must be in the same loop. */
-[[maybe_unused]] DEVICE void multiply_by_wgmma(float *sums, const ProductPart &part,
-                                               const Weights &w, Consumer &in, int n_rows) {
+/* One loop serves every type, and branches for each tile. */
+[[maybe_unused]] DEVICE void multiply_decoded_by_wgmma(float *sums, const Weights &w, Consumer &in,
+                                                       int n_rows) {
     const tensor_type type = w.type;
-    const auto multiply_held = [&](auto empty) __attribute__((always_inline)) {
-        multiply_held_by_wgmma(sums, scaled(empty), in, w.n_tiles, n_rows);
-    };
-    if (part.weights[0].type == part.weights[1].type)
-        switch (type) {
-        case TYPE_Q2_K: return multiply_held(CodedTile<2, 0, ScalesAndMinimums<4, 16>>());
-        case TYPE_Q3_K: return multiply_held(CodedTile<3, 4, SignedScales<6>>());
-        case TYPE_Q4_K: return multiply_held(CodedTile<4, 0, ScalesAndMinimums<6, 32>>());
-        case TYPE_Q6_K: return multiply_held(CodedTile<6, 32, SignedScales<8>>());
-        default: break;
-        }
 #pragma unroll 1
     for (int n_left = w.n_tiles;; in.await_weights()) {
         DecodedTile tile;
@@ -221,9 +210,26 @@ DEVICE void multiply_held_by_wgmma(float *sums, Tile tile, Consumer &in, int n_t
     }
 }
 
+/* The commonest types have loops of their own. All warps of a group must be in the same loop. */
+template <TypeSet TYPES>
+DEVICE void multiply_by_wgmma(float *sums, const ProductPart &part, const Weights &w, Consumer &in,
+                              int n_rows) {
+    constexpr TypeSet OWN_LOOPS =
+        only(TYPE_Q2_K) | only(TYPE_Q3_K) | only(TYPE_Q4_K) | only(TYPE_Q6_K);
+    const tensor_type type = w.type;
+    if (TYPES != ANY_TYPE ||
+        (part.weights[0].type == part.weights[1].type && only(type) & OWN_LOOPS))
+        return with_tile<TYPES & OWN_LOOPS>(
+            type, w, [&](auto empty) __attribute__((always_inline)) {
+                multiply_held_by_wgmma(sums, scaled(empty), in, w.n_tiles, n_rows);
+            });
+    if constexpr (TYPES == ANY_TYPE)
+        multiply_decoded_by_wgmma(sums, w, in, n_rows);
+}
+
 /* ---- The kernel ---- */
 
-template <Cores CORES, int MOST_ROWS>
+template <Cores CORES, int MOST_ROWS, TypeSet TYPES>
 DEVICE void multiply(const Launch &l, const Shared &shared, int group, int warp) {
     Consumer in(shared, group, warp);
 #pragma unroll 1
@@ -235,9 +241,9 @@ DEVICE void multiply(const Launch &l, const Shared &shared, int group, int warp)
         const Weights &w = part.weights[warp / 2];
         float sums[MOST_ROWS / 2] = {};
         if constexpr (CORES == Cores::WGMMA)
-            multiply_by_wgmma(sums, part, w, in, item.n_rows);
+            multiply_by_wgmma<TYPES>(sums, part, w, in, item.n_rows);
         else
-            multiply_by_mma<MOST_ROWS>(sums, w, in, item.n_rows);
+            multiply_by_mma<MOST_ROWS, TYPES>(sums, w, in, item.n_rows);
         write_results<MOST_ROWS>(part, item, sums, in.await_rows(), group);
         in.release_rows();
     }
@@ -245,7 +251,7 @@ DEVICE void multiply(const Launch &l, const Shared &shared, int group, int warp)
 
 /* With few rows, the bound of 512 threads leaves a quarter of the registers to other kernels. With
  * the fewest, two blocks share a multiprocessor. */
-template <Cores CORES, int MOST_ROWS>
+template <Cores CORES, int MOST_ROWS, TypeSet TYPES = ANY_TYPE>
 __global__ void __launch_bounds__(MOST_ROWS == FEW_ITEM_ROWS ? 512 : 384,
                                   MOST_ROWS == ROW_STEP ? 2 : 1)
     product(const __grid_constant__ Launch l) {
@@ -266,19 +272,32 @@ __global__ void __launch_bounds__(MOST_ROWS == FEW_ITEM_ROWS ? 512 : 384,
             if constexpr (DIVIDES_REGISTERS)
                 take_registers<MULTIPLIER_REGISTERS>();
             if (const int group = warp / GROUP_WARPS - 1; group < l.layout.n_groups)
-                multiply<CORES, MOST_ROWS>(l, shared, group, warp % GROUP_WARPS);
+                multiply<CORES, MOST_ROWS, TYPES>(l, shared, group, warp % GROUP_WARPS);
         }
     }
+}
+
+/* On an H100, an instance for one type is up to a twentieth faster. */
+auto choose_kernel(const Device &device, const Product &p, const ProductLayout &layout) {
+    constexpr Cores MMA = Cores::MMA, WGMMA = Cores::WGMMA;
+    TypeSet types = 0;
+    for (int i = 0; i < p.n_parts; i++)
+        types |= only(p.parts[i].weights[0].type) | only(p.parts[i].weights[1].type);
+    if (layout.cores == WGMMA)
+        return instance_for<only(TYPE_Q4_K), only(TYPE_Q6_K), only(TYPE_Q2_K), only(TYPE_Q3_K)>(
+            types, [](auto set) { return &product<WGMMA, most_item_rows(WGMMA), set.value>; });
+    if (layout.n_blocks > device.n_multiprocessors)
+        return &product<MMA, ROW_STEP>;
+    if (layout.rows > FEW_ITEM_ROWS)
+        return &product<MMA, most_item_rows(MMA)>;
+    return instance_for<only(TYPE_Q4_K), only(TYPE_Q6_K)>(
+        types, [](auto set) { return &product<MMA, FEW_ITEM_ROWS, set.value>; });
 }
 
 } // namespace
 
 void launch_product(Device &device, Product p, Cores cores) {
-    constexpr Cores MMA = Cores::MMA, WGMMA = Cores::WGMMA;
     const ProductLayout layout(device, p, cores);
-    device.launch(layout.cores == WGMMA ? product<WGMMA, most_item_rows(WGMMA)>
-                  : layout.n_blocks > device.n_multiprocessors ? product<MMA, ROW_STEP>
-                  : layout.rows <= FEW_ITEM_ROWS               ? product<MMA, FEW_ITEM_ROWS>
-                                                               : product<MMA, most_item_rows(MMA)>,
-                  layout.n_blocks, BLOCK_WARPS * 32, layout.shared_bytes, Launch{p, layout});
+    device.launch(choose_kernel(device, p, layout), layout.n_blocks, BLOCK_WARPS * 32,
+                  layout.shared_bytes, Launch{p, layout});
 }

@@ -6,7 +6,7 @@
 
 /* In a warpgroup that multiplies, each warp has a strip. */
 constexpr int GROUP_WARPS = 4, MOST_GROUPS = 2;
-constexpr int MOST_WEIGHT_STAGES = 8, MOST_ROW_STAGES = 6;
+constexpr int MOST_WEIGHT_STAGES = 6, MOST_ROW_STAGES = 6;
 constexpr int FEW_ITEM_ROWS = 32; /* Up to here, a block leaves registers for a small kernel. */
 constexpr int TILE_ROW_BYTES = TILE_COLUMNS * sizeof(Half);
 

@@ -130,7 +130,7 @@ struct RowStage {
     }
 };
 
-static_assert(MOST_WEIGHT_STAGES + MOST_ROW_STAGES / MOST_GROUPS + 1 == BLOCK_WARPS);
+static_assert(MOST_WEIGHT_STAGES + MOST_ROW_STAGES / MOST_GROUPS < BLOCK_WARPS);
 
 /* A warp prepares barriers one after another, so each warp has only a few. */
 DEVICE void prepare_barriers(ProductBarriers &barriers, const ProductLayout &layout) {
@@ -143,7 +143,7 @@ DEVICE void prepare_barriers(ProductBarriers &barriers, const ProductLayout &lay
         } else if (row_stage < MOST_ROW_STAGES) {
             barriers.rows.filled[row_stage].prepare(2);
             barriers.rows.emptied[row_stage].prepare(layout.n_groups * GROUP_WARPS);
-        } else {
+        } else if (warp == BLOCK_WARPS - 1) {
             barriers.turns[lane].prepare(GROUP_WARPS);
         }
     }
@@ -204,8 +204,8 @@ DEVICE void await_inputs(const ProductLayout &layout) {
     layout.lets_next_start ? follow_previous_kernel() : await_earlier_kernels();
 }
 
-/* By two warps. Eight lanes copy one of every eight rows, and each lane sees to the scale of one
- * row in every 64. The last row's scale is repeated up to a multiple of ROW_STEP. */
+/* Two warps call this. Eight lanes copy one of every eight rows, and each lane sees to the scale of
+ * one row in every 64. The last row's scale is repeated up to a multiple of ROW_STEP. */
 template <int MOST_ROWS>
 DEVICE void load_rows(const Launch &l, const Shared &shared, int warp) {
     constexpr int EIGHTS = MOST_ROWS / 8, OWN_ROWS = CEIL_DIV(MOST_ROWS, 64);

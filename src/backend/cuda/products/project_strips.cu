@@ -1,4 +1,5 @@
 /* `project` for few rows. One launch does the norm, all the matrices and the residual. */
+#include "backend/cuda/attention/key_prefetch.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/products/strip.cuh"
 
@@ -15,6 +16,7 @@ struct Projection {
         float *out;
         int end_block;
     } parts[MAX_PROJECTIONS];
+    KeyPrefetch keys;
 };
 
 /* The grid is (groups of rows, blocks of strips). */
@@ -38,9 +40,12 @@ project(const __grid_constant__ Projection p) {
                                [&](int row) { return p.in + (first_row + row) * weights.n_in; });
     block.fetch_weights(0);
     const auto result = block.first_result(n_rows, place);
+    const bool prefetches = warp_index() == warp_count() - 1 && blockIdx.x == 0;
+    const int key_piece = prefetches ? p.keys.locate(blockIdx.y, gridDim.y) : -1;
     follow_previous_kernel();
 
     inputs.stage();
+    p.keys.start(key_piece);
     block.multiply(n_rows, p.norm, result, place, [&](float *to, const float *value) {
         if (p.accumulate)
             atomicAdd(to, *value); /* There is no other writer. This spares the wait for a load. */
@@ -61,9 +66,10 @@ void run_project_by_strips(Device &device, const op &o) {
         work.with(weights);
         n_strips += weights.n_strips;
     }
-    work.n_strips = n_strips, work.may_hold = true;
+    work.n_strips = n_strips, work.most_holding_warps = MOST_HOLDING_WARPS;
 
     p.layout = StripLayout(device, work);
+    p.keys = KeyPrefetch(device);
     /* The next kernel needs longer to get ready than one that holds its weights takes to run. The
      * router follows a product that accumulates, and is quick to get ready. */
     p.starts_next_early = p.layout.holds() && !what.accumulate;
@@ -73,7 +79,9 @@ void run_project_by_strips(Device &device, const op &o) {
         n_blocks += p.layout.n_blocks(weights.n_strips);
         p.parts[i] = {weights, what.outs[i], n_blocks};
     }
-    device.launch(p.layout.holds() ? project<HeldTile> : project<TileQueue>,
-                  dim3(p.layout.n_groups(o.n_rows), n_blocks), p.layout.n_threads,
+    const auto kernel = strip_instance_for(work, [&](auto set) {
+        return p.layout.holds() ? project<HeldTile<set.value>> : project<TileQueue<set.value>>;
+    });
+    device.launch(kernel, dim3(p.layout.n_groups(o.n_rows), n_blocks), p.layout.n_threads,
                   p.layout.shared_bytes, p);
 }

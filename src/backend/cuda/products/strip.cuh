@@ -18,11 +18,12 @@ struct Share {
 };
 
 /* A warp's only tile, decoded into its registers. */
+template <TypeSet TYPES, int MOST_WARPS = MOST_HOLDING_WARPS>
 class HeldTile {
     DecodedTile tile;
 
   public:
-    static constexpr int MOST_THREADS = 20 * 32; /* That limits a thread to 96 registers. */
+    static constexpr int MOST_THREADS = MOST_WARPS * 32;
     static constexpr bool IS_HELD = true;
 
     DEVICE HeldTile(const StripLayout &, int) {}
@@ -30,7 +31,8 @@ class HeldTile {
     DEVICE void fetch(const StripLayout &layout, const Weights &w, const uint8_t *tiles,
                       const Share &share) {
         if (share.next < share.count)
-            tile.decode(w.type, w, tiles + share.next * w.bytes_per_tile, layout.copies.policy);
+            tile.template decode<TYPES>(w.type, w, tiles + share.next * w.bytes_per_tile,
+                                        layout.copies.policy);
     }
     DEVICE void fetch_rest(const StripLayout &, const Weights &, const Share &) {}
 
@@ -42,6 +44,7 @@ class HeldTile {
 };
 
 /* A warp's tiles on their way through its own ring of slots in shared memory. */
+template <TypeSet TYPES>
 class TileQueue {
     uint8_t *slots;
     Arrival<32> *arrivals;
@@ -86,7 +89,7 @@ class TileQueue {
     DEVICE void take_until(const StripLayout &layout, const Weights &w, Share &share, int end,
                            Use use) {
         const int last_requester = share.count - layout.depth * share.stride;
-        with_scaled_tile(w, [&](auto tile) {
+        with_scaled_tile<TYPES>(w, [&](auto tile) {
 #pragma unroll 1
             for (; share.next < end; share.next += share.stride) {
                 arrivals[slot].await(phase);
@@ -104,6 +107,13 @@ class TileQueue {
 };
 
 #define STRIP_KERNEL(Supply) __global__ void __launch_bounds__(Supply::MOST_THREADS, 1)
+
+/* On an H100, a launch for one type takes about 0.5 us less than one for any type. */
+template <class Pick>
+auto strip_instance_for(const StripWork &work, Pick pick) {
+    return instance_for<only(TYPE_Q4_K), only(TYPE_Q6_K), only(TYPE_Q2_K), only(TYPE_Q3_K),
+                        ANY_CODED>(work.types, pick);
+}
 
 /* Returns the products of the tile's 16 rows and the inputs, as mma() leaves them. */
 template <class Tile>

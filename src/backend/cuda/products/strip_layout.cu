@@ -5,8 +5,7 @@ namespace {
 
 /* A block's static variables and the driver's take this. */
 constexpr int RESERVED_SHARED = 3 << 10;
-constexpr int HALF_WARPS = 16; /* With queues, they take half of the registers. */
-constexpr int MOST_HOLDING_WARPS = 20;
+constexpr int HALF_WARPS = 16;                  /* With queues, they take half of the registers. */
 constexpr int FEW_TILES = 64, MANY_TILES = 256; /* These are the tiles of a block. */
 constexpr int MOST_DEPTH = 4, MOST_GATE_UP_DEPTH = 3;
 constexpr int ALIGNMENT = 128; /* The queues need it. */
@@ -91,7 +90,7 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     const auto warps = [&](int wanted) {
         return MAX(MIN(wanted, MAX(block_tiles, n_input_tiles)), work.least_warps);
     };
-    if (work.may_hold && block_tiles <= MOST_HOLDING_WARPS && n_input_tiles <= 2 * HALF_WARPS) {
+    if (block_tiles <= work.most_holding_warps && n_input_tiles <= 2 * HALF_WARPS) {
         strips_per_round = strips_per_block;
         shared_bytes = sums_at + strips_per_block * strip_floats * sizeof(float);
         depth = early_depth = 0;

@@ -8,6 +8,7 @@
 constexpr int GROUP_ROWS = 8;
 constexpr int QUAD = 4; /* The scales and sums of this many tiles are read with one load. */
 constexpr int MOST_STRIP_WARPS = 32;
+constexpr int MOST_HOLDING_WARPS = 20; /* That limits a thread to 96 registers. */
 
 /* Division of small numbers by one multiplication. */
 struct Divisor {
@@ -25,14 +26,15 @@ struct Divisor {
 struct StripWork {
     int n_strips = 0, n_tiles = 1; /* A plane's strips, and a strip's tiles. */
     int bytes_per_tile = 16;       /* That of the largest type. */
+    TypeSet types = 0;
     int n_rows;
     int n_planes = 1;   /* The planes that multiply all rows. */
     int n_slots = 0;    /* The planes that each row chooses for itself. */
     int n_matrices = 1; /* It is 2 for gate and up. */
     int least_warps = 1;
-    int early_depth = 1;     /* The tiles that each warp requests before the inputs. */
-    int extra_row_bytes = 0; /* Shared memory for the kernel's own use. */
-    bool may_hold = false;   /* The kernel has a form that holds its weights in registers. */
+    int early_depth = 1;        /* The tiles that each warp requests before the inputs. */
+    int extra_row_bytes = 0;    /* Shared memory for the kernel's own use. */
+    int most_holding_warps = 0; /* Those of the form with its weights in registers, if any. */
 
     explicit StripWork(int rows) : n_rows(rows) {}
 
@@ -40,6 +42,7 @@ struct StripWork {
     StripWork &with(const Weights &w) {
         n_strips = MAX(n_strips, w.n_strips), n_tiles = MAX(n_tiles, w.n_tiles);
         bytes_per_tile = MAX(bytes_per_tile, w.bytes_per_tile);
+        types |= w.data ? only(w.type) : 0;
         return *this;
     }
 };

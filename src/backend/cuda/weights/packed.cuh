@@ -5,7 +5,8 @@
  * and each lane finds just the weights that mma() wants from it, for 16 steps of 16 columns. Decode
  * and prefill share this one layout and these decoders.
  *
- * Every kernel holds a copy of each kind of tile's decoder, so types share one where they can. */
+ * A kernel holds its own copy of each decoder that it may need, so types share one where they can.
+ */
 #pragma once
 
 #include "backend/cuda/weights/packed_codes.cuh"
@@ -13,17 +14,22 @@
 #include "backend/cuda/weights/packed_levels.cuh"
 #include "backend/cuda/weights/packed_scaled.cuh"
 #include "backend/cuda/weights/packed_tables.cuh"
+#include "backend/cuda/weights/type_set.cuh"
 
-/* X(type, its GGUF block, its tile). Other types share their kinds of tile. */
+/* X(type, its GGUF block, its tile), the commonest first. Other types share their kinds of tile. */
 #define CODED_TYPES(X)                                                                             \
-    X(Q4_0, block_q4_0, CodedTile<4, 8, DirectScales>)                                             \
-    X(Q5_0, block_q5_0, CodedTile<5, 16, DirectScales>)                                            \
-    X(Q8_0, block_q8_0, CodedTile<8, 128, DirectScales>)                                           \
+    X(Q4_K, block_q4_k, CodedTile<4, 0, ScalesAndMinimums<6, 32>>)                                 \
+    X(Q6_K, block_q6_k, CodedTile<6, 32, SignedScales<8>>)                                         \
     X(Q2_K, block_q2_k, CodedTile<2, 0, ScalesAndMinimums<4, 16>>)                                 \
     X(Q3_K, block_q3_k, CodedTile<3, 4, SignedScales<6>>)                                          \
-    X(Q4_K, block_q4_k, CodedTile<4, 0, ScalesAndMinimums<6, 32>>)                                 \
+    X(Q5_0, block_q5_0, CodedTile<5, 16, DirectScales>)                                            \
+    X(Q4_0, block_q4_0, CodedTile<4, 8, DirectScales>)                                             \
     X(Q5_K, block_q5_k, CodedTile<5, 0, ScalesAndMinimums<6, 32>>)                                 \
-    X(Q6_K, block_q6_k, CodedTile<6, 32, SignedScales<8>>)
+    X(Q8_0, block_q8_0, CodedTile<8, 128, DirectScales>)
+
+#define MEMBER(name, ...) | only(TYPE_##name)
+constexpr TypeSet ANY_CODED = 0 CODED_TYPES(MEMBER);
+#undef MEMBER
 
 inline int tile_bytes(tensor_type type) {
     switch (type) {
@@ -63,42 +69,53 @@ struct Weights {
     }
 };
 
-/* Calls `use` with an empty tile of the kind that holds these weights. A tile has bytes(),
- * load() and operand(), which all lanes of a warp call together. */
-template <class Use>
+/* Calls `use` with an empty tile of the kind that holds these weights, whose type is in the set. A
+ * tile has bytes(), load() and operand(), which all lanes of a warp call together. */
+template <TypeSet TYPES = ANY_TYPE, class Use>
 DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
-    if (type == TYPE_Q4_K) /* The commonest type is spared the slow jump through a table. */
-        return use(CodedTile<4, 0, ScalesAndMinimums<6, 32>>());
-    switch (type) {
+    /* A few comparisons are faster than a jump through a table. */
+    constexpr TypeSet COMPARED = TYPES == ANY_TYPE ? only(TYPE_Q4_K) : TYPES;
+#define COMPARE(name, Block, ...)                                                                  \
+    if constexpr ((COMPARED & only(TYPE_##name)) != 0)                                             \
+        if (TYPES == only(TYPE_##name) || type == TYPE_##name)                                     \
+            return use(__VA_ARGS__());
+    CODED_TYPES(COMPARE)
+#undef COMPARE
+    if constexpr (TYPES != ANY_TYPE) {
+        static_assert((TYPES & ~ANY_CODED) == 0);
+        __builtin_unreachable();
+    } else {
+        switch (type) {
 #define CASE(name, Block, ...)                                                                     \
     case TYPE_##name:                                                                              \
         if constexpr (TYPE_##name != TYPE_Q4_K)                                                    \
             use(__VA_ARGS__());                                                                    \
         break;
-        CODED_TYPES(CASE)
+            CODED_TYPES(CASE)
 #undef CASE
-    default:
-        if (has_levels(w.type))
-            use(LevelTile(w.type, w.bytes_per_tile, w.codebook));
-        else if (w.grid.n_lookups == 1)
-            use(GridTile<1>(w.grid, w.codebook));
-        else if (w.grid.n_lookups == 2)
-            use(GridTile<2>(w.grid, w.codebook));
-        else if (w.subblocks.is_trellis)
-            use(TrellisTile(w.subblocks));
-        else if (w.subblocks.n_planes > 4)
-            use(TableTile<true>(w.subblocks, w.codebook));
-        else if (w.subblocks.n_planes)
-            use(TableTile<false>(w.subblocks, w.codebook));
-        else
-            use(HalfTile());
+        default:
+            if (has_levels(w.type))
+                use(LevelTile(w.type, w.bytes_per_tile, w.codebook));
+            else if (w.grid.n_lookups == 1)
+                use(GridTile<1>(w.grid, w.codebook));
+            else if (w.grid.n_lookups == 2)
+                use(GridTile<2>(w.grid, w.codebook));
+            else if (w.subblocks.is_trellis)
+                use(TrellisTile(w.subblocks));
+            else if (w.subblocks.n_planes > 4)
+                use(TableTile<true>(w.subblocks, w.codebook));
+            else if (w.subblocks.n_planes)
+                use(TableTile<false>(w.subblocks, w.codebook));
+            else
+                use(HalfTile());
+        }
     }
 }
 
 /* Like with_tile(), but the weights are the tile's operands times its row_factors(). */
-template <class Use>
+template <TypeSet TYPES = ANY_TYPE, class Use>
 DEVICE void with_scaled_tile(const Weights &w, Use use) {
-    with_tile(w.type, w, [&](const auto &tile) { use(scaled(tile)); });
+    with_tile<TYPES>(w.type, w, [&](const auto &tile) { use(scaled(tile)); });
 }
 
 /* A scaled tile of any type, decoded into registers, so that one copy of the code multiplies
@@ -107,8 +124,9 @@ struct DecodedTile {
     uint4 operands[TILE_STEPS];
     float2 factors;
 
+    template <TypeSet TYPES = ANY_TYPE>
     DEVICE void decode(tensor_type type, const Weights &w, const uint8_t *bytes, uint64_t policy) {
-        with_tile(type, w, [&](auto empty) {
+        with_tile<TYPES>(type, w, [&](auto empty) {
             auto tile = scaled(empty);
             tile.load(bytes, policy);
 #pragma unroll

@@ -97,8 +97,11 @@ DEVICE void let_next_kernel_start() {}
 DEVICE void await_earlier_kernels() {}
 
 DEVICE void prefetch_line(const uint8_t *) {}
-DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
+DEVICE void prefetch_range(const uint8_t *from, int bytes) {
     assert(((uintptr_t)from | bytes) % 16 == 0);
+}
+DEVICE void warp_prefetch(const uint8_t *from, int bytes) {
+    prefetch_range(from, bytes);
 }
 constexpr uint64_t READ_ONCE = 0, READ_AGAIN = 0;
 template <class T>
