@@ -38,6 +38,7 @@ if [ "$2" = quick ]; then
     validated 8 "$build/tests/vulkan/test_vulkan" '*' 'real_shapes*'
     run 16 "${check[@]}" --op project --case "matrix=Q6_K:256>37"
     validated 16 "${check[@]}" --op grouped --case "decode rows=3 nan-input"
+    run 16 "${check[@]}" --op attend --case "decode rows=2 cache=Q8_0:96 outliers"
     echo "vulkan passed"
     exit
 fi

@@ -64,9 +64,10 @@ float f32_at(uint64_t address) {
 }
 
 #ifdef READS_CACHE
-/* These 16 bytes may start in the middle of a word. */
+/* These 16 bytes may start in the middle of a word. The address is rounded by subtraction, since a
+ * 64-bit mask crashes lavapipe's compiler when subgroups have 16 threads. */
 uvec4 bytes_at(uint64_t address) {
-    ConstUints words = ConstUints(address & ~3UL);
+    ConstUints words = ConstUints(address - (uint(address) & 3U));
     const bool is_odd = (uint(address) & 2U) != 0;
     const uvec4 low = uvec4(words.at[0], words.at[1], words.at[2], words.at[3]);
     const uvec4 high = uvec4(low.yzw, words.at[is_odd ? 4 : 3]);
