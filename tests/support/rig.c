@@ -85,6 +85,17 @@ void rig_start(rig *self, engine_options options) {
     self->sequence = rig_new_sequence(self);
 }
 
+void rig_start_in_f32(rig *self, engine_options options) {
+    static const char *const kernels[] = {"project=f32", "experts=f32", "attend=f32", "grouped=f32",
+                                          "index=f32"};
+    options.cache_type = options.index_cache_type = "F32";
+    if (strcmp(self->backend, "vulkan") == 0) {
+        options.kernels = kernels;
+        options.n_kernels = COUNT_OF(kernels);
+    }
+    rig_start(self, options);
+}
+
 float *rig_logits(rig *self, sequence *seq, const int32_t *tokens, int32_t n_tokens,
                   pass_kind pass) {
     float *logits = calloc(n_tokens, TINY_VOCABULARY * sizeof *logits);

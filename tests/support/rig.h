@@ -57,6 +57,9 @@ rig *rig_of(void **state);
 /* Replaces the rig's engine, on its own back end unless the options name one, and its sequence. */
 void rig_start(rig *, engine_options);
 
+/* The same with F32 caches, and on Vulkan with the kernels that round nothing to F16. */
+void rig_start_in_f32(rig *, engine_options);
+
 /* Closes the engine, and the runtime if there is one. */
 void rig_stop(rig *);
 

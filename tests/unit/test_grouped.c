@@ -12,6 +12,7 @@
 #define LLAMA "tests/data/random-llama.gguf"
 
 enum { N_TOKENS = 100, VOCABULARY = 272 };
+static const float F16_TOLERANCE = 0.03F;
 
 /* The largest difference from the golden row `index` of a tensor. */
 static float golden_error(const rig *self, const char *name, size_t index, const float *logits) {
@@ -33,14 +34,21 @@ static float logits_error(rig *self, pass_kind pass) {
 /* The logits have a spread of 1. The card multiplies in F16, and the others here in F32. */
 static void assert_is_close(const rig *self, float error) {
     print_message("largest difference of a logit: %g\n", error);
-    assert_true(error < (strcmp(self->backend, "cuda") == 0 ? 0.03F : 1e-4F));
+    assert_true(error < (strcmp(self->backend, "cuda") == 0 ? F16_TOLERANCE : 1e-4F));
 }
 
 static void logits_are_those_of_transformers(void **state) {
     rig *self = rig_of(state);
     assert_int_equal(self->model->n_warnings, 0);
-    rig_start(self, (engine_options){.chunk_rows = 70, .cache_type = "F32"});
+    rig_start_in_f32(self, (engine_options){.chunk_rows = 70});
     assert_is_close(self, fmaxf(logits_error(self, PASS_PREFILL), logits_error(self, PASS_DECODE)));
+}
+
+static void default_kernels_are_within_the_rounding_of_f16(void **state) {
+    rig *self = rig_of(state);
+    rig_start(self, (engine_options){.chunk_rows = 70, .cache_type = "F32"});
+    assert_true(logits_error(self, PASS_PREFILL) < F16_TOLERANCE);
+    assert_true(logits_error(self, PASS_DECODE) < F16_TOLERANCE);
 }
 
 static void keep_draft_logits(void *user, backend *device, const op *operation) {
@@ -55,7 +63,7 @@ static void draft_logits_are_those_of_transformers(void **state) {
     rig *self = rig_of(state);
     const int32_t *positions = golden_tensor(&self->golden, "logit_positions");
     float logits[VOCABULARY] = {0}, worst = 0;
-    rig_start(self, (engine_options){.draft = 1, .cache_type = "F32"});
+    rig_start_in_f32(self, (engine_options){.draft = 1});
     engine_observe(self->engine, &(observer){.after = keep_draft_logits, .user = logits});
     for (int32_t i = 0; i < golden_length(&self->golden, "logit_positions"); i += 3) {
         segment round = {self->sequence, self->text + positions[i] + 1, .n_tokens = 1};
@@ -284,6 +292,10 @@ int main(int argc, char **argv) {
         EVERYWHERE(logits_are_those_of_transformers, QWEN),
         EVERYWHERE(logits_are_those_of_transformers, GRANITE),
         EVERYWHERE(logits_are_those_of_transformers, LLAMA),
+        ON(default_kernels_are_within_the_rounding_of_f16, "vulkan", GLM),
+        ON(default_kernels_are_within_the_rounding_of_f16, "vulkan", QWEN),
+        ON(default_kernels_are_within_the_rounding_of_f16, "vulkan", GRANITE),
+        ON(default_kernels_are_within_the_rounding_of_f16, "vulkan", LLAMA),
         EVERYWHERE(draft_logits_are_those_of_transformers, GLM),
         EVERYWHERE(drafts_do_not_change_the_text, GLM),
         ON(an_overflow_of_f16_names_a_way_out_that_works, "cpu", LLAMA),

@@ -27,11 +27,9 @@ static int convert_model(void **state) {
 
 static void logits_are_those_of_transformers(void **state) {
     rig *self = rig_of(state);
-    const engine_options options = {
-        .context = 256, .chunk_rows = 45, .cache_type = "F32", .index_cache_type = "F32"};
     for (pass_kind pass = is_gpu(self->backend) ? PASS_PREFILL : PASS_DECODE; pass <= PASS_PREFILL;
          pass++) {
-        rig_start(self, options);
+        rig_start_in_f32(self, (engine_options){.context = 256, .chunk_rows = 45});
         float *logits = rig_logits(self, self->sequence, self->text, N_ROWS, pass);
         const float worst = rig_golden_error(self, logits);
         free(logits);

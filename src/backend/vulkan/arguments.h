@@ -27,7 +27,9 @@
     X(route_rows)                                                                                  \
     X(round_rows)                                                                                  \
     X(sort_slots)                                                                                  \
-    X(join_splits)
+    X(join_splits)                                                                                 \
+    X(attend_f32)                                                                                  \
+    X(score_index_f32)
 
 /* ---- Specialization constants ---- */
 
@@ -165,5 +167,11 @@ typedef struct {
     attention_arguments attention;
     int32_t n_splits, is_rotated;
 } joining_arguments;
+
+typedef struct {
+    attention_arguments attention; /* Its `dims` are the keys'. */
+    int32_t value_dims;
+    uint32_t key_bytes;
+} f32_attention_arguments;
 
 #endif

@@ -1,6 +1,6 @@
 /* Attention as two tiled products, with the softmax's weights between them in F16. Latent heads
  * are too wide for a flash kernel in 32 KB of shared memory, and with 1,088 multiply-adds for each
- * weight, its two bytes cost little. */
+ * weight, its two bytes cost little. The `f32` variants are slow, and round nothing. */
 #include "backend/vulkan/products.h"
 #include "base/sizes.h"
 
@@ -8,7 +8,8 @@ enum {
     MAX_WEIGHTS = 64 << 20, /* Rows go in batches that have at most this many, or else singly. */
     MIN_TILE_COLUMNS = 32,
     /* A prefill splits its keys until its queries and splits are about this many. */
-    ENOUGH_PARTIALS = 16384
+    ENOUGH_PARTIALS = 16384,
+    F32_SLOWDOWN = 64 /* The watchdog counts the work of the `f32` kernels this many times. */
 };
 
 typedef struct {
@@ -41,6 +42,15 @@ static void score_keys(encoding *e, attention_batch *b, const void *queries,
                  b);
 }
 
+static void join_splits(encoding *e, const attention_batch *b, float *out) {
+    const joining_arguments a = {b->a, b->n_splits, b->whole->cache->rotated};
+    launch_kernel(e, &(launch){KERNEL_join_splits, ARGUMENTS(a),
+                               BUFFERS(b->partials, b->split_softmaxes, b->lengths, out),
+                               .n_groups = {b->a.n_queries, CEIL_DIV(b->a.dims, 4 * JOIN_LANES),
+                                            b->whole->n_groups},
+                               .n_threads = SMALL_GROUP});
+}
+
 static void mix_values(encoding *e, attention_batch *b, float *out) {
     const attention *whole = b->whole;
     const bool joins = b->n_splits > 1 || whole->cache->rotated;
@@ -54,14 +64,8 @@ static void mix_values(encoding *e, attention_batch *b, float *out) {
                           joins ? b->split_softmaxes : NULL),
                   .n_groups = {b->n_tiles * CEIL_DIV(b->a.dims, b->tile.columns), b->n_splits}},
         b);
-    if (!joins)
-        return;
-    const joining_arguments a = {b->a, b->n_splits, whole->cache->rotated};
-    launch_kernel(e, &(launch){KERNEL_join_splits, ARGUMENTS(a),
-                               BUFFERS(b->partials, b->split_softmaxes, b->lengths, out),
-                               .n_groups = {b->a.n_queries, CEIL_DIV(b->a.dims, 4 * JOIN_LANES),
-                                            whole->n_groups},
-                               .n_threads = SMALL_GROUP});
+    if (joins)
+        join_splits(e, b, out);
 }
 
 /* Each size grows with the rows and the keys, whatever the batches turn out to be. Returns how many
@@ -107,14 +111,18 @@ static void plan_batch(attention_batch *b, const encoding *e, const row_slice *r
     b->tables = rows->places.tables + first;
 }
 
+static attention_batch batch_of(const attention *whole, const row_slice *rows) {
+    return (attention_batch){whole, .pages = rows->places.pages,
+                             .a = {.row_bytes = whole->cache->row_bytes,
+                                   .group_bytes = whole->group_bytes,
+                                   .group_queries = rows->n_rows * whole->group_heads,
+                                   .group_heads = whole->group_heads,
+                                   .top_k = whole->selected.positions ? whole->selected.top_k : 0,
+                                   .scale = whole->scale}};
+}
+
 void vulkan_attend(encoding *e, const attention *whole, const row_slice *rows, float *out) {
-    attention_batch b = {whole, .pages = rows->places.pages,
-                         .a = {.row_bytes = whole->cache->row_bytes,
-                               .group_bytes = whole->group_bytes,
-                               .group_queries = rows->n_rows * whole->group_heads,
-                               .group_heads = whole->group_heads,
-                               .top_k = whole->selected.positions ? whole->selected.top_k : 0,
-                               .scale = whole->scale}};
+    attention_batch b = batch_of(whole, rows);
     b.a.key_stride = ROUND_UP(b.a.top_k ? b.a.top_k : rows->places.max_length, SPLIT_KEYS_MULTIPLE);
     const int32_t n_with_room = take_scratch(e, &b, rows->n_rows);
     const int32_t max_rows = MIN(n_with_room, most_joined_rows(e, whole));
@@ -139,18 +147,61 @@ void vulkan_attend(encoding *e, const attention *whole, const row_slice *rows, f
     }
 }
 
-void vulkan_score(encoding *e, const index_arguments *a, const row_slice *rows,
-                  const float *queries, uint32_t *sort_keys) {
+void vulkan_attend_f32(encoding *e, const attention *whole, const row_slice *rows, float *out) {
+    attention_batch b = batch_of(whole, rows);
+    plan_batch(&b, e, rows, 0, rows->n_rows);
+    b.n_splits = b.a.max_splits = 1;
+    const size_t n_queries = (size_t)whole->n_groups * b.a.n_queries;
+    b.partials = launch_scratch(e, n_queries * whole->value_dims);
+    b.split_softmaxes = launch_scratch(e, 2 * n_queries);
+    b.a.dims = whole->key_dims;
+    const f32_attention_arguments a = {b.a, whole->value_dims, whole->key_bytes};
+    launch_kernel(
+        e, &(launch){
+               KERNEL_attend_f32,
+               .constants =
+                   {[CONSTANT_TYPE] = whole->cache->type, [TILE_CONSTANT_SELECTS] = b.a.top_k > 0},
+               ARGUMENTS(a),
+               BUFFERS(whole->queries, whole->cache->data, b.lengths, b.tables, b.pages, b.selected,
+                       b.partials, b.split_softmaxes),
+               .n_groups = {b.a.n_queries, 1, whole->n_groups}, .n_threads = ELEMENTWISE_THREADS,
+               .flops = F32_SLOWDOWN * 4.0 * (double)n_queries * b.n_keys * whole->key_dims});
+    b.a.dims = whole->value_dims;
+    join_splits(e, &b, out);
+}
+
+/* ---- The indexer ---- */
+
+/* A launch that lacks only its kernel, its threads, and its workgroups along the keys. */
+static launch scoring(const encoding *e, const index_arguments *a, const row_slice *rows,
+                      const float *queries, uint32_t *sort_keys) {
     const index_op *o = &e->op->index;
     const row_places *places = &rows->places;
+    return (launch){.constants = {[CONSTANT_TYPE] = o->cache.type},
+                    ARGUMENTS(*a),
+                    BUFFERS(queries, o->head_weights + (size_t)rows->first * a->n_heads,
+                            o->cache.data, places->positions, places->tables, places->pages,
+                            sort_keys),
+                    .n_groups = {rows->n_rows},
+                    .flops = 2.0 * rows->n_rows * a->score_stride * a->n_heads * a->width};
+}
+
+void vulkan_score(encoding *e, const index_arguments *a, const row_slice *rows,
+                  const float *queries, uint32_t *sort_keys) {
     const tile_shape tile = vulkan_index_tile(e);
-    launch l = {KERNEL_score_index,
-                .constants = {[CONSTANT_TYPE] = o->cache.type},
-                ARGUMENTS(*a),
-                BUFFERS(queries, o->head_weights + (size_t)rows->first * a->n_heads, o->cache.data,
-                        places->positions, places->tables, places->pages, sort_keys),
-                .n_groups = {rows->n_rows, CEIL_DIV(a->score_stride, tile.rows)},
-                .flops = 2.0 * rows->n_rows * a->score_stride * a->n_heads * a->width};
+    launch l = scoring(e, a, rows, queries, sort_keys);
+    l.kernel = KERNEL_score_index;
+    l.n_groups[1] = CEIL_DIV(a->score_stride, tile.rows);
     vulkan_shape_tiles(&l, &tile);
+    launch_kernel(e, &l);
+}
+
+void vulkan_score_f32(encoding *e, const index_arguments *a, const row_slice *rows,
+                      const float *queries, uint32_t *sort_keys) {
+    launch l = scoring(e, a, rows, queries, sort_keys);
+    l.kernel = KERNEL_score_index_f32;
+    l.n_threads = ELEMENTWISE_THREADS;
+    l.n_groups[1] = CEIL_DIV(a->score_stride, l.n_threads);
+    l.flops *= F32_SLOWDOWN;
     launch_kernel(e, &l);
 }

@@ -27,7 +27,7 @@ static int list_batches(ffn_batch batches[2], encoding *e) {
     for (ffn_batch *b = batches; b < batches + count; b++) {
         const size_t n_hidden = (size_t)b->n_rows * b->weights->gate.n_out;
         b->hidden = launch_scratch(e, n_hidden);
-        b->ups = e->op->pass == PASS_PREFILL ? launch_scratch(e, n_hidden) : NULL;
+        b->ups = uses_tiles(e) ? launch_scratch(e, n_hidden) : NULL;
     }
     return count;
 }
@@ -161,8 +161,8 @@ static void prefill(encoding *e, ffn_batch *batches, int count, const float *in)
 void vulkan_experts(encoding *e, const float *in) {
     ffn_batch batches[2];
     const int count = list_batches(batches, e);
-    if (count > 0 && e->op->pass == PASS_DECODE)
-        decode(e, batches, count, in);
-    else if (count > 0)
+    if (count > 0 && uses_tiles(e))
         prefill(e, batches, count, in);
+    else if (count > 0)
+        decode(e, batches, count, in);
 }

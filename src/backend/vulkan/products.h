@@ -10,6 +10,7 @@
 typedef struct {
     product_kernels base;
     bool is_plain; /* It uses neither integer dot products nor cooperative matrices. */
+    bool is_f32;   /* It is plain, and uses no tiles of F16 either. */
 } vulkan_kernels;
 
 static inline const vulkan_device *device_of(const encoding *e) {
@@ -18,6 +19,11 @@ static inline const vulkan_device *device_of(const encoding *e) {
 
 static inline bool is_plain(const encoding *e) {
     return ((const vulkan_kernels *)e->products)->is_plain;
+}
+
+/* Whether the operation's matrices are multiplied by tiles, or else as in decode. */
+static inline bool uses_tiles(const encoding *e) {
+    return e->op->pass == PASS_PREFILL && !((const vulkan_kernels *)e->products)->is_f32;
 }
 
 static inline bool is_quantized(tensor_type type) {
@@ -100,6 +106,10 @@ void vulkan_multiply(encoding *, const matmul *, int32_t count);
 void vulkan_attend(encoding *, const attention *, const row_slice *, float *out);
 void vulkan_score(encoding *, const index_arguments *, const row_slice *, const float *queries,
                   uint32_t *sort_keys);
+
+void vulkan_attend_f32(encoding *, const attention *, const row_slice *, float *out);
+void vulkan_score_f32(encoding *, const index_arguments *, const row_slice *, const float *queries,
+                      uint32_t *sort_keys);
 
 /* Adds to the operation's x what its experts make of `in`, which may be x. */
 void vulkan_experts(encoding *, const float *in);

@@ -142,7 +142,7 @@ void vulkan_matmul(encoding *e, const matmul *p, rounded_rows in, const sorted_s
 
 void vulkan_multiply(encoding *e, const matmul *products, int32_t count) {
     const matmul *first = products;
-    const bool is_tiled = e->op->pass == PASS_PREFILL && !first->needs_f32;
+    const bool is_tiled = uses_tiles(e) && !first->needs_f32;
     const row_source source = {
         first->in,        first->weights->n_in,   first->n_rows,      first->weights->n_planes,
         first->in_stride, first->in_plane_stride, .norm = first->norm};

@@ -6,11 +6,17 @@
 #include "base/sizes.h"
 
 #define PLAIN "plain"
+#define F32 "f32"
 
-static const vulkan_kernels fast = {{vulkan_multiply, vulkan_attend, vulkan_score, 1024}, false},
-                            plain = {{vulkan_multiply, vulkan_attend, vulkan_score, 1024}, true};
+static const vulkan_kernels fast = {.base = {vulkan_multiply, vulkan_attend, vulkan_score, 1024}};
+static const vulkan_kernels plain = {{vulkan_multiply, vulkan_attend, vulkan_score, 1024},
+                                     .is_plain = true};
+static const vulkan_kernels f32 = {
+    {vulkan_multiply, vulkan_attend_f32, vulkan_score_f32, 64}, .is_plain = true, .is_f32 = true};
 
 const product_kernels *vulkan_kernels_of(const op *o) {
+    if (strcmp(o->variant->name, F32) == 0)
+        return &f32.base;
     return strcmp(o->variant->name, PLAIN) == 0 ? &plain.base : &fast.base;
 }
 
@@ -22,14 +28,15 @@ static void encode_fused_route(encoding *e) {
     vulkan_route(e);
 }
 
-/* Defines the functions of an operation's fast variants and of its plain one. */
-#define WITH_PLAIN(name)                                                                           \
-    static void encode_plain_##name(encoding *e) {                                                 \
-        e->products = &plain.base;                                                                 \
+#define WITH_KERNELS(kernels, name)                                                                \
+    static void encode_##kernels##_##name(encoding *e) {                                           \
+        e->products = &(kernels).base;                                                             \
         encode_##name(e);                                                                          \
     }                                                                                              \
-    ENCODED(name)                                                                                  \
-    ENCODED(plain_##name)
+    ENCODED(kernels##_##name)
+
+/* Defines the functions of an operation's fast, plain and F32 variants. */
+#define WITH_ALL_KERNELS(name) ENCODED(name) WITH_KERNELS(plain, name) WITH_KERNELS(f32, name)
 
 ENCODED(embed)
 ENCODED(normalize)
@@ -39,11 +46,11 @@ ENCODED(streams)
 ENCODED(route)
 ENCODED(fused_route)
 ENCODED(sample)
-WITH_PLAIN(project)
-WITH_PLAIN(index)
-WITH_PLAIN(attend)
-WITH_PLAIN(grouped)
-WITH_PLAIN(experts)
+WITH_ALL_KERNELS(project)
+WITH_ALL_KERNELS(index)
+WITH_ALL_KERNELS(attend)
+WITH_ALL_KERNELS(grouped)
+WITH_ALL_KERNELS(experts)
 
 static const vulkan_device *device_in(const backend *base) {
     return &((const vulkan_backend *)base)->device;
@@ -79,22 +86,27 @@ static const variant variants[] = {
     {OP_PROJECT, "integer", SERVES_DECODE, integer_unsupported, BY(project)},
     {OP_PROJECT, "cooperative", SERVES_PREFILL, cooperative_inputs_unsupported, BY(project)},
     {OP_PROJECT, PLAIN, SERVES_BOTH, shaders_inputs_unsupported, BY(plain_project)},
+    {OP_PROJECT, F32, SERVES_BOTH, shaders_inputs_unsupported, BY(f32_project)},
 
     {OP_INDEX, "cooperative", SERVES_BOTH, cooperative_index_unsupported, BY(index)},
     {OP_INDEX, PLAIN, SERVES_BOTH, shaders_index_unsupported, BY(plain_index)},
+    {OP_INDEX, F32, SERVES_BOTH, shaders_index_unsupported, BY(f32_index)},
     {OP_ATTEND, "cooperative", SERVES_BOTH, cooperative_attend_unsupported, BY(attend)},
     {OP_ATTEND, PLAIN, SERVES_BOTH, shaders_attend_unsupported, BY(plain_attend)},
+    {OP_ATTEND, F32, SERVES_BOTH, shaders_attend_unsupported, BY(f32_attend)},
     {OP_GROUPED, "cooperative", SERVES_BOTH, cooperative_grouped_unsupported, BY(grouped)},
     {OP_GROUPED, PLAIN, SERVES_BOTH, shaders_grouped_unsupported, BY(plain_grouped)},
+    {OP_GROUPED, F32, SERVES_BOTH, shaders_grouped_unsupported, BY(f32_grouped)},
 
     {OP_LINEAR, "recurrent", SERVES_BOTH, linear_unsupported, BY(linear)},
-    {OP_STREAMS, "f32", SERVES_BOTH, shaders_inputs_unsupported, BY(streams)},
+    {OP_STREAMS, F32, SERVES_BOTH, shaders_inputs_unsupported, BY(streams)},
     {OP_ROUTE, "fused", SERVES_DECODE, shaders_inputs_unsupported, BY(fused_route)},
-    {OP_ROUTE, "f32", SERVES_PREFILL, shaders_inputs_unsupported, BY(route)},
+    {OP_ROUTE, F32, SERVES_PREFILL, shaders_inputs_unsupported, BY(route)},
 
     {OP_EXPERTS, "integer", SERVES_DECODE, integer_unsupported, BY(experts)},
     {OP_EXPERTS, "cooperative", SERVES_PREFILL, cooperative_inputs_unsupported, BY(experts)},
     {OP_EXPERTS, PLAIN, SERVES_BOTH, shaders_inputs_unsupported, BY(plain_experts)},
+    {OP_EXPERTS, F32, SERVES_BOTH, shaders_inputs_unsupported, BY(f32_experts)},
 
     {OP_SAMPLE, "rows", SERVES_BOTH, NULL, BY(sample)},
 };
