@@ -10,6 +10,7 @@
 
 #define CUDART_VERSION 13000
 #define GLOAM_CUDA_BUILD "emulated"
+#define __builtin_assume(condition) ((condition) ? (void)0 : abort())
 
 enum cudaError_t {
     cudaSuccess,

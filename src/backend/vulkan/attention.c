@@ -102,13 +102,18 @@ static void plan_batch(attention_batch *b, const encoding *e, const row_slice *r
     a->max_splits =
         is_decode ? MAX_SPLITS
                   : MIN(MAX(ENOUGH_PARTIALS / (a->n_queries * whole->n_groups), 1), MAX_SPLITS);
-    b->tile = vulkan_tile_for(e, a->pack_queries);
-    b->n_tiles = a->n_queries / a->pack_queries * CEIL_DIV(a->pack_queries, b->tile.rows);
     b->n_keys = a->top_k ? a->top_k : rows->places.max_length;
     b->n_splits = MIN(CEIL_DIV(b->n_keys, MIN_SPLIT_KEYS), a->max_splits);
     b->lengths = a->top_k ? whole->selected.counts + row : rows->places.positions + first;
     b->selected = a->top_k ? whole->selected.positions + row * a->top_k : NULL;
     b->tables = rows->places.tables + first;
+}
+
+static void choose_tiles(attention_batch *b, const encoding *e) {
+    const int32_t pack_queries = b->a.pack_queries;
+    const tile_shape tile = vulkan_tile_for(e, pack_queries);
+    b->tile = tile;
+    b->n_tiles = b->a.n_queries / pack_queries * CEIL_DIV(pack_queries, tile.rows);
 }
 
 static attention_batch batch_of(const attention *whole, const row_slice *rows) {
@@ -141,6 +146,7 @@ void vulkan_attend(encoding *e, const attention *whole, const row_slice *rows, f
     for (int32_t first = 0; first < rows->n_rows; first += batch_rows) {
         const size_t n_before = (size_t)first * whole->group_heads;
         plan_batch(&b, e, rows, first, MIN(rows->n_rows - first, batch_rows));
+        choose_tiles(&b, e);
         score_keys(e, &b, queries + n_before * quant_row_bytes(query_type, whole->key_dims),
                    query_type);
         mix_values(e, &b, out + n_before * whole->n_groups * whole->value_dims);

@@ -83,7 +83,7 @@ DEVICE void with_tile(tensor_type type, const Weights &w, Use use) {
 #undef COMPARE
     if constexpr (TYPES != ANY_TYPE) {
         static_assert((TYPES & ~ANY_CODED) == 0);
-        __builtin_unreachable();
+        __builtin_assume(false); /* This spares the last comparison. */
     } else {
         switch (type) {
 #define CASE(name, Block, ...)                                                                     \
