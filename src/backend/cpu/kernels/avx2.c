@@ -6,6 +6,7 @@
 
 #define KERNEL_SET avx2_kernels
 #define HAS_AVX2_DOTS
+#define HAS_BYTE_CHOICE
 #define HAS_DOT_SHORTS
 #define HAS_GATHERS
 #define HAS_ZIPS
@@ -14,8 +15,11 @@ enum { LANES = 8, N_REGISTERS = 16 };
 
 #include "backend/cpu/kernels/pairs.h"
 
+/* Zen 3 runs four blends in the time of one insertion. */
 INLINE words load_quads(const uint8_t *const *rows, size_t at) {
-    return (words)_mm256_loadu2_m128i((const void *)(rows[4] + at), (const void *)(rows[0] + at));
+    const __m128i low = _mm_loadu_si128((const void *)(rows[0] + at));
+    __m256i high = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(rows[4] + at)));
+    return (words)_mm256_blend_epi32(_mm256_castsi128_si256(low), high, 0xF0);
 }
 
 INLINE void load_quad_pairs(words *first, words *second, const uint8_t *const *rows, size_t at) {
@@ -62,6 +66,13 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 
 INLINE words pick_bytes(words from, words indices) {
     return (words)_mm256_shuffle_epi8((__m256i)from, (__m256i)indices);
+}
+
+/* With the intrinsic, GCC 12 compares the signs with zero first if they are used twice. */
+INLINE words choose_by_sign(words signs, words yes, words no) {
+    words chosen;
+    __asm__("vpblendvb %3, %2, %1, %0" : "=x"(chosen) : "x"(no), "x"(yes), "x"(signs));
+    return chosen;
 }
 
 INLINE void zip_bytes(words v[2]) {

@@ -21,18 +21,34 @@ INLINE words repeat_inputs(const input_run *x, ptrdiff_t half) {
         _mm_loadu_si128((const void *)(x->bytes + 16 * half)));
 }
 
+INLINE ints add_sums(__m256i a, __m256i b, byte_range range) {
+    return (ints)(range == NARROW ? _mm256_add_epi16(a, b) : _mm256_add_epi32(a, b));
+}
+
 /* Takes in the products of rows + i, for i from 0 to 3 in order. After the last, lane k of sums[0]
- * has row k's, in two shorts. */
-INLINE void add_row(__m256i sums[2], int i, shorts products) {
-    __m256i row = (__m256i)products;
+ * has row k's, in two shorts if they are narrow. */
+INLINE void add_row(ints sums[2], int i, shorts products, byte_range range) {
+    ints row = range == NARROW ? (ints)products : add_pairs(products, 1);
     if (i % 2)
-        row = _mm256_add_epi16(_mm256_unpacklo_epi32(sums[i / 2], row),
-                               _mm256_unpackhi_epi32(sums[i / 2], row));
+        row = add_sums(_mm256_unpacklo_epi32((__m256i)sums[i / 2], (__m256i)row),
+                       _mm256_unpackhi_epi32((__m256i)sums[i / 2], (__m256i)row), range);
     if (i == 3)
-        row = _mm256_add_epi16(_mm256_unpacklo_epi64(sums[0], row),
-                               _mm256_unpackhi_epi64(sums[0], row));
+        row = add_sums(_mm256_unpacklo_epi64((__m256i)sums[0], (__m256i)row),
+                       _mm256_unpackhi_epi64((__m256i)sums[0], (__m256i)row), range);
     SETTLE(row); /* GCC would start on the next rows, and spill. */
     sums[i == 2] = row;
+}
+
+/* That half of `low`, and then that half of `high`. */
+INLINE ints join_halves(ints low, ints high, ptrdiff_t half) {
+    return (ints)(half == 0 ? _mm256_inserti128_si256((__m256i)low,
+                                                      _mm256_castsi256_si128((__m256i)high), 1)
+                            : _mm256_permute2x128_si256((__m256i)low, (__m256i)high, 0x31));
+}
+
+/* The sum of two products of signed halves in each lane. */
+INLINE ints dot_halves(words a, words b) {
+    return dot_shorts((ints){0}, a, b);
 }
 
 /* Byte `from` of a string of words, in each byte of a word where `places` has a 1. */
@@ -50,12 +66,12 @@ typedef struct {
 } q4_k_head;
 
 /* Adds the runs from j on to the product. */
-INLINE void scale_q4_k_runs(block_stream *s, const q4_k_head *head, const __m256i *sums,
+INLINE void scale_q4_k_runs(block_stream *s, const q4_k_head *head, const ints *sums,
                             const input_run *x, ptrdiff_t j) {
     ints dots[SCALED_RUNS];
     floats terms[SCALED_RUNS], mins[SCALED_RUNS];
     FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
-        dots[k] = dot_shorts((ints){0}, (words)sums[j + k], byte_in(head->scales, j + k, 0x10001));
+        dots[k] = dot_halves((words)sums[j + k], byte_in(head->scales, j + k, 0x10001));
         SETTLE(dots[k]);
     }
     FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
@@ -81,12 +97,12 @@ INLINE void dot_q4_k_block(block_stream *s, floats d, floats dmin, const words s
     q4_k_head head = {d, dmin, {scales[0], scales[1]}, {mins[0], mins[1]}};
     __asm__("" : "+m"(head)); /* The registers are needed for the sums. */
     const input_run *first = s->input;
-    __m256i run_sums[BLOCK_RUNS];
+    ints run_sums[BLOCK_RUNS];
     FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j += 2) {
         const input_run *x = next_input(s);
         const words inputs[2][2] = {{repeat_inputs(x, 0), repeat_inputs(x, 1)},
                                     {repeat_inputs(x + 1, 0), repeat_inputs(x + 1, 1)}};
-        __m256i sums[2][2];
+        ints sums[2][2];
         FOR_UNROLLED (int i = 0; i < 4; i++) {
             words qs[2];
             load_quad_pairs(qs, qs + 1, s->rows + i,
@@ -94,7 +110,8 @@ INLINE void dot_q4_k_block(block_stream *s, floats d, floats dmin, const words s
             FOR_UNROLLED (int k = 0; k < 2; k++)
                 add_row(sums[k], i,
                         multiply_pairs(move_bits(qs[0], 4 * k, 0, 4), inputs[k][0], NARROW) +
-                            multiply_pairs(move_bits(qs[1], 4 * k, 0, 4), inputs[k][1], NARROW));
+                            multiply_pairs(move_bits(qs[1], 4 * k, 0, 4), inputs[k][1], NARROW),
+                        NARROW);
             if (i == 1)
                 next_input(s);
         }
@@ -120,14 +137,15 @@ INLINE void read_q6_k_runs(words weights[4], const uint8_t *block, ptrdiff_t j) 
 }
 
 /* The sums of those runs in four rows. Each half of a vector has one part of a run. */
-INLINE void sum_q6_k_rows(__m256i run_sums[4], block_stream *s, const uint8_t *const *rows,
+INLINE void sum_q6_k_rows(ints run_sums[4], block_stream *s, const uint8_t *const *rows,
                           const input_run *x, ptrdiff_t j) {
-    __m256i sums[4][2];
+    ints sums[4][2];
     FOR_UNROLLED (int i = 0; i < 4; i++) {
         words weights[4];
         read_q6_k_runs(weights, rows[i] + s->at, j);
         FOR_UNROLLED (int k = 0; k < 4; k++)
-            add_row(sums[k], i, multiply_pairs(weights[k], (words)load(x[k].bytes), NARROW));
+            add_row(sums[k], i, multiply_pairs(weights[k], (words)load(x[k].bytes), NARROW),
+                    NARROW);
         if (i % 2)
             next_input(s);
     }
@@ -143,23 +161,22 @@ typedef struct {
 } q6_k_head;
 
 /* Adds the runs from j on to the product. `sums` has those of rows 0 to 3, and then of 4 to 7. */
-INLINE void scale_q6_k_runs(block_stream *s, const q6_k_head *head, __m256i sums[2][SCALED_RUNS],
+INLINE void scale_q6_k_runs(block_stream *s, const q6_k_head *head, ints sums[2][SCALED_RUNS],
                             const input_run *x, ptrdiff_t j) {
     ints dots[SCALED_RUNS][2];
     floats terms[SCALED_RUNS];
     FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
-        const __m256i parts[2] = {_mm256_permute2x128_si256(sums[0][k], sums[1][k], 0x20),
-                                  _mm256_permute2x128_si256(sums[0][k], sums[1][k], 0x31)};
         FOR_UNROLLED (ptrdiff_t part = 0; part < 2; part++) {
             const ints start = dot_begin(&x[k].half_offsets[part], s->shape.bias, NARROW);
-            dots[k][part] = add_products(start, (shorts)parts[part], NARROW);
+            dots[k][part] =
+                add_products(start, (shorts)join_halves(sums[0][k], sums[1][k], part), NARROW);
             SETTLE(dots[k][part]);
         }
     }
     FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++)
         FOR_UNROLLED (ptrdiff_t part = 0; part < 2; part++) {
-            dots[k][part] = dot_shorts((ints){0}, (words)dots[k][part],
-                                       byte_in(head->sc, 2 * (j + k) + part, 0x1000100));
+            dots[k][part] =
+                dot_halves((words)dots[k][part], byte_in(head->sc, 2 * (j + k) + part, 0x1000100));
             SETTLE(dots[k][part]);
         }
     FOR_UNROLLED (ptrdiff_t k = 0; k < SCALED_RUNS; k++) {
@@ -180,7 +197,7 @@ INLINE void dot_q6_k_block(block_stream *s, floats d, const words sc[4]) {
     __asm__("" : "+m"(head));
     FOR_UNROLLED (ptrdiff_t j = 0; j < BLOCK_RUNS; j += SCALED_RUNS) {
         const input_run *x = s->input;
-        __m256i sums[2][SCALED_RUNS];
+        ints sums[2][SCALED_RUNS];
         FOR_UNROLLED (ptrdiff_t half = 0; half < 2; half++)
             sum_q6_k_rows(sums[half], s, s->rows + 4 * half, x, j);
         scale_q6_k_runs(s, &head, sums, x, j);

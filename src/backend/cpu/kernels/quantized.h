@@ -7,6 +7,7 @@
 #include "backend/cpu/kernels/grid_decoders.h"
 #include "backend/cpu/kernels/iq3_decoders.h"
 #include "backend/cpu/kernels/trellis_decoders.h"
+#include "quant/type_table.h"
 
 #ifdef HAS_AVX2_DOTS
 #include "backend/cpu/kernels/avx2_tiles.h"
@@ -130,15 +131,18 @@ static void multiply_many(float *tile, const panel *weights, const input_row *in
     X(TYPE_IQ4_KT,  iq4_kt,  SUPER_BLOCK, wide)
 // clang-format on
 
-/* Moves to a row's first block. It follows the row's scale, which none of llama.cpp's own types
- * has. */
-INLINE void begin_rows(block_stream *s, tensor_type type) {
-    if (type < TYPE_NVFP4)
+#define LIST_ROW_SCALE(TYPE, name, n_weights, encode, scale_bytes, ...)                            \
+    [TYPE_##TYPE] = (scale_bytes),
+
+/* Moves to a row's first block. It follows the row's scale, if the type has one. */
+INLINE void begin_rows(block_stream *s) {
+    static const uint8_t scale_bytes[TYPE_ID_LIMIT] = {FOR_EACH_QUANTIZED_TYPE(LIST_ROW_SCALE)};
+    if (scale_bytes[s->type] == 0)
         return;
     words first[4];
     read_4_words(first, s, 0);
     s->row_start = first[0];
-    s->at = quant_row_bytes(type, 0);
+    s->at = scale_bytes[s->type];
 }
 
 #define DEFINE_SHAPE(name, ...)                                                                    \
@@ -147,25 +151,29 @@ INLINE void begin_rows(block_stream *s, tensor_type type) {
                                 int32_t n_rows) {                                                  \
         multiply_stretch(tile, part, rows, n_rows, name##_shape);                                  \
     }
-#define DEFINE_LOOPS(type, name, n_weights, runs_are)                                              \
+#define DEFINE_LOOPS(id, name, n_weights, runs_are)                                                \
     static floats dot_##name(const uint8_t *const *rows, size_t row_bytes, const input_run *input, \
                              uintptr_t *ahead) {                                                   \
         block_stream s = {.rows = rows,                                                            \
                           .row_bytes = row_bytes,                                                  \
+                          .type = (id),                                                            \
                           .shape = runs_are##_shape,                                               \
                           .input = input,                                                          \
                           .ahead = *ahead,                                                         \
                           .ahead_bytes = sizeof(block_##name) * LANES * RUN / (n_weights)};        \
-        for (begin_rows(&s, type); s.at < row_bytes; s.at += sizeof(block_##name))                 \
+        for (begin_rows(&s); s.at < row_bytes; s.at += sizeof(block_##name))                       \
             decode_##name(&s);                                                                     \
         *ahead = s.ahead;                                                                          \
         return s.sum;                                                                              \
     }                                                                                              \
     static void unpack_##name(weight_run *runs, const uint8_t *const *rows, size_t first_run,      \
                               size_t n_runs) {                                                     \
-        block_stream s = {                                                                         \
-            .rows = rows, .shape = runs_are##_shape, .unpacking = true, .unpacked = runs};         \
-        begin_rows(&s, type);                                                                      \
+        block_stream s = {.rows = rows,                                                            \
+                          .type = (id),                                                            \
+                          .shape = runs_are##_shape,                                               \
+                          .unpacking = true,                                                       \
+                          .unpacked = runs};                                                       \
+        begin_rows(&s);                                                                            \
         s.at += first_run * RUN / (n_weights) * sizeof(block_##name);                              \
         for (size_t done = 0; done < n_runs * RUN;                                                 \
              done += (n_weights), s.at += sizeof(block_##name))                                    \

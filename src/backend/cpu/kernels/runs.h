@@ -38,6 +38,7 @@ typedef struct {
     const uint8_t *const *rows;
     size_t row_bytes;
     size_t at; /* the block's offset in its row */
+    tensor_type type;
     run_shape shape;
     words row_start; /* the first word of each row, where the type has a scale for it */
 

@@ -1,5 +1,4 @@
-/* Block decoders for the table types of quant/subblocks.h. There are many of them, so their outer
- * loops stay rolled, which keeps the build short. */
+/* Block decoders for the table types of quant/subblocks.h. Most take half a block at a time. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_TABLE_DECODERS_H
 #define GLOAM_BACKEND_CPU_KERNELS_TABLE_DECODERS_H
 
@@ -8,119 +7,100 @@
 #include "backend/cpu/kernels/open_runs.h"
 #include "quant/subblocks.h"
 
-typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
-
-INLINE words add_bytes(words a, words b) {
-    return (words)((bytes)a + (bytes)b);
-}
-
-INLINE words repeat_byte(uint8_t byte) {
-    return 0x01010101U * byte + (words){0};
-}
-
-/* A table for pick_bytes: `n` levels, repeated, with a bias added. */
+/* A table for pick_bytes: 8 or 16 levels, with a bias added. */
 INLINE words level_table(const void *levels, size_t n, uint8_t bias) {
-    uint64_t halves[2];
-    FOR_UNROLLED (size_t at = 0; at < sizeof halves; at += n)
-        memcpy((uint8_t *)halves + at, levels, n);
-    return add_bytes(splat_table(halves[0], halves[1]), repeat_byte(bias));
+    uint64_t low, high;
+    memcpy(&low, levels, sizeof low);
+    memcpy(&high, (const uint8_t *)levels + n - sizeof high, sizeof high);
+    return add_bytes(splat_table(low, high), repeat_byte(bias));
 }
 
 /* Each byte is that of `yes` if its bit `bit` is set in `selector`, and else that of `no`. */
 INLINE words choose_bytes(words selector, int bit, words yes, words no) {
-    const signed_bytes is_set = (signed_bytes)(selector << (7 - bit)) < 0;
-    return (words)((is_set & (signed_bytes)yes) | (~is_set & (signed_bytes)no));
+    return choose_by_sign(selector << (7 - bit), yes, no);
 }
 
-/* All ones in the lanes whose word has that bit. */
-INLINE words lanes_with_bit(words w, int bit) {
-    return (words)((ints)(w << (31 - bit)) >> 31);
+/* One of 32 levels, by a nibble and by bit `bit` of `high`. */
+INLINE words pick_of_32(const void *levels, uint8_t bias, words low, words high, int bit) {
+    return choose_bytes(high, bit,
+                        pick_bytes(level_table((const uint8_t *)levels + 16, 16, bias), low),
+                        pick_bytes(level_table(levels, 16, bias), low));
 }
 
-/* What a sub-block adds to its levels if that bit of `extra` is set, in each byte. */
-INLINE words level_shift(words extra, int bit, tensor_type type) {
-    return lanes_with_bit(extra, bit) & repeat_byte(table_format_of(type).shift);
+/* ---- Scales and shifts, a byte for each open run ---- */
+
+/* Byte j is `value` if bit `first + j * stride` of byte `from` of `flags` is set, and else 0. */
+INLINE words flagged_bytes(uint8_t value, words flags, int from, int first, int stride) {
+    uint32_t bits = 0;
+    FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j++)
+        bits |= 1U << (8 * j + first + j * stride);
+    const bytes flagged = (bytes)(pick_in_words(flags, 0x01010101U * from) & bits);
+    return (words)(flagged == (bytes)(bits + (words){0})) & repeat_byte(value);
 }
 
-INLINE floats signed_byte_at(words w, int index) {
-    return to_floats((ints)(w << (24 - 8 * index)) >> 24);
+/* The four nibbles from byte `from` on become the low nibbles of the bytes. */
+INLINE words spread_nibbles(words w, int from) {
+    const words apart = pick_in_words(w, 0x80018000U + 0x10001U * from);
+    return apart | apart << 4;
 }
 
-/* Word `k` of 32 bytes, whose words are asked for in order. Where registers are few, the second 16
- * bytes are read only once they are needed. */
-INLINE words read_word(words w[8], const block_stream *s, size_t offset, ptrdiff_t k) {
-    if (N_REGISTERS > 16 && k == 0)
-        read_8_words(w, s, offset);
-    else if (N_REGISTERS <= 16 && k % 4 == 0)
-        read_4_words(w + k, s, offset + 4 * k);
-    return w[k];
+/* Byte `from` of `extra` has a bit for each part, from the lowest on. */
+INLINE void set_shifts(const block_stream *s, open_runs *runs, words extra, int from) {
+    FOR_UNROLLED (int part = 0; part < s->shape.n_parts; part++)
+        runs->shifts[part] = flagged_bytes(shift_of(s), extra, from, part, s->shape.n_parts);
+}
+
+/* From -16 to 15: the low nibbles of `low`, and the low four bits of byte `from` of `high`. */
+INLINE words five_bit_scales(words low, words high, int from) {
+    return move_bits(low, 0, 0, 4) | flagged_bytes(256 - 16, ~high, from, 0, 1);
+}
+
+/* From -32 to 31: the low four bits of each byte of `low`, and the low two of `high`. */
+INLINE words six_bit_scales(words low, words high) {
+    return add_bytes(move_bits(low, 0, 0, 4) | move_bits(high, 0, 4, 2), repeat_byte(256 - 32));
 }
 
 /* ---- Two bits ---- */
 
-/* Opens four runs from the 32 bytes at `offset`. The four levels are -31 + 2 * (0, 9, 16, 24), and
- * the latter are narrow. A nibble holds the codes of two runs, so it is masked once and looked up
- * in a table for each. */
-INLINE void put_iq2_words(block_stream *s, open_run runs[4], size_t offset) {
+/* The four levels are IQ2_LOWEST + 2 * (0, 9, 16, 24). A nibble of the 32 bytes at `offset` holds
+ * the codes of two runs, so it is masked once and looked up in a table for each. */
+INLINE void put_iq2_runs(block_stream *s, open_runs *runs, size_t offset) {
     const words tables[2] = {splat_table(0x1810090018100900, 0x1810090018100900),
                              splat_table(0x0909090900000000, 0x1818181810101010)};
-    words qs[8];
-    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
-        const words codes = read_word(qs, s, offset, k);
-        FOR_UNROLLED (int j = 0; j < 4; j++)
-            put_word(s, runs, j, k, pick_bytes(tables[j % 2], move_bits(codes, j / 2 * 4, 0, 4)));
+    words qs[8], levels[OPEN_RUNS];
+    FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+        const words codes = read_slice(qs, s, offset, k);
+        FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j++)
+            levels[j] = pick_bytes(tables[j % 2], move_bits(codes, j / 2 * 4, 0, 4));
+        put_slices(s, runs, levels, OPEN_RUNS, 0, k);
     }
-}
-
-/* `doubled` is twice the sub-block's scale. */
-INLINE void set_iq2_scale(const block_stream *s, weight_run *run, int part, floats doubled,
-                          words shifted) {
-    const float lowest = 15.5F - (float)s->shape.bias;
-    run->scales[part] = doubled;
-    run->mins[part] = doubled * choose((ints)shifted, splat(lowest - 2.5F), splat(lowest));
 }
 
 INLINE void decode_iq2_k(block_stream *s) {
     words head[4];
     read_4_words(head, s, 0);
-    const floats doubled = 2 * low_f16(head[0]);
-    FOR_ROLLED (size_t half = 0; half < 2; half++) {
-        open_run runs[4];
-        put_iq2_words(s, runs, offsetof(block_iq2_k, qs) + 32 * half);
-        /* With its top bit flipped, a nibble is its scale as a signed number. */
-        const words extra = head[0] >> (16 + 8 * half), sl = head[1 + half] ^ 0x88888888;
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            weight_run run;
-            FOR_UNROLLED (int i = 2 * j; i < 2 * j + 2; i++)
-                set_iq2_scale(s, &run, i % 2, doubled * to_floats((ints)(sl << (28 - 4 * i)) >> 28),
-                              lanes_with_bit(extra, i));
-            close_run(s, &runs[j], &run);
-        }
+    const floats d = low_f16(head[0]);
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = d;
+        FOR_UNROLLED (int part = 0; part < 2; part++)
+            runs.scales[part] =
+                add_bytes(move_bits(head[1 + half], 4 * part, 0, 4), repeat_byte(256 - 8));
+        set_shifts(s, &runs, head[0], 2 + half);
+        put_iq2_runs(s, &runs, offsetof(block_iq2_k, qs) + 32 * (size_t)half);
     }
-}
-
-/* Four scales from -16 to 15, as signed bytes. `low` has a nibble of each in a byte, and the lowest
- * four bits of `high` have their fifth bits. */
-INLINE words five_bit_scales(words low, words high) {
-    return add_bytes(move_bits(low, 0, 0, 4) | spread_bits(high & 15, 4), repeat_byte(256 - 16));
 }
 
 INLINE void decode_iq2_ks(block_stream *s) {
     words head[4];
     read_4_words(head, s, 0);
-    const floats doubled = 2 * low_f16(s->row_start);
-    words flags = head[0], sl = head[0] >> 16;
-    FOR_ROLLED (size_t half = 0; half < 2; half++, flags >>= 4, sl = head[1]) {
-        open_run runs[4];
-        put_iq2_words(s, runs, offsetof(block_iq2_ks, qs) + 32 * half);
-        const words pairs = pick_in_words(sl, 0x01010000);
-        const words scales = five_bit_scales(merge_bits(0x00FF00FF, pairs, pairs >> 4), flags >> 8);
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            weight_run run;
-            set_iq2_scale(s, &run, 0, doubled * signed_byte_at(scales, j),
-                          lanes_with_bit(flags, j));
-            close_run(s, &runs[j], &run);
-        }
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        const words flags = head[0] >> 4 * half, sl = spread_nibbles(head[half], half ? 0 : 2);
+        open_runs runs;
+        runs.d = low_f16(s->row_start);
+        runs.scales[0] = five_bit_scales(sl, flags, 1);
+        set_shifts(s, &runs, flags, 0);
+        put_iq2_runs(s, &runs, offsetof(block_iq2_ks, qs) + 32 * (size_t)half);
     }
 }
 
@@ -132,78 +112,58 @@ INLINE void read_pair_codes(words w[4], const block_stream *s, size_t offset) {
     transpose_quads(w);
 }
 
-/* A code has five bits, and pick_bytes takes four. So one table has the levels of the codes from 16
- * on, and another what the lower codes differ by. The fifth bit turns the second look-up off. */
+/* A code of five bits names a pair of levels. There are two tables for the first of the pair, and
+ * two for the second. */
 INLINE void decode_iq2_kl(block_stream *s) {
-    words head[4], qh[4], qs[4], upper[2], differences[2];
-    FOR_UNROLLED (int i = 0; i < 2; i++) {
-        const words levels = level_table(iq3_k_levels, 8, GRID_BIAS);
-        upper[i] =
-            pick_bytes(levels, move_bits(level_table(iq2_kl_pairs + 16, 16, 0), 4 * i, 0, 4));
-        differences[i] =
-            upper[i] ^ pick_bytes(levels, move_bits(level_table(iq2_kl_pairs, 16, 0), 4 * i, 0, 4));
-    }
+    words head[4], qh[4], qs[4], tables[2][2], levels[2];
+    FOR_UNROLLED (size_t i = 0; i < 4; i++)
+        tables[i / 2][i % 2] = pick_bytes(
+            level_table(iq3_k_levels, 8, GRID_BIAS),
+            move_bits(level_table(iq2_kl_pairs + 16 * (i % 2), 16, 0), 4 * (int)(i / 2), 0, 4));
     read_4_words(head, s, 0);
     read_pair_codes(qh, s, offsetof(block_iq2_kl, qh));
-    const floats d = low_f16(s->row_start);
-    words sh = head[0], sl = head[0] >> 16 | head[1] << 16;
-    FOR_ROLLED (size_t half = 0; half < 2; half++, sh >>= 8, sl >>= 4) {
-        /* Each of the four scales takes two bits of the low byte of `sh`. */
-        const words nibbles = (sh & 0x0F) | (sh & 0xF0) << 12;
-        const words high = (nibbles << 4 | nibbles << 10) & 0x30303030;
-        const words scales = add_bytes(move_bits(sl, 0, 0, 4) | high, repeat_byte(256 - 32));
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            if (j % 2 == 0)
-                read_pair_codes(qs, s, offsetof(block_iq2_kl, qs) + 32 * half + 8 * (size_t)j);
-            open_run open;
-            FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
-                const words low = move_bits(qs[k / 2], j % 2 * 4, 0, 4);
-                put_word(s, &open, 0, k,
-                         pick_bytes(upper[k % 2], low) ^
-                             pick_bytes(differences[k % 2], low | move_bits(qh[k / 2], j, 7, 1)));
+    const words sl = head[0] >> 16 | head[1] << 16;
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        /* Each of the four scales takes two bits of this byte. */
+        const words sh = bits_at(head, 8 * half, 8), nibbles = (sh | sh << 12) & 0x000F000F;
+        open_runs runs;
+        runs.d = low_f16(s->row_start);
+        runs.scales[0] = six_bit_scales(sl >> 4 * half, nibbles | nibbles << 6);
+        FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j += 2) {
+            read_pair_codes(qs, s, offsetof(block_iq2_kl, qs) + 8 * (size_t)(4 * half + j));
+            FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+                FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
+                    const words low = move_bits(qs[k / 2], 4 * odd, 0, 4);
+                    levels[odd] = choose_bytes(qh[k / 2], 4 * half + j + odd,
+                                               pick_bytes(tables[k % 2][1], low),
+                                               pick_bytes(tables[k % 2][0], low));
+                }
+                put_slices(s, &runs, levels, 2, j, k);
             }
-            weight_run run;
-            run.scales[0] = d * signed_byte_at(scales, j);
-            close_run(s, &open, &run);
         }
-        FOR_UNROLLED (int i = 0; i < 4; i++)
-            qh[i] >>= 4;
     }
 }
 
 /* ---- Three bits ---- */
 
-/* Moves bits 0 to 3 of each byte to bits 2, 0, 6 and 4. */
-INLINE words scatter_nibbles(words w) {
-    return pick_bytes(splat_table(0x4541444005010400, 0x5551545015111410), move_bits(w, 0, 0, 4));
-}
-
-/* Opens four runs from the 32 bytes at `offset`, and the low nibbles of `qh`. A weight's three bits
- * and its sub-block's shift make a nibble, which is looked up. Those of runs 0 and 2 keep their two
- * low bits in the low half of it, and those of runs 1 and 3 in the high half. `shifts` has each
- * part's, a bit above where scatter_nibbles puts the third bits. */
-INLINE void put_iq3_words(block_stream *s, open_run runs[4], size_t offset, const words qh[8],
-                          const words shifts[2]) {
-    const words even =
-        add_bytes(level_table(iq3_k_levels, 8, GRID_BIAS),
-                  splat_table(0, 0x0101010101010101U * table_format_of(TYPE_IQ3_K).shift));
-    const words tables[2] = {even,
-                             pick_bytes(even, splat_table(0x0D0905010C080400, 0x0F0B07030E0A0602))};
-    words qs[8];
-    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
-        const words low = read_word(qs, s, offset, k),
-                    high = scatter_nibbles(qh[k]) | shifts[k / 4];
-        const words swapped = (low ^ high) & 0x33333333;
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            const words nibbles = (j % 2 ? low : high) ^ swapped;
-            put_word(s, runs, j, k, pick_bytes(tables[j % 2], move_bits(nibbles, j / 2 * 4, 0, 4)));
+/* Takes the 32 bytes at `offset`, and that half of each byte of `qh`. The codes of runs 0 and 2
+ * become the nibbles of one byte, and those of runs 1 and 3 the nibbles of another. Their top bits
+ * are clear, so they need no mask. */
+INLINE void put_iq3_runs(block_stream *s, open_runs *runs, size_t offset, const words qh[8],
+                         int half) {
+    const words table = level_table(iq3_k_levels, 8, GRID_BIAS);
+    const words third_bits[2] = {splat_table(0x4440444004000400, 0x4440444004000400),
+                                 splat_table(0x0404000004040000, 0x4444404044444040)};
+    words qs[8], levels[OPEN_RUNS];
+    FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+        const words low = read_slice(qs, s, offset, k), high = move_bits(qh[k], 4 * half, 0, 4);
+        FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j++) {
+            const words codes =
+                (low >> j % 2 * 2 & 0x33333333) | pick_bytes(third_bits[j % 2], high);
+            levels[j] = pick_bytes(table, codes >> j / 2 * 4);
         }
+        put_slices(s, runs, levels, OPEN_RUNS, 0, k);
     }
-}
-
-INLINE void drop_low_nibbles(words w[8]) {
-    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
-        w[k] >>= 4;
 }
 
 INLINE void decode_iq3_k(block_stream *s) {
@@ -211,23 +171,16 @@ INLINE void decode_iq3_k(block_stream *s) {
     read_4_words(head, s, 0);
     read_8_words(qh, s, offsetof(block_iq3_k, qh));
     const floats d = low_f16(head[0]);
-    FOR_ROLLED (size_t half = 0; half < 2; half++, drop_low_nibbles(qh)) {
-        const words extra = pick_in_words(head[0] >> (16 + 8 * half), 0);
-        words shifts[2];
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = d;
+        const words sl = head[1 + half] >> 16 | head[2 + half] << 16;
+        /* Flipping all but the lowest bit negates an odd number. */
         FOR_UNROLLED (int part = 0; part < 2; part++)
-            shifts[part] = (shift_bits(extra, part, 3) & 0x88888888) |
-                           (shift_bits(extra, 2 + part, 1) & 0x22222222);
-        open_run runs[4];
-        put_iq3_words(s, runs, offsetof(block_iq3_k, qs) + 32 * half, qh, shifts);
-        const words signs = head[1] >> 8 * half, sl = head[1 + half] >> 16 | head[2 + half] << 16;
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            weight_run run;
-            FOR_UNROLLED (int i = 2 * j; i < 2 * j + 2; i++) {
-                const floats size = multiply_add(number_at(&sl, 4 * i, 4), 2 * d, d);
-                run.scales[i % 2] = (floats)((words)size ^ signs >> i << 31);
-            }
-            close_run(s, &runs[j], &run);
-        }
+            runs.scales[part] = (move_bits(sl, 4 * part, 1, 4) | repeat_byte(1)) ^
+                                flagged_bytes(0xFE, head[1], half, part, 2);
+        set_shifts(s, &runs, head[0], 2 + half);
+        put_iq3_runs(s, &runs, offsetof(block_iq3_k, qs) + 32 * (size_t)half, qh, half);
     }
 }
 
@@ -235,90 +188,76 @@ INLINE void decode_iq3_ks(block_stream *s) {
     words head[4], qh[8];
     read_4_words(head, s, 0);
     read_8_words(qh, s, offsetof(block_iq3_ks, qh));
-    const floats d = low_f16(s->row_start);
-    words flags = head[0], sl = head[0] >> 16 | head[1] << 16;
-    FOR_ROLLED (size_t half = 0; half < 2; half++, flags >>= 4, sl >>= 4, drop_low_nibbles(qh)) {
-        const words shift = scatter_nibbles(pick_in_words(flags, 0x01010101)) << 1;
-        open_run runs[4];
-        put_iq3_words(s, runs, offsetof(block_iq3_ks, qs) + 32 * half, qh, (words[]){shift, shift});
-        const words scales = five_bit_scales(sl, flags);
-        FOR_UNROLLED (int j = 0; j < 4; j++) {
-            weight_run run;
-            run.scales[0] = d * signed_byte_at(scales, j);
-            close_run(s, &runs[j], &run);
-        }
+    const words sl = head[0] >> 16 | head[1] << 16;
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        const words flags = head[0] >> 4 * half;
+        open_runs runs;
+        runs.d = low_f16(s->row_start);
+        runs.scales[0] = five_bit_scales(sl >> 4 * half, flags, 0);
+        set_shifts(s, &runs, flags, 1);
+        put_iq3_runs(s, &runs, offsetof(block_iq3_ks, qs) + 32 * (size_t)half, qh, half);
     }
 }
 
 /* ---- Four to six bits ---- */
 
-/* The scales and the level shifts of a run's parts. */
-typedef struct {
-    floats scales[2];
-    words shifts[2];
-} run_factors;
-
-/* put_word for signed levels, XORed with WIDE_FLIP, that have yet to be shifted. */
-INLINE void put_levels(block_stream *s, open_run *runs, const run_factors *factors, int j, int k,
-                       words levels) {
-    put_word(s, runs, j, k, add_bytes(levels, factors[j].shifts[k * s->shape.n_parts / RUN_WORDS]));
+/* From the first 16 bytes of IQ4_K or IQ5_K. */
+INLINE void set_k_scales(const block_stream *s, open_runs *runs, const words head[4], int half) {
+    const words sh = spread_nibbles(head[1], 2 * half);
+    FOR_UNROLLED (int part = 0; part < 2; part++)
+        runs->scales[part] = six_bit_scales(head[2 + half] >> 4 * part, sh >> 2 * part);
+    set_shifts(s, runs, head[0], 2 + half);
 }
 
-INLINE void close_levels(block_stream *s, const open_run *run, const run_factors *factors) {
-    weight_run scaled;
-    FOR_UNROLLED (int part = 0; part < s->shape.n_parts; part++)
-        scaled.scales[part] = factors->scales[part];
-    close_run(s, run, &scaled);
+/* From the scale bytes of IQ4_KS and its relatives. */
+INLINE void set_ks_bytes(const block_stream *s, open_runs *runs, words sc) {
+    runs->scales[0] = (sc | repeat_byte(1)) ^ repeat_byte(0x80);
+    runs->shifts[0] = move_bits(sc, 0, __builtin_ctz(shift_of(s)), 1);
 }
 
-/* Run j's, from the first 16 bytes of IQ4_K or IQ5_K. */
-INLINE run_factors k_factors(const words head[4], floats d, int j, tensor_type type) {
-    const words extra = head[0] >> 2 * j, low = head[2 + j / 4] >> j % 4 * 8,
-                high = head[1] >> 4 * j;
-    run_factors factors;
-    FOR_UNROLLED (int part = 0; part < 2; part++) {
-        const words scale = bits_at(&low, 4 * part, 4) | (shift_bits(high, 2 * part, 4) & 0x30);
-        factors.scales[part] = d * to_floats((ints)scale - 32);
-        factors.shifts[part] = level_shift(extra, 16 + part, type);
-    }
-    return factors;
-}
-
-/* The same from the low byte of `scale`, in IQ4_KS and its relatives. */
-INLINE run_factors ks_factors(words scale, floats d, tensor_type type) {
-    return (run_factors){{d * to_floats((ints)(scale & 254) - 127)}, {level_shift(scale, 0, type)}};
-}
-
-INLINE void emit_iq4(block_stream *s, const words qs[4], run_factors factors) {
+INLINE void put_iq4_run(block_stream *s, open_runs *runs, int j, const words qs[4]) {
     const words table = level_table(iq4_levels, 16, WIDE_FLIP);
-    open_run run;
-    FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
-        put_levels(s, &run, &factors, 0, k,
-                   pick_bytes(table, move_bits(qs[k % 4], k / 4 * 4, 0, 4)));
-    close_levels(s, &run, &factors);
+    FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+        const words levels = pick_bytes(table, move_bits(qs[k % 4], k / 4 * 4, 0, 4));
+        put_slices(s, runs, &levels, 1, j, k);
+    }
+}
+
+INLINE void put_iq4_runs(block_stream *s, open_runs *runs, size_t offset) {
+    FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j++) {
+        words qs[4];
+        read_4_words(qs, s, offset + 16 * (size_t)j);
+        put_iq4_run(s, runs, j, qs);
+    }
 }
 
 INLINE void decode_iq4_k(block_stream *s) {
-    words head[4], qs[4];
+    words head[4];
     read_4_words(head, s, 0);
     const floats d = low_f16(head[0]);
-    FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
-        read_4_words(qs, s, offsetof(block_iq4_k, qs) + 16 * (size_t)j);
-        emit_iq4(s, qs, k_factors(head, d, j, TYPE_IQ4_K));
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = d;
+        set_k_scales(s, &runs, head, half);
+        put_iq4_runs(s, &runs, offsetof(block_iq4_k, qs) + 64 * (size_t)half);
     }
 }
 
 INLINE void decode_iq4_ks(block_stream *s) {
-    words head[4], qs[4];
-    read_4_words(head, s, 0);
-    FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
-        read_4_words(qs, s, offsetof(block_iq4_ks, qs) + 16 * (size_t)j);
-        emit_iq4(s, qs, ks_factors(head[j / 4] >> j % 4 * 8, (floats)s->row_start, TYPE_IQ4_KS));
+    words sc[4];
+    read_4_words(sc, s, 0);
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = (floats)s->row_start;
+        set_ks_bytes(s, &runs, sc[half]);
+        put_iq4_runs(s, &runs, offsetof(block_iq4_ks, qs) + 64 * (size_t)half);
     }
 }
 
 INLINE void decode_iq4_kss(block_stream *s) {
     FOR_ROLLED (size_t j = 0; j < BLOCK_RUNS; j++) {
+        open_runs runs;
+        runs.d = (floats)s->row_start;
         words qs[4], spare_bits = {0};
         read_4_words(qs, s, 16 * j);
         FOR_UNROLLED (int i = 0; i < 4; i++) {
@@ -326,75 +265,79 @@ INLINE void decode_iq4_kss(block_stream *s) {
             spare_bits |= (qs[i] ^ codes) << 2 * i;
             qs[i] = codes ^ codes >> 1;
         }
-        emit_iq4(s, qs,
-                 ks_factors(spare_bits | spare_bits >> 15, (floats)s->row_start, TYPE_IQ4_KSS));
+        set_ks_bytes(s, &runs, spare_bits | spare_bits >> 15);
+        put_iq4_run(s, &runs, 0, qs);
     }
 }
 
-/* One of 32 levels, by a nibble and by bit `bit` of `high`. */
-INLINE words pick_of_32(const int8_t levels[32], words low, words high, int bit) {
-    return choose_bytes(high, bit, pick_bytes(level_table(levels + 16, 16, WIDE_FLIP), low),
-                        pick_bytes(level_table(levels, 16, WIDE_FLIP), low));
-}
-
-INLINE void decode_iq5(block_stream *s, tensor_type type, size_t first_qs) {
-    words head[4], qh[8], qs[8];
-    read_4_words(head, s, 0);
-    read_8_words(qh, s, first_qs + 128);
-    const floats d = type == TYPE_IQ5_K ? low_f16(head[0]) : (floats)s->row_start;
-    FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j += 2) {
-        open_run runs[2];
-        run_factors factors[2];
-        FOR_UNROLLED (int odd = 0; odd < 2; odd++)
-            factors[odd] = type == TYPE_IQ5_K
-                               ? k_factors(head, d, j + odd, type)
-                               : ks_factors(head[j / 4] >> (j % 4 + odd) * 8, d, type);
-        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
-            const words codes = read_word(qs, s, first_qs + 16 * (size_t)j, k);
+/* Takes that half of a block whose codes start at `qs`. */
+INLINE void put_iq5_runs(block_stream *s, open_runs *runs, size_t qs, const words qh[8], int half) {
+    words codes[8], levels[2];
+    FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j += 2)
+        FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+            const words low = read_slice(codes, s, qs + 16 * (size_t)(4 * half + j), k),
+                        high = slice_of(qh, s, qs + 128, k);
             FOR_UNROLLED (int odd = 0; odd < 2; odd++)
-                put_levels(s, runs, factors, odd, k,
-                           pick_of_32(iq5_k_levels, move_bits(codes, 4 * odd, 0, 4), qh[k], odd));
-            qh[k] >>= 2;
+                levels[odd] = pick_of_32(iq5_k_levels, WIDE_FLIP, move_bits(low, 4 * odd, 0, 4),
+                                         high, 4 * half + j + odd);
+            put_slices(s, runs, levels, 2, j, k);
         }
-        FOR_UNROLLED (int odd = 0; odd < 2; odd++)
-            close_levels(s, &runs[odd], &factors[odd]);
-    }
 }
 
 INLINE void decode_iq5_k(block_stream *s) {
-    decode_iq5(s, TYPE_IQ5_K, offsetof(block_iq5_k, qs));
+    words head[4], qh[8];
+    read_4_words(head, s, 0);
+    read_8_words(qh, s, offsetof(block_iq5_k, qh));
+    const floats d = low_f16(head[0]);
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = d;
+        set_k_scales(s, &runs, head, half);
+        put_iq5_runs(s, &runs, offsetof(block_iq5_k, qs), qh, half);
+    }
 }
 
 INLINE void decode_iq5_ks(block_stream *s) {
-    decode_iq5(s, TYPE_IQ5_KS, offsetof(block_iq5_ks, qs));
+    words sc[4], qh[8];
+    read_4_words(sc, s, 0);
+    read_8_words(qh, s, offsetof(block_iq5_ks, qh));
+    FOR_ROLLED (int half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = (floats)s->row_start;
+        set_ks_bytes(s, &runs, sc[half]);
+        put_iq5_runs(s, &runs, offsetof(block_iq5_ks, qs), qh, half);
+    }
+}
+
+/* One of 64 levels, by a nibble and by the two bits from `bit` on of `high`. */
+INLINE words pick_iq6_levels(words low, words high, int bit) {
+    return choose_bytes(high, bit + 1, pick_of_32(iq6_k_levels + 32, WIDE_FLIP, low, high, bit),
+                        pick_of_32(iq6_k_levels, WIDE_FLIP, low, high, bit));
 }
 
 INLINE void decode_iq6_k(block_stream *s) {
-    words head[4], sc[4], qh[8] = {{0}}, qs[8];
+    words head[4], sc[4], qh[8], qs[8], levels[2];
     read_4_words(head, s, 0);
     read_4_words(sc, s, offsetof(block_iq6_k, sc));
     const floats d = low_f16(head[0]);
-    FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j += 2, head[0] >>= 4, drop_low_nibbles(qh)) {
-        if (j % 4 == 0)
-            read_8_words(qh, s, offsetof(block_iq6_k, qh) + 8 * (size_t)j);
-        open_run runs[2];
-        run_factors factors[2];
-        FOR_UNROLLED (int i = 0; i < 4; i++) {
-            factors[i / 2].scales[i % 2] = d * signed_byte_at(sc[j / 2], i);
-            factors[i / 2].shifts[i % 2] = level_shift(head[0], 16 + i, TYPE_IQ6_K);
-        }
-        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
-            const words codes = read_word(qs, s, offsetof(block_iq6_k, qs) + 16 * (size_t)j, k);
-            FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
-                const words low = move_bits(codes, 4 * odd, 0, 4);
-                put_levels(s, runs, factors, odd, k,
-                           choose_bytes(qh[k], 2 * odd + 1,
-                                        pick_of_32(iq6_k_levels + 32, low, qh[k], 2 * odd),
-                                        pick_of_32(iq6_k_levels, low, qh[k], 2 * odd)));
+    FOR_ROLLED (size_t half = 0; half < 2; half++) {
+        open_runs runs;
+        runs.d = d;
+        FOR_UNROLLED (int part = 0; part < 2; part++)
+            runs.scales[part] = pick_in_words(sc[2 * half], 0x80800200U + 0x101U * part) |
+                                pick_in_words(sc[2 * half + 1], 0x02008080U + 0x1010000U * part);
+        set_shifts(s, &runs, head[0], 2 + (int)half);
+        const size_t qh_offset = offsetof(block_iq6_k, qh) + 32 * half;
+        read_8_words(qh, s, qh_offset);
+        FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j += 2)
+            FOR_UNROLLED (int k = 0; k < N_SLICES; k++) {
+                const words codes =
+                    read_slice(qs, s, offsetof(block_iq6_k, qs) + 64 * half + 16 * (size_t)j, k);
+                FOR_UNROLLED (int odd = 0; odd < 2; odd++)
+                    levels[odd] = pick_iq6_levels(move_bits(codes, 4 * odd, 0, 4),
+                                                  slice_of(qh, s, qh_offset, k), 2 * (j + odd));
+                put_slices(s, &runs, levels, 2, j, k);
             }
-        }
-        FOR_UNROLLED (int odd = 0; odd < 2; odd++)
-            close_levels(s, &runs[odd], &factors[odd]);
     }
 }
 
@@ -410,23 +353,24 @@ INLINE void decode_q6_0(block_stream *s) {
     emit(s, &run);
 }
 
-/* As nvfp4_scale, but 128 times smaller. */
-INLINE floats small_nvfp4_scale(words byte) {
-    return low_f16((byte & 0x7F) << 7 & (words)(byte != 0x7F));
+/* As nvfp4_scale, but 128 times smaller, for a byte of `sc` that is not NaN. */
+INLINE floats small_nvfp4_scale(words sc, int index) {
+    return low_f16(shift_bits(sc, 8 * index, 7) & 0x7F << 7);
 }
 
 INLINE void decode_nvfp4(block_stream *s) {
-    words head[4], qs[8];
+    words head[4], qs[4];
     read_4_words(head, s, 0);
-    read_8_words(qs, s, offsetof(block_nvfp4, qs));
     const floats d = 128 * (floats)s->row_start;
+    const words sc = head[0] & (words)((bytes)head[0] != 0x7F);
     FOR_UNROLLED (int j = 0; j < 2; j++) {
         weight_run run;
+        read_4_words(qs, s, offsetof(block_nvfp4, qs) + 16 * (size_t)j);
         FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
-            run.bytes[k] = move_bits(qs[4 * j + k / 4 * 2 + k % 2], k / 2 % 2 * 4, 0, 4);
+            run.bytes[k] = move_bits(qs[k / 4 * 2 + k % 2], k / 2 % 2 * 4, 0, 4);
         translate_nibbles(&run, mxfp4_levels, s->shape.bias);
         FOR_UNROLLED (int part = 0; part < 2; part++)
-            run.scales[part] = d * small_nvfp4_scale(bits_at(head, 16 * j + 8 * part, 8));
+            run.scales[part] = d * small_nvfp4_scale(sc, 2 * j + part);
         emit(s, &run);
     }
 }

@@ -3,8 +3,8 @@
  *
  * LANES counts the floats in a vector, and N_REGISTERS the vectors in the processor. WIDE_FLIP is
  * 0x80 where dot_step takes any unsigned byte as a weight, and 0 where wide weights stay signed.
- * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS avx2_dots.h and
- * avx2_tiles.h, and HAS_IQ3_GATHERS iq3_gathers.h. */
+ * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS the files avx2_*.h, and
+ * HAS_IQ3_GATHERS iq3_gathers.h. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 #define GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
 
@@ -70,6 +70,17 @@ static words pick_bytes(words from, words indices);
  * HAS_ZIPS, lookups.h defines them. */
 INLINE void zip_bytes(words v[2]);
 INLINE void unzip_bytes(words v[2]);
+
+/* Each byte is that of `yes` if that of `signs` is negative, and else that of `no`. */
+#ifdef HAS_BYTE_CHOICE
+INLINE words choose_by_sign(words signs, words yes, words no);
+#else
+INLINE words choose_by_sign(words signs, words yes, words no) {
+    typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
+    const signed_bytes is_set = (signed_bytes)signs < 0;
+    return (words)((is_set & (signed_bytes)yes) | (~is_set & (signed_bytes)no));
+}
+#endif
 
 #ifdef HAS_GATHERS
 /* The words at `table + 8 * index`. */
@@ -178,6 +189,14 @@ INLINE quad add_lanes_of_four(const floats v[4]) {
     words t[4] = {(words)v[0], (words)v[1], (words)v[2], (words)v[3]};
     transpose_quads(t);
     return add_quads(((floats)t[0] + (floats)t[1]) + ((floats)t[2] + (floats)t[3]));
+}
+
+INLINE words add_bytes(words a, words b) {
+    return (words)((bytes)a + (bytes)b);
+}
+
+INLINE words repeat_byte(uint8_t byte) {
+    return 0x01010101U * byte + (words){0};
 }
 
 /* A table for pick_bytes: 16 bytes, in each quad. */
