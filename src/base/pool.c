@@ -271,6 +271,11 @@ void pool_expect(thread_pool *pool, int thread, const void *bytes, size_t size) 
     atomic_store_explicit(&reader->expected_end, (uintptr_t)bytes + size, memory_order_relaxed);
 }
 
+const void *pool_expected(const thread_pool *pool, int thread) {
+    return (const void *)atomic_load_explicit(&pool->workers[thread].expected,
+                                              memory_order_relaxed);
+}
+
 /* ---- Opening and closing ---- */
 
 gloam_status pool_open(thread_pool **opened, int n_threads, gloam_error *error) {

@@ -43,6 +43,9 @@ int pool_range_owner(const thread_pool *, size_t n_tasks, size_t task);
  * whenever it has to wait. They need not be readable. */
 void pool_expect(thread_pool *, int thread, const void *bytes, size_t size);
 
+/* The start of the last bytes that were named for a thread, or NULL. */
+const void *pool_expected(const thread_pool *, int thread);
+
 #ifdef __cplusplus
 }
 #endif

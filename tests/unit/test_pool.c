@@ -91,7 +91,8 @@ static void every_task_of_the_ranges_runs_once(void **state) {
         thread_pool *pool = open_pool(n_threads);
         for (size_t loop = 0; loop < 1000; loop++) {
             range_tally counts = {.n_tasks = loop % MOST_TASKS};
-            pool_expect(pool, (int)loop % n_threads, NULL, 4096);
+            pool_expect(pool, (int)loop % n_threads, loop % 2 ? &counts : NULL, 4096);
+            assert_ptr_equal(pool_expected(pool, (int)loop % n_threads), loop % 2 ? &counts : NULL);
             pool_for_ranges(pool, counts.n_tasks, count_range_run, &counts);
             for (size_t i = 0; i < MOST_TASKS; i++)
                 assert_int_equal(counts.runs[i], i < counts.n_tasks);

@@ -76,7 +76,7 @@ static void group_rows(experts_args *args) {
     for (int32_t slot = 0; slot < args->n_rows * n_slots; slot++)
         if (chosen[slot] != NO_EXPERT)
             counts[chosen[slot]]++;
-    for (int32_t e = 0; e < MAX_EXPERTS; e++) {
+    for (int32_t e = 0; e < experts->routed.gate.n_planes; e++) {
         next_use[e] = args->n_uses;
         if (counts[e] > 0)
             add_group(args, &experts->routed, &args->routed_hidden, e, counts[e]);
@@ -133,7 +133,7 @@ static void gate_up_panel(void *context, const panel_step *step) {
     panel gate = panel_at(&group->network->gate, p->plane, step->first);
     panel up = panel_at(&group->network->up, p->plane, step->first);
     gate.next = up.data;
-    up.next = panel_after(step);
+    up.next = step->next;
     const input_run *hidden =
         group->hidden->rows[group->first_hidden].runs[order_of(group->network->down.type)];
     up.results = group->hidden->has_values ? NULL : hidden + step->first / RUN;
@@ -183,6 +183,8 @@ static void down_and_sum(void *context, size_t task, size_t next, int thread) {
             down.next = down_panel(args, g + 1, first).data;
         else if (next != NO_TASK)
             down.next = down_panel(args, 0, (int32_t)next * PANEL).data;
+        else
+            down.next = pool_expected(args->cpu->pool, thread);
         args->cpu->kernels->multiply(tile + (size_t)group->first_use * PANEL, &down,
                                      hidden_of(group), args->gates[g].n_rows);
     }

@@ -61,11 +61,6 @@ panel panel_at(const matrix *weights, int32_t plane, int32_t first) {
                    .row_bytes = row_bytes};
 }
 
-const uint8_t *panel_after(const panel_step *step) {
-    return step->next ? panel_at(step->next->weights, step->next->plane, step->next_first).data
-                      : NULL;
-}
-
 static size_t panels_in_plane(const matrix *weights) {
     return CEIL_DIV((size_t)weights->n_out, PANEL);
 }
@@ -103,8 +98,13 @@ static void run_panel(void *context, size_t task, size_t next, int thread) {
     const panel_loop *loop = context;
     panel_step step = {.thread = thread};
     step.of = find_panel(&step.first, loop, task);
-    if (next != NO_TASK)
-        step.next = find_panel(&step.next_first, loop, next);
+    if (next == NO_TASK) {
+        step.next = pool_expected(loop->pool, thread);
+    } else {
+        int32_t first;
+        const product *of = find_panel(&first, loop, next);
+        step.next = panel_at(of->weights, of->plane, first).data;
+    }
     loop->task(loop->context, &step);
 }
 
@@ -189,7 +189,7 @@ static void multiply_into(const multiplication *args, const panel_step *step, co
 static void multiply_panel(void *context, const panel_step *step) {
     const product *p = step->of;
     panel weights = panel_at(p->weights, p->plane, step->first);
-    weights.next = panel_after(step);
+    weights.next = step->next;
     weights.results = p->out + step->first;
     weights.result_stride_bytes = p->out_stride * sizeof(float);
     multiply_into(context, step, &weights, p->rows, p->accumulate);

@@ -49,15 +49,12 @@ typedef struct {
 /* The panel of a plane that starts at row `first`. */
 panel panel_at(const matrix *, int32_t plane, int32_t first);
 
-/* `next` is the product whose panel at `next_first` this thread does next, or NULL. */
 typedef struct {
-    const product *of, *next;
-    int32_t first, next_first;
+    const product *of;
+    int32_t first; /* The panel's first row. */
     int thread;
+    const uint8_t *next; /* The panel that this thread will probably read next, or NULL. */
 } panel_step;
-
-/* The start of the panel that follows, which the kernel prefetches; or NULL. */
-const uint8_t *panel_after(const panel_step *);
 
 typedef void panel_task(void *context, const panel_step *);
 
@@ -69,7 +66,7 @@ void products_share(const cpu_context *, product *, size_t n_products, panel_tas
 void products_run(const cpu_context *, product *, size_t n_products, thread_floats tiles);
 
 /* Announces that every plane of these matrices will be multiplied after the next loop, so that each
- * thread can fetch its first panels while it waits. */
+ * thread can fetch its first panels during its last one, and while it waits. */
 void products_expect(const cpu_context *, const matrix *, size_t n_matrices);
 
 /* The same for the first matrices of the next operation, if they are known. */

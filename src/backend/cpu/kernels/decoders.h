@@ -59,8 +59,10 @@ INLINE void decode_q4_or_q5(block_stream *s, size_t qs, bool has_fifth_bit) {
     words head[4];
     read_small_block(&run, head, s, qs);
     if (has_fifth_bit)
-        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++)
-            run.bytes[k] |= spread_bits(bits_at(head, 8 * (int)qs - 32 + 4 * k, 4), 4);
+        FOR_UNROLLED (int k = 0; k < RUN_WORDS; k++) {
+            const int byte = (int)qs - 4 + k / 2;
+            run.bytes[k] |= flagged_bytes(16, head[byte / 4], byte % 4, k % 2 * 4, 1);
+        }
     allow_for_bias(&run, s->shape);
     emit(s, &run);
 }

@@ -44,7 +44,8 @@ INLINE shorts multiply_eight(const iq3_block *block, int j, int i, const int8_t 
 INLINE void dot_iq3_by_gathers(block_stream *s, const iq3_block *block, grid g) {
     const words in_order_backwards = splat_table(0x0105090D0004080C, 0x03070B0F02060A0E);
     FOR_UNROLLED (int j = 0; j < BLOCK_RUNS; j++) {
-        const input_run *x = next_input(s);
+        prefetch_for_run(s);
+        const input_run *x = s->input++;
         words inputs = pick_bytes((words)load(x->bytes), in_order_backwards);
         __asm__("" : "+m"(inputs)); /* A word is cheaper to broadcast from memory. */
 

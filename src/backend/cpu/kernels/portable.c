@@ -1,5 +1,6 @@
 /* The kernels for any processor, in the 128-bit vectors that GCC and Clang provide everywhere. */
 #define KERNEL_SET portable_kernels
+#define PICKS_SLOWLY
 enum { LANES = 4, N_REGISTERS = 16 };
 
 #include "backend/cpu/kernels/pairs.h"
@@ -60,10 +61,12 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 }
 
 static words pick_bytes(words from, words indices) {
-    bytes found = (bytes)indices;
-    for (int i = 0; i < 16; i++)
-        found[i] = found[i] < NO_BYTE ? ((bytes)from)[found[i] & 15] : 0;
-    return (words)found;
+    uint8_t table[sizeof from];
+    memcpy(table, &from, sizeof table);
+    uint64_t halves[2] = {0};
+    FOR_UNROLLED (int i = 0; i < 16; i++)
+        halves[i / 8] |= (uint64_t)table[((longs)indices)[i / 8] >> i % 8 * 8 & 15] << i % 8 * 8;
+    return splat_table(halves[0], halves[1]) & (words)((bytes)indices < NO_BYTE);
 }
 
 INLINE shorts even_bytes(words v) {

@@ -79,9 +79,13 @@ INLINE words move_bits(words w, int from, int to, int n_bits) {
     return shift_bits(w, from, to) & (0x01010101U * ((1U << n_bits) - 1) << to);
 }
 
-/* Bit i of a nibble becomes bit `to`, at most 4, of byte i. */
-INLINE words spread_bits(words nibble, int to) {
-    return (nibble * (0x00204081U << to)) & (0x01010101U << to);
+/* Byte j is `value` if bit `first + j * stride` of byte `from` of `flags` is set, and else 0. */
+INLINE words flagged_bytes(uint8_t value, words flags, int from, int first, int stride) {
+    uint32_t bits = 0;
+    FOR_UNROLLED (int j = 0; j < 4; j++)
+        bits |= 1U << (8 * j + first + j * stride);
+    const bytes flagged = (bytes)(pick_in_words(flags, 0x01010101U * from) & bits);
+    return (words)(flagged == (bytes)(bits + (words){0})) & repeat_byte(value);
 }
 
 typedef ints tile_of_ints[TILE_ROWS][TILE_VECTORS];
@@ -156,19 +160,21 @@ INLINE void add_run(tile_of_floats sums, const weight_run *w, int n_vectors,
             sums[r][v] = multiply_add(terms[r][v], splat(x[r]->scale), sums[r][v]);
 }
 
-/* A product with one input calls it once for each run. */
-INLINE void prefetch_for_run(block_stream *s) {
-    prefetch_part(s->ahead, PANEL * s->row_bytes, 0, s->ahead_bytes);
-    s->ahead += stream_step(s->ahead_bytes);
+/* A product with one input calls this or prefetch_for_run once for each run. prefetch_part says why
+ * there are several streams. */
+INLINE void prefetch_in_streams(block_stream *s, size_t n_streams) {
+    const size_t step = CEIL_DIV(s->ahead_bytes, n_streams);
+    const size_t stream_bytes = PANEL * s->row_bytes / n_streams;
+    FOR_UNROLLED (size_t i = 0; i < n_streams * CEIL_DIV(step, CACHE_LINE); i++)
+        prefetch(s->ahead + i % n_streams * stream_bytes + i / n_streams * CACHE_LINE);
+    s->ahead += step;
     /* Without this barrier, GCC gathers a whole block's prefetches into a burst, which halves the
      * speed on Zen 4. */
     __asm__ volatile("" : "+r"(s->ahead));
 }
 
-/* Moves a product with one input on by a run. */
-INLINE const input_run *next_input(block_stream *s) {
-    prefetch_for_run(s);
-    return s->input++;
+INLINE void prefetch_for_run(block_stream *s) {
+    prefetch_in_streams(s, CEIL_DIV(s->ahead_bytes, CACHE_LINE));
 }
 
 /* Completes a run whose bytes have been stored. */
@@ -193,7 +199,8 @@ INLINE void emit(block_stream *s, const weight_run *run) {
         return;
     }
     tile_of_floats sums;
-    const input_run *input = next_input(s);
+    prefetch_for_run(s);
+    const input_run *input = s->input++;
     sums[0][0] = s->sum;
     add_run(sums, run, 1, &input, 1, s->shape);
     s->sum = sums[0][0];

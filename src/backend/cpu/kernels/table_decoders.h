@@ -29,15 +29,6 @@ INLINE words pick_of_32(const void *levels, uint8_t bias, words low, words high,
 
 /* ---- Scales and shifts, a byte for each open run ---- */
 
-/* Byte j is `value` if bit `first + j * stride` of byte `from` of `flags` is set, and else 0. */
-INLINE words flagged_bytes(uint8_t value, words flags, int from, int first, int stride) {
-    uint32_t bits = 0;
-    FOR_UNROLLED (int j = 0; j < OPEN_RUNS; j++)
-        bits |= 1U << (8 * j + first + j * stride);
-    const bytes flagged = (bytes)(pick_in_words(flags, 0x01010101U * from) & bits);
-    return (words)(flagged == (bytes)(bits + (words){0})) & repeat_byte(value);
-}
-
 /* The four nibbles from byte `from` on become the low nibbles of the bytes. */
 INLINE words spread_nibbles(words w, int from) {
     const words apart = pick_in_words(w, 0x80018000U + 0x10001U * from);

@@ -43,7 +43,8 @@ INLINE void decode_iq1_kt(block_stream *s) {
     FOR_ROLLED (int j = 0; j < BLOCK_RUNS; j++) {
         weight_run run;
         const words scale = bits_at(sc, 8 * j, 8);
-        const words high = (qh[j % 4] >> j / 4 * 4 & 0x0F0F0F0F) | spread_bits(scale >> 4, 4);
+        const words high =
+            (qh[j % 4] >> j / 4 * 4 & 0x0F0F0F0F) | flagged_bytes(16, scale, 0, 4, 1);
         FOR_UNROLLED (int i = 0; i < 4; i++)
             grow_seed(&run, i, 2, bits_at(ql + j, 8 * i, 8) | bits_at(&high, 8 * i, 8) << 8);
         run.scales[0] = d * iq4_level_of(scale);

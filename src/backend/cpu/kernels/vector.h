@@ -3,6 +3,7 @@
  *
  * LANES counts the floats in a vector, and N_REGISTERS the vectors in the processor. WIDE_FLIP is
  * 0x80 where dot_step takes any unsigned byte as a weight, and 0 where wide weights stay signed.
+ * PICKS_SLOWLY says that pick_bytes is not an instruction.
  * On x86, HAS_PERMUTES brings in permutes.h, HAS_TILES amx.h, HAS_AVX2_DOTS the files avx2_*.h, and
  * HAS_IQ3_GATHERS iq3_gathers.h. */
 #ifndef GLOAM_BACKEND_CPU_KERNELS_VECTOR_H
@@ -209,7 +210,15 @@ INLINE words splat_table(uint64_t low, uint64_t high) {
 
 /* pick_bytes within each word: `order` has four indices from 0 to 3, or NO_BYTE. */
 INLINE words pick_in_words(words from, uint32_t order) {
+#ifdef PICKS_SLOWLY
+    words picked = {0};
+    FOR_UNROLLED (int at = 0; at < 32; at += 8)
+        if (!(order >> at & NO_BYTE))
+            picked |= (from >> 8 * (order >> at & 3) & 0xFF) << at;
+    return picked;
+#else
     return pick_bytes(from, order + (words)(lane_numbers() & 3) * 0x04040404);
+#endif
 }
 
 /* Each half of a word times the same half of `factors`. */
@@ -223,8 +232,11 @@ INLINE words merge_bits(uint32_t mask, words inside, words outside) {
 
 /* A short panel repeats its last row. */
 static void list_rows(const uint8_t *rows[PANEL], const panel *weights) {
-    for (int i = 0; i < PANEL; i++)
-        rows[i] = weights->data + MIN(i, weights->n_out - 1) * weights->row_bytes;
+    const uint8_t *row = weights->data;
+    FOR_UNROLLED (int i = 0; i < PANEL; i++) {
+        rows[i] = row;
+        row += i + 1 < weights->n_out ? weights->row_bytes : 0;
+    }
 }
 
 /* Into the second-level cache. The address is an integer because it may lie past the data's end. */
@@ -241,18 +253,13 @@ INLINE void prefetch_to_write(uintptr_t address) {
 #endif
 }
 
-/* How far each of prefetch_part's streams moves in a step. */
-INLINE size_t stream_step(size_t step_bytes) {
-    return CEIL_DIV(step_bytes, CEIL_DIV(step_bytes, CACHE_LINE));
-}
-
 /* Part `step` of a region that is prefetched `step_bytes` at a time. Each of its lines comes from
  * another stream, as a core that follows several fetches a quarter more in the same time. That
  * holds only while the streams are in different pages, so the region should be large. */
 INLINE void prefetch_part(uintptr_t region, size_t region_bytes, size_t step, size_t step_bytes) {
     const size_t n_streams = CEIL_DIV(step_bytes, CACHE_LINE);
     FOR_UNROLLED (size_t i = 0; i < n_streams; i++)
-        prefetch(region + i * (region_bytes / n_streams) + step * stream_step(step_bytes));
+        prefetch(region + i * (region_bytes / n_streams) + step * CEIL_DIV(step_bytes, n_streams));
 }
 
 #endif
