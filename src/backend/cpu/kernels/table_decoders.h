@@ -15,9 +15,11 @@ INLINE words level_table(const void *levels, size_t n, uint8_t bias) {
     return add_bytes(splat_table(low, high), repeat_byte(bias));
 }
 
-/* Each byte is that of `yes` if its bit `bit` is set in `selector`, and else that of `no`. */
+/* Each byte is that of `yes` if its bit `bit` is set in `selector`, and else that of `no`. Two
+ * neighbouring bits share a shift, because shifts compete with look-ups and additions do not. */
 INLINE words choose_bytes(words selector, int bit, words yes, words no) {
-    return choose_by_sign(selector << (7 - bit), yes, no);
+    const words odd = selector << (7 - (bit | 1));
+    return choose_by_sign(bit % 2 ? odd : add_bytes(odd, odd), yes, no);
 }
 
 /* One of 32 levels, by a nibble and by bit `bit` of `high`. */
