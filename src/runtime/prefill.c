@@ -18,8 +18,8 @@ static const double LONGEST_BATCH_SECONDS = 0.45, LONGEST_LONE_SECONDS = 0.6;
 
 /* A request belongs to a burst for its first few tokens, if the other prompts have at most twice
  * its work and will all be read this soon after its first token. */
-static const double BURST_SECONDS = 2, BURST_WORK_RATIO = 2;
-enum { BURST_TOKENS = 16 };
+static const double BURST_SECONDS = 8, BURST_WORK_RATIO = 2;
+enum { BURST_TOKENS = 24 };
 
 /* A new prompt whose chunk will stall those who decode first waits for this share of that time. */
 static const double GATHER_SHARE = 1.0 / 3;

@@ -403,6 +403,7 @@ static int32_t rows_beside(int32_t n_generated, double own_work, int32_t n_rows,
 static void only_a_burst_of_deep_prompts_gets_long_batches(void **state) {
     (void)state;
     assert_int_equal(rows_beside(1, 1000, 1000, 20000, 1), 3000);
+    assert_int_equal(rows_beside(20, 1000, 1000, 20000, 1), 3000); /* A large burst goes on. */
     assert_int_equal(rows_beside(100, 1000, 1000, 20000, 1),
                      1000); /* The request has been streaming. */
     assert_int_equal(rows_beside(1, 100, 1000, 20000, 1), 1000); /* Its prompt was much shorter. */
