@@ -300,6 +300,8 @@ static void add_attend(case_list *list) {
         k_quants.shape.attend.value_up = shape_matrix(pass ? TYPE_Q6_K : TYPE_Q4_K, 512, 256, 3);
         add(list, k_quants, 0);
     }
+    const attention_shape long_heads = {3, 64, 288, 32, 40};
+    add(list, shape_attend(decode_at(40, 2, 2), long_heads, TYPE_F16, TYPE_Q8_0), 0);
     const case_rows deep[] = {decode_at(3000, 3, 1), decode_at(2500, 9, 4), prefill_at(2010, 70)};
     for (size_t i = 0; i < COUNT_OF(deep); i++) {
         add(list, shape_attend(deep[i], FLASH_ATTENTION, TYPE_F16, TYPE_Q8_0), TRAIT_LARGE);

@@ -18,7 +18,9 @@ template <class Supply>
 STRIP_KERNEL(Supply)
 absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttention a,
        const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
-       int n_heads) {
+       int n_heads, bool starts_next_early) {
+    if (starts_next_early)
+        let_next_kernel_start();
     const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     if (head >= n_heads) {
@@ -36,13 +38,13 @@ absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttent
     auto inputs = block.inputs(n_rows, {}, [&](int row) {
         return o.queries + ((first_row + row) * n_heads + head) * (key_up.n_in + o.rope.n_dims);
     });
-    const auto result = block.first_result(n_rows, place);
+    block.locate_operands(n_rows);
     const float scale = precomputed(o.scale * (float)M_LOG2E);
     follow_previous_kernel();
 
     inputs.stage();
-    block.multiply(n_rows, {}, result, place,
-                   [&](Half *to, const float *value) { *to = half_from(*value * scale); });
+    block.multiply_single_tiles(n_rows, place,
+                                [&](Half *to, float value) { *to = half_from(value * scale); });
 }
 
 /* A warp puts some of a query's merged values in order, each lane four of them. */
@@ -65,7 +67,7 @@ expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weight
     const auto place = [&](int row, int output) {
         return out + query(row) * value_up.n_out + output;
     };
-    /* A selection is ready: absorb let the next kernel start only after its own wait. */
+    /* A selection is ready: with one, absorb lets the next kernel start only after its wait. */
     const int n_splits = a.splits_of(first_row + min(lane_index(), n_rows - 1));
     float *merged = (float *)(shared_memory() + layout.extra_at);
     StripBlock<Supply> block(layout, &value_up, layout.n_tiles, blockIdx.y);
@@ -101,9 +103,14 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
     const Weights key_up(what.key_up);
     StripWork work = StripWork(a.n_rows).with(key_up);
     work.n_planes = n_heads + 1, work.most_holding_warps = MOST_HOLDING_WARPS;
-    work.least_warps = LATENT_THREADS / 32;
+    work.least_warps = LATENT_THREADS / 32, work.adds_tiles = false;
+    work.queue_warps = a.n_rows > GROUP_ROWS ? 12 : 0;
     const StripLayout layout(device, work);
     const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
+    /* In a long context, attention gains from fetching its first keys sooner. It would read a
+     * selection too soon. */
+    const bool starts_next_early =
+        a.n_rows == 1 && a.places.max_length > MOST_SHORT_KEYS && !what.selected.positions;
     /* The rows of key_up are seldom long enough for a K-quant. */
     const auto kernel = instance_for<ANY_CODED>(work.types, [&](auto set) {
         return layout.holds() ? absorb<HeldTile<set.value>> : absorb<TileQueue<set.value>>;
@@ -111,13 +118,16 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
     device.launch(kernel,
                   dim3(layout.n_groups(a.n_rows), n_blocks,
                        n_heads + CEIL_DIV(2 * layout.group_rows, n_blocks)),
-                  layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads);
+                  layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads,
+                  starts_next_early);
 }
 
 void launch_expand(Device &device, const attend_op &what, const DecodeAttention &a) {
     const Weights value_up(what.value_up);
     StripWork work = StripWork(a.n_rows).with(value_up);
     work.n_planes = a.n_heads, work.most_holding_warps = MOST_EXPANDING_WARPS;
+    work.queue_warps = a.n_rows > GROUP_ROWS ? MOST_STRIP_WARPS : 0;
+    work.least_strips = a.n_rows == 1 ? 4 : 1;
     work.extra_row_bytes = MOST_RANK * sizeof(float);
     const StripLayout layout(device, work);
     const dim3 grid(layout.n_groups(a.n_rows), layout.n_blocks(value_up.n_strips), a.n_heads);
@@ -205,7 +215,8 @@ void run_attend_decode(Device &device, const op &o, Cores cores) {
     if (!what.queries)
         return launch_absorb(device, what, a);
     const bool by_strips = o.n_rows <= GROUP_ROWS || o.n_rows * a.n_heads <= MOST_STRIP_QUERIES;
-    by_strips ? launch_absorb(device, what, a) : absorb_by_product(device, what, b, cores);
+    const bool absorbs_by_strips = by_strips && what.key_up.n_in <= TILE_COLUMNS;
+    absorbs_by_strips ? launch_absorb(device, what, a) : absorb_by_product(device, what, b, cores);
     launch_attention_decode(device, o, a);
     by_strips ? launch_expand(device, what, a) : expand_by_product(device, what, b, cores);
 }

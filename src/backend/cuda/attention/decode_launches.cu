@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(WARPS * 32, COPIED ? 2 : 1)
 }
 
 /* Merges into each query's first split. The grid is (queries, stretches of columns). */
-__global__ void __launch_bounds__(MOST_MERGE_WARPS * 32)
+__global__ void __launch_bounds__(MOST_MERGE_PARTS * 32)
     merge(const __grid_constant__ DecodeAttention a) {
     let_next_kernel_start();
     const int n_splits = a.splits_of(blockIdx.x / a.n_heads),
@@ -46,7 +46,10 @@ void launch_attention_decode(Device &device, const op &o, const DecodeAttention 
         launch_splits(device, a);
     if (a.n_splits <= FEW_SPLITS)
         return;
-    const int n_threads = CEIL_DIV(a.n_splits, MERGE_WARP_SPLITS) * 32;
-    device.launch(merge, dim3(a.n_rows * a.n_heads, MIX_STRETCHES), n_threads,
-                  n_threads * sizeof(Mix), a);
+    /* Many queries are better served by small blocks, of which more run at once. */
+    const dim3 grid(a.n_rows * a.n_heads, MIX_STRETCHES);
+    const int n_parts = CEIL_DIV(a.n_splits, PART_SPLITS);
+    const bool in_waves = (int)(grid.x * grid.y) * n_parts > 64 * device.n_multiprocessors;
+    device.launch(merge, grid, (in_waves ? MIN(n_parts, 4) : n_parts) * 32,
+                  n_parts * 32 * sizeof(Mix), a);
 }

@@ -4,9 +4,9 @@
 #include "backend/cuda/attention/attention_decode.cuh"
 
 constexpr int ROW_QUADS = MOST_RANK / 4;
-constexpr int MERGE_WARP_SPLITS = 9;
-constexpr int MOST_MERGE_WARPS = CEIL_DIV(MOST_DECODE_SPLITS, MERGE_WARP_SPLITS);
-static_assert(MOST_MERGE_WARPS <= 15, "half a warp weighs them, five at a time");
+constexpr int PART_SPLITS = 9;
+constexpr int MOST_MERGE_PARTS = CEIL_DIV(MOST_DECODE_SPLITS, PART_SPLITS);
+static_assert(MOST_MERGE_PARTS <= 15, "half a warp weighs them, five at a time");
 
 /* Four columns of a weighted sum of values, and its total weight, both relative to 2^reference. */
 struct Mix {
@@ -41,30 +41,33 @@ DEVICE Mix merge_splits(const DecodeAttention &a, size_t query, int column, int 
     return all;
 }
 
-/* The whole block calls this, for more than FEW_SPLITS. Each warp has consecutive splits, and each
- * thread a Mix in shared memory. The first warp gets the means of its lanes' four columns, as F16.
- */
+/* The whole block calls this, for more than FEW_SPLITS. A warp merges a part of consecutive
+ * splits at a time, into 32 Mixes in shared memory. The first warp gets the means of its lanes'
+ * four columns, as F16. */
 template <class Read = PlainRead>
 DEVICE uint2 merge_many(const DecodeAttention &a, int query, int column, int n_splits,
                         Read reader = {}) {
-    const int first = warp_index() * MERGE_WARP_SPLITS;
-    Mix *of_thread = (Mix *)shared_memory();
-    of_thread[threadIdx.x] = merge_splits<MERGE_WARP_SPLITS>(
-        a, query, column, first, min(first + MERGE_WARP_SPLITS, n_splits), reader);
+    const int n_parts = CEIL_DIV(n_splits, PART_SPLITS);
+    Mix *of_parts = (Mix *)shared_memory();
+#pragma unroll 1
+    for (int part = warp_index(); part < n_parts; part += warp_count()) {
+        const int first = part * PART_SPLITS;
+        of_parts[part * 32 + lane_index()] = merge_splits<PART_SPLITS>(
+            a, query, column, first, min(first + PART_SPLITS, n_splits), reader);
+    }
     __syncthreads();
     if (warp_index() > 0)
         return {};
 
-    /* Lane i weighs warp i's part. */
-    const int n_parts = CEIL_DIV(n_splits, MERGE_WARP_SPLITS);
-    const Mix &part = of_thread[min(lane_index(), n_parts - 1) * 32];
+    /* Lane i weighs part i. */
+    const Mix &part = of_parts[min(lane_index(), n_parts - 1) * 32];
     const float top = warp_reduce<16>(part.reference, Larger());
     const float weight = lane_index() < n_parts ? fast_exp2(part.reference - top) : 0;
     const float share = __fdividef(weight, warp_sum<16>(weight * part.mass));
     float4 mean = {};
 #pragma unroll 5
     for (int i = 0; i < ROUND_UP(n_parts, 5); i++)
-        mean = mean + of_thread[min(i, n_parts - 1) * 32 + lane_index()].sum *
+        mean = mean + of_parts[min(i, n_parts - 1) * 32 + lane_index()].sum *
                           __shfl_sync(ALL_LANES, share, i);
     return halves_from(mean);
 }

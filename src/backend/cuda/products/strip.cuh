@@ -246,15 +246,19 @@ class StripBlock {
                                                          norm, source);
     }
 
+    DEVICE void locate_operands(int n_rows, int tile = 0) {
+        const int row = min(lane_index() % 8, n_rows - 1);
+        operands = precomputed_shared(shared_memory() + row * layout.row_bytes +
+                                      lane_index() / 8 * 16 + tile * (TILE_COLUMNS * sizeof(Half)));
+    }
+
     /* This also prepares the warp's addresses for multiply(). */
     template <class Place>
     DEVICE auto first_result(int n_rows, Place place) {
         const int lane = lane_index(), strip = n_tiles.quotient(share.next), row = lane % 4 * 2;
         column = share.next - strip * n_tiles.value;
         const int held = Supply::IS_HELD ? column : 0;
-        operands =
-            precomputed_shared(shared_memory() + min(lane % 8, n_rows - 1) * layout.row_bytes +
-                               lane / 8 * 16 + held * (TILE_COLUMNS * sizeof(Half)));
+        locate_operands(n_rows, held);
         strip_sums = precomputed_shared(
             layout.sums_of(strip) + layout.tile_offset(held) +
             (((warp % MATRICES << layout.row_bits) + row) * STRIP_ROWS + lane / 4) * QUAD);
@@ -286,5 +290,25 @@ class StripBlock {
             first = end;
             result = result_of(first, end_of_round(first), threadIdx.x, n_rows, place);
         }
+    }
+
+    /* Where each strip is one tile and there is no norm, results go straight from the registers.
+     * This follows locate_operands(), and store(address, value) takes each. */
+    template <class Place, class Store>
+    DEVICE void multiply_single_tiles(int n_rows, Place place, Store store) {
+        supply.fetch_rest(layout, own(), share);
+        __syncthreads();
+        const int row = lane_index() % 4 * 2;
+        const float backs[2] = {*layout.scales_of(min(row, n_rows - 1), 0),
+                                *layout.scales_of(min(row + 1, n_rows - 1), 0)};
+        supply.take_until(layout, own(), share, n_strips, [&](const auto &tile) {
+            const int output = (first_strip + share.next) * STRIP_ROWS + lane_index() / 4;
+            const float4 c = multiply_tile(tile, operands);
+            const float sums[4] = {c.x, c.y, c.z, c.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (row + i % 2 < n_rows && output + i / 2 * 8 < matrices->n_out)
+                    store(place(row + i % 2, output + i / 2 * 8), fmaf(sums[i], backs[i % 2], 0));
+        });
     }
 };

@@ -23,6 +23,8 @@ bool runs_in_waves(const Device &device, const StripWork &work) {
 /* Up to 20 warps leave registers for a small kernel before or after. Other numbers pay in a long
  * kernel, or where they share out the tiles more evenly. */
 int wanted_warps(const StripWork &work, int block_tiles) {
+    if (work.queue_warps)
+        return work.queue_warps;
     if (block_tiles > MANY_TILES)
         return 24;
     if (work.n_matrices > 1)
@@ -45,14 +47,15 @@ void StripLayout::place_rows(const StripWork &work, int rows) {
     const int n_quads = CEIL_DIV(work.n_tiles, QUAD);
     row_scale_floats = n_quads * 2 * QUAD;
     quad_floats = work.n_matrices * STRIP_ROWS * QUAD << row_bits;
-    strip_floats = n_quads * quad_floats;
+    strip_floats = work.adds_tiles ? n_quads * quad_floats : 0;
     sums_at = scales_at + rows * row_scale_floats * sizeof(float);
 }
 
 /* The sums get at most a quarter of what the rows leave, unless one strip needs more. */
 void StripLayout::place_sums(int room) {
     const int strip_bytes = strip_floats * sizeof(float);
-    const int n_rounds = CEIL_DIV(strips_per_block, MAX((room - sums_at) / 4 / strip_bytes, 1));
+    const int most_strips = (room - sums_at) / 4 / MAX(strip_bytes, 1);
+    const int n_rounds = CEIL_DIV(strips_per_block, MAX(most_strips, 1));
     strips_per_round = CEIL_DIV(strips_per_block, n_rounds);
     shared_bytes = arrivals_at = sums_at + strips_per_round * strip_bytes;
 }
@@ -83,6 +86,7 @@ StripLayout::StripLayout(const Device &device, const StripWork &work) : n_tiles(
     const int n_all_groups = n_groups(work.n_rows) * work.n_planes + work.n_rows * work.n_slots;
     const int n_places = device.n_multiprocessors * (waves ? 4 : 1);
     strips_per_block = CEIL_DIV(MAX(work.n_strips, 1), MAX(n_places / MAX(n_all_groups, 1), 1));
+    strips_per_block = MAX(strips_per_block, work.least_strips);
     copies = {device.overlaps, work.n_slots || work.n_rows <= group_rows ? READ_ONCE : READ_AGAIN};
 
     const int block_tiles = strips_per_block * work.n_tiles * work.n_matrices;

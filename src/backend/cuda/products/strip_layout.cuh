@@ -17,7 +17,7 @@ struct Divisor {
 
     Divisor() = default;
     Divisor(int n) : value(n), reciprocal((uint32_t)CEIL_DIV(1ULL << 31, (uint64_t)n)) {}
-    DEVICE int quotient(int n) const {
+    HOST_DEVICE int quotient(int n) const {
         return (int)((uint64_t)(2U * n) * reciprocal >> 32);
     }
 };
@@ -28,10 +28,12 @@ struct StripWork {
     int bytes_per_tile = 16;       /* That of the largest type. */
     TypeSet types = 0;
     int n_rows;
-    int n_planes = 1;   /* The planes that multiply all rows. */
-    int n_slots = 0;    /* The planes that each row chooses for itself. */
-    int n_matrices = 1; /* It is 2 for gate and up. */
-    int least_warps = 1;
+    int n_planes = 1;       /* The planes that multiply all rows. */
+    int n_slots = 0;        /* The planes that each row chooses for itself. */
+    int n_matrices = 1;     /* It is 2 for gate and up. */
+    bool adds_tiles = true; /* Otherwise each strip is one tile, and no sums are kept. */
+    int least_warps = 1, least_strips = 1;
+    int queue_warps = 0;        /* A kernel may know a better number for the form with queues. */
     int early_depth = 1;        /* The tiles that each warp requests before the inputs. */
     int extra_row_bytes = 0;    /* Shared memory for the kernel's own use. */
     int most_holding_warps = 0; /* Those of the form with its weights in registers, if any. */
