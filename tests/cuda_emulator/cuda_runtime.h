@@ -59,7 +59,7 @@ struct cudaDeviceProp {
     } uuid;
     int integrated;
     size_t totalGlobalMem;
-    int cooperativeLaunch = 1, l2CacheSize = 4 << 20;
+    int cooperativeLaunch = 1, l2CacheSize = 4 << 20, mpsEnabled = 0;
     char luid[8] = {};
 };
 struct cudaFuncAttributes {

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <atomic>
 #include <vector>
 
 #include "backend/cuda/attention/decode_jobs.cuh"
@@ -18,8 +19,17 @@ extern "C" {
 
 namespace {
 
+std::atomic<int> n_open_devices;
+
 struct QueuingDevice : Device {
     CopyQueue copies;
+
+    QueuingDevice() : Device() {
+        shares_card = n_open_devices++ > 0;
+    }
+    ~QueuingDevice() {
+        n_open_devices--;
+    }
 };
 
 struct Recording {
@@ -112,7 +122,8 @@ void launch_all(Device &device, const program &p, uint64_t *times,
                 const std::vector<Megakernel> &megakernels = {}) {
     auto fused = megakernels.begin();
     int n_split = 0;
-    device.end = p.ops + p.n_ops, device.launched_until = p.ops, device.jobs_owner = nullptr;
+    device.end = p.ops + p.n_ops, device.launched_until = p.ops;
+    device.jobs_owner = device.guessed_route = nullptr;
     for (size_t i = 0; i <= p.n_ops; i++) {
         if (times)
             device.launch(stamp, 1, 1, 0, times + i);
@@ -230,6 +241,8 @@ void close_device(backend *base) {
         cudaFree(device->scratch);
     if (device->decode_jobs)
         cudaFree(device->decode_jobs);
+    if (device->guesses)
+        cudaFree(device->guesses);
     if (device->mailboxes)
         cudaFree(device->mailboxes);
     if (device->stream)
@@ -306,6 +319,11 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     device.n_multiprocessors = card.multiProcessorCount;
     device.shared_limit = device.card_shared_limit = (int)card.sharedMemPerBlockOptin;
     device.cooperates = card.cooperativeLaunch, device.l2_bytes = card.l2CacheSize;
+#if CUDART_VERSION >= 13000
+    device.shares_card |= card.mpsEnabled;
+#else
+    device.shares_card = true; /* Older toolkits' properties do not say. */
+#endif
     /* Part of a context is the stacks of all the threads that the card can run at once. */
     device.driver_bytes = ((size_t)400 << 20) + device.n_multiprocessors * ((size_t)1 << 20);
     /* Where the card's memory is the host's, leaving experts to the CPU would gain none. */
@@ -315,6 +333,7 @@ gloam_status start(Device &device, const backend_options &options, gloam_error *
     TRY(try_card(device, card, error));
     if (device.has_wgmma)
         device.note(cudaMalloc((void **)&device.decode_jobs, sizeof(DecodeJobs)));
+    device.note(cudaMalloc((void **)&device.guesses, MAX_EXPERTS_USED * sizeof(uint32_t)));
     upload_codebooks(device);
     return uploader_open(device, options.n_threads, error);
 }

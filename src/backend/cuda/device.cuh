@@ -27,7 +27,8 @@ struct Device : backend {
     bool overlaps;    /* A kernel can start while its predecessor runs. */
     bool has_wgmma;   /* The card is a Hopper, and the build has code for it. */
     bool has_bf16;
-    bool cooperates; /* It can promise that all blocks of a launch run at once. */
+    bool cooperates;  /* It can promise that all blocks of a launch run at once. */
+    bool shares_card; /* When it was opened, another back end or a client of MPS could run on it. */
     int l2_bytes;
     cudaError_t fault; /* The first one is kept until it is reported. */
 
@@ -39,6 +40,8 @@ struct Device : backend {
     const op *launched_until; /* Operations before this one were launched with an earlier one. */
     DecodeJobs *decode_jobs;  /* They are in the card's memory, and serve all layers of a step. */
     const op *jobs_owner;     /* This operation of the program listed them, if any has. */
+    uint32_t *guesses;        /* On the card: the experts that a later router may choose. */
+    const op *guessed_route;  /* That router, or NULL. */
     Split *split;             /* NULL if the card holds all experts */
     Uploader *uploader;
     bool uploading; /* Weights may still be on their way, and kernels read them before they wait. */
@@ -58,6 +61,22 @@ struct Device : backend {
         overlap.val.programmaticStreamSerializationAllowed = 1;
         launch_as({grid, dim3(n_threads), shared_bytes, stream, &overlap, overlaps ? 1U : 0U},
                   kernel, arguments...);
+    }
+
+    /* For a block on each multiprocessor, if they wait for each other. Two such launches could each
+     * get a part of the card and wait for ever. A cooperative launch rules that out, but takes 0.7
+     * us more, so the card's only user does without. */
+    template <class... Parameters, class... Arguments>
+    void launch_together(void (*kernel)(Parameters...), dim3 grid, int n_threads,
+                         size_t shared_bytes, Arguments... arguments) {
+        if (!shares_card)
+            return launch(kernel, grid, n_threads, shared_bytes, arguments...);
+        cudaLaunchAttribute how[2] = {};
+        how[0].id = cudaLaunchAttributeCooperative, how[0].val.cooperative = 1;
+        how[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        how[1].val.programmaticStreamSerializationAllowed = 1;
+        launch_as({grid, dim3(n_threads), shared_bytes, stream, how, overlaps ? 2U : 1U}, kernel,
+                  arguments...);
     }
 
     template <class... Parameters, class... Arguments>

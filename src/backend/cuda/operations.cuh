@@ -32,22 +32,12 @@ const char *grouped_unsupported(const backend *, const op *);
 size_t grouped_bytes(const backend *, const op *);
 
 void run_route(backend *, const op *);
-/* The kernels of `experts` read these in decode, so it keeps their place in the scratch memory. */
-struct RouterScores {
-    float *values;
-
-    RouterScores(Scratch &scratch, const op &o)
-        : values(scratch.take<float>((size_t)o.n_rows * MAX_EXPERTS)) {}
-};
-
 size_t route_bytes(const backend *, const op *);
 
 void run_experts(Device &, const op &, Cores, bool fused);
 bool experts_suit_strips(const Device &, const op &);
 void run_experts_by_strips(Device &, const op &);
 size_t experts_by_strips_bytes(const backend *, const op *);
-/* For few rows, the kernels of the `experts` that follows a `route` choose for themselves. */
-bool experts_will_choose(const Device &, const op *route);
 size_t experts_fused_bytes(const backend *, const op *);
 size_t experts_unfused_bytes(const backend *, const op *);
 

@@ -28,6 +28,14 @@ struct Slot {
     }
 };
 
+/* A warp calls this after the router has ended, and its lane i gets slot i. */
+DEVICE Slot stored_slot(const routing &routes, int row) {
+    const int at = row * routes.n_slots + lane_index();
+    if (lane_index() >= routes.n_slots)
+        return {NO_EXPERT, 0};
+    return {__ldcg(routes.experts + at), __ldcg(routes.weights + at)};
+}
+
 /* A warp calls this, and its lanes have the keys of experts lane, lane + 32, and so on. It removes
  * the highest key, or the first among equals, and returns its expert. */
 template <int PER_LANE>

@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ 
 /* The grid is (rows, stretches of columns). */
 __global__ void add_weighted(float *x, const float *routed, const float *shared, routing routes,
                              int width) {
+    let_next_kernel_start();
     const int own_column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
     const size_t row = blockIdx.x, column = min(own_column, width - 4);
     /* Lane i has slot i. The router ended before the previous kernel let this one start. */
@@ -121,7 +122,7 @@ __global__ void add_weighted(float *x, const float *routed, const float *shared,
     const bool is_on = lane_index() < routes.n_slots && __ldcg(routes.experts + pair) != NO_EXPERT;
     const float own_weight = is_on ? __ldcg(routes.weights + pair) : 0;
     const unsigned are_on = __ballot_sync(ALL_LANES, is_on);
-    follow_previous_kernel();
+    await_earlier_kernels();
 
     float4 &result = *(float4 *)(x + row * width + column);
     const float4 before = own_column < width ? result : float4{};

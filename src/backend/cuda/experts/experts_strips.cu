@@ -3,14 +3,12 @@
  *
  * A pair is a row and one of its slots, numbered row * n_slots + slot. The pairs that chose the
  * same expert form a group, so that the expert is read once. A launch has blocks for every pair,
- * and those of a group's first pair, its leader, do the work. */
-#include <string.h>
-
+ * and those of a group's first pair, its leader, do the work. A single row comes here only in a
+ * dense layer, or where one_row.cu does not fit. */
 #include "backend/cuda/clamp.cuh"
 #include "backend/cuda/experts/expert_outputs.cuh"
-#include "backend/cuda/experts/router_results.cuh"
+#include "backend/cuda/experts/one_row.cuh"
 #include "backend/cuda/products/strip.cuh"
-#include "backend/cuda/split/split.cuh"
 
 namespace {
 
@@ -39,23 +37,13 @@ struct Experts {
 
 /* A warp calls this, and its lane i gets the expert of a row's slot i, for the first n_slots. */
 DEVICE int choose_experts(const Experts &e, int row, int n_slots) {
-    if (!e.router.keys) {
-        await_earlier_kernels();
-        return __ldcg(e.routes.experts + row * e.routes.n_slots + min(lane_index(), n_slots - 1));
-    }
-    const int n_experts = e.route.n_experts;
-    return best_experts(e.router.keys + row * n_experts, n_experts, n_slots, await_earlier_kernels);
+    return e.router.expert_of(e.route, e.routes, row, n_slots, await_earlier_kernels);
 }
 
 /* The expert of a pair, for the kernel after gate_up. All of gate_up's blocks have started. */
 DEVICE int chosen_expert(const Experts &e, int pair) {
-    if (!e.router.keys)
-        return __ldcg(e.routes.experts + pair);
-    uint32_t chosen;
-    do
-        chosen = load_live(e.router.chosen + pair);
-    while (chosen == RouterResults::NOT_CHOSEN);
-    return (int)chosen - 1;
+    return e.router.keys ? (int)receive(e.router.mailboxes + pair)
+                         : __ldcg(e.routes.experts + pair);
 }
 
 /* The pairs that a block multiplies. It lies in shared memory. */
@@ -146,7 +134,7 @@ gate_up(const __grid_constant__ Experts e) {
     if (n_rows > 0)
         block.fetch_weights(expert);
     if (e.router.keys && !is_shared && blockIdx.x == 0 && threadIdx.x == 0)
-        store_live(e.router.chosen + leader, expert + 1U);
+        store_live(e.router.mailboxes + leader, (uint32_t)expert);
     if (n_rows == 0)
         return;
     if (is_shared && !e.follows_router)
@@ -202,20 +190,6 @@ down(const __grid_constant__ Experts e) {
     block.multiply(n_rows, {}, result, place, [](float *to, const float *value) { *to = *value; });
 }
 
-/* A warp calls this after the router has ended, and its lane i gets slot i. */
-DEVICE Slot slot_of(const Experts &e, int row) {
-    if (const float *scores = e.router.scores + row * e.route.n_experts + lane_index();
-        e.router.keys)
-        return with_experts_per_lane(e.route.n_experts, [&](auto per_lane) {
-            return choose_among<decltype(per_lane)::value>(
-                e.route, [] {}, [&](int k) { return __ldcg(scores + k * 32); });
-        });
-    const int pair = row * e.routes.n_slots + lane_index();
-    if (lane_index() >= e.routes.n_slots)
-        return {NO_EXPERT, 0};
-    return {__ldcg(e.routes.experts + pair), __ldcg(e.routes.weights + pair)};
-}
-
 /* x += the slots' outputs, weighted and in order, and the shared expert's. Only the outputs have to
  * wait, since all kernels before `down` have ended. */
 template <int MOST_SLOTS>
@@ -223,7 +197,7 @@ __global__ void add_outputs(const __grid_constant__ Experts e) {
     let_next_kernel_start();
     const int row = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x;
     const int at = min(output, e.width - 1);
-    const Slot slot = slot_of(e, row);
+    const Slot slot = e.router.slot_of(e.route, e.routes, row);
     if (e.router.keys && output < 32)
         slot.store(e.routes, row);
     const ExpertOutputs<MOST_SLOTS> outputs(
@@ -242,7 +216,7 @@ struct Plan : Experts {
         const experts_op &what = o.experts;
         x = what.x, norm = what.norm, width = what.width, n_rows = o.n_rows, routes = what.routes;
         n_pairs = n_rows * routes.n_slots, slots_per_row = MAX(routes.n_slots, 1);
-        RouterScores{scratch, o};
+        RouterResults(scratch, n_rows, n_pairs); /* This keeps their place. */
         const auto bank = [&](const ffn &f, int n_slots) {
             float *hidden = scratch.take<float>((size_t)n_rows * n_slots * f.down.n_in);
             float *outputs = scratch.take<float>((size_t)n_rows * n_slots * width);
@@ -280,17 +254,6 @@ bool experts_suit_strips(const Device &device, const op &o) {
     return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
 }
 
-/* It pays only where kernels overlap, which those of `mma` do not. */
-bool experts_will_choose(const Device &device, const op *route) {
-    const op *next = route + 1;
-    return route->kind == OP_ROUTE && route->pass == PASS_DECODE && route->route.min_share <= 0 &&
-           route->route.n_experts <= MOST_CHOSEN_LATER && next < device.end &&
-           next->kind == OP_EXPERTS && next->pass == PASS_DECODE && next->n_rows == route->n_rows &&
-           next->experts.routes.experts == route->route.routes.experts &&
-           strcmp(next->variant->name, "mma") != 0 && experts_suit_strips(device, *next) &&
-           !split_layer_of(device, next);
-}
-
 size_t experts_by_strips_bytes(const backend *base, const op *o) {
     return bytes_of<Plan>(base, o);
 }
@@ -301,8 +264,10 @@ void run_experts_by_strips(Device &device, const op &o) {
     const op *before = device.previous;
     e.follows_router = e.n_pairs && before && before->kind == OP_ROUTE &&
                        before->pass == PASS_DECODE && o.pass == PASS_DECODE;
-    if (before && experts_will_choose(device, before))
-        e.router = router_results(device, o.n_rows), e.route = before->route;
+    if (e.follows_router)
+        e.router = router_results(device, before), e.route = before->route;
+    if (suits_one_row(device, o))
+        return launch_one_row(device, o, e.route, e.router);
     StripWork first(e.n_rows), second(e.n_rows);
     first.n_matrices = 2;
     for (const Bank *bank : {&e.routed, &e.shared}) {

@@ -5,23 +5,34 @@
 
 namespace {
 
-/* For decode. The grid is (blocks of experts, blocks of rows). */
+/* The second is the one that is guessed, if any is. */
+struct Routers {
+    route_op at[2];
+};
+
+/* For decode. The grid is (blocks of experts, blocks of rows, routers). */
 template <int ROWS, int EXPERTS, int AT_ONCE>
 __global__ void __launch_bounds__(SCORE_THREADS, ROWS == 1 ? 3 : 1)
-    score(const __grid_constant__ route_op r, int n_rows, RouterResults out) {
+    score(const __grid_constant__ Routers routers, int n_rows, RouterResults out) {
     using Team = ScoreTeam<ROWS, EXPERTS, AT_ONCE>;
     __shared__ typename Team::WarpSums sums;
+    /* Unlike gate_up, the kernel for one row reads x only after its own wait. */
+    if (out.is_for_one_row)
+        let_next_kernel_start();
+    const int which = ROWS == 1 ? blockIdx.z : 0;
+    const route_op &r = routers.at[which];
     const Team team = {r, n_rows, (int)blockIdx.y * ROWS, (int)blockIdx.x * EXPERTS};
-    /* The first block's last threads, which have no scores to finish, clear the choices. */
-    const int n_pairs = out.keys && blockIdx.x + blockIdx.y == 0 ? n_rows * r.routes.n_slots : 0;
-    const int pair = precomputed(n_pairs - SCORE_THREADS + (int)threadIdx.x);
     team.run(sums, follow_previous_kernel, ReadFromL2(), [&](int at, float score, uint32_t key) {
-        out.scores[at] = score;
+        out.scores[which * r.n_experts + at] = score;
         if (out.keys)
-            out.keys[at] = key;
+            out.keys[which * r.n_experts + at] = key;
     });
-    if (pair >= 0)
-        out.chosen[pair] = RouterResults::NOT_CHOSEN;
+    /* The last threads come first, as they have no scores to finish. */
+    const int block = blockIdx.y * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (int i = (block + 1) * SCORE_THREADS - 1 - threadIdx.x; i < out.n_mailboxes && which == 0;
+         i += gridDim.x * gridDim.y * SCORE_THREADS)
+        out.mailboxes[i] = NOT_POSTED;
 }
 
 /* A block of one warp chooses a row's experts. */
@@ -38,16 +49,22 @@ __global__ void choose(const __grid_constant__ route_op r, float *scores) {
 
 template <int ROWS, int EXPERTS, int AT_ONCE>
 void launch_score(Device &device, const op &o, const RouterResults &out) {
-    const dim3 grid(CEIL_DIV(o.route.n_experts, EXPERTS), CEIL_DIV(o.n_rows, ROWS));
-    device.launch(score<ROWS, EXPERTS, AT_ONCE>, grid, SCORE_THREADS, 0, o.route, o.n_rows, out);
+    const dim3 grid(CEIL_DIV(o.route.n_experts, EXPERTS), CEIL_DIV(o.n_rows, ROWS),
+                    out.guessed ? 2 : 1);
+    Routers routers = {{o.route, out.guessed ? out.guessed->route : o.route}};
+    routers.at[1].in = o.route.in;
+    /* Asking for shared memory keeps blocks that start early from piling up. */
+    const int padding = out.is_for_one_row ? device.shared_limit * 17 / 64 : 0;
+    device.launch(score<ROWS, EXPERTS, AT_ONCE>, grid, SCORE_THREADS, padding, routers, o.n_rows,
+                  out);
 }
 
 /* Larger blocks read less, once there are enough of them for the card. */
 void launch_decode_scores(Device &device, const op &o, const RouterResults &out) {
     const int n_scores = o.n_rows * o.route.n_experts / device.n_multiprocessors;
-    if (n_scores >= 48)
+    if (n_scores >= 48 && o.n_rows > 1)
         launch_score<8, 8, 1>(device, o, out);
-    else if (n_scores >= 12)
+    else if (n_scores >= 12 && o.n_rows > 1)
         launch_score<4, 4, 2>(device, o, out);
     else if (n_scores >= 2 && o.n_rows > 1)
         launch_score<4, 2, 2>(device, o, out);
@@ -69,9 +86,9 @@ void launch_choose(Device &device, const op &o, float *scores) {
 
 } // namespace
 
-size_t route_bytes(const backend *base, const op *o) {
+size_t route_bytes(const backend *, const op *o) {
     if (o->pass == PASS_DECODE)
-        return bytes_of<RouterScores>(base, o);
+        return (size_t)o->n_rows * o->route.n_experts * sizeof(float);
     return prefill_scores::scratch_bytes(*o);
 }
 
@@ -82,8 +99,10 @@ void run_route(backend *base, const op *o) {
         prefill_scores::launch(device, *o, scores);
         return launch_choose<true>(device, *o, scores);
     }
-    if (experts_will_choose(device, o))
-        return launch_decode_scores(device, *o, router_results(device, o->n_rows));
-    launch_decode_scores(device, *o, {scores, nullptr, nullptr});
+    RouterResults results = router_results(device, o);
+    if (results.keys)
+        return launch_decode_scores(device, *o, results);
+    results.scores = scores;
+    launch_decode_scores(device, *o, results);
     launch_choose<false>(device, *o, scores);
 }

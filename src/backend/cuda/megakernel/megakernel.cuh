@@ -4,12 +4,17 @@
  * weights only once the one before has ended. Here a block stays on each multiprocessor and works
  * through a list of jobs, which pass their results on as soon as they have them, while the weights
  * of later jobs are on their way. The arithmetic is that of the separate kernels, so the bits are
- * the same. */
+ * the same.
+ *
+ * Results pass through mailboxes. Attention's splits are too large to have their own: all layers
+ * share theirs, and the job that has read one clears it again. A counter orders that, and the
+ * cache's new rows, before the next attention. */
 #pragma once
 
 #include <vector>
 
 #include "backend/cuda/device.cuh"
+#include "backend/cuda/weights/type_set.cuh"
 
 struct Step;
 struct Job;
@@ -21,6 +26,7 @@ struct Megakernel {
     const Job *jobs; /* [n_blocks, list_length] */
     int n_blocks, list_length, shared_bytes;
     size_t mailbox_bytes;
+    TypeSet types; /* Those of its weights. */
 };
 
 /* One for each run of operations that gains from it, in order. The caller frees their tables. */

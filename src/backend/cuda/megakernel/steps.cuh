@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cuda/attention/attend_split.cuh"
-#include "backend/cuda/megakernel/mailbox.cuh"
+#include "backend/cuda/mailbox.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 
 constexpr int MEGA_WARPS = 16, MEGA_THREADS = MEGA_WARPS * 32;

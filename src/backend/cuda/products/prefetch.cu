@@ -1,5 +1,7 @@
 #include "backend/cuda/products/prefetch.cuh"
 
+#include "backend/cuda/experts/one_row.cuh"
+
 extern "C" {
 #include "ops/table.h"
 }
@@ -18,11 +20,17 @@ Prefetch::Prefetch(const Device &device, int n_blocks) {
     };
     for (const op *o = device.previous + 2; o < device.end; o++) {
         const op_layout layout = op_layout_of(o, {});
-        for (size_t i = 0; i < layout.n_matrices; i++)
+        /* The kernel for one row fetches the shared expert early enough by itself. */
+        const bool is_wanted = o->kind != OP_EXPERTS || !suits_one_row(device, *o);
+        for (size_t i = 0; i < layout.n_matrices && is_wanted; i++)
             if (const matrix &m = *layout.matrices[i].weights; !layout.matrices[i].is_routed)
                 add(m.data, m.n_planes * m.plane_bytes);
-        if (o->kind == OP_ROUTE)
-            add(o->route.router, (size_t)o->route.n_experts * o->route.width * sizeof(float));
+        if (o->kind == OP_ROUTE) {
+            /* Where routers are guessed, each is first read a layer early. */
+            const op *guessed = router_results(device, o).guessed;
+            const route_op &r = (guessed ? guessed : o)->route;
+            add(r.router, (size_t)r.n_experts * r.width * sizeof(float));
+        }
         if (layout.cache)
             break;
     }

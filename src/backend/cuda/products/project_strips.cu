@@ -1,5 +1,6 @@
 /* `project` for few rows. One launch does the norm, all the matrices and the residual. */
 #include "backend/cuda/attention/key_prefetch.cuh"
+#include "backend/cuda/experts/expert_prefetch.cuh"
 #include "backend/cuda/operations.cuh"
 #include "backend/cuda/products/strip.cuh"
 
@@ -17,6 +18,7 @@ struct Projection {
         int end_block;
     } parts[MAX_PROJECTIONS];
     KeyPrefetch keys;
+    ExpertPrefetch experts;
 };
 
 /* The grid is (groups of rows, blocks of strips). */
@@ -42,6 +44,8 @@ project(const __grid_constant__ Projection p) {
     const auto result = block.first_result(n_rows, place);
     const bool prefetches = warp_index() == warp_count() - 1 && blockIdx.x == 0;
     const int key_piece = prefetches ? p.keys.locate(blockIdx.y, gridDim.y) : -1;
+    if (warp_index() == warp_count() - 1)
+        p.experts.start(blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
     follow_previous_kernel();
 
     inputs.stage();
@@ -69,7 +73,7 @@ void run_project_by_strips(Device &device, const op &o) {
     work.n_strips = n_strips, work.most_holding_warps = MOST_HOLDING_WARPS;
 
     p.layout = StripLayout(device, work);
-    p.keys = KeyPrefetch(device);
+    p.keys = KeyPrefetch(device), p.experts = ExpertPrefetch(device);
     /* The next kernel needs longer to get ready than one that holds its weights takes to run. The
      * router follows a product that accumulates, and is quick to get ready. */
     p.starts_next_early = p.layout.holds() && !what.accumulate;

@@ -1,12 +1,8 @@
-/* How the megakernel's jobs hand their results to each other.
+/* How running blocks hand their results to each other.
  *
  * Each result has a mailbox of its own, which is written once in a launch. Before the launch all
  * bits of the mailboxes are set, and no posted value looks like that. So a reader just reads until
- * the value is there: one trip through the L2 cache, where a flag would take three.
- *
- * Attention's splits are too large for that. All layers share theirs, and the job that has read one
- * sets its bits again. A counter orders that, and the cache's new rows, before the next attention.
- */
+ * the value is there: one trip through the L2 cache, where a flag would take three. */
 #pragma once
 
 #include "backend/cuda/warp.cuh"
