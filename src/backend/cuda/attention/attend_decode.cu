@@ -18,9 +18,7 @@ template <class Supply>
 STRIP_KERNEL(Supply)
 absorb(const __grid_constant__ attend_op o, const __grid_constant__ DecodeAttention a,
        const __grid_constant__ Weights key_up, const __grid_constant__ StripLayout layout,
-       int n_heads, bool starts_next_early) {
-    if (starts_next_early)
-        let_next_kernel_start();
+       int n_heads) {
     const int first_row = blockIdx.x * layout.group_rows, head = blockIdx.z;
     const int n_rows = min(layout.group_rows, a.n_rows - first_row);
     if (head >= n_heads) {
@@ -67,7 +65,7 @@ expand(const __grid_constant__ DecodeAttention a, const __grid_constant__ Weight
     const auto place = [&](int row, int output) {
         return out + query(row) * value_up.n_out + output;
     };
-    /* A selection is ready: with one, absorb lets the next kernel start only after its wait. */
+    /* A selection is ready: absorb let the next kernel start only after its own wait. */
     const int n_splits = a.splits_of(first_row + min(lane_index(), n_rows - 1));
     float *merged = (float *)(shared_memory() + layout.extra_at);
     StripBlock<Supply> block(layout, &value_up, layout.n_tiles, blockIdx.y);
@@ -107,10 +105,6 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
     work.queue_warps = a.n_rows > GROUP_ROWS ? 12 : 0;
     const StripLayout layout(device, work);
     const int n_blocks = n_heads ? layout.n_blocks(key_up.n_strips) : 1;
-    /* In a long context, attention gains from fetching its first keys sooner. It would read a
-     * selection too soon. */
-    const bool starts_next_early =
-        a.n_rows == 1 && a.places.max_length > MOST_SHORT_KEYS && !what.selected.positions;
     /* The rows of key_up are seldom long enough for a K-quant. */
     const auto kernel = instance_for<ANY_CODED>(work.types, [&](auto set) {
         return layout.holds() ? absorb<HeldTile<set.value>> : absorb<TileQueue<set.value>>;
@@ -118,8 +112,7 @@ void launch_absorb(Device &device, const attend_op &what, const DecodeAttention 
     device.launch(kernel,
                   dim3(layout.n_groups(a.n_rows), n_blocks,
                        n_heads + CEIL_DIV(2 * layout.group_rows, n_blocks)),
-                  layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads,
-                  starts_next_early);
+                  layout.n_threads, layout.shared_bytes, what, a, key_up, layout, n_heads);
 }
 
 void launch_expand(Device &device, const attend_op &what, const DecodeAttention &a) {

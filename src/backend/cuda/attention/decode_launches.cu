@@ -24,7 +24,10 @@ __global__ void __launch_bounds__(MOST_MERGE_PARTS * 32)
     await_earlier_kernels();
     if (n_splits <= FEW_SPLITS)
         return;
-    const uint2 mean = merge_many(a, blockIdx.x, column, n_splits);
+#pragma unroll 1
+    for (int part = warp_index(); part * PART_SPLITS < n_splits; part += warp_count())
+        merge_part(a, blockIdx.x, column, n_splits, part);
+    const uint2 mean = join_parts(n_splits);
     if (warp_index() == 0)
         *(uint2 *)(a.mixes + (size_t)blockIdx.x * a.n_splits * MOST_RANK + column) = mean;
 }

@@ -41,25 +41,26 @@ DEVICE Mix merge_splits(const DecodeAttention &a, size_t query, int column, int 
     return all;
 }
 
-/* The whole block calls this, for more than FEW_SPLITS. A warp merges a part of consecutive
- * splits at a time, into 32 Mixes in shared memory. The first warp gets the means of its lanes'
- * four columns, as F16. */
+/* More than FEW_SPLITS are merged in parts of consecutive splits. A warp calls this for each, and
+ * leaves 32 Mixes in shared memory. */
 template <class Read = PlainRead>
-DEVICE uint2 merge_many(const DecodeAttention &a, int query, int column, int n_splits,
-                        Read reader = {}) {
-    const int n_parts = CEIL_DIV(n_splits, PART_SPLITS);
-    Mix *of_parts = (Mix *)shared_memory();
-#pragma unroll 1
-    for (int part = warp_index(); part < n_parts; part += warp_count()) {
-        const int first = part * PART_SPLITS;
-        of_parts[part * 32 + lane_index()] = merge_splits<PART_SPLITS>(
-            a, query, column, first, min(first + PART_SPLITS, n_splits), reader);
-    }
+DEVICE void merge_part(const DecodeAttention &a, int query, int column, int n_splits, int part,
+                       Read reader = {}) {
+    const int first = part * PART_SPLITS;
+    ((Mix *)shared_memory())[part * 32 + lane_index()] = merge_splits<PART_SPLITS>(
+        a, query, column, first, min(first + PART_SPLITS, n_splits), reader);
+}
+
+/* The whole block then calls this. The first warp gets the means of its lanes' four columns, as
+ * F16. */
+DEVICE uint2 join_parts(int n_splits) {
+    const Mix *of_parts = (const Mix *)shared_memory();
     __syncthreads();
     if (warp_index() > 0)
         return {};
 
     /* Lane i weighs part i. */
+    const int n_parts = CEIL_DIV(n_splits, PART_SPLITS);
     const Mix &part = of_parts[min(lane_index(), n_parts - 1) * 32];
     const float top = warp_reduce<16>(part.reference, Larger());
     const float weight = lane_index() < n_parts ? fast_exp2(part.reference - top) : 0;

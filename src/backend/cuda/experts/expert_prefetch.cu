@@ -21,7 +21,7 @@ ExpertPrefetch::ExpertPrefetch(const Device &device) {
     n_strips = both->n_strips;
 
     /* These shares were measured on an H100. More pushes out what the layer still needs. */
-    const int room = device.l2_bytes / 64 * (is_guessed ? 10 : 23);
+    const int room = device.l2_bytes / 64 * (is_guessed ? 9 : 23);
     const int n_likely = (is_guessed ? r.routes.n_slots : r.n_experts) * n_strips.value;
     count = 2 * MIN(room / (matrices[0].wanted_bytes + matrices[1].wanted_bytes), n_likely);
 }

@@ -142,7 +142,8 @@ DEVICE void merge_and_clear(const AttentionStep &s, Job job) {
     const bool leads = !by_block || warp_index() == 0;
     float4 mean = {};
     if (n_splits > FEW_SPLITS) {
-        const uint2 halves = merge_many(a, query, place, n_splits, ReceiveAll());
+        merge_part(a, query, place, n_splits, warp_index(), ReceiveAll());
+        const uint2 halves = join_parts(n_splits);
         mean = floats_from(halves.x, halves.y);
     } else if (leads) {
         mean = merge_few(a, query, place, n_splits, ReceiveAll());

@@ -1,6 +1,7 @@
 #include "backend/cuda/products/prefetch.cuh"
 
 #include "backend/cuda/experts/one_row.cuh"
+#include "backend/cuda/products/strip_layout.cuh"
 
 extern "C" {
 #include "ops/table.h"
@@ -18,7 +19,11 @@ Prefetch::Prefetch(const Device &device, int n_blocks) {
         ranges[n_ranges++] = {(const uint8_t *)start, (int)bytes,
                               ROUND_UP(CEIL_DIV((int)bytes, n_blocks), 128)};
     };
-    for (const op *o = device.previous + 2; o < device.end; o++) {
+    /* With a few rows, the output projection queues its tiles, and later matrices gain more. */
+    const op *first = device.previous + 2;
+    if (first < device.end && first->n_rows > 1 && first->n_rows <= GROUP_ROWS)
+        first++;
+    for (const op *o = first; o < device.end; o++) {
         const op_layout layout = op_layout_of(o, {});
         /* The kernel for one row fetches the shared expert early enough by itself. */
         const bool is_wanted = o->kind != OP_EXPERTS || !suits_one_row(device, *o);
