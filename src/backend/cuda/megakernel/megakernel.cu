@@ -203,7 +203,6 @@ DEVICE void run_other_job(const Step &step, Job job) {
         attend_keys(step, job);
 }
 
-template <TypeSet TYPES>
 __global__ void __launch_bounds__(MEGA_THREADS, 1)
     megakernel(const Step *steps, const Job *all_jobs, int list_length) {
     __shared__ BlockState state;
@@ -223,7 +222,7 @@ __global__ void __launch_bounds__(MEGA_THREADS, 1)
         const Step::Kind kind = step.kind;
         const int warp = uniform_warp_index();
         if (kind == Step::PRODUCT)
-            ProductJob<TYPES>(step.product, job, state.queues, warp).run();
+            ProductJob(step.product, job, state.queues, warp).run();
         else if (kind == Step::END)
             return;
         else
@@ -249,9 +248,7 @@ void launch_megakernel(Device &device, const Megakernel &m) {
     together.val.cooperative = 1;
     device.note(
         cudaMemsetAsync(device.mailboxes, NOT_POSTED & 0xFF, m.mailbox_bytes, device.stream));
-    const auto kernel =
-        instance_for<ANY_CODED>(m.types, [](auto set) { return &megakernel<set.value>; });
     device.launch_as(
         {dim3(m.n_blocks), dim3(MEGA_THREADS), (size_t)m.shared_bytes, device.stream, &together, 1},
-        kernel, m.steps, m.jobs, m.list_length);
+        megakernel, m.steps, m.jobs, m.list_length);
 }

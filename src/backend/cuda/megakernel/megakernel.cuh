@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "backend/cuda/device.cuh"
-#include "backend/cuda/weights/type_set.cuh"
 
 struct Step;
 struct Job;
@@ -26,7 +25,6 @@ struct Megakernel {
     const Job *jobs; /* [n_blocks, list_length] */
     int n_blocks, list_length, shared_bytes;
     size_t mailbox_bytes;
-    TypeSet types; /* Those of its weights. */
 };
 
 /* One for each run of operations that gains from it, in order. The caller frees their tables. */

@@ -68,7 +68,6 @@ struct InputPlace {
     }
 };
 
-template <TypeSet TYPES>
 class ProductJob {
     const ProductStep &s;
     const Job job;
@@ -120,7 +119,7 @@ class ProductJob {
             for (int i = 0; i < s.depth && first_tile + (i + 1) * stride < n_tiles; i++)
                 request(i, bytes);
         }
-        held.decode<TYPES>(own.type, own, first, READ_ONCE);
+        held.decode(own.type, own, first, READ_ONCE);
     }
 
     DEVICE void prefetch_down(int expert) const {
@@ -181,7 +180,7 @@ class ProductJob {
         const int advance = stride - s.n_columns.quotient(stride) * n_columns;
         uint32_t phases = queues.phases[warp];
         int slot = 0;
-        with_scaled_tile<TYPES>(own, [&](auto tile) {
+        with_scaled_tile(own, [&](auto tile) {
 #pragma unroll 1
             for (int index = first_tile + stride; index < n_tiles; index += stride) {
                 sums += MEGA_WARPS * n_rows * STRIP_ROWS, column += advance;

@@ -131,8 +131,5 @@ Megakernel Schedule::upload(Device &card) const {
     m.steps = (const Step *)m.tables, m.jobs = (const Job *)(m.tables + step_bytes);
     m.n_blocks = (int)lists.size(), m.list_length = (int)length;
     m.shared_bytes = shared_bytes;
-    for (const Step &step : steps)
-        if (step.kind == Step::PRODUCT)
-            m.types |= only(step.product.weights[0].type) | only(step.product.weights[1].type);
     return m;
 }
