@@ -35,7 +35,6 @@ void run_route(backend *, const op *);
 size_t route_bytes(const backend *, const op *);
 
 void run_experts(Device &, const op &, Cores, bool fused);
-bool experts_suit_strips(const Device &, const op &);
 void run_experts_by_strips(Device &, const op &);
 size_t experts_by_strips_bytes(const backend *, const op *);
 size_t experts_fused_bytes(const backend *, const op *);

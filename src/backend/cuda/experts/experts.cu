@@ -1,6 +1,7 @@
 /* `experts`. Many rows are grouped by expert, and each phase is then one product, which includes
  * the shared expert. A pair is a row and one of its slots. */
 #include "backend/cuda/clamp.cuh"
+#include "backend/cuda/experts/forms.cuh"
 #include "backend/cuda/products/product.cuh"
 #include "backend/cuda/products/product_layout.cuh"
 #include "backend/cuda/products/strip_layout.cuh"

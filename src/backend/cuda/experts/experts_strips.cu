@@ -7,7 +7,7 @@
  * dense layer, or where one_row.cu does not fit. */
 #include "backend/cuda/clamp.cuh"
 #include "backend/cuda/experts/expert_outputs.cuh"
-#include "backend/cuda/experts/one_row.cuh"
+#include "backend/cuda/experts/forms.cuh"
 #include "backend/cuda/products/strip.cuh"
 
 namespace {
@@ -245,14 +245,6 @@ struct Plan : Experts {
 };
 
 } // namespace
-
-bool experts_suit_strips(const Device &device, const op &o) {
-    const auto fits = [&](const ffn &f) {
-        return f.gate.n_in <= most_decode_inputs(device, 2) &&
-               f.down.n_in <= most_decode_inputs(device, 1);
-    };
-    return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
-}
 
 size_t experts_by_strips_bytes(const backend *base, const op *o) {
     return bytes_of<Plan>(base, o);

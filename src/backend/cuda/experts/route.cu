@@ -1,7 +1,7 @@
 /* `route`, all in F32: one launch scores the experts, and a second chooses among them. */
 #include "backend/cuda/experts/decode_scores.cuh"
+#include "backend/cuda/experts/forms.cuh"
 #include "backend/cuda/experts/prefill_scores.cuh"
-#include "backend/cuda/experts/router_results.cuh"
 
 namespace {
 

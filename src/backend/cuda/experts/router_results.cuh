@@ -71,6 +71,3 @@ struct RouterResults {
         });
     }
 };
-
-/* They are empty unless this `route` leaves the choice to the `experts` after it. */
-RouterResults router_results(const Device &, const op *route);

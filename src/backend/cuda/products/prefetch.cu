@@ -1,6 +1,6 @@
 #include "backend/cuda/products/prefetch.cuh"
 
-#include "backend/cuda/experts/one_row.cuh"
+#include "backend/cuda/experts/forms.cuh"
 #include "backend/cuda/products/strip_layout.cuh"
 
 extern "C" {

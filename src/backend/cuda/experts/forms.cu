@@ -1,6 +1,8 @@
+#include "backend/cuda/experts/forms.cuh"
+
 #include <string.h>
 
-#include "backend/cuda/experts/one_row.cuh"
+#include "backend/cuda/products/strip_layout.cuh"
 #include "backend/cuda/split/split.cuh"
 
 namespace {
@@ -27,6 +29,14 @@ const op *route_to_guess(const Device &device, const op *route) {
 }
 
 } // namespace
+
+bool experts_suit_strips(const Device &device, const op &o) {
+    const auto fits = [&](const ffn &f) {
+        return f.gate.n_in <= most_decode_inputs(device, 2) &&
+               f.down.n_in <= most_decode_inputs(device, 1);
+    };
+    return o.n_rows <= GROUP_ROWS && fits(o.experts.routed) && fits(o.experts.shared);
+}
 
 RouterResults router_results(const Device &device, const op *route) {
     if (!experts_will_choose(device, route))
