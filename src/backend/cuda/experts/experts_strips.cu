@@ -42,8 +42,13 @@ DEVICE int choose_experts(const Experts &e, int row, int n_slots) {
 
 /* The expert of a pair, for the kernel after gate_up. All of gate_up's blocks have started. */
 DEVICE int chosen_expert(const Experts &e, int pair) {
-    return e.router.keys ? (int)receive(e.router.mailboxes + pair)
-                         : __ldcg(e.routes.experts + pair);
+    if (!e.router.keys)
+        return __ldcg(e.routes.experts + pair);
+    uint32_t chosen; /* receive() would cost `down` up to 14 registers. */
+    do
+        chosen = load_live(e.router.mailboxes + pair);
+    while (chosen == NOT_POSTED);
+    return (int)chosen;
 }
 
 /* The pairs that a block multiplies. It lies in shared memory. */
