@@ -119,9 +119,10 @@ __global__ void add_weighted(float *x, const float *routed, const float *shared,
     const int own_column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
     const size_t row = blockIdx.x, column = min(own_column, width - 4);
     /* Lane i has slot i. The router ended before the previous kernel let this one start. */
-    const size_t first = row * routes.n_slots, pair = first + lane_index();
-    const bool is_on = lane_index() < routes.n_slots && __ldcg(routes.experts + pair) != NO_EXPERT;
-    const float own_weight = is_on ? __ldcg(routes.weights + pair) : 0;
+    const Slot own = stored_slot(routes, blockIdx.x);
+    const size_t first = row * routes.n_slots;
+    const bool is_on = own.expert != NO_EXPERT;
+    const float own_weight = is_on ? own.weight : 0;
     const unsigned are_on = __ballot_sync(ALL_LANES, is_on);
     await_earlier_kernels();
 

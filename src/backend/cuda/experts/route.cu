@@ -59,14 +59,15 @@ void launch_score(Device &device, const op &o, const RouterResults &out) {
                   out);
 }
 
-/* Larger blocks read less, once there are enough of them for the card. */
+/* Larger blocks read less, once there are enough of them for the card. Only the kernels for one row
+ * can score a guess. */
 void launch_decode_scores(Device &device, const op &o, const RouterResults &out) {
-    const int n_scores = o.n_rows * o.route.n_experts / device.n_multiprocessors;
-    if (n_scores >= 48 && o.n_rows > 1)
+    const int n_scores = o.n_rows > 1 ? o.n_rows * o.route.n_experts / device.n_multiprocessors : 0;
+    if (n_scores >= 48)
         launch_score<8, 8, 1>(device, o, out);
-    else if (n_scores >= 12 && o.n_rows > 1)
+    else if (n_scores >= 12)
         launch_score<4, 4, 2>(device, o, out);
-    else if (n_scores >= 2 && o.n_rows > 1)
+    else if (n_scores >= 2)
         launch_score<4, 2, 2>(device, o, out);
     else if (o.route.width <= 2 * SCORE_STRETCH)
         launch_score<1, 2, 2>(device, o, out);
